@@ -1,0 +1,30 @@
+"""3D images as lazy xarray DataArrays that know where they are.
+
+Importing xvox registers the accessor ``da.vox``. The names here are the public ones; every
+submodule is private.
+"""
+
+from xvox import accessor as _accessor  # noqa: F401
+from xvox.errors import XvoxWarning
+from xvox.formats.opening import open, validate_orientation
+from xvox.geometry.camera import Camera
+from xvox.model.create import create_voxeldata
+from xvox.model.index import VoxelToWorldIndex
+from xvox.model.validate import ensure_voxeldata, validate_voxeldata
+from xvox.ops.phantom import phantom
+from xvox.orientation.report import OrientationReport
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Camera",
+    "OrientationReport",
+    "VoxelToWorldIndex",
+    "XvoxWarning",
+    "create_voxeldata",
+    "ensure_voxeldata",
+    "open",
+    "phantom",
+    "validate_orientation",
+    "validate_voxeldata",
+]

@@ -1,0 +1,1 @@
+"""Which bricks a view needs, and where their voxels come from."""

@@ -1,0 +1,84 @@
+"""The levels that bricks are cut from."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xvox.bricks.blocks import BlockCache, BoxReader
+from xvox.bricks.halve import halve
+from xvox.bricks.layout import BORDER, BRICK, BrickKey, brick_counts
+from xvox.geometry.grid import Grid
+
+CACHE_BYTES = 2**30
+LARGEST_DERIVED_BYTES = 2**34
+_LARGEST_KEPT_BYTES = 2**29
+
+
+class BrickPyramid:
+    """3-D levels, finest first, ending with the first one that fits in a single brick.
+
+    Positions here are edge coordinates, in which voxel n spans n to n + 1. A position ``p`` in
+    level 0 is ``p * scales[level] + shifts[level]`` in another level.
+    """
+
+    def __init__(self, levels: Sequence[tuple[Any, Grid]]) -> None:
+        complete = _down_to_one_brick(levels)
+        cache = BlockCache(CACHE_BYTES)
+        self._readers = [BoxReader(data, cache) for data, _ in complete]
+        self.grids = [grid for _, grid in complete]
+        self.counts = np.array([brick_counts(grid.shape) for grid in self.grids])
+        finest = self.grids[0].edge_to_world
+        maps = np.array([np.linalg.solve(grid.edge_to_world, finest) for grid in self.grids])
+        self.scales, self.shifts = maps[:, range(3), range(3)], maps[:, :3, 3]
+
+    @property
+    def coarsest(self) -> BrickKey:
+        return BrickKey(len(self.grids) - 1, 0, 0, 0)
+
+    @property
+    def brick_count(self) -> int:
+        return sum(map(math.prod, self.counts.tolist()))
+
+    def read_coarsest(self) -> NDArray[Any]:
+        return self._readers[-1].read(tuple(slice(0, size) for size in self.grids[-1].shape))
+
+    def read_brick(self, key: BrickKey) -> NDArray[Any]:
+        """A brick with its ghost border. Beyond the volume, the edge voxels repeat."""
+        box, margins = [], []
+        for number, size in zip(key[1:], self.grids[key.level].shape, strict=True):
+            start, stop = number * BRICK - BORDER, (number + 1) * BRICK + BORDER
+            box.append(slice(max(start, 0), min(stop, size)))
+            margins.append((max(-start, 0), max(stop - size, 0)))
+        return np.pad(self._readers[key.level].read(tuple(box)), margins, mode="edge")
+
+
+def _down_to_one_brick(given: Sequence[tuple[Any, Grid]]) -> list[tuple[Any, Grid]]:
+    for number, (_, grid) in enumerate(given):
+        if max(grid.shape) <= BRICK:
+            return list(given[: number + 1])
+    data, grid = given[-1]
+    if data.nbytes > LARGEST_DERIVED_BYTES:
+        raise ValueError(
+            f"This array has no stored level smaller than {data.nbytes / 2**30:.0f} GiB, and "
+            f"coarser ones are derived for at most {LARGEST_DERIVED_BYTES // 2**30} GiB, since "
+            "that reads every voxel. Crop it, or write a pyramid with da.vox.save and open that."
+        )
+    levels = [*given[:-1], (_kept_if_small(data), grid)]
+    while factors := grid.halving_factors(BRICK):
+        grid = grid.coarsened(factors)
+        levels.append((_kept_if_small(halve(levels[-1][0], factors)), grid))
+    return levels
+
+
+def _kept_if_small(data: Any) -> Any:
+    """Compute a level once if memory allows, so that the coarser ones do not read it again."""
+    if data.nbytes > _LARGEST_KEPT_BYTES or not hasattr(data, "dask"):
+        return data
+    from tqdm.dask import TqdmCallback
+    from tqdm.std import tqdm
+
+    with TqdmCallback(tqdm_class=tqdm, desc="Deriving levels", delay=2, leave=False):
+        return data.compute()

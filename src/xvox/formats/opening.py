@@ -1,0 +1,117 @@
+"""Open a source of any format."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+
+from xvox.errors import warn
+from xvox.formats.registry import reader_for
+from xvox.geometry.affines import transform_points
+from xvox.geometry.grid import Grid
+from xvox.model.create import assemble, regular_index
+from xvox.model.validate import with_voxel_dims
+from xvox.orientation.report import OrientationReport
+from xvox.storage.location import Location
+
+if TYPE_CHECKING:
+    from xvox.model.stored import StoredLevel
+
+# In coarse voxels: rounding sizes down loses up to one, and a missing translation half of one.
+_LEVEL_MISFIT = 1.5
+
+
+def open(
+    source: str | os.PathLike[str],
+    format: str | None = None,
+    level: int = 0,
+    image: str | None = None,
+    chunks: Any = "auto",
+    storage_options: Mapping[str, Any] | None = None,
+) -> xr.DataArray:
+    """Open a volume as a lazy VoxelData array. Only headers are read.
+
+    Parameters
+    ----------
+    source : path or URL
+        A NIfTI file or an OME-Zarr store.
+    format : {"nifti", "ome-zarr"}, optional
+        For a source whose name does not tell.
+    level : int
+        The stored pyramid level; 0 is the finest and -1 the coarsest.
+    image : str, optional
+        The path of an image inside a store that holds several, such as ``"A/1/0"``.
+    chunks : optional
+        Dask chunks, as for `xarray.DataArray.chunk`. By default, large groups of stored chunks.
+    storage_options : dict, optional
+        Passed to fsspec; for HTTP, options of an aiohttp request such as ``headers``.
+    """
+    from xvox.model.stored import stored_array
+
+    location = Location.of(source, storage_options)
+    reader = reader_for(location, format)
+    with _naming(location):
+        found = reader.read(location, image)
+    levels = found.pyramid.levels
+    if not isinstance(level, int | np.integer) or not -len(levels) <= level < len(levels):
+        raise IndexError(f"{location} has the levels 0 to {len(levels) - 1}, not {level!r}.")
+    levels = _consistent_levels(levels[level:], location)
+    data = stored_array(replace(found.pyramid, levels=levels, address=location.resolved))
+    index = regular_index(data.shape[-3:], levels[0].index_to_world, found.frame)
+    array = assemble(xr.Variable(found.dims, data), index, found.coords, found.name)
+    array = with_voxel_dims(array)
+    return array if chunks is None or chunks == "auto" else array.chunk(chunks)
+
+
+def validate_orientation(
+    source: str | os.PathLike[str],
+    format: str | None = None,
+    image: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> OrientationReport:
+    """Check a file's orientation from its header alone. The arguments are those of `open`.
+
+    Axes have the format's own names, and ``to_dict()`` is the RFC-4 suite's canonical JSON.
+    """
+    location = Location.of(source, storage_options)
+    reader = reader_for(location, format)
+    with _naming(location):
+        return reader.check_orientation(location, image)
+
+
+@contextmanager
+def _naming(location: Location) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"Cannot open {location}: {error}") from error
+
+
+def _consistent_levels(
+    levels: tuple["StoredLevel", ...], location: Location
+) -> tuple["StoredLevel", ...]:
+    """The first level, and those that show the same image in the same place."""
+    kept = [levels[0]]
+    for level in levels[1:]:
+        if _same_extent(levels[0], level):
+            kept.append(level)
+        else:
+            warn(
+                f"{location}: the level of shape {level.source.shape} does not cover the same "
+                "region as the finest, so it is left out of the pyramid. Check its scale."
+            )
+    return tuple(kept)
+
+
+def _same_extent(fine: "StoredLevel", coarse: "StoredLevel") -> bool:
+    grid, coarse_grid = (Grid(one.source.shape[-3:], one.index_to_world) for one in (fine, coarse))
+    ends = transform_points(np.linalg.inv(coarse_grid.edge_to_world), grid.corners[[0, -1]])
+    return bool(
+        fine.source.shape[:-3] == coarse.source.shape[:-3]
+        and np.abs(ends - [(0, 0, 0), coarse_grid.shape]).max() <= _LEVEL_MISFIT
+        and (ends[1] > ends[0]).all()
+    )

@@ -1,0 +1,1 @@
+"""Affines, grids, units and cameras on plain NumPy."""

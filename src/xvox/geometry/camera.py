@@ -1,0 +1,129 @@
+"""Cameras, and the rays that they cast."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from xvox.geometry.affines import Floats
+
+DEFAULT_FOV = 30.0
+_FIT_MARGIN = 1.06
+
+
+@dataclass(frozen=True, init=False)
+class Camera:
+    """Where a picture is taken from. Nothing behind ``position`` is drawn.
+
+    Parameters
+    ----------
+    position, target : three numbers
+        World (z, y, x) of the eye, and of the point in the middle of the picture.
+    up : three numbers
+        The world direction (z, y, x) that points up in the picture.
+    height : float, optional
+        The picture's height in world units. Giving it makes the camera orthographic.
+    fov : float, optional
+        The vertical field of view of a perspective camera in degrees; 30 if not given.
+
+    Examples
+    --------
+    >>> Camera(position=(0, 400, 0), target=(0, 0, 0), up=(1, 0, 0), height=250).height
+    250.0
+    """
+
+    position: tuple[float, ...]
+    target: tuple[float, ...]
+    up: tuple[float, ...]
+    height: float | None
+    fov: float | None
+
+    def __init__(
+        self,
+        position: ArrayLike,
+        target: ArrayLike,
+        up: ArrayLike,
+        height: float | None = None,
+        fov: float | None = None,
+    ) -> None:
+        if height is not None and fov is not None:
+            raise ValueError("Give a camera a height (orthographic) or a fov, not both.")
+        if height is not None and not 0 < height < math.inf:
+            raise ValueError(f"A camera's height must be positive, not {height}.")
+        if fov is not None and not 0 < fov < 180:
+            raise ValueError(f"A camera's fov must be between 0 and 180 degrees, not {fov}.")
+        for name, vector in (("position", position), ("target", target), ("up", up)):
+            object.__setattr__(self, name, _three_numbers(name, vector))
+        object.__setattr__(self, "height", None if height is None else float(height))
+        object.__setattr__(self, "fov", None if fov is None else float(fov))
+        _check_aim(self)
+
+
+def _three_numbers(name: str, vector: ArrayLike) -> tuple[float, ...]:
+    values = np.asarray(vector, dtype=np.float64)
+    if values.shape != (3,) or not np.isfinite(values).all():
+        raise ValueError(f"A camera's {name} must be three finite numbers (z, y, x): {vector!r}.")
+    return tuple(values.tolist())
+
+
+def _check_aim(camera: Camera) -> None:
+    sight = np.subtract(camera.target, camera.position)
+    if not sight.any():
+        raise ValueError(f"A camera's position and target are both {camera.target}; move one.")
+    lengths = np.linalg.norm(sight) * np.linalg.norm(camera.up)
+    if np.linalg.norm(np.cross(sight, camera.up)) <= 1e-9 * lengths:
+        raise ValueError(
+            f"A camera's up {camera.up} lies along its line of sight; choose one across it."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """A camera, a picture size and the world's handedness: all that fixes each pixel's ray.
+
+    At ``depth`` along ``forward``, a pixel is ``pixel + depth * pixel_growth`` wide.
+    """
+
+    eye: Floats
+    right: Floats
+    up: Floats
+    forward: Floats
+    size: tuple[int, int]
+    pixel: float
+    pixel_growth: float
+
+    @classmethod
+    def of(cls, camera: Camera, size: tuple[int, int], handedness: int) -> "Projection":
+        """``handedness`` is +1 where (x, y, z) is right-handed in the real world, else -1."""
+        forward = _unit(np.subtract(camera.target, camera.position))
+        # Vectors are stored (z, y, x), which reverses the sign of a cross product.
+        right = _unit(np.cross(camera.up, forward))
+        up = np.cross(forward, right)
+        if camera.height is not None:
+            pixel, growth = camera.height / size[1], 0.0
+        else:
+            pixel, growth = 0.0, 2 * math.tan(math.radians(camera.fov or DEFAULT_FOV) / 2) / size[1]
+        return cls(np.array(camera.position), right * handedness, up, forward, size, pixel, growth)
+
+    def to_view(self, points: Floats) -> Floats:
+        """World points as (right, up, depth) from the eye."""
+        return (points - self.eye) @ np.stack([self.right, self.up, self.forward], axis=1)
+
+    def pixel_at(self, depth: Floats) -> Floats:
+        return self.pixel + depth * self.pixel_growth
+
+
+def framing_camera(corners: Floats, towards_eye: Floats, up: Floats, aspect: float) -> Camera:
+    """An orthographic camera that just shows all ``corners``; ``aspect`` is width / height."""
+    center = corners.mean(axis=0)
+    offsets = corners - center
+    eye = center + _unit(towards_eye) * 2 * np.linalg.norm(offsets, axis=1).max()
+    right = _unit(np.cross(towards_eye, up))
+    half_width = np.abs(offsets @ right).max()
+    half_height = np.abs(offsets @ _unit(np.cross(right, towards_eye))).max()
+    return Camera(eye, center, up, height=2 * _FIT_MARGIN * max(half_height, half_width / aspect))
+
+
+def _unit(vector: Floats) -> Floats:
+    return vector / np.linalg.norm(vector)

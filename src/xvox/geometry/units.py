@@ -1,0 +1,57 @@
+"""Units of length and time: the short names that xvox uses, and their long spellings."""
+
+# Short name: (spelling in OME-Zarr, metres or seconds).
+LENGTHS = {
+    "pm": ("picometer", 1e-12),
+    "angstrom": ("angstrom", 1e-10),
+    "nm": ("nanometer", 1e-9),
+    "um": ("micrometer", 1e-6),
+    "mm": ("millimeter", 1e-3),
+    "cm": ("centimeter", 1e-2),
+    "m": ("meter", 1.0),
+}
+DURATIONS = {
+    "ns": ("nanosecond", 1e-9),
+    "us": ("microsecond", 1e-6),
+    "ms": ("millisecond", 1e-3),
+    "s": ("second", 1.0),
+    "min": ("minute", 60.0),
+    "h": ("hour", 3600.0),
+}
+
+_SPELLED = {short: spelled for short, (spelled, _) in (LENGTHS | DURATIONS).items()}
+_SHORT = {spelled: short for short, spelled in _SPELLED.items()} | {
+    "micron": "um",
+    "\N{GREEK SMALL LETTER MU}m": "um",
+    "sec": "s",
+    "msec": "ms",
+    "usec": "us",
+}
+
+
+def short_name(unit: str) -> str:
+    """The short name of a unit. A unit that xvox does not know stays as written.
+
+    >>> [short_name(unit) for unit in ("Micrometres", "micron", "mm", "parsec")]
+    ['um', 'um', 'mm', 'parsec']
+    """
+    singular = unit.strip().casefold().replace("metre", "meter").removesuffix("s")
+    return _SHORT.get(singular, unit.strip())
+
+
+def spelled_name(unit: str) -> str:
+    short = short_name(unit)
+    return _SPELLED.get(short, short)
+
+
+def length_ratio(source: str, target: str) -> float:
+    """What to multiply a length in ``source`` units by to have it in ``target`` units."""
+    source, target = short_name(source), short_name(target)
+    if source == target:
+        return 1.0
+    if source not in LENGTHS or target not in LENGTHS:
+        raise ValueError(
+            f"Cannot convert {source!r} to {target!r}; the known lengths are {', '.join(LENGTHS)}."
+        )
+    # Every ratio is a power of ten, which division would miss by a rounding error.
+    return float(f"{LENGTHS[source][1] / LENGTHS[target][1]:.0e}")

@@ -1,0 +1,1 @@
+"""The VoxelData model: a DataArray whose index knows where each voxel is."""

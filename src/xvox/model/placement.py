@@ -1,0 +1,151 @@
+"""Where an array's voxels are, as its index tells it."""
+
+from collections.abc import Hashable
+
+import numpy as np
+import xarray as xr
+
+from xvox.geometry.affines import (
+    VOXEL_DIMS,
+    WORLD_AXES,
+    Floats,
+    column_norms,
+    scaling,
+    transform_points,
+    unit_columns,
+)
+from xvox.geometry.grid import Grid
+from xvox.model.index import VoxelToWorldIndex
+from xvox.orientation.derive import AxisAnatomy, derive_anatomy
+from xvox.orientation.report import OrientationReport, make_report
+from xvox.orientation.rules import check_alignment
+
+_REBUILD = (
+    "Open the file with xvox.open, or build the array with xvox.create_voxeldata. Reducing, "
+    "coarsening, padding, stacking or interpolating along k, j or i drops the geometry."
+)
+
+
+def geometry_fault(array: xr.DataArray) -> str | None:
+    """Why the array's voxels cannot be placed, or None if they can."""
+    indexes = array.xindexes
+    index = indexes.get("z")
+    if not isinstance(index, VoxelToWorldIndex):
+        return f"It has no VoxelToWorldIndex, so its voxels have no place. {_REBUILD}"
+    for name, labels in index.labels.items():
+        if labels.dims not in ((), (name,)):
+            return f"It holds scattered points along {labels.dims}, not a grid. Use its z, y, x."
+        if name not in array.coords or (
+            indexes.get(name) is not index
+            and not np.array_equal(array[name].values.ravel(), labels.values.ravel())
+        ):
+            return f"Its {name} labels are not those that its geometry was made for. {_REBUILD}"
+    return None
+
+
+def index_of(array: xr.DataArray) -> VoxelToWorldIndex:
+    if fault := geometry_fault(array):
+        raise ValueError(f"This is not a VoxelData array. {fault}")
+    index = array.xindexes["z"]
+    assert isinstance(index, VoxelToWorldIndex)
+    return index
+
+
+def single_affine(index: VoxelToWorldIndex, wanted: str) -> Floats:
+    if index.voxel_to_world.ndim > 2:
+        raise ValueError(f"Each pose has its own {wanted}. Select one first, as in isel(pose=0).")
+    return index.voxel_to_world
+
+
+def _first_labels(index: VoxelToWorldIndex) -> list[int]:
+    if empty := [dim for dim in VOXEL_DIMS if not index.labels[dim].values.size]:
+        raise ValueError(f"This array has no voxels: {empty[0]} is empty. Widen the selection.")
+    return [int(index.labels[dim].values.flat[0]) for dim in VOXEL_DIMS]
+
+
+def grid_of(array: xr.DataArray) -> Grid:
+    """The regular grid of array positions, whatever the labels."""
+    index = index_of(array)
+    affine = single_affine(index, "grid")
+    steps = [index.labels[dim].step for dim in VOXEL_DIMS]
+    if None in steps:
+        raise ValueError(
+            f"This needs a regular grid, but the {VOXEL_DIMS[steps.index(None)]} labels are "
+            "unevenly spaced. Select with slices instead of lists."
+        )
+    shape = tuple(index.labels[dim].values.size for dim in VOXEL_DIMS)
+    return Grid(shape, affine @ scaling(np.array(steps), _first_labels(index)))
+
+
+def _other_dims(array: xr.DataArray) -> list[Hashable]:
+    return [dim for dim in array.dims if dim not in VOXEL_DIMS]
+
+
+def _numbers_along(array: xr.DataArray, dim: Hashable) -> Floats | None:
+    coordinate = array[dim]
+    if coordinate.dtype.kind not in "iuf" or not coordinate.size:
+        return None
+    first_pose = coordinate.variable.isel({other: 0 for other in coordinate.dims if other != dim})
+    return first_pose.values.astype(np.float64)
+
+
+def origin_of(array: xr.DataArray) -> dict[Hashable, float]:
+    index = index_of(array)
+    world = transform_points(single_affine(index, "origin"), _first_labels(index))
+    others = {dim: _numbers_along(array, dim) for dim in _other_dims(array)}
+    firsts = {dim: float(values[0]) for dim, values in others.items() if values is not None}
+    return firsts | dict(zip(WORLD_AXES, world.tolist(), strict=True))
+
+
+def uniform_step(values: Floats | None, tolerance: float = 0.01) -> float | None:
+    """The median step, if every step is within ``tolerance`` of it as a fraction."""
+    if values is None or len(values) < 2:
+        return None
+    steps = np.diff(values)
+    median = float(np.median(steps))
+    return median if (np.abs(steps - median) <= tolerance * abs(median)).all() else None
+
+
+def spacing_of(array: xr.DataArray) -> dict[Hashable, float | None]:
+    index = index_of(array)
+    spacing = {dim: uniform_step(_numbers_along(array, dim)) for dim in _other_dims(array)}
+    norms = column_norms(index.voxel_to_world).reshape(-1, 3)[0]
+    for dim, norm in zip(VOXEL_DIMS, norms.tolist(), strict=True):
+        step = index.labels[dim].step
+        spacing[dim] = None if step is None else abs(step) * norm
+    return spacing
+
+
+def _directions(index: VoxelToWorldIndex, affines: Floats) -> Floats:
+    senses = [index.labels[dim].sense or 1 for dim in VOXEL_DIMS]
+    return unit_columns(affines) * senses + 0.0
+
+
+def direction_of(array: xr.DataArray) -> Floats:
+    index = index_of(array)
+    if shuffled := [dim for dim in VOXEL_DIMS if not index.labels[dim].sense]:
+        raise ValueError(f"{shuffled[0]} has no direction: its labels are shuffled. Use sortby.")
+    return _directions(index, single_affine(index, "direction"))
+
+
+def _anatomy_of(index: VoxelToWorldIndex) -> dict[str, AxisAnatomy]:
+    """An axis has a term if all poses agree on it; its angle is that of the worst pose."""
+    directions = _directions(index, index.voxel_to_world).reshape(-1, 3, 3)
+    poses = [derive_anatomy(direction, index.frame.terms, VOXEL_DIMS) for direction in directions]
+    return {
+        dim: max(pose[dim] for pose in poses)
+        for dim in VOXEL_DIMS
+        if index.labels[dim].sense
+        and all(dim in pose for pose in poses)
+        and len({pose[dim].term for pose in poses}) == 1
+    }
+
+
+def orientation_of(array: xr.DataArray) -> dict[str, str]:
+    return {dim: found.term for dim, found in _anatomy_of(index_of(array)).items()}
+
+
+def orientation_report(array: xr.DataArray) -> OrientationReport:
+    index = index_of(array)
+    misaligned = check_alignment(_anatomy_of(index))
+    return make_report(orientation_of(array), index.frame.evidence, VOXEL_DIMS, misaligned)

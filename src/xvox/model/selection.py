@@ -1,0 +1,111 @@
+"""A lazy selection from stored voxels."""
+
+import operator
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+# The stored indices that an axis takes: evenly stepped, or listed.
+Pick: TypeAlias = range | tuple[int, ...]
+
+
+class VoxelSource(Protocol):
+    """Voxels that are read on demand, from any thread. It can be pickled."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """In native byte order."""
+
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        """The shape of the blocks that must be read whole."""
+
+    def read(self, box: tuple[slice, ...]) -> NDArray[Any]:
+        """Read one non-empty, ascending slice per axis, or raise. Never fill in for a failure."""
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """``picks`` has one entry per stored axis; ``axes`` lists those that are left, in order."""
+
+    source: VoxelSource
+    picks: tuple[Pick, ...]
+    axes: tuple[int, ...]
+
+    @classmethod
+    def of_all(cls, source: VoxelSource) -> "Selection":
+        return cls(source, tuple(map(range, source.shape)), tuple(range(len(source.shape))))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(self.picks[axis]) for axis in self.axes)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.axes)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.source.dtype
+
+    def narrowed(self, key: tuple[Any, ...]) -> "Selection":
+        """Apply an integer, a slice or a list of integers to each axis by itself."""
+        picks, kept = list(self.picks), []
+        for axis, part in zip(self.axes, key, strict=True):
+            if isinstance(part, slice):
+                picks[axis] = picks[axis][part]
+            else:
+                picks[axis] = _as_pick([picks[axis][operator.index(n)] for n in np.ravel(part)])
+            if isinstance(part, slice) or np.ndim(part):
+                kept.append(axis)
+        return replace(self, picks=tuple(picks), axes=tuple(kept))
+
+    def __getitem__(self, key: tuple[Any, ...]) -> NDArray[Any]:
+        return self.narrowed(key + (slice(None),) * (self.ndim - len(key))).read()
+
+    def read(self) -> NDArray[Any]:
+        if 0 in self.shape:
+            return np.empty(self.shape, self.dtype)
+        dropped = [axis for axis in range(len(self.picks)) if axis not in self.axes]
+        values = _read_picks(self.source, self.picks)
+        return values.transpose(*dropped, *self.axes).reshape(self.shape)
+
+    def block_lengths(self, block: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+        """Chunks for this selection that break where stored blocks of shape ``block`` do."""
+        return tuple(run_lengths(as_indices(self.picks[axis]) // block[axis]) for axis in self.axes)
+
+
+def as_indices(pick: Pick) -> NDArray[np.int64]:
+    if isinstance(pick, range):
+        return np.arange(pick.start, pick.stop, pick.step)
+    return np.array(pick, dtype=np.int64)
+
+
+def run_lengths(values: NDArray[Any]) -> tuple[int, ...]:
+    changes = np.flatnonzero(values[1:] != values[:-1]) + 1
+    return tuple(np.diff([0, *changes, len(values)]).tolist())
+
+
+def _as_pick(indices: list[int]) -> Pick:
+    steps = set(np.diff(indices).tolist()) or {1}
+    if not indices or len(steps) > 1 or 0 in steps:
+        return tuple(indices)
+    step = steps.pop()
+    return range(indices[0], indices[-1] + step, step)
+
+
+def _read_picks(source: VoxelSource, picks: tuple[Pick, ...]) -> NDArray[Any]:
+    ranges = []
+    for axis, pick in enumerate(picks):
+        if isinstance(pick, tuple):
+            planes = [(*picks[:axis], range(n, n + 1), *picks[axis + 1 :]) for n in pick]
+            return np.concatenate([_read_picks(source, plane) for plane in planes], axis)
+        ranges.append(pick)
+    ascending = [pick if pick.step > 0 else pick[::-1] for pick in ranges]
+    values = source.read(tuple(slice(pick[0], pick[-1] + 1, pick.step) for pick in ascending))
+    return np.flip(values, [axis for axis, pick in enumerate(ranges) if pick.step < 0])

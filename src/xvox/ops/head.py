@@ -1,0 +1,111 @@
+"""The anatomy of the phantom, as signed distances in RAS millimetres: negative means inside."""
+
+import functools
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Field: TypeAlias = NDArray[np.float32]
+
+FIELD_OF_VIEW = 240.0
+SOFT_TISSUE, FLUID, BRAIN, BONE, LESION, METAL = 900, 300, 2000, 2800, 3600, 4000
+
+
+class _Points(NamedTuple):
+    """Three coordinates that broadcast against each other."""
+
+    x: Field
+    y: Field
+    z: Field
+
+    @property
+    def both_sides(self) -> "_Points":
+        return self._replace(x=np.abs(self.x))
+
+    def ellipsoid(self, center: tuple[float, ...], radii: tuple[float, ...]) -> Field:
+        x, y, z = (((p - c) / r) ** 2 for p, c, r in zip(self, center, radii, strict=True))
+        distance: Field = (np.sqrt(y + z + x) - 1) * min(radii)
+        return distance
+
+
+def head_values(z: Field, y: Field, x: Field, voxel: float) -> Field:
+    """The values on the grid of three 1-D coordinates, with edges one or two voxels wide."""
+    at = _Points(x[None, None, :], y[None, :, None], z[:, None, None])
+    values = np.zeros((len(z), len(y), len(x)), np.float32)
+
+    def paint(distance: Field, value: float) -> None:
+        values[...] += (value - values) * np.clip(0.5 - distance / (2 * voxel), 0, 1)
+
+    vault = at.ellipsoid((0, -8, 32), (68, 86, 72))
+    opening = at.ellipsoid((-62, 8, 74), (58, 62, 52))
+    paint(np.maximum(_skin(at, vault), -np.maximum(opening, -vault - 12)), SOFT_TISSUE)
+    paint(np.maximum(_skull(at, vault), -opening), BONE)
+    paint(np.maximum(vault + 7, -np.maximum(opening, -vault - 99)), FLUID)
+    paint(_brain(at, vault), BRAIN)
+    paint(at.both_sides.ellipsoid((11, -8, 42), (6, 28, 9)), FLUID)
+    paint(at.ellipsoid((-34, 14, 58), (10, 10, 10)), LESION)
+    paint(np.maximum(_teeth(at), 8 - at.y), LESION)
+    paint(_spine(at), BONE)
+    paint(np.hypot(np.hypot(at.y + 8, at.z + 36) - 11, at.x + 76) - 2.2, METAL)
+    return np.rint(values)
+
+
+def _blend(softness: float, *parts: Field) -> Field:
+    """The union of shapes, with fillets where they meet."""
+
+    def union(a: Field, b: Field) -> Field:
+        overlap = np.maximum(softness - np.abs(a - b), 0)
+        joined: Field = np.minimum(a, b) - overlap * overlap / (4 * softness)
+        return joined
+
+    return functools.reduce(union, parts)
+
+
+def _skin(at: _Points, vault: Field) -> Field:
+    face = at.ellipsoid((0, 32, -30), (54, 54, 66))
+    neck = np.hypot(at.x, at.y + 18) - 42 + np.maximum(at.z + 20, 0)
+    nose = at.ellipsoid((0, 86, -16), (10, 15, 19))
+    ears = at.both_sides.ellipsoid((73, -10, -4), (5, 14, 23))
+    return _blend(8, _blend(16, vault - 5, face, neck), nose, ears)
+
+
+def _skull(at: _Points, vault: Field) -> Field:
+    pair = at.both_sides
+    face = at.ellipsoid((0, 46, -16), (40, 34, 36))
+    cheeks = pair.ellipsoid((46, 36, -14), (9, 28, 7))
+    ramus = pair.ellipsoid((41, 14, -42), (5, 12, 30))
+    jaw = np.hypot((_arch(at, 41, 58) * 1.5), at.z + 66 + 0.17 * at.y) - 10
+    solid = _blend(9, vault, face, cheeks, ramus, np.maximum(jaw, 6 - at.y))
+    sockets = pair.ellipsoid((26, 72, 6), (17, 24, 15))
+    nostril = pair.ellipsoid((3, 80, -19), (7, 20, 13))
+    return -_blend(4, -solid, sockets, nostril)
+
+
+def _arch(at: _Points, half_width: float, depth: float) -> Field:
+    """The distance from the curve that a jaw follows, seen from above."""
+    distance: Field = (np.hypot(at.x / half_width, (at.y - 16) / depth) - 1) * half_width
+    return distance
+
+
+def _teeth(at: _Points) -> Field:
+    gaps = np.abs(np.sin(9 * np.arctan2(at.x, at.y - 36)))
+    rows = np.abs(np.abs(at.z + 57) - 7) - 6
+    return np.maximum(
+        np.maximum(np.abs(_arch(at, 30, 57)) - 4.5 * np.sqrt(gaps) + 0.5, rows), 36 - at.y
+    )
+
+
+def _brain(at: _Points, vault: Field) -> Field:
+    x, y, z = (p / 4.2 + 0.9 * np.sin(p / 11 + n) for n, p in enumerate(at))
+    gyroid = np.sin(x) * np.cos(y) + np.sin(y) * np.cos(z) + np.sin(z) * np.cos(x)
+    sulci = 9 * np.maximum(1 - np.abs(gyroid) / 0.55, 0) ** 2
+    fissure = np.minimum(1.5 - np.abs(at.x), at.z - 30)
+    distance: Field = np.maximum(vault + 9 + sulci, fissure)
+    return distance
+
+
+def _spine(at: _Points) -> Field:
+    discs = np.abs((at.z % 17) - 8.5) - 6
+    body = np.hypot(at.x / 1.3, at.y + 12) - 12
+    return np.maximum(_blend(3, -body, -discs) * -1, at.z + 40)

@@ -1,0 +1,92 @@
+"""An array's pyramid: the stored one while it is true, else one derived from the values."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from xvox.bricks.halve import halve
+from xvox.bricks.layout import BRICK
+from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, scaling
+from xvox.geometry.grid import Grid
+from xvox.model.create import assemble, regular_index
+from xvox.model.placement import grid_of, index_of
+from xvox.model.selection import Pick
+from xvox.model.stored import StoredArray, is_stored, stored_array
+from xvox.model.validate import with_voxel_dims
+
+
+def levels_of(array: xr.DataArray) -> list[xr.DataArray]:
+    array = with_voxel_dims(array)
+    levels = stored_levels(array)
+    if len(levels) == 1:
+        while factors := levels[-1][1].halving_factors(BRICK):
+            data, grid = levels[-1]
+            levels.append((halve(data, factors), grid.coarsened(factors)))
+    return [array, *(on_grid(array, data, grid) for data, grid in levels[1:])]
+
+
+def on_grid(array: xr.DataArray, data: Any, grid: Grid) -> xr.DataArray:
+    """An array like ``array`` but for its voxels and their grid."""
+    old = index_of(array)
+    coords = {
+        name: coordinate.variable
+        for name, coordinate in array.coords.items()
+        if name not in WORLD_AXES and set(VOXEL_DIMS).isdisjoint(coordinate.dims)
+    }
+    index = regular_index(grid.shape, grid.index_to_world, old.frame)
+    return assemble(xr.Variable(array.dims, data), index, coords, array.name, array.attrs)
+
+
+def stored_levels(array: xr.DataArray) -> list[tuple[Any, Grid]]:
+    """The array's own data and grid, then the same region of each coarser stored level.
+
+    Levels are placed relative to the array, so they follow whatever was done to its geometry.
+    """
+    data, grid = array.data, grid_of(array)
+    levels = [(data, grid)]
+    if is_stored(data) and _is_spatial_box(data):
+        for number in range(1, len(data.pyramid.levels)):
+            coarse, position_to_fine = _same_region(data, number)
+            coarse_grid = Grid(coarse.shape[-3:], grid.index_to_world @ position_to_fine)
+            # A strided selection is already as coarse as the first levels.
+            if (coarse_grid.spacing > levels[-1][1].spacing * 1.01).any():
+                levels.append((coarse, coarse_grid))
+    return levels
+
+
+def _is_spatial_box(data: StoredArray) -> bool:
+    picks, axes = data.selection.picks, data.selection.axes
+    spatial = range(len(picks))[-3:]
+    return sorted(axes[-3:]) == list(spatial) and all(isinstance(picks[n], range) for n in spatial)
+
+
+def _same_region(data: StoredArray, number: int) -> tuple[StoredArray, Floats]:
+    """The part of stored level ``number`` under ``data``, and its positions in those of data."""
+    pyramid, selection = data.pyramid, data.selection
+    level = pyramid.levels[number]
+    coarse_to_fine = np.linalg.solve(pyramid.levels[0].index_to_world, level.index_to_world)
+    picks, scales, shifts = list(selection.picks), [], []
+    for axis in selection.axes[-3:]:
+        row, fine = axis - len(picks) + 3, picks[axis]
+        assert isinstance(fine, range)
+        scale, shift = coarse_to_fine[row, row], coarse_to_fine[row, 3]
+        picks[axis] = coarse = _covering(fine, scale, shift, level.source.shape[axis])
+        scales.append(coarse.step * scale / fine.step)
+        shifts.append((coarse.start * scale + shift - fine.start) / fine.step)
+    rest = replace(pyramid, levels=pyramid.levels[number:], token=f"{pyramid.token}+{number}")
+    coarse_picks: tuple[Pick, ...] = tuple(picks)
+    coarse_selection = replace(selection, source=level.source, picks=coarse_picks)
+    return stored_array(rest, coarse_selection), scaling(scales, shifts)
+
+
+def _covering(fine: range, scale: float, shift: float, size: int) -> range:
+    """The coarse voxels that hold the centres of ``fine``, in the same direction."""
+    first, last = (
+        min(max(math.floor((end - shift) / scale + 0.5 + 1e-6), 0), size - 1)
+        for end in (fine[0], fine[-1])
+    )
+    step = math.ceil(abs(fine.step) / scale - 0.05) or 1
+    return range(first, last + 1, step) if fine.step > 0 else range(first, last - 1, -step)

@@ -1,0 +1,1 @@
+"""The RFC-4 vocabulary, its rules, and the report on them."""

@@ -1,0 +1,1 @@
+"""The GPU side: atlas, page table and raymarcher."""

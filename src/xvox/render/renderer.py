@@ -1,0 +1,97 @@
+"""Draw one volume, frame by frame."""
+
+from typing import Any
+
+import numpy as np
+import wgpu
+from numpy.typing import NDArray
+
+from xvox.bricks.plan import Plan, plan_bricks
+from xvox.bricks.pyramid import BrickPyramid
+from xvox.render import page_table, transfer
+from xvox.render.atlas import SLOT_BYTES, Atlas
+from xvox.render.device import shared_device
+from xvox.render.pipeline import WORKGROUP_EDGE, raymarcher
+from xvox.render.residency import Residency
+from xvox.render.scene import FRAME, Scene, frame_uniforms
+
+LONGEST_SIDE = 4096
+
+_TABLE = wgpu.TextureUsage.TEXTURE_BINDING | wgpu.TextureUsage.COPY_DST
+
+
+class Renderer:
+    def __init__(self, pyramid: BrickPyramid, memory: int) -> None:
+        self.pyramid = pyramid
+        self.skipping = True  # off only to prove that it changes nothing
+        self._device = device = shared_device()
+        self._atlas = Atlas(device, pyramid.brick_count, memory)
+        self._residency = Residency(pyramid, self._atlas)
+        self._plan: Plan | None = None
+        self._page_count = page_table.table_size(self._atlas.capacity)
+        rows = self._page_count // page_table.TABLE_WIDTH
+        self._pages = device.create_texture(
+            size=(2 * page_table.TABLE_WIDTH, rows, 1), format="rgba32uint", usage=_TABLE
+        )
+        rows = transfer.ENTRIES // transfer.TABLE_WIDTH
+        self._transfer = device.create_texture(
+            size=(transfer.TABLE_WIDTH, rows, 1), format="rg32uint", usage=_TABLE
+        )
+        self._frame = device.create_buffer(size=FRAME.itemsize, usage="UNIFORM|COPY_DST")
+        self._sampler = device.create_sampler(mag_filter="linear", min_filter="linear")
+
+    def draw(self, scene: Scene) -> NDArray[np.uint8]:
+        """Load what the scene needs and return its (height, width, 4) picture."""
+        self._plan = plan = plan_bricks(self.pyramid, scene.projection, self._atlas.capacity)
+        pages = self._residency.pages(plan, scene.window, scene.visible_entries)
+        self._fill(self._pages, page_table.build_table(pages, self._page_count))
+        self._fill(self._transfer, scene.transfer.table())
+        frame = frame_uniforms(scene, self.pyramid, plan.base_level, self._page_count)
+        self._device.queue.write_buffer(self._frame, 0, frame.tobytes())
+        pipeline = raymarcher(scene.mode, scene.shading and scene.mode == "dvr", self.skipping)
+        return self._march(pipeline, *scene.projection.size)
+
+    def _fill(self, texture: Any, table: NDArray[Any]) -> None:
+        layout = {"bytes_per_row": table.nbytes // texture.height}
+        self._device.queue.write_texture(
+            {"texture": texture}, table.tobytes(), layout, texture.size
+        )
+
+    def _march(self, pipeline: Any, width: int, height: int) -> NDArray[np.uint8]:
+        device = self._device
+        pixels = device.create_buffer(size=4 * width * height, usage="STORAGE|COPY_SRC")
+        textures = (self._pages, self._atlas.texels, self._atlas.distances, self._transfer)
+        resources = [self._frame, pixels, self._sampler, *(one.create_view() for one in textures)]
+        group = device.create_bind_group(
+            layout=pipeline.get_bind_group_layout(0),
+            entries=[{"binding": n, "resource": one} for n, one in enumerate(resources)],
+        )
+        encoder = device.create_command_encoder()
+        compute = encoder.begin_compute_pass()
+        compute.set_pipeline(pipeline)
+        compute.set_bind_group(0, group)
+        compute.dispatch_workgroups(-(-width // WORKGROUP_EDGE), -(-height // WORKGROUP_EDGE))
+        compute.end()
+        device.queue.submit([encoder.finish()])
+        picture = np.frombuffer(device.queue.read_buffer(pixels), np.uint8).reshape(
+            height, width, 4
+        )
+        pixels.destroy()
+        return picture
+
+    @property
+    def stats(self) -> dict[str, Any]:
+        plan = self._plan or Plan((), frozenset(), False)
+        return {
+            "adapter": self._device.adapter.info["device"],
+            "atlas_bytes": self._atlas.capacity * SLOT_BYTES,
+            "atlas_slots": self._atlas.capacity,
+            "resident_bricks": len(self._residency.slots),
+            "loaded_bricks": self._residency.loads,
+            "evicted_bricks": self._residency.slots.evictions,
+            "levels_drawn": sorted({key.level for key in plan.bricks if key not in plan.refined}),
+            "limited_by_memory": plan.limited_by_memory,
+        }
+
+    def close(self) -> None:
+        self._atlas.close()

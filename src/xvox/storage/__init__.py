@@ -1,0 +1,1 @@
+"""Bytes from local and remote places, and writes that cannot half succeed."""

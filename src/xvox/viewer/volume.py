@@ -1,0 +1,60 @@
+"""The one 3-D volume of an array that a view shows, and its default window."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from xvox.bricks.pyramid import BrickPyramid
+from xvox.geometry.affines import VOXEL_DIMS
+from xvox.geometry.window import Window
+from xvox.model.placement import index_of
+from xvox.model.stored import stored_window
+from xvox.model.validate import with_voxel_dims
+from xvox.ops.levels import stored_levels
+from xvox.orientation.vocabulary import WorldTerms
+
+_PERCENTILES = (0.1, 99.9)
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    """``notes`` say what a picture of it cannot show by itself."""
+
+    pyramid: BrickPyramid
+    terms: WorldTerms
+    default_window: Window
+    notes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, array: xr.DataArray) -> "Volume":
+        array, notes = _first_volume(with_voxel_dims(array))
+        pyramid = BrickPyramid(stored_levels(array))
+        terms = index_of(array).frame.terms
+        if not all(terms):
+            notes.insert(0, "orientation partly unknown" if any(terms) else "orientation unknown")
+        window = stored_window(array.data) or _percentile_window(pyramid.read_coarsest())
+        return cls(pyramid, terms, window, tuple(notes))
+
+
+def _first_volume(array: xr.DataArray) -> tuple[xr.DataArray, list[str]]:
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"Cannot render {array.dtype} voxels. Make them real, as abs(da) does.")
+    if not array.size:
+        raise ValueError(f"Cannot render an empty array of sizes {dict(array.sizes)}.")
+    others = {dim: size for dim, size in array.sizes.items() if dim not in VOXEL_DIMS}
+    notes = [f"{dim}: first of {size}" for dim, size in others.items() if size > 1]
+    return array.isel(dict.fromkeys(others, 0)), notes
+
+
+def _percentile_window(coarsest: NDArray[Any]) -> Window:
+    values = coarsest[np.isfinite(coarsest)].astype(np.float64)
+    if not values.size:
+        return Window.between(0, 1)
+    # In a mask, or a few beads, the percentiles may both be the background.
+    for low, high in (np.percentile(values, _PERCENTILES), (values.min(), values.max())):
+        if low < high:
+            return Window.between(float(low), float(high))
+    return Window.between(min(float(low), 0), max(float(low), 0) or float(low == 0))
