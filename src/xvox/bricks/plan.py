@@ -5,13 +5,11 @@ import itertools
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from xvox.bricks.layout import BRICK, BrickKey
 from xvox.bricks.pyramid import BrickPyramid
-from xvox.geometry.affines import Floats, transform_points
+from xvox.geometry.affines import Floats
 from xvox.geometry.camera import Projection
-from xvox.geometry.grid import UNIT_CUBE_CORNERS
 
 # A brick is refined while its voxels look larger than this many pixels.
 LARGEST_VOXEL_PIXELS = 1.0
@@ -27,9 +25,13 @@ class Plan:
     limited_by_memory: bool
 
     @property
+    def drawn(self) -> list[BrickKey]:
+        return [key for key in self.bricks if key not in self.refined]
+
+    @property
     def base_level(self) -> int:
         """The coarsest level that is drawn anywhere. Every ray finds a brick of it."""
-        return max((key.level for key in self.bricks if key not in self.refined), default=0)
+        return max((key.level for key in self.drawn), default=0)
 
 
 def plan_bricks(pyramid: BrickPyramid, projection: Projection, capacity: int) -> Plan:
@@ -51,43 +53,25 @@ def plan_bricks(pyramid: BrickPyramid, projection: Projection, capacity: int) ->
     return Plan(tuple(chosen), frozenset(refined), limited)
 
 
-def _boxes(pyramid: BrickPyramid, level: int, numbers: NDArray[np.int64]) -> tuple[Floats, Floats]:
-    """The part of level 0 that each brick draws. Outer bricks reach the volume's faces."""
-    shape = np.array(pyramid.grids[0].shape)
-    low, high = (
-        (((numbers + end) * BRICK - pyramid.shifts[level]) / pyramid.scales[level]).clip(0, shape)
-        for end in (0, 1)
-    )
-    return np.where(numbers == 0, 0, low), np.where(
-        numbers + 1 == pyramid.counts[level], shape, high
-    )
-
-
-def _view_corners(
-    pyramid: BrickPyramid, projection: Projection, level: int, numbers: NDArray[np.int64]
-) -> Floats:
-    low, high = (ends[:, np.newaxis] for ends in _boxes(pyramid, level, numbers))
-    corners = low + UNIT_CUBE_CORNERS * (high - low)
-    return projection.to_view(transform_points(pyramid.grids[0].edge_to_world, corners))
+def _view_corners(pyramid: BrickPyramid, projection: Projection, keys: list[BrickKey]) -> Floats:
+    return projection.to_view(pyramid.world_corners(pyramid.boxes(np.array(keys))))
 
 
 def _children_in_view(
     pyramid: BrickPyramid, projection: Projection, parent: BrickKey
 ) -> list[BrickKey]:
     level = parent.level - 1
-    low, high = (
-        (ends[0] * pyramid.scales[level] + pyramid.shifts[level]) / BRICK
-        for ends in _boxes(pyramid, parent.level, np.array([parent[1:]]))
-    )
+    box = pyramid.boxes(np.array([parent]))[0]
+    low, high = (box * pyramid.scales[level] + pyramid.shifts[level]) / BRICK
     first, last = np.floor([low + _TOUCHING, high - _TOUCHING]).clip(0, pyramid.counts[level] - 1)
     spans = (range(int(a), int(max(a, b)) + 1) for a, b in zip(first, last, strict=True))
-    numbers = np.array(list(itertools.product(*spans)))
-    corners = _view_corners(pyramid, projection, level, numbers)
+    children = [BrickKey(level, *number) for number in itertools.product(*spans)]
+    corners = _view_corners(pyramid, projection, children)
     lateral, depth = corners[..., :2], corners[..., 2:]
     reach = projection.pixel_at(depth) * projection.size / 2
     beyond = np.concatenate([lateral > reach, lateral < -reach, depth < 0], axis=-1)
-    in_view = ~beyond.all(axis=1).any(axis=1)
-    return [BrickKey(level, *number) for number in numbers[in_view].tolist()]
+    hidden = np.any(np.all(beyond, axis=1), axis=1)
+    return [key for key, out in zip(children, hidden, strict=True) if not out]
 
 
 def _too_coarse(
@@ -100,8 +84,7 @@ def _too_coarse(
     spacing = pyramid.grids[level].spacing
     # Only an axis that some finer level resolves better can gain from refining.
     voxel = spacing[spacing > pyramid.grids[0].spacing * 1.01].max(initial=0)
-    corners = _view_corners(pyramid, projection, level, np.array(keys)[:, 1:])
-    nearest = corners[..., 2].min(axis=1)
+    nearest = _view_corners(pyramid, projection, keys)[..., 2].min(axis=1)
     errors = voxel / projection.pixel_at(nearest.clip(min=voxel))
     return [
         (-error, depth, key)

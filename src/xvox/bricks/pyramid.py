@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from xvox.bricks.blocks import BlockCache, BoxReader
 from xvox.bricks.halve import halve
 from xvox.bricks.layout import BORDER, BRICK, BrickKey, brick_counts
-from xvox.geometry.grid import Grid
+from xvox.geometry.affines import Floats, transform_points
+from xvox.geometry.grid import UNIT_CUBE_CORNERS, Grid
 
 CACHE_BYTES = 2**30
 LARGEST_DERIVED_BYTES = 2**34
 _LARGEST_KEPT_BYTES = 2**29
+_WHOLE_BRICK = ((0,), (BRICK,))
 
 
 class BrickPyramid:
@@ -41,6 +43,23 @@ class BrickPyramid:
     @property
     def brick_count(self) -> int:
         return sum(map(math.prod, self.counts.tolist()))
+
+    def boxes(self, keys: NDArray[np.int64], spans: ArrayLike = _WHOLE_BRICK) -> Floats:
+        """The low and high ends in level 0, as (brick, 2, 3), of a span of voxels in each brick.
+
+        A coarse level may stop short of the volume's faces; its outer bricks draw up to them.
+        """
+        levels, numbers = keys[:, :1], keys[:, np.newaxis, 1:]
+        in_level = numbers * BRICK + np.asarray(spans)
+        ends = (in_level - self.shifts[levels]) / self.scales[levels]
+        shape = np.array(self.grids[0].shape)
+        ends = np.where(in_level >= self.counts[levels] * BRICK, shape, ends)
+        boxes: Floats = np.where(in_level <= 0, 0, ends).clip(0, shape)
+        return boxes
+
+    def world_corners(self, boxes: Floats) -> Floats:
+        low, high = boxes[:, :1], boxes[:, 1:]
+        return transform_points(self.grids[0].edge_to_world, low + UNIT_CUBE_CORNERS * (high - low))
 
     def read_coarsest(self) -> NDArray[Any]:
         return self._readers[-1].read(tuple(slice(0, size) for size in self.grids[-1].shape))

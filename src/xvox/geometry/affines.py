@@ -1,11 +1,11 @@
 """Homogeneous 4x4 matrices, ordered (z, y, x) by (k, j, i)."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-Floats: TypeAlias = NDArray[np.float64]
+Floats: TypeAlias = NDArray[np.floating[Any]]
 
 VOXEL_DIMS = ("k", "j", "i")
 WORLD_AXES = ("z", "y", "x")

@@ -111,7 +111,8 @@ class Projection:
         return (points - self.eye) @ np.stack([self.right, self.up, self.forward], axis=1)
 
     def pixel_at(self, depth: Floats) -> Floats:
-        return self.pixel + depth * self.pixel_growth
+        widths: Floats = self.pixel + depth * self.pixel_growth
+        return widths
 
 
 def framing_camera(corners: Floats, towards_eye: Floats, up: Floats, aspect: float) -> Camera:

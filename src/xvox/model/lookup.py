@@ -92,6 +92,6 @@ def _nearest(world: Floats, points: Floats, reach: float, name: str) -> Any:
     if missed.any():
         raise KeyError(
             f"No voxel centre is within {reach:.3g} of {name}={points[missed].flat[0]:g}; they run "
-            f"from {ascending[0]:g} to {ascending[-1]:g}. Inside that span, method='nearest' rounds."
+            f"from {ascending[0]:g} to {ascending[-1]:g}. Between, method='nearest' rounds."
         )
     return np.asarray(found)

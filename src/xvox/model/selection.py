@@ -108,4 +108,4 @@ def _read_picks(source: VoxelSource, picks: tuple[Pick, ...]) -> NDArray[Any]:
         ranges.append(pick)
     ascending = [pick if pick.step > 0 else pick[::-1] for pick in ranges]
     values = source.read(tuple(slice(pick[0], pick[-1] + 1, pick.step) for pick in ascending))
-    return np.flip(values, [axis for axis, pick in enumerate(ranges) if pick.step < 0])
+    return np.flip(values, tuple(axis for axis, pick in enumerate(ranges) if pick.step < 0))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 Field: TypeAlias = NDArray[np.float32]
 
 FIELD_OF_VIEW = 240.0
-SOFT_TISSUE, FLUID, BRAIN, BONE, LESION, METAL = 900, 300, 2000, 2800, 3600, 4000
+SOFT_TISSUE, FLUID, BRAIN, BONE, LESION, METAL = 1150, 300, 2100, 2800, 3600, 4000
 
 
 class _Points(NamedTuple):
@@ -30,22 +30,23 @@ class _Points(NamedTuple):
 
 
 def head_values(z: Field, y: Field, x: Field, voxel: float) -> Field:
-    """The values on the grid of three 1-D coordinates, with edges one or two voxels wide."""
+    """The values on the grid of three 1-D coordinates, with edges a few voxels wide."""
     at = _Points(x[None, None, :], y[None, :, None], z[:, None, None])
     values = np.zeros((len(z), len(y), len(x)), np.float32)
 
     def paint(distance: Field, value: float) -> None:
-        values[...] += (value - values) * np.clip(0.5 - distance / (2 * voxel), 0, 1)
+        inside = np.clip(0.5 - distance / (3.5 * voxel), 0, 1)
+        values[...] += (value - values) * (inside * inside * (3 - 2 * inside))
 
     vault = at.ellipsoid((0, -8, 32), (68, 86, 72))
     opening = at.ellipsoid((-62, 8, 74), (58, 62, 52))
     paint(np.maximum(_skin(at, vault), -np.maximum(opening, -vault - 12)), SOFT_TISSUE)
     paint(np.maximum(_skull(at, vault), -opening), BONE)
-    paint(np.maximum(vault + 7, -np.maximum(opening, -vault - 99)), FLUID)
+    paint(np.maximum(vault + 7, -opening), FLUID)
     paint(_brain(at, vault), BRAIN)
     paint(at.both_sides.ellipsoid((11, -8, 42), (6, 28, 9)), FLUID)
     paint(at.ellipsoid((-34, 14, 58), (10, 10, 10)), LESION)
-    paint(np.maximum(_teeth(at), 8 - at.y), LESION)
+    paint(_teeth(at), LESION)
     paint(_spine(at), BONE)
     paint(np.hypot(np.hypot(at.y + 8, at.z + 36) - 11, at.x + 76) - 2.2, METAL)
     return np.rint(values)
@@ -89,11 +90,10 @@ def _arch(at: _Points, half_width: float, depth: float) -> Field:
 
 
 def _teeth(at: _Points) -> Field:
-    gaps = np.abs(np.sin(9 * np.arctan2(at.x, at.y - 36)))
+    thickness = 4.5 * np.sqrt(np.abs(np.sin(9 * np.arctan2(at.x, at.y - 36)))) - 0.5
     rows = np.abs(np.abs(at.z + 57) - 7) - 6
-    return np.maximum(
-        np.maximum(np.abs(_arch(at, 30, 57)) - 4.5 * np.sqrt(gaps) + 0.5, rows), 36 - at.y
-    )
+    distance: Field = np.maximum(np.abs(_arch(at, 30, 57)) - thickness, np.maximum(rows, 36 - at.y))
+    return distance
 
 
 def _brain(at: _Points, vault: Field) -> Field:
@@ -108,4 +108,4 @@ def _brain(at: _Points, vault: Field) -> Field:
 def _spine(at: _Points) -> Field:
     discs = np.abs((at.z % 17) - 8.5) - 6
     body = np.hypot(at.x / 1.3, at.y + 12) - 12
-    return np.maximum(_blend(3, -body, -discs) * -1, at.z + 40)
+    return np.maximum(-_blend(3, -body, -discs), at.z + 40)

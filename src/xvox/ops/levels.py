@@ -60,7 +60,13 @@ def stored_levels(array: xr.DataArray) -> list[tuple[Any, Grid]]:
 def _is_spatial_box(data: StoredArray) -> bool:
     picks, axes = data.selection.picks, data.selection.axes
     spatial = range(len(picks))[-3:]
-    return sorted(axes[-3:]) == list(spatial) and all(isinstance(picks[n], range) for n in spatial)
+    shapes = [level.source.shape for level in data.pyramid.levels]
+    return sorted(axes[-3:]) == list(spatial) and all(
+        # One plane has no direction that would tell on which side of it a thicker one lies.
+        isinstance(picks[axis], range)
+        and (len(picks[axis]) > 1 or len({shape[axis] for shape in shapes}) == 1)
+        for axis in spatial
+    )
 
 
 def _same_region(data: StoredArray, number: int) -> tuple[StoredArray, Floats]:
@@ -72,6 +78,7 @@ def _same_region(data: StoredArray, number: int) -> tuple[StoredArray, Floats]:
     for axis in selection.axes[-3:]:
         row, fine = axis - len(picks) + 3, picks[axis]
         assert isinstance(fine, range)
+        fine = fine if len(fine) > 1 else range(fine[0], fine[0] + 1)
         scale, shift = coarse_to_fine[row, row], coarse_to_fine[row, 3]
         picks[axis] = coarse = _covering(fine, scale, shift, level.source.shape[axis])
         scales.append(coarse.step * scale / fine.step)

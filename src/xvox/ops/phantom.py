@@ -77,7 +77,7 @@ class _HeadSource:
             for axis, (cut, size) in enumerate(zip(box, self.shape, strict=True))
         )
         values = np.empty((len(z), len(y), len(x)), self.dtype)
-        # In small blocks, whose temporaries stay in the cache and which most organs miss.
+        # In small blocks, whose temporaries stay in the processor's cache.
         for corner in np.ndindex(*(-(-length // _BLOCK) for length in values.shape)):
             k, j, i = (slice(n * _BLOCK, (n + 1) * _BLOCK) for n in corner)
             values[k, j, i] = head_values(z[k], y[j], x[i], float(self.grid.spacing.max()))

@@ -34,7 +34,7 @@ class Body:
     @classmethod
     def of(cls, terms: WorldTerms) -> "Body":
         axes = np.zeros((3, 3))
-        ways = {}
+        ways: dict[str, Floats] = {}
         for term, way in zip(terms, np.eye(3), strict=True):
             if term is not None:
                 ways |= {term: way, opposite(term): -way}

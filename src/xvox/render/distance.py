@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xvox.geometry.window import Window
-from xvox.render.encode import CELLS, Encoding
+from xvox.render.encode import CELL, CELLS, Encoding
 
 # In table entries: more than the GPU's rounding can move a sample outside its cell's range.
 _ROUNDING = 0.25
@@ -43,3 +43,12 @@ def chebyshev_distances(visible: NDArray[np.bool_]) -> NDArray[np.uint8]:
             along[1:] &= before[:-1]
             along[:-1] &= before[1:]
     return np.ascontiguousarray(np.moveaxis(distances, -1, 0))
+
+
+def visible_span(distances: NDArray[np.uint8]) -> NDArray[np.int64] | None:
+    """The low and high corner, in voxels, of a box around a brick's visible cells."""
+    cells = np.argwhere(distances == 0)
+    if not len(cells):
+        return None
+    # One voxel more, since a ray's last sample may lie just outside the volume.
+    return np.array([cells.min(axis=0) * CELL - 1, (cells.max(axis=0) + 1) * CELL + 1])

@@ -14,7 +14,7 @@ CELLS = BRICK // CELL
 
 _STEPS = 2**16 - 1
 # In window widths. Values farther out are clipped, so that one outlier cannot use up the 16 bits:
-# the window keeps some 500 steps, and a surface moves by under a hundredth of a voxel's width.
+# the window keeps some 500 steps, and a surface moves by about a hundredth of a voxel at most.
 _REACH = 64
 
 

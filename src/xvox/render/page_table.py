@@ -13,14 +13,14 @@ from xvox.bricks.layout import BrickKey
 
 PAGE = np.dtype([("key", "u4", 4), ("slot", "u4"), ("flags", "u4"), ("gain", "f4"), ("bias", "f4")])
 TABLE_WIDTH = 64  # pages in a row of the texture
-PRESENT, REFINED, INVISIBLE = 1, 2, 4
+_PRESENT, _REFINED = 1, 2
 _HASH_FACTORS = (1, 19349663, 83492791, 2654435761)
 
 
 class Page(NamedTuple):
     key: BrickKey
     place: tuple[int, int, int]
-    flags: int
+    refined: bool
     gain: float
     bias: float
 
@@ -33,11 +33,11 @@ def table_size(pages: int) -> int:
 def build_table(pages: Sequence[Page], size: int) -> NDArray[np.void]:
     table = np.zeros(size, PAGE)
     taken = set()
-    for (level, k, j, i), (x, y, z), flags, gain, bias in pages:
+    for (level, k, j, i), (x, y, z), refined, gain, bias in pages:
         key = (i, j, k, level)
         row = sum(part * factor for part, factor in zip(key, _HASH_FACTORS, strict=True)) % size
         while row in taken:
             row = (row + 1) % size
         taken.add(row)
-        table[row] = (key, x | y << 8 | z << 16, flags | PRESENT, gain, bias)
+        table[row] = (key, x | y << 8 | z << 16, _PRESENT | _REFINED * refined, gain, bias)
     return table

@@ -8,7 +8,8 @@ from xvox.bricks.layout import BORDER, BRICK
 from xvox.render.device import shared_device
 from xvox.render.encode import CELL
 
-WORKGROUP_EDGE = 8
+# In voxels. Lighting turns the error of whole steps into visible rings.
+_STEP, _SHADED_STEP = 1.0, 0.5
 _FILES = ("frame", "page_table", "brick", "composite", "march")
 
 
@@ -25,6 +26,7 @@ def raymarcher(mode: str, shading: bool, skipping: bool) -> Any:
         "BRICK": BRICK,
         "BORDER": BORDER,
         "CELL": CELL,
+        "STEP": _SHADED_STEP if shading else _STEP,
         "MIP": mode == "mip",
         "SHADING": shading,
         "SKIPPING": skipping,

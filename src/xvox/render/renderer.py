@@ -11,12 +11,14 @@ from xvox.bricks.pyramid import BrickPyramid
 from xvox.render import page_table, transfer
 from xvox.render.atlas import SLOT_BYTES, Atlas
 from xvox.render.device import shared_device
-from xvox.render.pipeline import WORKGROUP_EDGE, raymarcher
+from xvox.render.pipeline import raymarcher
 from xvox.render.residency import Residency
 from xvox.render.scene import FRAME, Scene, frame_uniforms
+from xvox.render.tiles import covered_tiles
 
 LONGEST_SIDE = 4096
 
+_MOST_WORKGROUPS = 65535  # along one dimension of a dispatch
 _TABLE = wgpu.TextureUsage.TEXTURE_BINDING | wgpu.TextureUsage.COPY_DST
 
 
@@ -46,10 +48,16 @@ class Renderer:
         pages = self._residency.pages(plan, scene.window, scene.visible_entries)
         self._fill(self._pages, page_table.build_table(pages, self._page_count))
         self._fill(self._transfer, scene.transfer.table())
-        frame = frame_uniforms(scene, self.pyramid, plan.base_level, self._page_count)
+        tiles = self._tiles(scene, plan)
+        frame = frame_uniforms(scene, self.pyramid, plan.base_level, self._page_count, len(tiles))
         self._device.queue.write_buffer(self._frame, 0, frame.tobytes())
-        pipeline = raymarcher(scene.mode, scene.shading and scene.mode == "dvr", self.skipping)
-        return self._march(pipeline, *scene.projection.size)
+        return self._march(scene, tiles)
+
+    def _tiles(self, scene: Scene, plan: Plan) -> NDArray[np.uint32]:
+        corners = self.pyramid.grids[0].corners[np.newaxis]
+        if self.skipping and scene.empty_looks_like_background:
+            corners = self.pyramid.world_corners(self._residency.visible_boxes(plan))
+        return covered_tiles(scene.projection, corners)
 
     def _fill(self, texture: Any, table: NDArray[Any]) -> None:
         layout = {"bytes_per_row": table.nbytes // texture.height}
@@ -57,27 +65,43 @@ class Renderer:
             {"texture": texture}, table.tobytes(), layout, texture.size
         )
 
-    def _march(self, pipeline: Any, width: int, height: int) -> NDArray[np.uint8]:
-        device = self._device
-        pixels = device.create_buffer(size=4 * width * height, usage="STORAGE|COPY_SRC")
+    def _march(self, scene: Scene, tiles: NDArray[np.uint32]) -> NDArray[np.uint8]:
+        device, (width, height) = self._device, scene.projection.size
+        picture = device.create_texture(
+            size=(width, height, 1),
+            format="rgba8unorm",
+            usage="STORAGE_BINDING|RENDER_ATTACHMENT|COPY_SRC",
+        )
+        encoder, target = device.create_command_encoder(), picture.create_view()
+        clear = {"clear_value": (*scene.background, 1), "load_op": "clear", "store_op": "store"}
+        encoder.begin_render_pass(color_attachments=[{"view": target, **clear}]).end()
+        if len(tiles):
+            pipeline = raymarcher(scene.mode, scene.shaded, self.skipping)
+            compute = encoder.begin_compute_pass()
+            compute.set_pipeline(pipeline)
+            compute.set_bind_group(0, self._bind(pipeline, target, tiles))
+            rows = -(-len(tiles) // _MOST_WORKGROUPS)
+            compute.dispatch_workgroups(-(-len(tiles) // rows), rows)
+            compute.end()
+        device.queue.submit([encoder.finish()])
+        layout = {"bytes_per_row": 4 * width}
+        pixels = device.queue.read_texture({"texture": picture}, layout, picture.size)
+        picture.destroy()
+        return np.frombuffer(pixels, np.uint8).reshape(height, width, 4)
+
+    def _bind(self, pipeline: Any, target: Any, tiles: NDArray[np.uint32]) -> Any:
         textures = (self._pages, self._atlas.texels, self._atlas.distances, self._transfer)
-        resources = [self._frame, pixels, self._sampler, *(one.create_view() for one in textures)]
-        group = device.create_bind_group(
+        resources = [
+            self._frame,
+            target,
+            self._sampler,
+            *(texture.create_view() for texture in textures),
+            self._device.create_buffer_with_data(data=tiles, usage="STORAGE"),
+        ]
+        return self._device.create_bind_group(
             layout=pipeline.get_bind_group_layout(0),
             entries=[{"binding": n, "resource": one} for n, one in enumerate(resources)],
         )
-        encoder = device.create_command_encoder()
-        compute = encoder.begin_compute_pass()
-        compute.set_pipeline(pipeline)
-        compute.set_bind_group(0, group)
-        compute.dispatch_workgroups(-(-width // WORKGROUP_EDGE), -(-height // WORKGROUP_EDGE))
-        compute.end()
-        device.queue.submit([encoder.finish()])
-        picture = np.frombuffer(device.queue.read_buffer(pixels), np.uint8).reshape(
-            height, width, 4
-        )
-        pixels.destroy()
-        return picture
 
     @property
     def stats(self) -> dict[str, Any]:
@@ -89,7 +113,7 @@ class Renderer:
             "resident_bricks": len(self._residency.slots),
             "loaded_bricks": self._residency.loads,
             "evicted_bricks": self._residency.slots.evictions,
-            "levels_drawn": sorted({key.level for key in plan.bricks if key not in plan.refined}),
+            "levels_drawn": sorted({key.level for key in plan.drawn}),
             "limited_by_memory": plan.limited_by_memory,
         }
 

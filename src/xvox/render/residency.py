@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from xvox.bricks.layout import BrickKey
 from xvox.bricks.plan import Plan
 from xvox.bricks.pyramid import BrickPyramid
+from xvox.geometry.affines import Floats
 from xvox.geometry.window import Window
 from xvox.render.atlas import Atlas
-from xvox.render.distance import chebyshev_distances, visible_cells
+from xvox.render.distance import chebyshev_distances, visible_cells, visible_span
 from xvox.render.encode import Encoding, encode
-from xvox.render.page_table import INVISIBLE, REFINED, Page
+from xvox.render.page_table import Page
 from xvox.render.slots import Slots
 
 _READERS = 8
@@ -27,8 +28,8 @@ class Residency:
         self.slots = Slots(atlas.capacity, pinned=pyramid.coarsest)
         self.loads = 0
         self._encodings: dict[int, Encoding] = {}
-        # For each slot whose distance map is current: whether anything in it is visible.
-        self._shows: dict[int, bool] = {}
+        # For each slot whose distance map is current: the voxels that hold all that is visible.
+        self._visible: dict[int, NDArray[np.int64] | None] = {}
         self._mapped_for: tuple[Window, bytes] | None = None
 
     def pages(self, plan: Plan, window: Window, visible_entries: NDArray[np.bool_]) -> list[Page]:
@@ -40,11 +41,18 @@ class Residency:
             Page(
                 key,
                 self._atlas.place(slot),
-                REFINED * (key in plan.refined) | INVISIBLE * (not self._shows[slot]),
+                key in plan.refined,
                 *self._encodings[slot].windowing(window),
             )
             for key, slot in zip(plan.bricks, slots, strict=True)
         ]
+
+    def visible_boxes(self, plan: Plan) -> Floats:
+        """Boxes in level 0 around all that the latest `pages` found visible."""
+        spans = {key: self._visible[self.slots[key]] for key in plan.drawn}
+        shown = {key: span for key, span in spans.items() if span is not None}
+        keys = np.array(list(shown), np.int64).reshape(-1, 4)
+        return self._pyramid.boxes(keys, np.reshape(list(shown.values()), (-1, 2, 3)))
 
     def _load(self, keys: Sequence[BrickKey], window: Window) -> None:
         def fetch(key: BrickKey) -> tuple[NDArray[Any], Encoding]:
@@ -63,7 +71,7 @@ class Residency:
                 for key, (texels, encoding) in zip(batch, pool.map(fetch, batch), strict=True):
                     slot = self.slots.take(key)
                     self._encodings[slot] = encoding
-                    self._shows.pop(slot, None)
+                    self._visible.pop(slot, None)
                     self._atlas.write(self._atlas.texels, slot, texels)
                     self.loads += 1
                 self._atlas.flush()
@@ -72,14 +80,14 @@ class Residency:
         self, slots: list[int], window: Window, visible_entries: NDArray[np.bool_]
     ) -> None:
         if self._mapped_for != (wanted := (window, visible_entries.tobytes())):
-            self._mapped_for, self._shows = wanted, {}
-        for batch in _batches([slot for slot in slots if slot not in self._shows]):
+            self._mapped_for, self._visible = wanted, {}
+        for batch in _batches([slot for slot in slots if slot not in self._visible]):
             cells = visible_cells(
                 [self._encodings[slot] for slot in batch], window, visible_entries
             )
             for slot, distances in zip(batch, chebyshev_distances(cells), strict=True):
                 self._atlas.write(self._atlas.distances, slot, distances)
-                self._shows[slot] = not distances.all()
+                self._visible[slot] = visible_span(distances)
 
 
 def _batches(items: list[Any]) -> Iterator[list[Any]]:

@@ -25,7 +25,7 @@ FRAME = np.dtype(
         ("base_level", "u4"),
         ("size", "u4", 2),
         ("page_mask", "u4"),
-        ("padding", "u4"),
+        ("tile_count", "u4"),
         ("levels", [("scale", "f4", 4), ("shift", "f4", 4), ("last_brick", "f4", 4)], MOST_LEVELS),
     ]
 )
@@ -41,13 +41,23 @@ class Scene:
     background: tuple[float, ...]
 
     @property
+    def shaded(self) -> bool:
+        return self.shading and self.mode == "dvr"
+
+    @property
+    def empty_looks_like_background(self) -> bool:
+        """In MIP, an empty ray through the volume has the colour map's first colour."""
+        first_color = self.transfer.colors[0, :3] / 255
+        return self.mode == "dvr" or np.allclose(first_color, self.background, atol=1e-3)
+
+    @property
     def visible_entries(self) -> NDArray[np.bool_]:
         """The entries of the transfer table that can change a pixel."""
         return np.arange(ENTRIES) > 0 if self.mode == "mip" else self.transfer.extinction > 0
 
 
 def frame_uniforms(
-    scene: Scene, pyramid: BrickPyramid, base_level: int, page_count: int
+    scene: Scene, pyramid: BrickPyramid, base_level: int, page_count: int, tile_count: int
 ) -> NDArray[np.void]:
     """Lengths along rays are world lengths, counted in finest spacings."""
     grid, view = pyramid.grids[0], scene.projection
@@ -63,7 +73,7 @@ def frame_uniforms(
     frame["eye"] = world_to_voxel @ [*eye, 1]
     frame["pixel"], frame["pixel_growth"] = view.pixel / finest, view.pixel_growth
     frame["shape"], frame["size"] = grid.shape[::-1], view.size
-    frame["background"] = scene.background
+    frame["background"], frame["tile_count"] = scene.background, tile_count
     frame["base_level"], frame["page_mask"] = base_level, page_count - 1
     per_level = {"scale": pyramid.scales, "shift": pyramid.shifts, "last_brick": pyramid.counts - 1}
     for name, values in per_level.items():

@@ -56,6 +56,7 @@ def read_header(location: Location) -> Any:
 
 
 def _parse(block: bytes) -> Any:
+    kind: Any
     for kind in (nibabel.Nifti1Header, nibabel.Nifti2Header):
         if kind.may_contain_header(block):
             # Unchecked, because nibabel's check repairs fields without telling the caller.

@@ -2,18 +2,19 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from xvox.storage.location import Location
 
 _VERSIONS = ("0.4", "0.5")
+_METADATA_FILES: dict[str, Literal[2, 3]] = {"zarr.json": 3, ".zattrs": 2}
 _MOST_LISTED = 12
 
 
 @dataclass(frozen=True)
 class Group:
     location: Location
-    zarr_format: int
+    zarr_format: Literal[2, 3]
     attributes: dict[str, Any]
 
     @property
@@ -54,7 +55,7 @@ def require_known_version(group: Group) -> None:
 def _read_group(location: Location) -> Group | None:
     # A bucket may answer 403 for an absent key, which must not hide the other name.
     refusals = []
-    for name, zarr_format in (("zarr.json", 3), (".zattrs", 2)):
+    for name, zarr_format in _METADATA_FILES.items():
         try:
             text = location.child(name).read_if_present()
         except PermissionError as error:

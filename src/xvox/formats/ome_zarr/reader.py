@@ -157,7 +157,7 @@ def _extended(image: Image, extension: Extension) -> Image:
         replace(levels[0], index_to_world=extension.voxel_to_world),
         *(replace(level, index_to_world=to_world @ level.index_to_world) for level in levels[1:]),
     )
-    coords = {
+    coords: dict[Hashable, Any] = {
         dim: xr.Variable(dim, coord["values"], coord["attrs"])
         for dim, coord in extension.coords.items()
         if coord["values"] is not None

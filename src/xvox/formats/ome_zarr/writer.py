@@ -1,6 +1,7 @@
 """Write an OME-Zarr 0.5 pyramid."""
 
 from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import dask.array
 import numpy as np
 import xarray as xr
 import zarr
+from dask.system import CPU_COUNT
 
 from xvox.bricks.halve import aligned_chunks, as_dask, halve
 from xvox.bricks.layout import BRICK
@@ -32,7 +34,8 @@ def write(array: xr.DataArray, folder: Path) -> None:
     axes = [_other_axis(array, dim) for dim in others] + _space_axes(grid, frame)
     coords = {str(dim): _coord_json(array, dim) for dim in others}
     steps, starts = _other_transform(array, others)
-    data, level, datasets = as_dask(array.data), _axis_aligned(grid), []
+    data, level = as_dask(array.data), _axis_aligned(grid)
+    datasets: list[dict[str, Any]] = []
     if data.dtype == bool:
         data = data.astype(np.uint8)
     while True:
@@ -69,11 +72,13 @@ def _write_level(data: Any, folder: Path, names: list[str]) -> Any:
     leading = (1,) * (data.ndim - 3)
     chunks = (*leading, *(min(size, BRICK) for size in data.shape[-3:]))
     dtype = data.dtype.newbyteorder("=")
-    target = zarr.create_array(
+    target: Any = zarr.create_array(
         folder, shape=data.shape, dtype=dtype, chunks=chunks, dimension_names=names
     )
     aligned = tuple(map(aligned_chunks, data.chunks, chunks))
-    dask.array.store(data.rechunk(aligned), target, lock=False)
+    # Our own pool, so that after a failure no thread is still writing when the draft is removed.
+    with ThreadPoolExecutor(dask.config.get("num_workers", None) or CPU_COUNT) as pool:
+        dask.array.store(data.rechunk(aligned), target, lock=False, pool=pool)
     return dask.array.from_array(target, (*leading, *(_TASK_EDGE,) * 3), name=False)
 
 

@@ -2,6 +2,8 @@
 
 override BORDER: f32;  // ghost voxels that let filtering cross a seam
 override CELL: f32;    // voxels along the edge of a cell of the distance map
+override STEP: f32;    // voxels from one sample to the next
+override SKIPPING: bool;
 
 @group(0) @binding(2) var trilinear: sampler;
 @group(0) @binding(4) var atlas: texture_3d<f32>;
@@ -10,23 +12,27 @@ override CELL: f32;    // voxels along the edge of a cell of the distance map
 // The samples that a ray takes in one brick: `first + n * stride` for n below `count`.
 struct Run {
     first: vec3f,
-    stride: vec3f,  // one voxel of the brick's level long
+    stride: vec3f,  // STEP voxels of the brick's level long
     step: f32,      // the same, in t
     count: f32,
+}
+
+fn step_in(ray: Ray, page: Page) -> f32 {
+    return STEP / length(ray.direction * page.level.scale);
 }
 
 fn run_in_brick(ray: Ray, page: Page, t: f32, end: f32) -> Run {
     let level = page.level;
     let first = (ray.origin + t * ray.direction) * level.scale + level.shift - page.brick * BRICK;
     let direction = ray.direction * level.scale;
-    let step = inverseSqrt(dot(direction, direction));
+    let step = step_in(ray, page);
     let rising = direction > vec3f(0);
     // A coarse level may stop short of the volume's faces, so its outer bricks have no far side.
     let outermost = page.brick == select(vec3f(0), level.last_brick, rising);
     let to_face = (select(vec3f(0), vec3f(BRICK), rising) - first) / direction;
-    let length = min(least(select(to_face, vec3f(FAR), outermost)), end - t);
+    let reach = min(least(select(to_face, vec3f(FAR), outermost)), end - t);
     let settled = (page.flags & (PRESENT | REFINED)) == PRESENT;
-    return Run(first, direction * step, step, max(select(0.0, ceil(length / step), settled), 1.0));
+    return Run(first, direction * step, step, select(0.0, ceil(reach / step), settled));
 }
 
 fn point_of(run: Run, n: f32) -> vec3f {
@@ -56,6 +62,9 @@ fn next_visible(page: Page, run: Run, start: f32) -> f32 {
     let rising = run.stride > vec3f(0);
     let per_voxel = 1.0 / run.stride;
     var n = start;
+    if !SKIPPING {
+        return n;
+    }
     loop {
         let point = point_of(run, n);
         let cell = min(floor(point / CELL), vec3f(cells - 1.0));

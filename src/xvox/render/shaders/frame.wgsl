@@ -23,6 +23,7 @@ struct Frame {
     base_level: u32,
     size: vec2u,
     page_mask: u32,
+    tile_count: u32,
     levels: array<Level, MOST_LEVELS>,
 }
 
