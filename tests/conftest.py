@@ -1,0 +1,53 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from support.servers import RangeServer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED_DATA.is_dir():
+        pytest.skip("the reference data in ../shared/data is not here")
+    return SHARED_DATA
+
+
+def pytest_generate_tests(metafunc):
+    """A test marked ``corpus(predicate)`` runs for each matching ``case`` of the corpus."""
+    marker = metafunc.definition.get_closest_marker("corpus")
+    if marker is None:
+        return
+    listing = SHARED_DATA / "corpus" / "cases.json"
+    if listing.exists():
+        cases = list(filter(marker.kwargs["where"], json.loads(listing.read_text())["cases"]))
+        assert cases
+        metafunc.parametrize("case", cases, ids=[case["path"] for case in cases])
+    else:
+        metafunc.parametrize("case", [None], ids=["absent"])
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    """Without an adapter, render tests skip on a developer's machine and fail in CI."""
+    from xvox.render.device import shared_device
+
+    try:
+        return shared_device()
+    except RuntimeError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def server(tmp_path):
+    with RangeServer(tmp_path) as running:
+        yield running
