@@ -1,0 +1,111 @@
+"""Set-up and checks. ``nox -l`` lists the sessions."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+
+import nox
+
+nox.options.sessions = ["lint", "types", "tests"]
+nox.options.reuse_venv = "yes"
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+
+# The commands that install Mesa's software Vulkan driver, by package manager.
+DRIVER_COMMANDS = {
+    "apt-get": ["apt-get update", "apt-get install -y mesa-vulkan-drivers"],
+    "dnf": ["dnf install -y mesa-vulkan-drivers"],
+    "pacman": ["pacman -S --needed --noconfirm vulkan-swrast vulkan-icd-loader"],
+    "zypper": ["zypper --non-interactive install libvulkan_lvp libvulkan1"],
+}
+ADAPTER_PROBE = """
+from xvox.render.device import find_adapter
+try:
+    info = find_adapter().info
+except RuntimeError:
+    print("adapter: none")
+else:
+    fallback = (info["backend_type"], info["adapter_type"]) == ("OpenGL", "CPU")
+    print("adapter:", "fallback" if fallback else "found")
+"""
+
+
+def install(session, *groups):
+    session.install("-e", ".", *nox.project.dependency_groups(PROJECT, *groups))
+
+
+def adapter(session):
+    """Whether wgpu has an adapter ("found"), only software OpenGL ("fallback"), or "none"."""
+    output = session.run("python", "-c", ADAPTER_PROBE, silent=True, log=False)
+    return "found" if output is None else output.rpartition("adapter:")[2].split()[0]
+
+
+def as_root():
+    """The words that make a command run as root without a prompt; None if there are none."""
+    if os.geteuid() == 0:
+        return []
+    allowed = shutil.which("sudo") and not subprocess.call(
+        ["sudo", "-n", "true"], stderr=subprocess.DEVNULL
+    )
+    return ["sudo", "-n"] if allowed else None
+
+
+def ensure_graphics_driver(session):
+    """A headless Linux machine has no driver: install Mesa's, or say how to."""
+    if sys.platform != "linux" or (found := adapter(session)) == "found":
+        return
+    commands = next((lines for tool, lines in DRIVER_COMMANDS.items() if shutil.which(tool)), None)
+    if commands and (prefix := as_root()) is not None:
+        session.log("wgpu has no graphics driver; installing Mesa's software Vulkan driver")
+        for command in commands:
+            words = [*prefix, "env", "DEBIAN_FRONTEND=noninteractive", *shlex.split(command)]
+            session.run(*words, external=True, silent=True)
+        found = adapter(session)
+    if found != "found":
+        remedy = " && ".join(
+            f"sudo {command}" for command in commands or DRIVER_COMMANDS["apt-get"]
+        )
+        complain = session.error if found == "none" else session.warn
+        complain(f"wgpu has no Vulkan driver. Install Mesa's with:\n\n    {remedy}\n")
+
+
+@nox.session
+def demo(session):
+    """Write, open, check and render a synthetic head; or the volume named after `--`."""
+    install(session)
+    ensure_graphics_driver(session)
+    session.run("xvox", "demo", *session.posargs)
+
+
+@nox.session
+def tests(session):
+    """Run the tests; arguments after `--` go to pytest."""
+    install(session, "tests")
+    ensure_graphics_driver(session)
+    session.run("pytest", *session.posargs)
+
+
+@nox.session
+def lint(session):
+    """Check style with ruff, and the layers with import-linter."""
+    install(session, "lint")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports")
+
+
+@nox.session
+def types(session):
+    """Check the types of the source with mypy."""
+    install(session, "types")
+    session.run("mypy", "src")
+
+
+@nox.session
+def bench(session):
+    """Time the reference scene beside VTK and pygfx."""
+    install(session, "bench")
+    ensure_graphics_driver(session)
+    session.run("python", "benchmarks/render.py", *session.posargs)
