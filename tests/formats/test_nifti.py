@@ -154,8 +154,9 @@ def test_a_truncated_file_is_refused(path, length):
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped bit"])
-def test_damaged_gzip_opens_from_its_header_but_gives_no_values(tmp_path, damage):
-    noise = np.random.default_rng(0).integers(0, 256, (64, 64, 64), dtype=np.uint8)
+@pytest.mark.parametrize("side", [64, 200])  # the larger has several seek points
+def test_damaged_gzip_opens_from_its_header_but_gives_no_values(tmp_path, damage, side):
+    noise = np.random.default_rng(0).integers(0, 256, (side,) * 3, dtype=np.uint8)
     path = write_nifti(tmp_path / "a.nii.gz", noise)
     raw = bytearray(path.read_bytes())
     raw[len(raw) // 2] ^= 1
@@ -163,3 +164,19 @@ def test_damaged_gzip_opens_from_its_header_but_gives_no_values(tmp_path, damage
     da = xvox.open(path)
     with pytest.raises(OSError, match=r"a\.nii\.gz.*copy it again"):
         da.compute()
+
+
+def test_a_single_file_with_a_pairs_magic_does_not_read_its_header_as_voxels(tmp_path):
+    path = write_nifti(tmp_path / "a.nii", numbered((4, 5, 6)), magic=b"ni1", vox_offset=0)
+    assert_array_equal(xvox.open(path), numbered((4, 5, 6)))
+
+
+def test_a_pair_may_have_only_its_voxels_compressed(tmp_path):
+    write_nifti(tmp_path / "a.img", numbered((4, 5, 6)), kind=nibabel.Nifti1Pair)
+    (tmp_path / "a.img.gz").write_bytes(gzip.compress((tmp_path / "a.img").read_bytes()))
+    (tmp_path / "a.img").unlink()
+    for name in ("a.hdr", "a.img.gz"):
+        assert_array_equal(xvox.open(tmp_path / name), numbered((4, 5, 6)))
+    (tmp_path / "a.img.gz").unlink()
+    with pytest.raises(FileNotFoundError, match=r"Put a\.img beside it"):
+        xvox.open(tmp_path / "a.hdr")

@@ -8,7 +8,7 @@ from scipy.ndimage import gaussian_filter
 
 import xvox
 from support.raymarch import raymarch
-from support.volumes import affine, volume
+from support.volumes import affine, volume, write_nifti
 
 SIZE = (112, 96)
 PLAIN = {"size": SIZE, "annotations": False, "shading": False}
@@ -211,3 +211,25 @@ def test_a_ray_sees_the_far_end_of_a_very_long_volume():
     camera = xvox.Camera((0.5, 0.5, -9), (0.5, 0.5, 0), (1, 0, 0), height=2)
     picture, _ = snapshot(volume(rod), mode="mip", camera=camera, window=(127.5, 255), size=(4, 4))
     assert (picture[..., 0] == 200).all()
+
+
+def test_a_ray_longer_than_the_driver_allows_is_an_error_not_a_wrong_pixel():
+    rod = np.full((2, 2, 70000), 10, np.uint8)
+    rod[:, :, -3:] = 200
+    camera = xvox.Camera((0.5, 0.5, -9), (0.5, 0.5, 0), (1, 0, 0), height=2)
+    options = {"mode": "mip", "camera": camera, "window": (127.5, 255), "size": (4, 4)}
+    try:
+        outcome = set(snapshot(volume(rod), memory="1GiB", **options)[0][..., 0].ravel())
+    except ValueError as error:
+        outcome = str(error)
+    assert outcome == {200} or "Crop the volume" in outcome
+
+
+def test_a_files_window_that_would_show_nothing_gives_way_to_percentiles(tmp_path):
+    values = np.indices((20, 20, 20)).sum(0).astype("f4")
+    pictures = [
+        snapshot(xvox.open(write_nifti(tmp_path / f"{top}.nii", values, cal_max=top)))[0]
+        for top in (0, 25500, 100)
+    ]
+    assert (pictures[0] == pictures[1]).all()
+    assert (pictures[0] != pictures[2]).any()

@@ -108,7 +108,8 @@ class Projection:
 
     def to_view(self, points: Floats) -> Floats:
         """World points as (right, up, depth) from the eye."""
-        return (points - self.eye) @ np.stack([self.right, self.up, self.forward], axis=1)
+        seen: Floats = (points - self.eye) @ np.stack([self.right, self.up, self.forward], axis=1)
+        return seen
 
     def pixel_at(self, depth: Floats) -> Floats:
         widths: Floats = self.pixel + depth * self.pixel_growth

@@ -8,7 +8,10 @@ LENGTHS = {
     "um": ("micrometer", 1e-6),
     "mm": ("millimeter", 1e-3),
     "cm": ("centimeter", 1e-2),
+    "dm": ("decimeter", 1e-1),
     "m": ("meter", 1.0),
+    "km": ("kilometer", 1e3),
+    "inch": ("inch", 0.0254),
 }
 DURATIONS = {
     "ns": ("nanosecond", 1e-9),
@@ -53,5 +56,5 @@ def length_ratio(source: str, target: str) -> float:
         raise ValueError(
             f"Cannot convert {source!r} to {target!r}; the known lengths are {', '.join(LENGTHS)}."
         )
-    # Every ratio is a power of ten, which division would miss by a rounding error.
-    return float(f"{LENGTHS[source][1] / LENGTHS[target][1]:.0e}")
+    # Rounded, because division misses a power of ten by a bit.
+    return float(f"{LENGTHS[source][1] / LENGTHS[target][1]:.14e}")

@@ -51,7 +51,13 @@ class Renderer:
         tiles = self._tiles(scene, plan)
         frame = frame_uniforms(scene, self.pyramid, plan.base_level, self._page_count, len(tiles))
         self._device.queue.write_buffer(self._frame, 0, frame.tobytes())
-        return self._march(scene, tiles)
+        picture = self._march(scene, tiles)
+        if not picture[..., 3].all():
+            raise ValueError(
+                "The graphics driver gave up on rays this long, some 50000 samples. Crop the "
+                "volume along the line of sight, or look from another side."
+            )
+        return picture
 
     def _tiles(self, scene: Scene, plan: Plan) -> NDArray[np.uint32]:
         corners = self.pyramid.grids[0].corners[np.newaxis]

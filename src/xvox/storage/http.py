@@ -8,6 +8,8 @@ import aiohttp
 from fsspec.asyn import sync
 from fsspec.implementations.http import HTTPFileSystem
 
+from xvox.storage.location import without_secrets
+
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=60)
 
 
@@ -35,23 +37,24 @@ class CheckedHTTPFileSystem(HTTPFileSystem):  # type: ignore[misc]
         return _cut_or_raise(url, await self._fetch(url, start, end), start, end)
 
     async def _fetch(self, url: str, start: int | None, end: int | None) -> Reply:
+        shown = without_secrets(url)
         options = {"timeout": _TIMEOUT, **self.kwargs}
         options["headers"] = {**options.get("headers", {}), **_range_headers(start, end)}
         try:
             session = await self.set_session()
             async with session.get(self.encode_url(url), **options) as response:
                 if response.status == 404:
-                    raise FileNotFoundError(f"{url} does not exist (HTTP 404).")
+                    raise FileNotFoundError(f"{shown} does not exist (HTTP 404).")
                 if response.status in (401, 403):
                     raise PermissionError(
-                        f"{url} answered HTTP {response.status}: credentials are needed (pass "
+                        f"{shown} answered HTTP {response.status}: credentials are needed (pass "
                         "headers in storage_options), or the server says this of absent files."
                     )
                 if response.status not in (200, 206):
-                    raise OSError(f"{url} answered HTTP {response.status} {response.reason}.")
-                return _reply(url, response, await response.read())
+                    raise OSError(f"{shown} answered HTTP {response.status} {response.reason}.")
+                return _reply(shown, response, await response.read())
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise ConnectionError(f"Could not fetch {url}: {error}") from error
+            raise ConnectionError(f"Could not fetch {shown}: {error}") from error
 
 
 def _range_headers(start: int | None, end: int | None) -> dict[str, str]:
@@ -63,20 +66,21 @@ def _range_headers(start: int | None, end: int | None) -> dict[str, str]:
     return {"Range": f"bytes={span}", "Accept-Encoding": "identity"}
 
 
-def _reply(url: str, response: aiohttp.ClientResponse, body: bytes) -> Reply:
+def _reply(shown: str, response: aiohttp.ClientResponse, body: bytes) -> Reply:
     if response.status == 200:
         return Reply(0, body, len(body))
     span = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
     if span is None:
-        raise OSError(f"{url} sent part of a file without saying which (no Content-Range).")
+        raise OSError(f"{shown} sent part of a file without saying which (no Content-Range).")
     return Reply(int(span[1]), body, int(span[2]))
 
 
 def _cut_or_raise(url: str, reply: Reply, start: int | None, end: int | None) -> bytes:
     wanted = reply.cut(start, end)
     if wanted is None:
+        shown = without_secrets(url)
         raise OSError(
-            f"{url} sent {len(reply.body)} bytes from {reply.first}, not the range {start}:{end}."
+            f"{shown} sent {len(reply.body)} bytes from {reply.first}, not those of {start}:{end}."
         )
     return wanted
 

@@ -1,11 +1,17 @@
 """A place that holds bytes: a local path or a URL."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 from urllib.parse import unquote, urlsplit
+
+
+def without_secrets(url: str) -> str:
+    """Messages and reports get shared, and a URL's password or query may be a key."""
+    return re.sub(r"(?<=://)[^/]*@|\?.*", "", url)
 
 
 @dataclass(frozen=True)
@@ -23,10 +29,14 @@ class Location:
         if not isinstance(source, str | os.PathLike):
             raise TypeError(f"Expected a path or a URL, not {type(source).__name__}.")
         text = os.fspath(source)
-        path = text.removeprefix("file://")
+        path = text
+        if text.startswith("file://"):
+            from urllib.request import url2pathname
+
+            path = url2pathname(text.removeprefix("file://").removeprefix("localhost"))
         # Absolute, because lazy reads may come after the working directory has changed.
         address = text if "://" in path else str(Path(path).expanduser().absolute())
-        return cls(address, text, dict(options or {}))
+        return cls(address, without_secrets(text) if "://" in path else text, dict(options or {}))
 
     def __str__(self) -> str:
         return self.shown
@@ -89,6 +99,8 @@ class Location:
             filesystem, path = self.filesystem()
             return cast(bytes, filesystem.cat_file(path, start=start, end=end))
         except (FileNotFoundError, NotADirectoryError):
+            if self.is_local and Path(self.address).is_symlink():
+                raise OSError(f"{self} is a link to content that is not here; fetch it") from None
             return None
 
     def open(self) -> BinaryIO:

@@ -5,31 +5,32 @@ from collections.abc import AsyncIterator, Iterable
 from typing import Any, NoReturn
 
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
-from zarr.storage import LocalStore
 
 from xvox.storage.location import Location
 
 
-def zarr_store(location: Location) -> Store:
-    return LocalStore(location.address, read_only=True) if location.is_local else _Remote(location)
-
-
-class _Remote(Store):
+class ReadingStore(Store):
     """Only an absent key reads as absent, and nothing is ever listed: most servers cannot."""
 
     supports_writes = supports_deletes = supports_listing = False
 
     def __init__(self, location: Location) -> None:
         super().__init__(read_only=True)
-        self._location = location
+        self._location, self.absences = location, 0
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Remote) and self._location == other._location
+        return isinstance(other, ReadingStore) and self._location == other._location
 
     async def get(self, key: str, prototype: Any, byte_range: ByteRequest | None = None) -> Any:
         read = self._location.child(key).read_if_present
         data = await asyncio.to_thread(read, *_bounds(byte_range))
-        return None if data is None else prototype.buffer.from_bytes(data)
+        if data is None:
+            self.absences += 1
+            return None
+        if not data:
+            # zarr would take an empty shard for an absent one.
+            raise OSError(f"{self._location.child(key)} is empty or cut short")
+        return prototype.buffer.from_bytes(data)
 
     async def get_partial_values(
         self, prototype: Any, key_ranges: Iterable[tuple[str, ByteRequest | None]]

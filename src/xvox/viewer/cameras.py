@@ -45,7 +45,7 @@ def _default_side(grid: Grid, body: Body) -> Floats:
 
 def _side(name: str, body: Body, terms: WorldTerms) -> Floats:
     named = named_sides(terms)
-    ways = [way for side, way in named if side == name]
+    ways = [way for side, way in named if isinstance(name, str) and side == name]
     if len(ways) > 1:
         raise ValueError(f"Two axes of this array have a {name} end. Name the opposite side.")
     if ways:

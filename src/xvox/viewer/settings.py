@@ -71,7 +71,7 @@ def _window(window: Any) -> Window:
 def memory_bytes(memory: int | str) -> int:
     try:
         return parse_bytes(memory)
-    except ValueError:
+    except (AttributeError, OverflowError, ValueError):
         raise ValueError(
             f"memory must be bytes, or text such as '512MiB', not {memory!r}."
         ) from None

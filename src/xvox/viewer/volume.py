@@ -1,5 +1,6 @@
 """The one 3-D volume of an array that a view shows, and its default window."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from xvox.ops.levels import stored_levels
 from xvox.orientation.vocabulary import WorldTerms
 
 _PERCENTILES = (0.1, 99.9)
+_UNSEEN = 0.02  # of a window
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +37,9 @@ class Volume:
         terms = index_of(array).frame.terms
         if not all(terms):
             notes.insert(0, "orientation partly unknown" if any(terms) else "orientation unknown")
-        window = stored_window(array.data) or _percentile_window(pyramid.read_coarsest())
+        window = stored_window(array.data)
+        if window is None or _hides_everything(window, pyramid):
+            window = _percentile_window(pyramid.read_coarsest())
         return cls(pyramid, terms, window, tuple(notes))
 
 
@@ -47,6 +51,16 @@ def _first_volume(array: xr.DataArray) -> tuple[xr.DataArray, list[str]]:
     others = {dim: size for dim, size in array.sizes.items() if dim not in VOXEL_DIMS}
     notes = [f"{dim}: first of {size}" for dim, size in others.items() if size > 1]
     return array.isel(dict.fromkeys(others, 0)), notes
+
+
+def _hides_everything(window: Window, pyramid: BrickPyramid) -> bool:
+    """Even if a coarse voxel's brightness all came from one fine voxel."""
+    coarsest = pyramid.read_coarsest()
+    values = coarsest[np.isfinite(coarsest)].astype(np.float64)
+    if not values.size or not np.ptp(values):
+        return False
+    brightest = values.min() + np.ptp(values) * math.prod(pyramid.grids[0].shape) / coarsest.size
+    return bool(brightest < window.low + _UNSEEN * window.width)
 
 
 def _percentile_window(coarsest: NDArray[Any]) -> Window:

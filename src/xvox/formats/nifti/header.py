@@ -4,6 +4,7 @@ import gzip
 import re
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import nibabel
@@ -17,6 +18,8 @@ from xvox.orientation.derive import AxisAnatomy, derive_anatomy
 from xvox.orientation.report import Evidence, Finding
 from xvox.orientation.vocabulary import RAS, UNKNOWN
 from xvox.storage.location import Location
+
+PAIR_ENDING = re.compile(r"\.(hdr|img)(\.gz)?$", re.IGNORECASE)
 
 _LONGEST_HEADER = 540
 _LENGTH_UNITS = {1: "m", 2: "mm", 3: "um"}
@@ -34,11 +37,18 @@ def is_gzip(file: BinaryIO) -> bool:
 
 def member_of_pair(location: Location, wanted: str) -> Location:
     """The ``hdr`` or ``img`` file of a pair. A single file is both."""
-    match = re.search(r"\.(hdr|img)(\.gz)?$", location.name, re.IGNORECASE)
+    match = PAIR_ENDING.search(location.name)
     if match is None:
         return location
     ending = wanted.upper() if match[1].isupper() else wanted
-    return location.with_ending(match[0], f".{ending}{match[2] or ''}")
+    member = location.with_ending(match[0], f".{ending}{match[2] or ''}")
+    if member.is_local and not Path(member.address).exists():
+        # Often only the voxels are compressed.
+        other = location.with_ending(match[0], f".{ending}{'' if match[2] else '.gz'}")
+        if Path(other.address).exists():
+            return other
+        raise FileNotFoundError(f"{location} is half of a pair. Put {member.name} beside it.")
+    return member
 
 
 def read_header(location: Location) -> Any:

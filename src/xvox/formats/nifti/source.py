@@ -14,7 +14,7 @@ from indexed_gzip import IndexedGzipFile
 from nibabel.fileslice import fileslice
 from numpy.typing import NDArray
 
-from xvox.formats.nifti.header import is_gzip
+from xvox.formats.nifti.header import PAIR_ENDING, is_gzip
 from xvox.storage.location import Location
 
 _BEST_DEFLATE_RATIO = 1032
@@ -34,7 +34,7 @@ class NiftiSource:
     stamp: int | None
 
     def __post_init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock, self._checksum_holds = threading.Lock(), False
 
     def __reduce__(self) -> Any:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
@@ -77,7 +77,7 @@ class NiftiSource:
                 stored: NDArray[Any] = fileslice(
                     file, box, self.stored_shape, self.stored_dtype, self.offset, order="C"
                 )
-                if self.gzipped and box[-3].stop == self.stored_shape[-3]:
+                if self.gzipped:
                     self._check_gzip_trailer(file, box)
                 return stored
         except (OSError, ValueError, EOFError) as error:
@@ -87,11 +87,12 @@ class NiftiSource:
                 "If the file is truncated or damaged, copy it again."
             ) from error
 
-    def _check_gzip_trailer(self, file: BinaryIO, box: tuple[slice, ...]) -> None:
-        """Only reading past the last voxel makes gzip compare its checksum."""
-        if all(cut.stop == size for cut, size in zip(box[:-2], self.stored_shape, strict=False)):
-            file.seek(self.end - 1)
-            file.read(2)
+    def _check_gzip_trailer(self, file: Any, box: tuple[slice, ...]) -> None:
+        """indexed_gzip compares the checksum only in one unbroken pass over the file."""
+        ends = zip(box[:-2], self.stored_shape, strict=False)
+        if not self._checksum_holds and all(cut.stop + cut.step > size for cut, size in ends):
+            file.build_full_index()
+            self._checksum_holds = True
 
     @contextmanager
     def _file(self) -> Iterator[BinaryIO]:
@@ -123,7 +124,7 @@ def open_source(location: Location, header: Any, shape: tuple[int, ...]) -> Nift
     offset = float(header["vox_offset"])
     if not 0 <= offset < 2**62:
         raise ValueError(f"its header is damaged: vox_offset is {offset}.")
-    if header["magic"].item() == header.single_magic:
+    if not PAIR_ENDING.search(location.name):
         offset = max(offset, header.single_vox_offset)
     dtype = _stored_dtype(header)
     rescale = None if dtype.names else _rescale(header)

@@ -28,10 +28,7 @@ from xvox.storage.location import Location
 def read(location: Location, image: str | None) -> Image:
     group = image_group(location, image)
     if group is None:
-        raise FileNotFoundError(
-            f"{location if image is None else location.child(image)} is not an OME-Zarr image: "
-            "it has neither zarr.json nor .zattrs. Check the path."
-        )
+        raise _not_found(location, image)
     if fault := _missing_multiscales(group):
         raise ValueError(fault.message)
     entry = group.ome["multiscales"][0]
@@ -45,6 +42,9 @@ def read(location: Location, image: str | None) -> Image:
         )
         for dataset in multiscale.datasets
     )
+    finest = max(range(len(levels)), key=lambda n: math.prod(levels[n].source.shape[-3:]))
+    if finest:
+        warn(f"{location} lists a coarse level first. Its finest opens with level={finest}.")
     dims, frame = multiscale.dims, _frame(location, group, multiscale, units)
     pyramid = StoredPyramid(levels, **_windows(group, dims, levels[0].source.shape))
     coords = _coords(group, multiscale, levels[0].source.shape)
@@ -55,11 +55,20 @@ def read(location: Location, image: str | None) -> Image:
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
     group = image_group(location, image)
+    if group is None and (image is not None or not location.is_local):
+        raise _not_found(location, image)
     fault = _missing_multiscales(group)
     declared = _declared(group) if group and not fault else DeclaredAxes()
     if fault:
         declared.violations.append(fault)
     return make_report(declared.terms, _evidence(location, declared), ())
+
+
+def _not_found(location: Location, image: str | None) -> FileNotFoundError:
+    return FileNotFoundError(
+        f"{location if image is None else location.child(image)} is not an OME-Zarr image: "
+        "it has neither zarr.json nor .zattrs. Check the path."
+    )
 
 
 def _missing_multiscales(group: Group | None) -> Finding | None:

@@ -7,7 +7,7 @@ import zarr
 from numpy.typing import NDArray
 
 from xvox.formats.ome_zarr.group import Group
-from xvox.storage.zarr_store import zarr_store
+from xvox.storage.zarr_store import ReadingStore
 
 LONGEST_AXIS = 2**24
 
@@ -18,9 +18,10 @@ class ZarrSource:
     def __init__(self, group: Group, path: str, ndim: int, flat: bool) -> None:
         self._location, self._flat = group.location.child(path), flat
         self._metadata = self._location.child("zarr.json" if group.zarr_format == 3 else ".zarray")
+        self._store = ReadingStore(group.location)
         try:
             self._array = zarr.open_array(
-                zarr_store(group.location), path=path, mode="r", zarr_format=group.zarr_format
+                self._store, path=path, mode="r", zarr_format=group.zarr_format
             )
         except (FileNotFoundError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise ValueError(
@@ -41,10 +42,13 @@ class ZarrSource:
         return (*sizes[:-2], 1, *sizes[-2:]) if self._flat else sizes
 
     def read(self, box: tuple[slice, ...]) -> NDArray[Any]:
+        absences = self._store.absences
         try:
             values = np.asarray(self._array[(*box[:-3], *box[-2:]) if self._flat else box])
             # In a store that has been deleted or replaced, chunks would read as absent.
             self._metadata.require_unchanged(self._stamp)
+            if self._store.absences != absences and self._metadata.read_if_present() is None:
+                raise OSError("it has been moved or deleted since it was opened")
         except MemoryError:
             raise
         except Exception as error:  # each codec has its own class for a damaged chunk

@@ -5,6 +5,9 @@ const TILE = 8u;  // a workgroup draws TILE by TILE pixels
 @group(0) @binding(1) var picture: texture_storage_2d<rgba8unorm, write>;
 @group(0) @binding(7) var<storage> tiles: array<u32>;  // `row << 16 | column`
 
+// Whether the driver broke off one of the ray's loops. It is reported as an alpha of 0.
+var<private> cut_short = false;
+
 @compute @workgroup_size(TILE * TILE)
 fn march(
     @builtin(workgroup_id) group: vec3u,
@@ -20,11 +23,12 @@ fn march(
     }
     let ray = pixel_ray(pixel);
     let span = span_in_volume(ray);
-    var color = frame.background;
+    var color = vec4f(frame.background, 1.0);
     if span.x < span.y {
-        color = final_color(light_along(ray, span));
+        let light = light_along(ray, span);
+        color = vec4f(final_color(light), f32(!cut_short));
     }
-    textureStore(picture, pixel, vec4f(color, 1.0));
+    textureStore(picture, pixel, color);
 }
 
 // Each sample stands for the step that starts `lead` before it, cut off where the volume ends.
@@ -65,6 +69,7 @@ fn light_along(ray: Ray, span: vec2f) -> Light {
             break;
         }
     }
+    cut_short |= (t < end) & !is_spent(light);
     return light;
 }
 
@@ -83,6 +88,7 @@ fn light_in_brick(before: Light, page: Page, run: Run, start: f32, remaining: f3
             break;
         }
     }
+    cut_short |= n < run.count;
     return light;
 }
 
