@@ -4,14 +4,17 @@ Importing xvox registers the accessor ``da.vox``. The names here are the public 
 submodule is private.
 """
 
-from xvox import accessor as _accessor  # noqa: F401
+from xvox.accessor import vox as _vox  # noqa: F401
 from xvox.errors import XvoxWarning
 from xvox.formats.opening import open, validate_orientation
 from xvox.geometry.camera import Camera
 from xvox.model.create import create_voxeldata
 from xvox.model.index import VoxelToWorldIndex
+from xvox.model.poses import consolidate_poses, stack_poses
 from xvox.model.validate import ensure_voxeldata, validate_voxeldata
 from xvox.ops.phantom import phantom
+from xvox.ops.register import register_volume
+from xvox.ops.slice_timing import correct_slice_timings
 from xvox.orientation.report import OrientationReport
 
 __version__ = "0.1.0"
@@ -21,10 +24,14 @@ __all__ = [
     "OrientationReport",
     "VoxelToWorldIndex",
     "XvoxWarning",
+    "consolidate_poses",
+    "correct_slice_timings",
     "create_voxeldata",
     "ensure_voxeldata",
     "open",
     "phantom",
+    "register_volume",
+    "stack_poses",
     "validate_orientation",
     "validate_voxeldata",
 ]

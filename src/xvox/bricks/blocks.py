@@ -67,27 +67,26 @@ class BoxReader:
         if self._edges is None:
             return np.asarray(self._data[box])
         values = np.empty([cut.stop - cut.start for cut in box], self._data.dtype)
-        for pieces in itertools.product(*map(_pieces, self._edges, box)):
-            block, in_block, in_box = zip(*pieces, strict=True)
-            values[in_box] = self._block(block)[in_block]
+        for pieces in itertools.product(*map(pieces_of, self._edges, box)):
+            numbers, in_block, in_box = zip(*pieces, strict=True)
+            values[in_box] = self._block(numbers)[in_block]
         return values
 
-    def _block(self, spans: tuple[tuple[int, int], ...]) -> NDArray[Any]:
-        box = tuple(itertools.starmap(slice, spans))
-        return self._cache.get((id(self), spans), lambda: np.asarray(self._data[box]))
+    def _block(self, numbers: tuple[int, ...]) -> NDArray[Any]:
+        pairs = zip(self._edges or (), numbers, strict=True)
+        box = tuple(slice(*edges[number : number + 2].tolist()) for edges, number in pairs)
+        return self._cache.get((id(self), numbers), lambda: np.asarray(self._data[box]))
 
 
-def _pieces(edges: NDArray[np.int64], cut: slice) -> list[tuple[tuple[int, int], slice, slice]]:
-    """For each block under ``cut``: its span, the part of it wanted, and where that goes."""
-    first, last = edges.searchsorted([cut.start, cut.stop - 1], side="right") - 1
+def pieces_of(edges: NDArray[np.int64], cut: slice) -> list[tuple[int, slice, slice]]:
+    """For each block under ``cut``: its number, the part of it wanted, and where that goes."""
+    first, last = (edges.searchsorted([cut.start, cut.stop - 1], side="right") - 1).tolist()
     pieces = []
-    for start, stop in itertools.pairwise(edges[first : last + 2].tolist()):
+    spans = itertools.pairwise(edges[first : last + 2].tolist())
+    for number, (start, stop) in enumerate(spans, first):
         low, high = max(start, cut.start), min(stop, cut.stop)
-        in_block, in_box = (
-            slice(low - start, high - start),
-            slice(low - cut.start, high - cut.start),
-        )
-        pieces.append(((start, stop), in_block, in_box))
+        in_block = slice(low - start, high - start)
+        pieces.append((number, in_block, slice(low - cut.start, high - cut.start)))
     return pieces
 
 

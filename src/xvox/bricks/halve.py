@@ -7,12 +7,22 @@ import dask.array
 import numpy as np
 from numpy.typing import NDArray
 
+_SLAB = 2**18  # voxels whose temporaries stay in the processor's cache
+
 
 def halve_block(values: NDArray[Any], factors: Sequence[int]) -> NDArray[Any]:
     """Average over ``factors`` (1 or 2) along the last three axes, and keep the dtype.
 
     An odd last plane counts twice, NaN is left out, and integers are rounded to the nearest.
     """
+    plane = values.size // max(values.shape[-3], 1)
+    count = 2 * max(_SLAB // max(2 * plane, 1), 1)
+    starts = range(0, max(values.shape[-3], 1), count)
+    slabs = [_halve_slab(values[..., start : start + count, :, :], factors) for start in starts]
+    return np.concatenate(slabs, axis=-3)
+
+
+def _halve_slab(values: NDArray[Any], factors: Sequence[int]) -> NDArray[Any]:
     small = values.dtype.itemsize <= 2 or values.dtype == np.float32
     work = values.astype(np.float32 if small else np.result_type(values, np.float64), copy=False)
     with np.errstate(invalid="ignore"):

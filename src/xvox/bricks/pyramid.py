@@ -27,7 +27,7 @@ class BrickPyramid:
     """
 
     def __init__(self, levels: Sequence[tuple[Any, Grid]]) -> None:
-        complete = _down_to_one_brick(levels)
+        complete = down_to_one_brick(levels)
         cache = BlockCache(CACHE_BYTES)
         self._readers = [BoxReader(data, cache) for data, _ in complete]
         self.grids = [grid for _, grid in complete]
@@ -74,7 +74,7 @@ class BrickPyramid:
         return np.pad(self._readers[key.level].read(tuple(box)), margins, mode="edge")
 
 
-def _down_to_one_brick(given: Sequence[tuple[Any, Grid]]) -> list[tuple[Any, Grid]]:
+def down_to_one_brick(given: Sequence[tuple[Any, Grid]]) -> list[tuple[Any, Grid]]:
     for number, (_, grid) in enumerate(given):
         if max(grid.shape) <= BRICK:
             return list(given[: number + 1])
@@ -83,7 +83,8 @@ def _down_to_one_brick(given: Sequence[tuple[Any, Grid]]) -> list[tuple[Any, Gri
         raise ValueError(
             f"This array has no stored level smaller than {data.nbytes / 2**30:.0f} GiB, and "
             f"coarser ones are derived for at most {LARGEST_DERIVED_BYTES // 2**30} GiB, since "
-            "that reads every voxel. Crop it, or write a pyramid with da.vox.save and open that."
+            "that reads every voxel. Change values with da.vox.map_levels, which keeps stored "
+            "levels; or write a pyramid with da.vox.save and open that; or crop it."
         )
     levels = [*given[:-1], (_kept_if_small(data), grid)]
     while factors := grid.halving_factors(BRICK):

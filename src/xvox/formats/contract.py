@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from xvox.model.frame import WorldFrame
+from xvox.model.spaces import Space
 from xvox.model.stored import StoredPyramid
 from xvox.orientation.report import OrientationReport
 from xvox.storage.location import Location
@@ -19,6 +20,7 @@ class Image:
     frame: WorldFrame
     coords: Mapping[Hashable, Any] = field(default_factory=dict)
     name: str | None = None
+    spaces: Mapping[str, Space] = field(default_factory=dict)
 
 
 class Reader(Protocol):

@@ -13,8 +13,7 @@ from xvox.errors import warn
 from xvox.formats.registry import reader_for
 from xvox.geometry.affines import transform_points
 from xvox.geometry.grid import Grid
-from xvox.model.create import assemble, regular_index
-from xvox.model.validate import with_voxel_dims
+from xvox.model.attach import assemble, canonical, regular_index
 from xvox.orientation.report import OrientationReport
 from xvox.storage.location import Location
 
@@ -61,9 +60,9 @@ def open(
         raise IndexError(f"{location} has the levels 0 to {len(levels) - 1}, not {level!r}.")
     levels = _consistent_levels(levels[level:], location)
     data = stored_array(replace(found.pyramid, levels=levels, address=location.resolved))
-    index = regular_index(data.shape[-3:], levels[0].index_to_world, found.frame)
+    index = regular_index(data.shape[-3:], levels[0].index_to_world, found.frame, found.spaces)
     array = assemble(xr.Variable(found.dims, data), index, found.coords, found.name)
-    array = with_voxel_dims(array)
+    array = canonical(array)
     return array if chunks is None or chunks == "auto" else array.chunk(chunks)
 
 

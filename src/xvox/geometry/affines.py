@@ -10,6 +10,9 @@ Floats: TypeAlias = NDArray[np.floating[Any]]
 VOXEL_DIMS = ("k", "j", "i")
 WORLD_AXES = ("z", "y", "x")
 
+# In voxels: places this close are one. It absorbs float32 headers, and 3 * 0.1 not being 0.3.
+SAME_PLACE = 1e-3
+
 # The volume of the cell spanned by unit-length columns, so that the test has no unit.
 _FLATTEST_CELL = 1e-9
 

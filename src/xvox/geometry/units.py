@@ -49,12 +49,20 @@ def spelled_name(unit: str) -> str:
 
 def length_ratio(source: str, target: str) -> float:
     """What to multiply a length in ``source`` units by to have it in ``target`` units."""
+    return _ratio(source, target, LENGTHS)
+
+
+def duration_ratio(source: str, target: str) -> float:
+    return _ratio(source, target, DURATIONS)
+
+
+def _ratio(source: str, target: str, known: dict[str, tuple[str, float]]) -> float:
     source, target = short_name(source), short_name(target)
     if source == target:
         return 1.0
-    if source not in LENGTHS or target not in LENGTHS:
+    if source not in known or target not in known:
         raise ValueError(
-            f"Cannot convert {source!r} to {target!r}; the known lengths are {', '.join(LENGTHS)}."
+            f"Cannot convert {source!r} to {target!r}; the known units are {', '.join(known)}."
         )
     # Rounded, because division misses a power of ten by a bit.
-    return float(f"{LENGTHS[source][1] / LENGTHS[target][1]:.14e}")
+    return float(f"{known[source][1] / known[target][1]:.14e}")

@@ -1,7 +1,23 @@
 """A range of values that is mapped onto [0, 1]."""
 
 import math
+import re
 from dataclasses import dataclass
+from typing import Any
+
+# In Hounsfield units, as (center, width).
+CT_PRESETS = {
+    "abdomen": (40, 400),
+    "bone": (400, 1800),
+    "brain": (40, 80),
+    "liver": (30, 150),
+    "lung": (-600, 1500),
+    "mediastinum": (50, 350),
+    "soft-tissue": (40, 400),
+    "stroke": (40, 40),
+    "subdural": (75, 215),
+    "vessels": (300, 600),
+}
 
 
 @dataclass(frozen=True)
@@ -15,6 +31,20 @@ class Window:
                 "A window needs a finite center and a positive width, "
                 f"not center={self.center}, width={self.width}."
             )
+
+    @classmethod
+    def of(cls, given: Any) -> "Window":
+        """From (center, width), or the name of a CT preset."""
+        try:
+            if isinstance(given, str):
+                return cls(*CT_PRESETS[re.sub("[ _]", "-", given.lower())])
+            center, width = map(float, given)
+        except (KeyError, TypeError, ValueError):
+            raise ValueError(
+                f"A window is two numbers, (center, width), or one of {list(CT_PRESETS)}; "
+                f"not {given!r}."
+            ) from None
+        return cls(center, width)
 
     @classmethod
     def between(cls, low: float, high: float) -> "Window":

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import xarray as xr
@@ -11,8 +11,19 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from xvox.geometry.affines import Floats
 
+if TYPE_CHECKING:
+    from xvox.model.index import VoxelToWorldIndex
+
 # Arithmetic on a coordinate with more voxels than this gives a dask array.
 LARGEST_EAGER = 2**24
+_SLAB = 2**16
+
+# Reductions that can be taken addend by addend. A coordinate holds no NaN.
+_SEPARABLE: dict[Any, Any] = {
+    **dict.fromkeys((np.max, np.amax, np.nanmax), np.max),
+    **dict.fromkeys((np.min, np.amin, np.nanmin), np.min),
+    **dict.fromkeys((np.mean, np.nanmean), np.mean),
+}
 
 
 class WorldCoordinate(NDArrayOperatorsMixin):
@@ -20,8 +31,17 @@ class WorldCoordinate(NDArrayOperatorsMixin):
 
     dtype = np.dtype(np.float64)
 
-    def __init__(self, addends: Iterable[Floats], shape: tuple[int, ...]) -> None:
-        self.addends, self.shape = tuple(addends), shape
+    def __init__(self, index: "VoxelToWorldIndex", row: int, shape: tuple[int, ...]) -> None:
+        self.index, self._row, self.shape = index, row, shape
+
+    @functools.cached_property
+    def addends(self) -> list[Floats]:
+        return self.index.addends(self._row)
+
+    def _part(self, addends: Iterable[Floats], shape: tuple[int, ...]) -> "WorldCoordinate":
+        part = WorldCoordinate(self.index, self._row, shape)
+        part.addends = list(addends)
+        return part
 
     @property
     def ndim(self) -> int:
@@ -51,12 +71,12 @@ class WorldCoordinate(NDArrayOperatorsMixin):
         parts = key if isinstance(key, tuple) else (key,)
         picked = [np.broadcast_to(addend, self.shape)[key] for addend in self.addends]
         if picked[0].ndim and not any(isinstance(part, np.ndarray | list) for part in parts):
-            return WorldCoordinate(map(_without_repeats, picked), picked[0].shape)
+            return self._part(map(_without_repeats, picked), picked[0].shape)
         return np.array(functools.reduce(np.add, picked))
 
     def transpose(self, order: Sequence[int]) -> "WorldCoordinate":
         shape = tuple(self.shape[axis] for axis in order)
-        return WorldCoordinate((addend.transpose(order) for addend in self.addends), shape)
+        return self._part((addend.transpose(order) for addend in self.addends), shape)
 
     def astype(self, dtype: Any, **options: Any) -> Any:
         return _evaluated(self).astype(dtype, **options)
@@ -64,13 +84,23 @@ class WorldCoordinate(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if any(isinstance(target, WorldCoordinate) for target in options.get("out", ())):
             raise TypeError("World coordinates follow from the affine and cannot be assigned to.")
+        plain = method == "__call__" and ufunc.nout == 1 and not (options or ufunc.signature)
+        if plain and _SLAB < self.size <= LARGEST_EAGER and all(map(self._fits, inputs)):
+            return _slab_by_slab(ufunc, inputs, self.shape)
         return getattr(ufunc, method)(*_evaluated(inputs), **options)
+
+    def _fits(self, operand: Any) -> bool:
+        in_memory = isinstance(operand, WorldCoordinate | np.ndarray)
+        return np.isscalar(operand) or (in_memory and operand.shape in (self.shape, ()))
 
     def __array_function__(
         self, func: Callable[..., Any], types: Any, args: Any, options: dict[str, Any]
     ) -> Any:
         if func is np.result_type:
             return func(*(getattr(arg, "dtype", arg) if arg is self else arg for arg in args))
+        given = {key for key, option in options.items() if option is not None}
+        if func in _SEPARABLE and len(args) == 1 and given <= {"axis"} and self.size:
+            return _reduced(_SEPARABLE[func], self.addends, self.shape, options.get("axis"))
         return func(*_evaluated(args), **{key: _evaluated(arg) for key, arg in options.items()})
 
     def __deepcopy__(self, memo: Any) -> Self:
@@ -79,14 +109,20 @@ class WorldCoordinate(NDArrayOperatorsMixin):
     def __dask_tokenize__(self) -> object:
         from dask.base import tokenize
 
-        return type(self).__name__, tokenize(self.addends), self.shape
+        # The index too, because xarray leaves indexes out of an array's token.
+        return type(self).__name__, tokenize(self.index, self.addends), self.shape
 
     def same_as(self, other: "WorldCoordinate") -> bool:
-        return (
-            self.shape == other.shape
-            and len(self.addends) == len(other.addends)
-            and all(map(np.array_equal, self.addends, other.addends))
-        )
+        """Whether the two are the same places, within a small part of a voxel."""
+        if self.shape != other.shape or self.index.frame.conflict(other.index.frame):
+            return False
+        return self is other or self.distance_to(other) <= self.index.slack
+
+    def distance_to(self, other: "WorldCoordinate") -> float:
+        if not self.size:
+            return 0.0
+        gaps = [*self.addends, *(-addend for addend in other.addends)]
+        return max(abs(float(_reduced(end, gaps, self.shape, None))) for end in (np.min, np.max))
 
     def _repr_inline_(self, max_width: int) -> str:
         if not self.size:
@@ -99,6 +135,30 @@ class WorldCoordinate(NDArrayOperatorsMixin):
 
 def _without_repeats(view: Floats) -> Floats:
     return view[tuple(slice(None) if stride else slice(1) for stride in view.strides)]
+
+
+def _reduced(reduce: Any, addends: list[Floats], shape: tuple[int, ...], axis: Any) -> Any:
+    """The minimum, maximum or mean of a sum. Only addends that share an axis are added up."""
+    axes = np.arange(len(shape)) if axis is None else np.arange(len(shape))[np.ravel(axis)]
+    for one in sorted(axes, key=lambda n: sum(addend.shape[n] > 1 for addend in addends)):
+        if varying := [addend for addend in addends if addend.shape[one] > 1]:
+            total = reduce(functools.reduce(np.add, varying), axis=one, keepdims=True)
+            addends = [total, *(addend for addend in addends if addend.shape[one] == 1)]
+    kept = [1 if n in axes else size for n, size in enumerate(shape)]
+    return np.broadcast_to(functools.reduce(np.add, addends), kept).squeeze(tuple(axes)).copy()
+
+
+def _slab_by_slab(ufunc: np.ufunc, inputs: Sequence[Any], shape: tuple[int, ...]) -> Any:
+    def slab(cut: Any) -> Any:
+        return ufunc(*(np.asarray(one[cut]) if getattr(one, "ndim", 0) else one for one in inputs))
+
+    result = np.empty(shape, slab(slice(0)).dtype)
+    axis = int(np.argmax(shape))
+    step = max(1, _SLAB * shape[axis] // result.size)
+    for start in range(0, shape[axis], step):
+        cut = (*(slice(None),) * axis, slice(start, start + step))
+        result[cut] = slab(cut)
+    return result
 
 
 def _evaluated(value: Any) -> Any:
@@ -128,11 +188,14 @@ class WorldVariable(xr.Variable):
         other = getattr(other, "variable", other)
         mine, theirs = self._data, getattr(other, "_data", None)
         if isinstance(mine, WorldCoordinate) and isinstance(theirs, WorldCoordinate):
-            if self.dims != other.dims or mine.shape != theirs.shape:
-                return False
-            if mine.same_as(theirs):
-                return True
+            return self.dims == other.dims and mine.same_as(theirs)
         return super().equals(other, *args, **options)  # type: ignore[no-untyped-call]
+
+    def broadcast_equals(self, other: Any, *args: Any, **options: Any) -> Any:
+        other = getattr(other, "variable", other)
+        if isinstance(other, WorldVariable) and set(self.dims) == set(other.dims):
+            return self.equals(other.transpose(*self.dims), *args, **options)
+        return super().broadcast_equals(other, *args, **options)  # type: ignore[no-untyped-call]
 
     def chunk(self, *args: Any, **options: Any) -> Self:
         if isinstance(self._data, WorldCoordinate):

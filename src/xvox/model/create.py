@@ -9,11 +9,12 @@ from numpy.typing import ArrayLike
 
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine, compose
 from xvox.geometry.units import short_name
+from xvox.model.attach import CORE_DIMS, assemble, canonical_order, with_spaces_of
 from xvox.model.frame import WorldFrame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.labels import Labels
 from xvox.model.timing import DURATION, REFERENCE, time_coordinate
-from xvox.model.validate import CORE_DIMS, canonical_order, validate_voxeldata
+from xvox.model.validate import validate_voxeldata
 from xvox.orientation.vocabulary import parse_world_terms
 
 _Triple = ArrayLike | Mapping[str, float]
@@ -68,7 +69,7 @@ def create_voxeldata(
     volume_acquisition_duration : float, optional
         By default the time step, or the smallest gap between poses.
     extra_coords, name, attrs : optional
-        Passed on to the DataArray.
+        Passed on to the DataArray. ``attrs["affines"]`` names reference spaces.
 
     Returns
     -------
@@ -94,28 +95,10 @@ def create_voxeldata(
         coords["time"] = time_coordinate(sizes, time, dt, t0, {"units": "s", **timing})
     elif time is not None or dt is not None:
         raise ValueError(f"time= and dt= need a 'time' dimension, but dims is {tuple(dims)}.")
-    array = assemble(variable, VoxelToWorldIndex(affines, labels, frame), coords, name, attrs)
+    index = with_spaces_of(attrs or {}, VoxelToWorldIndex(affines, labels, frame))
+    array = assemble(variable, index, coords, name, attrs)
     validate_voxeldata(array)
     return array
-
-
-def assemble(
-    variable: xr.Variable,
-    index: VoxelToWorldIndex,
-    coords: Mapping[Hashable, Any],
-    name: Hashable | None = None,
-    attrs: Mapping[Hashable, Any] | None = None,
-) -> xr.DataArray:
-    array = xr.DataArray(variable.data, dims=variable.dims, coords=coords, attrs=attrs)
-    # Set afterwards, since xarray would take a dask array's key for a missing name.
-    array.name = name
-    return array.assign_coords(index.to_coordinates())
-
-
-def regular_index(shape: Sequence[int], affine: Floats, frame: WorldFrame) -> VoxelToWorldIndex:
-    """An index whose labels are the array positions."""
-    sizes = zip(VOXEL_DIMS, shape, strict=True)
-    return VoxelToWorldIndex(affine, {dim: Labels((dim,), np.arange(n)) for dim, n in sizes}, frame)
 
 
 def _canonical_variable(data: Any, dims: tuple[Hashable, ...]) -> xr.Variable:

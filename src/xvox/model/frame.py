@@ -1,9 +1,13 @@
-"""What a world's coordinates mean."""
+"""What a world's coordinates mean, and how two such meanings relate."""
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from xvox.geometry.affines import Floats, compose
+from xvox.geometry.units import length_ratio
 from xvox.orientation.report import Evidence
-from xvox.orientation.vocabulary import UNKNOWN, WorldTerms
+from xvox.orientation.vocabulary import UNKNOWN, WorldTerms, opposite, pair_of
 
 
 @dataclass(frozen=True)
@@ -13,3 +17,40 @@ class WorldFrame:
     units: str | None = None
     terms: WorldTerms = UNKNOWN
     evidence: Evidence = field(default_factory=Evidence, compare=False)
+
+    def conflict(self, other: "WorldFrame") -> str | None:
+        """Why equal numbers are different places in the two. What is unknown does not count."""
+        if self == other:
+            return None
+        if self.units and other.units and self.units != other.units:
+            return f"their units are {self.units!r} and {other.units!r}"
+        terms = {pair for frame in (self, other) for pair in enumerate(frame.terms) if pair[1]}
+        if not len(terms) == len(dict(terms)) == len({pair_of(str(term)) for _, term in terms}):
+            return f"their z, y, x run {self.terms} and {other.terms}"
+        return None
+
+    def completed_by(self, other: "WorldFrame") -> "WorldFrame":
+        if self == other:
+            return self
+        terms = tuple(mine or theirs for mine, theirs in zip(self.terms, other.terms, strict=True))
+        evidence = self.evidence if any(self.terms) else other.evidence
+        return WorldFrame(self.units or other.units, terms, evidence)
+
+
+def frame_to_frame(source: WorldFrame, target: WorldFrame) -> Floats:
+    """The matrix between the coordinates of one place. What is unknown is the other's."""
+    ratio = length_ratio(source.units, target.units) if source.units and target.units else 1.0
+    linear = np.zeros((3, 3))
+    for column, term in enumerate(source.terms):
+        if term and term in target.terms:
+            linear[target.terms.index(term), column] = ratio
+        elif term and opposite(term) in target.terms:
+            linear[target.terms.index(opposite(term)), column] = -ratio
+        elif not (term and target.terms[column]):
+            linear[column, column] = ratio
+    if not linear.any(axis=1).all():
+        raise ValueError(
+            f"Cannot relate a world whose z, y, x run {source.terms} to one where they run "
+            f"{target.terms}. Describe both in the same terms with da.vox.set_orientation."
+        )
+    return compose(linear, 0)

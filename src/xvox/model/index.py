@@ -1,27 +1,30 @@
 """The xarray index that keeps every voxel in its place."""
 
+import sys
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn, Self
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from xarray.core.indexing import IndexSelResult
 
-from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, column_norms
+from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS, WORLD_AXES, Floats, column_norms
+from xvox.model import meeting
 from xvox.model.coordinates import WorldCoordinate, WorldVariable
 from xvox.model.frame import WorldFrame
 from xvox.model.labels import Labels
 from xvox.model.lookup import find_positions
-
-# Two grids are the same if no voxel differs by more than this part of the finest spacing.
-SAME_PLACE = 1e-3
+from xvox.model.spaces import Space
 
 
 class VoxelToWorldIndex(xr.Index):
     """Derives lazy z, y, x from the labels k, j, i, through one affine per pose.
 
     It owns k, j, i and pose as well as z, y, x, so xarray refuses to relabel or reindex voxels
-    behind its back. It never changes; every selection makes a new one.
+    behind its back. It never changes; every selection makes a new one. Build arrays with
+    `create_voxeldata` and ask ``da.vox``: this class's own members are private.
     """
 
     def __init__(
@@ -29,18 +32,29 @@ class VoxelToWorldIndex(xr.Index):
         affines: Floats,
         labels: Mapping[str, Labels],
         frame: WorldFrame,
+        spaces: Mapping[str, Space] | None = None,
         pose_rows: Labels | None = None,
     ) -> None:
-        """``pose_rows`` says which matrix of a stack of ``affines`` each pose now has."""
+        """``pose_rows`` says which matrix of each stack every pose now has."""
         if affines.ndim == 3 and pose_rows is None:
             pose_rows = Labels.along("pose", range(len(affines)))
-        self._affines, self._pose_rows = affines, pose_rows
+        self._affines, self._spaces, self.pose_rows = affines, spaces or {}, pose_rows
         self.labels, self.frame = dict(labels), frame
 
     @property
     def voxel_to_world(self) -> Floats:
         """A (4, 4) matrix, or one per pose while there is a pose dimension."""
-        return self._affines if self._pose_rows is None else self._affines[self._pose_rows.values]
+        return self._affines if self.pose_rows is None else self._affines[self.pose_rows.values]
+
+    @property
+    def spaces(self) -> Mapping[str, Space]:
+        if self.pose_rows is None:
+            return self._spaces
+        return {name: one.selected(self.pose_rows.values) for name, one in self._spaces.items()}
+
+    @property
+    def poses_before_selection(self) -> int:
+        return 0 if self.pose_rows is None else len(self._affines)
 
     @property
     def sizes(self) -> dict[Hashable, int]:
@@ -50,8 +64,29 @@ class VoxelToWorldIndex(xr.Index):
             for dim, size in zip(labels.dims, labels.values.shape, strict=True)
         }
 
+    @cached_property
+    def slack(self) -> float:
+        """The distance within which two places count as one."""
+        return SAME_PLACE * float(column_norms(self._affines).min(initial=np.inf))
+
     def with_labels(self, changed: Mapping[str, Labels]) -> Self:
-        return type(self)(self._affines, {**self.labels, **changed}, self.frame, self._pose_rows)
+        labels = {**self.labels, **changed}
+        return type(self)(self._affines, labels, self.frame, self._spaces, self.pose_rows)
+
+    def replace(
+        self,
+        affines: Floats | None = None,
+        labels: Mapping[str, Labels] | None = None,
+        frame: WorldFrame | None = None,
+        spaces: Mapping[str, Space] | None = None,
+    ) -> Self:
+        """A new index for the poses now selected."""
+        return type(self)(
+            self.voxel_to_world if affines is None else affines,
+            labels or self.labels,
+            frame or self.frame,
+            self.spaces if spaces is None else spaces,
+        )
 
     def to_coordinates(self) -> xr.Coordinates:
         return xr.Coordinates.from_xindex(self)
@@ -59,42 +94,43 @@ class VoxelToWorldIndex(xr.Index):
     def create_variables(
         self, variables: Mapping[Any, xr.Variable] | None = None
     ) -> dict[Hashable, xr.Variable]:
-        created: dict[Hashable, xr.Variable] = {
-            name: labels.to_variable() for name, labels in self.labels.items()
-        }
-        created.update(self._world_variables())
-        if variables is None:
-            return created
-        for name, old in variables.items():
-            created[name].attrs = old.attrs
-        return {name: created[name] for name in variables}
-
-    def _world_variables(self) -> dict[Hashable, xr.Variable]:
         sizes = self.sizes
         dims, shape = tuple(sizes), tuple(sizes.values())
-        voxels = [self.labels[dim].spread_over(dims) for dim in VOXEL_DIMS]
-        if self._pose_rows is None:
-            affines = self._affines[(np.newaxis,) * len(dims)]
+        units = {} if self.frame.units is None else {"units": self.frame.units}
+        created: dict[Hashable, xr.Variable] = {}
+        for name, old in (variables or dict.fromkeys((*self.labels, *WORLD_AXES))).items():
+            if name in self.labels:
+                created[name] = self.labels[name].to_variable(old)
+            else:
+                lazy = WorldCoordinate(self, WORLD_AXES.index(name), shape)
+                attrs = units if old is None else old.attrs
+                created[name] = WorldVariable(
+                    dims, lazy if dims else np.asarray(lazy), attrs, fastpath=True
+                )
+        return created
+
+    def addends(self, row: int) -> list[Floats]:
+        """Thin arrays whose broadcast sum is one world coordinate."""
+        dims = tuple(self.sizes)
+        if self.pose_rows is None:
+            rows = self._affines[(*(np.newaxis,) * len(dims), row)]
         else:
-            affines = self._affines[self._pose_rows.spread_over(dims)]
-        attrs = {} if self.frame.units is None else {"units": self.frame.units}
-        variables: dict[Hashable, xr.Variable] = {}
-        for row, name in enumerate(WORLD_AXES):
-            addends = [affines[..., row, 3]]
-            addends += [affines[..., row, column] * voxels[column] for column in range(3)]
-            values = WorldCoordinate(addends, shape)
-            variables[name] = WorldVariable(dims, values if dims else np.asarray(values), attrs)
-        return variables
+            rows = self._affines[self.pose_rows.spread_over(dims), row]
+        return [rows[..., 3]] + [
+            rows[..., column] * self.labels[dim].spread_over(dims)
+            for column, dim in enumerate(VOXEL_DIMS)
+            if rows[..., column].any()
+        ]
 
     def isel(self, indexers: Mapping[Any, Any]) -> "VoxelToWorldIndex":
         labels = {name: old.isel(indexers) for name, old in self.labels.items()}
-        rows = None if self._pose_rows is None else self._pose_rows.isel(indexers)
-        return VoxelToWorldIndex(self._affines, labels, self.frame, rows)
+        rows = None if self.pose_rows is None else self.pose_rows.isel(indexers)
+        return VoxelToWorldIndex(self._affines, labels, self.frame, self._spaces, rows)
 
     def roll(self, shifts: Mapping[Any, int]) -> Self:
         labels = {name: old.roll(shifts) for name, old in self.labels.items()}
-        rows = None if self._pose_rows is None else self._pose_rows.roll(shifts)
-        return type(self)(self._affines, labels, self.frame, rows)
+        rows = None if self.pose_rows is None else self.pose_rows.roll(shifts)
+        return type(self)(self._affines, labels, self.frame, self._spaces, rows)
 
     def sel(
         self, labels: dict[Any, Any], method: str | None = None, tolerance: Any = None
@@ -103,42 +139,18 @@ class VoxelToWorldIndex(xr.Index):
         return IndexSelResult(found)
 
     def equals(self, other: xr.Index, *, exclude: frozenset[Hashable] | None = None) -> bool:
-        return isinstance(other, VoxelToWorldIndex) and self._difference(other, exclude) is None
+        """xarray passes ``exclude`` when it aligns, and not when it merges what it has aligned."""
+        if not isinstance(other, VoxelToWorldIndex):
+            return False
+        if exclude is None:
+            return meeting.can_merge(self, other)
+        return meeting.are_aligned(self, other, exclude)
 
-    def _difference(
-        self, other: "VoxelToWorldIndex", exclude: frozenset[Hashable] | None = None
-    ) -> str | None:
-        """What keeps two indexes from being one grid, ignoring the dimensions ``exclude``."""
-        skipped = exclude or frozenset()
-        if self.frame.units != other.frame.units:
-            return f"their units are {self.frame.units!r} and {other.frame.units!r}"
-        if self.frame.terms != other.frame.terms:
-            return f"their z, y, x run {self.frame.terms} and {other.frame.terms}"
-        if self.labels.keys() != other.labels.keys():
-            return "only one of them has poses"
-        for name, labels in self.labels.items():
-            if skipped.isdisjoint(labels.dims) and not labels.same_as(other.labels[name]):
-                return f"their {name} labels differ"
-        if "pose" not in skipped and not self._places_voxels_like(other):
-            return "their voxel-to-world affines differ"
-        return None
+    def join(self, other: Self, how: str = "inner") -> "VoxelToWorldIndex":
+        return meeting.join(self, other, how)
 
-    def _places_voxels_like(self, other: "VoxelToWorldIndex") -> bool:
-        mine, theirs = self.voxel_to_world, other.voxel_to_world
-        if mine is theirs or not mine.size:
-            return True
-        reach = [np.abs(self.labels[dim].values).max(initial=1) for dim in VOXEL_DIMS]
-        drift = np.abs(mine - theirs)[..., :3, :] @ [*reach, 1]
-        return bool(drift.max() <= SAME_PLACE * column_norms(mine).min())
-
-    def join(self, other: Self, how: str = "inner") -> NoReturn:
-        raise ValueError(
-            f"These arrays are not on the same grid: {self._difference(other)}. "
-            "Bring them onto one grid first, or combine their .data if you mean positions."
-        )
-
-    def reindex_like(self, other: Self, **_: Any) -> dict[Hashable, Any]:
-        return {} if self.equals(other) else self.join(other)
+    def reindex_like(self, other: Self, **options: Any) -> dict[Hashable, Any]:
+        return meeting.positions_of(other, self, **options)
 
     @classmethod
     def concat(
@@ -146,8 +158,11 @@ class VoxelToWorldIndex(xr.Index):
         indexes: Sequence[Self],
         dim: Hashable,
         positions: Iterable[Iterable[int]] | None = None,
-    ) -> NoReturn:
-        raise ValueError(f"Arrays cannot be concatenated along {dim!r}, which places voxels.")
+    ) -> "VoxelToWorldIndex":
+        joined = meeting.concatenate(indexes, dim)
+        if positions is None or dim not in joined.labels:
+            return joined
+        return joined.isel({dim: np.argsort(np.concatenate([list(one) for one in positions]))})
 
     def rename(self, name_dict: Mapping[Any, Hashable], dims_dict: Mapping[Any, Hashable]) -> Self:
         mine = {*self.labels, *WORLD_AXES, *self.sizes}
@@ -158,18 +173,34 @@ class VoxelToWorldIndex(xr.Index):
             )
         return self
 
-    def to_pandas_index(self) -> NoReturn:
+    def to_pandas_index(self) -> "pd.Index[int]":
+        # drop_sel, to_dataframe and others call get_index(key), which does not pass the key on.
+        caller = sys._getframe(1)
+        key = caller.f_locals.get("key") if caller.f_code.co_name == "get_index" else None
+        if key in self.labels and self.labels[key].dims == (key,):
+            return self.labels[key].pandas_index
         raise TypeError(
-            "This operation needs pandas indexes, which a VoxelData array does not have on "
-            "k, j, i. Select with isel or sel, or give up the geometry first with "
-            f"drop_vars({[*self.labels, *WORLD_AXES]})."
+            "This operation needs pandas indexes, and z, y, x cannot be such. Do it on "
+            f"da.drop_vars({[*self.labels, *WORLD_AXES]}), and put the result back in its place "
+            "with result.vox.restore_geometry(da)."
         )
 
     def _copy(self, deep: bool = True, memo: dict[int, Any] | None = None) -> Self:
-        return super()._copy(deep=False)
+        return self
+
+    def __dask_tokenize__(self) -> object:
+        from dask.base import tokenize
+
+        labels = {name: (one.dims, one.values) for name, one in self.labels.items()}
+        spaces = {
+            name: (one.matrix, one.frame.units, one.frame.terms)
+            for name, one in self.spaces.items()
+        }
+        return tokenize(self.voxel_to_world, labels, self.frame.units, self.frame.terms, spaces)
 
     def __repr__(self) -> str:
+        spaces = f", spaces={list(self._spaces)}" if self._spaces else ""
         return (
-            f"VoxelToWorldIndex(units={self.frame.units!r}, zyx={self.frame.terms})\n"
+            f"VoxelToWorldIndex(units={self.frame.units!r}, zyx={self.frame.terms}{spaces})\n"
             f"{np.array2string(self.voxel_to_world, precision=4, suppress_small=True)}"
         )

@@ -1,14 +1,18 @@
 """The labels of one voxel axis, or of the poses, as selections leave them."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
 
-class Labels(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Labels:
     """1-D along its own dimension; 0-D after a scalar selection; any shape after a pointwise."""
 
     dims: tuple[Hashable, ...]
@@ -16,14 +20,19 @@ class Labels(NamedTuple):
 
     @classmethod
     def along(cls, dim: Hashable, values: Any) -> "Labels":
-        return cls((dim,), np.array(values))
+        return cls((dim,), np.array(values, dtype=np.int64).reshape(-1))
 
     def isel(self, indexers: Mapping[Any, Any]) -> "Labels":
         mine = {dim: indexers[dim] for dim in self.dims if dim in indexers}
         if not mine:
             return self
-        if len(self.dims) == 1 and isinstance(cut := mine[self.dims[0]], slice):
-            return Labels(self.dims, self.values[cut])
+        if len(self.dims) == 1 and isinstance(cut := mine[self.dims[0]], slice | int):
+            if isinstance(cut, int):
+                return Labels((), self.values[cut, ...])
+            part = Labels(self.dims, self.values[cut])
+            # Slicing a pandas index takes a fifth of the time of making one.
+            part.__dict__["pandas_index"] = self.pandas_index[cut]
+            return part
         picked = xr.Variable(self.dims, self.values).isel(mine)
         return Labels(picked.dims, picked.values)
 
@@ -40,13 +49,29 @@ class Labels(NamedTuple):
         return self.values.transpose(order)[(*new_axes, ...)]
 
     def same_as(self, other: "Labels") -> bool:
-        return self.dims == other.dims and np.array_equal(self.values, other.values)
+        return self is other or (
+            self.dims == other.dims and np.array_equal(self.values, other.values)
+        )
 
-    def to_variable(self) -> xr.Variable:
-        # A copy, so that writing into a coordinate cannot reach the index.
+    def _frozen_copy(self) -> NDArray[Any]:
+        # So that writing into a coordinate cannot reach the index.
         values = self.values.copy()
         values.flags.writeable = False
-        return (xr.IndexVariable if len(self.dims) == 1 else xr.Variable)(self.dims, values)
+        return values
+
+    @cached_property
+    def pandas_index(self) -> "pd.Index[int]":
+        index: pd.Index[int] = pd.Index(self._frozen_copy(), name=self.dims[0], copy=False)
+        return index
+
+    def to_variable(self, old: xr.Variable | None = None) -> xr.Variable:
+        """With the attributes of ``old``; or that itself, if it already holds these labels."""
+        attrs = None if old is None else old._attrs
+        if len(self.dims) != 1:
+            return xr.Variable(self.dims, self._frozen_copy(), attrs, fastpath=True)
+        if isinstance(old, xr.IndexVariable) and old._data.array is self.pandas_index:
+            return old
+        return xr.IndexVariable(self.dims, self.pandas_index, attrs, fastpath=True)
 
     @property
     def step(self) -> int | None:
@@ -57,6 +82,11 @@ class Labels(NamedTuple):
         return int(steps[0]) if steps[0] and (steps == steps[0]).all() else None
 
     @property
+    def pitch(self) -> int:
+        """The width of a voxel in labels: the step of the even labels that these are part of."""
+        return int(np.gcd.reduce(np.diff(self.values.ravel()))) or 1
+
+    @cached_property
     def sense(self) -> int:
         """+1 if the labels ascend, -1 if they descend, 0 if they do neither."""
         steps = np.diff(self.values.ravel())

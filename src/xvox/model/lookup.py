@@ -1,4 +1,4 @@
-"""From labels and world coordinates to array positions: the work behind ``sel``."""
+"""From labels and world coordinates to array positions: the work behind ``sel`` and ``crop``."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -7,12 +7,12 @@ import numpy as np
 import xarray as xr
 from xarray.indexes import PandasIndex
 
-from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, column_norms, unit_columns
+from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS, WORLD_AXES, Floats, column_norms
+from xvox.geometry.boxes import label_ranges
 from xvox.model.labels import Labels
 
-# In voxels: absorbs the rounding of float32 headers, and 3 * 0.1 not being 0.3.
-_SLACK = 1e-3
 _OFF_AXIS = 1e-9
+_GEOMETRY = ("pose", *VOXEL_DIMS, *WORLD_AXES)
 
 
 def find_positions(
@@ -23,75 +23,223 @@ def find_positions(
     tolerance: Any,
 ) -> dict[Hashable, Any]:
     """The indexers for ``isel`` that pick what ``sel`` was asked for."""
+    world = {name: value for name, value in wanted.items() if name in WORLD_AXES}
+    found = _in_world(labels, voxel_to_world, world, method, tolerance) if world else []
+    for name in wanted.keys() - world.keys():
+        if len(labels[name].dims) != 1:
+            raise ValueError(f"Cannot select along {name!r}: an earlier selection removed it.")
+        index = PandasIndex(labels[name].pandas_index, labels[name].dims[0], fastpath=True)
+        found.append(index.sel({name: wanted[name]}, method, tolerance).dim_indexers)
     positions: dict[Hashable, Any] = {}
-    for name, value in wanted.items():
-        if name in WORLD_AXES:
-            found = _along_world_axis(labels, voxel_to_world, name, value, method, tolerance)
-        else:
-            index = PandasIndex(_one_dimensional(labels, name), labels[name].dims[0])
-            found = index.sel({name: value}, method, tolerance).dim_indexers
-        if twice := positions.keys() & found.keys():
+    for part in found:
+        if twice := positions.keys() & part.keys():
             raise ValueError(f"{list(wanted)} selects along {twice.pop()!r} twice; name it once.")
-        positions |= found
+        positions |= part
     return positions
 
 
-def _one_dimensional(labels: Mapping[str, Labels], name: str) -> Any:
-    if len(labels[name].dims) != 1:
-        raise ValueError(f"Cannot select along {name!r}: an earlier selection removed it.")
-    return labels[name].values
-
-
-def _along_world_axis(
+def _in_world(
     labels: Mapping[str, Labels],
-    voxel_to_world: Floats,
-    name: str,
-    value: Any,
+    affine: Floats,
+    wanted: Mapping[str, Any],
+    method: str | None,
+    tolerance: float | None,
+) -> list[dict[Hashable, Any]]:
+    if affine.ndim > 2:
+        raise ValueError(
+            f"{', '.join(wanted)} depends on the pose. Select one first, as in isel(pose=0), "
+            "or take a box across poses with da.vox.crop."
+        )
+    if any(one.dims not in ((), (name,)) for name, one in labels.items()):
+        raise ValueError("These are scattered points, not a grid. Use where(da.x > ...).")
+    if method not in (None, "nearest"):
+        raise ValueError(f"World coordinates are selected exactly or by 'nearest', not {method!r}.")
+    sizes = np.abs(affine[:3, :3])
+    moves = (sizes > _OFF_AXIS * sizes.max(axis=0)).tolist()
+    found, oblique = [], {}
+    for name, value in wanted.items():
+        row = WORLD_AXES.index(name)
+        if sum(moves[row]) > 1:
+            oblique[name] = value
+        elif isinstance(value, slice):
+            found.append(_aligned_slice(labels, affine, row, moves[row].index(True), value))
+    points = {name: value for name, value in wanted.items() if not isinstance(value, slice)}
+    if oblique and oblique.keys() <= points.keys():
+        return [*found, _at_points(labels, affine, moves, points, method, tolerance)]
+    if oblique:
+        if oblique.keys() & points.keys():
+            raise ValueError(f"{list(oblique)} are oblique here: give all numbers or all slices.")
+        # A slice of an aligned axis narrows the others too, so the box takes them all.
+        spans = {name: value for name, value in wanted.items() if name not in points}
+        found = [_enclosing_slices(labels, affine, spans)]
+    for name, value in points.items():
+        exact = 0.0 if method is None and tolerance is None else tolerance
+        found.append(_at_points(labels, affine, moves, {name: value}, method, exact))
+    return found
+
+
+def _aligned_slice(
+    labels: Mapping[str, Labels], affine: Floats, row: int, column: int, span: slice
+) -> dict[Hashable, Any]:
+    """Both ends are included and follow storage order, as everywhere in xarray."""
+    dim, step, shift = VOXEL_DIMS[column], affine.item(row, column), affine.item(row, 3)
+    along = labels[dim]
+    if not along.dims:
+        raise ValueError(f"Cannot select along {dim!r}: an earlier selection removed it.")
+    if not along.sense:
+        raise ValueError("A world slice needs labels in order. Use sortby on the voxel axis.")
+    if span.step is not None and span.step < 0:
+        raise ValueError("A world slice cannot step backwards. Flip the result with isel.")
+    ascending = along.values * along.sense
+    ends = [
+        None if end is None else along.sense * (end - shift) / step
+        for end in (span.start, span.stop)
+    ]
+    if len(ascending) == 1 and None not in ends:
+        ends.sort()  # One plane has no order to follow.
+    start, stop = (
+        None if end is None else int(ascending.searchsorted(end + slack))
+        for end, slack in zip(ends, (-SAME_PLACE, SAME_PLACE), strict=True)
+    )
+    return {dim: slice(start, stop, span.step)}
+
+
+def _enclosing_slices(
+    labels: Mapping[str, Labels], affine: Floats, spans: Mapping[str, slice]
+) -> dict[Hashable, Any]:
+    if any(span.step is not None for span in spans.values()):
+        raise ValueError("A slice of an oblique axis cannot have a step. Stride with isel.")
+    found = enclosing_positions(labels, affine, world_box(spans))
+    if found is None:
+        return {dim: slice(0) for dim in VOXEL_DIMS if labels[dim].dims}
+    return {dim: cut for dim, cut in found.items() if not _takes_all(cut, labels[str(dim)])}
+
+
+def _takes_all(cut: Any, labels: Labels) -> bool:
+    return len(labels.values[cut]) == len(labels.values)
+
+
+def world_box(spans: Mapping[str, Any]) -> Floats:
+    """(low, high) by (z, y, x), from ends in either order. None leaves a side open."""
+    box = np.array([[-np.inf] * 3, [np.inf] * 3])
+    for name, span in spans.items():
+        try:
+            low, high = (span.start, span.stop) if isinstance(span, slice) else span
+            ends = [-np.inf if low is None else float(low), np.inf if high is None else float(high)]
+        except (TypeError, ValueError):
+            ends = [np.nan]
+        if np.isnan(ends).any():
+            raise ValueError(f"{name} must be two numbers, (low, high), not {span!r}.")
+        box[:, WORLD_AXES.index(name)] = sorted(ends)
+    return box
+
+
+def enclosing_positions(
+    labels: Mapping[str, Labels], affines: Floats, box: Floats
+) -> dict[Hashable, Any] | None:
+    """The smallest block with every voxel whose centre is in ``box``, of the poses with any."""
+    ascending = [np.unique(labels[dim].values) for dim in VOXEL_DIMS]
+    ranges = [label_ranges(affine, ascending, box) for affine in affines.reshape(-1, 4, 4)]
+    if not (hit := [one for one in ranges if one is not None]):
+        return None
+    lows, highs = np.min(hit, axis=(0, 1)), np.max(hit, axis=(0, 1))
+    kept = {
+        dim: (low <= labels[dim].values) & (labels[dim].values <= high)
+        for dim, low, high in zip(VOXEL_DIMS, lows, highs, strict=True)
+        if labels[dim].dims
+    }
+    if affines.ndim == 3:
+        kept["pose"] = np.array([one is not None for one in ranges])
+    return {dim: _slice_if_unbroken(np.flatnonzero(mask)) for dim, mask in kept.items()}
+
+
+def _slice_if_unbroken(positions: Any) -> Any:
+    first, last = int(positions[0]), int(positions[-1])
+    return slice(first, last + 1) if last - first + 1 == len(positions) else positions
+
+
+def _at_points(
+    labels: Mapping[str, Labels],
+    affine: Floats,
+    moves: list[list[bool]],
+    wanted: Mapping[str, Any],
     method: str | None,
     tolerance: float | None,
 ) -> dict[Hashable, Any]:
-    if voxel_to_world.ndim > 2:
-        raise ValueError(f"{name} depends on the pose. Select one first, as in isel(pose=0).")
-    row = WORLD_AXES.index(name)
-    columns = np.flatnonzero(np.abs(unit_columns(voxel_to_world)[row]) > _OFF_AXIS)
-    if len(columns) > 1:
-        raise ValueError(f"{name} is oblique to the voxel axes here. Select by k, j and i.")
-    dim, step = VOXEL_DIMS[columns[0]], voxel_to_world[row, columns[0]]
-    world = _one_dimensional(labels, dim) * step + voxel_to_world[row, 3]
-    slack = _SLACK * column_norms(voxel_to_world)[columns[0]]
-    if isinstance(value, slice):
-        return {labels[dim].dims[0]: _within(world, value, slack, step * labels[dim].sense)}
-    if method not in (None, "nearest"):
-        raise ValueError(f"World coordinates are selected exactly or by 'nearest', not {method!r}.")
-    if tolerance is None:
-        tolerance = 0.0 if method is None else np.inf
-    half_voxel = abs(step * (labels[dim].step or 1)) / 2
-    found = _nearest(world, np.asarray(value, float), min(tolerance, half_voxel) + slack, name)
-    if isinstance(value, xr.DataArray | xr.Variable):
-        return {labels[dim].dims[0]: value.copy(data=found)}
-    return {labels[dim].dims[0]: found if found.ndim else int(found)}
-
-
-def _within(world: Floats, span: slice, slack: float, heading: float) -> slice:
-    """Both ends are included and follow storage order, as everywhere in xarray."""
-    if not heading:
-        raise ValueError("A world slice needs labels in order. Use sortby on the voxel axis.")
-    sign = np.sign(heading)
-    start = None if span.start is None else (sign * world).searchsorted(sign * span.start - slack)
-    stop = None if span.stop is None else (sign * world).searchsorted(sign * span.stop + slack)
-    if span.step is not None and span.step < 0:
-        raise ValueError("A world slice cannot step backwards. Flip the result with isel.")
-    return slice(start, stop, span.step)
-
-
-def _nearest(world: Floats, points: Floats, reach: float, name: str) -> Any:
-    order = np.argsort(world)
-    ascending = world[order]
-    found = order[((ascending[1:] + ascending[:-1]) / 2).searchsorted(points)]
-    missed = ~(np.abs(world[found] - points) <= reach)
-    if missed.any():
-        raise KeyError(
-            f"No voxel centre is within {reach:.3g} of {name}={points[missed].flat[0]:g}; they run "
-            f"from {ascending[0]:g} to {ascending[-1]:g}. Between, method='nearest' rounds."
+    """The voxels that hold the points. ``moves`` says which voxel axis changes which of z, y, x."""
+    rows = [WORLD_AXES.index(name) for name in wanted]
+    columns = [column for column in range(3) if any(moves[row][column] for row in rows)]
+    if len(columns) > len(rows):
+        raise ValueError(
+            f"{', '.join(wanted)} is oblique to the voxel axes here, so it picks no plane of "
+            "voxels. Give z, y and x for a point, or slices for a box."
         )
-    return np.asarray(found)
+    points, like = _stacked_points(wanted)
+    linear, shift = affine[rows][:, columns], affine[rows, 3]
+    exact = (points - shift) @ np.linalg.inv(linear).T
+    found, centres = {}, np.empty_like(exact)
+    for n, column in enumerate(columns):
+        along = labels[dim := VOXEL_DIMS[column]]
+        found[dim], held = _nearest(along, exact[..., n], across_gaps=method is not None)
+        if not held.all():
+            raise KeyError(_outside(wanted, points[~held][0], along, dim, linear, shift))
+        centres[..., n] = along.values.ravel()[found[dim]]
+    if tolerance is not None:
+        reach = tolerance + SAME_PLACE * column_norms(affine)[columns].min()
+        if (missed := np.linalg.norm((centres - exact) @ linear.T, axis=-1) > reach).any():
+            raise KeyError(
+                f"No voxel centre is within {reach:.3g} of {_named(wanted, points[missed][0])}. "
+                "Without a tolerance, method='nearest' takes the voxel that holds the point."
+            )
+    return {dim: _shaped(like, positions) for dim, positions in found.items() if labels[dim].dims}
+
+
+def _stacked_points(wanted: Mapping[str, Any]) -> tuple[Floats, xr.DataArray | None]:
+    """The points as (..., axis), and an array with their dimensions if these have names."""
+    named = [one for one in wanted.values() if isinstance(one, xr.DataArray | xr.Variable)]
+    plain = [one for one in wanted.values() if not isinstance(one, xr.DataArray | xr.Variable)]
+    if len(wanted) > 1 and any(map(np.ndim, plain)):
+        raise TypeError(
+            f"Lists of {', '.join(wanted)} make no block on an oblique grid. For a value per "
+            "point, pass each as xr.DataArray(values, dims='point')."
+        )
+    if not named:
+        return np.stack([np.asarray(one, dtype=np.float64) for one in plain], axis=-1), None
+    arrays = [xr.DataArray(one).drop_vars(_GEOMETRY, errors="ignore") for one in wanted.values()]
+    spread = xr.broadcast(*xr.align(*arrays, join="exact"))
+    return np.stack([one.values for one in spread], axis=-1).astype(np.float64), spread[0]
+
+
+def _shaped(like: xr.DataArray | None, positions: Any) -> Any:
+    if like is not None:
+        return like.copy(data=positions)
+    return positions if positions.ndim else int(positions)
+
+
+def _nearest(labels: Labels, exact: Floats, across_gaps: bool) -> tuple[Any, Any]:
+    """The position of the nearest label, ties to even, and whether the volume is there."""
+    values = labels.values.ravel()
+    if not values.size:
+        return np.zeros(exact.shape, int), np.zeros(exact.shape, bool)
+    order = np.argsort(values)
+    ascending, reach = values[order], labels.pitch / 2 + SAME_PLACE
+    midpoints = (ascending[1:] + ascending[:-1]) / 2
+    below, above = (order[midpoints.searchsorted(exact, side)] for side in ("left", "right"))
+    found = np.where(below % 2, above, below)
+    if across_gaps:
+        return found, (ascending[0] - reach <= exact) & (exact <= ascending[-1] + reach)
+    return found, np.abs(values[found] - exact) <= reach
+
+
+def _named(wanted: Mapping[str, Any], point: Floats) -> str:
+    return ", ".join(f"{name}={value:g}" for name, value in zip(wanted, point, strict=True))
+
+
+def _outside(
+    wanted: Mapping[str, Any], point: Floats, along: Labels, dim: str, linear: Floats, shift: Floats
+) -> str:
+    message = f"No voxel holds {_named(wanted, point)}"
+    if len(wanted) > 1 or not along.values.size:
+        return f"{message}: it misses the array along {dim}. See da.vox.affine.bounding_box."
+    world = along.values * linear[0, 0] + shift[0]
+    return f"{message}: their centres run from {world.min():g} to {world.max():g}."

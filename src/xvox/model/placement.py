@@ -20,9 +20,10 @@ from xvox.orientation.derive import AxisAnatomy, derive_anatomy
 from xvox.orientation.report import OrientationReport, make_report
 from xvox.orientation.rules import check_alignment
 
+MAKE_REGULAR = "da.vox.resample() makes the grid regular."
 _REBUILD = (
-    "Open the file with xvox.open, or build the array with xvox.create_voxeldata. Reducing, "
-    "coarsening, padding, stacking or interpolating along k, j or i drops the geometry."
+    "If an operation dropped the geometry, result.vox.restore_geometry(original) brings it back. "
+    "Otherwise use xvox.open or xvox.create_voxeldata."
 )
 
 
@@ -53,7 +54,10 @@ def index_of(array: xr.DataArray) -> VoxelToWorldIndex:
 
 def single_affine(index: VoxelToWorldIndex, wanted: str) -> Floats:
     if index.voxel_to_world.ndim > 2:
-        raise ValueError(f"Each pose has its own {wanted}. Select one first, as in isel(pose=0).")
+        raise ValueError(
+            f"Each pose has its own {wanted}. Select one first, as in isel(pose=0), or merge them "
+            "with xvox.consolidate_poses or, if their steps are uneven, da.vox.resample()."
+        )
     return index.voxel_to_world
 
 
@@ -63,37 +67,48 @@ def _first_labels(index: VoxelToWorldIndex) -> list[int]:
     return [int(index.labels[dim].values.flat[0]) for dim in VOXEL_DIMS]
 
 
+def label_steps(index: VoxelToWorldIndex) -> tuple[list[int], list[int]]:
+    """The step and the first of each axis's labels."""
+    steps = []
+    for dim in VOXEL_DIMS:
+        if (step := index.labels[dim].step) is None:
+            raise ValueError(
+                f"This needs a regular grid, but the {dim} labels are unevenly spaced. "
+                f"{MAKE_REGULAR}"
+            )
+        steps.append(step)
+    return steps, _first_labels(index)
+
+
+def is_regular(array: xr.DataArray) -> bool:
+    index = index_of(array)
+    return index.voxel_to_world.ndim == 2 and all(index.labels[dim].step for dim in VOXEL_DIMS)
+
+
 def grid_of(array: xr.DataArray) -> Grid:
     """The regular grid of array positions, whatever the labels."""
     index = index_of(array)
-    affine = single_affine(index, "grid")
-    steps = [index.labels[dim].step for dim in VOXEL_DIMS]
-    if None in steps:
-        raise ValueError(
-            f"This needs a regular grid, but the {VOXEL_DIMS[steps.index(None)]} labels are "
-            "unevenly spaced. Select with slices instead of lists."
-        )
     shape = tuple(index.labels[dim].values.size for dim in VOXEL_DIMS)
-    return Grid(shape, affine @ scaling(np.array(steps), _first_labels(index)))
+    return Grid(shape, single_affine(index, "grid") @ scaling(*label_steps(index)))
 
 
 def _other_dims(array: xr.DataArray) -> list[Hashable]:
     return [dim for dim in array.dims if dim not in VOXEL_DIMS]
 
 
-def _numbers_along(array: xr.DataArray, dim: Hashable) -> Floats | None:
-    coordinate = array[dim]
+def numbers_along(array: xr.DataArray, dim: Hashable) -> list[Floats]:
+    """The coordinate of ``dim``, once per pose if it has poses; none if it is not numbers."""
+    coordinate = array[dim].variable
     if coordinate.dtype.kind not in "iuf" or not coordinate.size:
-        return None
-    first_pose = coordinate.variable.isel({other: 0 for other in coordinate.dims if other != dim})
-    return first_pose.values.astype(np.float64)
+        return []
+    return list(coordinate.transpose(..., dim).values.astype(float).reshape(-1, array.sizes[dim]))
 
 
 def origin_of(array: xr.DataArray) -> dict[Hashable, float]:
     index = index_of(array)
     world = transform_points(single_affine(index, "origin"), _first_labels(index))
-    others = {dim: _numbers_along(array, dim) for dim in _other_dims(array)}
-    firsts = {dim: float(values[0]) for dim, values in others.items() if values is not None}
+    others = {dim: numbers_along(array, dim) for dim in _other_dims(array)}
+    firsts = {dim: float(values[0][0]) for dim, values in others.items() if values}
     return firsts | dict(zip(WORLD_AXES, world.tolist(), strict=True))
 
 
@@ -108,7 +123,9 @@ def uniform_step(values: Floats | None, tolerance: float = 0.01) -> float | None
 
 def spacing_of(array: xr.DataArray) -> dict[Hashable, float | None]:
     index = index_of(array)
-    spacing = {dim: uniform_step(_numbers_along(array, dim)) for dim in _other_dims(array)}
+    spacing = {
+        dim: uniform_step(next(iter(numbers_along(array, dim)), None)) for dim in _other_dims(array)
+    }
     norms = column_norms(index.voxel_to_world).reshape(-1, 3)[0]
     for dim, norm in zip(VOXEL_DIMS, norms.tolist(), strict=True):
         step = index.labels[dim].step
@@ -116,21 +133,22 @@ def spacing_of(array: xr.DataArray) -> dict[Hashable, float | None]:
     return spacing
 
 
-def _directions(index: VoxelToWorldIndex, affines: Floats) -> Floats:
+def directions_of(index: VoxelToWorldIndex) -> Floats:
     senses = [index.labels[dim].sense or 1 for dim in VOXEL_DIMS]
-    return unit_columns(affines) * senses + 0.0
+    return unit_columns(index.voxel_to_world) * senses + 0.0
 
 
 def direction_of(array: xr.DataArray) -> Floats:
     index = index_of(array)
     if shuffled := [dim for dim in VOXEL_DIMS if not index.labels[dim].sense]:
         raise ValueError(f"{shuffled[0]} has no direction: its labels are shuffled. Use sortby.")
-    return _directions(index, single_affine(index, "direction"))
+    single_affine(index, "direction")
+    return directions_of(index)
 
 
 def _anatomy_of(index: VoxelToWorldIndex) -> dict[str, AxisAnatomy]:
     """An axis has a term if all poses agree on it; its angle is that of the worst pose."""
-    directions = _directions(index, index.voxel_to_world).reshape(-1, 3, 3)
+    directions = directions_of(index).reshape(-1, 3, 3)
     poses = [derive_anatomy(direction, index.frame.terms, VOXEL_DIMS) for direction in directions]
     return {
         dim: max(pose[dim] for pose in poses)

@@ -41,6 +41,8 @@ class StoredPyramid:
     # The file's display windows: one for all, or one per index of ``window_axis``.
     windows: tuple[Window | None, ...] = ()
     window_axis: int | None = None
+    # The lowest and highest values that the file states, listed like the windows.
+    ranges: tuple[Window | None, ...] = ()
     # A file may change between two openings, so no two share dask keys.
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -132,6 +134,19 @@ def stored_window(data: Any) -> Window | None:
         0 if axis is None else data.selection.picks[axis][0]
     ]
     return window
+
+
+def stored_range(data: Any) -> tuple[float, float] | None:
+    """The file's range of values over the channels that ``data`` holds, if it has one for each."""
+    if not is_stored(data) or not data.pyramid.ranges:
+        return None
+    axis = data.pyramid.window_axis
+    ranges = [
+        data.pyramid.ranges[n] for n in ((0,) if axis is None else data.selection.picks[axis])
+    ]
+    if not ranges or None in ranges:
+        return None
+    return min(one.low for one in ranges), max(one.high for one in ranges)
 
 
 def _large_block(source: VoxelSource) -> tuple[int, ...]:

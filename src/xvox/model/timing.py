@@ -6,12 +6,16 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
+from xvox.errors import warn
 from xvox.geometry.affines import Floats
+from xvox.geometry.units import duration_ratio
+from xvox.model.pose_time import PoseTimeIndex
 
 REFERENCE = "volume_acquisition_reference"
 DURATION = "volume_acquisition_duration"
 TIME_ATTRS = ("units", REFERENCE, DURATION)
-REFERENCES = ("start", "center", "end")
+_PART_BEFORE = {"start": 0.0, "center": 0.5, "end": 1.0}
+REFERENCES = tuple(_PART_BEFORE)
 UNKNOWN_UNITS = "unknown"
 
 
@@ -58,3 +62,36 @@ def regular_time(count: int, start: float, step: float, units: str | None) -> xr
     """The time of a file that records a first timestamp and a step."""
     attrs = {"units": units or UNKNOWN_UNITS, REFERENCE: "start", DURATION: step}
     return xr.Variable("time", start + step * np.arange(count), attrs)
+
+
+def in_units_of(time: xr.Variable, other: xr.Variable) -> xr.Variable:
+    """``time``, and its duration, in the unit of ``other``."""
+    ratio = duration_ratio(time.attrs["units"], other.attrs["units"])
+    attrs = time.attrs | {"units": other.attrs["units"], DURATION: time.attrs[DURATION] * ratio}
+    return xr.Variable(time.dims, time.values * ratio, attrs)
+
+
+def onsets(time: xr.Variable) -> xr.Variable:
+    """When each acquisition began."""
+    before: float = _PART_BEFORE[time.attrs[REFERENCE]] * time.attrs[DURATION]
+    return xr.Variable(time.dims, time.values - before)
+
+
+def volume_time(time: xr.Variable) -> xr.Variable:
+    """The time of each whole sweep, from its first pose's onset to its last pose's end."""
+    starts = onsets(time)
+    spans = (starts.max("pose") - starts.min("pose")).values + time.attrs[DURATION]
+    duration = float(spans.max())
+    if not np.allclose(spans, duration, rtol=1e-5, atol=0):
+        warn(f"Sweeps last from {spans.min():g} to {duration:g}. All get the longest duration.")
+    first = starts.min("pose")
+    stamps = first.values + _PART_BEFORE[time.attrs[REFERENCE]] * duration
+    return xr.Variable(first.dims, stamps, time.attrs | {DURATION: duration})
+
+
+def with_pose_time_index(array: xr.DataArray) -> xr.DataArray:
+    time = array.coords.variables.get("time")
+    if time is None or set(time.dims) != {"time", "pose"}:
+        return array
+    index = PoseTimeIndex(time.transpose("time", "pose"))
+    return array.assign_coords(xr.Coordinates.from_xindex(index))

@@ -1,27 +1,52 @@
 """Check an array against the VoxelData model, and repair what can be repaired."""
 
-from collections.abc import Hashable, Iterable, Iterator
-from numbers import Real
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import DTypeLike
 
-from xvox.errors import warn
-from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, column_norms
+from xvox.geometry.affines import VOXEL_DIMS, column_norms
+from xvox.model.attach import CORE_DIMS, canonical, canonical_order, geometry_of
 from xvox.model.index import VoxelToWorldIndex
-from xvox.model.labels import Labels
-from xvox.model.placement import geometry_fault, index_of
-from xvox.model.timing import DURATION, REFERENCE, REFERENCES, TIME_ATTRS, default_duration
+from xvox.model.placement import MAKE_REGULAR, geometry_fault, numbers_along, uniform_step
+from xvox.model.time_checks import time_faults, with_time_defaults
 
-CORE_DIMS = ("time", "pose", *VOXEL_DIMS)
-
-
-def canonical_order(dims: Iterable[Hashable]) -> tuple[Hashable, ...]:
-    return tuple(sorted(dims, key=lambda dim: CORE_DIMS.index(dim) if dim in CORE_DIMS else -1))
+_VELOCITY_ATTRS = ("transmit_frequency", "beamforming_sound_velocity")
 
 
-def validate_voxeldata(data: xr.DataArray) -> None:
+def validate_voxeldata(
+    data: xr.DataArray,
+    *,
+    require_time: bool = False,
+    require_unchunked_time: bool = False,
+    require_uniform_time: bool = False,
+    uniformity_tolerance: float = 0.01,
+    allow_pose: bool = True,
+    allow_extra_dims: bool = True,
+    require_regular_spacing: bool = False,
+    regular_spacing_tolerance: float = 0.01,
+    regular_spacing_dims: str | Sequence[Hashable] = "space",
+    require_velocity_attrs: bool = False,
+    require_dtype: DTypeLike | None = None,
+) -> None:
     """Raise a ValueError that lists every way in which ``data`` breaks the VoxelData model.
+
+    Parameters
+    ----------
+    require_time, require_unchunked_time, require_uniform_time : bool
+        Demand a time dimension; one in a single dask chunk; one with even steps.
+    uniformity_tolerance, regular_spacing_tolerance : float
+        How far a step may be from the median step, as a fraction of it.
+    allow_pose, allow_extra_dims : bool
+    require_regular_spacing : bool
+        Demand even steps along ``regular_spacing_dims``: ``"space"``, ``"core"`` (with time and
+        pose), ``"all"``, or names.
+    require_velocity_attrs : bool
+        Demand the attributes ``transmit_frequency`` and ``beamforming_sound_velocity``.
+    require_dtype : dtype, optional
+        A dtype, or a kind such as ``np.complexfloating``. If only this fails, it is a TypeError.
 
     Examples
     --------
@@ -30,62 +55,50 @@ def validate_voxeldata(data: xr.DataArray) -> None:
     ValueError: This is not a valid VoxelData array:
     - It has no VoxelToWorldIndex, ...
     """
-    _require_dataarray(data)
-    faults = [*_dimension_faults(data), *_geometry_faults(data), *_time_faults(data)]
+    require_dataarray(data)
+    faults = [*_dimension_faults(data), *_geometry_faults(data), *time_faults(data)]
+    if (require_time or require_unchunked_time or require_uniform_time) and "time" not in data.dims:
+        faults.append("It has no time dimension.")
+    if require_unchunked_time and len(data.variable.chunksizes.get("time", ())) > 1:
+        faults.append("Its time is split into chunks. Use chunk(time=-1).")
+    if require_uniform_time:
+        faults += _uneven(data, ["time"], uniformity_tolerance)
+    if require_regular_spacing:
+        faults += _uneven(data, _named_dims(data, regular_spacing_dims), regular_spacing_tolerance)
+    if not allow_pose and "pose" in data.dims:
+        faults.append("It has a pose dimension. Select a pose, or use consolidate_poses.")
+    if not allow_extra_dims and (extra := [dim for dim in data.dims if dim not in CORE_DIMS]):
+        faults.append(f"It has the extra dimensions {extra}. Select from them with isel.")
+    if require_velocity_attrs and (absent := [n for n in _VELOCITY_ATTRS if n not in data.attrs]):
+        faults.append(f"It lacks the attributes {absent}.")
+    kind = ValueError if faults else TypeError
+    if require_dtype is not None and not np.issubdtype(data.dtype, require_dtype):
+        wanted = getattr(require_dtype, "__name__", require_dtype)
+        faults.append(f"Its dtype is {data.dtype}, not {wanted}. Convert it with astype.")
     if faults:
-        raise ValueError("\n- ".join(["This is not a valid VoxelData array:", *faults]))
+        raise kind("\n- ".join(["This is not a valid VoxelData array:", *faults]))
 
 
-def ensure_voxeldata(data: xr.DataArray) -> xr.DataArray:
-    """Return ``data`` in canonical form, or raise as `validate_voxeldata` does.
+def ensure_voxeldata(data: xr.DataArray, **requirements: Any) -> xr.DataArray:
+    """Return ``data`` in canonical form, or raise as `validate_voxeldata` does with these options.
 
     Dimensions are put in order, a k, j or i that a scalar selection removed comes back with
-    length 1, and missing time attributes get defaults, with a warning.
+    length 1, poses share a 1-D time, and missing time attributes get defaults, with a warning.
     """
-    _require_dataarray(data)
-    if geometry_fault(data) is None:
-        data = with_voxel_dims(data)
-    data = _with_time_attrs(data)
-    validate_voxeldata(data)
+    require_dataarray(data)
+    data = with_time_defaults(data)
+    if geometry_fault(data) is None and not any(_space_faults(data)):
+        data = canonical(data)
+    validate_voxeldata(data, **requirements)
     return data
 
 
-def with_voxel_dims(array: xr.DataArray) -> xr.DataArray:
-    """``array`` with all of k, j and i, and its dimensions in canonical order."""
-    index = index_of(array)
-    scalars = [dim for dim in VOXEL_DIMS if not index.labels[dim].dims]
-    if scalars:
-        restored = index.with_labels(
-            {dim: Labels((dim,), index.labels[dim].values.reshape(1)) for dim in scalars}
-        )
-        bare = array.drop_vars([*index.labels, *WORLD_AXES])
-        bare = bare.expand_dims([dim for dim in scalars if dim not in bare.dims])
-        array = bare.assign_coords(restored.to_coordinates())
-    order = canonical_order(array.dims)
-    return array if array.dims == order else array.transpose(*order)
-
-
-def _require_dataarray(data: object) -> None:
+def require_dataarray(data: object) -> None:
     if not isinstance(data, xr.DataArray):
         raise TypeError(
             f"Expected an xarray.DataArray, not {type(data).__name__}. "
             "Build one with xvox.create_voxeldata."
         )
-
-
-def _with_time_attrs(array: xr.DataArray) -> xr.DataArray:
-    if "time" not in array.dims or "time" not in array.coords:
-        return array
-    time = array.coords["time"].variable
-    missing = [name for name in TIME_ATTRS if name not in time.attrs]
-    if not missing or time.dtype.kind not in "iuf":
-        return array
-    duration = default_duration(time.transpose("time", ...).values)
-    defaults = {"units": "s", REFERENCE: "start", DURATION: duration}
-    filled = {name: defaults[name] for name in missing if defaults[name] is not None}
-    if filled:
-        warn(f"The time coordinate lacks attributes; assuming {filled}.")
-    return array.assign_coords(time=(time.dims, time.values, time.attrs | filled))
 
 
 def _dimension_faults(array: xr.DataArray) -> Iterator[str]:
@@ -101,42 +114,51 @@ def _geometry_faults(array: xr.DataArray) -> Iterator[str]:
     if fault := geometry_fault(array):
         yield fault
         return
-    index = index_of(array)
+    index = array.xindexes["z"]
+    assert isinstance(index, VoxelToWorldIndex)
     for dim in VOXEL_DIMS:
         if not index.labels[dim].sense:
             yield f"Its {dim} labels neither strictly ascend nor descend. Use sortby({dim!r})."
     if "pose" in array.dims:
         yield from _pose_faults(index)
+    yield from _space_faults(array)
+
+
+def _space_faults(array: xr.DataArray) -> Iterator[str]:
+    try:
+        geometry_of(array)
+    except (TypeError, ValueError) as error:
+        yield str(error)
 
 
 def _pose_faults(index: VoxelToWorldIndex) -> Iterator[str]:
     if index.voxel_to_world.ndim != 3:
-        yield "It has a pose dimension, but not one voxel-to-world affine per pose."
+        yield "It has a pose dimension, but not one affine per pose. Build it with stack_poses."
         return
     if index.labels["pose"].sense != 1:
         yield "Its pose labels do not strictly increase. Use sortby('pose')."
     norms = column_norms(index.voxel_to_world)
     if not np.allclose(norms, norms[:1], rtol=1e-6, atol=0):
-        yield f"Its poses have different voxel sizes: {norms.tolist()}."
+        sizes = f"from {norms.min(axis=0).tolist()} to {norms.max(axis=0).tolist()}"
+        yield f"Its poses have different voxel sizes, {sizes}. Resample them first."
 
 
-def _time_faults(array: xr.DataArray) -> Iterator[str]:
-    if "time" not in array.dims:
-        return
-    if "time" not in array.coords:
-        yield "Its time dimension has no coordinate."
-        return
-    time = array.coords["time"].variable
-    if time.dims != (dims := ("time", "pose") if "pose" in array.dims else ("time",)):
-        yield f"Its time coordinate has dimensions {time.dims}, not {dims}."
-    elif time.dtype.kind not in "iuf" or not np.isfinite(time.values).all():
-        yield "Its timestamps are not all finite numbers."
-    elif not (time.values[1:] > time.values[:-1]).all():
-        yield "Its timestamps do not strictly increase."
-    if missing := [name for name in TIME_ATTRS if name not in time.attrs]:
-        yield f"Its time coordinate lacks the attributes {missing}."
-    if (reference := time.attrs.get(REFERENCE, "start")) not in REFERENCES:
-        yield f"Its {REFERENCE} is {reference!r}, not one of {REFERENCES}."
-    duration = time.attrs.get(DURATION, 1.0)
-    if not (isinstance(duration, Real) and 0 < float(duration) < np.inf):
-        yield f"Its {DURATION} is {duration!r}, not a positive number."
+def _named_dims(array: xr.DataArray, names: str | Sequence[Hashable]) -> Sequence[Hashable]:
+    groups: dict[str, Sequence[Hashable]] = {"space": VOXEL_DIMS, "core": CORE_DIMS}
+    groups["all"] = array.dims
+    if isinstance(names, str) and names in groups:
+        return groups[names]
+    dims = [names] if isinstance(names, str) else names
+    if strangers := [dim for dim in dims if dim not in array.dims]:
+        raise ValueError(f"regular_spacing_dims must be in {[*groups, *array.dims]}: {strangers}.")
+    return dims
+
+
+def _uneven(array: xr.DataArray, dims: Sequence[Hashable], tolerance: float) -> Iterator[str]:
+    for dim in dims:
+        if array.sizes.get(dim, 0) < 2:
+            continue
+        columns = numbers_along(array, dim)
+        if any(uniform_step(column, tolerance) is None for column in columns):
+            remedy = MAKE_REGULAR if dim in VOXEL_DIMS else "Select an even run, or use interp."
+            yield f"Its {dim} steps differ by more than {100 * tolerance:g}%. {remedy}"

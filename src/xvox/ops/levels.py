@@ -9,17 +9,16 @@ import xarray as xr
 
 from xvox.bricks.halve import halve
 from xvox.bricks.layout import BRICK
-from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, scaling
+from xvox.geometry.affines import Floats, scaling
 from xvox.geometry.grid import Grid
-from xvox.model.create import assemble, regular_index
+from xvox.model.attach import canonical, on_index, regular_index
 from xvox.model.placement import grid_of, index_of
 from xvox.model.selection import Pick
 from xvox.model.stored import StoredArray, is_stored, stored_array
-from xvox.model.validate import with_voxel_dims
 
 
 def levels_of(array: xr.DataArray) -> list[xr.DataArray]:
-    array = with_voxel_dims(array)
+    array = canonical(array)
     levels = stored_levels(array)
     if len(levels) == 1:
         while factors := levels[-1][1].halving_factors(BRICK):
@@ -31,13 +30,8 @@ def levels_of(array: xr.DataArray) -> list[xr.DataArray]:
 def on_grid(array: xr.DataArray, data: Any, grid: Grid) -> xr.DataArray:
     """An array like ``array`` but for its voxels and their grid."""
     old = index_of(array)
-    coords = {
-        name: coordinate.variable
-        for name, coordinate in array.coords.items()
-        if name not in WORLD_AXES and set(VOXEL_DIMS).isdisjoint(coordinate.dims)
-    }
-    index = regular_index(grid.shape, grid.index_to_world, old.frame)
-    return assemble(xr.Variable(array.dims, data), index, coords, array.name, array.attrs)
+    index = regular_index(grid.shape, grid.index_to_world, old.frame, old.spaces)
+    return on_index(array, data, index)
 
 
 def stored_levels(array: xr.DataArray) -> list[tuple[Any, Grid]]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from xvox.bricks.layout import BRICK
 from xvox.geometry.affines import VOXEL_DIMS, scaling
 from xvox.geometry.grid import Grid
-from xvox.model.create import assemble, regular_index
+from xvox.model.attach import assemble, regular_index
 from xvox.model.frame import WorldFrame
 from xvox.ops.head import FIELD_OF_VIEW, head_values
 from xvox.orientation.vocabulary import RAS

@@ -23,7 +23,7 @@ class Settings:
     """As the user gave them. `VoxAccessor.render` documents each."""
 
     mode: str
-    window: tuple[float, float] | None
+    window: tuple[float, float] | str | None
     cmap: Any
     opacity: Any
     camera: Camera | str | None
@@ -43,7 +43,7 @@ class Settings:
         return Scene(
             self.mode,
             Projection.of(camera, size, Body.of(volume.terms).handedness),
-            volume.default_window if self.window is None else _window(self.window),
+            volume.default_window if self.window is None else Window.of(self.window),
             transfer,
             bool(self.shading),
             parse_color(self.background),
@@ -58,14 +58,6 @@ def _picture_size(size: Any) -> tuple[int, int]:
     if not (0 < width <= LONGEST_SIDE and 0 < height <= LONGEST_SIDE):
         raise ValueError(f"size must be (width, height), each 1 to {LONGEST_SIDE}, not {size!r}.")
     return width, height
-
-
-def _window(window: Any) -> Window:
-    try:
-        center, width = map(float, window)
-    except (TypeError, ValueError):
-        raise ValueError(f"window must be two numbers, (center, width), not {window!r}.") from None
-    return Window(center, width)
 
 
 def memory_bytes(memory: int | str) -> int:

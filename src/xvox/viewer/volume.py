@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from xvox.bricks.pyramid import BrickPyramid
 from xvox.geometry.affines import VOXEL_DIMS
 from xvox.geometry.window import Window
-from xvox.model.placement import index_of
+from xvox.model.attach import canonical
+from xvox.model.placement import grid_of, index_of
 from xvox.model.stored import stored_window
-from xvox.model.validate import with_voxel_dims
+from xvox.ops.data_range import PERCENTILES
 from xvox.ops.levels import stored_levels
 from xvox.orientation.vocabulary import WorldTerms
 
-_PERCENTILES = (0.1, 99.9)
 _UNSEEN = 0.02  # of a window
 
 
@@ -32,7 +32,7 @@ class Volume:
 
     @classmethod
     def of(cls, array: xr.DataArray) -> "Volume":
-        array, notes = _first_volume(with_voxel_dims(array))
+        array, notes = _first_volume(canonical(array))
         pyramid = BrickPyramid(stored_levels(array))
         terms = index_of(array).frame.terms
         if not all(terms):
@@ -48,6 +48,8 @@ def _first_volume(array: xr.DataArray) -> tuple[xr.DataArray, list[str]]:
         raise TypeError(f"Cannot render {array.dtype} voxels. Make them real, as abs(da) does.")
     if not array.size:
         raise ValueError(f"Cannot render an empty array of sizes {dict(array.sizes)}.")
+    if array.sizes.get("pose", 0) > 1 and array.sizes["k"] == 1:
+        grid_of(array)  # One slice of many would be no picture of the volume.
     others = {dim: size for dim, size in array.sizes.items() if dim not in VOXEL_DIMS}
     notes = [f"{dim}: first of {size}" for dim, size in others.items() if size > 1]
     return array.isel(dict.fromkeys(others, 0)), notes
@@ -68,7 +70,7 @@ def _percentile_window(coarsest: NDArray[Any]) -> Window:
     if not values.size:
         return Window.between(0, 1)
     # In a mask, or a few beads, the percentiles may both be the background.
-    for low, high in (np.percentile(values, _PERCENTILES), (values.min(), values.max())):
+    for low, high in (np.percentile(values, PERCENTILES), (values.min(), values.max())):
         if low < high:
             return Window.between(float(low), float(high))
     return Window.between(min(float(low), 0), max(float(low), 0) or float(low == 0))

@@ -1,5 +1,6 @@
 """A NIfTI header, and the geometry that it states."""
 
+import contextlib
 import gzip
 import re
 import zlib
@@ -14,6 +15,7 @@ from nibabel.spatialimages import HeaderDataError
 from xvox.errors import warn
 from xvox.geometry.affines import VOXEL_DIMS, Floats, as_affine, reverse_axes, scaling, unit_columns
 from xvox.model.frame import WorldFrame
+from xvox.model.spaces import Space
 from xvox.orientation.derive import AxisAnatomy, derive_anatomy
 from xvox.orientation.report import Evidence, Finding
 from xvox.orientation.vocabulary import RAS, UNKNOWN
@@ -95,6 +97,18 @@ def geometry_of(header: Any, location: Location) -> tuple[Floats, WorldFrame]:
     units = _LENGTH_UNITS.get(int(header["xyzt_units"]) & _LENGTH_BITS)
     terms = RAS if max(header["sform_code"], header["qform_code"]) > 0 else UNKNOWN
     return affine, WorldFrame(units, terms, Evidence(str(location), "nifti", warnings=findings))
+
+
+def spaces_of(header: Any, affine: Floats, frame: WorldFrame) -> dict[str, Space]:
+    """The way to each form's world. An unusable qform is left to the orientation report."""
+    spaces = {}
+    for name in ("sform", "qform"):
+        if header[f"{name}_code"] > 0:
+            with contextlib.suppress(ValueError):
+                form = _form(header, name)
+                way = np.eye(4) if (form == affine).all() else form @ np.linalg.inv(affine) + 0.0
+                spaces[f"world_to_{name}"] = Space(way, frame)
+    return spaces
 
 
 def _voxel_sizes(header: Any) -> Floats:

@@ -9,7 +9,13 @@ import numpy as np
 import xarray as xr
 
 from xvox.formats.contract import Image
-from xvox.formats.nifti.header import anatomy_of, geometry_of, member_of_pair, read_header
+from xvox.formats.nifti.header import (
+    anatomy_of,
+    geometry_of,
+    member_of_pair,
+    read_header,
+    spaces_of,
+)
 from xvox.formats.nifti.source import open_source
 from xvox.geometry.affines import VOXEL_DIMS
 from xvox.geometry.window import Window
@@ -34,7 +40,7 @@ def read(location: Location, image: str | None) -> Image:
         dims, coords["channel"] = ("channel", *dims), list(parts)
     pyramid = StoredPyramid((StoredLevel(source, affine),), windows=(_window(header),))
     name = re.sub(r"\.(nii|hdr|img)(\.gz)?$", "", location.name, flags=re.IGNORECASE)
-    return Image(pyramid, dims, frame, coords, name)
+    return Image(pyramid, dims, frame, coords, name, spaces_of(header, affine, frame))
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:

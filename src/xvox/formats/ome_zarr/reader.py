@@ -148,13 +148,18 @@ def _channels(group: Group) -> list[dict[str, Any]]:
 
 def _windows(group: Group, dims: tuple[str, ...], shape: tuple[int, ...]) -> dict[str, Any]:
     axis = dims.index("channel") if "channel" in dims else None
-    windows = tuple(_window(channel.get("window")) for channel in _channels(group))
-    fits = len(windows) == (1 if axis is None else shape[axis])
-    return {"windows": windows if fits else (), "window_axis": axis}
+    stated = [channel.get("window") for channel in _channels(group)]
+    if len(stated) != (1 if axis is None else shape[axis]):
+        return {}
+    return {
+        "windows": tuple(_window(one, "start", "end") for one in stated),
+        "ranges": tuple(_window(one, "min", "max") for one in stated),
+        "window_axis": axis,
+    }
 
 
-def _window(stated: Any) -> Window | None:
-    ends = [stated.get(end) for end in ("start", "end")] if isinstance(stated, dict) else []
+def _window(stated: Any, *keys: str) -> Window | None:
+    ends = [stated.get(key) for key in keys] if isinstance(stated, dict) else []
     numbers = [end for end in ends if isinstance(end, int | float) and math.isfinite(end)]
     return Window.between(*numbers) if len(numbers) == 2 and numbers[0] < numbers[1] else None
 
@@ -177,4 +182,5 @@ def _extended(image: Image, extension: Extension) -> Image:
         replace(image.frame, terms=extension.terms),
         coords,
         image.name,
+        extension.spaces,
     )

@@ -28,9 +28,9 @@ _TASK_EDGE = 4 * BRICK
 
 def write(array: xr.DataArray, folder: Path) -> None:
     """Write a canonical VoxelData array into an empty folder."""
+    grid, frame = grid_of(array), index_of(array).frame
     others = _other_dims(array)
     array = array.transpose(*others, *VOXEL_DIMS)
-    grid, frame = grid_of(array), index_of(array).frame
     axes = [_other_axis(array, dim) for dim in others] + _space_axes(grid, frame)
     coords = {str(dim): _coord_json(array, dim) for dim in others}
     steps, starts = _other_transform(array, others)
@@ -58,7 +58,7 @@ def write(array: xr.DataArray, folder: Path) -> None:
         "axes": axes,
         "datasets": datasets,
     }
-    ours = extension.Extension(grid.index_to_world, frame.terms, coords)
+    ours = extension.Extension(grid.index_to_world, frame.terms, coords, index_of(array).spaces)
     # Last, so that an interrupted write leaves nothing that opens.
     attributes: dict[str, Any] = {
         "ome": {"version": "0.5", "multiscales": [multiscale]},
@@ -84,7 +84,7 @@ def _write_level(data: Any, folder: Path, names: list[str]) -> Any:
 
 def _other_dims(array: xr.DataArray) -> list[Hashable]:
     extra = [dim for dim in array.dims if dim not in ("time", *VOXEL_DIMS)]
-    if "pose" in extra or len(extra) > 1:
+    if len(extra) > 1:
         raise ValueError(
             f"OME-Zarr holds time and one channel axis, not {extra}. Select from them with isel."
         )

@@ -1,0 +1,117 @@
+"""``da.vox.affine``."""
+
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from xvox.geometry.affines import Floats
+from xvox.model import relocate
+from xvox.model.attach import geometry_of, shown_spaces, with_index
+from xvox.model.index import VoxelToWorldIndex
+from xvox.model.placement import index_of
+from xvox.model.restore import index_for_affine
+
+
+class AffineAccessor:
+    """The map from voxel labels to the world, and from there to reference spaces.
+
+    No method touches a voxel. Each returns a new array, or with ``inplace=True`` this one.
+    """
+
+    def __init__(self, array: xr.DataArray) -> None:
+        self._array = array
+
+    def _with(self, index: VoxelToWorldIndex, inplace: bool) -> xr.DataArray:
+        result = with_index(self._array, index)
+        if not inplace:
+            return result
+        self._array.coords.update(result.coords)
+        self._array.attrs = result.attrs
+        return self._array
+
+    @property
+    def voxel_to_world(self) -> Floats:
+        """The (4, 4) matrix from labels (k, j, i, 1) to (z, y, x, 1); with poses, one for each.
+
+        It maps labels, not positions, so cropping, striding and flipping leave it as it is.
+        """
+        return index_of(self._array).voxel_to_world.copy()
+
+    def set_voxel_to_world(
+        self, voxel_to_world: ArrayLike, *, units: str | None = None, inplace: bool = False
+    ) -> xr.DataArray:
+        """Replace the matrix, and keep the world's unit, anatomy and spaces.
+
+        A plain DataArray with k, j and i gets its first geometry, in ``"mm"`` by default.
+        """
+        return self._with(index_for_affine(self._array, voxel_to_world, units), inplace)
+
+    @property
+    def units(self) -> str | None:
+        """The unit of z, y and x, such as ``"mm"``; None if unknown."""
+        return index_of(self._array).frame.units
+
+    def set_units(self, units: str | None, *, inplace: bool = False) -> xr.DataArray:
+        """Correct the name of the unit. No number changes."""
+        return self._with(relocate.with_units(geometry_of(self._array), units), inplace)
+
+    def convert_units(self, units: str, *, inplace: bool = False) -> xr.DataArray:
+        """Express the same places in another unit.
+
+        Examples
+        --------
+        >>> import xvox
+        >>> xvox.phantom(8).vox.affine.convert_units("cm").vox.spacing
+        {'k': 3.0, 'j': 3.0, 'i': 3.0}
+        """
+        return self._with(relocate.in_units(geometry_of(self._array), units), inplace)
+
+    @property
+    def spaces(self) -> dict[str, Floats]:
+        """The matrix from the world to each reference space, for the poses now selected."""
+        return shown_spaces(geometry_of(self._array))
+
+    def apply(
+        self,
+        affine: ArrayLike | str,
+        inplace: bool = False,
+        *,
+        orientation: relocate.Orientation | None = None,
+        units: str | None = None,
+    ) -> xr.DataArray:
+        """Move every voxel by a matrix, or make a reference space the world.
+
+        The other spaces are updated so that each voxel keeps its place in them.
+
+        Parameters
+        ----------
+        affine : (4, 4) or (pose, 4, 4) array, or the name of a space
+            A matrix moves the subject within the same world. A name takes on that space's unit
+            and anatomy, and the space is dropped.
+        orientation, units : optional
+            Describe the new world, as in `create_voxeldata`.
+        """
+        index = relocate.applied(geometry_of(self._array), affine, orientation, units)
+        return self._with(index, inplace)
+
+    def to(self, other: xr.DataArray, via: str) -> Floats:
+        """The matrix from this world to that of ``other``, through a space that both have."""
+        return relocate.world_to_world(geometry_of(self._array), geometry_of(other), via)
+
+    def reindex_voxels(self, *, inplace: bool = False) -> xr.DataArray:
+        """Restart the labels at 0, so that ``voxel_to_world`` maps array positions."""
+        return self._with(relocate.reindexed(geometry_of(self._array)), inplace)
+
+    def reindex_voxels_like(
+        self, reference: xr.DataArray, *, atol: float | None = None, inplace: bool = False
+    ) -> xr.DataArray:
+        """Take on the labels and matrix of an array whose voxels are in the same places.
+
+        ``atol`` is in the reference's unit; by default a thousandth of a voxel.
+        """
+        index = relocate.reindexed_like(geometry_of(self._array), index_of(reference), atol)
+        return self._with(index, inplace)
+
+    @property
+    def bounding_box(self) -> xr.DataArray:
+        """The lowest and highest z, y and x of the voxels' outer edges, for each pose."""
+        return relocate.bounding_box(index_of(self._array))

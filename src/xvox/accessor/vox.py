@@ -1,0 +1,294 @@
+"""``da.vox``."""
+
+import os
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from xvox.accessor.affine import AffineAccessor
+from xvox.geometry.affines import Floats
+from xvox.geometry.camera import Camera
+from xvox.geometry.window import Window
+from xvox.model import placement, relocate
+from xvox.model.attach import geometry_of, with_index
+from xvox.model.restore import restore_geometry
+from xvox.ops import arrange
+from xvox.ops.window import apply_window
+from xvox.orientation.report import OrientationReport
+
+_Span = tuple[float | None, float | None] | slice | None
+
+if TYPE_CHECKING:
+    from xvox.viewer.view import View
+
+
+@xr.register_dataarray_accessor("vox")
+class VoxAccessor:
+    """Geometry, anatomy and pictures of a VoxelData array."""
+
+    def __init__(self, array: xr.DataArray) -> None:
+        self._array = array
+
+    @property
+    def affine(self) -> AffineAccessor:
+        return AffineAccessor(self._array)
+
+    @property
+    def origin(self) -> dict[Hashable, float]:
+        """The z, y and x of the first voxel's centre, and the first value of other dimensions."""
+        return placement.origin_of(self._array)
+
+    @property
+    def spacing(self) -> dict[Hashable, float | None]:
+        """The distance between neighbours along each dimension; None where it is uneven."""
+        return placement.spacing_of(self._array)
+
+    @property
+    def direction(self) -> Floats:
+        """The unit vectors along which positions in k, j and i grow, as (z, y, x) columns."""
+        return placement.direction_of(self._array)
+
+    @property
+    def orientation(self) -> dict[str, str]:
+        """The anatomical term of each of k, j and i. Unknown axes are left out.
+
+        Examples
+        --------
+        >>> import xvox
+        >>> head = xvox.phantom((8, 8, 8))
+        >>> head.vox.orientation["i"], head[:, :, ::-1].vox.orientation["i"]
+        ('left-to-right', 'right-to-left')
+        """
+        return placement.orientation_of(self._array)
+
+    def set_orientation(self, **terms: str | None) -> xr.DataArray:
+        """State which way voxel axes run, as in ``set_orientation(k="rostral-to-caudal")``.
+
+        No voxel or coordinate changes. Axes that are not named keep their terms, and None makes
+        one unknown. ``z``, ``y`` and ``x`` name the world's axes instead.
+        """
+        return with_index(self._array, relocate.with_terms(geometry_of(self._array), terms))
+
+    def reorient(
+        self, orientation: relocate.Orientation | None = None, **terms: str
+    ) -> xr.DataArray:
+        """Swap and flip k, j and i so that they run as asked. Every voxel keeps its place.
+
+        Give a code for where i, j and k point, such as ``"RAS"``, or terms by voxel axis. Axes
+        that are not named keep their order. Labels come out ascending.
+
+        Examples
+        --------
+        >>> import xvox
+        >>> xvox.phantom((8, 9, 10)).vox.reorient("SAL").shape
+        (10, 9, 8)
+        """
+        if (orientation is None) == (not terms):
+            raise TypeError("reorient takes either a code such as 'RAS', or terms by voxel axis.")
+        return arrange.reorient(self._array, terms if orientation is None else orientation)
+
+    def validate_orientation(self) -> OrientationReport:
+        """Check the orientation against RFC-4, including what was wrong in the array's file."""
+        return placement.orientation_report(self._array)
+
+    def reindex_voxels(self, *, inplace: bool = False) -> xr.DataArray:
+        """The same as ``affine.reindex_voxels``."""
+        return self.affine.reindex_voxels(inplace=inplace)
+
+    def restore_geometry(self, like: xr.DataArray) -> xr.DataArray:
+        """Put an array that lost its geometry back in the world of the one it came from.
+
+        Voxels are placed by their k, j, i labels, which ``stack``, ``coarsen``, ``pad`` and
+        ``interp`` keep; without labels, by position. A stacked dimension is unstacked, with NaN
+        for voxels that were left out.
+
+        Examples
+        --------
+        >>> import xvox
+        >>> head = xvox.phantom(8)
+        >>> head.coarsen(i=2).mean().vox.restore_geometry(head).vox.spacing
+        {'k': 30.0, 'j': 30.0, 'i': 60.0}
+        """
+        return restore_geometry(self._array, like)
+
+    def crop(self, *, z: _Span = None, y: _Span = None, x: _Span = None) -> xr.DataArray:
+        """The smallest block that has every voxel whose centre is in a box of the world.
+
+        Each axis takes ``(low, high)``, ends included, in either order; None leaves a side open.
+        Poses that have no voxel in the box are left out.
+
+        Examples
+        --------
+        >>> import xvox
+        >>> xvox.phantom(8)[:, :, ::-1].vox.crop(x=(0, None)).i.values.tolist()
+        [7, 6, 5, 4]
+        """
+        return arrange.crop(self._array, {"z": z, "y": y, "x": x})
+
+    def resample_like(
+        self,
+        other: xr.DataArray,
+        transform: ArrayLike | None = None,
+        interpolation: str = "auto",
+        *,
+        fill_value: Any = None,
+        smooth: bool = True,
+    ) -> xr.DataArray:
+        """Sample this array at the voxels of ``other``, converting units and anatomical frames.
+
+        The result has the labels, affine and spaces of ``other``, and this array's dtype and
+        further dimensions. It is lazy if either array is.
+
+        Parameters
+        ----------
+        transform : (4, 4) array, optional
+            Takes a point of ``other`` to the point of this array that is sampled there, both in
+            the unit and frame of ``other``.
+        interpolation : {"auto", "nearest", "linear", "bspline"}
+            ``"auto"`` is nearest for integers and bool, which may be labels, and else linear.
+        fill_value : number, optional
+            For points outside this array. By default its minimum.
+        smooth : bool
+            Blur before shrinking, against aliasing. Nearest never does.
+        """
+        from xvox.ops.resample import resample_like
+
+        return resample_like(self._array, other, transform, interpolation, fill_value, smooth)
+
+    def resample(
+        self,
+        spacing: float | Sequence[float | None] | Mapping[str, float | None] | None = None,
+        interpolation: str = "auto",
+        *,
+        smooth: bool = True,
+    ) -> xr.DataArray:
+        """Resample onto a regular grid with the same outer edges and directions.
+
+        ``spacing`` is one number, or one for each of k, j, i. Sizes are rounded to the nearest,
+        and the spacing then fitted to the edges. Where it is None an axis keeps its own, or gets
+        its finest if it is uneven. The other arguments are those of `resample_like`.
+
+        Examples
+        --------
+        >>> import xvox
+        >>> xvox.phantom(8).vox.resample(spacing=(60, 10, None)).shape
+        (4, 24, 8)
+        """
+        from xvox.ops.resample import resample
+
+        return resample(self._array, spacing, interpolation, smooth)
+
+    @property
+    def levels(self) -> list[xr.DataArray]:
+        """This array and coarser ones of the same region, as lazy VoxelData arrays.
+
+        They are the stored levels while the values are still the stored ones. Otherwise they are
+        means over blocks of two, down to 64 voxels a side.
+        """
+        from xvox.ops.levels import levels_of
+
+        return levels_of(self._array)
+
+    def map_levels(self, func: Callable[[xr.DataArray], Any]) -> xr.DataArray:
+        """Apply a voxel-wise function to every stored level, so that none has to be derived.
+
+        ``func`` gets blocks of each level as VoxelData arrays, when they are read.
+
+        Examples
+        --------
+        >>> import xvox
+        >>> bone = xvox.phantom(4096).vox.map_levels(lambda block: block > 1500)
+        >>> bone.vox.levels[-1].values.shape
+        (64, 64, 64)
+        """
+        from xvox.ops.map_levels import map_levels
+
+        return map_levels(self._array, func)
+
+    @property
+    def data_range(self) -> tuple[float, float]:
+        """The values that stand for 0 and 1.
+
+        For uint8, uint16 and bool, the type's range. Otherwise the file's ``omero`` min and max,
+        or else percentiles 0.1 and 99.9 of the coarsest level.
+        """
+        from xvox.ops.data_range import data_range
+
+        return data_range(self._array)
+
+    def window(self, center: float | str, width: float | None = None) -> xr.DataArray:
+        """Map ``center ± width / 2`` onto [0, 1], clipping values outside it.
+
+        A CT preset such as ``"lung"``, ``"bone"`` or ``"soft-tissue"`` stands for both numbers.
+        The result is float32, on the same grid, and lazy if this array is.
+
+        Examples
+        --------
+        >>> ct = xr.DataArray([-1000, 40, 140, 3000])
+        >>> ct.vox.window(center=40, width=400).values.tolist()
+        [0.0, 0.5, 0.75, 1.0]
+        """
+        return apply_window(self._array, Window.of(center if width is None else (center, width)))
+
+    def save(
+        self, target: str | os.PathLike[str], format: str | None = None, overwrite: bool = False
+    ) -> None:
+        """Write an OME-Zarr 0.5 pyramid that keeps the affine, units and anatomy.
+
+        Parameters
+        ----------
+        target : path
+            A folder whose name ends with ``.zarr``, or any name with ``format="ome-zarr"``.
+        overwrite : bool
+            Replace an existing store, once the new one is complete.
+        """
+        from xvox.formats.saving import save
+
+        save(self._array, target, format, overwrite)
+
+    def render(
+        self,
+        mode: str = "dvr",
+        *,
+        window: tuple[float, float] | str | None = None,
+        cmap: Any = "gray",
+        opacity: Sequence[tuple[float, float]] | None = None,
+        camera: Camera | str | None = None,
+        size: tuple[int, int] = (640, 640),
+        shading: bool = True,
+        annotations: bool = True,
+        background: Any = "black",
+        memory: int | str = "512MiB",
+    ) -> "View":
+        """Make a view of the volume. Of other dimensions it shows the first entry, and says so.
+
+        Parameters
+        ----------
+        mode : {"dvr", "mip"}
+            Direct volume rendering, or the maximum along each ray.
+        window : (center, width) or the name of a CT preset, optional
+            The values mapped onto [0, 1]. By default the file's, else percentiles of the data.
+        cmap : str or list of colours
+            Any colour map of the ``cmap`` package.
+        opacity : list of (windowed value, alpha), optional
+            The alpha of a step one finest spacing long, linear between the points.
+        camera : str or Camera, optional
+            The side to look from, such as ``"anterior"``. By default a three-quarter view.
+        size : (width, height)
+        shading : bool
+            Light surfaces by their gradient, in ``"dvr"``.
+        annotations : bool
+            Draw anatomical letters and notes.
+        background : colour
+        memory : int or str
+            The most that the atlas may take. A larger volume is drawn from coarser levels.
+        """
+        from xvox.viewer.settings import Settings
+        from xvox.viewer.view import View
+
+        settings = Settings(
+            mode, window, cmap, opacity, camera, size, shading, annotations, background
+        )
+        return View(self._array, settings, memory)

@@ -1,0 +1,126 @@
+"""Put an index on an array, and keep ``attrs["affines"]`` and the index in step."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine
+from xvox.model.frame import WorldFrame
+from xvox.model.index import VoxelToWorldIndex
+from xvox.model.labels import Labels
+from xvox.model.placement import index_of
+from xvox.model.spaces import ATTRIBUTE, ShownSpaces, Space
+from xvox.model.timing import with_pose_time_index
+
+CORE_DIMS = ("time", "pose", *VOXEL_DIMS)
+
+
+def canonical_order(dims: Sequence[Hashable]) -> tuple[Hashable, ...]:
+    return tuple(sorted(dims, key=lambda dim: CORE_DIMS.index(dim) if dim in CORE_DIMS else -1))
+
+
+def regular_index(
+    shape: Sequence[int],
+    affine: Floats,
+    frame: WorldFrame,
+    spaces: Mapping[str, Space] | None = None,
+) -> VoxelToWorldIndex:
+    """An index whose labels are the array positions."""
+    labels = {dim: Labels((dim,), np.arange(n)) for dim, n in zip(VOXEL_DIMS, shape, strict=True)}
+    return VoxelToWorldIndex(affine, labels, frame, spaces)
+
+
+def assemble(
+    variable: xr.Variable,
+    index: VoxelToWorldIndex,
+    coords: Mapping[Hashable, Any],
+    name: Hashable | None = None,
+    attrs: Mapping[Hashable, Any] | None = None,
+) -> xr.DataArray:
+    array = xr.DataArray(variable.data, dims=variable.dims, coords=coords, attrs=attrs)
+    # Set afterwards, since xarray would take a dask array's key for a missing name.
+    array.name = name
+    return with_index(array, index)
+
+
+def on_index(array: xr.DataArray, data: Any, index: VoxelToWorldIndex) -> xr.DataArray:
+    """An array like the canonical ``array``, but for its voxels and their places."""
+    gone = {"pose", *VOXEL_DIMS, *WORLD_AXES}
+    coords = {
+        name: coordinate
+        for name, coordinate in array.coords.variables.items()
+        if name not in gone and gone.isdisjoint(coordinate.dims)
+    }
+    dims = (*(dim for dim in array.dims if dim not in gone), *index.sizes)
+    return assemble(xr.Variable(dims, data), index, coords, array.name, array.attrs)
+
+
+def without_geometry(array: xr.DataArray) -> xr.DataArray:
+    return array.drop_vars(["pose", *VOXEL_DIMS, *WORLD_AXES], errors="ignore")
+
+
+def with_index(array: xr.DataArray, index: VoxelToWorldIndex) -> xr.DataArray:
+    """``index`` replaces the array's geometry, and its spaces those in attrs."""
+    index = index.replace(spaces={n: Space(s.matrix, s.frame) for n, s in index.spaces.items()})
+    bare = array.drop_vars([*index.labels, *WORLD_AXES], errors="ignore")
+    placed = with_pose_time_index(bare).assign_coords(index.to_coordinates())
+    if index.spaces or ATTRIBUTE in array.attrs:
+        placed.attrs = {**array.attrs, ATTRIBUTE: shown_spaces(index)}
+    return placed
+
+
+def shown_spaces(index: VoxelToWorldIndex) -> ShownSpaces:
+    return ShownSpaces({name: space.matrix.copy() for name, space in index.spaces.items()})
+
+
+def geometry_of(array: xr.DataArray) -> VoxelToWorldIndex:
+    """The array's index, with the spaces that the user has put in attrs."""
+    return with_spaces_of(array.attrs, index_of(array))
+
+
+def with_spaces_of(attrs: Mapping[Hashable, Any], index: VoxelToWorldIndex) -> VoxelToWorldIndex:
+    entries = attrs.get(ATTRIBUTE, {})
+    if not isinstance(entries, Mapping):
+        raise TypeError(f"attrs[{ATTRIBUTE!r}] must be a dict of matrices by name.")
+    spaces = dict(index.spaces)
+    for name, entry in entries.items():
+        if name not in spaces or not spaces[name].was(entry):
+            frame = spaces[name].frame if name in spaces else WorldFrame(index.frame.units)
+            spaces[name] = Space(
+                _users_matrix(f"attrs[{ATTRIBUTE!r}][{name!r}]", entry, index), frame
+            )
+    return index.replace(spaces=spaces)
+
+
+def _users_matrix(name: str, entry: Any, index: VoxelToWorldIndex) -> Floats:
+    """A stack may have been put there before or after poses were selected."""
+    matrix = as_affine(entry, name)
+    if matrix.ndim == 2:
+        return matrix
+    readings = [matrix] if matrix.shape == index.voxel_to_world.shape else []
+    if index.pose_rows is not None and len(matrix) == index.poses_before_selection:
+        readings.append(matrix[index.pose_rows.values])
+    if not readings or not np.array_equal(readings[0], readings[-1]):
+        raise ValueError(
+            f"{name} has {len(matrix)} matrices, and it is not clear which pose each is for. Set "
+            "it on an array from ensure_voxeldata, with one per pose, and call that again."
+        )
+    return readings[0]
+
+
+def canonical(array: xr.DataArray) -> xr.DataArray:
+    """``array`` with all of k, j and i, its dimensions in order, and its spaces in step."""
+    index = geometry_of(array)
+    scalars = [dim for dim in VOXEL_DIMS if not index.labels[dim].dims]
+    index = index.with_labels({dim: Labels.along(dim, index.labels[dim].values) for dim in scalars})
+    bare = array.drop_vars([*index.labels, *WORLD_AXES])
+    # expand_dims has made a dimension of a scalar pose, which the index does not hear of.
+    if "pose" in array.dims and "pose" in index.labels and not index.labels["pose"].dims:
+        labels = index.labels | {"pose": Labels.along("pose", index.labels["pose"].values)}
+        index = index.replace(index.voxel_to_world[np.newaxis], labels)
+    if missing := [dim for dim in scalars if dim not in bare.dims]:
+        bare = bare.expand_dims(missing)
+    order = canonical_order(bare.dims)
+    return with_index(bare if bare.dims == order else bare.transpose(*order), index)

@@ -1,0 +1,112 @@
+"""Give geometry to an array that has lost it, or never had it."""
+
+from collections.abc import Hashable
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS, WORLD_AXES, Floats, as_affine, scaling
+from xvox.model.attach import canonical, geometry_of, with_index, with_spaces_of, without_geometry
+from xvox.model.frame import WorldFrame
+from xvox.model.index import VoxelToWorldIndex
+from xvox.model.labels import Labels
+from xvox.model.placement import geometry_fault
+from xvox.model.relocate import with_units
+
+
+def index_for_affine(
+    array: xr.DataArray, matrix: ArrayLike, units: str | None
+) -> VoxelToWorldIndex:
+    affines = as_affine(matrix, "voxel_to_world")
+    expected = (array.sizes["pose"], 4, 4) if "pose" in array.dims else (4, 4)
+    if affines.shape != expected:
+        raise ValueError(f"voxel_to_world has shape {affines.shape}, but this needs {expected}.")
+    if geometry_fault(array) is None and geometry_of(array).voxel_to_world.shape == expected:
+        index = geometry_of(array).replace(affines)
+    else:
+        dims = ("pose", *VOXEL_DIMS) if "pose" in array.dims else VOXEL_DIMS
+        labels = {dim: _whole_labels(array, dim) for dim in dims}
+        index = with_spaces_of(array.attrs, VoxelToWorldIndex(affines, labels, WorldFrame("mm")))
+    return index if units is None else with_units(index, units)
+
+
+def _whole_labels(array: xr.DataArray, dim: str) -> Labels:
+    if dim not in array.dims and dim not in array.coords:
+        raise ValueError(f"This array has no {dim}. Add it with expand_dims({dim!r}).")
+    given = array[dim]
+    if given.dtype.kind not in "iu" or given.dims not in ((), (dim,)):
+        raise TypeError(f"{dim} labels must be integers along {dim}. Try vox.restore_geometry.")
+    return Labels(given.dims, given.values.astype(np.int64))
+
+
+def restore_geometry(array: xr.DataArray, like: xr.DataArray) -> xr.DataArray:
+    index = geometry_of(like)
+    array = _unstacked(array.drop_vars(_unindexed_world(array)), index)
+    if index.voxel_to_world.ndim == 3:
+        poses = _labels_of(array, "pose", index.labels["pose"])
+        rows = index.labels["pose"].pandas_index.get_indexer(pd.Index(poses.ravel()))
+        if (rows < 0).any():
+            raise ValueError(f"The reference has no pose {poses.ravel()[rows < 0][0]:g}.")
+        index = index.isel({"pose": rows if poses.ndim else int(rows[0])})
+    labels, steps, starts = dict(index.labels), np.ones(3), np.zeros(3)
+    for axis, dim in enumerate(VOXEL_DIMS):
+        values = _labels_of(array, dim, index.labels[dim])
+        if not (values == np.rint(values)).all():
+            step, start = _line_through(values, dim, index.labels[dim].pitch)
+            values = np.arange(values.size, dtype=np.float64).reshape(values.shape)
+            if step.is_integer() and start.is_integer():
+                values = start + step * values
+            else:
+                steps[axis], starts[axis] = step, start
+        labels[dim] = Labels((dim,) if values.ndim else (), values.astype(np.int64))
+    index = index.replace(index.voxel_to_world @ scaling(steps, starts), labels)
+    return canonical(with_index(without_geometry(array), index))
+
+
+def _unindexed_world(array: xr.DataArray) -> list[Hashable]:
+    return [axis for axis in WORLD_AXES if axis in array.coords and axis not in array.xindexes]
+
+
+def _unstacked(array: xr.DataArray, index: VoxelToWorldIndex) -> xr.DataArray:
+    """Voxels that were left out of the stack become NaN."""
+    stacked = {
+        name: coordinate.dims[0]
+        for name, coordinate in array.coords.variables.items()
+        if name in index.labels and coordinate.dims not in ((), (name,))
+    }
+    if not stacked:
+        return array
+    if not all(dim in array.xindexes for dim in stacked.values()):
+        raise ValueError(
+            f"These are scattered points. If none repeats, use set_index({{dim: {list(stacked)}}})."
+        )
+    spread = array.unstack(list(set(stacked.values())))
+    return spread.reindex({name: index.labels[str(name)].values for name in stacked})
+
+
+def _labels_of(array: xr.DataArray, dim: str, own: Labels) -> Floats:
+    if dim in array.coords:
+        return np.array(array.coords[dim], dtype=np.float64)
+    if array.sizes.get(dim) == (len(own.values) if own.dims else None):
+        return own.values.astype(np.float64)
+    if dim in array.dims:
+        raise ValueError(f"{dim} has no labels, and not the reference's length. Give it labels.")
+    raise ValueError(
+        f"This array has no {dim}, so it lies in no one plane. Choose one, as in "
+        f"expand_dims({dim}=[0])."
+    )
+
+
+def _line_through(values: Floats, dim: str, pitch: int) -> tuple[float, float]:
+    """The step and start of labels that coarsen or interp made fractional, or pad made NaN."""
+    flat = values.ravel()
+    known = np.flatnonzero(np.isfinite(flat))
+    if len(known):
+        first, last = known[0], known[-1]
+        step = (flat[last] - flat[first]) / (last - first) if last > first else pitch
+        start = flat[first] - step * first
+        if step and (np.abs(start + step * known - flat[known]) <= SAME_PLACE * abs(step)).all():
+            return float(step), float(start)
+    raise ValueError(f"The {dim} labels are neither whole nor evenly spaced. Use vox.resample.")

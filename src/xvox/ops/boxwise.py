@@ -1,0 +1,169 @@
+"""Compute an array box by box, where each box needs one box of another array."""
+
+import itertools
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import dask.array
+import numpy as np
+from dask.array.core import normalize_chunks
+from dask.base import tokenize
+from dask.highlevelgraph import HighLevelGraph
+from numpy.typing import NDArray
+
+from xvox.bricks.blocks import pieces_of
+from xvox.model.stored import StoredLevel, StoredPyramid, is_stored, stored_array
+
+Box = tuple[slice, ...]
+
+LARGEST_BLOCK = 2**24
+_SMALLEST_BLOCK = 2**21
+_LARGEST_EAGER_BYTES = 2**30
+
+
+class Job(Protocol):
+    """``block`` is a shape of box whose input fits in memory."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    @property
+    def block(self) -> tuple[int, ...]: ...
+
+    def needs(self, box: Box) -> tuple[Box | None, bool]:
+        """The box of the input, if any, and whether the fill value is needed."""
+
+    def run(self, box: Box, source: Box | None, values: Any, fill: Any) -> NDArray[Any]: ...
+
+
+def block_budget(shape: Sequence[int]) -> int:
+    """Voxels per block: enough blocks to share out, and few enough to keep graphs small."""
+    return min(max(math.prod(shape) // 64, _SMALLEST_BLOCK), LARGEST_BLOCK)
+
+
+def fitted_block(shape: Sequence[int], fits: Callable[[list[int]], bool]) -> list[int]:
+    block = list(shape)
+    while not fits(block) and max(block, default=1) > 1:
+        longest = block.index(max(block))
+        block[longest] = -(-block[longest] // 2)
+    return block
+
+
+def boxwise(job: Job, data: Any, fill: Any = None) -> Any:
+    """The job's result as a dask array. ``fill`` may be a lazy scalar."""
+    chunks = normalize_chunks(job.block, job.shape)
+    if isinstance(data, dask.array.Array) and not is_stored(data):
+        return _as_graph(job, data, fill, chunks)
+    # Each box reads its own input, so nothing waits in memory and a crop costs only itself.
+    source = _ReadingJob(job, data.selection if is_stored(data) else data, fill)
+    levels = (StoredLevel(source, np.eye(4)),)
+    if not is_stored(data):
+        return stored_array(StoredPyramid(levels), chunks=chunks)
+    token = tokenize(job, data, fill)
+    return stored_array(StoredPyramid(levels, data.pyramid.address, token=token), chunks=chunks)
+
+
+def like_inputs(result: Any, *inputs: Any) -> Any:
+    """Computed if all inputs are in memory, as xarray would have it, unless that is too large."""
+    lazy = any(isinstance(one, dask.array.Array) for one in inputs)
+    return result if lazy or result.nbytes > _LARGEST_EAGER_BYTES else result.compute()
+
+
+class _ReadingJob:
+    def __init__(self, job: Job, data: Any, fill: Any) -> None:
+        self._job, self._data, self._fill, self._lock = job, data, fill, threading.Lock()
+        self.shape, self.dtype, self.chunks = job.shape, job.dtype, job.block
+
+    def __reduce__(self) -> Any:
+        return type(self), (self._job, self._data, self._fill)
+
+    def _fill_value(self) -> Any:
+        with self._lock:
+            if isinstance(self._fill, dask.array.Array):
+                self._fill = self._fill.compute(scheduler="synchronous")
+            return self._fill
+
+    def read(self, box: Box) -> NDArray[Any]:
+        wanted = [range(*cut.indices(size)) for cut, size in zip(box, self.shape, strict=True)]
+        result = np.empty([len(one) for one in wanted], self.dtype)
+        for parts in itertools.product(*map(_parts, wanted, self.chunks)):
+            part = tuple(slice(one[0], one[-1] + 1) for _, one in parts)
+            source, needs_fill = self._job.needs(part)
+            values = None if source is None else np.asarray(self._data[source])
+            done = self._job.run(part, source, values, self._fill_value() if needs_fill else None)
+            strides = tuple(slice(None, None, one.step) for _, one in parts)
+            result[tuple(place for place, _ in parts)] = done[strides]
+        return result
+
+
+def _parts(wanted: range, block: int) -> list[tuple[slice, range]]:
+    count = -(-block // wanted.step)
+    places = (slice(start, start + count) for start in range(0, len(wanted), count))
+    return [(place, wanted[place]) for place in places]
+
+
+def _as_graph(job: Job, data: Any, fill: Any, chunks: tuple[tuple[int, ...], ...]) -> Any:
+    name = f"xvox-boxwise-{tokenize(job, data, fill)}"
+    lazy_fill = isinstance(fill, dask.array.Array)
+    edges = [np.cumsum([0, *lengths]) for lengths in data.chunks]
+    runner = _Runner(job)
+    tasks: dict[Any, Any] = {}
+    for numbers, box in _boxes(chunks):
+        source, needs_fill = job.needs(box)
+        keys, places = [], []
+        for chunk, within, place in _pieces(edges, source):
+            key: Any = (data.name, *chunk)
+            # A large chunk is cut first, so that a box never holds many of them at once.
+            lengths = (along[n] for along, n in zip(data.chunks, chunk, strict=True))
+            if math.prod(lengths) > _SMALLEST_BLOCK:
+                whole, key = key, (f"{name}-piece", *numbers, *chunk)
+                tasks[key], within = (_cut_out, whole, _Literal(within)), ()
+            keys.append(key)
+            places.append((within, place))
+        given = ((fill.name,) if lazy_fill else _Literal(fill)) if needs_fill else None
+        tasks[(name, *numbers)] = (runner, _Literal((box, source, places)), keys, given)
+    graph = HighLevelGraph.from_collections(name, tasks, [data, fill] if lazy_fill else [data])
+    return dask.array.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), job.dtype))
+
+
+def _boxes(chunks: tuple[tuple[int, ...], ...]) -> Iterator[tuple[tuple[int, ...], Box]]:
+    ends = (itertools.pairwise([0, *itertools.accumulate(lengths)]) for lengths in chunks)
+    cuts = [list(enumerate(itertools.starmap(slice, pairs))) for pairs in ends]
+    for parts in itertools.product(*cuts):
+        yield tuple(number for number, _ in parts), tuple(cut for _, cut in parts)
+
+
+def _pieces(edges: list[NDArray[np.int64]], box: Box | None) -> Iterator[Any]:
+    if box is not None:
+        for parts in itertools.product(*map(pieces_of, edges, box)):
+            yield zip(*parts, strict=True)
+
+
+class _Literal:
+    """Keeps dask from searching a value for keys."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _cut_out(chunk: Any, box: _Literal) -> NDArray[Any]:
+    return np.array(chunk[box.value])
+
+
+class _Runner:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def __call__(self, plan: _Literal, pieces: list[Any], fill: Any) -> NDArray[Any]:
+        box, source, places = plan.value
+        values = None
+        if source is not None:
+            values = np.empty([cut.stop - cut.start for cut in source], pieces[0].dtype)
+            for piece, (within, place) in zip(pieces, places, strict=True):
+                values[place] = piece[within]
+        return self._job.run(box, source, values, fill.value if type(fill) is _Literal else fill)

@@ -1,0 +1,94 @@
+"""Apply a voxel-wise function to every stored level."""
+
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import xarray as xr
+from dask.base import tokenize
+from numpy.typing import NDArray
+
+from xvox.model.attach import canonical, on_index, regular_index
+from xvox.model.placement import geometry_fault, index_of, is_regular
+from xvox.model.selection import Selection
+from xvox.model.stored import StoredLevel, StoredPyramid, stored_array
+from xvox.ops.levels import stored_levels
+
+Function = Callable[[xr.DataArray], Any]
+
+
+def map_levels(array: xr.DataArray, func: Function) -> xr.DataArray:
+    array = canonical(array)
+    dtype = _checked_dtype(array, func)
+    levels = stored_levels(array) if is_regular(array) else []
+    if len(levels) < 2:
+        return _applied(func, array)
+    # Now, so that what the function refers to may change before the voxels are read.
+    frozen, index = cloudpickle.dumps(func), index_of(array)
+    mapped = []
+    for number, (data, grid) in enumerate(levels):
+        own = regular_index(grid.shape, grid.index_to_world, index.frame, index.spaces)
+        blank = np.broadcast_to(np.zeros((), array.dtype), data.shape)
+        template = on_index(array, blank, own) if number else array.copy(False, blank)
+        source = _MappedSource(data.selection, template.coords, template.dims, frozen, dtype)
+        mapped.append(StoredLevel(source, grid.index_to_world))
+    token = tokenize(array, frozen)
+    pyramid = StoredPyramid(tuple(mapped), array.data.pyramid.address, token=token)
+    result = array.copy(False, stored_array(pyramid, chunks=array.data.chunks))
+    result.attrs.pop("units", None)
+    return result
+
+
+def _applied(func: Function, array: xr.DataArray) -> xr.DataArray:
+    result = func(array)
+    if isinstance(result, xr.DataArray) and set(result.dims) == set(array.dims):
+        moved = geometry_fault(result) or not index_of(result).equals(index_of(array))
+        result = None if moved else result.transpose(*array.dims).data
+    if np.shape(result) != array.shape:
+        raise ValueError("map_levels needs a function that keeps the shape and the grid.")
+    return array.copy(False, result)
+
+
+def _checked_dtype(array: xr.DataArray, func: Function) -> np.dtype[Any]:
+    """The function will see one block at a time, so its result must not depend on the cuts."""
+    corner = array.isel(dict.fromkeys(array.dims, slice(2)))
+    values = np.random.default_rng(0).integers(0, 100, corner.shape).astype(array.dtype)
+    values.flat[0] = 0
+    probe = corner.copy(False, values)
+    with np.errstate(all="ignore"):
+        whole = np.asarray(_applied(func, probe))
+        for at in (0, -1):
+            alone = _applied(func, probe.isel({dim: [at] for dim in probe.dims})).values
+            if not np.allclose(alone, whole.flat[at], equal_nan=True):
+                raise ValueError(
+                    "map_levels needs a function of each voxel by itself, but this one depends on "
+                    "others. Compute statistics such as da.mean() beforehand, as numbers."
+                )
+    return whole.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class _MappedSource:
+    selection: Selection
+    coords: xr.Coordinates
+    dims: tuple[Any, ...]
+    frozen: bytes
+    dtype: np.dtype[Any]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.selection.shape
+
+    @cached_property
+    def chunks(self) -> tuple[int, ...]:
+        return tuple(map(max, self.selection.block_lengths(self.selection.source.chunks)))
+
+    def read(self, box: tuple[slice, ...]) -> NDArray[Any]:
+        cuts = dict(zip(self.dims, box, strict=True))
+        coords = self.coords.to_dataset().isel(cuts, missing_dims="ignore").coords
+        block = xr.DataArray(self.selection[box], coords, self.dims)
+        return np.asarray(_applied(pickle.loads(self.frozen), block), self.dtype)

@@ -1,0 +1,181 @@
+"""Pull the voxels of one lattice onto another."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xvox.bricks.halve import halve
+from xvox.geometry.affines import Floats, scaling
+from xvox.geometry.lattice import Lattice
+from xvox.ops.boxwise import LARGEST_BLOCK, Box, block_budget, boxwise, fitted_block
+from xvox.ops.interpolate import REACH, fractional_dtype, in_dtype, sampler
+
+_HAIR = 1e-6  # of a voxel: far more than rounding errors, and far less than matters
+_SLAB = 2**15  # voxels whose temporaries stay in the processor's cache
+_LEAST_SIGMA = 0.2  # below this, a neighbour's weight is under 4e-6
+_HALVED_FROM = 8  # so that the Gaussian stays a few voxels wide, however much is shrunk
+_SIGMAS_IN_KERNEL = 4
+
+
+def pull(
+    data: Any, source: Lattice, target: Lattice, interpolation: str, smooth: bool, fill: Any
+) -> Any:
+    """Lazily sample ``data`` at the voxels of ``target``. The two lattices share a world."""
+    far_edges = source.extent - 0.5
+    sigmas: Floats = np.zeros(3)
+    if smooth and interpolation != "nearest":
+        if ((_sigmas(source, target) > 0) & ~np.array(source.even)).any():
+            even = source.respaced([None] * 3, LARGEST_BLOCK)
+            data, source = pull(data, source, even, "linear", False, fill), even
+            far_edges = source.extent - 0.5
+        while (factors := _halving(source, target)).max() > 1:
+            marks = [m[: -(-len(m) // f)] for m, f in zip(source.marks, factors, strict=True)]
+            source = Lattice(tuple(marks), source.to_world @ scaling(factors, (factors - 1) / 2))
+            data, far_edges = halve(data, factors.tolist()), (far_edges + 0.5) / factors - 0.5
+        sigmas = _sigmas(source, target)
+    to_source = _target_to_source(source, target)
+    if interpolation == "nearest":
+        to_source[:3, 3] += _tie_breaker(source.to_world)
+    others, dtype = data.shape[:-3], data.dtype
+    job = _Pull(others, dtype, source, target, to_source, far_edges, sigmas, interpolation)
+    return boxwise(job, data, fill)
+
+
+def _target_to_source(source: Lattice, target: Lattice) -> Floats:
+    matrix = np.linalg.solve(source.to_world, target.to_world)
+    # So that a crop, a flip or a swap of axes gives the very same values.
+    return np.where(np.abs(matrix - np.rint(matrix)) < 1e-10, np.rint(matrix), matrix)
+
+
+def _shrinkage(source: Lattice, target: Lattice) -> Floats:
+    """How many of its voxels one target voxel spans, for each source axis."""
+    spans = np.linalg.norm(_target_to_source(source, target)[:3, :3], axis=1)
+    return np.where(np.array(source.shape) > 1, spans, 1)
+
+
+def _sigmas(source: Lattice, target: Lattice) -> Floats:
+    sigmas = (_shrinkage(source, target) - 1) / 2
+    return np.where(sigmas < _LEAST_SIGMA, 0, sigmas)
+
+
+def _halving(source: Lattice, target: Lattice) -> NDArray[np.int64]:
+    return np.where(_shrinkage(source, target) > _HALVED_FROM + _HAIR, 2, 1)
+
+
+def _tie_breaker(to_world: Floats) -> Floats:
+    """Midway between two voxels, take the one further along the world, however it is stored."""
+    linear = to_world[:3, :3]
+    return _HAIR / 2 * np.sign(linear[np.abs(linear).argmax(axis=0), range(3)])
+
+
+@dataclass(frozen=True, eq=False)
+class _Pull:
+    others: tuple[int, ...]
+    dtype: np.dtype[Any]
+    source: Lattice
+    target: Lattice
+    to_source: Floats
+    far_edges: Floats
+    sigmas: Floats
+    interpolation: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.others, *self.target.shape)
+
+    @cached_property
+    def _margins(self) -> NDArray[np.int64]:
+        blur = np.ceil(self.sigmas * _SIGMAS_IN_KERNEL)
+        return np.array(blur + REACH[self.interpolation], dtype=np.int64)
+
+    @cached_property
+    def _even(self) -> list[bool]:
+        return self.source.even
+
+    @cached_property
+    def block(self) -> tuple[int, ...]:
+        budget, strides = block_budget(self.shape), self.target.extent / self.target.shape
+
+        def load(block: list[int]) -> float:
+            spans = np.abs(self.to_source[:3, :3]) @ ((np.array(block) - 1) * strides)
+            read = np.minimum(spans + 2 * self._margins, self.source.shape).prod()
+            return max(math.prod(block) / budget, float(read) / (4 * LARGEST_BLOCK))
+
+        block = fitted_block(self.target.shape, lambda block: load(block) <= 1)
+        volumes = fitted_block(self.others, lambda counts: math.prod(counts) * load(block) <= 1)
+        return (*volumes, *block)
+
+    def _position(self, axis: int, marks: Floats) -> Floats:
+        own = self.source.marks[axis]
+        if self._even[axis]:
+            return marks.clip(0, len(own) - 1)
+        return np.interp(marks, own, np.arange(len(own)))
+
+    def _span(self, box: Box) -> Floats:
+        """The lowest and highest source mark under ``box``, as (2, 3)."""
+        pairs = zip(self.target.marks, box[-3:], strict=True)
+        ends = np.array([(marks[cut.start], marks[cut.stop - 1]) for marks, cut in pairs])
+        terms = self.to_source[:3, :3, np.newaxis] * ends
+        return np.array([end(terms, 2).sum(1) + self.to_source[:3, 3] for end in (np.min, np.max)])
+
+    def needs(self, box: Box) -> tuple[Box | None, bool]:
+        span = self._span(box)
+        before, beyond = span < -0.5 - _HAIR, span > self.far_edges + _HAIR
+        if before[1].any() or beyond[0].any():
+            return None, True
+        cuts = []
+        for axis, (margin, size) in enumerate(zip(self._margins, self.source.shape, strict=True)):
+            low, high = self._position(axis, span[:, axis] + [-_HAIR, _HAIR]).tolist()
+            cuts.append(slice(max(int(low) + 1 - margin, 0), min(int(high) + 1 + margin, size)))
+        return (*box[:-3], *cuts), bool(before.any() or beyond.any())
+
+    def run(self, box: Box, source: Box | None, values: Any, fill: Any) -> NDArray[Any]:
+        result = np.empty([cut.stop - cut.start for cut in box], self.dtype)
+        if source is None:
+            result[...] = fill
+            return result
+        volumes = values.reshape(-1, *values.shape[-3:])
+        samplers = [sampler(self._smoothed(one), self.interpolation) for one in volumes]
+        results = result.reshape(-1, *result.shape[-3:])
+        marks = [own[cut] for own, cut in zip(self.target.marks, box[-3:], strict=True)]
+        slab = fitted_block(result.shape[-3:], lambda block: math.prod(block) <= _SLAB)
+        for corner in np.ndindex(*(-(-len(m) // n) for m, n in zip(marks, slab, strict=True))):
+            cuts = tuple(slice(c * n, (c + 1) * n) for c, n in zip(corner, slab, strict=True))
+            at = self._source_marks([own[cut] for own, cut in zip(marks, cuts, strict=True)])
+            outside = False if fill is None else self._outside(at)
+            positions = [self._position(axis, one) for axis, one in enumerate(at)]
+            for one, cut in zip(positions, source[-3:], strict=True):
+                one -= cut.start
+            for sample, volume in zip(samplers, results, strict=True):
+                if not np.all(outside):
+                    volume[cuts] = in_dtype(sample(positions), self.dtype)
+                if np.any(outside):
+                    np.copyto(volume[cuts], fill, where=outside, casting="unsafe")
+        return result
+
+    def _smoothed(self, volume: NDArray[Any]) -> NDArray[Any]:
+        if not self.sigmas.any():
+            return volume
+        from scipy.ndimage import gaussian_filter
+
+        work = volume.astype(fractional_dtype(volume.dtype), copy=False)
+        smoothed: NDArray[Any] = gaussian_filter(work, self.sigmas, truncate=_SIGMAS_IN_KERNEL)
+        return smoothed
+
+    def _source_marks(self, marks: list[Floats]) -> list[Floats]:
+        """Each is as thin as its row of the matrix allows."""
+        lines = np.ix_(*marks)
+        return [
+            sum((step * line for step, line in zip(row, lines, strict=False) if step), row[3:])
+            for row in self.to_source[:3]
+        ]
+
+    def _outside(self, at: list[Floats]) -> Any:
+        outside: Any = False
+        for marks, far in zip(at, self.far_edges, strict=True):
+            outside = outside | (marks < -0.5 - _HAIR) | (marks > far + _HAIR)
+        return outside

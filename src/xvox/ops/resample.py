@@ -1,0 +1,186 @@
+"""Resample an array onto another's grid, or to another spacing."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import dask.array
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from xvox.bricks.halve import as_dask
+from xvox.bricks.layout import BRICK
+from xvox.errors import warn
+from xvox.geometry.affines import VOXEL_DIMS, Floats, as_affine, column_norms
+from xvox.geometry.lattice import Lattice
+from xvox.model.attach import canonical, on_index, regular_index
+from xvox.model.frame import WorldFrame, frame_to_frame
+from xvox.model.index import VoxelToWorldIndex
+from xvox.model.labels import Labels
+from xvox.model.placement import index_of
+from xvox.model.poses import merged_poses
+from xvox.model.sweep import Sweep
+from xvox.model.time_checks import with_time_defaults
+from xvox.model.validate import require_dataarray
+from xvox.ops.boxwise import like_inputs
+from xvox.ops.interpolate import REACH
+from xvox.ops.pull import pull
+
+Spacing = float | Sequence[float | None] | Mapping[str, float | None] | None
+
+LONGEST_AXIS = 2**16
+_LARGEST_SCANNED = 2**27  # voxels that may be read just to find the fill value
+
+
+def resample(
+    array: xr.DataArray, spacing: Spacing, interpolation: str, smooth: bool
+) -> xr.DataArray:
+    array, lattice = as_lattice(array)
+    target = lattice.respaced(_spacings(spacing), max(LONGEST_AXIS, *lattice.shape))
+    data = pull(array.data, lattice, target, _method(interpolation, array.dtype), smooth, 0)
+    old = index_of(array)
+    index = regular_index(target.shape, target.to_world, old.frame, old.spaces)
+    return on_index(array, like_inputs(data, array.data), index)
+
+
+def resample_like(
+    array: xr.DataArray,
+    other: xr.DataArray,
+    transform: ArrayLike | None,
+    interpolation: str,
+    fill_value: Any,
+    smooth: bool,
+) -> xr.DataArray:
+    require_dataarray(other)
+    array, lattice = as_lattice(array)
+    index = index_of(_with_voxels(canonical(other)))
+    to_world = _moving_to_fixed(index_of(array).frame, index.frame, transform) @ lattice.to_world
+    source = replace(lattice, to_world=to_world)
+    method, fill = _method(interpolation, array.dtype), _fill(array.data, fill_value)
+    orders = [_ordering(index.labels[dim]) for dim in VOXEL_DIMS]
+    ordered = index.isel(dict(zip(VOXEL_DIMS, orders, strict=True)))
+    poses = [
+        pull(array.data, source, _lattice_of(ordered, affine), method, smooth, fill)
+        for affine in index.voxel_to_world.reshape(-1, 4, 4)
+    ]
+    data = poses[0] if index.voxel_to_world.ndim == 2 else dask.array.stack(poses, axis=-4)
+    for axis, order in enumerate(orders, start=data.ndim - 3):
+        if not isinstance(order, slice):
+            data = data[(*(slice(None),) * axis, np.argsort(order))]
+    result = on_index(array, like_inputs(data, array.data, other.data), index)
+    if {"time", "pose"} <= set(result.dims):
+        result = canonical(with_time_defaults(result))
+    return result.isel({dim: 0 for dim in VOXEL_DIMS if dim not in other.dims})
+
+
+def as_lattice(array: xr.DataArray) -> tuple[xr.DataArray, Lattice]:
+    """The array as one stack of planes in order, and where those are."""
+    array = _with_voxels(canonical(array))
+    if array.sizes.get("pose") == 1:
+        array = array.isel(pose=0)
+    array = array.isel({dim: _ordering(index_of(array).labels[dim]) for dim in VOXEL_DIMS})
+    index = index_of(array)
+    if index.voxel_to_world.ndim == 2:
+        return array, _lattice_of(index, index.voxel_to_world)
+    sweep = Sweep.of(index)
+    own_way = index.voxel_to_world[0, :3, sweep.axis] * index.labels[sweep.dim].sense
+    sweep = sweep if sweep.to_world[:3, sweep.axis] @ own_way > 0 else sweep.reversed()
+    steps, even = np.diff(sweep.distances), sweep.evenly_spaced()
+    if np.abs(even.distances - sweep.distances).max() <= 0.01 * steps.min():
+        # Headers round positions, and that must not cost an even stack its own slices.
+        sweep, steps = even, np.diff(even.distances)
+    sweep.report_moved_slices(index)
+    places: list[Any] = [index.labels[dim].values for dim in VOXEL_DIMS]
+    widths: list[float] = [index.labels[dim].pitch for dim in VOXEL_DIMS]
+    places[sweep.axis], widths[sweep.axis] = sweep.distances, steps.min()
+    lattice = Lattice.of(places, widths, sweep.to_world)
+    # Only the lattice places these slices; the index carries the frame and the spaces.
+    carrier = regular_index(lattice.shape, lattice.to_world, index.frame, sweep.spaces(index))
+    return merged_poses(with_time_defaults(array), sweep, carrier), lattice
+
+
+def _with_voxels(array: xr.DataArray) -> xr.DataArray:
+    if not array.size:
+        raise ValueError(f"This array has no voxels: {dict(array.sizes)}. Widen the selection.")
+    return array
+
+
+def _ordering(labels: Labels) -> Any:
+    if labels.sense:
+        return slice(None)
+    if not labels.pandas_index.is_unique:
+        raise ValueError(f"Some {labels.dims[0]} labels repeat. Use drop_duplicates first.")
+    return np.argsort(labels.values)
+
+
+def _lattice_of(index: VoxelToWorldIndex, affine: Floats) -> Lattice:
+    along = [index.labels[dim] for dim in VOXEL_DIMS]
+    return Lattice.of([one.values for one in along], [one.pitch for one in along], affine)
+
+
+def _spacings(spacing: Spacing) -> list[float | None]:
+    try:
+        if isinstance(spacing, Mapping):
+            listed = [{**dict.fromkeys(VOXEL_DIMS), **spacing}[dim] for dim in VOXEL_DIMS]
+            listed += [np.nan for dim in spacing if dim not in VOXEL_DIMS]
+        else:
+            listed = np.broadcast_to(np.array(spacing, dtype=object), 3).tolist()
+        if all(one is None or 0 < one < np.inf for one in listed):
+            return listed
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"spacing must be a positive number, or one for each of k, j, i: {spacing!r}.")
+
+
+def _method(interpolation: str, dtype: np.dtype[Any]) -> str:
+    if interpolation not in ("auto", *REACH):
+        raise ValueError(f"interpolation must be one of {['auto', *REACH]}, not {interpolation!r}.")
+    if dtype.kind not in "biufc":
+        raise TypeError(f"Cannot resample {dtype} voxels. Convert them to numbers.")
+    if interpolation == "auto":
+        return "nearest" if dtype.kind in "biu" else "linear"
+    return interpolation
+
+
+def _moving_to_fixed(moving: WorldFrame, fixed: WorldFrame, transform: ArrayLike | None) -> Floats:
+    conversion = frame_to_frame(moving, fixed)
+    if transform is None:
+        return conversion
+    matrix = as_affine(transform, "transform")
+    if matrix.ndim != 2:
+        raise ValueError(f"transform must be one (4, 4) matrix, not of shape {matrix.shape}.")
+    if _distance_from_identity(conversion @ matrix) < _distance_from_identity(matrix) / 2:
+        warn(
+            "transform seems to convert between the two arrays' units or anatomical frames. xvox "
+            "does that itself, so give the transform in the reference's units and frame."
+        )
+    return np.linalg.solve(matrix, conversion)
+
+
+def _distance_from_identity(matrix: Floats) -> float:
+    scales = column_norms(matrix)
+    return float(np.abs(matrix[:3, :3] / scales - np.eye(3)).max() + np.abs(np.log(scales)).max())
+
+
+def _fill(data: Any, given: Any) -> Any:
+    """By default the minimum, as a lazy scalar: only a box that reaches outside waits for it."""
+    if given is not None:
+        with np.errstate(invalid="ignore"):
+            held = np.asarray(given).astype(data.dtype)
+        if held.ndim or (data.dtype.kind in "biu" and held != given):
+            raise ValueError(f"{data.dtype} cannot hold fill_value={given!r}. Use astype first.")
+        return held
+    if data.dtype.kind == "c":
+        return 0
+    parts = [data]
+    if data.size > _LARGEST_SCANNED:
+        corners = itertools.product((slice(BRICK), slice(-BRICK, None)), repeat=3)
+        parts = [data[(*(0,) * (data.ndim - 3), *corner)] for corner in corners]
+    return _lowest(dask.array.stack([_lowest(as_dask(part)) for part in parts]))
+
+
+def _lowest(data: Any) -> Any:
+    """Unlike nanmin, this does not warn of a chunk that is all NaN."""
+    return dask.array.reduction(data, np.fmin.reduce, np.fmin.reduce, dtype=data.dtype)

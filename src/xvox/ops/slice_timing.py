@@ -1,0 +1,160 @@
+"""Move each slice's series from its own timestamps to its volume's."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from xvox.errors import warn
+from xvox.geometry.affines import Floats
+from xvox.model.timing import in_units_of, volume_time
+from xvox.model.validate import ensure_voxeldata
+from xvox.ops.interpolate import fractional_dtype
+
+if TYPE_CHECKING:
+    from xvox.ops.boxwise import Box
+
+_LOCAL = ("linear", "nearest", "nearest-up", "zero", "slinear", "previous", "next")
+_DEGREES = dict.fromkeys(_LOCAL, 1) | {"quadratic": 2, "cubic": 3}
+_SPLINE_REACH = 32  # volumes; a sample's pull falls at least twofold with each
+_VOLUMES_IN_BLOCK = 64
+
+
+def correct_slice_timings(
+    da: xr.DataArray, method: str = "linear", fill_value: Any = "extrapolate"
+) -> xr.DataArray:
+    """Interpolate each slice's, or pose's, time series at the time of the whole volume.
+
+    It is lazy if ``da`` is, however time is chunked. Integers become floats.
+
+    Parameters
+    ----------
+    da : VoxelData array
+        With ``slice_time``, or with poses that have their own timestamps.
+    method : str
+        ``"linear"``, ``"nearest"``, ``"nearest-up"``, ``"zero"``, ``"slinear"``,
+        ``"quadratic"``, ``"cubic"``, ``"previous"`` or ``"next"``.
+    fill_value : "extrapolate", "nan", a number or (before, after)
+        For times outside those at which a slice was sampled.
+
+    Returns
+    -------
+    xarray.DataArray
+        With the same dimensions, a 1-D ``time`` and no ``slice_time``.
+    """
+    from xvox.ops.boxwise import boxwise, like_inputs
+
+    da = ensure_voxeldata(da, require_time=True)
+    stamps, time = _timestamps(da)
+    if method not in _DEGREES:
+        raise ValueError(f"method must be one of {list(_DEGREES)}, not {method!r}.")
+    if len(time) < 2:
+        raise ValueError("One volume cannot be interpolated in time. Select two or more.")
+    if len(time) <= _DEGREES[method]:
+        warn(f"{len(time)} volumes are too few for {method!r}; using 'linear'.")
+        method = "linear"
+    job = _Retiming(
+        da.shape,
+        fractional_dtype(da.dtype),
+        da.get_axis_num("time"),
+        stamps.set_dims(da.dims).values,
+        time.values,
+        method,
+        _fill(fill_value),
+    )
+    corrected = da.copy(False, like_inputs(boxwise(job, da.data), da.data))
+    return corrected.drop_vars(["time", "slice_time"], errors="ignore").assign_coords(time=time)
+
+
+def _timestamps(array: xr.DataArray) -> tuple[xr.Variable, xr.Variable]:
+    """Of each slice, and of each volume."""
+    own, slices = (array.coords.variables.get(name) for name in ("time", "slice_time"))
+    assert own is not None
+    if slices is None and "pose" not in own.dims:
+        raise ValueError(
+            "This array does not say when each slice was acquired. Give it a slice_time "
+            "coordinate, or poses with their own timestamps."
+        )
+    stamps = own if slices is None else in_units_of(slices, own)
+    if not (np.diff(stamps.transpose("time", ...).values, axis=0) > 0).all():
+        raise ValueError("Each slice's slice_time must strictly increase from volume to volume.")
+    return stamps, volume_time(own) if "pose" in own.dims else own
+
+
+def _fill(given: Any) -> Any:
+    if isinstance(given, str) and given in ("extrapolate", "nan"):
+        return np.nan if given == "nan" else given
+    if np.shape(given) not in ((), (2,)) or np.asarray(given).dtype.kind not in "iufc":
+        raise ValueError(
+            f"fill_value must be 'extrapolate', 'nan', a number or (before, after), not {given!r}."
+        )
+    return tuple(given) if np.ndim(given) else given
+
+
+@dataclass(frozen=True, eq=False)
+class _Retiming:
+    """``stamps`` has an axis for each of the array's, of length 1 where it does not vary."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    axis: int
+    stamps: Floats
+    times: Floats
+    method: str
+    fill: Any
+
+    @cached_property
+    def block(self) -> tuple[int, ...]:
+        from xvox.ops.boxwise import block_budget, fitted_block
+
+        volumes = min(self.shape[self.axis], _VOLUMES_IN_BLOCK)
+        # A quarter, because SciPy works on several float64 copies.
+        budget = max(block_budget(self.shape) // 4, math.prod(self.shape) // 2**14) / volumes
+        one_volume = [1 if axis == self.axis else size for axis, size in enumerate(self.shape)]
+        block = fitted_block(one_volume, lambda block: math.prod(block) <= min(budget, 2**23))
+        return (*block[: self.axis], volumes, *block[self.axis + 1 :])
+
+    @cached_property
+    def _earliest_and_latest(self) -> tuple[Floats, Floats]:
+        series = np.moveaxis(self.stamps, self.axis, 0).reshape(len(self.times), -1)
+        return series.min(axis=1), series.max(axis=1)
+
+    def needs(self, box: "Box") -> tuple["Box", bool]:
+        earliest, latest = self._earliest_and_latest
+        wanted, reach = self.times[box[self.axis]], 2 if self.method in _LOCAL else _SPLINE_REACH
+        start = max(int(latest.searchsorted(wanted[0])) - reach, 0)
+        stop = min(int(earliest.searchsorted(wanted[-1])) + reach, len(self.times))
+        return (*box[: self.axis], slice(start, stop), *box[self.axis + 1 :]), False
+
+    def run(self, box: "Box", source: "Box | None", values: Any, fill: Any) -> NDArray[Any]:
+        from scipy.interpolate import interp1d
+
+        assert source is not None
+        varies = [size > 1 for size in self.stamps.shape]
+        cuts = (cut if own else slice(1) for cut, own in zip(source, varies, strict=True))
+        stamps = np.moveaxis(self.stamps[tuple(cuts)], self.axis, 0)
+        series = np.moveaxis(values, self.axis, 0)
+        wanted = self.times[box[self.axis]]
+        result = np.empty((len(wanted), *series.shape[1:]), self.dtype)
+        for place in np.ndindex(stamps.shape[1:]):
+            pairs = zip(place, stamps.shape[1:], strict=True)
+            part = (slice(None), *(n if size > 1 else slice(None) for n, size in pairs))
+            own = stamps[(slice(None), *place)]
+            samples = series[part].astype(self.dtype, copy=False)
+            curve = interp1d(own, samples, self.method, 0, False, False, self.fill, True)
+            at = _snapped(wanted, own)
+            found = curve(at)
+            # A volume that is on time keeps its values, even beside a NaN.
+            found[np.isin(at, own)] = samples[np.isin(own, at)]
+            result[part] = found
+        return np.moveaxis(result, 0, self.axis)
+
+
+def _snapped(wanted: Floats, own: Floats) -> Floats:
+    """A time that differs from a sample's by a rounding error is that sample's."""
+    nearest = own[np.abs(wanted[:, np.newaxis] - own).argmin(axis=1)]
+    return np.where(np.abs(nearest - wanted) <= 1e-9 * np.diff(own).min(), nearest, wanted)
