@@ -105,7 +105,8 @@ def types(session):
 
 @nox.session
 def bench(session):
-    """Time the reference scene beside VTK and pygfx."""
+    """Run the benchmarks beside their peers; or the one named after `--`, with its options."""
     install(session, "bench")
     ensure_graphics_driver(session)
-    session.run("python", "benchmarks/render.py", *session.posargs)
+    for name in session.posargs[:1] or ["render", "model"]:
+        session.run("python", f"benchmarks/{name}.py", *session.posargs[1:])

@@ -109,3 +109,44 @@ def block_means(values, factor=2):
     k, j, i = (size // factor for size in values.shape)
     whole = values[: k * factor, : j * factor, : i * factor]
     return whole.reshape(k, factor, j, factor, i, factor).mean(axis=(1, 3, 5))
+
+
+def shifted(z=0.0, y=0.0, x=0.0):
+    return affine((1, 1, 1), (z, y, x))
+
+
+def posed(offsets, shape=(2, 3, 4), matrix=OBLIQUE, times=None, **options):
+    """Poses that lie ``offsets`` voxels along k from each other, with numbered voxels."""
+    lead = (len(offsets),) if times is None else (len(times), len(offsets))
+    return xvox.create_voxeldata(
+        numbered((*lead, *shape), "float64"),
+        dims=("time", "pose", "k", "j", "i")[-len(lead) - 3 :],
+        voxel_to_world=[matrix @ shifted(z=offset) for offset in offsets],
+        time=times,
+        **{"orientation": "RAS"} | options,
+    )
+
+
+def places(array):
+    """The (z, y, x) of each value, as (..., 3), whatever dimensions the array has."""
+    return np.stack([array[axis].variable.set_dims(array.sizes).values for axis in "zyx"], -1)
+
+
+def assert_in_place(result, original):
+    """Each value of ``result`` numbers a voxel of ``original``, and is where that one was."""
+    found = ~np.isnan(result.values)
+    assert found.any()
+    truth = places(original).reshape(-1, 3)[result.values[found].astype(int)]
+    np.testing.assert_allclose(places(result)[found], truth, rtol=0, atol=1e-9)
+
+
+def to_simpleitk(values, matrix):
+    """An image whose physical space is the world's (x, y, z)."""
+    import SimpleITK
+
+    image, xyz = SimpleITK.GetImageFromArray(values), swap_order(matrix)
+    spacing = np.linalg.norm(xyz[:3, :3], axis=0)
+    image.SetSpacing(spacing.tolist())
+    image.SetDirection((xyz[:3, :3] / spacing).ravel().tolist())
+    image.SetOrigin(xyz[:3, 3].tolist())
+    return image

@@ -1,0 +1,72 @@
+"""What geometry costs beside a plain DataArray, and resampling beside SciPy."""
+
+import dask
+import dask.array
+import numpy as np
+import xarray as xr
+from scipy import ndimage
+from scipy.spatial.transform import Rotation
+from timing import median_seconds
+
+import xvox
+
+
+def pair(data):
+    """The same voxels with geometry, and with plain k, j, i labels."""
+    labels = {dim: np.arange(size) for dim, size in zip("kji", data.shape, strict=True)}
+    ours = xvox.create_voxeldata(data, dims="kji", spacing=(2, 1, 0.5))
+    return ours, xr.DataArray(data, labels)
+
+
+def overheads(data):
+    (ours, plain), (ours_too, plain_too) = pair(data), pair(data)
+    jobs = {
+        "`isel`, slice": (lambda: ours.isel(i=slice(4, 20)), lambda: plain.isel(i=slice(4, 20))),
+        "`isel`, scalar": (lambda: ours.isel(k=3), lambda: plain.isel(k=3)),
+        "`sel`, labels": (lambda: ours.sel(i=slice(4, 20)), lambda: plain.sel(i=slice(4, 20))),
+        "`sel`, world": (lambda: ours.sel(x=slice(2, 10)), lambda: plain.sel(i=slice(4, 20))),
+        "`a + b`": (lambda: ours + ours_too, lambda: plain + plain_too),
+    }
+    for name, (mine, theirs) in jobs.items():
+        np.testing.assert_array_equal(*(one().data[:3, :3] for one in (mine, theirs)))
+        yield name, median_seconds({"xvox": mine, "peer": theirs}, rounds=21, calls=20)
+
+
+def resampling(threads):
+    values = np.random.default_rng(0).random((256, 256, 256), dtype=np.float32)
+    turn = np.eye(4)
+    turn[:3, :3] = Rotation.from_euler("xyz", (20, -10, 8), degrees=True).as_matrix()
+    turn[:3, 3] = 127.5 - turn[:3, :3].sum(axis=1) * 127.5
+    moving = xvox.create_voxeldata(values, dims="kji", spacing=(1, 1, 1))
+    fixed = xvox.create_voxeldata(values, dims="kji", voxel_to_world=turn)
+    ways = {
+        "xvox": lambda: moving.vox.resample_like(fixed, interpolation="linear").values,
+        "peer": lambda: ndimage.affine_transform(values, turn, order=1, cval=-1),
+    }
+    with dask.config.set(num_workers=threads):
+        mine, theirs = (way() for way in ways.values())
+        np.testing.assert_allclose(mine[theirs >= 0], theirs[theirs >= 0], atol=1e-6)
+        return median_seconds(ways, rounds=5)
+
+
+def row(work, peer, seconds):
+    mine, theirs = seconds["xvox"] * 1000, seconds["peer"] * 1000
+    print(f"| {work} | {peer} | {mine:.2f} | {theirs:.2f} | {mine / theirs:.2f} |", flush=True)
+
+
+def main():
+    print(f"xarray {xr.__version__}, NumPy {np.__version__}\n")
+    print("| Work | Peer | xvox, ms | Peer, ms | Ratio |\n|---|---|---|---|---|")
+    arrays = {
+        "NumPy 32³": np.random.default_rng(0).random((32, 32, 32)),
+        "dask 4096³": dask.array.ones((4096,) * 3, dtype="u1", chunks=256),
+    }
+    for kind, data in arrays.items():
+        for name, seconds in overheads(data):
+            row(f"{name}, {kind}", "plain DataArray", seconds)
+    for threads, label in ((None, "all cores"), (1, "one thread")):
+        row(f"Linear `resample_like`, 256³, {label}", "SciPy", resampling(threads))
+
+
+if __name__ == "__main__":
+    main()
