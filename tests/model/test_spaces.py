@@ -206,3 +206,14 @@ def test_saving_keeps_spaces(da, tmp_path):
     there = xvox.open(tmp_path / "a.zarr").vox.affine.apply("atlas")
     assert_allclose(places(there), in_space(da, "atlas"))
     assert there.vox.affine.units == "mm"
+
+
+def test_attrs_copied_from_another_array_do_not_move_a_space():
+    da = volume(np.zeros((2, 3, 4)), attrs={"affines": {"atlas": OBLIQUE}})
+    small = da.vox.affine.convert_units("um")
+    before = small.vox.affine.spaces["atlas"]
+    small.attrs.update(da.attrs)
+    with pytest.warns(xvox.XvoxWarning, match="copied from"):
+        np.testing.assert_array_equal(small.vox.affine.spaces["atlas"], before)
+    small.attrs["affines"] = dict(da.attrs["affines"])
+    np.testing.assert_array_equal(small.vox.affine.spaces["atlas"], OBLIQUE)

@@ -244,3 +244,33 @@ def test_comparing_a_coordinate_slab_by_slab_equals_the_dense_result():
     da = volume(np.zeros((50, 60, 70), "u1"), OBLIQUE)
     world = dense_world(da.shape, OBLIQUE)
     assert_array_equal(da.x > da.y + 0.01, world[..., 2] > world[..., 1] + 0.01)
+
+
+@pytest.mark.parametrize("mode", ["edge", "reflect", "wrap"])
+def test_padding_that_repeats_labels_is_not_put_back_in_the_wrong_place(mode):
+    da = volume(numbered((3, 4, 5)), OBLIQUE)
+    padded = da.pad(i=2, mode=mode)
+    with pytest.raises(ValueError, match="labels repeat"):
+        padded.vox.restore_geometry(da)
+    relabelled = padded.drop_vars(list("zyx")).assign_coords(i=np.arange(-2, 7))
+    assert_in_place(relabelled.vox.restore_geometry(da).isel(i=slice(2, 7)), da)
+
+
+def test_geometry_is_not_restored_from_another_array():
+    da, other = (volume(numbered((4, 4, 6)), matrix) for matrix in (OBLIQUE, shifted(x=3)))
+    for lost in (da.coarsen(i=2).mean(), da.stack(space=list("kji"))):
+        with pytest.raises(ValueError, match="where the reference has"):
+            lost.vox.restore_geometry(other)
+
+
+def test_timing_comes_back_from_a_stack_as_it_was():
+    da = posed([0, 2, 4], times=TIMES)
+    for one, dims in ((da, ["pose", *"kji"]), (xvox.consolidate_poses(da), list("kji"))):
+        back = one.stack(space=dims).vox.restore_geometry(one)
+        xvox.validate_voxeldata(back)
+        assert back.equals(one)
+
+
+def test_a_dataset_takes_a_new_variable_by_merging():
+    da = volume(numbered((3, 4, 5)), OBLIQUE)
+    assert_in_place(xr.Dataset({"a": da * 2}).merge(da.rename("b"))["b"], da)

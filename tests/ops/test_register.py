@@ -94,3 +94,10 @@ def test_inputs_that_cannot_be_registered(head, monkeypatch):
     monkeypatch.setitem(sys.modules, "SimpleITK", None)
     with pytest.raises(ImportError, match=r"xvox\[registration\]"):
         xvox.register_volume(head, head)
+
+
+@pytest.mark.parametrize("kind", MOTIONS)
+def test_a_volume_lies_on_itself(kind):
+    da = xvox.phantom(24)
+    found = xvox.register_volume(da, da, transform_type=kind, resample=False)
+    assert error_in_voxels(found.transform, np.eye(4), da) < 0.01

@@ -116,7 +116,7 @@ def test_frames_that_are_unknown_or_unrelated():
 
 @pytest.mark.parametrize("dtype", ["u1", "i8", "bool"])
 def test_labels_are_never_invented(dtype):
-    names = np.array([3, 100, 2**62 + 1]).astype(dtype)
+    names = np.array([0, 1] if dtype == "bool" else [3, 100, 2**62 + 1]).astype(dtype)
     labels = volume(np.random.default_rng(0).choice(names, NOISE.shape), affine())
     onto = volume(np.zeros((30, 33, 35)), TILTED)
     for result in (labels.vox.resample_like(onto), labels.vox.resample(3.3)):
@@ -251,3 +251,16 @@ def test_the_fill_of_a_huge_array_comes_from_its_corners():
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call(volume(numbered((3, 4, 5))))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int32"])
+def test_a_mask_cropped_to_its_object_does_not_spread(dtype):
+    mask = volume(np.ones((2, 3, 4), dtype))
+    assert mask.vox.resample_like(volume(np.zeros((8, 8, 8)))).sum() == 24
+
+
+def test_resampling_to_its_own_spacing_changes_nothing():
+    da = xvox.create_voxeldata(
+        numbered((2, 3, 4, 5)), dims=("time", "k", "j", "i"), spacing=(2, 1, 0.5), dt=1
+    )
+    assert da.vox.resample(spacing=da.vox.spacing).equals(da)

@@ -101,3 +101,13 @@ def test_map_levels_without_stored_levels():
 def test_deriving_levels_of_a_huge_array_is_refused_with_the_remedies():
     with pytest.raises(ValueError, match=r"map_levels.*save"):
         _ = (xvox.phantom(4096) * 2.0).vox.data_range
+
+
+def test_map_levels_refuses_labels_and_takes_places():
+    head = xvox.phantom(256)
+    for by_label in (lambda block: block.where(block.k > 100, 0), lambda block: block + block.i):
+        with pytest.raises(ValueError, match="does not use k, j or i"):
+            head.vox.map_levels(by_label)
+    left = head.vox.map_levels(lambda block: block.where(block.x < 0, 0)).vox.levels[-1]
+    assert left.values[..., :32].any()
+    assert not left.values[..., 32:].any()

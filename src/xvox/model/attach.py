@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from xvox.errors import warn
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine
 from xvox.model.frame import WorldFrame
 from xvox.model.index import VoxelToWorldIndex
@@ -86,11 +87,16 @@ def with_spaces_of(attrs: Mapping[Hashable, Any], index: VoxelToWorldIndex) -> V
         raise TypeError(f"attrs[{ATTRIBUTE!r}] must be a dict of matrices by name.")
     spaces = dict(index.spaces)
     for name, entry in entries.items():
-        if name not in spaces or not spaces[name].was(entry):
-            frame = spaces[name].frame if name in spaces else WorldFrame(index.frame.units)
-            spaces[name] = Space(
-                _users_matrix(f"attrs[{ATTRIBUTE!r}][{name!r}]", entry, index), frame
+        if name in spaces and spaces[name].was(entry):
+            continue
+        if name in spaces and isinstance(entries, ShownSpaces) and entries.is_untouched(name):
+            warn(
+                f"attrs[{ATTRIBUTE!r}] was copied from an array that has another matrix for "
+                f"{name!r}. This array keeps its own; to replace it, assign a plain dict."
             )
+            continue
+        frame = spaces[name].frame if name in spaces else WorldFrame(index.frame.units)
+        spaces[name] = Space(_users_matrix(f"attrs[{ATTRIBUTE!r}][{name!r}]", entry, index), frame)
     return index.replace(spaces=spaces)
 
 

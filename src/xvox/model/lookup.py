@@ -242,4 +242,6 @@ def _outside(
     if len(wanted) > 1 or not along.values.size:
         return f"{message}: it misses the array along {dim}. See da.vox.affine.bounding_box."
     world = along.values * linear[0, 0] + shift[0]
+    if world.min() < point[0] < world.max():
+        return f"{message}: it is in a gap between slices. method='nearest' takes the closest."
     return f"{message}: their centres run from {world.min():g} to {world.max():g}."

@@ -1,5 +1,7 @@
 """Give geometry to an array that has lost it, or never had it."""
 
+import itertools
+import warnings
 from collections.abc import Hashable
 
 import numpy as np
@@ -43,7 +45,10 @@ def _whole_labels(array: xr.DataArray, dim: str) -> Labels:
 
 def restore_geometry(array: xr.DataArray, like: xr.DataArray) -> xr.DataArray:
     index = geometry_of(like)
-    array = _unstacked(array.drop_vars(_unindexed_world(array)), index)
+    leftover = _unindexed_world(array)
+    _require_same_world(array, leftover, index)
+    array = _unstacked(array.drop_vars(leftover), index)
+    array = _with_timing_of(array, like)
     if index.voxel_to_world.ndim == 3:
         poses = _labels_of(array, "pose", index.labels["pose"])
         rows = index.labels["pose"].pandas_index.get_indexer(pd.Index(poses.ravel()))
@@ -53,6 +58,11 @@ def restore_geometry(array: xr.DataArray, like: xr.DataArray) -> xr.DataArray:
     labels, steps, starts = dict(index.labels), np.ones(3), np.zeros(3)
     for axis, dim in enumerate(VOXEL_DIMS):
         values = _labels_of(array, dim, index.labels[dim])
+        if _has_new_repeats(values, index.labels[dim]):
+            raise ValueError(
+                f"Some {dim} labels repeat, as pad leaves them in modes such as 'edge', so they "
+                f"do not tell where the voxels are. Give new ones with assign_coords({dim}=...)."
+            )
         if not (values == np.rint(values)).all():
             step, start = _line_through(values, dim, index.labels[dim].pitch)
             values = np.arange(values.size, dtype=np.float64).reshape(values.shape)
@@ -67,6 +77,44 @@ def restore_geometry(array: xr.DataArray, like: xr.DataArray) -> xr.DataArray:
 
 def _unindexed_world(array: xr.DataArray) -> list[Hashable]:
     return [axis for axis in WORLD_AXES if axis in array.coords and axis not in array.xindexes]
+
+
+def _has_new_repeats(values: Floats, own: Labels) -> bool:
+    known = values[np.isfinite(values)]
+    return len(np.unique(known)) < known.size and not np.array_equal(values, own.values)
+
+
+def _require_same_world(
+    array: xr.DataArray, leftover: list[Hashable], index: VoxelToWorldIndex
+) -> None:
+    """Coordinates that outlived the index can show that the reference is the wrong one."""
+    if index.voxel_to_world.ndim == 3 or not all(dim in array.coords for dim in VOXEL_DIMS):
+        return
+    for axis in leftover:
+        variables = [array.coords.variables[name] for name in (axis, *VOXEL_DIMS)]
+        if not array.size or any(set(one.dims) - set(variables[0].dims) for one in variables):
+            continue
+        for corner in itertools.product((0, -1), repeat=variables[0].ndim):
+            at = dict(zip(variables[0].dims, corner, strict=True))
+            found, *labels = (
+                float(one.isel(at, missing_dims="ignore").values) for one in variables
+            )
+            expected = index.voxel_to_world[WORLD_AXES.index(axis)] @ [*labels, 1]
+            if abs(found - expected) > index.slack:
+                raise ValueError(
+                    f"This array has {axis}={found:g} where the reference has {expected:g}. Give "
+                    "the array that it came from, or drop its z, y and x if they are stale."
+                )
+
+
+def _with_timing_of(array: xr.DataArray, like: xr.DataArray) -> xr.DataArray:
+    """Unstacking spreads the timing over every axis that was stacked."""
+    for name in {"time", "slice_time"} & set(array.coords) & set(like.coords):
+        variable = array.coords.variables[name]
+        if spread := [dim for dim in variable.dims if dim not in like[name].dims]:
+            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+                array = array.assign_coords({name: variable.max(spread, keep_attrs=True)})
+    return array
 
 
 def _unstacked(array: xr.DataArray, index: VoxelToWorldIndex) -> xr.DataArray:
@@ -109,4 +157,7 @@ def _line_through(values: Floats, dim: str, pitch: int) -> tuple[float, float]:
         start = flat[first] - step * first
         if step and (np.abs(start + step * known - flat[known]) <= SAME_PLACE * abs(step)).all():
             return float(step), float(start)
-    raise ValueError(f"The {dim} labels are neither whole nor evenly spaced. Use vox.resample.")
+    raise ValueError(
+        f"The {dim} labels are neither whole nor evenly spaced, so they form no grid. Make this "
+        "array from the original with vox.resample or vox.resample_like instead."
+    )

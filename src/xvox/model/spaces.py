@@ -68,6 +68,13 @@ def stacked_spaces(parts: Iterable[tuple[Mapping[str, Space], int]]) -> dict[str
 class ShownSpaces(dict[str, Floats]):
     """A plain dict of arrays cannot be compared, which xarray does with attrs."""
 
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._as_shown = {name: np.array(matrix) for name, matrix in self.items()}
+
+    def is_untouched(self, name: str) -> bool:
+        return name in self._as_shown and np.array_equal(self[name], self._as_shown[name])
+
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Mapping)

@@ -12,7 +12,9 @@ import xarray as xr
 from dask.base import tokenize
 from numpy.typing import NDArray
 
-from xvox.model.attach import canonical, on_index, regular_index
+from xvox.geometry.affines import VOXEL_DIMS, scaling
+from xvox.model.attach import canonical, on_index, regular_index, with_index
+from xvox.model.labels import Labels
 from xvox.model.placement import geometry_fault, index_of, is_regular
 from xvox.model.selection import Selection
 from xvox.model.stored import StoredLevel, StoredPyramid, stored_array
@@ -27,6 +29,7 @@ def map_levels(array: xr.DataArray, func: Function) -> xr.DataArray:
     levels = stored_levels(array) if is_regular(array) else []
     if len(levels) < 2:
         return _applied(func, array)
+    _require_no_use_of_labels(array, func)
     # Now, so that what the function refers to may change before the voxels are read.
     frozen, index = cloudpickle.dumps(func), index_of(array)
     mapped = []
@@ -69,6 +72,25 @@ def _checked_dtype(array: xr.DataArray, func: Function) -> np.dtype[Any]:
                     "others. Compute statistics such as da.mean() beforehand, as numbers."
                 )
     return whole.dtype
+
+
+def _require_no_use_of_labels(array: xr.DataArray, func: Function) -> None:
+    """Each level has labels of its own, so the same places must do under other labels."""
+    for dim in VOXEL_DIMS:
+        line = array.isel({other: [0] for other in array.dims if other != dim})
+        values = np.random.default_rng(0).integers(1, 100, line.shape).astype(array.dtype)
+        probe, index = line.copy(False, values), index_of(line)
+        doubled = {name: Labels.along(name, 2 * probe[name].values + 1) for name in VOXEL_DIMS}
+        affine = index.voxel_to_world @ scaling((0.5,) * 3, -0.5)
+        relabelled = with_index(probe, index.replace(affine, index.labels | doubled))
+        with np.errstate(all="ignore"):
+            results = [np.asarray(_applied(func, one)) for one in (probe, relabelled)]
+        # A place right on a threshold may round to either side.
+        if (~np.isclose(results[0], results[1], equal_nan=True)).sum() > 1:
+            raise ValueError(
+                "map_levels needs a function that does not use k, j or i, which mean other "
+                "places in each level. Use z, y and x."
+            )
 
 
 @dataclass(frozen=True, eq=False)

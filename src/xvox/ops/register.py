@@ -68,7 +68,7 @@ def register_volume(
 ) -> Registration:
     """Find the transform that lays ``moving`` over ``fixed``. Both are read into memory.
 
-    Needs ``pip install "xvox[registration]"``.
+    Needs SimpleITK, which the extra ``registration`` brings.
 
     Parameters
     ----------
@@ -130,7 +130,10 @@ def register_volume(
     counted = still.size * (1.0 if fixed_mask is None else float((fixed_mask != 0).mean()))
     # Descent is sure to go downhill but stalls in flat valleys, so L-BFGS finishes.
     step = world.voxel * (4.0 if learning_rate == "auto" else float(learning_rate))
-    method.SetOptimizerAsRegularStepGradientDescent(step, step / 100, number_of_iterations, 0.7, 0)
+    # The last number stops it where the gradient vanishes, which it would otherwise divide by.
+    method.SetOptimizerAsRegularStepGradientDescent(
+        step, step / 100, number_of_iterations, 0.7, 1e-12
+    )
     search.run(levels[:-1] or levels, max(counted, 1))
     method.SetOptimizerAsLBFGS2(
         1e-7, number_of_iterations, 6, convergence_window_size, convergence_minimum_value
@@ -156,7 +159,7 @@ def _simpleitk() -> Any:
         import SimpleITK
     except ImportError as error:
         raise ImportError(
-            'register_volume needs SimpleITK. Install it with: pip install "xvox[registration]"'
+            "register_volume needs the extra xvox[registration]. Run: pip install SimpleITK"
         ) from error
     return SimpleITK
 
@@ -171,6 +174,8 @@ def _one_volume(array: xr.DataArray, role: str) -> xr.DataArray:
     require_dataarray(array)
     array = canonical(array)
     others = {dim: size for dim, size in array.sizes.items() if dim not in VOXEL_DIMS}
+    if others.get("pose", 0) > 1:
+        grid_of(array)  # Its refusal names the ways to merge poses.
     if several := [dim for dim, size in others.items() if size > 1]:
         raise ValueError(f"{role} has several volumes along {several}. Select or average them.")
     if not 0 < array.size <= LARGEST_VOXELS:

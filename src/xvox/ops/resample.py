@@ -38,7 +38,7 @@ def resample(
     array: xr.DataArray, spacing: Spacing, interpolation: str, smooth: bool
 ) -> xr.DataArray:
     array, lattice = as_lattice(array)
-    target = lattice.respaced(_spacings(spacing), max(LONGEST_AXIS, *lattice.shape))
+    target = lattice.respaced(_spacings(spacing, array), max(LONGEST_AXIS, *lattice.shape))
     data = pull(array.data, lattice, target, _method(interpolation, array.dtype), smooth, 0)
     old = index_of(array)
     index = regular_index(target.shape, target.to_world, old.frame, old.spaces)
@@ -120,11 +120,11 @@ def _lattice_of(index: VoxelToWorldIndex, affine: Floats) -> Lattice:
     return Lattice.of([one.values for one in along], [one.pitch for one in along], affine)
 
 
-def _spacings(spacing: Spacing) -> list[float | None]:
+def _spacings(spacing: Spacing, array: xr.DataArray) -> list[float | None]:
     try:
         if isinstance(spacing, Mapping):
             listed = [{**dict.fromkeys(VOXEL_DIMS), **spacing}[dim] for dim in VOXEL_DIMS]
-            listed += [np.nan for dim in spacing if dim not in VOXEL_DIMS]
+            listed += [np.nan for dim in spacing if dim not in array.dims]
         else:
             listed = np.broadcast_to(np.array(spacing, dtype=object), 3).tolist()
         if all(one is None or 0 < one < np.inf for one in listed):
@@ -172,15 +172,23 @@ def _fill(data: Any, given: Any) -> Any:
         if held.ndim or (data.dtype.kind in "biu" and held != given):
             raise ValueError(f"{data.dtype} cannot hold fill_value={given!r}. Use astype first.")
         return held
-    if data.dtype.kind == "c":
+    if data.dtype.kind in "bc":
         return 0
     parts = [data]
     if data.size > _LARGEST_SCANNED:
         corners = itertools.product((slice(BRICK), slice(-BRICK, None)), repeat=3)
         parts = [data[(*(0,) * (data.ndim - 3), *corner)] for corner in corners]
-    return _lowest(dask.array.stack([_lowest(as_dask(part)) for part in parts]))
+    lowest = _extreme(np.fmin, parts)
+    if data.dtype.kind == "f":
+        return lowest
+    # A mask that is cropped to its object has no background to take.
+    return dask.array.where(lowest == _extreme(np.fmax, parts), data.dtype.type(0), lowest)
 
 
-def _lowest(data: Any) -> Any:
-    """Unlike nanmin, this does not warn of a chunk that is all NaN."""
-    return dask.array.reduction(data, np.fmin.reduce, np.fmin.reduce, dtype=data.dtype)
+def _extreme(pick: np.ufunc, parts: list[Any]) -> Any:
+    """Unlike nanmin, fmin does not warn of a chunk that is all NaN."""
+
+    def reduced(data: Any) -> Any:
+        return dask.array.reduction(data, pick.reduce, pick.reduce, dtype=data.dtype)
+
+    return reduced(dask.array.stack([reduced(as_dask(part)) for part in parts]))
