@@ -84,7 +84,7 @@ def tests(session):
     """Run the tests; arguments after `--` go to pytest."""
     install(session, "tests")
     ensure_graphics_driver(session)
-    session.run("pytest", *session.posargs)
+    session.run("pytest", "-n", "auto", "--maxprocesses", "4", *session.posargs)
 
 
 @nox.session
@@ -108,5 +108,5 @@ def bench(session):
     """Run the benchmarks beside their peers; or the one named after `--`, with its options."""
     install(session, "bench")
     ensure_graphics_driver(session)
-    for name in session.posargs[:1] or ["render", "model"]:
+    for name in session.posargs[:1] or ["render", "model", "write"]:
         session.run("python", f"benchmarks/{name}.py", *session.posargs[1:])

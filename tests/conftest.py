@@ -1,11 +1,13 @@
+import contextlib
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from support.servers import RangeServer
+from support.servers import RangeServer, running_nginx
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -51,3 +53,20 @@ def gpu():
 def server(tmp_path):
     with RangeServer(tmp_path) as running:
         yield running
+
+
+@pytest.fixture
+def nginx(tmp_path_factory):
+    """A function that serves a folder and gives its URL. Like ``gpu``, CI may not skip it."""
+    program = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
+    if program is None and not os.environ.get("CI"):
+        pytest.skip("nginx is not installed")
+    with contextlib.ExitStack() as stack:
+        yield lambda root: stack.enter_context(
+            running_nginx(program, root, tmp_path_factory.mktemp("nginx"))
+        )
+
+
+@pytest.fixture
+def shared_url(shared, nginx):
+    return nginx(shared)

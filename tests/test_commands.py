@@ -1,7 +1,6 @@
 """The command line and the package as a whole, each run in a process of its own."""
 
 import os
-import subprocess
 import sys
 
 import numpy as np
@@ -10,23 +9,13 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 
 import xvox
+from support.processes import python
 from support.volumes import numbered, write_nifti
 
 # Vulkan and EGL then find no driver.
 NO_DRIVER = dict.fromkeys(
     ["VK_ICD_FILENAMES", "VK_DRIVER_FILES", "__EGL_VENDOR_LIBRARY_FILENAMES"], os.devnull
 )
-
-
-def python(*arguments, cwd=None, env=None):
-    return subprocess.run(
-        [sys.executable, *arguments],
-        cwd=cwd,
-        env=os.environ | (env or {}),
-        capture_output=True,
-        encoding="utf-8",
-        check=False,
-    )
 
 
 @pytest.fixture

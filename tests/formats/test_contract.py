@@ -17,6 +17,7 @@ from support.volumes import (
     affine,
     dense_world,
     space_axes,
+    volume,
     world_of,
     write_nifti,
     write_ome_zarr,
@@ -31,6 +32,18 @@ def ome(path, **options):
     return write_ome_zarr(path, [level], space_axes(terms=RAS_TERMS), **options)
 
 
+def saved(path, **options):
+    volume(VALUES, affine()).vox.save(path, **options)
+    return path
+
+
+def zipped(path):
+    """As a file manager does it: compressed, and with the folder itself inside."""
+    store = ome(path.with_suffix(""), shards=(32, 32, 64))
+    shutil.make_archive(store, "zip", store.parent, store.name)
+    return path
+
+
 WRITERS = {
     "a.nii": lambda path: write_nifti(path, VALUES),
     "a é.nii.gz": lambda path: write_nifti(path, VALUES),
@@ -39,6 +52,9 @@ WRITERS = {
     "v4.ome.zarr": lambda path: ome(path, version="0.4"),
     "v5 [é].ome.zarr": ome,
     "sharded.zarr": lambda path: ome(path, shards=(32, 32, 64)),
+    "ours.ozx": saved,
+    "zipped.zarr.zip": zipped,
+    "bricks": lambda path: saved(path, format="bricks"),
 }
 
 
@@ -78,6 +94,21 @@ def test_over_http_with_a_query_and_headers(path, server):
         xvox.open(url)
 
 
+def test_through_nginx(path, nginx):
+    assert_is_the_volume(xvox.open(f"{nginx(path.parent)}/{path.name}"))
+
+
+def test_from_s3(path, server):
+    options = {"anon": True, "endpoint_url": server.url}
+    (bucket := path.parent / "bucket").mkdir()
+    for file in path.parent.iterdir():
+        if file != bucket:
+            file.rename(bucket / file.name)
+    da = xvox.open(f"s3://bucket/{path.name}", storage_options=options)
+    assert_is_the_volume(da)
+    assert da.vox.network.total_bytes > VALUES.nbytes
+
+
 def test_from_a_server_that_ignores_ranges(path):
     with server_without_ranges(path.parent) as url:
         assert_is_the_volume(xvox.open(f"{url}/{path.name}"))
@@ -85,7 +116,7 @@ def test_from_a_server_that_ignores_ranges(path):
 
 @pytest.mark.parametrize("status", [403, 500, 503])
 def test_a_failed_read_is_an_error_never_zeros(path, server, status):
-    da = xvox.open(f"{server.url}/{path.name}")
+    da = xvox.open(f"{server.url}/{path.name}", storage_options={"retries": 1})
     server.fault = lambda request: web.Response(status=status)
     with pytest.raises(OSError, match=f"Cannot read the voxels of {server.url}.*HTTP {status}"):
         da.compute()
@@ -124,9 +155,12 @@ def test_an_absent_level_or_format_is_named(path):
         xvox.open(path, format="tiff")
 
 
+@pytest.mark.filterwarnings("ignore:.*(lacks a unit|no translations)")
 @pytest.mark.corpus(where=lambda c: c["format"] in ("nifti", "ome-zarr") and "probes" in c)
-def test_real_files_match_their_probes(shared, case):
-    da = xvox.open(shared / "corpus" / case["path"])
+@pytest.mark.parametrize("served", [False, True])
+def test_real_files_match_their_probes(shared, case, served, request):
+    root = request.getfixturevalue("shared_url") if served else shared
+    da = xvox.open(f"{root}/corpus/{case['path']}")
     assert list(da.shape[-3:]) == case["shape_kji"]
     assert sorted(da.shape[:-3]) == sorted(case["extra_dims"].values())
     first = da[(0,) * (da.ndim - 3)]

@@ -58,6 +58,8 @@ def test_a_file_url_is_unquoted(tmp_path):
 
 
 def test_levels_listed_coarsest_first_are_pointed_out(tmp_path):
-    store = write_ome_zarr(tmp_path / "a.zarr", [(VALUES[::2, ::2, ::2], (2, 2, 2), None), *LEVELS])
+    store = write_ome_zarr(
+        tmp_path / "a.zarr", [(VALUES[::2, ::2, ::2], (2, 2, 2), (0, 0, 0)), *LEVELS]
+    )
     with pytest.warns(xvox.XvoxWarning, match="level=1"):
         assert xvox.open(store, level=1).shape == VALUES.shape

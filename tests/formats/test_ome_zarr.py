@@ -74,7 +74,7 @@ def test_missing_units_stay_unknown(path):
 def test_a_level_that_contradicts_its_scale_is_left_out(path):
     half, quarter = VALUES[::2, ::2, ::2], VALUES[::4, ::4, ::4]
     write_ome_zarr(
-        path, [(VALUES, (1, 1, 1), None), (half, (1, 1, 1), None), (quarter, (4, 4, 4), None)]
+        path, [(VALUES, (1, 1, 1), None), (half, (1, 1, 1), None), (quarter, (4, 4, 4), (0, 0, 0))]
     )
     with pytest.warns(xvox.XvoxWarning, match=r"\(8, 12, 16\) does not cover"):
         levels = xvox.open(path).vox.levels
@@ -109,15 +109,18 @@ def transforms(ome):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda ome: ome.update(version="0.6"), "OME-Zarr 0.6"),
+        (lambda ome: ome.update(version="1.0"), "OME-Zarr 1.0"),
         (lambda ome: ome.pop("multiscales"), "no 'multiscales'"),
         (lambda ome: ome.update(multiscales=[]), "lists no image"),
         (lambda ome: ome["multiscales"][0].pop("axes"), "'axes'"),
-        (lambda ome: ome["multiscales"][0]["axes"][2].update(type="channel"), "after all others"),
+        (
+            lambda ome: ome["multiscales"][0].update(axes=[{"name": n} for n in "tcx"]),
+            "two or three",
+        ),
         (lambda ome: ome["multiscales"][0]["datasets"][0].update(path="s9"), "level 's9'"),
         (lambda ome: transforms(ome)[0].update(scale=[1, 1]), "each of 3 axes"),
         (lambda ome: transforms(ome)[0].update(scale=[1, 0, 1]), "scale of 0"),
-        (lambda ome: transforms(ome).append({"type": "affine"}), "would misplace"),
+        (lambda ome: transforms(ome).append({"type": "displacements"}), "would misplace"),
     ],
 )
 def test_bad_metadata_is_refused_by_name_and_cause(path, change, cause):
@@ -135,22 +138,38 @@ def test_json_as_windows_editors_save_it_opens_and_broken_json_is_named(path):
         xvox.open(path)
 
 
-@pytest.mark.filterwarnings("ignore:.*bare_string.*invalid orientation")
-def test_stores_written_by_other_tools(shared):
+@pytest.mark.filterwarnings("ignore:.*bare_string.*(invalid orientation|lacks a unit)")
+@pytest.mark.filterwarnings("ignore:.*strided.*no translations")
+@pytest.mark.parametrize("served", [False, True])
+def test_stores_written_by_other_tools(shared, served, request):
+    root = request.getfixturevalue("shared_url") if served else shared
     stores = json.loads((shared / "ome-zarr/expected.json").read_text())["stores"]
-    names = [name for name in stores if name.startswith(("v04", "v05")) and name.endswith(".zarr")]
-    assert len(names) == 15
-    for name in names:
-        expected = stores[name]
-        da = xvox.open(shared / "ome-zarr" / name, image=expected["image_path"] or None)
-        dims = [DIMS[axis] for axis in expected["axes"]]
-        voxel = da.isel(dict(zip(dims, expected["probe"]["index"], strict=True)))
-        assert voxel == expected["probe"]["value"], name
+    assert len(stores) == 23
+    for name, expected in stores.items():
+        da = xvox.open(f"{root}/ome-zarr/{name}", image=expected["image_path"] or None)
+        assert_as_expected(da, expected, name)
+        for label, its_own in expected.get("labels", {}).items():
+            da = xvox.open(f"{root}/ome-zarr/{name}", image=f"labels/{label}")
+            assert_as_expected(da, its_own, name)
+            assert da.attrs["image-label"] == its_own["image-label"]
+
+
+def assert_as_expected(da, expected, name):
+    sums = [float(level.sum(dtype=float)) for level in da.vox.levels]
+    assert_allclose(sums, [level["sum"] for level in expected["levels"]], err_msg=name)
+    assert da.dtype == expected["dtype"]
+    terms = {"kji"["zyx".index(axis)]: term for axis, term in expected["orientation"].items()}
+    assert da.vox.orientation == ({} if "bare_string" in name else terms), name
+    if (scanner := expected.get("coordinate_systems", {}).get("scanner")) is not None:
+        da = da.vox.affine.apply("world_to_scanner")
+        assert bool(da.vox.orientation) == bool(scanner)
+    dims = [DIMS[axis] for axis in expected["axes"]]
+    voxel = da.isel(dict(zip(dims, expected["probe"]["index"], strict=True)))
+    assert voxel == expected["probe"]["value"], name
+    if expected["probe"]["world"] is None:
+        assert da.vox.affine.units is None
+    else:
         assert_allclose(world_of(voxel), expected["probe"]["world"][-3:], err_msg=name)
-        sums = [float(level.sum(dtype=float)) for level in da.vox.levels]
-        assert_allclose(sums, [level["sum"] for level in expected["levels"]], err_msg=name)
-        terms = {"kji"["zyx".index(axis)]: term for axis, term in expected["orientation"].items()}
-        assert da.vox.orientation == ({} if "bare_string" in name else terms), name
 
 
 def test_time_and_channels_of_other_tools(shared):
@@ -159,6 +178,7 @@ def test_time_and_channels_of_other_tools(shared):
     assert (series.time.values.tolist(), series.time.attrs["units"]) == ([10, 11.5], "s")
     stained = xvox.open(shared / "ome-zarr/v05_omero.ome.zarr")
     assert stained.channel.values.tolist() == ["first", "second"]
+    assert stained.color.values.tolist() == ["#00FF00", "#FF00FF"]
 
 
 @pytest.mark.parametrize(

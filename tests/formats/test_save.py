@@ -111,7 +111,12 @@ def test_version_1_of_our_attribute_opens_as_it_always_has(path):
         "version": 1,
         "voxel_to_world": [[0, 0, -1, 5], [0, 1, 0, 6], [1, 0, 0, 7], [0, 0, 0, 1]],
         "orientation": {"z": "inferior-to-superior", "y": None, "x": "right-to-left"},
-        "coords": [],
+        "units": "mm",
+        "spaces": {},
+        "dims": [],
+        "coords": {"dose": {"dims": [], "dtype": "float32", "values": 1.5, "attrs": {}}},
+        "attrs": {"echo": 2},
+        "bool": False,
         "written_with": {"axes": axes, "coordinateTransformations": transforms},
     }
     ome = {"version": "0.5", "multiscales": [entry]}
@@ -119,6 +124,7 @@ def test_version_1_of_our_attribute_opens_as_it_always_has(path):
     group.create_array("0", data=VALUES)
     da = xvox.open(path)
     assert world_of(da[1, 2, 3]).tolist() == [2, 8, 8]
+    assert (da.dose, da.attrs) == (1.5, {"echo": 2})
     assert da.vox.orientation == {"k": "right-to-left", "i": "superior-to-inferior"}
     group.attrs["xvox"] = ours | {"version": 99}
     with pytest.raises(ValueError, match="Upgrade xvox"):
@@ -160,7 +166,7 @@ def test_a_failed_write_leaves_the_old_store_whole_and_nothing_else(path):
 @pytest.mark.parametrize(
     ("array", "name", "cause"),
     [
-        (volume(VALUES), "a.nii.gz", "OME-Zarr only"),
+        (volume(VALUES), "a.nii.gz", "how to save"),
         (volume(VALUES).isel(k=[0, 1, 3]), "a.zarr", "regular grid"),
         (volume(VALUES).expand_dims(["a", "b"]), "a.zarr", "one channel axis"),
     ],

@@ -5,7 +5,16 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import xvox
-from support.volumes import OBLIQUE, RAS_TERMS, affine, dense_world, numbered, volume, world_of
+from support.volumes import (
+    OBLIQUE,
+    RAS_TERMS,
+    REFUSES_DROP,
+    affine,
+    dense_world,
+    numbered,
+    volume,
+    world_of,
+)
 
 VALUES = numbered((3, 4, 5))
 KJI = ("k", "j", "i")
@@ -118,7 +127,7 @@ def test_validation_lists_every_fault_at_once():
         assert cause in str(caught.value)
 
 
-@pytest.mark.parametrize("drop", [False, True])
+@pytest.mark.parametrize("drop", [False] if REFUSES_DROP else [False, True])
 def test_ensure_restores_scalar_dimensions_in_place(drop):
     da = volume(VALUES, OBLIQUE)
     back = xvox.ensure_voxeldata(da.isel(k=2, i=3, drop=drop))

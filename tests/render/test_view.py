@@ -5,7 +5,6 @@ import io
 import dask.array
 import numpy as np
 import pytest
-from aiohttp import web
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
@@ -92,22 +91,6 @@ def test_a_lazy_array_too_large_to_keep_is_drawn_like_a_loaded_one(head, monkeyp
     monkeypatch.setattr("xvox.bricks.pyramid._LARGEST_KEPT_BYTES", 2**20)
     lazy = head.copy(data=dask.array.from_array(head.values, (50, 99, 256)))
     assert_array_equal(lazy.vox.render(camera=close_up((30, 0, -30)), **SMALL).snapshot(), expected)
-
-
-def test_over_http_no_chunk_is_fetched_twice_and_a_failure_is_an_error(head, server):
-    head[::2, ::2, ::2].vox.save(server.root / "a.zarr")
-    options = SMALL | {"size": (200, 200)}
-    view = xvox.open(f"{server.url}/a.zarr").vox.render(**options)
-    server.fault = lambda request: web.Response(status=500)
-    with pytest.raises(OSError, match="HTTP 500"):
-        view.snapshot()
-    view.close()
-    server.fault = lambda request: None
-    remote = xvox.open(f"{server.url}/a.zarr")
-    server.requests.clear()
-    picture = remote.vox.render(**options).snapshot()
-    assert len(server.requests) == len(set(server.requests)) == 9
-    assert_array_equal(picture, xvox.open(server.root / "a.zarr").vox.render(**options).snapshot())
 
 
 def brightest(da):
@@ -219,6 +202,7 @@ def test_a_useless_budget_is_refused(memory, cause):
         volume(numbered((4, 4, 4))).vox.render(memory=memory)
 
 
+@pytest.mark.filterwarnings("ignore:.*(lacks a unit|no translations)")
 @pytest.mark.parametrize(
     "path",
     [

@@ -4,20 +4,28 @@ import asyncio
 import contextlib
 import functools
 import http.server
+import inspect
+import socket
+import subprocess
 import threading
+import time
 
 from aiohttp import web
 
 
 class RangeServer:
-    """aiohttp's file server. ``fault(request)`` may return a response to send instead."""
+    """aiohttp's file server. ``fault(request)`` may return or await a response to send."""
 
     def __init__(self, root):
         self.root, self.requests, self.fault = root, [], lambda request: None
+        self.ranges, self.peers = [], set()
 
     async def _handle(self, request):
         self.requests.append(request.path)
+        self.ranges.append((request.path, request.headers.get("Range")))
+        self.peers.add(request.transport.get_extra_info("peername"))
         faulty = self.fault(request)
+        faulty = await faulty if inspect.isawaitable(faulty) else faulty
         if faulty is not None:
             return faulty
         path = self.root / request.match_info["path"]
@@ -26,7 +34,7 @@ class RangeServer:
     async def _start(self):
         app = web.Application()
         app.router.add_get("/{path:.*}", self._handle)
-        self._runner = web.AppRunner(app, access_log=None)
+        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0).start()
         self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
@@ -60,3 +68,44 @@ def server_without_ranges(root):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+NGINX = """
+daemon off; master_process off; pid {scratch}/pid; error_log {scratch}/log;
+events {{}}
+http {{
+    access_log off; gzip on; gzip_types *;
+    {temporary}
+    server {{ listen 127.0.0.1:{port}; root "{root}"; }}
+}}
+"""
+
+
+@contextlib.contextmanager
+def running_nginx(program, root, scratch):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    temporary = " ".join(f"{kind}_temp_path {scratch};" for kind in kinds)
+    settings = scratch / "nginx.conf"
+    settings.write_text(NGINX.format(scratch=scratch, temporary=temporary, port=port, root=root))
+    with subprocess.Popen([program, "-c", settings, "-e", scratch / "log"]) as process:
+        try:
+            wait_until(lambda: (scratch / "pid").exists() or process.poll() is not None)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.terminate()
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+
+
+async def until_dropped(request):
+    """Send nothing more, for as long as the client waits."""
+    while request.transport is not None and not request.transport.is_closing():
+        await asyncio.sleep(0.01)
+    return web.Response()

@@ -4,12 +4,14 @@ import itertools
 
 import nibabel
 import numpy as np
+import xarray
 import zarr
 from scipy.spatial.transform import Rotation
 
 import xvox
 
 RAS_TERMS = {"z": "inferior-to-superior", "y": "posterior-to-anterior", "x": "left-to-right"}
+REFUSES_DROP = tuple(map(int, xarray.__version__.split(".")[:2])) >= (2026, 12)
 STORAGES = list(
     itertools.product(itertools.permutations(range(3)), itertools.product((1, -1), repeat=3))
 )

@@ -8,6 +8,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from xvox.accessor.affine import AffineAccessor
+from xvox.flow.meter import Network
 from xvox.geometry.affines import Floats
 from xvox.geometry.camera import Camera
 from xvox.geometry.window import Window
@@ -232,21 +233,49 @@ class VoxAccessor:
         """
         return apply_window(self._array, Window.of(center if width is None else (center, width)))
 
+    @property
+    def network(self) -> Network:
+        """``requests``, ``total_bytes`` and ``throughput`` of this array's remote sources."""
+        from xvox.model.stored import network_of
+
+        return network_of(self._array.data)
+
     def save(
-        self, target: str | os.PathLike[str], format: str | None = None, overwrite: bool = False
+        self,
+        target: str | os.PathLike[str],
+        format: str | None = None,
+        overwrite: bool = False,
+        *,
+        version: str | None = None,
+        labels: Mapping[str, xr.DataArray] | None = None,
+        downsample: str = "auto",
+        progress: bool = False,
     ) -> None:
-        """Write an OME-Zarr 0.5 pyramid that keeps the affine, units and anatomy.
+        """Write a pyramid that keeps the affine, units, anatomy, spaces, times and channels.
+
+        The source is read once, block by block, on dask's threads or its active cluster.
 
         Parameters
         ----------
         target : path
-            A folder whose name ends with ``.zarr``, or any name with ``format="ome-zarr"``.
+            A name that ends with ``.zarr`` or ``.ozx`` is OME-Zarr.
+        format : {"ome-zarr", "bricks"}, optional
         overwrite : bool
             Replace an existing store, once the new one is complete.
+        version : {"0.4", "0.5", "0.6"}, optional
+            Of OME-Zarr; 0.5 by default.
+        labels : dict of VoxelData arrays, optional
+            Label images to keep with an OME-Zarr image, by name.
+        downsample : {"auto", "mean", "mode"}
+            ``"mode"`` makes coarse levels of the commonest values, for labels. ``"auto"`` does
+            so if the array was opened from a label image.
+        progress : bool
+            Show a progress bar on stderr.
         """
         from xvox.formats.saving import save
 
-        save(self._array, target, format, overwrite)
+        options: dict[str, Any] = {"version": version, "labels": labels, "downsample": downsample}
+        save(self._array, target, format, overwrite, **options, progress=progress)
 
     def render(
         self,

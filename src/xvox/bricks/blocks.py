@@ -2,59 +2,28 @@
 
 import itertools
 import math
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from concurrent.futures import Future
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from xvox.bricks.cache import BlockCache
 from xvox.bricks.layout import BRICK
 from xvox.model.selection import Selection
 from xvox.model.stored import is_stored
 
-
-class BlockCache:
-    """Least recently used blocks leave first. Threads that want one block share one read."""
-
-    def __init__(self, budget: int) -> None:
-        self._budget, self._bytes = budget, 0
-        self._blocks: OrderedDict[Hashable, NDArray[Any]] = OrderedDict()
-        self._reading: dict[Hashable, Future[NDArray[Any]]] = {}
-        self._lock = threading.Lock()
-
-    def get(self, key: Hashable, read: Callable[[], NDArray[Any]]) -> NDArray[Any]:
-        mine: Future[NDArray[Any]] = Future()
-        with self._lock:
-            if key in self._blocks:
-                self._blocks.move_to_end(key)
-                return self._blocks[key]
-            future = self._reading.setdefault(key, mine)
-        if future is mine:
-            try:
-                mine.set_result(self._keep(key, read()))
-            except BaseException as error:
-                mine.set_exception(error)
-            with self._lock:
-                del self._reading[key]
-        return future.result()
-
-    def _keep(self, key: Hashable, block: NDArray[Any]) -> NDArray[Any]:
-        with self._lock:
-            self._blocks[key] = block
-            self._bytes += block.nbytes
-            while self._bytes > self._budget and len(self._blocks) > 1:
-                self._bytes -= self._blocks.popitem(last=False)[1].nbytes
-        return block
+Box = tuple[slice, ...]
+# Whether any value from the first to the second can be seen.
+Shows = Callable[[float, float], bool]
 
 
 class BoxReader:
     """Reads boxes of a 3-D array. A lazy one is read in whole blocks, through the cache."""
 
     def __init__(self, data: Any, cache: BlockCache) -> None:
-        self._data, self._cache = data, cache
+        self._data, self._cache, self._name = data, cache, object()
         self._edges: list[NDArray[np.int64]] | None = None
         lengths = getattr(data, "chunks", None)
         if is_stored(data):
@@ -63,19 +32,28 @@ class BoxReader:
         if lengths is not None:
             self._edges = [np.cumsum([0, *along]) for along in lengths]
 
-    def read(self, box: tuple[slice, ...]) -> NDArray[Any]:
+    def read(self, box: Box, shows: Shows | None = None) -> tuple[NDArray[Any], bool]:
+        """The values, and whether they are all the true ones, which here they are."""
         if self._edges is None:
-            return np.asarray(self._data[box])
+            return np.asarray(self._data[box]), True
         values = np.empty([cut.stop - cut.start for cut in box], self._data.dtype)
-        for pieces in itertools.product(*map(pieces_of, self._edges, box)):
-            numbers, in_block, in_box = zip(*pieces, strict=True)
-            values[in_box] = self._block(numbers)[in_block]
-        return values
+        pieces = [
+            tuple(zip(*parts, strict=True))
+            for parts in itertools.product(*map(pieces_of, self._edges, box))
+        ]
+        reads = {(self._name, numbers): partial(self._block, numbers) for numbers, *_ in pieces}
+        size = math.prod(cut.stop - cut.start for cut in self._box_of(pieces[0][0]))
+        blocks = self._cache.blocks(reads, size * values.itemsize)
+        for (_, in_block, in_box), block in zip(pieces, blocks, strict=True):
+            values[in_box] = block[in_block]
+        return values, True
+
+    def _box_of(self, numbers: tuple[int, ...]) -> Box:
+        pairs = zip(self._edges or (), numbers, strict=True)
+        return tuple(slice(*edges[number : number + 2].tolist()) for edges, number in pairs)
 
     def _block(self, numbers: tuple[int, ...]) -> NDArray[Any]:
-        pairs = zip(self._edges or (), numbers, strict=True)
-        box = tuple(slice(*edges[number : number + 2].tolist()) for edges, number in pairs)
-        return self._cache.get((id(self), numbers), lambda: np.asarray(self._data[box]))
+        return np.asarray(self._data[self._box_of(numbers)])
 
 
 def pieces_of(edges: NDArray[np.int64], cut: slice) -> list[tuple[int, slice, slice]]:

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +19,7 @@ _TOUCHING = 1e-6
 
 @dataclass(frozen=True)
 class Plan:
-    """``bricks`` in view, each after its parent; ``refined`` ones have finer bricks in the plan."""
+    """``bricks`` in view, coarse and near ones first; ``refined`` ones have finer in the plan."""
 
     bricks: tuple[BrickKey, ...]
     refined: frozenset[BrickKey]
@@ -34,23 +35,56 @@ class Plan:
         return max((key.level for key in self.drawn), default=0)
 
 
-def plan_bricks(pyramid: BrickPyramid, projection: Projection, capacity: int) -> Plan:
-    """Refine the worst brick first, nearer ones before their equals, until all fit or are fine."""
+def plan_bricks(
+    pyramid: BrickPyramid,
+    projection: Projection,
+    capacity: int,
+    unavailable: Collection[BrickKey] = (),
+) -> Plan:
+    """Refine the worst bricks first, until every one is fine enough or the atlas is full.
+
+    In a volume that is many atlases deep, none gets there. Half then goes to the nearest first.
+    """
+    plan = _refined(pyramid, projection, capacity, unavailable, capacity)
+    finest = min(key.level for key in plan.bricks)
+    best = [key for key in plan.bricks if key.level == finest]
+    if plan.limited_by_memory and len(_too_coarse(pyramid, projection, best)) == len(best):
+        return _refined(pyramid, projection, capacity, unavailable, capacity // 2)
+    return plan
+
+
+def _refined(
+    pyramid: BrickPyramid,
+    projection: Projection,
+    capacity: int,
+    unavailable: Collection[BrickKey],
+    evenly: int,
+) -> Plan:
     chosen, refined, limited = {pyramid.coarsest: None}, set(), False
-    queue = _too_coarse(pyramid, projection, [pyramid.coarsest])
+    queue, nearest_first = _too_coarse(pyramid, projection, [pyramid.coarsest]), False
     while queue:
+        if not nearest_first and len(chosen) > evenly:
+            queue, nearest_first = sorted(map(_by_depth, queue)), True
         *_, parent = heapq.heappop(queue)
         children = [
             key for key in _children_in_view(pyramid, projection, parent) if key not in chosen
         ]
         if len(chosen) + len(children) > capacity:
             limited = True
-            continue
-        refined.add(parent)
-        chosen.update(dict.fromkeys(children))
-        for entry in _too_coarse(pyramid, projection, children):
-            heapq.heappush(queue, entry)
-    return Plan(tuple(chosen), frozenset(refined), limited)
+        elif not any(key in unavailable for key in children):
+            refined.add(parent)
+            chosen.update(dict.fromkeys(children))
+            for entry in _too_coarse(pyramid, projection, children):
+                heapq.heappush(queue, _by_depth(entry) if nearest_first else entry)
+    keys = list(chosen)
+    depths = _view_corners(pyramid, projection, keys)[..., 2].min(axis=1).tolist()
+    order = sorted(zip((-key.level for key in keys), depths, keys, strict=True))
+    return Plan(tuple(key for *_, key in order), frozenset(refined), limited)
+
+
+def _by_depth(entry: tuple[float, float, BrickKey]) -> tuple[float, float, BrickKey]:
+    error, depth, key = entry
+    return depth, error, key
 
 
 def _view_corners(pyramid: BrickPyramid, projection: Projection, keys: list[BrickKey]) -> Floats:

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from xvox.bricks.blocks import BlockCache, BoxReader
+from xvox.bricks.blocks import BoxReader, Shows
+from xvox.bricks.bordered import BorderedReader, has_borders
+from xvox.bricks.cache import BlockCache
 from xvox.bricks.halve import halve
 from xvox.bricks.layout import BORDER, BRICK, BrickKey, brick_counts
 from xvox.geometry.affines import Floats, transform_points
 from xvox.geometry.grid import UNIT_CUBE_CORNERS, Grid
 
-CACHE_BYTES = 2**30
+CACHE_BYTES = 2**29
 LARGEST_DERIVED_BYTES = 2**34
 _LARGEST_KEPT_BYTES = 2**29
 _WHOLE_BRICK = ((0,), (BRICK,))
@@ -26,10 +28,13 @@ class BrickPyramid:
     level 0 is ``p * scales[level] + shifts[level]`` in another level.
     """
 
-    def __init__(self, levels: Sequence[tuple[Any, Grid]]) -> None:
-        complete = down_to_one_brick(levels)
-        cache = BlockCache(CACHE_BYTES)
-        self._readers = [BoxReader(data, cache) for data, _ in complete]
+    def __init__(self, levels: Sequence[tuple[Any, Grid]], method: str = "mean") -> None:
+        complete = down_to_one_brick(levels, method)
+        self.cache = BlockCache(CACHE_BYTES)
+        self._readers = [
+            (BorderedReader if has_borders(data) else BoxReader)(data, self.cache)
+            for data, _ in complete
+        ]
         self.grids = [grid for _, grid in complete]
         self.counts = np.array([brick_counts(grid.shape) for grid in self.grids])
         finest = self.grids[0].edge_to_world
@@ -62,19 +67,25 @@ class BrickPyramid:
         return transform_points(self.grids[0].edge_to_world, low + UNIT_CUBE_CORNERS * (high - low))
 
     def read_coarsest(self) -> NDArray[Any]:
-        return self._readers[-1].read(tuple(slice(0, size) for size in self.grids[-1].shape))
+        return self._readers[-1].read(tuple(slice(0, size) for size in self.grids[-1].shape))[0]
 
-    def read_brick(self, key: BrickKey) -> NDArray[Any]:
-        """A brick with its ghost border. Beyond the volume, the edge voxels repeat."""
+    def read_brick(self, key: BrickKey, shows: Shows | None = None) -> tuple[NDArray[Any], bool]:
+        """A brick with its ghost border. Beyond the volume, the edge voxels repeat.
+
+        Voxels that cannot be seen may be stood in for; the flag is true if none is.
+        """
         box, margins = [], []
         for number, size in zip(key[1:], self.grids[key.level].shape, strict=True):
             start, stop = number * BRICK - BORDER, (number + 1) * BRICK + BORDER
             box.append(slice(max(start, 0), min(stop, size)))
             margins.append((max(-start, 0), max(stop - size, 0)))
-        return np.pad(self._readers[key.level].read(tuple(box)), margins, mode="edge")
+        values, exact = self._readers[key.level].read(tuple(box), shows)
+        return np.pad(values, margins, mode="edge") if np.any(margins) else values, exact
 
 
-def down_to_one_brick(given: Sequence[tuple[Any, Grid]]) -> list[tuple[Any, Grid]]:
+def down_to_one_brick(
+    given: Sequence[tuple[Any, Grid]], method: str = "mean"
+) -> list[tuple[Any, Grid]]:
     for number, (_, grid) in enumerate(given):
         if max(grid.shape) <= BRICK:
             return list(given[: number + 1])
@@ -89,7 +100,7 @@ def down_to_one_brick(given: Sequence[tuple[Any, Grid]]) -> list[tuple[Any, Grid
     levels = [*given[:-1], (_kept_if_small(data), grid)]
     while factors := grid.halving_factors(BRICK):
         grid = grid.coarsened(factors)
-        levels.append((_kept_if_small(halve(levels[-1][0], factors)), grid))
+        levels.append((_kept_if_small(halve(levels[-1][0], factors, method)), grid))
     return levels
 
 

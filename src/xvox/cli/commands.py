@@ -2,11 +2,14 @@
 
 import sys
 from argparse import Namespace
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import xarray as xr
 
 import xvox
+from xvox.errors import warn
 
 DEMO_STORE = "xvox-demo.ome.zarr"
 DEMO_PICTURE = "xvox-demo.png"
@@ -19,7 +22,7 @@ _RENDER_OPTIONS = (
 
 def info(arguments: Namespace) -> None:
     """Print a volume's shape, geometry and orientation."""
-    _describe(_open(arguments))
+    _describe(_open(arguments), _label_images(arguments).values())
 
 
 def render(arguments: Namespace) -> None:
@@ -32,6 +35,64 @@ def render(arguments: Namespace) -> None:
     output = arguments.output or f"{Path(str(volume.name or 'volume')).name}.png"
     view.save(output)
     print(printable(output))
+
+
+def convert(arguments: Namespace) -> None:
+    """Write a volume as an OME-Zarr pyramid, with its label images, or as bricks."""
+    from xvox.formats.saving import format_for
+
+    format = format_for(arguments.target, arguments.to)
+    volume, labels = _open(arguments, arguments.level), _label_images(arguments)
+    if labels and format != "ome-zarr":
+        warn(f"Only OME-Zarr holds label images, so {list(labels)} are left out.")
+        labels = {}
+    chosen = dict(arguments.select)
+    for dim, position in chosen.items():
+        if not -volume.sizes.get(dim, 0) <= position < volume.sizes.get(dim, 0):
+            raise IndexError(f"Cannot select {dim}={position} from {dict(volume.sizes)}.")
+    opened = {
+        name: _open(arguments, arguments.level, path).isel(chosen, missing_dims="ignore")
+        for name, path in labels.items()
+    }
+    with _cluster(arguments.scheduler):
+        volume.isel(chosen).vox.save(
+            arguments.target,
+            format,
+            arguments.overwrite,
+            version=arguments.ome_version,
+            labels=opened,
+            downsample=arguments.downsample,
+            progress=not arguments.quiet,
+        )
+    print(printable(arguments.target))
+
+
+def serve(arguments: Namespace) -> None:
+    """Serve a folder over HTTP, with Range and CORS, until interrupted."""
+    from xvox.storage.serve import serve
+
+    serve(arguments.folder, arguments.host, arguments.port, lambda url: print(url, flush=True))
+
+
+def _label_images(arguments: Namespace) -> dict[str, str]:
+    from xvox.formats.opening import label_images
+
+    options = dict(arguments.storage_option)
+    return label_images(arguments.source, arguments.format, arguments.image, options)
+
+
+def _cluster(address: str | None) -> AbstractContextManager[object]:
+    if address is None:
+        return nullcontext()
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise ImportError("--scheduler needs a package. Run: pip install distributed") from error
+    try:
+        client: AbstractContextManager[object] = Client(address, timeout=10)
+    except OSError as error:
+        raise OSError(f"No dask scheduler answers at {address}. Check --scheduler.") from error
+    return client
 
 
 def demo(arguments: Namespace) -> None:
@@ -51,11 +112,12 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
-def _open(arguments: Namespace, level: int = 0) -> xr.DataArray:
-    return xvox.open(arguments.source, arguments.format, level, arguments.image)
+def _open(arguments: Namespace, level: int = 0, image: str | None = None) -> xr.DataArray:
+    image, options = image or arguments.image, dict(arguments.storage_option)
+    return xvox.open(arguments.source, arguments.format, level, image, storage_options=options)
 
 
-def _describe(volume: xr.DataArray) -> None:
+def _describe(volume: xr.DataArray, labels: Iterable[str] = ()) -> None:
     from dask.utils import format_bytes
 
     def pairs(values: dict[object, object]) -> str:
@@ -73,6 +135,8 @@ def _describe(volume: xr.DataArray) -> None:
             for axis, row in zip("zyx", volume.vox.direction.round(4) + 0, strict=True)
         ),
         "levels": "  ".join("x".join(map(str, level.source.shape[-3:])) for level in stored),
+        "spaces": "  ".join(volume.vox.affine.spaces),
+        "labels": "  ".join(labels),
     }
-    lines = [f"{name:<11}{text}" for name, text in rows.items()]
+    lines = [f"{name:<11}{text}" for name, text in rows.items() if text]
     print(printable("\n".join([*lines, repr(volume.vox.validate_orientation())])))

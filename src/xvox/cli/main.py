@@ -1,6 +1,7 @@
 """Parse the command line, and turn a user's mistake into one line on stderr."""
 
 import argparse
+import json
 import sys
 import warnings
 from collections.abc import Sequence
@@ -42,25 +43,82 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
-        prog="xvox", description="Open, check and render 3D images.", allow_abbrev=False
+        prog="xvox", description="Open, check, convert and render 3D images.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"xvox {xvox.__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def add(run: Any, source_count: str | None = None) -> argparse.ArgumentParser:
+    def add(run: Any) -> argparse.ArgumentParser:
         command = subparsers.add_parser(
             run.__name__, help=run.__doc__, description=run.__doc__, allow_abbrev=False
         )
         command.set_defaults(run=run)
-        command.add_argument("source", nargs=source_count, help="a NIfTI or OME-Zarr path or URL")
-        command.add_argument("--format", help="nifti or ome-zarr, if the name does not tell")
-        command.add_argument("--image", help="the image's path in a store that holds several")
         return command
 
-    add(commands.demo, "?")
-    add(commands.info)
-    _add_render_options(add(commands.render))
+    _add_source(add(commands.demo), "?")
+    _add_source(add(commands.info))
+    _add_convert_options(_add_source(add(commands.convert)))
+    _add_render_options(_add_source(add(commands.render)))
+    option = add(commands.serve).add_argument
+    option("folder", nargs="?", default=".", help="default: the working directory")
+    option("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine only")
+    option("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
     return parser
+
+
+def _add_source(
+    command: argparse.ArgumentParser, count: str | None = None
+) -> argparse.ArgumentParser:
+    option = command.add_argument
+    option("source", nargs=count, help="a path or URL")
+    option("--format", help="the source's, if its name does not tell")
+    option("--image", help="the image's path in a store that holds several")
+    option(
+        "--storage-option",
+        type=_setting,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="for a URL, such as anon=true; may be repeated",
+    )
+    return command
+
+
+def _add_convert_options(command: argparse.ArgumentParser) -> None:
+    option = command.add_argument
+    option("target", help="a name that ends with .ome.zarr or .ozx, or any with --to")
+    option("--to", metavar="FORMAT", help="ome-zarr or bricks")
+    option("--ome-version", metavar="VERSION", help="0.4, 0.5 (default) or 0.6")
+    option("--overwrite", action="store_true", help="replace the target, once this is complete")
+    option("--level", type=int, default=0, help="the stored level to start from")
+    option(
+        "--select",
+        type=_position,
+        action="append",
+        default=[],
+        metavar="DIM=POSITION",
+        help="such as time=0; may be repeated",
+    )
+    option("--downsample", default="auto", help="mean, or mode for labels (default: auto)")
+    option("--scheduler", metavar="ADDRESS", help="run on this dask cluster")
+    option("--quiet", action="store_true", help="show no progress bar")
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    try:
+        return key, json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return key, value
+
+
+def _position(text: str) -> tuple[str, int]:
+    dim, position = _setting(text)
+    if not isinstance(position, int):
+        raise argparse.ArgumentTypeError(f"{text!r} is not DIM=POSITION, as in time=0")
+    return dim, position
 
 
 def _add_render_options(command: argparse.ArgumentParser) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import xarray as xr
+
 from xvox.model.frame import WorldFrame
 from xvox.model.spaces import Space
 from xvox.model.stored import StoredPyramid
@@ -18,9 +20,10 @@ class Image:
     pyramid: StoredPyramid
     dims: tuple[str, ...]
     frame: WorldFrame
-    coords: Mapping[Hashable, Any] = field(default_factory=dict)
+    coords: Mapping[Hashable, xr.Variable] = field(default_factory=dict)
     name: str | None = None
     spaces: Mapping[str, Space] = field(default_factory=dict)
+    attrs: Mapping[Hashable, Any] = field(default_factory=dict)
 
 
 class Reader(Protocol):
@@ -29,3 +32,8 @@ class Reader(Protocol):
 
     def check_orientation(self, location: Location, image: str | None) -> OrientationReport:
         """Report on the file's orientation, under the format's own axis names."""
+
+
+def require_no_image(image: str | None, what: str) -> None:
+    if image is not None:
+        raise ValueError(f"{what} holds one image, so image={image!r} does not apply.")

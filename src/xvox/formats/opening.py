@@ -11,7 +11,7 @@ import xarray as xr
 
 from xvox.errors import warn
 from xvox.formats.registry import reader_for
-from xvox.geometry.affines import transform_points
+from xvox.geometry.affines import VOXEL_DIMS, transform_points
 from xvox.geometry.grid import Grid
 from xvox.model.attach import assemble, canonical, regular_index
 from xvox.orientation.report import OrientationReport
@@ -37,19 +37,21 @@ def open(
     Parameters
     ----------
     source : path or URL
-        A NIfTI file or an OME-Zarr store.
-    format : {"nifti", "ome-zarr"}, optional
+        A NIfTI file, an OME-Zarr store (a folder or zipped), or a folder of Kiln bricks.
+    format : {"nifti", "ome-zarr", "bricks"}, optional
         For a source whose name does not tell.
     level : int
         The stored pyramid level; 0 is the finest and -1 the coarsest.
     image : str, optional
-        The path of an image inside a store that holds several, such as ``"A/1/0"``.
+        The path of an image inside a store that holds several, such as ``"A/1/0"`` or
+        ``"labels/cells"``.
     chunks : optional
         Dask chunks, as for `xarray.DataArray.chunk`. By default, large groups of stored chunks.
     storage_options : dict, optional
-        Passed to fsspec; for HTTP, options of an aiohttp request such as ``headers``.
+        Passed to fsspec; for HTTP, ``headers``, ``timeout``, ``retries``, ``connections``,
+        ``forbidden_is_absent`` and others that the manual lists.
     """
-    from xvox.model.stored import stored_array
+    from xvox.model.stored import Origin, stored_array
 
     location = Location.of(source, storage_options)
     reader = reader_for(location, format)
@@ -58,10 +60,17 @@ def open(
     levels = found.pyramid.levels
     if not isinstance(level, int | np.integer) or not -len(levels) <= level < len(levels):
         raise IndexError(f"{location} has the levels 0 to {len(levels) - 1}, not {level!r}.")
+    # A coordinate along k, j or i is for the first level alone.
+    coords = {
+        name: coordinate
+        for name, coordinate in found.coords.items()
+        if level % len(levels) == 0 or set(coordinate.dims).isdisjoint(VOXEL_DIMS)
+    }
     levels = _consistent_levels(levels[level:], location)
-    data = stored_array(replace(found.pyramid, levels=levels, address=location.resolved))
+    origin = Origin(location.resolved, location.transport.meter)
+    data = stored_array(replace(found.pyramid, levels=levels, origin=origin))
     index = regular_index(data.shape[-3:], levels[0].index_to_world, found.frame, found.spaces)
-    array = assemble(xr.Variable(found.dims, data), index, found.coords, found.name)
+    array = assemble(xr.Variable(found.dims, data), index, coords, found.name, found.attrs)
     array = canonical(array)
     return array if chunks is None or chunks == "auto" else array.chunk(chunks)
 
@@ -80,6 +89,16 @@ def validate_orientation(
     reader = reader_for(location, format)
     with _naming(location):
         return reader.check_orientation(location, image)
+
+
+def label_images(
+    source: str, format: str | None, image: str | None, storage_options: Mapping[str, Any]
+) -> dict[str, str]:
+    """The ``image=`` that opens each label image, in a format that has such."""
+    location = Location.of(source, storage_options)
+    listing = getattr(reader_for(location, format), "label_images", None)
+    with _naming(location):
+        return {} if listing is None else dict(listing(location, image))
 
 
 @contextmanager

@@ -103,9 +103,22 @@ def _read_picks(source: VoxelSource, picks: tuple[Pick, ...]) -> NDArray[Any]:
     ranges = []
     for axis, pick in enumerate(picks):
         if isinstance(pick, tuple):
-            planes = [(*picks[:axis], range(n, n + 1), *picks[axis + 1 :]) for n in pick]
-            return np.concatenate([_read_picks(source, plane) for plane in planes], axis)
+            return _read_listed(source, picks, axis)
         ranges.append(pick)
     ascending = [pick if pick.step > 0 else pick[::-1] for pick in ranges]
     values = source.read(tuple(slice(pick[0], pick[-1] + 1, pick.step) for pick in ascending))
     return np.flip(values, tuple(axis for axis, pick in enumerate(ranges) if pick.step < 0))
+
+
+def _read_listed(source: VoxelSource, picks: tuple[Pick, ...], axis: int) -> NDArray[Any]:
+    """One read for each stored chunk along ``axis``, however often the list comes back to it."""
+    listed = as_indices(picks[axis])
+    order = np.argsort(listed, kind="stable")
+    ends = np.cumsum(run_lengths(listed[order] // source.chunks[axis]))
+    parts = []
+    for indices in np.split(listed[order], ends[:-1]):
+        step = int(np.gcd.reduce(np.diff(indices))) or 1
+        span = range(indices[0], indices[-1] + 1, step)
+        values = _read_picks(source, (*picks[:axis], span, *picks[axis + 1 :]))
+        parts.append(values.take((indices - span.start) // step, axis))
+    return np.concatenate(parts, axis).take(np.argsort(order), axis)

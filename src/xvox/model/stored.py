@@ -16,12 +16,21 @@ from dask.base import tokenize
 from dask.utils import parse_bytes
 from numpy.typing import NDArray
 
+from xvox.flow.meter import Meter, Network
 from xvox.geometry.affines import Floats
 from xvox.geometry.window import Window
 from xvox.model.selection import Selection, VoxelSource, run_lengths
 
 Chunks = tuple[tuple[int, ...], ...]
-_ADDRESS = "read from"
+_ORIGIN = "read from"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The file or store that was opened, and the count of its traffic."""
+
+    address: str
+    meter: Meter
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +46,7 @@ class StoredPyramid:
     """Levels of one image, finest first. They differ by a scale and a shift along each axis."""
 
     levels: tuple[StoredLevel, ...]
-    address: str = ""
+    origin: Origin | None = None
     # The file's display windows: one for all, or one per index of ``window_axis``.
     windows: tuple[Window | None, ...] = ()
     window_axis: int | None = None
@@ -113,38 +122,40 @@ def stored_array(
         selection, chunks, name, meta=meta, inline_array=True, fancy=False
     )
     array = StoredArray(plain.dask, name, chunks, meta=meta)
-    array.dask.layers[name].collection_annotations[_ADDRESS] = pyramid.address
+    array.dask.layers[name].collection_annotations[_ORIGIN] = pyramid.origin
     array.pyramid, array.selection, array._name_as_read = pyramid, selection, name
     return array
 
 
-def addresses_read(data: Any) -> set[str]:
+def origins_of(data: Any) -> set[Origin]:
     """The files and stores that computing ``data`` would read."""
     layers = data.dask.layers.values() if isinstance(data, dask.array.Array) else ()
     notes = (layer.collection_annotations or {} for layer in layers)
-    return {note[_ADDRESS] for note in notes if note.get(_ADDRESS)}
+    return {note[_ORIGIN] for note in notes if note.get(_ORIGIN)}
+
+
+def network_of(data: Any) -> Network:
+    return Network(origin.meter for origin in origins_of(data))
+
+
+def channel_windows(data: Any, kind: str = "windows") -> list[Window | None]:
+    """The file's ``windows`` or ``ranges`` for the channels that ``data`` holds; or none."""
+    if not is_stored(data) or not (stated := getattr(data.pyramid, kind)):
+        return []
+    axis = data.pyramid.window_axis
+    return [stated[n] for n in ((0,) if axis is None else data.selection.picks[axis])]
 
 
 def stored_window(data: Any) -> Window | None:
     """The file's display window for the first channel that ``data`` holds."""
-    if not is_stored(data) or not data.pyramid.windows:
-        return None
-    axis = data.pyramid.window_axis
-    window: Window | None = data.pyramid.windows[
-        0 if axis is None else data.selection.picks[axis][0]
-    ]
-    return window
+    return next(iter(channel_windows(data)), None)
 
 
 def stored_range(data: Any) -> tuple[float, float] | None:
     """The file's range of values over the channels that ``data`` holds, if it has one for each."""
-    if not is_stored(data) or not data.pyramid.ranges:
-        return None
-    axis = data.pyramid.window_axis
-    ranges = [
-        data.pyramid.ranges[n] for n in ((0,) if axis is None else data.selection.picks[axis])
-    ]
-    if not ranges or None in ranges:
+    stated = channel_windows(data, "ranges")
+    ranges = [one for one in stated if one is not None]
+    if not ranges or len(ranges) < len(stated):
         return None
     return min(one.low for one in ranges), max(one.high for one in ranges)
 

@@ -65,7 +65,7 @@ def boxwise(job: Job, data: Any, fill: Any = None) -> Any:
     if not is_stored(data):
         return stored_array(StoredPyramid(levels), chunks=chunks)
     token = tokenize(job, data, fill)
-    return stored_array(StoredPyramid(levels, data.pyramid.address, token=token), chunks=chunks)
+    return stored_array(StoredPyramid(levels, data.pyramid.origin, token=token), chunks=chunks)
 
 
 def like_inputs(result: Any, *inputs: Any) -> Any:

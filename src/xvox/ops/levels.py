@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xvox.bricks.halve import halve
+from xvox.bricks.halve import halve, method_for
 from xvox.bricks.layout import BRICK
 from xvox.geometry.affines import Floats, scaling
 from xvox.geometry.grid import Grid
@@ -23,7 +23,7 @@ def levels_of(array: xr.DataArray) -> list[xr.DataArray]:
     if len(levels) == 1:
         while factors := levels[-1][1].halving_factors(BRICK):
             data, grid = levels[-1]
-            levels.append((halve(data, factors), grid.coarsened(factors)))
+            levels.append((halve(data, factors, method_for(array.attrs)), grid.coarsened(factors)))
     return [array, *(on_grid(array, data, grid) for data, grid in levels[1:])]
 
 

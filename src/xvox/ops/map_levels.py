@@ -40,7 +40,7 @@ def map_levels(array: xr.DataArray, func: Function) -> xr.DataArray:
         source = _MappedSource(data.selection, template.coords, template.dims, frozen, dtype)
         mapped.append(StoredLevel(source, grid.index_to_world))
     token = tokenize(array, frozen)
-    pyramid = StoredPyramid(tuple(mapped), array.data.pyramid.address, token=token)
+    pyramid = StoredPyramid(tuple(mapped), array.data.pyramid.origin, token=token)
     result = array.copy(False, stored_array(pyramid, chunks=array.data.chunks))
     result.attrs.pop("units", None)
     return result

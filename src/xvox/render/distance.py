@@ -1,9 +1,11 @@
 """Distance maps: how many cells a ray may leap before it can meet anything visible."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from xvox.geometry.window import Window
 from xvox.render.encode import CELL, CELLS, Encoding
@@ -12,22 +14,39 @@ from xvox.render.encode import CELL, CELLS, Encoding
 _ROUNDING = 0.25
 
 
-def visible_cells(
-    bricks: Sequence[Encoding], window: Window, visible_entries: NDArray[np.bool_]
-) -> NDArray[np.bool_]:
-    """For each brick and cell, whether a sample there can land on a visible table entry."""
-    gain, bias = np.array([brick.windowing(window) for brick in bricks]).T[..., None, None, None]
-    last = len(visible_entries) - 1
+@dataclass(frozen=True)
+class Visibility:
+    """Which values can change a pixel. ``entries`` has a flag for each of the transfer table."""
 
-    def entry(texels: list[NDArray[np.float32]], margin: float) -> NDArray[np.intp]:
-        position: NDArray[np.float64] = (np.stack(texels) * gain + bias) * last + 0.5 + margin
-        return position.clip(0, last).astype(np.intp)
+    window: Window
+    entries: bytes
 
-    lowest = entry([brick.cell_lows for brick in bricks], -_ROUNDING)
-    highest = entry([brick.cell_highs for brick in bricks], _ROUNDING)
-    visible_below = np.concatenate([[0], np.cumsum(visible_entries)])
-    visible: NDArray[np.bool_] = visible_below[highest + 1] > visible_below[lowest]
-    return visible
+    @cached_property
+    def _visible_below(self) -> NDArray[np.int64]:
+        return np.concatenate([[0], np.cumsum(np.frombuffer(self.entries, bool))])
+
+    def any_between(self, lows: ArrayLike, highs: ArrayLike) -> NDArray[np.bool_]:
+        """For ranges of windowed values, whether a sample can land on a visible entry."""
+        last = len(self.entries) - 1
+        lowest, highest = (
+            np.clip(np.multiply(ends, last) + 0.5 + margin, 0, last).astype(np.intp)
+            for ends, margin in ((lows, -_ROUNDING), (highs, _ROUNDING))
+        )
+        visible: NDArray[np.bool_] = self._visible_below[highest + 1] > self._visible_below[lowest]
+        return visible
+
+    def shows(self, low: float, high: float) -> bool:
+        ends = (np.array([low, high], dtype=np.float64) - self.window.low) / self.window.width
+        return bool(self.any_between(ends[0], ends[1]))
+
+
+def visible_cells(bricks: Sequence[Encoding], visibility: Visibility) -> NDArray[np.bool_]:
+    """For each brick and cell, whether a sample there can be seen."""
+    windowings = [brick.windowing(visibility.window) for brick in bricks]
+    gain, bias = np.array(windowings).T[..., None, None, None]
+    lows = np.stack([brick.cell_lows for brick in bricks]) * gain + bias
+    highs = np.stack([brick.cell_highs for brick in bricks]) * gain + bias
+    return visibility.any_between(lows, highs)
 
 
 def chebyshev_distances(visible: NDArray[np.bool_]) -> NDArray[np.uint8]:

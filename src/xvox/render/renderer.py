@@ -1,5 +1,6 @@
 """Draw one volume, frame by frame."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -42,10 +43,33 @@ class Renderer:
         self._frame = device.create_buffer(size=FRAME.itemsize, usage="UNIFORM|COPY_DST")
         self._sampler = device.create_sampler(mag_filter="linear", min_filter="linear")
 
+    def load(self, scene: Scene, is_stale: Callable[[], bool]) -> bool:
+        """Load what the scene needs, or coarser bricks where that fails. False if it went stale."""
+        residency, visibility = self._residency, scene.visibility
+        residency.forgive()
+        while not is_stale():
+            if error := residency.failures.get(self.pyramid.coarsest):
+                raise error
+            capacity = self._atlas.capacity
+            self._plan = plan_bricks(self.pyramid, scene.projection, capacity, residency.failures)
+            if residency.load(self._plan, visibility):
+                return True
+        return False
+
+    def interrupt(self) -> None:
+        """Make `load`, on whichever thread, look at ``is_stale`` again."""
+        self._residency.loader.interrupt()
+
+    @property
+    def failures(self) -> list[str]:
+        """The causes for which bricks of the latest `load` are missing."""
+        return list(dict.fromkeys(map(str, list(self._residency.failures.values()))))
+
     def draw(self, scene: Scene) -> NDArray[np.uint8]:
-        """Load what the scene needs and return its (height, width, 4) picture."""
-        self._plan = plan = plan_bricks(self.pyramid, scene.projection, self._atlas.capacity)
-        pages = self._residency.pages(plan, scene.window, scene.visible_entries)
+        """The (height, width, 4) picture of the scene that was loaded last."""
+        plan = self._plan
+        assert plan is not None
+        pages = self._residency.pages(plan, scene.visibility)
         self._fill(self._pages, page_table.build_table(pages, self._page_count))
         self._fill(self._transfer, scene.transfer.table())
         tiles = self._tiles(scene, plan)
@@ -116,12 +140,15 @@ class Renderer:
             "adapter": self._device.adapter.info["device"],
             "atlas_bytes": self._atlas.capacity * SLOT_BYTES,
             "atlas_slots": self._atlas.capacity,
-            "resident_bricks": len(self._residency.slots),
+            "resident_bricks": len(self._residency),
             "loaded_bricks": self._residency.loads,
             "evicted_bricks": self._residency.slots.evictions,
             "levels_drawn": sorted({key.level for key in plan.drawn}),
             "limited_by_memory": plan.limited_by_memory,
+            "failed_bricks": len(self._residency.failures),
+            "errors": self.failures,
         }
 
     def close(self) -> None:
+        self._residency.loader.close()
         self._atlas.close()

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from xvox.bricks.pyramid import BrickPyramid
 from xvox.geometry.camera import Projection
 from xvox.geometry.window import Window
+from xvox.render.distance import Visibility
 from xvox.render.transfer import ENTRIES, Transfer
 
 MODES = ("dvr", "mip")
@@ -51,9 +52,9 @@ class Scene:
         return self.mode == "dvr" or np.allclose(first_color, self.background, atol=1e-3)
 
     @property
-    def visible_entries(self) -> NDArray[np.bool_]:
-        """The entries of the transfer table that can change a pixel."""
-        return np.arange(ENTRIES) > 0 if self.mode == "mip" else self.transfer.extinction > 0
+    def visibility(self) -> Visibility:
+        entries = np.arange(ENTRIES) > 0 if self.mode == "mip" else self.transfer.extinction > 0
+        return Visibility(self.window, entries.tobytes())
 
 
 def frame_uniforms(

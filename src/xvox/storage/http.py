@@ -1,120 +1,70 @@
-"""HTTP reads that check what the server really sent."""
+"""HTTP, with servers that honour all of ``Range``, some of it, or none."""
 
-import io
-import re
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-import aiohttp
-from fsspec.asyn import sync
-from fsspec.implementations.http import HTTPFileSystem
+from xvox.flow.cache import SharedCache
+from xvox.flow.process import per_process
+from xvox.storage.http_client import client
+from xvox.storage.http_options import HttpOptions
+from xvox.storage.http_request import RangeIgnored, request
+from xvox.storage.transport import Part, Span, TooLargeError, Transport
 
-from xvox.storage.location import without_secrets
+LARGEST_UNRANGED = 2**29
 
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=60)
-
-
-class Reply(NamedTuple):
-    """``body`` starts at byte ``first`` of a file of ``size`` bytes."""
-
-    first: int
-    body: bytes
-    size: int
-
-    def cut(self, start: int | None, end: int | None) -> bytes | None:
-        """The bytes ``start:end`` of the file, or None unless this reply holds them all."""
-        low, high, _ = slice(start, end).indices(self.size)
-        if low < high and (low < self.first or high > self.first + len(self.body)):
-            return None
-        return self.body[low - self.first : high - self.first] if low < high else b""
+_whole_files = per_process(lambda: SharedCache(LARGEST_UNRANGED))
 
 
-class CheckedHTTPFileSystem(HTTPFileSystem):  # type: ignore[misc]
-    """fsspec hands on a whole file when a server ignores ``Range``; this cuts it to size."""
+class Http(Transport):
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._options = HttpOptions.of(options)
+        self.threads = int(self._options.connections)
+        self._ignores_suffixes = False
+        self._sent_whole: set[str] = set()
 
-    async def _cat_file(
-        self, url: str, start: int | None = None, end: int | None = None, **_: Any
-    ) -> bytes:
-        return _cut_or_raise(url, await self._fetch(url, start, end), start, end)
+    def _request(self, url: str, span: Span | None, limit: int) -> Part | RangeIgnored:
+        return client().run(request(url, span, limit, self._options, self.meter))
 
-    async def _fetch(self, url: str, start: int | None, end: int | None) -> Reply:
-        shown = without_secrets(url)
-        options = {"timeout": _TIMEOUT, **self.kwargs}
-        options["headers"] = {**options.get("headers", {}), **_range_headers(start, end)}
+    def _whole(self, url: str, limit: int) -> Part:
+        part = self._request(url, None, limit)
+        assert isinstance(part, Part)
+        return part
+
+    def read_whole(self, path: str, limit: int) -> bytes:
+        return self._whole(path, limit).data
+
+    def _read_span(self, path: str, span: Span) -> Part:
+        if path in self._sent_whole:
+            return self._cut_from_whole(path, span)
+        if span.end is None and self._ignores_suffixes:
+            size = self.size(path)
+            return self._read_span(path, Span(max(size + span.start, 0), max(size, 1)))
+        reply = self._request(path, span, span.length)
+        if isinstance(reply, Part):
+            return reply
+        if span.end is None:
+            self._ignores_suffixes = True
+        else:
+            self._sent_whole.add(path)
+        return self._read_span(path, span)
+
+    def size(self, path: str) -> int:
+        size = self.read_span(path, Span(0, 1)).size
+        if size is None:
+            raise OSError("the server does not tell its size; download it")
+        return size
+
+    def _cut_from_whole(self, url: str, span: Span) -> Part:
         try:
-            session = await self.set_session()
-            async with session.get(self.encode_url(url), **options) as response:
-                if response.status == 404:
-                    raise FileNotFoundError(f"{shown} does not exist (HTTP 404).")
-                if response.status in (401, 403):
-                    raise PermissionError(
-                        f"{shown} answered HTTP {response.status}: credentials are needed (pass "
-                        "headers in storage_options), or the server says this of absent files."
-                    )
-                if response.status not in (200, 206):
-                    raise OSError(f"{shown} answered HTTP {response.status} {response.reason}.")
-                return _reply(shown, response, await response.read())
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise ConnectionError(f"Could not fetch {shown}: {error}") from error
-
-
-def _range_headers(start: int | None, end: int | None) -> dict[str, str]:
-    if start is None and end is None:
-        return {}
-    first = start or 0
-    span = str(first) if first < 0 else f"{first}-{'' if end is None else end - 1}"
-    # A range counts encoded bytes, so the server must not compress the reply.
-    return {"Range": f"bytes={span}", "Accept-Encoding": "identity"}
-
-
-def _reply(shown: str, response: aiohttp.ClientResponse, body: bytes) -> Reply:
-    if response.status == 200:
-        return Reply(0, body, len(body))
-    span = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
-    if span is None:
-        raise OSError(f"{shown} sent part of a file without saying which (no Content-Range).")
-    return Reply(int(span[1]), body, int(span[2]))
-
-
-def _cut_or_raise(url: str, reply: Reply, start: int | None, end: int | None) -> bytes:
-    wanted = reply.cut(start, end)
-    if wanted is None:
-        shown = without_secrets(url)
-        raise OSError(
-            f"{shown} sent {len(reply.body)} bytes from {reply.first}, not those of {start}:{end}."
-        )
-    return wanted
-
-
-class RemoteFile(io.RawIOBase):
-    """A seekable file over ranges. If the server sends the whole file instead, it is kept."""
-
-    _LEAST_REQUEST = 2**16
-
-    def __init__(self, filesystem: CheckedHTTPFileSystem, url: str) -> None:
-        self._filesystem, self._url, self._position = filesystem, url, 0
-        self._latest = self._fetch(0, 0)
-
-    def _fetch(self, start: int, end: int) -> Reply:
-        end = max(end, start + self._LEAST_REQUEST)
-        reply: Reply = sync(self._filesystem.loop, self._filesystem._fetch, self._url, start, end)
-        return reply
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._latest.size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        start, end = self._position, self._position + len(buffer)
-        data = self._latest.cut(start, end)
-        if data is None:
-            self._latest = self._fetch(start, end)
-            data = _cut_or_raise(self._url, self._latest, start, end)
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+            whole = _whole_files().get(
+                (self.meter.token, url),
+                lambda: self._whole(url, LARGEST_UNRANGED),
+                lambda part: len(part.data),
+            )
+        except TooLargeError:
+            raise OSError(
+                f"the server ignores Range requests, and it is over {LARGEST_UNRANGED >> 20} MiB; "
+                "download it, or serve it with `xvox serve`"
+            ) from None
+        return whole._replace(data=whole.data[span.within(len(whole.data))])

@@ -1,12 +1,20 @@
-"""A place that holds bytes: a local path or a URL."""
+"""A place that holds bytes: a local path, a URL, or a path in an archive."""
 
+import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 from urllib.parse import unquote, urlsplit
+
+from xvox.storage.transport import Local, Span, SpanFile, TooLargeError, Transport
+
+LARGEST_METADATA = 2**26
+
+_HTTP = ("http://", "https://")
 
 
 def without_secrets(url: str) -> str:
@@ -16,11 +24,11 @@ def without_secrets(url: str) -> str:
 
 @dataclass(frozen=True)
 class Location:
-    """Holds no handle, so it can be pickled. ``shown`` is the name for messages."""
+    """``address`` is the transport's name for it, and ``shown`` that for messages."""
 
     address: str
     shown: str
-    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    transport: Transport = field(repr=False)
 
     @classmethod
     def of(
@@ -29,37 +37,54 @@ class Location:
         if not isinstance(source, str | os.PathLike):
             raise TypeError(f"Expected a path or a URL, not {type(source).__name__}.")
         text = os.fspath(source)
-        path = text
-        if text.startswith("file://"):
-            from urllib.request import url2pathname
+        if text.lower().startswith(_HTTP):
+            from xvox.storage.http import Http
 
-            path = url2pathname(text.removeprefix("file://").removeprefix("localhost"))
-        # Absolute, because lazy reads may come after the working directory has changed.
-        address = text if "://" in path else str(Path(path).expanduser().absolute())
-        return cls(address, without_secrets(text) if "://" in path else text, dict(options or {}))
+            return cls(text, without_secrets(text), Http(options or {}))
+        if (path := local_path(text)) is not None:
+            return cls(str(path), text, Local())
+        from xvox.storage.filesystems import Filesystem
+
+        filesystem = Filesystem(text, options or {})
+        return cls(filesystem.root, without_secrets(text), filesystem)
 
     def __str__(self) -> str:
         return self.shown
 
     @property
     def is_local(self) -> bool:
-        return "://" not in self.address
+        return isinstance(self.transport, Local)
 
     @property
     def is_http(self) -> bool:
-        return self.address.lower().startswith(("http://", "https://"))
+        return self.address.lower().startswith(_HTTP)
 
     @property
     def resolved(self) -> str:
         """One spelling for all the paths that lead here."""
-        return str(Path(self.address).resolve()) if self.is_local else self.address
+        return str(Path(self.address).resolve()) if self.is_local else self.shown
 
     @property
     def name(self) -> str:
-        return Path(unquote(urlsplit(self.address).path) if self.is_http else self.address).name
+        path = unquote(urlsplit(self.address).path) if self.is_http else self.address
+        return Path(path).name or Path(self.shown).name
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """For caches. It differs between two openings, since a file may change between them."""
+        return self.transport.meter.token, self.address
 
     def child(self, key: str) -> "Location":
+        """``key`` may come from a file, so it must not lead out of the folder."""
+        if ".." in re.split(r"[/\\]", key):
+            raise ValueError(f"the path {key!r} leads out of the store. Correct it.")
+        if self.is_http:
+            key = re.sub(r"[%?#]", lambda found: f"%{ord(found[0]):02X}", key)
         return self._with_path(lambda path: f"{path.rstrip('/')}/{key}")
+
+    @property
+    def parent(self) -> "Location":
+        return self._with_path(lambda path: re.sub(r"(^|[/\\])[^/\\]+[/\\]*$", "", path) or ".")
 
     def with_ending(self, old: str, new: str) -> "Location":
         return self._with_path(lambda path: path.removesuffix(old) + new)
@@ -71,44 +96,80 @@ class Location:
 
         return replace(self, address=changed(self.address), shown=changed(self.shown))
 
-    def filesystem(self) -> tuple[Any, str]:
-        """The fsspec file system, and the path within it."""
-        if self.is_local:
-            from fsspec.implementations.local import LocalFileSystem
+    def inside_zip(self, markers: Collection[str]) -> "Location":
+        """The folder of this zip file that holds a store, whose top has one of ``markers``."""
+        from xvox.storage.archive import Archive
 
-            return LocalFileSystem(), self.address
-        if self.is_http:
-            from xvox.storage.http import CheckedHTTPFileSystem
+        archive = Archive(self.transport, self.address)
+        with self._naming():
+            folders = archive.top_folders_with(markers)
+        if len(folders) != 1:
+            raise ValueError(f"it holds {len(folders)} stores {folders[:9]}, not one. Unpack it.")
+        return Location(folders[0], self.shown, archive)
 
-            return CheckedHTTPFileSystem(**self.options), self.address
-        from fsspec.core import url_to_fs
-
-        return cast(tuple[Any, str], url_to_fs(self.address, **self.options))
-
-    def stamp(self) -> int | None:
+    def stamp(self) -> object:
         """When a local file was last written, to notice a change between opening and reading."""
-        return Path(self.address).stat().st_mtime_ns if self.is_local else None
+        return self.transport.stamp(self.address)
 
-    def require_unchanged(self, stamp: int | None) -> None:
+    def require_unchanged(self, stamp: object) -> None:
         if self.stamp() != stamp:
             raise OSError("it has changed since it was opened; open it again")
 
-    def read_if_present(self, start: int | None = None, end: int | None = None) -> bytes | None:
-        """The bytes ``start:end``, or None if the file is absent. Any other failure raises."""
+    def read_if_present(self, limit: int) -> bytes | None:
+        """The whole file, or None if it is absent. Any other failure raises."""
         try:
-            filesystem, path = self.filesystem()
-            return cast(bytes, filesystem.cat_file(path, start=start, end=end))
-        except (FileNotFoundError, NotADirectoryError):
-            if self.is_local and Path(self.address).is_symlink():
-                raise OSError(f"{self} is a link to content that is not here; fetch it") from None
+            with self._naming():
+                return self.transport.read_whole(self.address, limit)
+        except FileNotFoundError:
             return None
+
+    def read_exactly(self, start: int, length: int) -> bytes:
+        """A negative ``start`` counts from the end, and then the bytes run up to the end."""
+        with self._naming():
+            span = Span(start, start + length if start >= 0 else None)
+            data = self.transport.read_span(self.address, span).data
+            if len(data) != length:
+                raise OSError(f"it is empty or cut short: {length} bytes at {start} are not there")
+        return data
+
+    def read_json(self, limit: int = LARGEST_METADATA) -> Any:
+        """None if the file is absent."""
+        try:
+            text = self.read_if_present(limit)
+            return None if text is None else json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"its {self.name} is not valid JSON ({error}). Repair it.") from error
+        except OSError as error:
+            if isinstance(error.__cause__, TooLargeError):
+                raise ValueError(
+                    f"its {self.name} is over the limit of {limit >> 20} MiB. Check that file."
+                ) from error
+            raise
 
     def open(self) -> BinaryIO:
         if self.is_local:
             return Path(self.address).open("rb")
-        filesystem, path = self.filesystem()
-        if self.is_http:
-            from xvox.storage.http import RemoteFile
+        with self._naming():
+            return cast(BinaryIO, SpanFile(self.transport, self.address))
 
-            return cast(BinaryIO, RemoteFile(filesystem, path))
-        return cast(BinaryIO, filesystem.open(path, "rb"))
+    @contextmanager
+    def _naming(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise builtin_kind(error)(f"{self}: {error}") from error
+
+
+def builtin_kind(error: BaseException) -> type[OSError]:
+    kinds = (FileNotFoundError, PermissionError, ConnectionError)
+    return next((kind for kind in kinds if isinstance(error, kind)), OSError)
+
+
+def local_path(source: str | os.PathLike[str]) -> Path | None:
+    """Absolute, because lazy reads may come after the working directory has changed."""
+    text = os.fspath(source)
+    if text.startswith("file://"):
+        from urllib.request import url2pathname
+
+        text = url2pathname(text.removeprefix("file://").removeprefix("localhost"))
+    return None if "://" in text else Path(text).expanduser().absolute()

@@ -2,6 +2,7 @@
 
 import io
 import os
+import threading
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,8 +12,10 @@ import xarray as xr
 from numpy.typing import NDArray
 from PIL import Image
 
+from xvox.errors import warn
 from xvox.render.device import shared_device
 from xvox.render.renderer import Renderer
+from xvox.render.scene import Scene
 from xvox.viewer.annotate import annotate, side_marks
 from xvox.viewer.settings import Settings, memory_bytes
 from xvox.viewer.volume import Volume
@@ -28,6 +31,7 @@ class View:
         volume = Volume.of(array)
         self._settings, self._scene = settings, settings.scene(volume, transfer)
         self._open: tuple[Volume, Renderer] | None = volume, Renderer(volume.pyramid, budget)
+        self._drawing = threading.Lock()
 
     @property
     def _parts(self) -> tuple[Volume, Renderer]:
@@ -44,14 +48,25 @@ class View:
         recolored = "cmap" in changes or "opacity" in changes
         transfer = settings.transfer() if recolored else self._scene.transfer
         self._settings, self._scene = settings, settings.scene(self._parts[0], transfer)
+        self._parts[1].interrupt()
 
     def snapshot(self) -> NDArray[np.uint8]:
         """Load what the view needs, and return its picture as (height, width, 4) RGBA."""
-        volume, renderer = self._parts
-        picture = renderer.draw(self._scene)
+        with self._drawing:
+            while not self._load(scene := self._scene):
+                pass
+            volume, renderer = self._parts
+            picture, notes = renderer.draw(scene), list(volume.notes)
+        if failures := renderer.failures:
+            warn(f"Parts of the picture are coarser than they should be. {failures[0]}")
+            notes.append(f"{renderer.stats['failed_bricks']} bricks failed to load")
         if not self._settings.annotations:
             return picture
-        return annotate(picture, side_marks(volume.terms, self._scene.projection), volume.notes)
+        return annotate(picture, side_marks(volume.terms, scene.projection), notes)
+
+    def _load(self, scene: Scene) -> bool:
+        """Another thread may change or close the view meanwhile."""
+        return self._parts[1].load(scene, lambda: self._scene is not scene or not self._open)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the picture in the format that the name ends with, such as ``.png``."""
@@ -68,14 +83,18 @@ class View:
 
     @property
     def stats(self) -> dict[str, Any]:
-        """The adapter, the atlas's size and traffic, and the levels of the latest picture."""
-        return self._parts[1].stats
+        """The adapter, the atlas, the network, and the latest picture's levels and failures."""
+        volume, renderer = self._parts
+        traffic = ("requests", "total_bytes", "throughput")
+        return renderer.stats | {name: getattr(volume.network, name) for name in traffic}
 
     def close(self) -> None:
         """Free the atlas and the cached voxels now."""
         if self._open is not None:
-            self._open[1].close()
-            self._open = None
+            renderer, self._open = self._open[1], None
+            renderer.interrupt()
+            with self._drawing:
+                renderer.close()
 
     def __enter__(self) -> Self:
         return self

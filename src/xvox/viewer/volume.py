@@ -8,12 +8,14 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from xvox.bricks.halve import method_for
 from xvox.bricks.pyramid import BrickPyramid
+from xvox.flow.meter import Network
 from xvox.geometry.affines import VOXEL_DIMS
 from xvox.geometry.window import Window
 from xvox.model.attach import canonical
 from xvox.model.placement import grid_of, index_of
-from xvox.model.stored import stored_window
+from xvox.model.stored import network_of, stored_window
 from xvox.ops.data_range import PERCENTILES
 from xvox.ops.levels import stored_levels
 from xvox.orientation.vocabulary import WorldTerms
@@ -29,18 +31,19 @@ class Volume:
     terms: WorldTerms
     default_window: Window
     notes: tuple[str, ...]
+    network: Network
 
     @classmethod
     def of(cls, array: xr.DataArray) -> "Volume":
         array, notes = _first_volume(canonical(array))
-        pyramid = BrickPyramid(stored_levels(array))
+        pyramid = BrickPyramid(stored_levels(array), method_for(array.attrs))
         terms = index_of(array).frame.terms
         if not all(terms):
             notes.insert(0, "orientation partly unknown" if any(terms) else "orientation unknown")
         window = stored_window(array.data)
         if window is None or _hides_everything(window, pyramid):
             window = _percentile_window(pyramid.read_coarsest())
-        return cls(pyramid, terms, window, tuple(notes))
+        return cls(pyramid, terms, window, tuple(notes), network_of(array.data))
 
 
 def _first_volume(array: xr.DataArray) -> tuple[xr.DataArray, list[str]]:

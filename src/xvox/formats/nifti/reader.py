@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xvox.formats.contract import Image
+from xvox.bricks.halve import LABEL_MARK
+from xvox.formats.contract import Image, require_no_image
 from xvox.formats.nifti.header import (
     anatomy_of,
     geometry_of,
@@ -28,6 +29,7 @@ from xvox.storage.location import Location
 _TIME_UNITS = {8: "s", 16: "ms", 24: "us"}
 _SPECTRAL_UNITS = {32: "Hz", 40: "ppm", 48: "rad/s"}
 _TIME_BITS = 0b111000
+_LABEL_INTENTS = (1002, 1003)
 
 
 def read(location: Location, image: str | None) -> Image:
@@ -37,10 +39,11 @@ def read(location: Location, image: str | None) -> Image:
     source = open_source(member_of_pair(location, "img"), header, tuple(sizes.values()))
     dims, coords = tuple(sizes), _fourth_axis(header, sizes)
     if parts := source.stored_dtype.names:
-        dims, coords["channel"] = ("channel", *dims), list(parts)
+        dims, coords["channel"] = ("channel", *dims), xr.Variable("channel", list(parts))
     pyramid = StoredPyramid((StoredLevel(source, affine),), windows=(_window(header),))
     name = re.sub(r"\.(nii|hdr|img)(\.gz)?$", "", location.name, flags=re.IGNORECASE)
-    return Image(pyramid, dims, frame, coords, name, spaces_of(header, affine, frame))
+    attrs: Any = {LABEL_MARK: {}} if int(header["intent_code"]) in _LABEL_INTENTS else {}
+    return Image(pyramid, dims, frame, coords, name, spaces_of(header, affine, frame), attrs)
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
@@ -51,8 +54,7 @@ def check_orientation(location: Location, image: str | None) -> OrientationRepor
 
 
 def _header(location: Location, image: str | None) -> Any:
-    if image is not None:
-        raise ValueError(f"a NIfTI file holds one image, so image={image!r} does not apply.")
+    require_no_image(image, "a NIfTI file")
     return read_header(location)
 
 

@@ -15,7 +15,7 @@ from nibabel.fileslice import fileslice
 from numpy.typing import NDArray
 
 from xvox.formats.nifti.header import PAIR_ENDING, is_gzip
-from xvox.storage.location import Location
+from xvox.storage.location import Location, builtin_kind
 
 _BEST_DEFLATE_RATIO = 1032
 _ROWS_PER_READ = 64
@@ -31,7 +31,7 @@ class NiftiSource:
     stored_dtype: np.dtype[Any]
     rescale: tuple[float, float] | None
     gzipped: bool
-    stamp: int | None
+    stamp: object
 
     def __post_init__(self) -> None:
         self._lock, self._checksum_holds = threading.Lock(), False
@@ -81,8 +81,8 @@ class NiftiSource:
                     self._check_gzip_trailer(file, box)
                 return stored
         except (OSError, ValueError, EOFError) as error:
-            kind = type(error) if isinstance(error, ConnectionError) else OSError
-            raise kind(
+            kind = builtin_kind(error)
+            raise (OSError if kind is FileNotFoundError else kind)(
                 f"Cannot read the voxels of {self.location} ({error}). "
                 "If the file is truncated or damaged, copy it again."
             ) from error

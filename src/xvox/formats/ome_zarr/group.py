@@ -1,12 +1,15 @@
 """Find an image's metadata in a store."""
 
-import json
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from xvox.storage.location import Location
 
-_VERSIONS = ("0.4", "0.5")
+ZIP_ENDINGS = (".ozx", ".zip")
+
+_VERSIONS = re.compile(r"0\.[1-6](\D.*)?|0\.9\.dev\d+")
 _METADATA_FILES: dict[str, Literal[2, 3]] = {"zarr.json": 3, ".zattrs": 2}
 _MOST_LISTED = 12
 
@@ -19,85 +22,103 @@ class Group:
 
     @property
     def ome(self) -> dict[str, Any]:
-        """0.5 nests the OME keys under ``ome``; 0.4 has them at the top."""
+        """From 0.5 the OME keys are under ``ome``; before, at the top."""
         nested = self.attributes.get("ome")
         return nested if isinstance(nested, dict) else self.attributes
+
+    @property
+    def minor_version(self) -> int:
+        """If none is stated, the one that the first multiscale is written like."""
+        multiscales = self.ome.get("multiscales")
+        first = multiscales[0] if isinstance(multiscales, list) and multiscales else None
+        first = first if isinstance(first, dict) else {}
+        version = self.ome.get("version", first.get("version"))
+        if version is None:
+            has_transforms = "coordinateTransformations" in str(first.get("datasets"))
+            return 6 if "coordinateSystems" in first else 4 if has_transforms else 3
+        if not _VERSIONS.fullmatch(str(version)):
+            raise ValueError(
+                f"it is OME-Zarr {version}, and xvox reads 0.1 to 0.6. Upgrade xvox, or convert it."
+            )
+        return int(str(version)[2])
+
+
+def store_at(location: Location) -> Location:
+    if location.name in _METADATA_FILES:
+        return location.parent
+    if location.is_local:
+        zipped = Path(location.address).is_file()
+    else:
+        zipped = location.name.lower().endswith(ZIP_ENDINGS)
+    return location.inside_zip(_METADATA_FILES) if zipped else location
 
 
 def image_group(location: Location, image: str | None) -> Group | None:
     """The group of the chosen image, or None if there is no Zarr group."""
-    group = _read_group(location if image is None else location.child(str(image).strip("/")))
+    path = "" if image is None else str(image).strip("/")
+    group = read_group(location.child(path) if path else location)
     if group is None or "multiscales" in group.ome:
         return group
     inside = _images_inside(group)
     if len(inside) == 1:
-        return _read_group(group.location.child(inside[0]))
+        return read_group(group.location.child(inside[0]))
     if inside:
-        prefix = "" if image is None else f"{image}/"
-        listed = ", ".join(repr(prefix + path) for path in inside[:_MOST_LISTED])
+        listed = ", ".join(repr(f"{path}/{one}".lstrip("/")) for one in inside[:_MOST_LISTED])
         more = " and more" if len(inside) > _MOST_LISTED else ""
         raise ValueError(f"it holds several images. Choose one with image=: {listed}{more}.")
     return group
 
 
-def require_known_version(group: Group) -> None:
-    multiscales = group.ome.get("multiscales")
-    first = multiscales[0] if isinstance(multiscales, list) and multiscales else None
-    fallback = first.get("version") if isinstance(first, dict) else None
-    version = group.ome.get("version", fallback)
-    if version is not None and str(version) not in _VERSIONS:
-        raise ValueError(
-            f"it is OME-Zarr {version}, and xvox reads {' and '.join(_VERSIONS)}. "
-            "Convert it, for example with ngff-zarr."
-        )
-
-
-def _read_group(location: Location) -> Group | None:
+def read_group(location: Location) -> Group | None:
     # A bucket may answer 403 for an absent key, which must not hide the other name.
     refusals = []
     for name, zarr_format in _METADATA_FILES.items():
         try:
-            text = location.child(name).read_if_present()
+            document = location.child(name).read_json()
         except PermissionError as error:
             refusals.append(error)
             continue
-        if text is not None:
-            return Group(location, zarr_format, _attributes(name, text))
+        if document is not None:
+            if name == "zarr.json" and isinstance(document, dict):
+                document = document.get("attributes", {})
+            if not isinstance(document, dict):
+                raise ValueError(f"its {name} does not hold an object of attributes. Repair it.")
+            return Group(location, zarr_format, document)
     if refusals:
         raise refusals[0]
     return None
 
 
-def _attributes(name: str, text: bytes) -> dict[str, Any]:
+def label_names(group: Group) -> list[str]:
+    """Those of an image, under ``labels/``."""
     try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"its {name} is not valid JSON ({error}). Repair that file.") from error
-    if name == "zarr.json" and isinstance(document, dict):
-        document = document.get("attributes", {})
-    if not isinstance(document, dict):
-        raise ValueError(f"its {name} does not hold an object of attributes. Repair that file.")
-    return document
+        return _names(read_group(group.location.child("labels")), "labels")
+    except PermissionError:
+        return []  # The image could be read, so this is how the server says "absent".
+
+
+def _names(group: Group | None, key: str) -> list[str]:
+    names = None if group is None else group.ome.get(key, group.attributes.get(key))
+    return list(map(str, names)) if isinstance(names, list) else []
 
 
 def _images_inside(group: Group) -> list[str]:
-    """The first few images of a plate, a well or a bioformats2raw collection."""
+    """The first few images of a plate, a well, a bioformats2raw collection or ``labels``."""
     found: list[str] = []
     if "plate" in group.ome:
         for well in _paths(group.ome["plate"], "wells"):
-            inner = _read_group(group.location.child(well))
+            inner = read_group(group.location.child(well))
             found += [
                 f"{well}/{path}" for path in _paths(inner and inner.ome.get("well"), "images")
             ]
             if len(found) > _MOST_LISTED:
                 break
     elif "bioformats2raw.layout" in group.ome:
-        listing = _read_group(group.location.child("OME"))
-        if listing is not None and isinstance(series := listing.ome.get("series"), list):
-            return list(map(str, series))
-        while len(found) <= _MOST_LISTED and _read_group(group.location.child(str(len(found)))):
+        if series := _names(read_group(group.location.child("OME")), "series"):
+            return series
+        while len(found) <= _MOST_LISTED and read_group(group.location.child(str(len(found)))):
             found.append(str(len(found)))
-    return found or _paths(group.ome.get("well"), "images")
+    return found or _paths(group.ome.get("well"), "images") or _names(group, "labels")
 
 
 def _paths(holder: Any, key: str) -> list[str]:

@@ -2,185 +2,199 @@
 
 import math
 import re
-from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from xvox.bricks.halve import LABEL_MARK
 from xvox.errors import warn
+from xvox.flow.errand import for_each
+from xvox.formats import extension
 from xvox.formats.contract import Image
-from xvox.formats.ome_zarr.extension import Extension, read_extension
-from xvox.formats.ome_zarr.group import Group, image_group, require_known_version
-from xvox.formats.ome_zarr.multiscale import Multiscale
-from xvox.formats.ome_zarr.source import ZarrSource
-from xvox.geometry.affines import VOXEL_DIMS
-from xvox.geometry.window import Window
+from xvox.formats.ome_zarr import multiscale
+from xvox.formats.ome_zarr.axes import Axes
+from xvox.formats.ome_zarr.declared import declared_axes, evidence_of, missing_multiscales
+from xvox.formats.ome_zarr.group import Group, image_group, label_names, read_group, store_at
+from xvox.formats.ome_zarr.multiscale import TRANSFORMS, Placement
+from xvox.formats.ome_zarr.omero import read_omero
+from xvox.formats.ome_zarr.systems import spaces_of
+from xvox.formats.views import Rearranged
+from xvox.formats.zarr_arrays.source import ZarrSource
+from xvox.model.channels import COLOR
 from xvox.model.frame import WorldFrame
 from xvox.model.stored import StoredLevel, StoredPyramid
 from xvox.model.timing import regular_time
-from xvox.orientation.report import Evidence, Finding, OrientationReport, make_report
-from xvox.orientation.rules import DeclaredAxes, check_declared_axes
+from xvox.orientation.report import OrientationReport, make_report
+from xvox.orientation.rules import DeclaredAxes
 from xvox.storage.location import Location
 
 
 def read(location: Location, image: str | None) -> Image:
-    group = image_group(location, image)
+    store = store_at(location)
+    group = image_group(store, image)
     if group is None:
         raise _not_found(location, image)
-    if fault := _missing_multiscales(group):
+    if fault := missing_multiscales(group):
         raise ValueError(fault.message)
-    entry = group.ome["multiscales"][0]
-    multiscale = Multiscale.parse(entry)
-    units, unit_factors = multiscale.common_unit(str(location))
-    ndim, flat = len(multiscale.others) + len(multiscale.space), len(multiscale.space) == 2
-    levels = tuple(
-        StoredLevel(
-            ZarrSource(group, dataset.path, ndim, flat),
-            multiscale.index_to_world(dataset, unit_factors),
-        )
-        for dataset in multiscale.datasets
-    )
-    finest = max(range(len(levels)), key=lambda n: math.prod(levels[n].source.shape[-3:]))
-    if finest:
-        warn(f"{location} lists a coarse level first. Its finest opens with level={finest}.")
-    dims, frame = multiscale.dims, _frame(location, group, multiscale, units)
-    pyramid = StoredPyramid(levels, **_windows(group, dims, levels[0].source.shape))
-    coords = _coords(group, multiscale, levels[0].source.shape)
-    found = Image(pyramid, dims, frame, coords, re.sub(r"(\.ome)?\.zarr$", "", location.name))
-    extension = read_extension(group, entry)
-    return found if extension is None else _extended(found, extension)
+    ours, found = _extension_of(group), _plain_image(group, location)
+    name = store.name if location.name in ("zarr.json", ".zattrs") else location.name
+    found = replace(found, name=re.sub(r"(\.ome)?(\.zarr)?(\.ozx|\.zip)?$", "", name))
+    if ours is not None:
+        return ours.applied(_without_default_colors(found, group), location)
+    found = replace(found, spaces=spaces_of(group.ome["multiscales"][0], group))
+    if group.location.parent.name == "labels":
+        return _as_label_of(found, read_group(group.location.parent.parent))
+    return found
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
-    group = image_group(location, image)
+    group = image_group(store_at(location), image)
     if group is None and (image is not None or not location.is_local):
         raise _not_found(location, image)
-    fault = _missing_multiscales(group)
-    declared = _declared(group) if group and not fault else DeclaredAxes()
+    fault = missing_multiscales(group)
+    declared = declared_axes(group) if group and not fault else DeclaredAxes()
     if fault:
         declared.violations.append(fault)
-    return make_report(declared.terms, _evidence(location, declared), ())
+    return make_report(declared.terms, evidence_of(location, declared), ())
+
+
+def label_images(location: Location, image: str | None) -> dict[str, str]:
+    """The ``image=`` that opens each label image of an image."""
+    store = store_at(location)
+    if (group := image_group(store, image)) is None:
+        return {}
+    inside = group.location.shown.removeprefix(store.shown)
+    return {name: f"{inside}/labels/{name}".lstrip("/") for name in label_names(group)}
 
 
 def _not_found(location: Location, image: str | None) -> FileNotFoundError:
     return FileNotFoundError(
-        f"{location if image is None else location.child(image)} is not an OME-Zarr image: "
+        f"{location if image is None else location.child(str(image))} is not an OME-Zarr image: "
         "it has neither zarr.json nor .zattrs. Check the path."
     )
 
 
-def _missing_multiscales(group: Group | None) -> Finding | None:
-    if group is None or "multiscales" not in group.ome:
-        message = "It has no 'multiscales' metadata. Give the path of an OME-Zarr image."
-        return Finding("no-metadata", None, message)
-    require_known_version(group)
-    if not (isinstance(group.ome["multiscales"], list) and group.ome["multiscales"]):
-        return Finding("no-multiscales", None, "Its 'multiscales' lists no image. Correct it.")
-    return None
+def geometry_keys(entry: dict[str, Any]) -> dict[str, Any]:
+    """What the ``xvox`` attribute was written for, in a form that is alike in every version."""
+    first = entry["datasets"][0][TRANSFORMS]
+    steps = first[0].get("transformations", first)
+    return {
+        "axes": multiscale.listed_axes(entry, 4),
+        TRANSFORMS: [*steps, *(entry.get(TRANSFORMS) or [])],
+    }
 
 
-def _declared(group: Group) -> DeclaredAxes:
-    """The findings of every entry of ``multiscales``, with the terms of the first."""
-    checked = []
-    for entry in group.ome["multiscales"]:
-        axes = entry.get("axes") if isinstance(entry, dict) else None
-        if isinstance(axes, list) and all(isinstance(axis, dict) for axis in axes):
-            checked.append(check_declared_axes(axes))
-        else:
-            fault = Finding("no-axes", None, "A 'multiscales' entry has no list of axes. Add it.")
-            checked.append(DeclaredAxes(violations=[fault]))
-    return DeclaredAxes(
-        checked[0].terms,
-        [found for one in checked for found in one.violations],
-        [found for one in checked for found in one.warnings],
+def _extension_of(group: Group) -> extension.Extension | None:
+    if (stored := group.attributes.get(extension.KEY)) is None:
+        return None
+    try:
+        geometry = geometry_keys(group.ome["multiscales"][0])
+    except (AttributeError, LookupError, TypeError):
+        geometry = None
+    return extension.Extension.of(stored, geometry, group.location)
+
+
+def _without_default_colors(image: Image, group: Group) -> Image:
+    """``omero`` must have colours, so the writer may have made some up."""
+    made_up = group.attributes[extension.KEY].get("default_colors")
+    if COLOR not in image.coords or image.coords[COLOR].values.ravel().tolist() != made_up:
+        return image
+    return replace(image, coords={name: one for name, one in image.coords.items() if name != COLOR})
+
+
+def _as_label_of(label: Image, parent: Group | None) -> Image:
+    """Another tool's labels are in the coordinates that it saw, without our attribute."""
+    if parent is None or missing_multiscales(parent) or (ours := _extension_of(parent)) is None:
+        return label
+    entry = parent.ome["multiscales"][0]
+    axes = Axes.of(multiscale.listed_axes(entry, parent.minor_version))
+    finest = multiscale.stated_placements(entry, len(axes), parent)[0]
+    return ours.placed(label, multiscale.index_to_world(axes, finest, finest))
+
+
+def _plain_image(group: Group, location: Location) -> Image:
+    entry, version = group.ome["multiscales"][0], group.minor_version
+    axes = Axes.of(multiscale.listed_axes(entry, version))
+    sources = _sources(group, multiscale.level_paths(entry), len(axes))
+    if multiscale.has_transforms(entry, version):
+        placements = multiscale.stated_placements(entry, len(axes), group)
+        _point_out_gaps(group, axes, placements)
+    else:
+        placements = multiscale.placements_by_shape([source.shape for source in sources])
+    in_order = axes.order == tuple(range(len(axes)))
+    levels = tuple(
+        StoredLevel(
+            source if in_order else Rearranged(source, axes.order),
+            multiscale.index_to_world(axes, placement, placements[0]),
+        )
+        for source, placement in zip(sources, placements, strict=True)
     )
+    finest = max(range(len(levels)), key=lambda n: math.prod(levels[n].source.shape[-3:]))
+    if finest:
+        warn(f"{location} lists a coarse level first. Its finest opens with level={finest}.")
+    shape = levels[0].source.shape
+    coords, windows = read_omero(group.ome.get("omero"), axes.dims, shape)
+    if "time" in axes.dims:
+        coords["time"] = _time(group, axes, placements[0], shape)
+    is_label = LABEL_MARK in group.ome or group.location.parent.name == "labels"
+    attrs: Any = {LABEL_MARK: group.ome.get(LABEL_MARK) or {}} if is_label else {}
+    frame = _frame(group, location, axes)
+    return Image(StoredPyramid(levels, **windows), axes.dims, frame, coords, attrs=attrs)
 
 
-def _evidence(location: Location, declared: DeclaredAxes) -> Evidence:
-    violations, warnings = tuple(declared.violations), tuple(declared.warnings)
-    return Evidence(str(location), "ome-zarr", True, violations, warnings)
+def _sources(group: Group, paths: list[str], ndim: int) -> list[ZarrSource]:
+    sources = {}
+
+    def open_level(path: str) -> None:
+        try:
+            nested = group.minor_version in (2, 3)
+            sources[path] = ZarrSource(group.location.child(path), group.zarr_format, nested)
+            if len(sources[path].shape) != ndim:
+                raise ValueError(f"it has the shape {sources[path].shape} for {ndim} axes")
+        except ValueError as error:
+            raise ValueError(
+                f"its level {path!r} is not a readable Zarr array ({str(error).rstrip('.')}). "
+                "Check that the store was copied whole."
+            ) from error
+
+    for_each(open_level, paths, 1 if group.location.is_local else group.location.transport.threads)
+    return [sources[path] for path in paths]
 
 
-def _frame(
-    location: Location, group: Group, multiscale: Multiscale, units: str | None
-) -> WorldFrame:
-    declared = _declared(group)
-    terms: list[str | None] = [None, None, None]
+def _point_out_gaps(group: Group, axes: Axes, placements: list[Placement]) -> None:
+    if extension.KEY in group.attributes:
+        return
+    if axes.units is None:
+        stated = {axis.name: axis.unit for axis in axes.space}
+        warn(f"{group.location} lacks a unit on an axis, {stated}, so its units are unknown.")
+    coarser = any((one.scale != placements[0].scale).any() for one in placements)
+    datasets = group.ome["multiscales"][0]["datasets"]
+    if coarser and "'translation'" not in str([one[TRANSFORMS] for one in datasets]):
+        warn(
+            f"{group.location} has scales but no translations. That is right for levels that take "
+            "every f-th voxel; if they are averages, they lie (f - 1) / 2 fine voxels off."
+        )
+
+
+def _frame(group: Group, location: Location, axes: Axes) -> WorldFrame:
+    declared = declared_axes(group)
     if declared.violations:
         codes = ", ".join(dict.fromkeys(found.code for found in declared.violations))
         warn(
             f"{location} has an invalid orientation ({codes}), so its anatomy is taken as "
             "unknown. da.vox.validate_orientation() says what to correct."
         )
-    else:
-        for row, axis in zip(multiscale.world_rows[::-1], multiscale.space[::-1], strict=False):
-            terms[row] = declared.terms.get(axis.name)
-    return WorldFrame(units, tuple(terms), _evidence(location, declared))
+    return WorldFrame(axes.units, axes.terms(declared), evidence_of(location, declared))
 
 
-def _coords(group: Group, multiscale: Multiscale, shape: tuple[int, ...]) -> dict[Hashable, Any]:
-    coords: dict[Hashable, Any] = {}
-    dims, finest = multiscale.dims, multiscale.datasets[0]
-    if "time" in dims:
-        axis = dims.index("time")
-        start, step = float(finest.translation[axis]), float(finest.scale[axis])
-        unit = multiscale.others[axis].unit
-        if step <= 0:
-            warn(f"{group.location} has a time step of {step:g}, so time counts volumes instead.")
-            start, step, unit = 0.0, 1.0, None
-        coords["time"] = regular_time(shape[axis], start, step, unit)
-    labels = [channel.get("label") for channel in _channels(group)]
-    named = all(isinstance(label, str) for label in labels) and len(set(labels)) == len(labels)
-    if named and "channel" in dims and len(labels) == shape[dims.index("channel")]:
-        coords["channel"] = labels
-    return coords
-
-
-def _channels(group: Group) -> list[dict[str, Any]]:
-    omero = group.ome.get("omero")
-    channels = omero.get("channels") if isinstance(omero, dict) else None
-    if not isinstance(channels, list):
-        return []
-    return [channel if isinstance(channel, dict) else {} for channel in channels]
-
-
-def _windows(group: Group, dims: tuple[str, ...], shape: tuple[int, ...]) -> dict[str, Any]:
-    axis = dims.index("channel") if "channel" in dims else None
-    stated = [channel.get("window") for channel in _channels(group)]
-    if len(stated) != (1 if axis is None else shape[axis]):
-        return {}
-    return {
-        "windows": tuple(_window(one, "start", "end") for one in stated),
-        "ranges": tuple(_window(one, "min", "max") for one in stated),
-        "window_axis": axis,
-    }
-
-
-def _window(stated: Any, *keys: str) -> Window | None:
-    ends = [stated.get(key) for key in keys] if isinstance(stated, dict) else []
-    numbers = [end for end in ends if isinstance(end, int | float) and math.isfinite(end)]
-    return Window.between(*numbers) if len(numbers) == 2 and numbers[0] < numbers[1] else None
-
-
-def _extended(image: Image, extension: Extension) -> Image:
-    levels = image.pyramid.levels
-    to_world = extension.voxel_to_world @ np.linalg.inv(levels[0].index_to_world)
-    placed = (
-        replace(levels[0], index_to_world=extension.voxel_to_world),
-        *(replace(level, index_to_world=to_world @ level.index_to_world) for level in levels[1:]),
+def _time(group: Group, axes: Axes, finest: Placement, shape: tuple[int, ...]) -> xr.Variable:
+    axis = axes.others[dim := axes.dims.index("time")]
+    start, step = (
+        float(np.take(part, axis.position)) for part in (finest.translation, finest.scale)
     )
-    coords: dict[Hashable, Any] = {
-        dim: xr.Variable(dim, coord["values"], coord["attrs"])
-        for dim, coord in extension.coords.items()
-        if coord["values"] is not None
-    }
-    return Image(
-        replace(image.pyramid, levels=placed),
-        (*extension.coords, *VOXEL_DIMS),
-        replace(image.frame, terms=extension.terms),
-        coords,
-        image.name,
-        extension.spaces,
-    )
+    if step > 0:
+        return regular_time(shape[dim], start, step, axis.unit)
+    warn(f"{group.location} has a time step of {step:g}, so time counts volumes instead.")
+    return regular_time(shape[dim], 0.0, 1.0, None)

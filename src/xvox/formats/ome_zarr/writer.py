@@ -1,147 +1,144 @@
-"""Write an OME-Zarr 0.5 pyramid."""
+"""Write an OME-Zarr pyramid, with its label images."""
 
-from collections.abc import Hashable
-from concurrent.futures import ThreadPoolExecutor
+import json
+import re
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import dask.array
-import numpy as np
 import xarray as xr
-import zarr
-from dask.system import CPU_COUNT
 
-from xvox.bricks.halve import aligned_chunks, as_dask, halve
+from xvox.bricks.halve import LABEL_MARK, method_for
 from xvox.bricks.layout import BRICK
-from xvox.formats.ome_zarr import extension
-from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, scaling, unit_columns
+from xvox.formats import extension
+from xvox.formats.ome_zarr import omero
+from xvox.formats.ome_zarr.metadata import multiscale_entry
+from xvox.formats.ome_zarr.multiscale import listed_axes
+from xvox.formats.ome_zarr.reader import geometry_keys
+from xvox.formats.one_pass import Pyramid, write_levels
+from xvox.formats.running import Runner
+from xvox.formats.zarr_arrays.source import ZarrSource
+from xvox.geometry.affines import VOXEL_DIMS
 from xvox.geometry.grid import Grid
-from xvox.geometry.units import spelled_name
-from xvox.model.frame import WorldFrame
-from xvox.model.placement import grid_of, index_of, uniform_step
-from xvox.model.timing import DURATION, TIME_ATTRS, UNKNOWN_UNITS
-from xvox.orientation.derive import derive_anatomy, nearest_world_axes
-from xvox.orientation.rules import check_alignment
+from xvox.model.channels import COLOR
+from xvox.model.placement import grid_of
+from xvox.storage.atomic import write_file
+from xvox.storage.location import Location
 
-_TASK_EDGE = 4 * BRICK
+VERSIONS = ("0.4", "0.5", "0.6")
 
 
-def write(array: xr.DataArray, folder: Path) -> None:
-    """Write a canonical VoxelData array into an empty folder."""
-    grid, frame = grid_of(array), index_of(array).frame
-    others = _other_dims(array)
-    array = array.transpose(*others, *VOXEL_DIMS)
-    axes = [_other_axis(array, dim) for dim in others] + _space_axes(grid, frame)
-    coords = {str(dim): _coord_json(array, dim) for dim in others}
-    steps, starts = _other_transform(array, others)
-    data, level = as_dask(array.data), _axis_aligned(grid)
-    datasets: list[dict[str, Any]] = []
-    if data.dtype == bool:
-        data = data.astype(np.uint8)
-    while True:
-        path = str(len(datasets))
-        stored = _write_level(data, folder / path, [axis["name"] for axis in axes])
-        transforms = [
-            {"type": "scale", "scale": [*steps, *level.spacing.tolist()]},
-            {
-                "type": "translation",
-                "translation": [*starts, *level.index_to_world[:3, 3].tolist()],
-            },
-        ]
-        datasets.append({"path": path, "coordinateTransformations": transforms})
-        if (factors := level.halving_factors(BRICK)) is None:
-            break
-        data, level = halve(stored, factors), level.coarsened(factors)
-    multiscale = {
-        "name": str(array.name or "image"),
-        "type": "mean",
-        "axes": axes,
-        "datasets": datasets,
-    }
-    ours = extension.Extension(grid.index_to_world, frame.terms, coords, index_of(array).spaces)
+@dataclass(frozen=True)
+class _Image:
+    """All that can be refused has been, by the time that one of these exists."""
+
+    array: xr.DataArray
+    version: str
+    halvings: list[tuple[int, ...]]
+    ome: dict[str, Any]
+    ours: dict[str, Any]
+
+    @classmethod
+    def of(cls, array: xr.DataArray, version: str, parent: "_Image | None" = None) -> "_Image":
+        array, channel = _in_stored_order(array)
+        halvings = _halvings(grid_of(array), None if parent is None else len(parent.halvings))
+        entry = multiscale_entry(array, halvings, method_for(array.attrs), version)
+        ome: dict[str, Any] = {"multiscales": [entry]}
+        held: list[Hashable] = [LABEL_MARK]
+        made_up = {}
+        if channels := omero.planned_channels(array, channel):
+            ome["omero"] = {"channels": channels}
+            held += [COLOR, channel] if "label" in channels[0] else [COLOR]
+            if COLOR not in array.coords:
+                made_up = {"default_colors": [f"#{one['color']}" for one in channels]}
+        if LABEL_MARK in array.attrs:
+            ome[LABEL_MARK] = _label_keys(array.attrs[LABEL_MARK], version, parent is not None)
+        ours = extension.describe(array, geometry_keys(entry), held) | made_up
+        return cls(array, version, halvings, ome, ours)
+
+    @property
+    def zarr_format(self) -> Literal[2, 3]:
+        return 2 if self.version == "0.4" else 3
+
+    def write_voxels(self, folder: Path, runner: Runner, what: str) -> None:
+        entry = self.ome["multiscales"][0]
+        names = [axis["name"] for axis in listed_axes(entry, 4)]
+        pyramid = Pyramid(folder, self.zarr_format, names, self.halvings, entry["type"])
+        write_levels(self.array.data, pyramid, runner, what)
+        coarsest = ZarrSource(Location.of(folder / str(len(self.halvings))), self.zarr_format)
+        for number, channel in enumerate(self.ome.get("omero", {}).get("channels", ())):
+            cuts = {"t": slice(0, 1), "c": slice(number, number + 1)}
+            box = tuple(cuts.get(name, slice(None)) for name in names)
+            omero.complete_window(channel, coarsest.read(box))
+
+
+def write(
+    array: xr.DataArray,
+    folder: Path,
+    runner: Runner,
+    version: str,
+    labels: Mapping[str, xr.DataArray],
+) -> None:
+    image = _Image.of(array, version)
+    label_images = {name: _label_image(name, one, image) for name, one in labels.items()}
+    image.write_voxels(folder, runner, "Writing")
+    for name, label in label_images.items():
+        label.write_voxels(folder / "labels" / name, runner, "Writing labels")
+        _write_group(folder / "labels" / name, runner, version, label.ome, label.ours)
+    if labels:
+        _write_group(folder / "labels", runner, version, {"labels": list(labels)})
     # Last, so that an interrupted write leaves nothing that opens.
-    attributes: dict[str, Any] = {
-        "ome": {"version": "0.5", "multiscales": [multiscale]},
-        extension.KEY: ours.to_json(multiscale),
-    }
-    zarr.create_group(folder, attributes=attributes)
+    _write_group(folder, runner, version, image.ome, image.ours)
 
 
-def _write_level(data: Any, folder: Path, names: list[str]) -> Any:
-    """Write whole chunks per task, and return the level as read back."""
-    leading = (1,) * (data.ndim - 3)
-    chunks = (*leading, *(min(size, BRICK) for size in data.shape[-3:]))
-    dtype = data.dtype.newbyteorder("=")
-    target: Any = zarr.create_array(
-        folder, shape=data.shape, dtype=dtype, chunks=chunks, dimension_names=names
-    )
-    aligned = tuple(map(aligned_chunks, data.chunks, chunks))
-    # Our own pool, so that after a failure no thread is still writing when the draft is removed.
-    with ThreadPoolExecutor(dask.config.get("num_workers", None) or CPU_COUNT) as pool:
-        dask.array.store(data.rechunk(aligned), target, lock=False, pool=pool)
-    return dask.array.from_array(target, (*leading, *(_TASK_EDGE,) * 3), name=False)
+def _label_image(name: str, array: xr.DataArray, parent: _Image) -> _Image:
+    if not isinstance(name, str) or re.search(r'^$|^\.|^zarr\.json$|[/\\:*?"<>|\0]', name):
+        raise ValueError(f"{name!r} cannot name a label image's folder. Choose a plain name.")
+    if array.dtype.kind not in "biu":
+        raise TypeError(f"The labels {name!r} are {array.dtype}. Convert them to integers.")
+    marked = array.assign_attrs({LABEL_MARK: array.attrs.get(LABEL_MARK, {})}).rename(name)
+    return _Image.of(marked, parent.version, parent)
 
 
-def _other_dims(array: xr.DataArray) -> list[Hashable]:
+def _label_keys(given: Any, version: str, has_parent: bool) -> dict[str, Any]:
+    keys = extension.plain_attrs(given if isinstance(given, Mapping) else {}, [])
+    keys = {key: keys[key] for key in keys if key not in ("source", "version")}
+    keys |= {"source": {"image": "../../"}} if has_parent else {}
+    return keys | ({"version": version} if version == "0.4" else {})
+
+
+def _in_stored_order(array: xr.DataArray) -> tuple[xr.DataArray, Hashable | None]:
+    grid_of(array)  # Its refusal of poses names the remedies.
     extra = [dim for dim in array.dims if dim not in ("time", *VOXEL_DIMS)]
     if len(extra) > 1:
         raise ValueError(
             f"OME-Zarr holds time and one channel axis, not {extra}. Select from them with isel."
         )
-    return ["time", *extra] if "time" in array.dims else extra
+    ordered = array.transpose("time", *extra, *VOXEL_DIMS, missing_dims="ignore")
+    return ordered, next(iter(extra), None)
 
 
-def _other_axis(array: xr.DataArray, dim: Hashable) -> dict[str, Any]:
-    if dim != "time":
-        return {"name": "c", "type": "channel"}
-    unit = array.coords["time"].attrs["units"]
-    return {"name": "t", "type": "time"} | _unit_key(None if unit == UNKNOWN_UNITS else unit)
+def _halvings(grid: Grid, count: int | None) -> list[tuple[int, ...]]:
+    """Down to one brick; or ``count`` of them, since labels need as many levels as their image."""
+    halvings: list[tuple[int, ...]] = []
+    while max(grid.shape) > BRICK if count is None else len(halvings) < count:
+        halvings.append(grid.halving_factors(1) or (1, 1, 1))
+        grid = grid.coarsened(halvings[-1])
+    return halvings
 
 
-def _unit_key(unit: str | None) -> dict[str, str]:
-    return {} if unit is None else {"unit": spelled_name(unit)}
-
-
-def _space_axes(grid: Grid, frame: WorldFrame) -> list[dict[str, Any]]:
-    """RFC-4 allows a term only where the axis is roughly aligned with it."""
-    anatomy = derive_anatomy(unit_columns(grid.index_to_world), frame.terms, WORLD_AXES)
-    oblique = {found.axis for found in check_alignment(anatomy)}
-    axes: list[dict[str, Any]] = []
-    for name in WORLD_AXES:
-        axes.append({"name": name, "type": "space", **_unit_key(frame.units)})
-        if name in anatomy and name not in oblique:
-            axes[-1]["orientation"] = {"type": "anatomical", "value": anatomy[name].term}
-    return axes
-
-
-def _axis_aligned(grid: Grid) -> Grid:
-    """The nearest grid with positive scales, each axis measured along its own term."""
-    direction = unit_columns(grid.index_to_world)
-    rows = nearest_world_axes(direction)
-    starts = grid.index_to_world[rows, 3] * np.copysign(1, direction[rows, range(3)])
-    return Grid(grid.shape, scaling(grid.spacing, starts + 0.0))
-
-
-def _other_transform(array: xr.DataArray, dims: list[Hashable]) -> tuple[list[float], list[float]]:
-    steps, starts = [1.0] * len(dims), [0.0] * len(dims)
-    if "time" in dims:
-        time = array.coords["time"]
-        step = uniform_step(time.values) if time.size > 1 else time.attrs[DURATION]
-        if step is None:
-            raise ValueError("OME-Zarr needs evenly spaced times. Select some that are.")
-        steps[0], starts[0] = float(step), float(time[0])
-    return steps, starts
-
-
-def _coord_json(array: xr.DataArray, dim: Hashable) -> dict[str, Any]:
-    if dim not in array.coords:
-        return {"values": None, "attrs": {}}
-    coord = array.coords[dim]
-    values = coord.values.tolist()
-    if (
-        not all(isinstance(value, str | int | float) for value in values)
-        or coord.dtype.kind in "mM"
-    ):
-        raise ValueError(f"The {dim} labels must be numbers or text to be saved. Convert them.")
-    attrs = {key: np.asarray(coord.attrs[key]).item() for key in TIME_ATTRS if key in coord.attrs}
-    return {"values": values, "attrs": attrs}
+def _write_group(
+    folder: Path,
+    runner: Runner,
+    version: str,
+    ome: dict[str, Any],
+    ours: dict[str, Any] | None = None,
+) -> None:
+    beside = {} if ours is None else {extension.KEY: ours}
+    files: dict[str, Any] = {".zgroup": {"zarr_format": 2}, ".zattrs": ome | beside}
+    if version != "0.4":
+        attributes = {"ome": {"version": version, **ome}, **beside}
+        files = {"zarr.json": {"zarr_format": 3, "node_type": "group", "attributes": attributes}}
+    for name, document in files.items():
+        write_file(folder / name, runner.scratch, [json.dumps(document, indent=2).encode()])

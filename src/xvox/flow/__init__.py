@@ -1,0 +1,1 @@
+"""Threads, cancellation, caches and traffic counts, all of which survive a fork."""

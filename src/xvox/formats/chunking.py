@@ -1,0 +1,84 @@
+"""What readers of chunked arrays share."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from zlib_ng import zlib_ng
+
+from xvox.storage.location import Location, builtin_kind
+
+LONGEST_AXIS = 2**24
+MOST_VOXELS = 2**50
+
+GZIP, ZLIB = 31, 15
+
+Box = tuple[slice, ...]
+
+
+class Piece(NamedTuple):
+    """The part ``within`` chunk ``number`` goes to ``place`` in the result."""
+
+    number: tuple[int, ...]
+    within: Box
+    place: Box
+
+
+def pieces_under(box: Box, shape: Sequence[int], chunks: Sequence[int]) -> list[Piece]:
+    """A chunk that a stride steps over is left out."""
+    along = [
+        list(_along(range(*cut.indices(size)), chunk))
+        for cut, size, chunk in zip(box, shape, chunks, strict=True)
+    ]
+    return [Piece(*zip(*parts, strict=True)) for parts in itertools.product(*along)]
+
+
+def _along(wanted: range, chunk: int) -> Iterator[tuple[int, slice, slice]]:
+    done = 0
+    while done < len(wanted):
+        number, first = divmod(wanted[done], chunk)
+        count = min(len(range(first, chunk, wanted.step)), len(wanted) - done)
+        within = slice(first, first + (count - 1) * wanted.step + 1, wanted.step)
+        yield number, within, slice(done, done + count)
+        done += count
+
+
+def shape_of(box: Box, shape: Sequence[int]) -> list[int]:
+    return [len(range(*cut.indices(size))) for cut, size in zip(box, shape, strict=True)]
+
+
+def require_sane_shape(shape: Sequence[object], what: str) -> None:
+    sizes = [size for size in shape if isinstance(size, int) and 0 < size <= LONGEST_AXIS]
+    if len(sizes) < len(shape) or math.prod(sizes) > MOST_VOXELS:
+        raise ValueError(
+            f"{what} is {list(shape)}, but the limits are 1 to {LONGEST_AXIS} voxels an axis and "
+            "2**50 in all. Correct the metadata."
+        )
+
+
+def inflate(data: bytes | memoryview, limit: int, wrapper: int = GZIP) -> bytes:
+    """Stops at ``limit``, whatever the data would grow to. Other threads run meanwhile."""
+    name, stream = "gzip" if wrapper == GZIP else "zlib", zlib_ng.decompressobj(wrapper)
+    try:
+        inflated = stream.decompress(data, limit + 1)
+    except zlib_ng.error as error:  # type: ignore[misc]
+        raise ValueError(f"its {name} data is corrupt: {error}") from error
+    if len(inflated) > limit:
+        raise ValueError(f"its {name} data is corrupt: it inflates to over {limit} bytes")
+    if not stream.eof:
+        raise ValueError(f"its {name} data is corrupt or cut short")
+    return inflated
+
+
+@contextmanager
+def reading_voxels(location: Location) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        kind = builtin_kind(error)
+        raise (OSError if kind is FileNotFoundError else kind)(
+            f"Cannot read the voxels of {location} ({error}). "
+            "Check that the store is whole and can be reached."
+        ) from error

@@ -1,0 +1,182 @@
+"""The ``xvox`` attribute: what a format has no place for. docs/saving.md describes it."""
+
+import json
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from xvox.errors import warn
+from xvox.formats.contract import Image
+from xvox.formats.views import AsBool
+from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine
+from xvox.model.frame import WorldFrame
+from xvox.model.placement import grid_of, index_of
+from xvox.model.spaces import ATTRIBUTE, Space
+from xvox.model.stored import StoredLevel
+from xvox.orientation.vocabulary import parse_world_terms
+
+KEY = "xvox"
+VERSION = 1
+MOST_COORDINATE_VALUES = 2**20
+
+
+def describe(
+    array: xr.DataArray, written_with: Any, held_elsewhere: Collection[Hashable] = ()
+) -> dict[str, Any]:
+    """``array`` has its dimensions in stored order. ``written_with`` is the format's geometry."""
+    index, lost = index_of(array), list[str]()
+    skipped = {*VOXEL_DIMS, *WORLD_AXES, "pose", *held_elsewhere}
+    coords = {
+        str(name): stored
+        for name, variable in array.coords.variables.items()
+        if name not in skipped and (stored := _coordinate_json(name, variable, lost))
+    }
+    attrs = {key: array.attrs[key] for key in array.attrs if key not in (ATTRIBUTE, *skipped)}
+    document = {
+        "version": VERSION,
+        "voxel_to_world": grid_of(array).index_to_world.tolist(),
+        **_frame_json(index.frame),
+        "spaces": {
+            name: {"matrix": space.matrix.tolist(), **_frame_json(space.frame)}
+            for name, space in index.spaces.items()
+        },
+        "dims": list(map(str, array.dims[:-3])),
+        "coords": coords,
+        "attrs": plain_attrs(attrs, lost),
+        "bool": array.dtype == bool,
+        "written_with": written_with,
+    }
+    if lost:
+        warn(f"Not saved, being too large or no numbers, text, lists or dicts: {', '.join(lost)}.")
+    return document
+
+
+def _frame_json(frame: WorldFrame) -> dict[str, Any]:
+    return {"units": frame.units, "orientation": dict(zip(WORLD_AXES, frame.terms, strict=True))}
+
+
+def _coordinate_json(name: Hashable, variable: xr.Variable, lost: list[str]) -> Any:
+    values = variable.values if variable.size <= MOST_COORDINATE_VALUES else np.array(None)
+    if values.dtype.kind in "OT" and all(isinstance(one, str) for one in values.flat):
+        values = np.array(values.tolist(), dtype=str)
+    if values.dtype.kind not in "biufUMm":
+        lost.append(f"the coordinate {name!r}")
+        return None
+    listed = values.view(np.int64) if values.dtype.kind in "Mm" else values
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
+        listed = values.astype(str)  # JSON has no NaN
+    return {
+        "dims": list(map(str, variable.dims)),
+        "dtype": "str" if values.dtype.kind == "U" else values.dtype.name,
+        "values": listed.tolist(),
+        "attrs": plain_attrs(variable.attrs, lost),
+    }
+
+
+def plain_attrs(attrs: Mapping[Any, Any], lost: list[str]) -> dict[str, Any]:
+    """Those that JSON can hold. The others are added to ``lost``."""
+    plain = {}
+    for key, value in attrs.items():
+        try:
+            text = json.dumps(value, allow_nan=False, default=lambda numbers: numbers.tolist())
+            plain[str(key)] = json.loads(text)
+        except (AttributeError, TypeError, ValueError):
+            lost.append(f"the attribute {key!r}")
+    return plain
+
+
+@dataclass(frozen=True, eq=False)
+class Extension:
+    voxel_to_world: Floats
+    frame: WorldFrame
+    spaces: Mapping[str, Space]
+    dims: tuple[str, ...]
+    coords: Mapping[Hashable, xr.Variable]
+    attrs: Mapping[Hashable, Any]
+    is_bool: bool
+
+    @classmethod
+    def of(cls, stored: Any, geometry: Any, source: object) -> "Extension | None":
+        if stored is None:
+            return None
+        version = stored.get("version") if isinstance(stored, dict) else None
+        if version != VERSION:
+            raise ValueError(f"its {KEY!r} attribute has version {version!r}. Upgrade xvox.")
+        try:
+            # Other tools copy unknown attributes, so this one can outlive an edit of the geometry.
+            if stored["written_with"] != geometry:
+                warn(
+                    f"{source}: its axes or transforms were changed after xvox wrote it, so the "
+                    "exact affine that xvox kept is ignored. A tilt, if it had one, is lost."
+                )
+                return None
+            spaces = stored["spaces"].items()
+            return cls(
+                _matrix(stored["voxel_to_world"]),
+                _frame(stored),
+                {name: Space(_matrix(one["matrix"]), _frame(one)) for name, one in spaces},
+                tuple(stored["dims"]),
+                {name: _coordinate(one) for name, one in stored["coords"].items()},
+                dict(stored["attrs"]),
+                bool(stored["bool"]),
+            )
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"its {KEY!r} attribute is damaged ({error!r}). Restore it."
+            ) from error
+
+    def placed(self, image: Image, plain: Floats) -> Image:
+        """``plain`` is the format's own matrix for the voxels that ``voxel_to_world`` is for."""
+        to_world = self.voxel_to_world @ np.linalg.inv(plain)
+        levels = tuple(
+            StoredLevel(
+                level.source,
+                self.voxel_to_world
+                if np.array_equal(level.index_to_world, plain)
+                else to_world @ level.index_to_world,
+            )
+            for level in image.pyramid.levels
+        )
+        frame = replace(self.frame, evidence=image.frame.evidence)
+        pyramid = replace(image.pyramid, levels=levels)
+        return replace(image, pyramid=pyramid, frame=frame, spaces=self.spaces)
+
+    def applied(self, image: Image, source: object) -> Image:
+        dims, levels = (*self.dims, *VOXEL_DIMS), image.pyramid.levels
+        if len(dims) != len(image.dims):
+            raise ValueError(f"its {KEY!r} attribute names other axes than it has. Restore it.")
+        sizes = dict(zip(dims, levels[0].source.shape, strict=True))
+        names: dict[Hashable, str] = dict(zip(image.dims, dims, strict=True))
+        coords = {
+            names.get(name, name): xr.Variable([names[d] for d in one.dims], one.data, one.attrs)
+            for name, one in image.coords.items()
+        }
+        for name, one in self.coords.items():
+            if all(sizes.get(str(dim)) == size for dim, size in one.sizes.items()):
+                coords[name] = one
+            else:
+                warn(f"{source} was resized after xvox wrote it, so the {name} kept is ignored.")
+        if self.is_bool:
+            levels = tuple(replace(level, source=AsBool(level.source)) for level in levels)
+        pyramid, attrs = replace(image.pyramid, levels=levels), {**self.attrs, **image.attrs}
+        image = replace(image, pyramid=pyramid, dims=dims, coords=coords, attrs=attrs)
+        return self.placed(image, levels[0].index_to_world)
+
+
+def _matrix(stored: Any) -> Floats:
+    return as_affine(np.reshape(stored, (4, 4)), "a matrix")
+
+
+def _frame(stored: dict[str, Any]) -> WorldFrame:
+    units = stored["units"]
+    return WorldFrame(units and str(units), parse_world_terms(dict(stored["orientation"])))
+
+
+def _coordinate(stored: dict[str, Any]) -> xr.Variable:
+    dtype = np.dtype(stored["dtype"])
+    if dtype.kind not in "biufUMm" or dtype.itemsize > 16:
+        raise ValueError(f"a coordinate has the dtype {dtype}")
+    return xr.Variable(stored["dims"], np.array(stored["values"], dtype), stored["attrs"])

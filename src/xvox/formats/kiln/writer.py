@@ -1,0 +1,143 @@
+"""Write bricks that Kiln's viewer can stream."""
+
+import datetime
+import itertools
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from dask.delayed import delayed
+
+from xvox.bricks.halve import method_for
+from xvox.bricks.layout import BRICK, PADDED, brick_counts
+from xvox.errors import warn
+from xvox.formats import extension
+from xvox.formats.kiln.pack import Number, Packer
+from xvox.formats.kiln.reader import DTYPES, HEADER, KILN_DTYPES, geometry_keys
+from xvox.formats.one_pass import Pyramid, stored_dtype, write_levels
+from xvox.formats.running import Runner
+from xvox.formats.zarr_arrays.source import ZarrSource
+from xvox.model.placement import grid_of
+from xvox.model.stored import channel_windows
+from xvox.storage.atomic import remove, write_file
+from xvox.storage.location import Location
+
+# So that the finest index stays under the size that the reader takes.
+MOST_BRICKS_WRITTEN = 1_250_000
+
+_SIZES = {"brickSize": BRICK, "physicalSize": PADDED}
+
+
+def write(array: xr.DataArray, folder: Path, runner: Runner, name: str) -> None:
+    array = _one_volume(array)
+    shapes = [array.shape]
+    while max(shapes[-1]) > BRICK:
+        shapes.append(tuple(-(-size // 2) for size in shapes[-1]))
+    header = _header(array, shapes, name)
+    method, staged = method_for(array.attrs).replace("mean", "mean-up"), runner.scratch / "levels"
+    # Borders need a brick's neighbours, so the one pass over the source goes to disk first.
+    halvings = [(2, 2, 2)] * max(len(shapes) - 2, 0)
+    write_levels(array.data, Pyramid(staged, 3, "zyx", halvings, method), runner, "Reading")
+    packers = []
+    for lod, shape in enumerate(shapes):
+        parent = ZarrSource(Location.of(staged / str(max(lod - 1, 0))), 3)
+        packers.append(Packer(parent, lod, brick_counts(shape), method, runner))
+    tasks = []
+    for packer in packers:
+        call = delayed(packer, name=f"xvox-packer-{packer.lod}-{runner.scratch}")
+        tasks.append([call(block) for block in packer.blocks()])
+    entries = runner.compute(tasks, "Writing bricks", sum(map(len, tasks)))
+    remove(staged)
+    folder.mkdir()
+    for packer, level, parts in zip(packers, header["levels"], entries, strict=True):
+        index = _joined(packer, parts, folder / level["binFile"])
+        write_file(folder / level["indexFile"], runner.scratch, [_json(index)])
+    # Last, so that an interrupted write leaves nothing that opens.
+    write_file(folder / HEADER, runner.scratch, [_json(header)])
+
+
+def _one_volume(array: xr.DataArray) -> xr.DataArray:
+    grid_of(array)  # Its refusal of poses names the remedies.
+    if several := [dim for dim in array.dims[:-3] if array.sizes[dim] > 1]:
+        raise ValueError(
+            f"Bricks hold one volume. Select one first, as in isel({several[0]}=0), or with "
+            f"xvox convert --select {several[0]}=0."
+        )
+    dtype = stored_dtype(array.dtype).name
+    if dtype not in DTYPES:
+        raise TypeError(f"Bricks hold {', '.join(DTYPES)}, not {dtype}. Convert it with astype.")
+    if dtype not in KILN_DTYPES:
+        warn(f"Kiln cannot read {dtype} bricks; xvox can. For Kiln, convert to uint8 or uint16.")
+    if math.prod(brick_counts(array.shape[-3:])) > MOST_BRICKS_WRITTEN:
+        raise ValueError(f"This is over the limit of {MOST_BRICKS_WRITTEN} bricks. Use OME-Zarr.")
+    return array.isel(dict.fromkeys(array.dims[:-3], 0))
+
+
+def _header(array: xr.DataArray, shapes: list[tuple[int, ...]], name: str) -> dict[str, Any]:
+    if ".zarr" in name:
+        warn(f"Kiln's viewer takes a URL with '.zarr' for OME-Zarr. Rename {name} for it.")
+    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+    spacing = grid_of(array).spacing[::-1].tolist()
+    header = {
+        "name": name,
+        "originalDimensions": list(array.shape[::-1]),
+        "voxelSpacing": [int(step) if step.is_integer() else step for step in spacing],
+        **_SIZES,
+        "maxLod": len(shapes) - 1,
+        "levels": [
+            {
+                "lod": lod,
+                "dimensions": shape[::-1],
+                "bricks": brick_counts(shape[::-1]),
+                "brickCount": math.prod(brick_counts(shape)),
+                "binFile": f"lod{lod}.bin",
+                "indexFile": f"lod{lod}_index.json",
+            }
+            for lod, shape in enumerate(shapes)
+        ],
+        "format": stored_dtype(array.dtype).name,
+        "packed": True,
+        "compressed": True,
+        "createdAt": now.replace("+00:00", "Z"),
+    }
+    ours = extension.describe(array, geometry_keys(header))
+    for kind in ("window", "range"):
+        for stated in filter(None, channel_windows(array.data, f"{kind}s")):
+            ours[kind] = [stated.center, stated.width]
+    return header | {extension.KEY: ours}
+
+
+def _joined(
+    packer: Packer, parts: list[dict[Number, dict[str, Any]]], target: Path
+) -> dict[str, Any]:
+    """Copy the bricks from their blocks' files into one, x fastest, and return its index."""
+    found = {number: entry for part in parts for number, entry in part.items()}
+    entries = {}
+    with target.open("wb") as joined:
+        for block, numbers in itertools.groupby(
+            np.ndindex(*packer.counts), lambda number: tuple(n // packer.span for n in number)
+        ):
+            with packer.file(block).open("rb") as file:
+                for number in numbers:
+                    file.seek((entry := found[number])["offset"])
+                    entries["/".join(map(str, number[::-1]))] = entry | {"offset": joined.tell()}
+                    joined.write(file.read(entry["size"]))
+                was_last = not file.read(1)
+            if was_last:
+                packer.file(block).unlink()
+        return {
+            "lod": packer.lod,
+            **_SIZES,
+            "bricks": packer.counts[::-1],
+            "totalBricks": len(entries),
+            "totalBytes": joined.tell(),
+            "compressed": True,
+            "entries": entries,
+        }
+
+
+def _json(document: dict[str, Any]) -> bytes:
+    return json.dumps(document, indent=2).encode()

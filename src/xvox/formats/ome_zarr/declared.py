@@ -1,0 +1,44 @@
+"""The orientation that a group declares, checked by RFC-4."""
+
+from typing import Any
+
+from xvox.formats.ome_zarr.group import Group
+from xvox.formats.ome_zarr.multiscale import listed_axes, systems_of
+from xvox.orientation.report import Evidence, Finding
+from xvox.orientation.rules import DeclaredAxes, check_declared_axes
+from xvox.storage.location import Location
+
+
+def missing_multiscales(group: Group | None) -> Finding | None:
+    if group is None or "multiscales" not in group.ome:
+        message = "It has no 'multiscales' metadata. Give the path of an OME-Zarr image."
+        return Finding("no-metadata", None, message)
+    if not (isinstance(group.ome["multiscales"], list) and group.ome["multiscales"]):
+        return Finding("no-multiscales", None, "Its 'multiscales' lists no image. Correct it.")
+    return None
+
+
+def declared_axes(group: Group) -> DeclaredAxes:
+    """The findings of every multiscale and coordinate system, with the terms of the first."""
+    version = group.minor_version
+    checked = [one for entry in group.ome["multiscales"] for one in _checked(entry, version)]
+    return DeclaredAxes(
+        checked[0].terms,
+        [found for one in checked for found in one.violations],
+        [found for one in checked for found in one.warnings],
+    )
+
+
+def _checked(entry: Any, version: int) -> list[DeclaredAxes]:
+    try:
+        if isinstance(entry, dict) and "coordinateSystems" in entry:
+            return list(map(check_declared_axes, systems_of(entry).values()))
+        return [check_declared_axes(listed_axes(entry, version))]
+    except ValueError:
+        fault = Finding("no-axes", None, "A 'multiscales' entry has no list of axes. Add it.")
+        return [DeclaredAxes(violations=[fault])]
+
+
+def evidence_of(location: Location, declared: DeclaredAxes) -> Evidence:
+    violations, warnings = tuple(declared.violations), tuple(declared.warnings)
+    return Evidence(str(location), "ome-zarr", True, violations, warnings)

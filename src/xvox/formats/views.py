@@ -1,0 +1,54 @@
+"""Voxel sources that show another one differently."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xvox.model.selection import VoxelSource
+
+
+@dataclass(frozen=True, eq=False)
+class Rearranged:
+    """``order`` has the stored axis for each axis; None gives a new one of length 1."""
+
+    stored: VoxelSource
+    order: tuple[int | None, ...]
+
+    def _arranged(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(1 if axis is None else sizes[axis] for axis in self.order)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._arranged(self.stored.shape)
+
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        return self._arranged(self.stored.chunks)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.stored.dtype
+
+    def read(self, box: tuple[slice, ...]) -> NDArray[Any]:
+        cuts = {axis: cut for axis, cut in zip(self.order, box, strict=True) if axis is not None}
+        values = self.stored.read(tuple(cuts[axis] for axis in sorted(cuts)))
+        return values.transpose(list(cuts)).reshape(self._arranged(values.shape))
+
+
+@dataclass(frozen=True, eq=False)
+class AsBool:
+    stored: VoxelSource
+    dtype = np.dtype(bool)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape
+
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        return self.stored.chunks
+
+    def read(self, box: tuple[slice, ...]) -> NDArray[np.bool_]:
+        return self.stored.read(box).astype(bool)

@@ -1,0 +1,1 @@
+"""Zarr arrays, chunk by chunk. zarr itself reads and writes their metadata."""

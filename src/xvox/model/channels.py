@@ -1,0 +1,38 @@
+"""The colours of channels, which an array keeps in its ``color`` coordinate."""
+
+import colorsys
+from collections.abc import Hashable
+from typing import Any
+
+import xarray as xr
+
+COLOR = "color"
+
+_RGB = {"R": "#FF0000", "G": "#00FF00", "B": "#0000FF", "A": "#000000"}
+# Green and magenta first, which all kinds of colour vision tell apart.
+_PALETTE = ("#00FF00", "#FF00FF", "#00FFFF", "#FFFF00", "#FF0000", "#0000FF")
+
+
+def channel_colors(array: xr.DataArray, dim: Hashable | None) -> list[str]:
+    """As ``#RRGGBB``, one for each entry of ``dim``, or one in all without it."""
+    count = 1 if dim is None else array.sizes[dim]
+    if COLOR in array.coords and set(array[COLOR].dims) <= {dim}:
+        stated = [_hexadecimal(color) for color in array[COLOR].values.ravel().tolist()]
+        return stated * (count // len(stated))
+    labels = [] if dim is None else array[dim].values.tolist()
+    if len(labels) > 1 and set(labels) <= _RGB.keys():
+        return [_RGB[label] for label in labels]
+    if count <= len(_PALETTE):
+        return ["#FFFFFF"] if count == 1 else list(_PALETTE[:count])
+    return [_hexadecimal(colorsys.hsv_to_rgb(n / count, 1.0, 1.0)) for n in range(count)]
+
+
+def _hexadecimal(color: Any) -> str:
+    from cmap import Color
+
+    try:
+        return Color(color).hex[:7].upper()
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"The coordinate {COLOR!r} has {color!r}. Use colours such as 'red' or '#00FF00'."
+        ) from None

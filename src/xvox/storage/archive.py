@@ -1,0 +1,110 @@
+"""The members of a zip file, local or remote, read without unpacking it."""
+
+import struct
+import threading
+import zipfile
+import zlib
+from collections.abc import Collection
+
+from xvox.flow.cache import SharedCache, indexes
+from xvox.flow.process import per_process
+from xvox.storage.transport import Part, Span, SpanFile, TooLargeError, Transport
+
+LARGEST_PACKED_MEMBER = 2**30
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_unpacked = per_process(lambda: SharedCache(2**28))
+
+
+class _Directory:
+    def __init__(self, outer: Transport, path: str) -> None:
+        try:
+            self.zip = zipfile.ZipFile(SpanFile(outer, path))
+        except zipfile.BadZipFile as error:
+            raise ValueError(f"it is not a whole zip file ({error}). Copy it again.") from error
+        # Some Windows tools write backslashes. Of two members with one name, the later counts.
+        self.members = {one.filename.replace("\\", "/"): one for one in self.zip.infolist()}
+        self.starts: dict[str, int] = {}
+        self.lock = threading.Lock()
+
+
+class Archive(Transport):
+    """Paths are those of members, after a leading slash."""
+
+    def __init__(self, outer: Transport, path: str) -> None:
+        super().__init__(outer.meter)
+        self._outer, self._path, self.threads = outer, path, outer.threads
+
+    @property
+    def _directory(self) -> _Directory:
+        return indexes().get(
+            (self.meter.token, self._path),
+            lambda: _Directory(self._outer, self._path),
+            lambda directory: 600 * len(directory.members),
+        )
+
+    def top_folders_with(self, names: Collection[str]) -> list[str]:
+        """The shallowest folders that hold a file with one of ``names``."""
+        parts = (f"/{member}".rpartition("/") for member in self._directory.members)
+        folders = {folder for folder, _, name in parts if name in names}
+        depth = min((folder.count("/") for folder in folders), default=0)
+        return sorted(folder for folder in folders if folder.count("/") == depth)
+
+    def stamp(self, path: str) -> object:
+        return self._outer.stamp(self._path)
+
+    def _member(self, path: str) -> zipfile.ZipInfo:
+        if (member := self._directory.members.get(path.lstrip("/"))) is None:
+            raise FileNotFoundError("it is not in the archive")
+        if member.flag_bits & 1:
+            raise PermissionError("the archive is encrypted; unpack it first")
+        return member
+
+    def read_whole(self, path: str, limit: int) -> bytes:
+        member = self._member(path)
+        if member.file_size > limit:
+            raise TooLargeError(limit)
+        if member.compress_type != zipfile.ZIP_STORED:
+            return self._unpack(member)
+        data = self._read_stored(member, slice(0, member.file_size))
+        if zlib.crc32(data) != member.CRC:
+            raise OSError("it is corrupt: its checksum in the archive does not match")
+        return data
+
+    def _read_span(self, path: str, span: Span) -> Part:
+        member = self._member(path)
+        cut = span.within(member.file_size)
+        if member.compress_type == zipfile.ZIP_STORED:
+            return Part(self._read_stored(member, cut), member.file_size)
+        if member.file_size > LARGEST_PACKED_MEMBER:
+            raise OSError("it is compressed in the archive and over 1 GiB; unpack the archive")
+        key = (self.meter.token, path)
+        return Part(_unpacked().get(key, lambda: self._unpack(member), len)[cut], member.file_size)
+
+    def _unpack(self, member: zipfile.ZipInfo) -> bytes:
+        directory = self._directory
+        try:
+            with directory.lock:
+                return directory.zip.read(member)
+        except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
+            raise OSError(f"it cannot be unpacked from the archive: {error}") from error
+
+    def _read_stored(self, member: zipfile.ZipInfo, cut: slice) -> bytes:
+        starts, offset = self._directory.starts, member.header_offset
+        if member.filename not in starts:
+            magic, *lengths = _LOCAL_HEADER.unpack(self._bytes(offset, _LOCAL_HEADER.size))
+            if magic != b"PK\x03\x04":
+                raise OSError("the archive is corrupt")
+            starts[member.filename] = offset + _LOCAL_HEADER.size + sum(lengths)
+        return self._bytes(starts[member.filename] + cut.start, cut.stop - cut.start)
+
+    def _bytes(self, start: int, length: int) -> bytes:
+        if length <= 0:
+            return b""
+        try:
+            data = self._outer.read_span(self._path, Span(start, start + length)).data
+        except FileNotFoundError:
+            raise OSError("the archive has been moved or deleted since it was opened") from None
+        if len(data) != length:
+            raise OSError("the archive is cut short")
+        return data

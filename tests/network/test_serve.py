@@ -1,0 +1,84 @@
+"""``xvox serve``."""
+
+import gzip
+import http.client
+from urllib.parse import urlsplit
+
+import pytest
+from numpy.testing import assert_array_equal
+
+import xvox
+from support.processes import python, started
+from support.volumes import numbered, volume
+
+VALUES = numbered((4, 70, 6), "uint16")
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    outside = tmp_path_factory.mktemp("outside")
+    (root := outside / "data").mkdir()
+    (outside / "private").write_text("private")
+    (outside / "private.gz").write_bytes(gzip.compress(b"private"))
+    (outside / "data-too").write_text("private")
+    (root / "digits").write_text("0123456789")
+    (root / "digits.gz").symlink_to(outside / "private.gz")
+    (root / "link").symlink_to(outside / "private")
+    (root / "up").symlink_to(outside)
+    volume(VALUES).vox.save(root / "a é.ozx")
+    volume(VALUES).vox.save(root / "bricks", "bricks")
+    with started("-m", "xvox", "serve", root, "--port", "0") as process:
+        yield process.stdout.readline().strip(), outside
+
+
+def ask(url, path, method="GET", **headers):
+    connection = http.client.HTTPConnection(urlsplit(url).netloc)
+    try:
+        connection.request(
+            method, path, headers={k.replace("_", "-"): v for k, v in headers.items()}
+        )
+        reply = connection.getresponse()
+        return reply.status, reply.headers, reply.read()
+    finally:
+        connection.close()
+
+
+def test_it_is_on_loopback_and_stores_open_through_it(served):
+    assert served[0].startswith("http://127.0.0.1:")
+    for name in ("a é.ozx", "bricks"):
+        assert_array_equal(xvox.open(served[0] + name), VALUES)
+
+
+def test_ranges_and_cors(served):
+    for asked, stated, expected in (("2-4", "2-4/10", b"234"), ("-2", "8-9/10", b"89")):
+        status, headers, body = ask(served[0], "/digits", Range=f"bytes={asked}")
+        assert (status, headers["Content-Range"], body) == (206, f"bytes {stated}", expected)
+        assert "Content-Range" in headers["Access-Control-Expose-Headers"]
+    assert ask(served[0], "/digits", Range="bytes=20-")[0] == 416
+    assert ask(served[0], "/digits", "HEAD")[1]["Content-Length"] == "10"
+    assert "Range" in ask(served[0], "/digits", "OPTIONS")[1]["Access-Control-Allow-Headers"]
+    assert ask(served[0], "/absent")[1]["Access-Control-Allow-Origin"] == "*"
+    assert ask(served[0], "/digits", "PUT")[0] == 405
+
+
+def test_nothing_outside_the_folder(served):
+    url, outside = served
+    for path in (
+        "../private",
+        "%2e%2e/private",
+        "..%2fprivate",
+        "../data-too",
+        "link",
+        "up/private",
+    ):
+        assert ask(url, f"/{path}")[0] == 404, path
+    assert ask(url, f"/{outside}/private")[0] == ask(url, "/%00")[0] == 404
+    assert ask(url, "/digits", Accept_Encoding="gzip")[2] == b"0123456789"
+
+
+def test_mistakes_get_one_line(served):
+    port = str(urlsplit(served[0]).port)
+    for arguments, cause in ((["absent"], "not a folder"), (["--port", port], "Cannot listen")):
+        done = python("-m", "xvox", "serve", *arguments)
+        assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+        assert cause in done.stderr
