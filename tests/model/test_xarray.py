@@ -79,10 +79,10 @@ def test_every_voxel_keeps_its_place(da, name, lazy):
         # xarray announces new defaults for concat whenever a scalar coordinate differs.
         warnings.filterwarnings("ignore", "In a future version of xarray", FutureWarning)
         if name in ("drop", "drop, restored") and REFUSES_DROP:
-        with pytest.raises(ValueError, match="cannot remove coordinate"):
-            SAME_PLACES[name](da)
-        return
-    result = SAME_PLACES[name](da.chunk(time=-1, k=2) if lazy else da)
+            with pytest.raises(ValueError, match="cannot remove coordinate"):
+                SAME_PLACES[name](da)
+            return
+        result = SAME_PLACES[name](da.chunk(time=-1, k=2) if lazy else da)
     assert_in_place(result, da)
     assert result.vox.affine.units == "mm"
     assert (result.chunks is not None) == (lazy and name != "no labels")
