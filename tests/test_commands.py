@@ -109,3 +109,12 @@ def test_the_opengl_fallback_draws_the_same_picture(run, tmp_path, gpu):
     expected = xvox.open(tmp_path / "head.zarr").vox.render(size=(300, 300)).snapshot()
     # Half floats keep 11 bits, and lighting magnifies their error.
     assert np.abs(pixels(tmp_path / "head.png").astype(int) - expected).max() <= 4
+
+
+def test_convert_selects_from_labels_that_have_one_volume_for_all_channels(run, tmp_path):
+    head = xvox.phantom(8)
+    labels = {"bone": (head > 1500).expand_dims("channel")}
+    head.expand_dims(channel=["a", "b"]).vox.save(tmp_path / "two.zarr", labels=labels)
+    assert run("convert two.zarr one.zarr --select channel=1").returncode == 0
+    assert_array_equal(xvox.open(tmp_path / "one.zarr", image="labels/bone"), head > 1500)
+    assert "not for k" in run("convert two.zarr plane.zarr --select k=1").stderr

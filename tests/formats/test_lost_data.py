@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from aiohttp import web
 from numpy.testing import assert_array_equal
 
 import xvox
@@ -34,6 +35,29 @@ def test_a_remote_store_removed_after_opening(tmp_path, server):
     shutil.rmtree(store)
     with pytest.raises(OSError, match="moved or deleted"):
         da.compute()
+
+
+def test_a_remote_store_chunked_anew_after_opening(tmp_path, server):
+    store = write_ome_zarr(tmp_path / "a.zarr", LEVELS)
+    da = xvox.open(f"{server.url}/a.zarr")
+    shutil.rmtree(store)
+    write_ome_zarr(store, LEVELS, chunks=(16, 16, 16))
+    with pytest.raises(OSError, match="changed since"):
+        da[8:].compute()
+
+
+def test_a_part_sent_with_status_200(tmp_path, server):
+    def mislabelled(request):
+        if "Range" not in request.headers:
+            return None
+        data = (tmp_path / request.match_info["path"]).read_bytes()
+        span = range(len(data))[request.http_range]
+        stated = f"bytes {span.start}-{span.stop - 1}/{len(data)}"
+        return web.Response(body=data[request.http_range], headers={"Content-Range": stated})
+
+    write_ome_zarr(tmp_path / "a.zarr", LEVELS, shards=(16, 16, 16))
+    server.fault = mislabelled
+    assert_array_equal(xvox.open(f"{server.url}/a.zarr"), VALUES)
 
 
 def test_a_mistyped_url_is_not_reported_as_an_invalid_store(server):

@@ -175,3 +175,52 @@ def test_what_the_format_cannot_hold_is_refused(tmp_path, array, name, cause):
     with pytest.raises(ValueError, match=cause):
         array.vox.save(tmp_path / name)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("format", ["ome-zarr", "bricks"])
+@pytest.mark.parametrize("lie", [lambda block: block / 2, lambda block: block[1:]])
+def test_blocks_that_are_not_as_dask_declares_are_refused(tmp_path, format, lie):
+    lazy = dask.array.from_array(VALUES).map_blocks(lie, dtype=VALUES.dtype)
+    with pytest.raises(ValueError, match="true dtype and chunks"):
+        volume(lazy).vox.save(tmp_path / "out", format)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("prefix", ["local://", "simplecache::file://"])
+def test_the_source_is_known_under_fsspecs_spellings(path, prefix):
+    volume(VALUES).vox.save(path)
+    with pytest.raises(ValueError, match="read from"):
+        xvox.open(f"{prefix}{path}")[1:].vox.save(path, overwrite=True)
+
+
+def test_a_zarr_group_of_other_things_is_not_replaced(path):
+    zarr.create_group(path).create_array("results", data=VALUES)
+    with pytest.raises(FileExistsError, match="of one image"):
+        volume(VALUES).vox.save(path, overwrite=True)
+
+
+def test_attributes_named_like_axes_and_a_zip_ending(tmp_path):
+    target, attrs = tmp_path / "a.ome.zarr.zip", {"x": 1, "k": 2, "color": "red"}
+    volume(VALUES).assign_attrs(attrs).assign_coords(color="#FF0000").vox.save(target, "ome-zarr")
+    assert target.is_file()
+    assert xvox.open(target).attrs == attrs
+
+
+@pytest.mark.parametrize("names", ["GFP", ["GFP", "GFP"]])
+def test_channel_names_that_repeat_or_stand_alone_are_omeros(path, names):
+    da = volume(VALUES)
+    da = da.assign_coords(channel=names) if names == "GFP" else da.expand_dims(channel=names)
+    da.vox.save(path)
+    del zarr.open_group(path).attrs["xvox"]
+    assert xvox.open(path).channel.values.tolist() == names
+
+
+def test_a_tilt_survives_a_matrix_being_moved_into_an_array(path):
+    volume(VALUES, OBLIQUE).vox.save(path, version="0.6")
+    group = zarr.open_group(path)
+    ome = group.attrs["ome"]
+    transform = ome["multiscales"][0]["coordinateTransformations"][0]
+    group.create_array("matrix", data=np.array(transform.pop("affine")))
+    transform |= {"path": "matrix", "name": "tilt"}
+    group.attrs["ome"] = ome
+    assert_array_equal(xvox.open(path).vox.affine.voxel_to_world, OBLIQUE)

@@ -63,17 +63,21 @@ def test_ranges_and_cors(served):
 
 def test_nothing_outside_the_folder(served):
     url, outside = served
-    for path in (
-        "../private",
-        "%2e%2e/private",
-        "..%2fprivate",
-        "../data-too",
-        "link",
-        "up/private",
-    ):
+    for path in ("../private", "%2e%2e/private", "..%2fprivate", "../data-too"):
         assert ask(url, f"/{path}")[0] == 404, path
+    for path in ("link", "up/private", "up/absent"):
+        assert ask(url, f"/{path}")[::2] == (409, b""), path
     assert ask(url, f"/{outside}/private")[0] == ask(url, "/%00")[0] == 404
     assert ask(url, "/digits", Accept_Encoding="gzip")[2] == b"0123456789"
+
+
+def test_a_chunk_behind_a_link_that_is_not_followed_is_an_error_not_zeros(served):
+    url, outside = served
+    volume(VALUES).vox.save(store := outside / "data" / "annexed.zarr")
+    (store / "0/c/0/0/0").rename(outside / "annex")
+    (store / "0/c/0/0/0").symlink_to(outside / "annex")
+    with pytest.raises(OSError, match="leads out of the folder"):
+        xvox.open(url + store.name).compute()
 
 
 def test_mistakes_get_one_line(served):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from xvox.bricks.halve import LABEL_MARK
 from xvox.errors import warn
 from xvox.formats.contract import Image
 from xvox.formats.views import AsBool
@@ -34,7 +35,8 @@ def describe(
         for name, variable in array.coords.variables.items()
         if name not in skipped and (stored := _coordinate_json(name, variable, lost))
     }
-    attrs = {key: array.attrs[key] for key in array.attrs if key not in (ATTRIBUTE, *skipped)}
+    elsewhere = {ATTRIBUTE, *{LABEL_MARK}.intersection(held_elsewhere)}
+    attrs = {key: array.attrs[key] for key in array.attrs if key not in elsewhere}
     document = {
         "version": VERSION,
         "voxel_to_world": grid_of(array).index_to_world.tolist(),

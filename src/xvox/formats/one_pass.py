@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from xvox.bricks.halve import as_dask, halve_block, halved_chunks
 from xvox.bricks.layout import BRICK
-from xvox.formats.running import Runner
+from xvox.formats.running import Runner, as_declared
 from xvox.formats.zarr_arrays.sink import ZarrSink
 from xvox.model.stored import is_stored
 
@@ -50,7 +50,8 @@ def write_levels(data: Any, pyramid: Pyramid, runner: Runner, what: str) -> None
         sink = ZarrSink(folder, runner.scratch, pyramid.zarr_format, chunks, shards)
         sink.create(level.shape, stored_dtype(data.dtype), pyramid.names)
         ticks += level.npartitions
-        level = _written(level, _Step(sink, block, factors, pyramid.method, runner))
+        step = _Step(sink, level.shape, level.dtype, block, factors, pyramid.method, runner)
+        level = _written(level, step)
         every = (*(1 for _ in shard[:-3]), *(factors or (1, 1, 1)))
         block = tuple(max(b // f, s) for b, f, s in zip(block, every, shard, strict=True))
     runner.compute(level, what, ticks)
@@ -97,14 +98,18 @@ def _grown(edges: list[int], sizes: Sequence[int], voxels: int) -> list[int]:
 @dataclass(frozen=True)
 class _Step:
     sink: ZarrSink
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
     block: tuple[int, ...]
     factors: tuple[int, ...] | None
     method: str
     runner: Runner
 
     def __call__(self, values: Any, block_id: tuple[int, ...] = ()) -> NDArray[Any]:
-        values = np.asarray(values, stored_dtype(values.dtype))
-        self.sink.write(np.multiply(block_id, self.block).tolist(), values)
+        start = np.multiply(block_id, self.block)
+        values = as_declared(values, np.minimum(self.block, self.shape - start), self.dtype)
+        values = values.astype(stored_dtype(self.dtype), copy=False)
+        self.sink.write(start.tolist(), values)
         self.runner.tick()
         if self.factors is None:
             return np.zeros((1,) * values.ndim, values.dtype)

@@ -9,8 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import dask
+import numpy as np
 from dask.base import compute, get_scheduler
 from dask.system import CPU_COUNT
+from numpy.typing import ArrayLike, NDArray
+
+
+def as_declared(block: Any, shape: ArrayLike, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """dask does not check that a task gives what was promised, and a file's header trusts that."""
+    values, expected = np.asarray(block), tuple(np.asarray(shape).tolist())
+    if values.shape != expected or not np.can_cast(values.dtype, dtype):
+        raise ValueError(
+            f"A block was declared as {dtype} {expected}, but computes to {values.dtype} "
+            f"{values.shape}. Give map_blocks or apply_ufunc the true dtype and chunks."
+        )
+    return values.astype(dtype, copy=False)
 
 
 @dataclass(frozen=True)

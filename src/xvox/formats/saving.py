@@ -1,5 +1,6 @@
 """Choose a writer, and make sure that saving destroys nothing."""
 
+import contextlib
 import errno
 import os
 from collections.abc import Iterable, Mapping
@@ -10,12 +11,13 @@ import xarray as xr
 from xvox.bricks.halve import LABEL_MARK
 from xvox.formats.kiln import writer as kiln
 from xvox.formats.ome_zarr import writer as ome_zarr
+from xvox.formats.ome_zarr.group import read_group
 from xvox.formats.ome_zarr.zipped import pack
 from xvox.formats.running import Runner
 from xvox.model.stored import origins_of
 from xvox.model.validate import ensure_voxeldata
 from xvox.storage.atomic import Draft, replacing
-from xvox.storage.location import local_path, without_secrets
+from xvox.storage.location import Location, local_path, without_secrets
 
 FORMATS = ("ome-zarr", "bricks")
 
@@ -36,7 +38,7 @@ def save(
     name = without_secrets(os.fspath(target)) if "://" in str(target) else os.fspath(target)
     if (given := local_path(target)) is None:
         raise ValueError(f"Cannot save to the URL {name}. Save to a folder, and upload that.")
-    format, zipped = format_for(target, format), given.name.lower().endswith(".ozx")
+    format, zipped = format_for(target, format), given.name.lower().endswith((".ozx", ".zip"))
     if format != "ome-zarr" and (version or labels or zipped):
         raise ValueError(f"Cannot save {name}: versions, labels and .ozx are for OME-Zarr only.")
     version = str(version or "0.5")
@@ -118,8 +120,18 @@ def _require_harmless(
             raise ValueError(f"This array is read from {name}. Save it under another name.")
     if is_file and path.is_file():
         return
-    is_store = any((path / mark).exists() for mark in _STORE_MARKS)
-    if not is_store and (path.is_file() or any(path.iterdir())):
+    if path.is_file() or (any(path.iterdir()) and not _is_one_image(path)):
         raise FileExistsError(
-            f"{name} is not a Zarr store or bricks, so it is not replaced. Remove it first."
+            f"{name} is not a Zarr store of one image, or bricks, so it is not replaced. Remove "
+            "it first."
         )
+
+
+def _is_one_image(folder: Path) -> bool:
+    """A plate, or a group of anything else, holds more than the caller can have meant."""
+    if (folder / "volume.json").exists():
+        return True
+    with contextlib.suppress(ValueError):
+        group = read_group(Location.of(folder))
+        return group is not None and "multiscales" in group.ome
+    return False

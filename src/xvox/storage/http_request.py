@@ -77,7 +77,9 @@ async def _attempt(
     meter.count(requests=1)
     async with session.get(url, headers=headers, timeout=timeout, **options.request) as response:
         version = response.headers.get("ETag") if options.check_etags else None
-        if span is not None and response.status == 206:
+        # Some servers and proxies send the part with 200.
+        is_part = response.status == 200 and "Content-Range" in response.headers
+        if span is not None and (response.status == 206 or is_part):
             return Part(*await _partial_body(response, span, meter), version)
         if span is not None and span.end is None and response.status in _SUFFIX_REFUSALS:
             return RangeIgnored(None)

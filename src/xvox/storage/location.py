@@ -62,7 +62,9 @@ class Location:
     @property
     def resolved(self) -> str:
         """One spelling for all the paths that lead here."""
-        return str(Path(self.address).resolve()) if self.is_local else self.shown
+        last = re.sub("^local://", "file://", self.shown.rpartition("::")[2])
+        path = Path(self.address) if self.is_local else local_path(last)
+        return self.shown if path is None else str(path.resolve())
 
     @property
     def name(self) -> str:

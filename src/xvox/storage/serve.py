@@ -1,6 +1,8 @@
 """Serve a folder over HTTP, with ranges, to browsers of any origin."""
 
 import asyncio
+import contextlib
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -34,10 +36,25 @@ def _file_at(root: Path, name: str) -> Path | None:
         return None
 
 
+def _has_bad_link(root: Path, name: str) -> bool:
+    """Whether a link on the way leads out or nowhere. Readers would take 404 for an empty chunk."""
+    path = root
+    with contextlib.suppress(OSError, ValueError, RuntimeError):
+        for part in itertools.takewhile(lambda part: part != "..", filter(None, name.split("/"))):
+            path /= part
+            if path.is_symlink() and not (path.exists() and path.resolve().is_relative_to(root)):
+                return True
+    return False
+
+
 def _application(root: Path) -> web.Application:
     async def send(request: web.Request) -> web.StreamResponse:
         path = _file_at(root, request.match_info["name"])
-        return web.Response(status=404) if path is None else _ExactFile(path)
+        if path is not None:
+            return _ExactFile(path)
+        if _has_bad_link(root, request.match_info["name"]):
+            return web.Response(status=409, reason="Link leads out of the folder or nowhere")
+        return web.Response(status=404)
 
     async def preflight(request: web.Request) -> web.StreamResponse:
         return web.Response(status=204)

@@ -26,8 +26,10 @@ def read_omero(
     channels = [channel if isinstance(channel, dict) else {} for channel in listed]
     coords: dict[Hashable, xr.Variable] = {}
     labels = [channel.get("label") for channel in channels]
-    if axis is not None and _are_names(labels):
-        coords["channel"] = xr.Variable("channel", labels)
+    if _are_names(labels):
+        coords["channel"] = (
+            xr.Variable((), labels[0]) if axis is None else xr.Variable("channel", labels)
+        )
     found = [re.fullmatch("#?([0-9A-F]{6})", str(one.get("color")).upper()) for one in channels]
     if len(colors := [f"#{color[1]}" for color in found if color]) == len(channels):
         coords[COLOR] = (
@@ -42,7 +44,7 @@ def read_omero(
 
 
 def _are_names(labels: list[Any]) -> bool:
-    return all(isinstance(label, str) for label in labels) and len(set(labels)) == len(labels)
+    return all(isinstance(label, str) for label in labels)
 
 
 def _window(stated: Any, *keys: str) -> Window | None:
@@ -53,7 +55,9 @@ def _window(stated: Any, *keys: str) -> Window | None:
 
 def planned_channels(array: xr.DataArray, dim: Hashable | None) -> list[dict[str, Any]]:
     """What is known before the voxels are read; nothing, if the array has nothing to say."""
-    labels = [] if dim is None or dim not in array.coords else array[dim].values.tolist()
+    named = "channel" if dim is None else dim
+    labels = array[named].values.ravel().tolist() if named in array.coords else []
+    labels = labels if len(labels) == array.sizes.get(dim, 1) else []
     labels = labels if _are_names(labels) else []
     windows, ranges = (channel_windows(array.data, kind) for kind in ("windows", "ranges"))
     if not (labels or any(windows) or any(ranges) or COLOR in array.coords):

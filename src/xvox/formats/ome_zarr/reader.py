@@ -20,6 +20,7 @@ from xvox.formats.ome_zarr.group import Group, image_group, label_names, read_gr
 from xvox.formats.ome_zarr.multiscale import TRANSFORMS, Placement
 from xvox.formats.ome_zarr.omero import read_omero
 from xvox.formats.ome_zarr.systems import spaces_of
+from xvox.formats.ome_zarr.transforms import end_of, matrix_of
 from xvox.formats.views import Rearranged
 from xvox.formats.zarr_arrays.source import ZarrSource
 from xvox.model.channels import COLOR
@@ -91,9 +92,24 @@ def _extension_of(group: Group) -> extension.Extension | None:
         return None
     try:
         geometry = geometry_keys(group.ome["multiscales"][0])
-    except (AttributeError, LookupError, TypeError):
+        if _says_the_same(geometry, stored["written_with"], group):
+            geometry = stored["written_with"]
+    except (AttributeError, LookupError, TypeError, ValueError):
         geometry = None
     return extension.Extension.of(stored, geometry, group.location)
+
+
+def _says_the_same(first: dict[str, Any], second: dict[str, Any], group: Group) -> bool:
+    """A tool that copies a store may name a transform, or move its matrix into an array."""
+
+    def meaning(geometry: dict[str, Any]) -> object:
+        ndim = len(geometry["axes"])
+        return geometry["axes"], [
+            (end_of(one, "input"), end_of(one, "output"), matrix_of(one, ndim, group).tolist())
+            for one in geometry[TRANSFORMS]
+        ]
+
+    return first == second or meaning(first) == meaning(second)
 
 
 def _without_default_colors(image: Image, group: Group) -> Image:

@@ -1,6 +1,7 @@
 """The voxels of one Zarr array, read on demand."""
 
 import functools
+import json
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -122,9 +123,15 @@ class ZarrSource:
         latest = indexes().get((*self._metadata.key, "seen"), lambda: [-1.0], lambda _: 2**9)
         if latest[0] < since:
             started = time.monotonic()
-            if self._metadata.read_json() is None:
+            if not isinstance(document := self._metadata.read_json(), dict):
                 raise OSError("it has been moved or deleted since it was opened")
+            if _without_attributes(document) != _without_attributes(self._layout.document):
+                raise OSError("it has changed since it was opened; open it again")
             latest[0] = max(latest[0], started)
+
+
+def _without_attributes(document: dict[str, Any]) -> str:
+    return json.dumps(document | {"attributes": None}, sort_keys=True)
 
 
 def _shard_index(file: Location, sharding: Sharding) -> NDArray[np.uint64] | None:
