@@ -43,7 +43,7 @@ RANGES = {
 
 def snapshot(da, skipping=True, **options):
     with da.vox.render(**PLAIN | options) as view:
-        view._parts[1].skipping = skipping
+        view._stage.renderer.marcher.skipping = skipping
         return view.snapshot(), view.stats
 
 

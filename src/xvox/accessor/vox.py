@@ -281,43 +281,77 @@ class VoxAccessor:
         self,
         mode: str = "dvr",
         *,
-        window: tuple[float, float] | str | None = None,
-        cmap: Any = "gray",
-        opacity: Sequence[tuple[float, float]] | None = None,
-        camera: Camera | str | None = None,
-        size: tuple[int, int] = (640, 640),
+        window: Any = None,
+        cmap: Any = None,
+        opacity: Any = None,
+        threshold: Any = None,
+        preset: str | None = None,
+        camera: Camera | str | Mapping[str, Any] | None = None,
+        perspective: bool = False,
+        size: Sequence[int] = (640, 640),
         shading: bool = True,
         annotations: bool = True,
         background: Any = "black",
+        channels: Any = None,
+        time: int = 0,
+        labels: xr.DataArray | None = None,
+        label_opacity: float = 0.5,
+        clip: Any = None,
+        slices: bool = False,
+        position: Sequence[float] | None = None,
+        zoom: float = 1.0,
+        level: int | None = None,
         memory: int | str = "512MiB",
     ) -> "View":
-        """Make a view of the volume. Of other dimensions it shows the first entry, and says so.
+        """Make a view of the volume, which a notebook shows as a live widget.
+
+        ``window``, ``cmap``, ``opacity`` and ``threshold`` may each be a dict by channel.
 
         Parameters
         ----------
-        mode : {"dvr", "mip"}
-            Direct volume rendering, or the maximum along each ray.
-        window : (center, width) or the name of a CT preset, optional
+        mode : {"dvr", "mip", "minip", "mean", "iso", "slices", "lod"}
+            Volume rendering; the maximum, minimum or mean along each ray; an isosurface; three
+            slices; or volume rendering in the colours of the levels in use.
+        window : (center, width) or the name of a CT window, optional
             The values mapped onto [0, 1]. By default the file's, else percentiles of the data.
-        cmap : str or list of colours
-            Any colour map of the ``cmap`` package.
+        cmap : str or list of colours, optional
+            Any colour map of the ``cmap`` package. By default grey, or each channel's colour.
         opacity : list of (windowed value, alpha), optional
             The alpha of a step one finest spacing long, linear between the points.
+        threshold : number, optional
+            The value of the isosurface; by default the window's center.
+        preset : {"bone", "soft-tissue", "lung", "vessels"}, optional
+            For CT: defaults for the four above.
         camera : str or Camera, optional
             The side to look from, such as ``"anterior"``. By default a three-quarter view.
+        perspective : bool
+            For a camera that is given by its side.
         size : (width, height)
         shading : bool
-            Light surfaces by their gradient, in ``"dvr"``.
+            Light surfaces by their gradient.
         annotations : bool
-            Draw anatomical letters and notes.
+            Draw anatomical letters, a scale bar and notes.
         background : colour
+        channels : list of labels or positions, optional
+            Up to eight; by default the first.
+        time : int
+            A position along ``time``.
+        labels : VoxelData array, optional
+            Whole numbers on any grid, with 0 for none.
+        label_opacity : float
+            The alpha of one voxel of ``labels``.
+        clip : dict, (point, normal), or a list of them, optional
+            Keep a world box, such as ``{"x": (0, None)}``, and the sides that normals point to.
+        slices : bool
+            Show three slices beside the 3-D view.
+        position, zoom : optional
+            The world point where the slices meet, and their magnification.
+        level : int, optional
+            Draw this level, as far as it fits, whatever the picture's pixels need.
         memory : int or str
             The most that the atlas may take. A larger volume is drawn from coarser levels.
         """
-        from xvox.viewer.settings import Settings
+        arguments = {name: value for name, value in locals().items() if name != "self"}
         from xvox.viewer.view import View
 
-        settings = Settings(
-            mode, window, cmap, opacity, camera, size, shading, annotations, background
-        )
-        return View(self._array, settings, memory)
+        return View(self._array, **arguments)

@@ -1,29 +1,31 @@
 """Load the bricks that are wanted now, in order, in the background."""
 
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Generic, TypeVar
 
-from xvox.bricks.layout import BrickKey
 from xvox.flow.errand import CalledOff, Errand
 from xvox.flow.process import pool
 
+K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
 _AT_ONCE = 16
+_OVERTIME = 0.05  # seconds past a deadline in which bricks that are there are still taken
 _MOST_HELD = 64  # loaded or loading, and not yet taken
 
 
-class Loader(Generic[T]):
+class Loader(Generic[K, T]):
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._queue: deque[tuple[BrickKey, Callable[[BrickKey], T]]] = deque()
-        self._running: dict[BrickKey, Errand] = {}
-        self._arrived: dict[BrickKey, T | BaseException] = {}
+        self._queue: deque[tuple[K, Callable[[K], T]]] = deque()
+        self._running: dict[K, Errand] = {}
+        self._arrived: dict[K, T | BaseException] = {}
         self._interrupted = False
 
-    def want(self, keys: Sequence[BrickKey], load: Callable[[BrickKey], T]) -> None:
+    def want(self, keys: Sequence[K], load: Callable[[K], T]) -> None:
         """Bricks that were wanted before and are not now are called off, with their requests."""
         wanted = set(keys)
         with self._changed:
@@ -34,13 +36,16 @@ class Loader(Generic[T]):
             self._queue = deque((key, load) for key in keys if key not in begun)
             self._start_more()
 
-    def arrivals(self) -> Iterator[tuple[BrickKey, T | OSError]]:
+    def arrivals(self, deadline: float | None) -> Iterator[tuple[K, T | OSError]]:
         """Each wanted brick as it comes, or why it cannot be read. `interrupt` ends it early."""
         while True:
+            patience = None if deadline is None else deadline - time.monotonic()
+            if patience is not None and patience < -_OVERTIME:
+                return
             with self._changed:
                 try:
                     self._changed.wait_for(
-                        lambda: self._arrived or self._interrupted or not self._running
+                        lambda: self._arrived or self._interrupted or not self._running, patience
                     )
                 except KeyboardInterrupt:
                     self.close()
@@ -54,6 +59,11 @@ class Loader(Generic[T]):
                 self.close()
                 raise outcome
             yield key, outcome
+
+    @property
+    def pending(self) -> int:
+        with self._changed:
+            return len(self._queue) + len(self._running) + len(self._arrived)
 
     def interrupt(self) -> None:
         with self._changed:
@@ -72,7 +82,7 @@ class Loader(Generic[T]):
             self._running[key] = errand = Errand()
             pool("bricks", 2 * _AT_ONCE).submit(self._run, key, load, errand)
 
-    def _run(self, key: BrickKey, load: Callable[[BrickKey], T], errand: Errand) -> None:
+    def _run(self, key: K, load: Callable[[K], T], errand: Errand) -> None:
         outcome: T | BaseException
         try:
             outcome = errand.run(load, key)

@@ -28,9 +28,16 @@ class BrickPyramid:
     level 0 is ``p * scales[level] + shifts[level]`` in another level.
     """
 
-    def __init__(self, levels: Sequence[tuple[Any, Grid]], method: str = "mean") -> None:
+    def __init__(self, levels: Sequence[tuple[Any, Grid]], method: str, cache: BlockCache) -> None:
         complete = down_to_one_brick(levels, method)
-        self.cache = BlockCache(CACHE_BYTES)
+        self.cache, self.dtype = cache, np.dtype(levels[0][0].dtype)
+        self.in_memory = not any(hasattr(data, "dask") for data, _ in [levels[0], *complete])
+        # Of what it has computed, beyond the array that it was given.
+        self.nbytes = sum(
+            data.nbytes
+            for data, _ in complete
+            if not hasattr(data, "dask") and data is not levels[0][0]
+        )
         self._readers = [
             (BorderedReader if has_borders(data) else BoxReader)(data, self.cache)
             for data, _ in complete
@@ -68,6 +75,9 @@ class BrickPyramid:
 
     def read_coarsest(self) -> NDArray[Any]:
         return self._readers[-1].read(tuple(slice(0, size) for size in self.grids[-1].shape))[0]
+
+    def read_voxel(self, level: int, index: Sequence[int]) -> Any:
+        return self._readers[level].read(tuple(slice(n, n + 1) for n in index))[0].item()
 
     def read_brick(self, key: BrickKey, shows: Shows | None = None) -> tuple[NDArray[Any], bool]:
         """A brick with its ghost border. Beyond the volume, the edge voxels repeat.

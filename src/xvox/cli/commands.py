@@ -1,23 +1,22 @@
 """The commands. Results go to stdout, and progress to stderr."""
 
+import json
 import sys
 from argparse import Namespace
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import xarray as xr
 
 import xvox
 from xvox.errors import warn
+from xvox.geometry.affines import VOXEL_DIMS
 
 DEMO_STORE = "xvox-demo.ome.zarr"
 DEMO_PICTURE = "xvox-demo.png"
-
-_RENDER_OPTIONS = (
-    "mode", "window", "cmap", "opacity", "camera", "size", "background", "memory", "shading",
-    "annotations",
-)  # fmt: skip
 
 
 def info(arguments: Namespace) -> None:
@@ -26,15 +25,48 @@ def info(arguments: Namespace) -> None:
 
 
 def render(arguments: Namespace) -> None:
-    """Save a picture of a volume."""
-    volume = _open(arguments, arguments.level)
-    options = {name: getattr(arguments, name) for name in _RENDER_OPTIONS}
-    view = volume.vox.render(
-        **{name: value for name, value in options.items() if value is not None}
-    )
-    output = arguments.output or f"{Path(str(volume.name or 'volume')).name}.png"
-    view.save(output)
+    """Save a picture of a volume, or an animation of a full turn."""
+    shown, name = _view_of(arguments)
+    output = arguments.output or f"{Path(name).name}.{'gif' if arguments.turntable else 'png'}"
+    shown.save(output, arguments.samples, turntable=arguments.turntable)
+    _save_state(shown, arguments)
     print(printable(output))
+
+
+def view(arguments: Namespace) -> None:
+    """Show a volume in a window."""
+    from xvox.viewer.window import KEYS, show
+
+    shown, _ = _view_of(arguments)
+    show(shown, lambda: print(KEYS, file=sys.stderr))
+    _save_state(shown, arguments)
+
+
+def _view_of(arguments: Namespace) -> tuple[Any, str]:
+    from xvox.viewer.settings import Settings
+
+    options: dict[str, Any] = {}
+    if arguments.state is not None:
+        try:
+            options = {**json.loads(Path(arguments.state).read_bytes())}
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"{arguments.state} is not a view's state ({error}). Write one with --save-state."
+            ) from error
+    given = {field.name: getattr(arguments, field.name, None) for field in fields(Settings)}
+    given["clip"] = dict(arguments.clip) or None
+    options |= {name: value for name, value in given.items() if value is not None}
+    volume = _open(arguments)
+    if arguments.labels is not None:
+        options["labels"] = xvox.open(
+            arguments.labels, storage_options=dict(arguments.storage_option)
+        )
+    return volume.vox.render(**options), str(volume.name or "volume")
+
+
+def _save_state(shown: Any, arguments: Namespace) -> None:
+    if arguments.save_state is not None:
+        Path(arguments.save_state).write_text(json.dumps(shown.state, indent=2), encoding="utf-8")
 
 
 def convert(arguments: Namespace) -> None:
@@ -48,12 +80,11 @@ def convert(arguments: Namespace) -> None:
         labels = {}
     chosen = dict(arguments.select)
     for dim, position in chosen.items():
+        if dim in VOXEL_DIMS:
+            raise ValueError(f"--select is not for {dim}. Crop in Python, and use da.vox.save.")
         if not -volume.sizes.get(dim, 0) <= position < volume.sizes.get(dim, 0):
             raise IndexError(f"Cannot select {dim}={position} from {dict(volume.sizes)}.")
-    opened = {
-        name: _open(arguments, arguments.level, path).isel(chosen, missing_dims="ignore")
-        for name, path in labels.items()
-    }
+    opened = {name: _selected_labels(arguments, path) for name, path in labels.items()}
     with _cluster(arguments.scheduler):
         volume.isel(chosen).vox.save(
             arguments.target,
@@ -65,6 +96,14 @@ def convert(arguments: Namespace) -> None:
             progress=not arguments.quiet,
         )
     print(printable(arguments.target))
+
+
+def _selected_labels(arguments: Namespace, image: str) -> xr.DataArray:
+    """Labels may have fewer levels than their image, and one volume for all times or channels."""
+    count = len(_open(arguments, 0, image).data.pyramid.levels)
+    labels = _open(arguments, min(max(arguments.level, -count), count - 1), image)
+    chosen = {dim: n if labels.sizes.get(dim) != 1 else 0 for dim, n in arguments.select}
+    return labels.isel(chosen, missing_dims="ignore")
 
 
 def serve(arguments: Namespace) -> None:

@@ -58,7 +58,11 @@ def _parser() -> argparse.ArgumentParser:
     _add_source(add(commands.demo), "?")
     _add_source(add(commands.info))
     _add_convert_options(_add_source(add(commands.convert)))
-    _add_render_options(_add_source(add(commands.render)))
+    option = _add_view_options(_add_source(add(commands.render))).add_argument
+    option("-o", "--output", help="the file to write (default: named after the source)")
+    option("--samples", type=int, default=1, help="jittered passes to average, against rings")
+    option("--turntable", type=int, metavar="FRAMES", help="write a .gif, .webp or .png of a turn")
+    _add_view_options(_add_source(add(commands.view)))
     option = add(commands.serve).add_argument
     option("folder", nargs="?", default=".", help="default: the working directory")
     option("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine only")
@@ -121,20 +125,40 @@ def _position(text: str) -> tuple[str, int]:
     return dim, position
 
 
-def _add_render_options(command: argparse.ArgumentParser) -> None:
+def _add_view_options(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
     option = command.add_argument
-    option("-o", "--output", help="the picture to write (default: the source's name with .png)")
-    option("--level", type=int, default=0, help="the finest stored level to use")
-    option("--mode", help="dvr (default) or mip")
+    option("--mode", help="dvr (default), mip, minip, mean, iso, slices or lod")
+    option("--preset", help="for CT: bone, soft-tissue, lung or vessels")
     option("--window", type=float, nargs=2, metavar=("CENTER", "WIDTH"))
-    option("--cmap", help="a colour map, such as bone or magma (default: gray)")
+    option("--cmap", help="a colour map, such as bone or magma")
     option("--opacity", type=_opacity_point, nargs="+", metavar="VALUE:ALPHA")
+    option("--threshold", type=float, help="the value of the isosurface")
     option("--camera", help="anterior, posterior, left, right, superior or inferior")
     option("--size", type=int, nargs=2, metavar=("WIDTH", "HEIGHT"))
     option("--background", help="a colour, such as white or '#203040'")
+    option("--channels", nargs="+", metavar="NAME", help="labels or positions")
+    option("--time", type=int, help="a position along time")
+    option("--labels", metavar="SOURCE", help="a label image to show with it")
+    option("--label-opacity", type=float)
+    option("--clip", type=_span, action="append", default=[], metavar="AXIS=LOW:HIGH")
+    option("--position", type=float, nargs=3, metavar=("Z", "Y", "X"), help="where slices meet")
+    option("--zoom", type=float, help="of the slices")
+    option("--level", type=int, help="the level to draw (default: what the pixels need)")
     option("--memory", help="the atlas's budget (default: 512MiB)")
-    option("--shading", action=argparse.BooleanOptionalAction)
-    option("--annotations", action=argparse.BooleanOptionalAction)
+    for switch in ("--slices", "--perspective", "--shading", "--annotations"):
+        option(switch, action=argparse.BooleanOptionalAction)
+    option("--state", metavar="FILE", help="start from a view's state; other flags override it")
+    option("--save-state", metavar="FILE", help="write the view's state at the end")
+    return command
+
+
+def _span(text: str) -> tuple[str, list[float | None]]:
+    try:
+        axis, ends = text.split("=")
+        low, high = (float(end) if end else None for end in ends.split(":"))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not AXIS=LOW:HIGH, as in x=0:") from None
+    return axis, [low, high]
 
 
 def _opacity_point(text: str) -> tuple[float, float]:

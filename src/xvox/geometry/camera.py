@@ -1,7 +1,7 @@
 """Cameras, and the rays that they cast."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -105,6 +105,22 @@ class Projection:
         else:
             pixel, growth = 0.0, 2 * math.tan(math.radians(camera.fov or DEFAULT_FOV) / 2) / size[1]
         return cls(np.array(camera.position), right * handedness, up, forward, size, pixel, growth)
+
+    def resized(self, size: tuple[int, int]) -> "Projection":
+        """All of the same picture, in another number of pixels."""
+        wider = max(self.size[0] / size[0], self.size[1] / size[1])
+        growth = self.pixel_growth * wider
+        return replace(self, size=size, pixel=self.pixel * wider, pixel_growth=growth)
+
+    def through(self, column: float, row: float) -> "Projection":
+        """A picture of that one pixel, whose ray runs along ``forward``."""
+        aside = (column - (self.size[0] - 1) / 2) * self.right
+        aside = aside - (row - (self.size[1] - 1) / 2) * self.up
+        forward = _unit(self.forward + aside * self.pixel_growth)
+        right = _unit(self.right - forward * (self.right @ forward))
+        up = _unit(self.up - forward * (self.up @ forward) - right * (self.up @ right))
+        eye = self.eye + aside * self.pixel
+        return replace(self, eye=eye, right=right, up=up, forward=forward, size=(1, 1))
 
     def to_view(self, points: Floats) -> Floats:
         """World points as (right, up, depth) from the eye."""

@@ -1,4 +1,4 @@
-"""Two 3-D textures cut into slots: the bricks' texels, and their distance maps."""
+"""Two 3-D textures cut into slots: the bricks' texels, and the maps of their cells."""
 
 import itertools
 import math
@@ -12,14 +12,12 @@ from xvox.bricks.layout import PADDED
 from xvox.render.device import NORM16
 from xvox.render.encode import CELLS
 
-SLOT_BYTES = 2 * PADDED**3 + CELLS**3
+SLOT_BYTES = 2 * PADDED**3 + 2 * CELLS**3
 
 
 def slot_counts(wanted: int, budget: int, longest_side: int) -> tuple[int, int, int]:
     """Slots along x, y and z: the fewest that hold ``wanted``, or the most within ``budget``."""
     allowed, sides = budget // SLOT_BYTES, range(1, longest_side // PADDED + 1)
-    if allowed < 1:
-        raise ValueError(f"memory must be at least {SLOT_BYTES} bytes, one brick, not {budget}.")
     options = [
         (x, y, z)
         for x, y in itertools.combinations_with_replacement(sides, 2)
@@ -35,7 +33,7 @@ class Atlas:
         self.counts = slot_counts(wanted, budget, device.limits["max-texture-dimension-3d"])
         self.capacity = math.prod(self.counts)
         self.texels = self._texture(PADDED, "r16unorm" if self.norm16 else "r16float")
-        self.distances = self._texture(CELLS, "r8uint")
+        self.cells = self._texture(CELLS, "rg8uint")
 
     def _texture(self, edge: int, format: str) -> Any:
         try:
@@ -61,7 +59,7 @@ class Atlas:
         self._device.queue.write_texture(
             {"texture": texture, "origin": tuple(edge * n for n in self.place(slot))},
             np.ascontiguousarray(cube),
-            {"bytes_per_row": edge * cube.itemsize, "rows_per_image": edge},
+            {"bytes_per_row": cube[0, 0].nbytes, "rows_per_image": edge},
             (edge, edge, edge),
         )
 
@@ -72,4 +70,4 @@ class Atlas:
 
     def close(self) -> None:
         self.texels.destroy()
-        self.distances.destroy()
+        self.cells.destroy()

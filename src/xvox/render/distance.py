@@ -1,6 +1,6 @@
 """Distance maps: how many cells a ray may leap before it can meet anything visible."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -20,6 +20,7 @@ class Visibility:
 
     window: Window
     entries: bytes
+    seeks_minimum: bool = False
 
     @cached_property
     def _visible_below(self) -> NDArray[np.int64]:
@@ -40,13 +41,23 @@ class Visibility:
         return bool(self.any_between(ends[0], ends[1]))
 
 
-def visible_cells(bricks: Sequence[Encoding], visibility: Visibility) -> NDArray[np.bool_]:
-    """For each brick and cell, whether a sample there can be seen."""
-    windowings = [brick.windowing(visibility.window) for brick in bricks]
-    gain, bias = np.array(windowings).T[..., None, None, None]
-    lows = np.stack([brick.cell_lows for brick in bricks]) * gain + bias
-    highs = np.stack([brick.cell_highs for brick in bricks]) * gain + bias
-    return visibility.any_between(lows, highs)
+def cell_maps(
+    bricks: Sequence[Sequence[Encoding]], visibilities: Sequence[Visibility]
+) -> Iterator[tuple[NDArray[np.uint8], NDArray[np.int64] | None]]:
+    """For each brick of channels: the cells of shaders/cursor.wgsl, and a box round the visible."""
+    visible = np.zeros((len(bricks), CELLS, CELLS, CELLS), bool)
+    peaks = np.zeros(visible.shape, np.float32)
+    for channel, visibility in zip(zip(*bricks, strict=True), visibilities, strict=True):
+        windowings = [brick.windowing(visibility.window) for brick in channel]
+        gain, bias = np.array(windowings, np.float32).T[..., None, None, None]
+        lows = np.stack([brick.cell_lows for brick in channel]) * gain + bias
+        highs = np.stack([brick.cell_highs for brick in channel]) * gain + bias
+        numbers = np.stack([brick.cell_numbers for brick in channel])
+        visible |= visibility.any_between(lows, highs) & numbers
+        peaks = np.maximum(peaks, 1 - lows if visibility.seeks_minimum else highs)
+    ceilings = np.ceil(np.minimum(peaks, 1) * 255 + _ROUNDING / 16).clip(max=255).astype(np.uint8)
+    cells = np.stack([chebyshev_distances(visible), ceilings], axis=-1)
+    return zip(cells, _spans(visible), strict=True)
 
 
 def chebyshev_distances(visible: NDArray[np.bool_]) -> NDArray[np.uint8]:
@@ -64,10 +75,15 @@ def chebyshev_distances(visible: NDArray[np.bool_]) -> NDArray[np.uint8]:
     return np.ascontiguousarray(np.moveaxis(distances, -1, 0))
 
 
-def visible_span(distances: NDArray[np.uint8]) -> NDArray[np.int64] | None:
-    """The low and high corner, in voxels, of a box around a brick's visible cells."""
-    cells = np.argwhere(distances == 0)
-    if not len(cells):
-        return None
+def _spans(visible: NDArray[np.bool_]) -> list[NDArray[np.int64] | None]:
+    """The low and high corner, in voxels, of a box around each brick's visible cells."""
+    along = np.stack([visible.any(axis=others) for others in ((2, 3), (1, 3), (1, 2))], axis=1)
     # One voxel more, since a ray's last sample may lie just outside the volume.
-    return np.array([cells.min(axis=0) * CELL - 1, (cells.max(axis=0) + 1) * CELL + 1])
+    lows, highs = (
+        along.argmax(axis=2) * CELL - 1,
+        (CELLS - along[..., ::-1].argmax(axis=2)) * CELL + 1,
+    )
+    spans = np.stack([lows, highs], axis=1)
+    return [
+        span if shows else None for span, shows in zip(spans, along.any(axis=(1, 2)), strict=True)
+    ]

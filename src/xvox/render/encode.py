@@ -27,6 +27,9 @@ class Encoding:
     # The least and the greatest texel that a sample in each cell can blend.
     cell_lows: NDArray[np.float32]
     cell_highs: NDArray[np.float32]
+    # Whether the cell has anything but NaN.
+    cell_numbers: NDArray[np.bool_]
+    has_nan: bool
     lossless: bool
     only_for: Window | None
 
@@ -43,27 +46,46 @@ class Encoding:
 def encode(voxels: NDArray[Any], window: Window, norm16: bool) -> tuple[NDArray[Any], Encoding]:
     """The texels are normalised integers if ``norm16``, else half floats."""
     low, high = float(voxels.min()), float(voxels.max())
+    gaps = np.isnan(voxels) if np.isnan(low) else None
+    if gaps is not None:
+        low, high = (float(pick.reduce(voxels, None)) for pick in (np.fmin, np.fmax))
     lossless = norm16 and voxels.dtype.kind in "biu" and high - low <= _STEPS
     floor, ceiling = window.low - _REACH * window.width, window.high + _REACH * window.width
-    in_reach = floor <= low and high <= ceiling  # false for NaN too
-    altered = not (lossless or in_reach)
-    if altered:
-        voxels = np.where(np.isnan(voxels), window.low, voxels.astype(float).clip(floor, ceiling))
-        low, high = float(voxels.min()), float(voxels.max())
-    scale = high - low
-    if lossless and scale:
-        scale = _STEPS / (_STEPS // scale)  # a whole number of steps per value
-    fractions = np.subtract(voxels, low, dtype=np.float64) * (1 / scale if scale else 0.0)
-    texels = (
-        (fractions * _STEPS + 0.5).astype(np.uint16) if norm16 else fractions.astype(np.float16)
-    )
+    if clipped := not lossless and (low < floor or high > ceiling):
+        voxels = voxels.astype(float).clip(floor, ceiling)
+        low, high = np.clip([low, high], floor, ceiling).tolist()
+    low, high = (0.0, 0.0) if np.isnan(low) else (low, high)
+    if lossless and max(-low, high) < 2**53:
+        steps = _STEPS // int(high - low or 1)  # a whole number of them per value
+        texels = (voxels.astype(np.uint16) - np.uint16(int(low) % 2**16)) * np.uint16(steps)
+        scale = _STEPS / steps if high > low else 0.0
+    else:
+        scale, texels = high - low, _fractions(voxels, low, high, gaps, norm16)
+    bits, numbers = texels.view(np.uint16), np.ones((CELLS,) * 3, bool)
+    if gaps is not None:
+        bits[...] = bits & 0xFFFE | gaps
+        numbers = _per_cell((~gaps).astype(np.uint16), np.maximum) > 0
     # Half floats that are not negative sort as their bits do, and those compare much faster.
     lows, highs = (
-        _per_cell(texels.view(np.uint16), pick).view(texels.dtype).astype(np.float32)
-        / (_STEPS if norm16 else 1)
+        _per_cell(bits, pick).view(texels.dtype).astype(np.float32) / (_STEPS if norm16 else 1)
         for pick in (np.minimum, np.maximum)
     )
-    return texels, Encoding(low, scale, lows, highs, lossless, window if altered else None)
+    only_for = window if clipped else None
+    return texels, Encoding(low, scale, lows, highs, numbers, gaps is not None, lossless, only_for)
+
+
+def _fractions(
+    voxels: NDArray[Any], low: float, high: float, gaps: NDArray[np.bool_] | None, norm16: bool
+) -> NDArray[Any]:
+    fractions = np.subtract(voxels, low, dtype=np.float64) * (1 / (high - low) if high > low else 0)
+    if gaps is not None:
+        from scipy.ndimage import uniform_filter
+
+        # A NaN gets the mean of the numbers around it, so that filtering leaves no dark rim.
+        fractions[gaps] = 0
+        sums, shares = (uniform_filter(one, 3, np.float32)[gaps] for one in (fractions, ~gaps))
+        fractions[gaps] = (sums / np.maximum(shares, 1 / 27)).clip(0, 1)
+    return (fractions * _STEPS + 0.5).astype(np.uint16) if norm16 else fractions.astype(np.float16)
 
 
 def _per_cell(values: NDArray[np.uint16], pick: np.ufunc) -> NDArray[np.uint16]:

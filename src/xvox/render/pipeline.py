@@ -1,16 +1,50 @@
-"""The raymarcher's compute pipeline, specialised for a mode."""
+"""The raymarcher's compute pipeline, specialised for a kind of scene."""
 
 import functools
 from importlib import resources
 from typing import Any
 
 from xvox.bricks.layout import BORDER, BRICK
-from xvox.render.device import shared_device
+from xvox.render.device import NORM16, shared_device
 from xvox.render.encode import CELL
+from xvox.render.scene import SHADER_MODES, Scene
 
 # In voxels. Lighting turns the error of whole steps into visible rings.
-_STEP, _SHADED_STEP = 1.0, 0.5
-_FILES = ("frame", "page_table", "brick", "composite", "march")
+_STEP, _FINE_STEP = 1.0, 0.5
+_FILES = ("frame", "page_table", "brick", "cursor", "light", "labels", "composite", "march")
+
+# What each binding holds, in the order of their numbers.
+_BINDINGS: list[dict[str, Any]] = [
+    {"buffer": {"type": "uniform"}},
+    {"buffer": {"type": "storage"}},
+    {"sampler": {"type": "filtering"}},
+    {"texture": {"sample_type": "uint"}},
+    {"texture": {"sample_type": "float", "view_dimension": "3d"}},
+    {"texture": {"sample_type": "uint", "view_dimension": "3d"}},
+    {"texture": {"sample_type": "uint"}},
+    {"buffer": {"type": "read-only-storage"}},
+]
+
+
+def raymarcher(scene: Scene, has_nan: bool, skipping: bool, picking: bool) -> Any:
+    return _specialised(
+        MODE=SHADER_MODES.index(scene.mode.replace("lod", "dvr")),
+        BY_LEVEL=scene.mode == "lod",
+        CHANNELS=len(scene.channels),
+        RGB=scene.rgb,
+        LABELLED=scene.labels is not None,
+        SHADING=scene.shaded,
+        STEP=_FINE_STEP if scene.shaded or scene.mode == "iso" else _STEP,
+        ANY_NAN=has_nan,
+        SKIPPING=skipping,
+        PICKING=picking,
+    )
+
+
+@functools.cache
+def bindings() -> Any:
+    entries = [{"binding": n, "visibility": "COMPUTE", **one} for n, one in enumerate(_BINDINGS)]
+    return shared_device().create_bind_group_layout(entries=entries)
 
 
 @functools.cache
@@ -21,16 +55,11 @@ def _module() -> Any:
 
 
 @functools.cache
-def raymarcher(mode: str, shading: bool, skipping: bool) -> Any:
-    constants = {
-        "BRICK": BRICK,
-        "BORDER": BORDER,
-        "CELL": CELL,
-        "STEP": _SHADED_STEP if shading else _STEP,
-        "MIP": mode == "mip",
-        "SHADING": shading,
-        "SKIPPING": skipping,
-    }
-    return shared_device().create_compute_pipeline(
-        layout="auto", compute={"module": _module(), "entry_point": "march", "constants": constants}
+def _specialised(**constants: float) -> Any:
+    device = shared_device()
+    constants |= {"BRICK": BRICK, "BORDER": BORDER, "CELL": CELL}
+    constants["HALF_FLOATS"] = NORM16 not in device.features
+    return device.create_compute_pipeline(
+        layout=device.create_pipeline_layout(bind_group_layouts=[bindings()]),
+        compute={"module": _module(), "entry_point": "march", "constants": constants},
     )

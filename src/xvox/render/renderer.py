@@ -1,154 +1,164 @@
-"""Draw one volume, frame by frame."""
+"""Draw scenes from one atlas."""
 
+import math
+import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import wgpu
 from numpy.typing import NDArray
 
-from xvox.bricks.plan import Plan, plan_bricks
-from xvox.bricks.pyramid import BrickPyramid
-from xvox.render import page_table, transfer
+from xvox.geometry.camera import Projection
 from xvox.render.atlas import SLOT_BYTES, Atlas
 from xvox.render.device import shared_device
-from xvox.render.pipeline import raymarcher
+from xvox.render.marcher import Hit, Marcher, Trace
+from xvox.render.page_table import PageTable
 from xvox.render.residency import Residency
-from xvox.render.scene import FRAME, Scene, frame_uniforms
-from xvox.render.tiles import covered_tiles
+from xvox.render.scene import Node, Scene
+from xvox.render.search import Pages, Search, pages_of, trees_of
 
 LONGEST_SIDE = 4096
 
-_MOST_WORKGROUPS = 65535  # along one dimension of a dispatch
-_TABLE = wgpu.TextureUsage.TEXTURE_BINDING | wgpu.TextureUsage.COPY_DST
+# Rays that only scout for bricks are this many pixels apart, unless that leaves too few.
+_SCOUT_SPACING, _FEWEST_SCOUTS = 4, 48
+
+Picture = NDArray[np.uint8]
 
 
 class Renderer:
-    def __init__(self, pyramid: BrickPyramid, memory: int) -> None:
-        self.pyramid = pyramid
-        self.skipping = True  # off only to prove that it changes nothing
-        self._device = device = shared_device()
-        self._atlas = Atlas(device, pyramid.brick_count, memory)
-        self._residency = Residency(pyramid, self._atlas)
-        self._plan: Plan | None = None
-        self._page_count = page_table.table_size(self._atlas.capacity)
-        rows = self._page_count // page_table.TABLE_WIDTH
-        self._pages = device.create_texture(
-            size=(2 * page_table.TABLE_WIDTH, rows, 1), format="rgba32uint", usage=_TABLE
-        )
-        rows = transfer.ENTRIES // transfer.TABLE_WIDTH
-        self._transfer = device.create_texture(
-            size=(transfer.TABLE_WIDTH, rows, 1), format="rg32uint", usage=_TABLE
-        )
-        self._frame = device.create_buffer(size=FRAME.itemsize, usage="UNIFORM|COPY_DST")
-        self._sampler = device.create_sampler(mag_filter="linear", min_filter="linear")
+    """One thread at a time may use it, but any may `interrupt`."""
 
-    def load(self, scene: Scene, is_stale: Callable[[], bool]) -> bool:
-        """Load what the scene needs, or coarser bricks where that fails. False if it went stale."""
-        residency, visibility = self._residency, scene.visibility
-        residency.forgive()
-        while not is_stale():
-            if error := residency.failures.get(self.pyramid.coarsest):
-                raise error
-            capacity = self._atlas.capacity
-            self._plan = plan_bricks(self.pyramid, scene.projection, capacity, residency.failures)
-            if residency.load(self._plan, visibility):
-                return True
-        return False
+    def __init__(self, wanted_slots: int, memory: int) -> None:
+        self._atlas = Atlas(shared_device(), wanted_slots, memory)
+        self._residency, self.marcher = Residency(self._atlas), Marcher(self._atlas)
+        self._search: Search | None = None
+        self._scouted = False
+        self._settled = False
+        self.levels_drawn: list[int] = []
+        self._page_count = 0
+
+    def settle(self, scene: Scene, deadline: float | None = None) -> Picture | None:
+        """Load what the scene needs and draw it. None if interrupted or out of time; call again."""
+        search = self._search_for(scene)
+        while self._receive(search, deadline):
+            pages = search.pages()
+            missing = [node for node in pages if pages[node] is None and search.is_open(node)]
+            view, final = scene.projection, self._scouted or not missing
+            if not final:
+                view = view.resized(_scouting_size(view.size))
+            trace = self.marcher.trace(scene, view, self._table(scene, pages))
+            self._scouted = not search.take_next(set(missing).intersection(trace.entered), pages)
+            if self._scouted and (final or view.size == scene.projection.size):
+                self._settled, self.levels_drawn = True, _levels_drawn(trace, pages)
+                return trace.picture
+            if deadline is not None and time.monotonic() > deadline:
+                break
+        return None
+
+    def _search_for(self, scene: Scene) -> Search:
+        if self._search is None or self._search.scene is not scene:
+            self._search = Search(scene, self._residency)
+            self._scouted = self._settled = False
+        return self._search
+
+    def _receive(self, search: Search, deadline: float | None) -> bool:
+        try:
+            return search.receive(deadline)
+        except BaseException:
+            self._search = None
+            raise
+
+    def forget_failures(self) -> None:
+        """Let the next `settle` try again the bricks that failed."""
+        if self._search is not None and self._search.failures:
+            self._search = None
+
+    def is_settled(self, scene: Scene) -> bool:
+        return self._settled and self._search is not None and self._search.scene is scene
+
+    def jittered(self, scene: Scene, phase: float) -> Picture:
+        """Another pass over a scene that is settled."""
+        table = self._table(scene, self._search_for(scene).pages())
+        return self.marcher.trace(scene, scene.projection, table, phase).picture
+
+    def sketch(self, scene: Scene) -> Picture | None:
+        """A picture from the bricks that are resident. None if not even the coarsest are."""
+        if (pages := self._resident_pages(scene)) is None:
+            return None
+        return self.marcher.trace(scene, scene.projection, self._table(scene, pages)).picture
+
+    def pick(self, scene: Scene, ray: Projection) -> Hit | None:
+        if (pages := self._resident_pages(scene)) is None:
+            return None
+        return self.marcher.trace(scene, ray, self._table(scene, pages), picking=True).hit
+
+    def _resident_pages(self, scene: Scene) -> Pages | None:
+        trees = trees_of(scene)
+        pages = pages_of(trees, lambda node: self._residency.residents(scene, node) is not None)
+        roots = [Node(layer, tree.root) for layer, tree in enumerate(trees)]
+        return None if any(pages[root] is None for root in roots) else pages
+
+    def _table(self, scene: Scene, pages: Pages) -> PageTable:
+        self._residency.touch(scene, (node for node in pages if pages[node] is not None))
+        table = PageTable.of(scene, pages, self._residency)
+        self._page_count = len(table.texels)
+        return table
 
     def interrupt(self) -> None:
-        """Make `load`, on whichever thread, look at ``is_stale`` again."""
         self._residency.loader.interrupt()
 
     @property
-    def failures(self) -> list[str]:
-        """The causes for which bricks of the latest `load` are missing."""
-        return list(dict.fromkeys(map(str, list(self._residency.failures.values()))))
+    def failures(self) -> list[OSError]:
+        """One for each brick that the latest scene lacks."""
+        return [] if self._search is None else list(self._search.failures.values())
 
-    def draw(self, scene: Scene) -> NDArray[np.uint8]:
-        """The (height, width, 4) picture of the scene that was loaded last."""
-        plan = self._plan
-        assert plan is not None
-        pages = self._residency.pages(plan, scene.visibility)
-        self._fill(self._pages, page_table.build_table(pages, self._page_count))
-        self._fill(self._transfer, scene.transfer.table())
-        tiles = self._tiles(scene, plan)
-        frame = frame_uniforms(scene, self.pyramid, plan.base_level, self._page_count, len(tiles))
-        self._device.queue.write_buffer(self._frame, 0, frame.tobytes())
-        picture = self._march(scene, tiles)
-        if not picture[..., 3].all():
-            raise ValueError(
-                "The graphics driver gave up on rays this long, some 50000 samples. Crop the "
-                "volume along the line of sight, or look from another side."
-            )
-        return picture
-
-    def _tiles(self, scene: Scene, plan: Plan) -> NDArray[np.uint32]:
-        corners = self.pyramid.grids[0].corners[np.newaxis]
-        if self.skipping and scene.empty_looks_like_background:
-            corners = self.pyramid.world_corners(self._residency.visible_boxes(plan))
-        return covered_tiles(scene.projection, corners)
-
-    def _fill(self, texture: Any, table: NDArray[Any]) -> None:
-        layout = {"bytes_per_row": table.nbytes // texture.height}
-        self._device.queue.write_texture(
-            {"texture": texture}, table.tobytes(), layout, texture.size
-        )
-
-    def _march(self, scene: Scene, tiles: NDArray[np.uint32]) -> NDArray[np.uint8]:
-        device, (width, height) = self._device, scene.projection.size
-        picture = device.create_texture(
-            size=(width, height, 1),
-            format="rgba8unorm",
-            usage="STORAGE_BINDING|RENDER_ATTACHMENT|COPY_SRC",
-        )
-        encoder, target = device.create_command_encoder(), picture.create_view()
-        clear = {"clear_value": (*scene.background, 1), "load_op": "clear", "store_op": "store"}
-        encoder.begin_render_pass(color_attachments=[{"view": target, **clear}]).end()
-        if len(tiles):
-            pipeline = raymarcher(scene.mode, scene.shaded, self.skipping)
-            compute = encoder.begin_compute_pass()
-            compute.set_pipeline(pipeline)
-            compute.set_bind_group(0, self._bind(pipeline, target, tiles))
-            rows = -(-len(tiles) // _MOST_WORKGROUPS)
-            compute.dispatch_workgroups(-(-len(tiles) // rows), rows)
-            compute.end()
-        device.queue.submit([encoder.finish()])
-        layout = {"bytes_per_row": 4 * width}
-        pixels = device.queue.read_texture({"texture": picture}, layout, picture.size)
-        picture.destroy()
-        return np.frombuffer(pixels, np.uint8).reshape(height, width, 4)
-
-    def _bind(self, pipeline: Any, target: Any, tiles: NDArray[np.uint32]) -> Any:
-        textures = (self._pages, self._atlas.texels, self._atlas.distances, self._transfer)
-        resources = [
-            self._frame,
-            target,
-            self._sampler,
-            *(texture.create_view() for texture in textures),
-            self._device.create_buffer_with_data(data=tiles, usage="STORAGE"),
-        ]
-        return self._device.create_bind_group(
-            layout=pipeline.get_bind_group_layout(0),
-            entries=[{"binding": n, "resource": one} for n, one in enumerate(resources)],
-        )
+    def loaded_nodes(self) -> list[Node]:
+        """Those that the latest scene is drawn from."""
+        pages = {} if self._search is None else self._search.pages()
+        return [node for node in pages if pages[node] is not None]
 
     @property
-    def stats(self) -> dict[str, Any]:
-        plan = self._plan or Plan((), frozenset(), False)
-        return {
-            "adapter": self._device.adapter.info["device"],
-            "atlas_bytes": self._atlas.capacity * SLOT_BYTES,
-            "atlas_slots": self._atlas.capacity,
-            "resident_bricks": len(self._residency),
-            "loaded_bricks": self._residency.loads,
-            "evicted_bricks": self._residency.slots.evictions,
-            "levels_drawn": sorted({key.level for key in plan.drawn}),
-            "limited_by_memory": plan.limited_by_memory,
-            "failed_bricks": len(self._residency.failures),
-            "errors": self.failures,
+    def loads(self) -> int:
+        return self._residency.loads
+
+    @property
+    def atlas_bytes(self) -> int:
+        return self._atlas.capacity * SLOT_BYTES
+
+    @staticmethod
+    def require_room(scene: Scene, memory: int) -> None:
+        if memory < (needed := sum(map(len, scene.layers)) * SLOT_BYTES):
+            raise ValueError(
+                f"memory must be at least {needed} bytes, a brick for each layer, not {memory}."
+            )
+
+    @staticmethod
+    def stats_of(renderer: "Renderer | None") -> dict[str, Any]:
+        """A view that has given up its renderer counts nothing."""
+        figures: dict[str, Callable[[Renderer], Any]] = {
+            "atlas_bytes": lambda one: one.atlas_bytes,
+            "atlas_slots": lambda one: one._atlas.capacity,
+            "page_table_entries": lambda one: one._page_count,
+            "resident_bricks": lambda one: len(one._residency),
+            "loaded_bricks": lambda one: one.loads,
+            "loading_bricks": lambda one: one._residency.loader.pending,
+            "evicted_bricks": lambda one: one._residency.slots.evictions,
+            "limited_by_memory": lambda one: one._search is not None and one._search.limited,
         }
+        found = {name: 0 if renderer is None else get(renderer) for name, get in figures.items()}
+        return {"adapter": shared_device().adapter.info["device"], **found}
 
     def close(self) -> None:
         self._residency.loader.close()
         self._atlas.close()
+
+
+def _scouting_size(size: tuple[int, int]) -> tuple[int, int]:
+    factor = min(max(1 / _SCOUT_SPACING, _FEWEST_SCOUTS / min(size)), 1)
+    return math.ceil(size[0] * factor), math.ceil(size[1] * factor)
+
+
+def _levels_drawn(trace: Trace, pages: Pages) -> list[int]:
+    """No ray is cast where all is empty, so the finest bricks count without being entered."""
+    drawn = {*trace.entered, *(node for node in pages if pages[node] is False)}
+    return sorted({node.key.level for node in drawn if not node.layer and pages[node] is not None})

@@ -1,6 +1,7 @@
-"""Keep the bricks of a plan in the atlas, each with a current distance map."""
+"""The bricks in the atlas: loading them, and keeping their distance maps current."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,114 +9,113 @@ from numpy.typing import NDArray
 
 from xvox.bricks.layout import BrickKey
 from xvox.bricks.loader import Loader
-from xvox.bricks.plan import Plan
-from xvox.bricks.pyramid import BrickPyramid
-from xvox.geometry.affines import Floats
 from xvox.render.atlas import Atlas
-from xvox.render.distance import Visibility, chebyshev_distances, visible_cells, visible_span
+from xvox.render.distance import Visibility, cell_maps
 from xvox.render.encode import Encoding, encode
-from xvox.render.page_table import Page
+from xvox.render.scene import Channel, Node, Scene
 from xvox.render.slots import Slots
 
 _BATCH = 64  # bricks whose staging copies are held at a time
 
-# Texels, their meaning, and the visibility for which alone they will do, if there is one.
-_Loaded = tuple[NDArray[Any], Encoding, Visibility | None]
+_Name = tuple[Hashable, BrickKey]
+
+
+@dataclass(eq=False)
+class Resident:
+    slot: int
+    encoding: Encoding
+    # If some voxels were stood in for: what made them invisible.
+    only_for: Visibility | None
+    # Of a layer's first channel: what its cells were mapped for, and a box around the visible.
+    mapped_for: object = None
+    visible: NDArray[np.int64] | None = None
+
+
+_Arrival = tuple[NDArray[Any], Encoding, Visibility | None]
 
 
 class Residency:
-    def __init__(self, pyramid: BrickPyramid, atlas: Atlas) -> None:
-        self._pyramid, self._atlas = pyramid, atlas
-        self.slots = Slots(atlas.capacity, pinned=pyramid.coarsest)
-        self.loader = Loader[_Loaded]()
+    def __init__(self, atlas: Atlas) -> None:
+        self.atlas, self.slots = atlas, Slots(atlas.capacity)
+        self.loader = Loader[_Name, _Arrival]()
         self.loads = 0
-        self.failures: dict[BrickKey, OSError] = {}
-        self._encodings: dict[int, Encoding] = {}
-        self._only_for: dict[int, Visibility | None] = {}
-        # For each slot whose distance map is current: the voxels that hold all that is visible.
-        self._visible: dict[int, NDArray[np.int64] | None] = {}
-        self._mapped_for: Visibility | None = None
+        self._residents: dict[int, Resident] = {}
 
     def __len__(self) -> int:
-        return len(self._encodings)
+        return len(self._residents)
 
-    def forgive(self) -> None:
-        """Let bricks that have failed be tried again."""
-        self.failures = {}
-        self._pyramid.cache.forgive()
+    def residents(self, scene: Scene, node: Node) -> list[Resident] | None:
+        """One for each channel, if all are there; though perhaps loaded for another window."""
+        found = []
+        for channel in scene.layers[node.layer]:
+            slot = self.slots.get((channel.name, node.key))
+            if slot is None or slot not in self._residents:
+                return None
+            found.append(self._residents[slot])
+        return found
 
-    def load(self, plan: Plan, visibility: Visibility) -> bool:
-        """Whether the plan's bricks are all resident. False if some failed, or on interruption."""
+    def is_current(self, scene: Scene, node: Node) -> bool:
+        found = self.residents(scene, node)
+        return found is not None and all(map(_suits, found, scene.visibilities[node.layer]))
 
-        def fetch(key: BrickKey) -> _Loaded:
-            voxels, exact = self._pyramid.read_brick(key, visibility.shows)
-            return *encode(
-                voxels, visibility.window, self._atlas.norm16
-            ), None if exact else visibility
+    def touch(self, scene: Scene, nodes: Iterable[Node]) -> None:
+        self.slots.touch((one.name, key) for layer, key in nodes for one in scene.layers[layer])
 
-        self.slots.touch(plan.bricks)
-        missing = [key for key in plan.bricks if not self._has(key, visibility)]
-        # Filtering rounds a little differently in each slot, so arrival must not choose them.
-        for key in missing:
-            self._encodings.pop(self.slots.take(key), None)
-        self.loader.want(missing, fetch)
-        for key, outcome in self.loader.arrivals():
-            if isinstance(outcome, OSError):
-                self.failures[key] = outcome
-            else:
-                self._put(key, *outcome)
-        return all(self._has(key, visibility) for key in plan.bricks)
+    def request(self, scene: Scene, nodes: Sequence[Node]) -> None:
+        """Start loading these, and call off all others. Touch what must stay first."""
+        self.touch(scene, nodes)
+        jobs: dict[_Name, tuple[Channel, Visibility, bool]] = {}
+        for layer, key in nodes:
+            for channel, visibility in zip(
+                scene.layers[layer], scene.visibilities[layer], strict=True
+            ):
+                # Filtering rounds a little differently in each slot, so arrival must not choose it.
+                if (slot := self.slots.get(name := (channel.name, key))) is None:
+                    self._residents.pop(slot := self.slots.take(name), None)
+                if slot not in self._residents or not _suits(self._residents[slot], visibility):
+                    jobs[name] = channel, visibility, scene.rgb or channel.recode is not None
+        norm16 = self.atlas.norm16
 
-    def _has(self, key: BrickKey, visibility: Visibility) -> bool:
-        if key not in self.slots or self.slots[key] not in self._encodings:
-            return False
-        slot = self.slots[key]
-        return self._encodings[slot].suits(visibility.window) and self._only_for[slot] in (
-            None,
-            visibility,
-        )
-
-    def _put(
-        self, key: BrickKey, texels: NDArray[Any], encoding: Encoding, only_for: Visibility | None
-    ) -> None:
-        slot = self.slots[key]
-        self._encodings[slot], self._only_for[slot] = encoding, only_for
-        self._visible.pop(slot, None)
-        self._atlas.write(self._atlas.texels, slot, texels)
-        self.loads += 1
-        if self.loads % _BATCH == 0:
-            self._atlas.flush()
-
-    def pages(self, plan: Plan, visibility: Visibility) -> list[Page]:
-        """Describe every brick of a plan that is loaded."""
-        slots = [self.slots[key] for key in plan.bricks]
-        self._map_distances(slots, visibility)
-        return [
-            Page(
-                key,
-                self._atlas.place(slot),
-                key in plan.refined,
-                *self._encodings[slot].windowing(visibility.window),
+        def load(name: _Name) -> _Arrival:
+            channel, visibility, needs_all = jobs[name]
+            voxels, exact = channel.pyramid.read_brick(
+                name[1], None if needs_all else visibility.shows
             )
-            for key, slot in zip(plan.bricks, slots, strict=True)
-        ]
+            voxels = voxels if channel.recode is None else channel.recode(voxels)
+            return *encode(voxels, visibility.window, norm16), None if exact else visibility
 
-    def visible_boxes(self, plan: Plan) -> Floats:
-        """Boxes in level 0 around all that the latest `pages` found visible."""
-        spans = {key: self._visible[self.slots[key]] for key in plan.drawn}
-        shown = {key: span for key, span in spans.items() if span is not None}
-        keys = np.array(list(shown), np.int64).reshape(-1, 4)
-        return self._pyramid.boxes(keys, np.reshape(list(shown.values()), (-1, 2, 3)))
+        self.loader.want(list(jobs), load)
 
-    def _map_distances(self, slots: list[int], visibility: Visibility) -> None:
-        if self._mapped_for != visibility:
-            self._mapped_for, self._visible = visibility, {}
-        for batch in _batches([slot for slot in slots if slot not in self._visible]):
-            cells = visible_cells([self._encodings[slot] for slot in batch], visibility)
-            for slot, distances in zip(batch, chebyshev_distances(cells), strict=True):
-                self._atlas.write(self._atlas.distances, slot, distances)
-                self._visible[slot] = visible_span(distances)
+    def receive(self, deadline: float | None) -> dict[_Name, OSError]:
+        """Take in bricks until all have come or the time is up. Returns those that failed."""
+        failures = {}
+        for name, outcome in self.loader.arrivals(deadline):
+            if isinstance(outcome, OSError):
+                failures[name] = outcome
+            elif (slot := self.slots.get(name)) is not None:
+                self.atlas.write(self.atlas.texels, slot, outcome[0])
+                self._residents[slot] = Resident(slot, *outcome[1:])
+                self.loads += 1
+                if self.loads % _BATCH == 0:
+                    self.atlas.flush()
+        return failures
+
+    def map_cells(self, bricks: list[list[Resident]], visibilities: tuple[Visibility, ...]) -> None:
+        """The channels of a brick share one map, in the slot of the first."""
+
+        def purpose(channels: list[Resident]) -> object:
+            return visibilities, [one.encoding for one in channels]
+
+        stale = [channels for channels in bricks if channels[0].mapped_for != purpose(channels)]
+        for start in range(0, len(stale), _BATCH):
+            batch = stale[start : start + _BATCH]
+            maps = cell_maps(
+                [[one.encoding for one in channels] for channels in batch], visibilities
+            )
+            for channels, (cells, visible) in zip(batch, maps, strict=True):
+                self.atlas.write(self.atlas.cells, channels[0].slot, cells)
+                channels[0].mapped_for, channels[0].visible = purpose(channels), visible
 
 
-def _batches(items: list[Any]) -> Iterator[list[Any]]:
-    return (items[start : start + _BATCH] for start in range(0, len(items), _BATCH))
+def _suits(resident: Resident, visibility: Visibility) -> bool:
+    return resident.encoding.suits(visibility.window) and resident.only_for in (None, visibility)

@@ -1,82 +1,105 @@
-"""All that a frame depends on, apart from the voxels."""
+"""All that a frame depends on."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from xvox.bricks.layout import BrickKey
 from xvox.bricks.pyramid import BrickPyramid
+from xvox.geometry.affines import Floats
 from xvox.geometry.camera import Projection
 from xvox.geometry.window import Window
 from xvox.render.distance import Visibility
 from xvox.render.transfer import ENTRIES, Transfer
 
-MODES = ("dvr", "mip")
-MOST_LEVELS = 64
+# As shaders/composite.wgsl numbers them. "lod" is the first, in the colours of the levels.
+SHADER_MODES = ("dvr", "mip", "minip", "mean", "iso", "plane")
+MOST_CHANNELS = 8
+MOST_PLANES = 12
 
-# ``Frame`` in shaders/frame.wgsl, where vectors are ordered (i, j, k).
-FRAME = np.dtype(
-    [
-        ("view_to_voxel", "f4", (3, 4)),
-        ("eye", "f4", 3),
-        ("pixel", "f4"),
-        ("shape", "f4", 3),
-        ("pixel_growth", "f4"),
-        ("background", "f4", 3),
-        ("base_level", "u4"),
-        ("size", "u4", 2),
-        ("page_mask", "u4"),
-        ("tile_count", "u4"),
-        ("levels", [("scale", "f4", 4), ("shift", "f4", 4), ("last_brick", "f4", 4)], MOST_LEVELS),
-    ]
-)
+
+@dataclass(frozen=True, eq=False)
+class Channel:
+    """``name`` stands for the voxels in the atlas. ``recode`` turns them into what is windowed."""
+
+    name: Hashable
+    pyramid: BrickPyramid
+    window: Window
+    transfer: Transfer
+    threshold: float = 0.5
+    recode: Callable[[NDArray[Any]], NDArray[Any]] | None = None
+
+
+class Node(NamedTuple):
+    """One brick of all the channels of a layer."""
+
+    layer: int
+    key: BrickKey
 
 
 @dataclass(frozen=True, eq=False)
 class Scene:
+    """``channels`` share one grid. ``planes`` keep the world points on their positive side."""
+
     mode: str
     projection: Projection
-    window: Window
-    transfer: Transfer
-    shading: bool
-    background: tuple[float, ...]
+    channels: tuple[Channel, ...]
+    labels: Channel | None = None
+    rgb: bool = False
+    shading: bool = False
+    background: tuple[float, ...] = (0, 0, 0)
+    planes: Floats = field(default_factory=lambda: np.empty((0, 4)))
+    level: int | None = None
+
+    @property
+    def layers(self) -> tuple[tuple[Channel, ...], ...]:
+        return (self.channels,) if self.labels is None else (self.channels, (self.labels,))
+
+    @property
+    def is_projection(self) -> bool:
+        return self.mode in ("mip", "minip", "mean", "plane")
 
     @property
     def shaded(self) -> bool:
-        return self.shading and self.mode == "dvr"
+        return self.shading and not self.is_projection
 
     @property
+    def floor_shows(self) -> bool:
+        """Whether what a projection skips stands for the colour map's end, and cannot be NaN."""
+        return self.mode in ("mip", "minip") and self.channels[0].pyramid.dtype.kind != "f"
+
+    @cached_property
     def empty_looks_like_background(self) -> bool:
-        """In MIP, an empty ray through the volume has the colour map's first colour."""
-        first_color = self.transfer.colors[0, :3] / 255
-        return self.mode == "dvr" or np.allclose(first_color, self.background, atol=1e-3)
+        if self.mode not in ("mip", "minip"):
+            return not self.is_projection
+        end = 0 if self.mode == "mip" else -1
+        floor = sum(channel.transfer.colors[end, :3] / 255 for channel in self.channels)
+        return np.allclose(np.minimum(floor, 1), self.background, atol=1e-3)
 
-    @property
-    def visibility(self) -> Visibility:
-        entries = np.arange(ENTRIES) > 0 if self.mode == "mip" else self.transfer.extinction > 0
-        return Visibility(self.window, entries.tobytes())
+    @cached_property
+    def visibilities(self) -> tuple[tuple[Visibility, ...], ...]:
+        """For each layer and channel."""
+        image = tuple(
+            Visibility(channel.window, self._visible(channel).tobytes(), self.mode == "minip")
+            for channel in self.channels
+        )
+        if self.labels is None:
+            return (image,)
+        return image, (
+            Visibility(self.labels.window, (self.labels.transfer.extinction > 0).tobytes()),
+        )
 
-
-def frame_uniforms(
-    scene: Scene, pyramid: BrickPyramid, base_level: int, page_count: int, tile_count: int
-) -> NDArray[np.void]:
-    """Lengths along rays are world lengths, counted in finest spacings."""
-    grid, view = pyramid.grids[0], scene.projection
-    finest = grid.spacing.min()
-    world_to_voxel = np.linalg.inv(grid.edge_to_world)[2::-1]
-    eye = view.eye
-    if not view.pixel_growth:
-        # Parallel rays may start anywhere before the volume, and float32 wants that to be near.
-        eye = eye + view.forward * max(view.to_view(grid.corners)[:, 2].min() - finest, 0)
-    frame = np.zeros((), FRAME)
-    axes = np.stack([view.right, view.up, view.forward]) * finest
-    frame["view_to_voxel"][:, :3] = axes @ world_to_voxel[:, :3].T
-    frame["eye"] = world_to_voxel @ [*eye, 1]
-    frame["pixel"], frame["pixel_growth"] = view.pixel / finest, view.pixel_growth
-    frame["shape"], frame["size"] = grid.shape[::-1], view.size
-    frame["background"], frame["tile_count"] = scene.background, tile_count
-    frame["base_level"], frame["page_mask"] = base_level, page_count - 1
-    per_level = {"scale": pyramid.scales, "shift": pyramid.shifts, "last_brick": pyramid.counts - 1}
-    for name, values in per_level.items():
-        frame["levels"][name][: len(values), :3] = values[:, ::-1]
-    return frame
+    def _visible(self, channel: Channel) -> NDArray[np.bool_]:
+        """The entries of the transfer table that can change a pixel."""
+        entries = np.arange(ENTRIES)
+        if self.mode == "iso":
+            return entries >= min(int(channel.threshold * (ENTRIES - 1)), ENTRIES - 1)
+        if not self.is_projection:
+            return channel.transfer.extinction > 0
+        if self.mode in ("mip", "minip") and (self.floor_shows or self.empty_looks_like_background):
+            return entries > 0 if self.mode == "mip" else entries < ENTRIES - 1
+        return entries >= 0

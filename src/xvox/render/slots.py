@@ -1,41 +1,29 @@
 """Which brick occupies which slot of the atlas."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
-
-from xvox.bricks.layout import BrickKey
+from collections.abc import Hashable, Iterable
 
 
 class Slots:
-    """When the atlas is full, the least recently used brick goes, but never the pinned one."""
+    """When the atlas is full, the least recently used brick goes."""
 
-    def __init__(self, capacity: int, pinned: BrickKey) -> None:
+    def __init__(self, capacity: int) -> None:
         self._free = list(reversed(range(capacity)))
-        self._taken: OrderedDict[BrickKey, int] = OrderedDict()
-        self._pinned = pinned
+        self._taken: OrderedDict[Hashable, int] = OrderedDict()
         self.evictions = 0
 
-    def __contains__(self, key: BrickKey) -> bool:
-        return key in self._taken
+    def get(self, brick: Hashable) -> int | None:
+        return self._taken.get(brick)
 
-    def __getitem__(self, key: BrickKey) -> int:
-        return self._taken[key]
+    def touch(self, bricks: Iterable[Hashable]) -> None:
+        for brick in bricks:
+            if brick in self._taken:
+                self._taken.move_to_end(brick)
 
-    def __len__(self) -> int:
-        return len(self._taken)
-
-    def touch(self, keys: Iterable[BrickKey]) -> None:
-        for key in keys:
-            if key in self._taken:
-                self._taken.move_to_end(key)
-
-    def take(self, key: BrickKey) -> int:
-        """The slot that ``key`` has, or else a new one for it."""
-        if key not in self._taken:
-            if not self._free:
-                oldest = next(other for other in self._taken if other != self._pinned)
-                self._free.append(self._taken.pop(oldest))
-                self.evictions += 1
-            self._taken[key] = self._free.pop()
-        self._taken.move_to_end(key)
-        return self._taken[key]
+    def take(self, brick: Hashable) -> int:
+        """A slot for a brick that has none."""
+        if not self._free:
+            self._free.append(self._taken.popitem(last=False)[1])
+            self.evictions += 1
+        self._taken[brick] = self._free.pop()
+        return self._taken[brick]

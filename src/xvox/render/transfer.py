@@ -1,5 +1,7 @@
 """The transfer function: a colour and an opacity for each windowed value."""
 
+import colorsys
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,13 +25,31 @@ class Transfer:
     @classmethod
     def of(cls, cmap: Any, opacity: ArrayLike) -> "Transfer":
         values = np.linspace(0, 1, ENTRIES)
-        alpha = np.interp(values, *_opacity_points(opacity).T).clip(max=_MOST_OPAQUE)
-        return cls(_colors(cmap, values), (-np.log2(1 - alpha)).astype(np.float32) + 0)
+        alpha = np.interp(values, *_opacity_points(opacity).T)
+        return cls(_colors(cmap, values), extinction_of(alpha))
 
+    @functools.cached_property
     def table(self) -> NDArray[np.uint32]:
         """Two words an entry: packed RGBA, and the bits of the extinction."""
         words = [self.colors.view(np.uint32)[:, 0], self.extinction.view(np.uint32)]
         return np.stack(words, axis=-1).reshape(-1, TABLE_WIDTH, 2)
+
+
+def level_color(level: int) -> tuple[int, ...]:
+    """Red for the finest. Neighbours differ clearly, and the eighth is red again."""
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(level * 2 / 7 % 1, 0.75, 1))
+
+
+@functools.cache
+def level_colors() -> Transfer:
+    """The labels' table before it has labels. Its last entries are the colours of the levels."""
+    colors = np.zeros((ENTRIES, 4), np.uint8)
+    colors[:-65:-1, :3] = [level_color(level) for level in range(64)]
+    return Transfer(colors, np.zeros(ENTRIES, np.float32))
+
+
+def extinction_of(alpha: ArrayLike) -> NDArray[np.float32]:
+    return np.asarray(-np.log2(1 - np.minimum(alpha, _MOST_OPAQUE)) + 0, np.float32)
 
 
 def _opacity_points(opacity: ArrayLike) -> Floats:

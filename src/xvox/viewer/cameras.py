@@ -1,10 +1,13 @@
 """Named cameras, each standing on that side of the body."""
 
+import math
+from typing import Any
+
 import numpy as np
 
 from xvox.errors import warn
 from xvox.geometry.affines import Floats
-from xvox.geometry.camera import Camera, framing_camera
+from xvox.geometry.camera import DEFAULT_FOV, Camera, Projection, framing_camera
 from xvox.geometry.grid import Grid
 from xvox.orientation.body import FRONT, RIGHT, UP, Body, named_sides
 from xvox.orientation.vocabulary import WorldTerms
@@ -19,17 +22,73 @@ _BODY_SIDES = {
 }
 # Up, front and right: from the front, a little to the subject's left and above.
 _THREE_QUARTER = np.array([0.3, 1.0, -0.65])
+_SLOPE = math.tan(math.radians(DEFAULT_FOV) / 2)
 
 
 def resolve_camera(
-    camera: Camera | str | None, grid: Grid, terms: WorldTerms, aspect: float
+    camera: Any, grid: Grid, terms: WorldTerms, aspect: float, perspective: bool
 ) -> Camera:
-    if isinstance(camera, Camera):
-        return camera
+    """``camera`` is a side, None, or the arguments of a Camera."""
+    if isinstance(camera, dict):
+        try:
+            return Camera(**camera)
+        except TypeError:
+            raise ValueError(f"camera needs a position, a target and up, not {camera}.") from None
     body = Body.of(terms)
     towards_eye = _default_side(grid, body) if camera is None else _side(camera, body, terms)
     from_above = abs(towards_eye @ body.axes[UP]) > 0.9 * np.linalg.norm(towards_eye)
-    return framing_camera(grid.corners, towards_eye, body.axes[FRONT if from_above else UP], aspect)
+    up = body.axes[FRONT if from_above else UP]
+    flat = framing_camera(grid.corners, towards_eye, up, aspect)
+    if not perspective:
+        return flat
+    # Far enough back for the nearest corner to fit too.
+    seen = Projection.of(flat, (1, 1), 1).to_view(grid.corners)
+    needed = np.abs(seen[:, :2] / (aspect, 1)).max(axis=1) / _SLOPE - seen[:, 2]
+    return _at_distance(flat, 1.03 * (math.dist(flat.position, flat.target) + needed.max()))
+
+
+def with_perspective(camera: Camera, wanted: bool, grid: Grid) -> Camera:
+    """What is at the target keeps its size."""
+    if wanted == (camera.height is None):
+        return camera
+    if camera.height is not None:
+        return _at_distance(camera, camera.height / 2 / _SLOPE)
+    slope = math.tan(math.radians(camera.fov or DEFAULT_FOV) / 2)
+    height = 2 * slope * math.dist(camera.position, camera.target)
+    return _at_distance(camera, 2 * _reach(grid.corners, camera.target), height)
+
+
+def _at_distance(camera: Camera, distance: float, height: float | None = None) -> Camera:
+    back = np.subtract(camera.position, camera.target)
+    eye = camera.target + back * distance / np.linalg.norm(back)
+    return Camera(eye, camera.target, camera.up, height)
+
+
+def _reach(corners: Floats, point: Any) -> float:
+    return float(np.linalg.norm(corners - point, axis=1).max())
+
+
+def turntable_cameras(
+    camera: Camera, view: Projection, count: int, corners: Floats | None
+) -> list[Camera]:
+    """Once round the camera's up. ``corners`` are kept in the picture throughout."""
+    from scipy.spatial.transform import Rotation
+
+    axis, aspect = camera.up / np.linalg.norm(camera.up), view.size[0] / view.size[1]
+    turns = Rotation.from_rotvec(np.outer(np.arange(count) * 2 * np.pi / count, axis))
+    backs, height = turns.apply(np.subtract(camera.position, camera.target)), camera.height
+    if corners is not None and height is not None:
+        height = max(framing_camera(corners, back, axis, aspect).height or 0 for back in backs)
+    elif corners is not None:
+        half_angle = math.atan(_SLOPE * min(aspect, 1))
+        backs *= _reach(corners, camera.target) / math.sin(half_angle) / np.linalg.norm(backs[0])
+    return [Camera(camera.target + back, camera.target, axis, height, camera.fov) for back in backs]
+
+
+def camera_names(terms: WorldTerms) -> list[str]:
+    """The sides that this array can tell. If there are none, all, which then go by RAS."""
+    sides = [side for side, _ in named_sides(terms)]
+    return [side for side in sides if sides.count(side) == 1] or list(_BODY_SIDES)
 
 
 def _default_side(grid: Grid, body: Body) -> Floats:

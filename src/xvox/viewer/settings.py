@@ -1,69 +1,109 @@
-"""The arguments of ``render`` and ``update``, checked and turned into a scene."""
+"""The arguments of ``render`` and ``update``, as plain values that JSON can hold."""
 
 import operator
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
+import numpy as np
 from dask.utils import parse_bytes
 
-from xvox.geometry.camera import Camera, Projection
-from xvox.geometry.window import Window
-from xvox.orientation.body import Body
+from xvox.geometry.camera import Camera
 from xvox.render.renderer import LONGEST_SIDE
-from xvox.render.scene import MODES, Scene
-from xvox.render.transfer import Transfer, parse_color
-from xvox.viewer.cameras import resolve_camera
-from xvox.viewer.volume import Volume
+from xvox.viewer.presets import PRESETS
 
-DEFAULT_OPACITY = ((0.0, 0.0), (0.2, 0.0), (0.6, 0.05), (1.0, 0.8))
+MODES = ("dvr", "mip", "minip", "mean", "iso", "slices", "lod")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """As the user gave them. `VoxAccessor.render` documents each."""
+    """`VoxAccessor.render` documents each."""
 
-    mode: str
-    window: tuple[float, float] | str | None
-    cmap: Any
-    opacity: Any
-    camera: Camera | str | None
-    size: tuple[int, int]
-    shading: bool
-    annotations: bool
-    background: Any
+    mode: str = "dvr"
+    window: Any = None
+    cmap: Any = None
+    opacity: Any = None
+    threshold: Any = None
+    preset: str | None = None
+    camera: Any = None
+    perspective: bool = False
+    size: Any = (640, 640)
+    shading: bool = True
+    annotations: bool = True
+    background: Any = "black"
+    channels: Any = None
+    time: int = 0
+    label_opacity: float = 0.5
+    clip: Any = None
+    slices: bool = False
+    position: Any = None
+    zoom: float = 1.0
+    level: int | None = None
+    memory: int | str = "512MiB"
 
-    def transfer(self) -> Transfer:
-        return Transfer.of(self.cmap, DEFAULT_OPACITY if self.opacity is None else self.opacity)
+    def changed(self, changes: Mapping[str, Any]) -> "Settings":
+        known = [field.name for field in fields(self)]
+        if strangers := [name for name in changes if name not in known]:
+            raise TypeError(f"update takes {[*known, 'labels']}, not {strangers}.")
+        settings = replace(self, **{name: _plain(value) for name, value in changes.items()})
+        settings._check()
+        return settings
 
-    def scene(self, volume: Volume, transfer: Transfer) -> Scene:
+    def _check(self) -> None:
         if self.mode not in MODES:
             raise ValueError(f"mode must be one of {list(MODES)}, not {self.mode!r}.")
-        width, height = size = _picture_size(self.size)
-        camera = resolve_camera(self.camera, volume.pyramid.grids[0], volume.terms, width / height)
-        return Scene(
-            self.mode,
-            Projection.of(camera, size, Body.of(volume.terms).handedness),
-            volume.default_window if self.window is None else Window.of(self.window),
-            transfer,
-            bool(self.shading),
-            parse_color(self.background),
-        )
+        if self.preset not in (None, *PRESETS):
+            raise ValueError(f"preset must be one of {list(PRESETS)}, not {self.preset!r}.")
+        if not _is_number(self.label_opacity, 0, 1):
+            raise ValueError(f"label_opacity must be from 0 to 1, not {self.label_opacity!r}.")
+        if not _is_number(self.zoom, 1e-3, 1e9):
+            raise ValueError(f"zoom must be a positive number, not {self.zoom!r}.")
+        if self.position is not None and not (
+            isinstance(self.position, list)
+            and len(self.position) == 3
+            and all(_is_number(one, -1e300, 1e300) for one in self.position)
+        ):
+            raise ValueError(f"position must be three numbers (z, y, x), not {self.position!r}.")
+
+    @property
+    def picture_size(self) -> tuple[int, int]:
+        try:
+            width, height = map(operator.index, self.size)
+        except (TypeError, ValueError):
+            width = height = 0
+        if not (0 < width <= LONGEST_SIDE and 0 < height <= LONGEST_SIDE):
+            raise ValueError(
+                f"size must be (width, height), each 1 to {LONGEST_SIDE}, not {self.size!r}."
+            )
+        return width, height
+
+    @property
+    def memory_bytes(self) -> int:
+        try:
+            return parse_bytes(self.memory)
+        except (AttributeError, OverflowError, ValueError):
+            raise ValueError(
+                f"memory must be bytes, or text such as '512MiB', not {self.memory!r}."
+            ) from None
 
 
-def _picture_size(size: Any) -> tuple[int, int]:
-    try:
-        width, height = map(operator.index, size)
-    except (TypeError, ValueError):
-        width = height = 0
-    if not (0 < width <= LONGEST_SIDE and 0 < height <= LONGEST_SIDE):
-        raise ValueError(f"size must be (width, height), each 1 to {LONGEST_SIDE}, not {size!r}.")
-    return width, height
+def _is_number(value: Any, low: float, high: float) -> bool:
+    return isinstance(value, int | float) and low <= value <= high
 
 
-def memory_bytes(memory: int | str) -> int:
-    try:
-        return parse_bytes(memory)
-    except (AttributeError, OverflowError, ValueError):
-        raise ValueError(
-            f"memory must be bytes, or text such as '512MiB', not {memory!r}."
-        ) from None
+def _plain(value: Any) -> Any:
+    if isinstance(value, Camera):
+        value = asdict(value)
+    elif isinstance(value, slice):
+        value = value.start, value.stop
+    elif hasattr(value, "color_stops") or hasattr(value, "get_under"):  # of cmap or matplotlib
+        value = value(np.linspace(0, 1, 256))
+    if hasattr(value, "__array__"):
+        return np.asarray(value).tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(one) for key, one in value.items()}
+    if isinstance(value, list | tuple | range):
+        return list(map(_plain, value))
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise TypeError(f"A view's settings are numbers, text, lists and dicts; not {value!r}.")

@@ -2,8 +2,9 @@
 
 import io
 import os
-import threading
-from dataclasses import fields, replace
+import weakref
+from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,87 +15,208 @@ from PIL import Image
 
 from xvox.errors import warn
 from xvox.render.device import shared_device
-from xvox.render.renderer import Renderer
-from xvox.render.scene import Scene
-from xvox.viewer.annotate import annotate, side_marks
-from xvox.viewer.settings import Settings, memory_bytes
-from xvox.viewer.volume import Volume
+from xvox.render.renderer import Picture, Renderer
+from xvox.viewer.appearance import shown_channels
+from xvox.viewer.cameras import turntable_cameras
+from xvox.viewer.labels import Labels
+from xvox.viewer.overlay import Shape, overlay_of, painted
+from xvox.viewer.panels import Layout, Panel
+from xvox.viewer.picking import Pick, picked
+from xvox.viewer.settings import Settings
+from xvox.viewer.stage import Stage, averaged, composed, phases
+from xvox.viewer.subject import Subject
+
+MOST_SAMPLES, MOST_FRAMES = 1024, 3600
+
+_ANIMATED = ("GIF", "PNG", "WEBP")
+_TURN_SECONDS = 6
 
 
 class View:
-    """What ``da.vox.render()`` returns. A notebook shows its picture."""
+    """What ``da.vox.render()`` returns. A notebook shows it as a live widget."""
 
-    def __init__(self, array: xr.DataArray, settings: Settings, memory: int | str) -> None:
+    def __init__(self, array: xr.DataArray, **arguments: Any) -> None:
         # Whatever can fail quickly comes before the levels, which may take a while.
-        budget, transfer = memory_bytes(memory), settings.transfer()
+        labels = arguments.pop("labels", None)
+        self._settings = Settings().changed(arguments)
         shared_device()
-        volume = Volume.of(array)
-        self._settings, self._scene = settings, settings.scene(volume, transfer)
-        self._open: tuple[Volume, Renderer] | None = volume, Renderer(volume.pyramid, budget)
-        self._drawing = threading.Lock()
+        self._open: Subject | None = Subject(array)
+        self._labels = None if labels is None else Labels(labels, self._open)
+        self._cached: Layout | None = None
+        self._stage = Stage(self._open, _weakly(self._forget_layout))
+        self._listeners: list[Callable[[], None]] = []
+        self._widget: Any = None
+        self._live: Any = None
+        self._errors: list[OSError] = []
+        self._levels: list[int] = []
+        with self._stage.using(self._layout):
+            pass
 
     @property
-    def _parts(self) -> tuple[Volume, Renderer]:
+    def _subject(self) -> Subject:
         if self._open is None:
             raise ValueError("This view is closed. Make a new one with da.vox.render().")
         return self._open
 
+    @property
+    def _layout(self) -> Layout:
+        if (layout := self._cached) is None:
+            self._cached = layout = Layout.of(self._subject, self._settings, self._labels)
+        return layout
+
+    def _forget_layout(self) -> None:
+        self._cached = None
+        if self._live is not None:
+            self._live.rest()
+
     def update(self, **changes: Any) -> None:
-        """Change any arguments of ``render`` but ``memory``. Loaded bricks are kept."""
-        known = [field.name for field in fields(Settings)]
-        if strangers := [name for name in changes if name not in known]:
-            raise TypeError(f"update takes {known}, not {strangers}.")
-        settings = replace(self._settings, **changes)
-        recolored = "cmap" in changes or "opacity" in changes
-        transfer = settings.transfer() if recolored else self._scene.transfer
-        self._settings, self._scene = settings, settings.scene(self._parts[0], transfer)
-        self._parts[1].interrupt()
+        """Change any arguments of ``render``. Loaded bricks are kept, and a live view follows."""
+        labels = self._labels
+        if "labels" in changes:
+            given = changes.pop("labels")
+            labels = None if given is None else Labels(given, self._subject)
+        layout = Layout.of(self._subject, self._settings.changed(changes), labels)
+        Renderer.require_room(layout.panels[0].scene, layout.settings.memory_bytes)
+        self._settings, self._labels, self._cached = layout.settings, labels, layout
+        self._stage.interrupt()
+        for listener in self._listeners:
+            listener()
 
-    def snapshot(self) -> NDArray[np.uint8]:
-        """Load what the view needs, and return its picture as (height, width, 4) RGBA."""
-        with self._drawing:
-            while not self._load(scene := self._scene):
-                pass
-            volume, renderer = self._parts
-            picture, notes = renderer.draw(scene), list(volume.notes)
-        if failures := renderer.failures:
-            warn(f"Parts of the picture are coarser than they should be. {failures[0]}")
-            notes.append(f"{renderer.stats['failed_bricks']} bricks failed to load")
-        if not self._settings.annotations:
-            return picture
-        return annotate(picture, side_marks(volume.terms, scene.projection), notes)
+    @property
+    def state(self) -> dict[str, Any]:
+        """The arguments of ``render``, but ``labels``, that give this picture. JSON can hold it.
 
-    def _load(self, scene: Scene) -> bool:
-        """Another thread may change or close the view meanwhile."""
-        return self._parts[1].load(scene, lambda: self._scene is not scene or not self._open)
+        Examples
+        --------
+        >>> import json, xvox
+        >>> text = json.dumps(xvox.phantom(8).vox.render("mip", camera="left").state)
+        >>> xvox.phantom(8).vox.render(**json.loads(text)).state["camera"]
+        'left'
+        """
+        return asdict(self._settings)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the picture in the format that the name ends with, such as ``.png``."""
+    def snapshot(self, samples: int = 1) -> NDArray[np.uint8]:
+        """Load what the view needs, and return its picture as (height, width, 4) RGBA.
+
+        More ``samples`` average that many jittered passes, which removes rings.
+        """
+        if not isinstance(samples, int | np.integer) or not 0 < samples <= MOST_SAMPLES:
+            raise ValueError(f"samples must be from 1 to {MOST_SAMPLES}, not {samples!r}.")
+        while (picture := self._settled(layout := self._layout, int(samples))) is None:
+            pass
+        if self._errors:
+            warn(f"Parts of the picture are coarser than they should be. {self._errors[0]}")
+        return painted(picture, self._overlay(layout))
+
+    def _settled(self, layout: Layout, samples: int) -> Picture | None:
+        """None if another thread has changed or closed the view meanwhile."""
+        pictures, errors, levels = [], list[OSError](), set[int]()
+        with self._stage.using(layout) as renderer:
+            renderer.forget_failures()
+            for panel in layout.panels:
+                while (picture := renderer.settle(panel.scene)) is None:
+                    if self._settings is not layout.settings or self._open is None:
+                        return None
+                if samples > 1 and not panel.is_slice:
+                    passes = (renderer.jittered(panel.scene, one) for one in phases(samples))
+                    picture = averaged(passes)
+                pictures.append(picture)
+                errors += renderer.failures
+                levels.update(renderer.levels_drawn)
+        self._errors, self._levels = errors, sorted(levels)
+        return composed(layout.panels, pictures)
+
+    def _overlay(self, layout: Layout) -> list[Shape]:
+        alarm = f"{len(self._errors)} bricks failed to load" if self._errors else ""
+        return overlay_of(self._subject, layout, self._levels, alarm)
+
+    def pick(self, column: float, row: float) -> Pick | None:
+        """The voxel that a pixel shows most of, with its ``position``, ``value`` and ``label``.
+
+        None if the pixel shows nothing.
+        """
+        if (panel := self._layout.panel_at(column, row)) is None:
+            width, height = self._settings.picture_size
+            if -0.5 <= column < width - 0.5 and -0.5 <= row < height - 0.5:
+                return None
+            raise IndexError(f"({column}, {row}) is outside a picture of {width} by {height}.")
+        with self._stage.using(self._layout) as renderer:
+            while not renderer.is_settled(panel.scene):
+                renderer.settle(panel.scene)
+            return self._pick(renderer, panel, column, row, exact=True)
+
+    def _pick(
+        self, renderer: Renderer, panel: Panel, column: float, row: float, exact: bool
+    ) -> Pick | None:
+        ray = panel.scene.projection.through(column - panel.box[0], row - panel.box[1])
+        if (hit := renderer.pick(panel.scene, ray)) is None:
+            return None
+        subject = self._subject
+        names = [subject.channels[n] for n in shown_channels(subject, self._settings)]
+        return picked(panel.scene, hit, ray.forward, names, exact)
+
+    def save(
+        self, path: str | os.PathLike[str], samples: int = 1, *, turntable: int | None = None
+    ) -> None:
+        """Write the picture in the format that the name ends with, such as ``.png``.
+
+        ``turntable`` is a number of frames of a full turn, for ``.gif``, ``.webp`` or ``.png``.
+        """
         target = Path(path).expanduser()
         format = Image.registered_extensions().get(target.suffix.lower())
-        if format not in Image.SAVE:
-            raise ValueError(f"Cannot tell a picture format from {path}. End the name with .png.")
-        target.write_bytes(self._encoded(format))
-
-    def _encoded(self, format: str) -> bytes:
+        if format not in (Image.SAVE if turntable is None else _ANIMATED):
+            endings = ".png" if turntable is None else ".gif, .webp or .png"
+            raise ValueError(
+                f"Cannot tell a picture format from {path}. End the name with {endings}."
+            )
+        if not target.parent.is_dir():
+            raise FileNotFoundError(f"Cannot save {path}: there is no such folder. Make it first.")
+        first, *rest = (
+            self._turn(turntable, samples) if turntable is not None else [self._image(samples)]
+        )
+        options = {"save_all": True, "append_images": rest, "loop": 0} if rest else {}
         file = io.BytesIO()
-        Image.fromarray(self.snapshot()).convert("RGB").save(file, format)
-        return file.getvalue()
+        first.save(
+            file, format, duration=max(1000 * _TURN_SECONDS // (turntable or 1), 20), **options
+        )
+        target.write_bytes(file.getvalue())
+
+    def _image(self, samples: int) -> Image.Image:
+        return Image.fromarray(self.snapshot(samples)).convert("RGB")
+
+    def _turn(self, frames: int, samples: int) -> list[Image.Image]:
+        if not isinstance(frames, int) or not 1 < frames <= MOST_FRAMES:
+            raise ValueError(f"turntable must be 2 to {MOST_FRAMES} frames, not {frames!r}.")
+        if (panel := self._layout.panels[-1]).is_slice:
+            raise ValueError("Slices do not turn. Choose another mode for a turntable.")
+        before, images = self._settings.camera, []
+        corners = None if isinstance(before, dict) else self._subject.grid.corners
+        try:
+            for camera in turntable_cameras(panel.camera, panel.scene.projection, frames, corners):
+                self.update(camera=camera)
+                images.append(self._image(samples))
+        finally:
+            self.update(camera=before)
+        return images
 
     @property
     def stats(self) -> dict[str, Any]:
         """The adapter, the atlas, the network, and the latest picture's levels and failures."""
-        volume, renderer = self._parts
-        traffic = ("requests", "total_bytes", "throughput")
-        return renderer.stats | {name: getattr(volume.network, name) for name in traffic}
+        network = self._subject.network
+        return Renderer.stats_of(self._stage.renderer) | {
+            "levels_drawn": self._levels,
+            "failed_bricks": len(self._errors),
+            "errors": list(dict.fromkeys(map(str, self._errors))),
+            **{name: getattr(network, name) for name in ("requests", "total_bytes", "throughput")},
+        }
 
     def close(self) -> None:
         """Free the atlas and the cached voxels now."""
-        if self._open is not None:
-            renderer, self._open = self._open[1], None
-            renderer.interrupt()
-            with self._drawing:
-                renderer.close()
+        self._open = self._cached = self._labels = None
+        self._stage.interrupt()
+        self._stage.release()
+        for listener in self._listeners:
+            listener()
 
     def __enter__(self) -> Self:
         return self
@@ -103,10 +225,24 @@ class View:
         self.close()
 
     def __repr__(self) -> str:
-        width, height = self._scene.projection.size
-        return (
-            f"<xvox view: {self._scene.mode}, {width}x{height}{'' if self._open else ', closed'}>"
-        )
+        width, height = self._settings.picture_size
+        closed = "" if self._open else ", closed"
+        return f"<xvox view: {self._settings.mode}, {width}x{height}{closed}>"
 
-    def _repr_png_(self) -> bytes | None:
-        return self._encoded("PNG") if self._open else None
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        if self._open is None:
+            return {"text/plain": repr(self)}
+        from xvox.viewer.widget import bundle_of
+
+        return bundle_of(self)
+
+
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    """So that a view's memory is freed when its last reference goes, with no cycle to wait for."""
+    reference = weakref.WeakMethod(method)
+
+    def call() -> None:
+        if (alive := reference()) is not None:
+            alive()
+
+    return call

@@ -1,71 +1,130 @@
-// What a sample adds to its pixel.
+// What a sample of the image adds to its pixel, in each mode.
 
-override MIP: bool;
-override SHADING: bool;
+override MODE: u32;
+override RGB: bool;
+override BY_LEVEL: bool;
 
-const ENTRIES = 4096.0;
-const ENTRIES_IN_ROW = 64u;
-const SPENT = 1.0 / 255.0;  // light below this cannot change an 8-bit pixel by more than 1
+const DVR = 0u;
+const MIP = 1u;
+const MINIP = 2u;
+const MEAN = 3u;
+const ISO = 4u;
+const PLANE = 5u;
 
-// In view space: a lamp above the viewer's left shoulder, and halfway between it and the eye.
-const TO_LAMP = vec3f(-0.32, 0.48, -0.8168);
-const TO_GLINT = vec3f(-0.168, 0.252, -0.953);
-const AMBIENT = 0.25;
-const SPECULAR = 0.2;
-const SHININESS = 32.0;
-const FLAT = 0.01;  // a gradient this small, in windows per voxel, is no surface
-
-@group(0) @binding(6) var transfer: texture_2d<u32>;
-
-struct Light {
-    color: vec3f,
-    transmitted: f32,
-    peak: f32,
-}
-
-struct Material {
-    color: vec3f,
-    extinction: f32,  // how often light is halved along one finest spacing
-}
-
-fn material_of(windowed: f32) -> Material {
-    let n = u32(saturate(windowed) * (ENTRIES - 1.0) + 0.5);
-    let entry = textureLoad(transfer, vec2u(n % ENTRIES_IN_ROW, n / ENTRIES_IN_ROW), 0);
-    return Material(unpack4x8unorm(entry.x).rgb, bitcast<f32>(entry.y));
-}
-
-fn lit(color: vec3f, page: Page, point: vec3f) -> vec3f {
-    let gradient = gradient_at(page, point);
-    let in_view = (gradient * page.level.scale) * frame.view_to_voxel;
-    let normal = in_view * inverseSqrt(dot(in_view, in_view) + 1e-30);
-    let diffuse = AMBIENT + (1.0 - AMBIENT) * abs(dot(normal, TO_LAMP));
-    let glint = SPECULAR * pow(max(abs(dot(normal, TO_GLINT)), 1e-3), SHININESS);
-    return mix(color, color * diffuse + glint, saturate(length(gradient) / FLAT));
-}
+// For each channel of a projection: its peak or its sum, and how much of it has been seen.
+// A minimum is kept as the peak of 1 minus the value.
+var<private> tally: array<f32, MOST_CHANNELS>;
+var<private> seen: array<f32, MOST_CHANNELS>;
+// The first sample inside an isosurface, and the step before it.
+var<private> hit = vec2f(FAR, 0.0);
 
 // `thickness` is the length of ray that the sample stands for; with none it adds nothing.
-fn add_sample(light: Light, page: Page, point: vec3f, thickness: f32) -> Light {
-    let windowed = windowed_at(page, point);
-    if MIP {
-        return Light(light.color, 1.0, max(light.peak, select(0.0, windowed, thickness > 0.0)));
+fn add_sample(page: Page, point: vec3f, t: f32, thickness: f32) {
+    if MODE == DVR {
+        if LABELLED {
+            // Within a step labels come first, so that they show on a cut through opaque matter.
+            add_labels_until(select(0.0, t + 0.5 * thickness, thickness > 0.0));
+        }
+        add_matter(page, point, t, thickness);
+    } else if MODE == ISO {
+        let inside = (thickness > 0.0) & (t < hit.x) & (deepest(page, point).x >= 0.0);
+        hit = select(hit, vec2f(t, thickness), inside);
+    } else {
+        for (var c = 0u; c < CHANNELS; c++) {
+            add_to_projection(page, c, point, t, thickness);
+        }
     }
-    let material = material_of(windowed);
-    let depth = select(material.extinction * thickness, 0.0, is_spent(light));
-    let absorbed = light.transmitted * (1.0 - exp2(-depth));
-    var color = material.color;
-    if SHADING && depth > 0.0 {
-        color = lit(color, page, point);
-    }
-    return Light(light.color + color * absorbed, light.transmitted - absorbed, 0.0);
 }
 
-fn is_spent(light: Light) -> bool {
-    return select((light.transmitted < SPENT), (light.peak >= 1.0), MIP);
+// Channels add their colours, each as far as it is as opaque as the most opaque.
+fn add_matter(page: Page, point: vec3f, t: f32, thickness: f32) {
+    var color = vec3f(0);
+    var extinction = 0.0;
+    var densest = page.first;
+    for (var c = 0u; c < CHANNELS; c++) {
+        let texels = texels_of(page, c);
+        let material = material_of(c, windowed_at(texels, point));
+        let own = select(0.0, material.extinction, is_number(texels, point));
+        color += material.color * select(own, 1.0, RGB | (CHANNELS == 1u));
+        if CHANNELS > 1u && own > extinction {
+            densest = texels;
+        }
+        extinction = max(extinction, own);
+    }
+    if CHANNELS > 1u && !RGB {
+        color = saturate(color / max(extinction, 1e-30));
+    }
+    if BY_LEVEL {
+        color = level_color(page.number);
+    }
+    if SHADING && extinction * thickness > 0.0 {
+        color = lit(color, gradient_at(densest, point), page, IMAGE);
+    }
+    claim(absorb(color, extinction * thickness), t, page, IMAGE);
 }
 
-fn final_color(light: Light) -> vec3f {
-    if MIP {
-        return material_of(light.peak).color;
+// The levels' colours follow the labels' in the transfer table.
+fn level_color(number: u32) -> vec3f {
+    return material_of(CHANNELS, 1.0 - f32(number) / (ENTRIES - 1.0)).color;
+}
+
+fn add_to_projection(page: Page, c: u32, point: vec3f, t: f32, thickness: f32) {
+    let texels = texels_of(page, c);
+    let windowed = windowed_at(texels, point);
+    let value = select(windowed, 1.0 - windowed, MODE == MINIP);
+    let weight = select(0.0, thickness, is_number(texels, point));
+    seen[c] += weight;
+    if MODE == MEAN {
+        tally[c] += value * weight;
+    } else {
+        tally[c] = max(tally[c], select(0.0, value, weight > 0.0));
     }
-    return light.color + light.transmitted * frame.background;
+    // Above any label's claim, since the image shows through them.
+    claim(select(0.0, 2.0 + max(value, 0.0), weight > 0.0 && (value > 0.0 || MODE == PLANE)), t, page, IMAGE);
+}
+
+// How far the channel that is deepest inside its isosurface is so, and that channel.
+fn deepest(page: Page, point: vec3f) -> vec2f {
+    var found = vec2f(-FAR, 0.0);
+    for (var c = 0u; c < CHANNELS; c++) {
+        let texels = texels_of(page, c);
+        let excess = windowed_at(texels, point) - frame.thresholds[c].x;
+        found = select(found, vec2f(excess, f32(c)), is_number(texels, point) & (excess > found.x));
+    }
+    return found;
+}
+
+// What a cell must be able to exceed to be worth sampling; below 0 if that cannot be told.
+fn peak_so_far() -> f32 {
+    if MODE != MIP && MODE != MINIP {
+        return -1.0;
+    }
+    var lowest = FAR;
+    for (var c = 0u; c < CHANNELS; c++) {
+        lowest = min(lowest, select(-1.0, tally[c], seen[c] > 0.0));
+    }
+    return lowest;
+}
+
+fn is_spent() -> bool {
+    if MODE == DVR {
+        return transmitted < SPENT;
+    }
+    return (hit.x < FAR) | (!PICKING & (peak_so_far() >= 1.0));
+}
+
+// `crossed` says that the ray went through the image's box.
+fn projected_color(crossed: bool) -> vec3f {
+    var color = vec3f(0);
+    var any_seen = false;
+    for (var c = 0u; c < CHANNELS; c++) {
+        let shows = (seen[c] > 0.0) | (crossed & (frame.floor_shows != 0u));
+        var value = select(tally[c], 1.0 - tally[c], MODE == MINIP);
+        if MODE == MEAN {
+            value /= max(seen[c], 1e-30);
+        }
+        color += select(vec3f(0), material_of(c, value).color, shows);
+        any_seen |= shows;
+    }
+    return select(frame.background, color, any_seen);
 }

@@ -1,9 +1,13 @@
-// What one frame is drawn from, and the ray of each pixel.
+// What one frame is drawn from, and the ray of each pixel. uniforms.py fills it.
 //
-// Voxel space is level 0's, ordered (i, j, k), where voxel n spans n to n + 1.
-// View space is (right, up, forward) in the world, counted in finest spacings.
+// A layer's voxel space is its level 0's, ordered (i, j, k), where voxel n spans n to n + 1.
+// View space is (right, up, forward) in the world, counted in the image's finest spacings.
 
+const IMAGE = 0u;
+const LABELS = 1u;
 const MOST_LEVELS = 64;
+const MOST_PLANES = 12;
+const MOST_CHANNELS = 8;
 const FAR = 1e30;
 
 // A point of voxel space is `point * scale + shift` in the level's own voxels.
@@ -13,46 +17,78 @@ struct Level {
     last_brick: vec3f,
 }
 
-struct Frame {
+struct Layer {
     view_to_voxel: mat3x3f,
     eye: vec3f,
-    pixel: f32,         // a pixel's width at the eye; 0 in perspective
+    base_level: u32,  // every point has a page of this level, or of none finer
     shape: vec3f,
-    pixel_growth: f32,  // and its growth with depth; 0 if orthographic
+    coarsest_level: u32,
+    levels: array<Level, MOST_LEVELS>,
+}
+
+struct Frame {
     background: vec3f,
-    base_level: u32,
+    pixel: f32,         // a pixel's width at the eye; 0 in perspective
     size: vec2u,
+    pixel_growth: f32,  // and its growth with depth; 0 if orthographic
+    jitter: f32,        // from 0 to 1; below 0 for none
     page_mask: u32,
     tile_count: u32,
-    levels: array<Level, MOST_LEVELS>,
+    plane_count: u32,
+    floor_shows: u32,   // whether a projection's skipped voxels have the colour map's end
+    thresholds: array<vec4f, MOST_CHANNELS>,
+    planes: array<vec4f, MOST_PLANES>,  // what is kept has `dot(plane, vec4f(point, 1)) >= 0`
+    layers: array<Layer, 2>,
 }
 
 @group(0) @binding(0) var<uniform> frame: Frame;
 
-// `origin + t * direction` is in voxel space, while t measures the world.
+// `origin + t * direction`, where t measures the world in any space.
 struct Ray {
     origin: vec3f,
     direction: vec3f,
 }
 
-fn pixel_ray(pixel: vec2u) -> Ray {
+fn ray_in_view(pixel: vec2u) -> Ray {
     let from_center = (vec2f(pixel) + 0.5 - 0.5 * vec2f(frame.size)) * vec2f(1.0, -1.0);
-    let start = vec3f(from_center * frame.pixel, 0.0);
     let heading = normalize(vec3f(from_center * frame.pixel_growth, 1.0));
-    let direction = frame.view_to_voxel * heading;
+    return Ray(vec3f(from_center * frame.pixel, 0.0), heading);
+}
+
+fn ray_in_layer(in_view: Ray, layer: u32) -> Ray {
+    let view_to_voxel = frame.layers[layer].view_to_voxel;
+    let direction = view_to_voxel * in_view.direction;
     // No component is 0, so that dividing by it gives no NaN.
     let tiny = vec3f(1e-20);
     return Ray(
-        frame.eye + frame.view_to_voxel * start,
+        frame.layers[layer].eye + view_to_voxel * in_view.origin,
         select(direction, tiny, abs(direction) < tiny),
     );
 }
 
-// The t at which a ray enters the volume, and at which it leaves. A miss leaves before it enters.
-fn span_in_volume(ray: Ray) -> vec2f {
+// The t at which a ray enters, and at which it leaves. A miss leaves before it enters.
+fn span_in_layer(ray: Ray, layer: u32, unclipped: vec2f) -> vec2f {
     let to_low = -ray.origin / ray.direction;
-    let to_high = (frame.shape - ray.origin) / ray.direction;
-    return vec2f(max(0.0, -least(-min(to_low, to_high))), least(max(to_low, to_high)));
+    let to_high = (frame.layers[layer].shape - ray.origin) / ray.direction;
+    let enter = -least(-min(to_low, to_high));
+    return vec2f(max(unclipped.x, enter), min(unclipped.y, least(max(to_low, to_high))));
+}
+
+fn span_unclipped(in_view: Ray) -> vec2f {
+    var span = vec2f(0.0, FAR);
+    for (var n = 0u; n < frame.plane_count; n++) {
+        let plane = frame.planes[n];
+        let slope = dot(plane.xyz, in_view.direction);
+        let crossing = -dot(plane, vec4f(in_view.origin, 1.0)) / select(slope, 1e-20, slope == 0.0);
+        span = select(vec2f(span.x, min(span.y, crossing)), vec2f(max(span.x, crossing), span.y), slope >= 0.0);
+    }
+    return span;
+}
+
+// Where in its step a pixel's ray takes each sample. Neighbours differ, so that no rings form.
+fn phase_of(pixel: vec2u) -> f32 {
+    let noise = dot(vec2f(pixel % 1024u), vec2f(0.7548777, 0.5698403));
+    return select(clamp(fract(noise + frame.jitter), 0.001, 0.999), 0.5, frame.jitter < 0.0);
 }
 
 fn least(three: vec3f) -> f32 {

@@ -1,11 +1,13 @@
 // March one ray per pixel, brick by brick.
 
-const TILE = 8u;  // a workgroup draws TILE by TILE pixels
+override STEP: f32;  // voxels from one sample to the next
 
-@group(0) @binding(1) var picture: texture_storage_2d<rgba8unorm, write>;
+const TILE = 8u;  // a workgroup draws TILE by TILE pixels
+const BISECTIONS = 7;
+
 @group(0) @binding(7) var<storage> tiles: array<u32>;  // `row << 16 | column`
 
-// Whether the driver broke off one of the ray's loops. It is reported as an alpha of 0.
+// Whether the driver broke off one of the ray's loops.
 var<private> cut_short = false;
 
 @compute @workgroup_size(TILE * TILE)
@@ -21,78 +23,114 @@ fn march(
     if any(pixel >= frame.size) {
         return;
     }
-    let ray = pixel_ray(pixel);
-    let span = span_in_volume(ray);
-    var color = vec4f(frame.background, 1.0);
-    if span.x < span.y {
-        let light = light_along(ray, span);
-        color = vec4f(final_color(light), f32(!cut_short));
+    let color = color_of(pixel);
+    let first_pixel = NOTES + frame.page_mask + 1u;
+    results[first_pixel + pixel.y * frame.size.x + pixel.x] = pack4x8unorm(vec4f(color, 1.0));
+    if cut_short {
+        results[CUT_SHORT] = 1u;
     }
-    textureStore(picture, pixel, color);
 }
 
-// Each sample stands for the step that starts `lead` before it, cut off where the volume ends.
-// `lead` is half the finest step so far.
-//
+fn color_of(pixel: vec2u) -> vec3f {
+    let in_view = ray_in_view(pixel);
+    let unclipped = span_unclipped(in_view);
+    let ray = ray_in_layer(in_view, IMAGE);
+    let span = span_in_layer(ray, IMAGE, unclipped);
+    if LABELLED {
+        start_labels(in_view, unclipped, phase_of(pixel));
+    }
+    if MODE == PLANE {
+        return color_at_eye(ray, span, unclipped);
+    }
+    var behind = frame.background;
+    if span.x < span.y {
+        sample_along(ray, span, phase_of(pixel));
+    }
+    if MODE == ISO {
+        if hit.x < FAR {
+            behind = surface_color(ray, span.x);
+        }
+    } else if MODE != DVR {
+        behind = projected_color(span.x < span.y);
+    }
+    if LABELLED {
+        add_labels_until(hit.x);
+        cut_short |= (hit.x == FAR) & (transmitted >= SPENT) & (label_at.next < label_at.end);
+    }
+    return light + transmitted * behind;
+}
+
+// A slice is the plane through an orthographic eye.
+fn color_at_eye(ray: Ray, span: vec2f, unclipped: vec2f) -> vec3f {
+    if span.x <= 0.0 && span.y >= 0.0 {
+        let page = page_at(IMAGE, ray.origin, ray.direction);
+        add_sample(page, within_brick(point_in_brick(page, ray.origin)), 0.0, 1.0);
+    }
+    if LABELLED {
+        add_label_at_eye(unclipped);
+    }
+    return light + transmitted * projected_color(false);
+}
+
 // Lanes run in lockstep, and a software driver even runs the branches that no lane takes. So
 // seeking and sampling have loops of their own, and empty bricks never reach the costly one.
-fn light_along(ray: Ray, span: vec2f) -> Light {
-    var lead = FAR;
-    var end = FAR;
-    var light = Light(vec3f(0), 1.0, 0.0);
-    var t = span.x;
+fn sample_along(ray: Ray, span: vec2f, phase: f32) {
+    var at = cursor_before(span);
     loop {
-        var page: Page;
-        var run: Run;
-        var n: f32;
-        var remaining: f32;
-        // The condition repeats the break's: with one exit, Mesa 22's OpenGL loses these values.
-        while t < end {
-            page = page_at(ray.origin + t * ray.direction);
-            let entering = lead == FAR;
-            lead = min(lead, 0.5 * step_in(ray, page));
-            t += select(0.0, lead, entering);
-            end = span.y + lead;
-            run = run_in_brick(ray, page, t, end);
-            // Every brick advances the ray, but the first may lie wholly before the first sample.
-            run.count = max(run.count, f32(!entering));
-            n = next_visible(page, run, 0.0);
-            remaining = end - t;
-            // A step too small for float32 at this distance would never end the loop.
-            t = max(t + run.count * run.step, t * 1.0000002);
-            if (n < run.count) | !(t < end) {
-                break;
-            }
-        }
-        light = light_in_brick(light, page, run, n, remaining);
-        if !(t < end) | is_spent(light) {
+        at = seek(at, IMAGE, ray, span.y, STEP, phase, peak_so_far());
+        sample_in_brick(at);
+        if !(at.next < at.end) | is_spent() {
             break;
         }
     }
-    cut_short |= (t < end) & !is_spent(light);
-    return light;
+    cut_short |= (at.next < at.end) & !is_spent();
 }
 
 // Four samples between two looks at the distance map. They are written out because Mesa's
 // software driver ends a ray after 65535 turns of all its loops together.
-fn light_in_brick(before: Light, page: Page, run: Run, start: f32, remaining: f32) -> Light {
-    var light = before;
-    var n = start;
+fn sample_in_brick(at: Cursor) {
+    var n = at.n;
     loop {
-        light = with_sample(light, page, run, n, remaining);
-        light = with_sample(light, page, run, n + 1.0, remaining);
-        light = with_sample(light, page, run, n + 2.0, remaining);
-        light = with_sample(light, page, run, n + 3.0, remaining);
-        n = next_visible(page, run, select(n + 4.0, run.count, is_spent(light)));
-        if n >= run.count {
+        take_sample(at, n);
+        if !LABELLED {
+            take_sample(at, n + 1.0);
+            take_sample(at, n + 2.0);
+            take_sample(at, n + 3.0);
+        }
+        n += select(4.0, 1.0, LABELLED);
+        n = next_visible(at, select(n, at.count, is_spent()), peak_so_far());
+        if n >= at.count {
             break;
         }
     }
-    cut_short |= n < run.count;
-    return light;
+    cut_short |= n < at.count;
 }
 
-fn with_sample(light: Light, page: Page, run: Run, n: f32, remaining: f32) -> Light {
-    let thickness = clamp(remaining - n * run.step, 0.0, run.step);
-    return add_sample(light, page, point_of(run, n), select(0.0, thickness, n < run.count));
+fn take_sample(at: Cursor, n: f32) {
+    let thickness = thickness_of(at, n);
+    add_sample(at.page, point_of(at, n), t_of(at, n), thickness);
+}
+
+// Bisect the step before the hit. The last turn looks at the surface itself.
+fn surface_color(ray: Ray, enter: f32) -> vec3f {
+    var outside = max(hit.x - 2.0 * hit.y, enter);
+    var page: Page;
+    var point: vec3f;
+    var found: vec2f;
+    for (var turn = 0; turn <= BISECTIONS; turn++) {
+        let t = select(0.5 * (outside + hit.x), hit.x, turn == BISECTIONS);
+        page = page_at(IMAGE, ray.origin + t * ray.direction, ray.direction);
+        point = within_brick(point_in_brick(page, ray.origin + t * ray.direction));
+        found = deepest(page, point);
+        hit.x = select(hit.x, t, found.x >= 0.0);
+        outside = select(t, outside, found.x >= 0.0);
+    }
+    claim(1.0, hit.x, page, IMAGE);
+    let color = material_of(u32(found.y), 1.0).color;
+    if !SHADING {
+        return color;
+    }
+    // Where the box or a plane cuts the solid open, the values' slope is not the face's.
+    let shaded = lit(0.85 * color, 1e6 * gradient_at(texels_of(page, u32(found.y)), point), page, IMAGE);
+    return select(shaded, 0.6 * color, outside <= enter);
 }

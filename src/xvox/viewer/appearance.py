@@ -1,0 +1,89 @@
+"""Which channels are shown, and the window, colours and opacity of each."""
+
+import functools
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from xvox.geometry.window import Window
+from xvox.render.scene import MOST_CHANNELS, Channel
+from xvox.render.transfer import Transfer
+from xvox.viewer.presets import PRESETS
+from xvox.viewer.settings import Settings
+from xvox.viewer.subject import Subject
+
+DEFAULT_OPACITY = [(0.0, 0.0), (0.2, 0.0), (0.6, 0.05), (1.0, 0.8)]
+
+
+@dataclass(frozen=True)
+class Appearance:
+    window: Window
+    cmap: Any
+    opacity: Any
+    threshold: float
+
+    @classmethod
+    def of(cls, subject: Subject, settings: Settings, channel: int, flat: bool) -> "Appearance":
+        """``flat`` pictures, such as slices, take only the window of a preset."""
+        window, cmap, opacity, threshold = (
+            by_channel(subject, settings, name).get(channel)
+            for name in ("window", "cmap", "opacity", "threshold")
+        )
+        if preset := PRESETS.get(settings.preset or ""):
+            window = settings.preset if window is None else window
+            cmap = preset.cmap if cmap is None and not flat else cmap
+            opacity = preset.opacity if opacity is None else opacity
+            threshold = preset.threshold if threshold is None else threshold
+        window = subject.default_window(channel) if window is None else Window.of(window)
+        threshold = window.center if threshold is None else threshold
+        if not (isinstance(threshold, int | float) and abs(threshold) < 1e300):
+            raise ValueError(f"threshold must be a number, not {threshold!r}.")
+        cmap = ["black", subject.colors[channel]] if cmap is None else cmap
+        return cls(window, cmap, DEFAULT_OPACITY if opacity is None else opacity, threshold)
+
+    @property
+    def transfer(self) -> Transfer:
+        return _transfer(json.dumps([self.cmap, self.opacity]))
+
+    def channel(self, subject: Subject, time: int, number: int) -> Channel:
+        threshold = (self.threshold - self.window.low) / self.window.width
+        pyramid = subject.pyramid(time, number)
+        return Channel((time, number), pyramid, self.window, self.transfer, threshold)
+
+
+@functools.lru_cache(32)
+def _transfer(arguments: str) -> Transfer:
+    return Transfer.of(*json.loads(arguments))
+
+
+def by_channel(subject: Subject, settings: Settings, name: str) -> dict[int, Any]:
+    """A setting is one for all channels, or a dict by channel. Windows may also be listed."""
+    given = getattr(settings, name)
+    if isinstance(given, dict):
+        return {channel_number(subject, key): one for key, one in given.items()}
+    if name == "window" and isinstance(given, list) and given and isinstance(given[0], list | str):
+        if len(given) != len(subject.channels):
+            raise ValueError(
+                f"{len(given)} windows are listed for {len(subject.channels)} channels."
+            )
+        return dict(enumerate(given))
+    return dict.fromkeys(range(len(subject.channels)), given)
+
+
+def channel_number(subject: Subject, key: Any) -> int:
+    for names in (subject.channels, list(map(str, range(len(subject.channels))))):
+        if str(key) in names:
+            return names.index(str(key))
+    raise ValueError(f"There is no channel {key!r}. Give a position, or one of {subject.channels}.")
+
+
+def shown_channels(subject: Subject, settings: Settings) -> list[int]:
+    if settings.channels is None:
+        parts = subject.color_parts or subject.channels
+        alpha = subject.color_parts.find("A")
+        return [number for number in range(len(parts)) if number != alpha][:MOST_CHANNELS]
+    keys = settings.channels if isinstance(settings.channels, list) else [settings.channels]
+    numbers = sorted({channel_number(subject, key) for key in keys})
+    if not 0 < len(numbers) <= MOST_CHANNELS:
+        raise ValueError(f"channels must name 1 to {MOST_CHANNELS}, not {settings.channels!r}.")
+    return numbers

@@ -1,0 +1,176 @@
+"""What the widget's controls show, and what their events do. All of it is plain data."""
+
+import math
+import warnings
+from typing import Any
+
+from xvox.errors import XvoxWarning
+from xvox.geometry.affines import WORLD_AXES
+from xvox.render.scene import MOST_CHANNELS
+from xvox.render.transfer import ENTRIES
+from xvox.viewer import gestures
+from xvox.viewer.appearance import Appearance, by_channel, shown_channels
+from xvox.viewer.cameras import camera_names, with_perspective
+from xvox.viewer.clipping import clip_parts
+from xvox.viewer.presets import PRESETS
+from xvox.viewer.settings import MODES
+from xvox.viewer.view import View
+
+COLOR_MAPS = ("gray", "gray_r", "bone", "hot", "magma", "inferno", "viridis", "turbo", "coolwarm")
+
+_MOST_LISTED_CHANNELS = 64
+_LOOKS = ("window", "cmap", "opacity", "threshold")
+
+
+def controls_of(view: View) -> dict[str, Any]:
+    subject, layout = view._subject, view._layout
+    settings, corners, shown = (
+        layout.settings,
+        subject.grid.corners,
+        shown_channels(subject, layout.settings),
+    )
+    boxes = [part for part in clip_parts(settings.clip) if isinstance(part, dict)]
+    main = layout.panels[-1]
+    listed = sorted({*range(min(len(subject.channels), _MOST_LISTED_CHANNELS)), *shown})
+    return {
+        "title": subject.name,
+        "size": settings.picture_size,
+        "choices": {
+            "mode": MODES,
+            "preset": list(PRESETS),
+            "cmap": COLOR_MAPS,
+            "camera": camera_names(subject.frame.terms),
+        },
+        "mode": settings.mode,
+        "preset": settings.preset,
+        "camera": settings.camera if isinstance(settings.camera, str) else None,
+        "perspective": settings.perspective if main.is_slice else main.camera.height is None,
+        "shading": settings.shading,
+        "slices": settings.slices,
+        "channels": [_channel(view, number, number in shown) for number in listed],
+        "time": {
+            "count": subject.times,
+            "index": layout.time,
+            "text": subject.time_text(layout.time),
+        },
+        "bounds": {
+            axis: [corners[:, n].min(), corners[:, n].max()] for n, axis in enumerate(WORLD_AXES)
+        },
+        "box": boxes[0] if boxes else {},
+        "cuts": len(clip_parts(settings.clip)) - len(boxes),
+    }
+
+
+def _channel(view: View, number: int, shown: bool) -> dict[str, Any]:
+    subject, layout = view._subject, view._layout
+    about = {"number": number, "name": subject.channels[number], "color": subject.colors[number]}
+    if not shown:
+        return about | {"shown": False}
+    look = Appearance.of(subject, layout.settings, number, layout.panels[-1].scene.is_projection)
+    return about | {
+        "shown": True,
+        "window": [look.window.low, look.window.high],
+        "cmap": look.cmap if isinstance(look.cmap, str) else None,
+        "colors": look.transfer.colors[:: ENTRIES // 15, :3].tolist(),
+        "opacity": look.opacity,
+        "threshold": look.threshold,
+        "histogram": subject.histogram(number),
+    }
+
+
+def apply_event(view: View, event: dict[str, Any]) -> None:
+    match event:
+        case {"kind": "drag", "start": start, "at": at, "by": by, "pan": panning}:
+            gestures.drag(view, start, at, by, panning)
+        case {"kind": "click", "at": at}:
+            gestures.click(view, at)
+        case {"kind": "focus", "at": at}:
+            gestures.focus(view, at)
+        case {"kind": "wheel", "at": at, "notches": notches, "zoom": zooming}:
+            gestures.wheel(view, at, notches, zooming)
+        case {"kind": "set", "name": "preset", "value": value}:
+            view.update(preset=value, **dict.fromkeys(_LOOKS))
+        case {"kind": "set", "name": "perspective", "value": value}:
+            _set_perspective(view, bool(value))
+        case {"kind": "set", "name": "camera", "value": value}:
+            # The picture already says if the sides are only a convention.
+            with warnings.catch_warnings(action="ignore", category=XvoxWarning):
+                view.update(camera=value)
+        case {"kind": "set", "name": "mode" | "shading" | "slices" | "time" | "size" as name}:
+            view.update(**{name: event["value"]})
+        case {"kind": "look", "channel": number, "name": name, "value": value} if name in _LOOKS:
+            _set_look(view, number, name, value)
+        case {"kind": "toggle", "channel": number}:
+            _toggle(view, number)
+        case {"kind": "box", "value": box}:
+            planes = [
+                part for part in clip_parts(view._settings.clip) if not isinstance(part, dict)
+            ]
+            view.update(clip=[box, *planes])
+        case {"kind": "cut"}:
+            panel = view._layout.panels[-1]
+            plane = [panel.camera.target, panel.scene.projection.forward]
+            view.update(clip=[*clip_parts(view._settings.clip), plane])
+        case {"kind": "unclip"}:
+            view.update(clip=None)
+        case _:
+            raise ValueError(f"The widget sent an event that is not known: {event!r}.")
+
+
+def _set_perspective(view: View, wanted: bool) -> None:
+    camera, panel = view._settings.camera, view._layout.panels[-1]
+    if isinstance(camera, dict) and not panel.is_slice:
+        camera = with_perspective(panel.camera, wanted, view._subject.grid)
+    view.update(perspective=wanted, camera=camera)
+
+
+def _key_of(view: View, number: int) -> str:
+    names = view._subject.channels
+    return names[number] if names.count(names[number]) == 1 else str(number)
+
+
+def _set_look(view: View, number: int, name: str, value: Any) -> None:
+    subject = view._subject
+    if len(subject.channels) > 1 and not (subject.color_parts and name != "cmap"):
+        values = by_channel(subject, view._settings, name) | {number: value}
+        value = {_key_of(view, n): one for n, one in values.items() if one is not None}
+    view.update(**{name: value})
+
+
+def _toggle(view: View, number: int) -> None:
+    numbers = set(shown_channels(view._subject, view._settings)) ^ {number}
+    if 0 < len(numbers) <= MOST_CHANNELS:
+        view.update(channels=[_key_of(view, n) for n in sorted(numbers)])
+
+
+def hover_text(view: View, at: Any) -> str:
+    layout = view._layout
+    if (panel := layout.panel_at(*at)) is None:
+        return ""
+    with view._stage.using(layout) as renderer:
+        found = view._pick(renderer, panel, at[0], at[1], exact=False)
+    if found is None:
+        return ""
+    digits = max(1 - math.floor(math.log10(view._subject.grid.spacing.min())), 0)
+    place = "  ".join(
+        f"{axis} {one:.{digits}f}" for axis, one in zip(WORLD_AXES, found.position, strict=True)
+    )
+    values = found.value if isinstance(found.value, dict) else {"value": found.value}
+    parts = [f"{place} {view._subject.frame.units or ''}".strip()]
+    parts += [f"{name} {one:.6g}" for name, one in values.items() if one is not None]
+    return "  ·  ".join([*parts, *([f"label {found.label}"] if found.label else [])])
+
+
+def status_of(view: View) -> dict[str, Any]:
+    from dask.utils import format_bytes
+
+    stats, parts = view.stats, []
+    if levels := stats["levels_drawn"]:
+        span = f"level {levels[0]}" if len(levels) == 1 else f"levels {levels[0]} to {levels[-1]}"
+        parts.append(span + (" (memory is full)" if stats["limited_by_memory"] else ""))
+    if stats["requests"]:
+        parts.append(f"{format_bytes(stats['total_bytes'])} in {stats['requests']} requests")
+    if stats["loading_bricks"]:
+        speed = f" at {format_bytes(int(stats['throughput']))}/s" if stats["requests"] else ""
+        parts.insert(0, f"loading {stats['loading_bricks']} bricks{speed}")
+    return {"text": "  ·  ".join(parts), "error": next(iter(stats["errors"]), "")}

@@ -1,0 +1,132 @@
+"""Letters, scale bars, cross hairs and notes, as shapes that Pillow or a browser can draw."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+
+from xvox.geometry.units import LENGTHS
+from xvox.orientation.body import named_sides
+from xvox.orientation.vocabulary import LETTERS, WorldTerms
+from xvox.render.transfer import level_color
+from xvox.viewer.appearance import shown_channels
+from xvox.viewer.panels import Layout, Panel
+from xvox.viewer.subject import Subject
+
+# Either ``text``, ``at``, ``anchor`` and ``size``; or ``line`` and ``width``. Both have ``color``.
+Shape = dict[str, Any]
+
+_INK, _NOTE_INK, _ALARM_INK, _HAIR_INK = "#ffd666", "#dcdcdc", "#ff8a80", "#4fc3f7"
+# A side this near to the line of sight lies towards no edge of the picture.
+_LEAST_SIDEWAYS = 0.35
+_BAR_UNITS = ("km", "m", "mm", "um", "nm", "pm")
+
+
+def overlay_of(subject: Subject, layout: Layout, levels: Sequence[int], alarm: str) -> list[Shape]:
+    if not layout.settings.annotations:
+        return []
+    size = max(9, round(min(min(panel.box[2:]) for panel in layout.panels) ** 0.5 * 0.9))
+    small, shapes = max(8, round(size * 0.62)), list[Shape]()
+    for panel in layout.panels:
+        shapes += _letters(subject.frame.terms, panel, size)
+        if panel.is_slice:
+            shapes += _cross_hairs(panel, layout)
+        if panel is layout.panels[0] or not panel.is_slice:
+            shapes += _scale_bar(panel, subject.frame.units, small)
+    notes = [(note, _NOTE_INK) for note in subject.notes]
+    notes += [(subject.time_text(layout.time), _NOTE_INK)] * (subject.times > 1)
+    shown = shown_channels(subject, layout.settings)
+    if len(subject.channels) > 1 and not subject.color_parts:
+        notes += [(subject.channels[n], subject.colors[n]) for n in shown]
+        notes += [(f"{len(shown)} of {len(subject.channels)} channels", _NOTE_INK)] * (
+            len(shown) < len(subject.channels)
+        )
+    if layout.settings.mode == "lod":
+        notes += [(f"level {n}", "#{:02x}{:02x}{:02x}".format(*level_color(n))) for n in levels]
+    for row, (note, color) in enumerate([(alarm, _ALARM_INK)] * bool(alarm) + notes):
+        line = " ".join(note.split())[:80]
+        shapes.append(_text(line, (small / 2, small * (1 + 1.25 * row)), "l", small, color))
+    return shapes
+
+
+def _text(text: str, at: Any, anchor: str, size: int, color: str) -> Shape:
+    """``anchor`` says whether ``at`` is the text's left, middle or right."""
+    return {
+        "text": text,
+        "at": list(map(float, at)),
+        "anchor": anchor,
+        "size": size,
+        "color": color,
+    }
+
+
+def _line(start: Any, end: Any, width: int, color: str) -> Shape:
+    return {"line": [*map(float, start), *map(float, end)], "width": width, "color": color}
+
+
+def _letters(terms: WorldTerms, panel: Panel, size: int) -> Iterator[Shape]:
+    view, half = panel.scene.projection, np.divide(panel.box[2:], 2)
+    for side, way in named_sides(terms):
+        on_screen = np.array([way @ view.right, -way @ view.up])
+        if np.linalg.norm(on_screen) >= _LEAST_SIDEWAYS:
+            label = LETTERS.get(side, side)
+            height = size if len(label) == 1 else max(8, round(size * 0.75))
+            room = half - (0.28 * height * len(label), height / 2) - size / 3
+            offset = on_screen * (room / np.maximum(np.abs(on_screen), 1e-9)).min()
+            yield _text(label, panel.box[:2] + half + offset, "m", height, _INK)
+
+
+def _cross_hairs(panel: Panel, layout: Layout) -> Iterator[Shape]:
+    view, corner, size = panel.scene.projection, np.array(panel.box[:2]), np.array(panel.box[2:])
+    at = size / 2 + view.to_view(layout.position)[:2] * (1, -1) / view.pixel
+    for way in (*np.eye(2), *-np.eye(2)):
+        start, end = at + way * size.min() * 0.02, at + way * size.min() * 0.07
+        if ((end > 0) & (end < size)).all():
+            yield _line(corner + start, corner + end, 1, _HAIR_INK)
+
+
+def _scale_bar(panel: Panel, units: str | None, size: int) -> Iterator[Shape]:
+    """In perspective it holds at the camera's target."""
+    view, (left, top, width, height) = panel.scene.projection, panel.box
+    pixel = float(view.pixel_at(view.to_view(np.array(panel.camera.target))[2]))
+    longest = pixel * width / 4
+    power = 10.0 ** math.floor(math.log10(longest))
+    length = max(step * power for step in (1, 2, 5) if step * power <= longest * (1 + 1e-9))
+    end = np.array([left + width - size, top + height - size * 0.8])
+    yield _line(end - (length / pixel, 0), end, max(2, size // 5), _NOTE_INK)
+    label = _length_text(length, units) + (" at centre" if view.pixel_growth else "")
+    yield _text(label, end - (0, size * 0.9), "r", size, _NOTE_INK)
+
+
+def _length_text(length: float, units: str | None) -> str:
+    if units not in LENGTHS or units == "inch":
+        return f"{length:g} {units or '(unit unknown)'}"
+    metres = length * LENGTHS[units][1] * (1 + 1e-9)
+    unit = next((one for one in _BAR_UNITS if LENGTHS[one][1] <= metres), _BAR_UNITS[-1])
+    return f"{metres / LENGTHS[unit][1]:g} {unit}"
+
+
+def painted(
+    picture: NDArray[np.uint8], shapes: Sequence[Shape], scale: float = 1
+) -> NDArray[np.uint8]:
+    if not shapes:
+        return picture
+    image = Image.fromarray(picture)
+    pen = ImageDraw.Draw(image)
+    for shape in shapes:
+        if "line" in shape:
+            ends, width = (
+                np.floor(np.multiply(shape["line"], scale)).tolist(),
+                round(shape["width"] * scale),
+            )
+            pen.line(ends, "black", width + 2)
+            pen.line(ends, shape["color"], width)
+        else:
+            size, (x, y) = shape["size"] * scale, np.multiply(shape["at"], scale).tolist()
+            outline: dict[str, Any] = {"stroke_width": 1 + int(size // 16), "stroke_fill": "black"}
+            font, anchor = ImageFont.load_default(size), f"{shape['anchor']}m"
+            pen.text((x, y), shape["text"], shape["color"], font, anchor, **outline)
+    return np.array(image)

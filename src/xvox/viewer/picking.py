@@ -1,0 +1,85 @@
+"""From where a ray hit to the voxel that is seen there."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xvox.bricks.pyramid import BrickPyramid
+from xvox.geometry.affines import Floats, transform_points
+from xvox.render.marcher import Hit
+from xvox.render.scene import Channel, Scene
+from xvox.render.transfer import ENTRIES
+
+# Around the hit, in voxels of the level drawn. A sample that is seen may lie in the empty voxel
+# before the one that it has its value from.
+_AROUND = np.array([0, 0.25, -0.25, 0.5, -0.5, 0.75, -0.75, 1, -1, 1.5, -1.5])
+
+
+@dataclass(frozen=True)
+class Pick:
+    """The voxel that a pixel shows most of.
+
+    Attributes
+    ----------
+    position : (z, y, x)
+        Of the voxel's centre.
+    value : number, or dict by channel
+        None where there is a label but no image.
+    label : int or None
+    """
+
+    position: tuple[float, ...]
+    value: Any
+    label: int | None
+
+
+def picked(scene: Scene, hit: Hit, heading: Floats, names: list[str], exact: bool) -> Pick:
+    """Unless ``exact``, it keeps to the level that was drawn, whose voxels are at hand."""
+    pyramid = scene.layers[hit.layer][0].pyramid
+    level, point = 0 if exact else hit.level, hit.point
+    if not hit.layer and scene.mode != "plane":
+        voxel = 1 / np.linalg.norm(
+            np.linalg.solve(pyramid.grids[hit.level].index_to_world[:3, :3], heading)
+        )
+        points = (point + heading * voxel * offset for offset in _AROUND)
+        kept = [one for one in points if (scene.planes @ [*one, 1] >= 0).all()] or [point]
+        point = max(kept, key=lambda one: _prominence(scene, one, level))
+    index = _index_at(pyramid, point, level).clip(0, np.subtract(pyramid.grids[level].shape, 1))
+    centre = transform_points(pyramid.grids[level].index_to_world, index)
+    values = [_value_at(one.pyramid, centre, level) for one in scene.channels]
+    label = scene.labels and _value_at(scene.labels.pyramid, point, level)
+    value = dict(zip(names, values, strict=True)) if names != [""] else values[0]
+    return Pick(
+        tuple(centre.tolist()), value, None if label is None or label != label else int(label)
+    )
+
+
+def _index_at(pyramid: BrickPyramid, point: Floats, level: int) -> Any:
+    edges = transform_points(np.linalg.inv(pyramid.grids[level].edge_to_world), point)
+    return np.floor(edges).astype(int)
+
+
+def _value_at(pyramid: BrickPyramid, point: Floats, level: int) -> Any:
+    level = min(level, pyramid.coarsest.level)
+    index = _index_at(pyramid, point, level)
+    inside = ((index >= 0) & (index < pyramid.grids[level].shape)).all()
+    return pyramid.read_voxel(level, index.tolist()) if inside else None
+
+
+def _prominence(scene: Scene, point: Floats, level: int) -> float:
+    return max(
+        _shown(scene.mode, one, _value_at(one.pyramid, point, level)) for one in scene.channels
+    )
+
+
+def _shown(mode: str, channel: Channel, value: Any) -> float:
+    if value is None or value != value:
+        return -np.inf
+    windowed = float(value - channel.window.low) / channel.window.width
+    if mode == "iso":
+        return float(windowed >= channel.threshold)
+    if mode in ("dvr", "lod"):
+        entry = round(min(max(windowed, 0), 1) * (ENTRIES - 1))
+        return float(channel.transfer.extinction[entry] > 0)
+    return -windowed if mode == "minip" else windowed

@@ -1,0 +1,92 @@
+// The control bar and its drawers.
+
+const MODE_NAMES = {
+  dvr: "Volume",
+  mip: "Maximum",
+  minip: "Minimum",
+  mean: "Mean",
+  iso: "Surface",
+  slices: "Slices",
+  lod: "Levels",
+};
+
+function controlBar(send, setPlaying) {
+  let controls, edited = 0;
+  const set = (name) => (value, moving) => send({ kind: "set", name, value }, moving);
+  const mode = menu("Mode", set("mode"));
+  const camera = menu("View", set("camera"));
+  const preset = menu("CT preset", set("preset"));
+  const switches = Object.entries({ perspective: "Perspective", shading: "Light", slices: "Slices" }).map(
+    ([name, text]) => [name, button(text, text, () => set(name)(!controls[name]))],
+  );
+  const editors = { Window: levelsEditor(send), Clip: clipEditor(send) };
+  const openers = Object.entries(editors).map(([name, { root }]) => {
+    root.hidden = true;
+    const opener = button(`${name} ▾`, name, () => open(root.hidden ? name : null));
+    return [name, opener];
+  });
+
+  function open(wanted) {
+    for (const [name, opener] of openers) {
+      editors[name].root.hidden = name !== wanted;
+      press(opener, name === wanted);
+    }
+  }
+
+  const chips = element("div", { className: "xvox-row" });
+  const play = button("▶", "Play", () => setPlaying(play.getAttribute("aria-pressed") !== "true"));
+  const slider = element("input", { type: "range", min: 0, label: "Time", className: "xvox-gap" });
+  slider.oninput = () => set("time")(slider.valueAsNumber, true);
+  const stamp = element("span", { className: "xvox-figure" });
+  const timeline = element("div", { className: "xvox-row", hidden: true }, play, slider, stamp);
+
+  function chip({ number, name, color, shown }) {
+    const box = element("input", { type: "checkbox", checked: shown, label: `Show ${name}` });
+    box.style.accentColor = color;
+    box.onclick = (event) => (event.preventDefault(), send({ kind: "toggle", channel: number }));
+    const text = button(name, `Adjust ${name}`, () => {
+      edited = number;
+      if (!shown) send({ kind: "toggle", channel: number });
+      open("Window");
+      show(controls);
+    });
+    press(text, number === edited);
+    return element("span", { className: "xvox-chip" }, box, text);
+  }
+
+  function show(latest) {
+    controls = latest;
+    const { choices, channels, time } = controls;
+    fillMenu(mode, choices.mode, controls.mode, null, MODE_NAMES);
+    fillMenu(camera, choices.camera, controls.camera, "View…");
+    fillMenu(preset, choices.preset, controls.preset, "CT preset…");
+    for (const [name, target] of switches) press(target, controls[name]);
+    const on = channels.filter((one) => one.shown);
+    const chosen = on.find((one) => one.number === edited) ?? on[0];
+    editors.Window.show(controls, chosen);
+    editors.Clip.show(controls);
+    chips.hidden = channels.length < 2;
+    const key = JSON.stringify([chosen.number, channels.map((one) => [one.name, one.shown])]);
+    if (chips.dataset.key !== key) {
+      edited = chosen.number;
+      chips.dataset.key = key;
+      chips.replaceChildren(...channels.map(chip));
+    }
+    timeline.hidden = time.count < 2;
+    slider.max = time.count - 1;
+    if (!slider.matches(":active")) slider.value = time.index;
+    stamp.textContent = `${time.text}  (${time.index + 1}/${time.count})`;
+  }
+
+  function showPlaying(playing) {
+    press(play, playing);
+    play.textContent = playing ? "❚❚" : "▶";
+  }
+
+  const main = element("div", { className: "xvox-row" }, mode, camera, preset);
+  main.append(...switches.map(([, one]) => one), element("span", { className: "xvox-gap" }));
+  main.append(...openers.map(([, one]) => one));
+  const drawers = Object.values(editors).map((one) => one.root);
+  const root = element("div", { className: "xvox-bar" }, main, chips, timeline, ...drawers);
+  return { root, show, showPlaying };
+}
