@@ -1,4 +1,4 @@
-"""What every reader provides. A reader is a module with the two functions of `Reader`."""
+"""What every format provides: `Signs` in its package, and `Reader` in its ``reader`` module."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import xarray as xr
 
 from xvox.model.frame import WorldFrame
+from xvox.model.index import VoxelToWorldIndex
 from xvox.model.spaces import Space
 from xvox.model.stored import StoredPyramid
 from xvox.orientation.report import OrientationReport
@@ -15,7 +16,11 @@ from xvox.storage.location import Location
 
 @dataclass(frozen=True)
 class Image:
-    """All that the headers say. ``dims`` names each level's axes, and ends with k, j, i."""
+    """All that the headers say. ``dims`` names each level's axes, and ends with k, j, i.
+
+    An image with poses, or with labels that are not its positions, has one level and an
+    ``index``, which stands for that level's matrix, ``frame`` and ``spaces``.
+    """
 
     pyramid: StoredPyramid
     dims: tuple[str, ...]
@@ -24,11 +29,34 @@ class Image:
     name: str | None = None
     spaces: Mapping[str, Space] = field(default_factory=dict)
     attrs: Mapping[Hashable, Any] = field(default_factory=dict)
+    index: VoxelToWorldIndex | None = None
+
+
+class Signs(Protocol):
+    """How to know the format. It is imported for every opening, so it loads no library."""
+
+    ENDINGS: tuple[str, ...]  # in lower case, without ".gz"
+
+    def matches_file(self, location: Location, start: bytes) -> bool:
+        """``start`` is the first 4 KiB."""
+
+    def matches_folder(self, location: Location) -> bool: ...
+
+
+class OtherFormatError(ValueError):
+    """A reader has found a format that shares its name ending."""
+
+    def __init__(self, format: str) -> None:
+        super().__init__(f"it is of the format {format!r}. Pass that, or leave format= out.")
+        self.format = format
 
 
 class Reader(Protocol):
     def read(self, location: Location, image: str | None) -> Image:
-        """Read headers only. Raise ValueError with the cause and the remedy for a bad file."""
+        """Read headers only. Raise ValueError with the cause and the remedy for a bad file.
+
+        Keyword-only parameters are the format's options, which `xvox.open` passes on.
+        """
 
     def check_orientation(self, location: Location, image: str | None) -> OrientationReport:
         """Report on the file's orientation, under the format's own axis names."""

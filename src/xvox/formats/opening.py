@@ -1,16 +1,17 @@
 """Open a source of any format."""
 
+import contextlib
+import inspect
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import xarray as xr
 
 from xvox.errors import warn
-from xvox.formats.registry import reader_for
+from xvox.formats.registry import format_by_content, format_of, reader_of
 from xvox.geometry.affines import VOXEL_DIMS, transform_points
 from xvox.geometry.grid import Grid
 from xvox.model.attach import assemble, canonical, regular_index
@@ -19,6 +20,8 @@ from xvox.storage.location import Location
 
 if TYPE_CHECKING:
     from xvox.model.stored import StoredLevel
+
+T = TypeVar("T")
 
 # In coarse voxels: rounding sizes down loses up to one, and a missing translation half of one.
 _LEVEL_MISFIT = 1.5
@@ -31,32 +34,40 @@ def open(
     image: str | None = None,
     chunks: Any = "auto",
     storage_options: Mapping[str, Any] | None = None,
+    **options: Any,
 ) -> xr.DataArray:
     """Open a volume as a lazy VoxelData array. Only headers are read.
 
     Parameters
     ----------
     source : path or URL
-        A NIfTI file, an OME-Zarr store (a folder or zipped), or a folder of Kiln bricks.
-    format : {"nifti", "ome-zarr", "bricks"}, optional
-        For a source whose name does not tell.
+        A file, a folder or a store.
+    format : str, optional
+        By default the name tells, or else the content. One of "nifti", "analyze", "minc", "nrrd",
+        "dicom", "bruker", "fdf", "svs", "ome-zarr", "bricks", "voxeldata", "scan", "echoframe"
+        and "autc".
     level : int
         The stored pyramid level; 0 is the finest and -1 the coarsest.
     image : str, optional
-        The path of an image inside a store that holds several, such as ``"A/1/0"`` or
-        ``"labels/cells"``.
+        One of several images: a path inside a store, such as ``"A/1/0"`` or ``"labels/cells"``,
+        or a series of a DICOM folder. Without it, the error lists them.
     chunks : optional
         Dask chunks, as for `xarray.DataArray.chunk`. By default, large groups of stored chunks.
     storage_options : dict, optional
         Passed to fsspec; for HTTP, ``headers``, ``timeout``, ``retries``, ``connections``,
         ``forbidden_is_absent`` and others that the manual lists.
+    **options
+        Those of one format, such as NIfTI's ``coordinate_affine``. The manual lists them.
     """
     from xvox.model.stored import Origin, stored_array
 
     location = Location.of(source, storage_options)
-    reader = reader_for(location, format)
-    with _naming(location):
-        found = reader.read(location, image)
+
+    def read(format: str) -> Any:
+        _require_options(format, options, location)
+        return reader_of(format).read(location, image, **options)
+
+    found = with_format(location, format, read)
     levels = found.pyramid.levels
     if not isinstance(level, int | np.integer) or not -len(levels) <= level < len(levels):
         raise IndexError(f"{location} has the levels 0 to {len(levels) - 1}, not {level!r}.")
@@ -69,7 +80,9 @@ def open(
     levels = _consistent_levels(levels[level:], location)
     origin = Origin(location.resolved, location.transport.meter)
     data = stored_array(replace(found.pyramid, levels=levels, origin=origin))
-    index = regular_index(data.shape[-3:], levels[0].index_to_world, found.frame, found.spaces)
+    index = found.index or regular_index(
+        data.shape[-3:], levels[0].index_to_world, found.frame, found.spaces
+    )
     array = assemble(xr.Variable(found.dims, data), index, coords, found.name, found.attrs)
     array = canonical(array)
     return array if chunks is None or chunks == "auto" else array.chunk(chunks)
@@ -86,9 +99,9 @@ def validate_orientation(
     Axes have the format's own names, and ``to_dict()`` is the RFC-4 suite's canonical JSON.
     """
     location = Location.of(source, storage_options)
-    reader = reader_for(location, format)
-    with _naming(location):
-        return reader.check_orientation(location, image)
+    return with_format(
+        location, format, lambda format: reader_of(format).check_orientation(location, image)
+    )
 
 
 def label_images(
@@ -96,17 +109,47 @@ def label_images(
 ) -> dict[str, str]:
     """The ``image=`` that opens each label image, in a format that has such."""
     location = Location.of(source, storage_options)
-    listing = getattr(reader_for(location, format), "label_images", None)
-    with _naming(location):
+
+    def listed(format: str) -> dict[str, str]:
+        listing = getattr(reader_of(format), "label_images", None)
         return {} if listing is None else dict(listing(location, image))
 
+    return with_format(location, format, listed)
 
-@contextmanager
-def _naming(location: Location) -> Iterator[None]:
+
+def with_format(location: Location, format: str | None, job: Callable[[str], T]) -> T:
+    """Run ``job`` with the source's format, and name the source in what it complains of."""
+    from xvox.formats.contract import OtherFormatError
+
+    chosen = format_of(location, format)
     try:
-        yield
+        try:
+            return job(chosen)
+        except OtherFormatError as other:
+            if format is not None:
+                raise
+            chosen = other.format
+        return job(chosen)
     except ValueError as error:
-        raise ValueError(f"Cannot open {location}: {error}") from error
+        hint = "" if isinstance(error, OtherFormatError) else _hint(location, chosen)
+        raise ValueError(f"Cannot open {location}: {error}{hint}") from error
+
+
+def _hint(location: Location, tried: str) -> str:
+    with contextlib.suppress(OSError):
+        if location.is_local and (found := format_by_content(location)) not in (None, tried):
+            return f" Its content looks like {found}: pass format={found!r}, or rename it."
+    return ""
+
+
+def _require_options(format: str, options: Mapping[str, Any], location: Location) -> None:
+    parameters = inspect.signature(reader_of(format).read).parameters.values()
+    known = [one.name for one in parameters if one.kind is one.KEYWORD_ONLY]
+    if unknown := sorted(set(options) - set(known)):
+        raise TypeError(
+            f"Cannot open {location}: the format {format!r} has no option {unknown[0]!r}. "
+            f"It has {', '.join(known) or 'none'}."
+        )
 
 
 def _consistent_levels(

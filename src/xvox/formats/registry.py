@@ -1,5 +1,6 @@
 """Which reader opens which source. Readers are imported on first use."""
 
+import contextlib
 import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -7,42 +8,82 @@ from typing import TYPE_CHECKING, cast
 from xvox.storage.location import LARGEST_METADATA, Location
 
 if TYPE_CHECKING:
-    from xvox.formats.contract import Reader
+    from xvox.formats.contract import Reader, Signs
 
-# Format: (module, name endings).
-_FORMATS = {
-    "nifti": ("xvox.formats.nifti.reader", (".nii", ".hdr", ".img")),
-    "ome-zarr": ("xvox.formats.ome_zarr.reader", (".zarr", ".ozx", ".zip", "zarr.json", ".zattrs")),
-    "bricks": ("xvox.formats.kiln.reader", ("volume.json",)),
+# The package of each format. Of those that share a name ending or a sign, the first is tried.
+FORMATS = {
+    "nifti": "nifti",
+    "analyze": "analyze",
+    "ome-zarr": "ome_zarr",
+    "voxeldata": "voxeldata",
+    "bricks": "kiln",
+    "nrrd": "nrrd",
+    "minc": "minc",
+    "svs": "svs",
+    "scan": "scan",
+    "echoframe": "echoframe",
+    "autc": "autc",
+    "bruker": "bruker",
+    "fdf": "fdf",
+    "dicom": "dicom",
 }
 
+_START_BYTES = 4096
 
-def reader_for(location: Location, format: str | None) -> "Reader":
-    if format is not None and format not in _FORMATS:
-        raise ValueError(f"xvox reads the formats {list(_FORMATS)}, not {format!r}.")
+
+class UnknownFormatError(ValueError):
+    pass
+
+
+def reader_of(format: str) -> "Reader":
+    return cast("Reader", importlib.import_module(f"xvox.formats.{FORMATS[format]}.reader"))
+
+
+def format_of(location: Location, format: str | None = None) -> str:
+    """The format that was asked for, else the one that the name tells, else the content."""
+    if format is not None and format not in FORMATS:
+        raise ValueError(f"xvox reads the formats {list(FORMATS)}, not {format!r}.")
     if location.is_local and not Path(location.address).exists():
         raise FileNotFoundError(f"{location} does not exist. Check the path.")
-    return cast("Reader", importlib.import_module(_FORMATS[format or _format_of(location)][0]))
-
-
-def _format_of(location: Location) -> str:
-    if location.is_local and Path(location.address).is_dir():
-        return _format_of_folder(location)
-    name = location.name.lower().removesuffix(".gz")
-    for format, (_, endings) in _FORMATS.items():
-        if name.endswith(endings):
-            return format
-    if location.is_local:
-        raise ValueError(
-            f"{location} is not named like a NIfTI file or a zipped store, and is no folder. If "
-            "it is NIfTI under another name, pass format='nifti'."
+    if format is not None:
+        return format
+    if location.is_folder:
+        found = format_by_content(location) or format_by_name(location)
+    else:
+        found = format_by_name(location) or _format_of_unnamed(location)
+    if found is None:
+        raise UnknownFormatError(
+            f"Neither the name nor the content of {location} is that of a format that xvox reads "
+            f"({', '.join(FORMATS)}). Check that it is whole, or name its format with format=."
         )
-    return _format_of_folder(location)
+    return found
 
 
-def _format_of_folder(location: Location) -> str:
-    try:
-        header = location.child("volume.json").read_if_present(LARGEST_METADATA)
-    except PermissionError:
-        header = None  # as a bucket says "absent"; a real refusal will come again
-    return "ome-zarr" if header is None else "bricks"
+def format_by_name(location: Location) -> str | None:
+    name = location.name.lower().removesuffix(".gz")
+    return next((format for format in FORMATS if name.endswith(_signs(format).ENDINGS)), None)
+
+
+def format_by_content(location: Location) -> str | None:
+    if location.is_folder:
+        return next((one for one in FORMATS if _signs(one).matches_folder(location)), None)
+    with location.open() as file:
+        start = file.read(_START_BYTES)
+    return next((one for one in FORMATS if _signs(one).matches_file(location, start)), None)
+
+
+def _format_of_unnamed(location: Location) -> str | None:
+    if location.is_local:
+        return format_by_content(location)
+    # A URL does not say whether it is a folder. A bucket says "absent" by refusing, and a real
+    # refusal will come again.
+    with contextlib.suppress(PermissionError):
+        if location.child("volume.json").read_if_present(LARGEST_METADATA) is not None:
+            return "bricks"
+    with contextlib.suppress(OSError):
+        return format_by_content(location) or "ome-zarr"
+    return "ome-zarr"
+
+
+def _signs(format: str) -> "Signs":
+    return cast("Signs", importlib.import_module(f"xvox.formats.{FORMATS[format]}"))

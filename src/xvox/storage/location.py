@@ -56,6 +56,15 @@ class Location:
         return isinstance(self.transport, Local)
 
     @property
+    def is_folder(self) -> bool:
+        """Known for local paths only."""
+        return self.is_local and Path(self.address).is_dir()
+
+    def has(self, *names: str) -> bool:
+        """Whether this local folder holds an entry that matches one of the glob patterns."""
+        return any(next(Path(self.address).glob(name), None) for name in names)
+
+    @property
     def is_http(self) -> bool:
         return self.address.lower().startswith(_HTTP)
 

@@ -1,1 +1,13 @@
 """NIfTI-1 and NIfTI-2."""
+
+from xvox.storage.location import Location
+
+ENDINGS = (".nii", ".hdr", ".img")
+
+
+def matches_file(location: Location, start: bytes) -> bool:
+    return start[344:348] in (b"n+1\0", b"ni1\0") or start[4:8] in (b"n+2\0", b"ni2\0")
+
+
+def matches_folder(location: Location) -> bool:
+    return False

@@ -1,0 +1,13 @@
+"""NRRD."""
+
+from xvox.storage.location import Location
+
+ENDINGS = (".nrrd", ".nhdr")
+
+
+def matches_file(location: Location, start: bytes) -> bool:
+    return start.startswith(b"NRRD000")
+
+
+def matches_folder(location: Location) -> bool:
+    return False

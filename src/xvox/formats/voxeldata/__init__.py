@@ -1,0 +1,13 @@
+"""Any VoxelData array in a Zarr store, as xarray lays it out."""
+
+from xvox.storage.location import Location
+
+ENDINGS = (".zarr",)
+
+
+def matches_file(location: Location, start: bytes) -> bool:
+    return False
+
+
+def matches_folder(location: Location) -> bool:
+    return False
