@@ -249,32 +249,41 @@ class VoxAccessor:
         version: str | None = None,
         labels: Mapping[str, xr.DataArray] | None = None,
         downsample: str = "auto",
+        qform: str | None = None,
+        sform: str | None = None,
         progress: bool = False,
     ) -> None:
-        """Write a pyramid that keeps the affine, units, anatomy, spaces, times and channels.
+        """Write the array, with its affine, units, anatomy, spaces, times and channels.
 
         The source is read once, block by block, on dask's threads or its active cluster.
 
         Parameters
         ----------
         target : path
-            A name that ends with ``.zarr`` or ``.ozx`` is OME-Zarr.
-        format : {"ome-zarr", "bricks"}, optional
+            A name that ends with ``.zarr`` or ``.ozx`` is an OME-Zarr pyramid; with ``.nii`` or
+            ``.nii.gz``, NIfTI and its sidecar; with ``.nrrd``, NRRD.
+        format : {"ome-zarr", "bricks", "nifti", "nrrd", "voxeldata"}, optional
+            Only ``"voxeldata"`` holds poses and uneven labels.
         overwrite : bool
-            Replace an existing store, once the new one is complete.
-        version : {"0.4", "0.5", "0.6"}, optional
-            Of OME-Zarr; 0.5 by default.
+            Replace an existing file or store, once the new one is complete.
+        version : str, optional
+            Of OME-Zarr: "0.4", "0.5" (the default) or "0.6". Of NIfTI: "1" or "2"; by default 1
+            if that can hold the array.
         labels : dict of VoxelData arrays, optional
             Label images to keep with an OME-Zarr image, by name.
         downsample : {"auto", "mean", "mode"}
             ``"mode"`` makes coarse levels of the commonest values, for labels. ``"auto"`` does
             so if the array was opened from a label image.
+        qform, sform : str, optional
+            For NIfTI: the reference space that each form leads to, or ``"world"`` for the array's
+            own. By default ``"world_to_qform"`` and ``"world_to_sform"``, if it has them.
         progress : bool
             Show a progress bar on stderr.
         """
         from xvox.formats.saving import save
 
         options: dict[str, Any] = {"version": version, "labels": labels, "downsample": downsample}
+        options |= {"qform": qform, "sform": sform}
         save(self._array, target, format, overwrite, **options, progress=progress)
 
     def render(

@@ -1,10 +1,11 @@
 """The commands. Results go to stdout, and progress to stderr."""
 
+import inspect
 import json
 import sys
 from argparse import Namespace
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ import xarray as xr
 import xvox
 from xvox.errors import warn
 from xvox.geometry.affines import VOXEL_DIMS
+from xvox.model.placement import is_regular
+from xvox.storage.location import without_secrets
 
 DEMO_STORE = "xvox-demo.ome.zarr"
 DEMO_PICTURE = "xvox-demo.png"
@@ -70,7 +73,7 @@ def _save_state(shown: Any, arguments: Namespace) -> None:
 
 
 def convert(arguments: Namespace) -> None:
-    """Write a volume as an OME-Zarr pyramid, with its label images, or as bricks."""
+    """Write a volume as OME-Zarr with its label images, NIfTI, NRRD, bricks or voxeldata."""
     from xvox.formats.saving import format_for
 
     format = format_for(arguments.target, arguments.to)
@@ -85,17 +88,45 @@ def convert(arguments: Namespace) -> None:
         if not -volume.sizes.get(dim, 0) <= position < volume.sizes.get(dim, 0):
             raise IndexError(f"Cannot select {dim}={position} from {dict(volume.sizes)}.")
     opened = {name: _selected_labels(arguments, path) for name, path in labels.items()}
+    volume = volume.isel(chosen)
     with _cluster(arguments.scheduler):
-        volume.isel(chosen).vox.save(
+        (volume if format == "voxeldata" else _on_a_grid(volume, arguments)).vox.save(
             arguments.target,
             format,
             arguments.overwrite,
             version=arguments.ome_version,
             labels=opened,
             downsample=arguments.downsample,
+            qform=arguments.qform,
+            sform=arguments.sform,
             progress=not arguments.quiet,
         )
     print(printable(arguments.target))
+
+
+def _on_a_grid(volume: xr.DataArray, arguments: Namespace) -> xr.DataArray:
+    volume = volume.isel(pose=0) if volume.sizes.get("pose") == 1 else volume
+    if is_regular(volume):
+        return volume
+    if "pose" in volume.dims:
+        # Even steps need no interpolation, and this keeps each slice's time.
+        with suppress(ValueError):
+            if is_regular(stacked := xvox.consolidate_poses(volume)):
+                return stacked
+    source = without_secrets(arguments.source) if "://" in arguments.source else arguments.source
+    try:
+        regular: xr.DataArray = volume.vox.resample(interpolation=arguments.interpolation)
+    except ValueError as error:
+        raise ValueError(
+            f"Cannot put {source} on one grid. {error} Or pass --select pose=0, or "
+            "--to voxeldata, which keeps every pose."
+        ) from error
+    steps = "  ".join(f"{dim}={regular.vox.spacing[dim]:.6g}" for dim in VOXEL_DIMS)
+    warn(
+        f"{source} has uneven or missing slices, so it is resampled to the spacing "
+        f"{steps}. --to voxeldata keeps them as they are."
+    )
+    return regular
 
 
 def _selected_labels(arguments: Namespace, image: str) -> xr.DataArray:
@@ -152,26 +183,35 @@ def printable(text: str) -> str:
 
 
 def _open(arguments: Namespace, level: int = 0, image: str | None = None) -> xr.DataArray:
-    image, options = image or arguments.image, dict(arguments.storage_option)
-    return xvox.open(arguments.source, arguments.format, level, image, storage_options=options)
+    image, storage = image or arguments.image, dict(arguments.storage_option)
+    options = dict(arguments.option)
+    if own := sorted(options.keys() & inspect.signature(xvox.open).parameters):
+        raise ValueError(f"{own[0]} is no option of a format. See --help for its own flag.")
+    return xvox.open(arguments.source, arguments.format, level, image, "auto", storage, **options)
 
 
 def _describe(volume: xr.DataArray, labels: Iterable[str] = ()) -> None:
     from dask.utils import format_bytes
 
     def pairs(values: dict[object, object]) -> str:
-        return "  ".join(f"{key}={value:.6g}" for key, value in values.items() if value is not None)
+        shown = {key: f"{value:.6g}" for key, value in values.items() if value is not None}
+        uneven = {dim: "uneven" for dim in VOXEL_DIMS if values.get(dim, 0) is None}
+        return "  ".join(
+            f"{key}={(shown | uneven)[key]}" for key in values if key in shown | uneven
+        )
 
-    stored = volume.data.pyramid.levels
+    stored, poses = volume.data.pyramid.levels, volume.sizes.get("pose")
+    first = volume.isel(pose=0) if poses else volume
     rows = {
         "shape": "  ".join(f"{dim}={size}" for dim, size in volume.sizes.items()),
         "dtype": f"{volume.dtype} ({format_bytes(volume.nbytes)})",
         "units": volume.vox.affine.units or "unknown",
-        "spacing": pairs(volume.vox.spacing),
-        "origin": pairs(volume.vox.origin),
+        "spacing": pairs({dim: step for dim, step in volume.vox.spacing.items() if dim != "pose"}),
+        "poses": poses and f"{poses}; origin and direction are those of the first",
+        "origin": pairs(first.vox.origin),
         "direction": "\n           ".join(
             f"{axis} " + "".join(f"{cosine:8.4f}" for cosine in row)
-            for axis, row in zip("zyx", volume.vox.direction.round(4) + 0, strict=True)
+            for axis, row in zip("zyx", first.vox.direction.round(4) + 0, strict=True)
         ),
         "levels": "  ".join("x".join(map(str, level.source.shape[-3:])) for level in stored),
         "spaces": "  ".join(volume.vox.affine.spaces),

@@ -85,14 +85,30 @@ def _add_source(
         metavar="KEY=VALUE",
         help="for a URL, such as anon=true; may be repeated",
     )
+    option(
+        "--option",
+        type=_setting,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="of the source's format, such as coordinate_affine=qform; may be repeated",
+    )
     return command
 
 
 def _add_convert_options(command: argparse.ArgumentParser) -> None:
     option = command.add_argument
-    option("target", help="a name that ends with .ome.zarr or .ozx, or any with --to")
-    option("--to", metavar="FORMAT", help="ome-zarr or bricks")
+    option("target", help="ends with .ome.zarr, .ozx, .nii, .nii.gz or .nrrd, unless --to is given")
+    option("--to", metavar="FORMAT", help="ome-zarr, bricks, nifti, nrrd or voxeldata")
     option("--ome-version", metavar="VERSION", help="0.4, 0.5 (default) or 0.6")
+    for form in ("qform", "sform"):
+        option(f"--{form}", metavar="SPACE", help=f"the space that a NIfTI's {form} leads to")
+    option(
+        "--interpolation",
+        default="auto",
+        choices=("auto", "nearest", "linear", "bspline"),
+        help="for uneven slices (default: nearest for integers, else linear)",
+    )
     option("--overwrite", action="store_true", help="replace the target, once this is complete")
     option("--level", type=int, default=0, help="the stored level to start from")
     option(

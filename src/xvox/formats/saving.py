@@ -2,13 +2,15 @@
 
 import contextlib
 import errno
+import importlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import xarray as xr
 
 from xvox.bricks.halve import LABEL_MARK
+from xvox.formats import voxeldata
 from xvox.formats.kiln import writer as kiln
 from xvox.formats.ome_zarr import writer as ome_zarr
 from xvox.formats.ome_zarr.group import read_group
@@ -19,7 +21,16 @@ from xvox.model.validate import ensure_voxeldata
 from xvox.storage.atomic import Draft, replacing
 from xvox.storage.location import Location, local_path, without_secrets
 
-FORMATS = ("ome-zarr", "bricks")
+FORMATS = ("ome-zarr", "bricks", "nifti", "nrrd", "voxeldata")
+
+_ENDINGS = {"ome-zarr": (".zarr", ".ozx"), "nifti": (".nii", ".nii.gz"), "nrrd": (".nrrd",)}
+_FILE_FORMATS = ("nifti", "nrrd")
+_FORMATS_OF_OPTION = {
+    "version": ("ome-zarr", "nifti"),
+    "labels": ("ome-zarr",),
+    "qform": ("nifti",),
+    "sform": ("nifti",),
+}
 
 _STORE_MARKS = ("zarr.json", ".zgroup", ".zarray", "volume.json")
 
@@ -33,28 +44,45 @@ def save(
     version: str | None = None,
     labels: Mapping[str, xr.DataArray] | None = None,
     downsample: str = "auto",
+    qform: str | None = None,
+    sform: str | None = None,
     progress: bool = False,
 ) -> None:
     name = without_secrets(os.fspath(target)) if "://" in str(target) else os.fspath(target)
     if (given := local_path(target)) is None:
         raise ValueError(f"Cannot save to the URL {name}. Save to a folder, and upload that.")
     format, zipped = format_for(target, format), given.name.lower().endswith((".ozx", ".zip"))
-    if format != "ome-zarr" and (version or labels or zipped):
-        raise ValueError(f"Cannot save {name}: versions, labels and .ozx are for OME-Zarr only.")
-    version = str(version or "0.5")
-    if version not in (allowed := ome_zarr.VERSIONS[zipped:]):
+    options = {"version": version, "labels": labels, "qform": qform, "sform": sform}
+    _require_fitting(format, given, name, [option for option in options if options[option]])
+    allowed = ("1", "2") if format == "nifti" else ome_zarr.VERSIONS[zipped:]
+    if version and (version := str(version)) not in allowed:
         raise ValueError(f"Cannot save {name} as version {version}. Choose one of {allowed}.")
-    array = _marked(_checked(array, name), downsample)
+    array = _marked(_checked(array, name, format == "voxeldata"), downsample)
     labels = {key: _checked(one, name) for key, one in dict(labels or {}).items()}
     path = given.resolve()
-    _require_harmless([array, *labels.values()], path, name, overwrite, zipped)
-    try:
+    if format in _FILE_FORMATS and path.is_dir():
+        raise FileExistsError(f"{name} is a folder, so it is not replaced. Name a file.")
+    is_file = zipped or format in _FILE_FORMATS
+    _require_harmless([array, *labels.values()], path, name, overwrite, is_file)
+    with _naming_disk_errors(name):
+        if format == "nifti":
+            _save_nifti(array, given, overwrite, progress, version, qform, sform)
+            return
         with replacing(path, overwrite) as draft:
             runner = Runner(draft.scratch, progress)
             if format == "bricks":
                 kiln.write(array, draft.result, runner, given.name)
+            elif format == "ome-zarr":
+                _write_ome_zarr(array, draft, runner, version or "0.5", labels, zipped)
             else:
-                _write_ome_zarr(array, draft, runner, version, labels, zipped)
+                writer = importlib.import_module(f"xvox.formats.{format}.writer")
+                writer.write(array, draft.result, runner)
+
+
+@contextlib.contextmanager
+def _naming_disk_errors(name: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         if error.errno is None:
             raise
@@ -65,14 +93,53 @@ def save(
 
 
 def format_for(target: str | os.PathLike[str], format: str | None) -> str:
-    if format is None and Path(target).name.lower().endswith((".zarr", ".ozx")):
-        return "ome-zarr"
+    format = format or _format_by_name(Path(target))
     if format not in FORMATS:
         raise ValueError(
-            f"Cannot tell how to save {target}. End the name with .ome.zarr or .ozx, or pass a "
-            f"format, one of {FORMATS}."
+            f"Cannot tell how to save {target}. End the name with .ome.zarr, .ozx, .nii, .nii.gz "
+            f"or .nrrd, or pass a format, one of {FORMATS}."
         )
     return format
+
+
+def _format_by_name(path: Path) -> str | None:
+    return next((one for one in _ENDINGS if path.name.lower().endswith(_ENDINGS[one])), None)
+
+
+def _require_fitting(format: str, path: Path, name: str, options: Iterable[str]) -> None:
+    for option in options:
+        if format not in (formats := _FORMATS_OF_OPTION[option]):
+            raise ValueError(f"Cannot save {name}: {option}= is for {' and '.join(formats)} only.")
+    ending = path.name.lower()
+    if format != "ome-zarr" and ending.endswith((".ozx", ".zip")):
+        raise ValueError(f"Cannot save {name}: .ozx and .zip are for OME-Zarr only.")
+    # A file is opened by its name first, a folder by its content.
+    other = _format_by_name(path) not in (None, format)
+    halves = ending.removesuffix(".gz").endswith((".hdr", ".img", ".nhdr", ".json"))
+    if format in _FILE_FORMATS and (other or halves):
+        endings = " or ".join(_ENDINGS[format])
+        raise ValueError(f"Cannot save {name} as {format}. End the name with {endings}.")
+
+
+def _save_nifti(
+    array: xr.DataArray,
+    given: Path,
+    overwrite: bool,
+    progress: bool,
+    version: str | None,
+    qform: str | None,
+    sform: str | None,
+) -> None:
+    from xvox.formats.nifti import sidecar, writer
+
+    plan = writer.plan(array, version, qform, sform)
+    if (json_path := sidecar.to_replace(given, plan.sidecar)) is not None:
+        if json_path.is_dir():
+            raise FileExistsError(f"{json_path} is a folder, so no sidecar can go there. Move it.")
+        _require_harmless([array], json_path.resolve(), str(json_path), overwrite, is_file=True)
+    with replacing(given.resolve(), overwrite, json_path) as draft:
+        gzipped = given.name.lower().endswith(".gz")
+        writer.write(plan, draft, Runner(draft.scratch, progress), gzipped)
 
 
 def _write_ome_zarr(
@@ -89,11 +156,11 @@ def _write_ome_zarr(
         pack(folder, draft.result, version)
 
 
-def _checked(array: xr.DataArray, name: str) -> xr.DataArray:
+def _checked(array: xr.DataArray, name: str, keeps_poses: bool = False) -> xr.DataArray:
     array = ensure_voxeldata(array)
     if array.dtype.kind not in "biufc":
         raise TypeError(f"Cannot save {array.dtype} voxels to {name}. Convert them to numbers.")
-    return array.isel(pose=0) if array.sizes.get("pose") == 1 else array
+    return array.isel(pose=0) if array.sizes.get("pose") == 1 and not keeps_poses else array
 
 
 def _marked(array: xr.DataArray, downsample: str) -> xr.DataArray:
@@ -129,9 +196,12 @@ def _require_harmless(
 
 def _is_one_image(folder: Path) -> bool:
     """A plate, or a group of anything else, holds more than the caller can have meant."""
-    if (folder / "volume.json").exists():
-        return True
+    location = Location.of(folder)
     with contextlib.suppress(ValueError):
-        group = read_group(Location.of(folder))
+        # The sidecar of a volume.nii has that name too.
+        index = location.child("volume.json").read_json()
+        if (isinstance(index, dict) and "levels" in index) or voxeldata.matches_folder(location):
+            return True
+        group = read_group(location)
         return group is not None and "multiscales" in group.ome
     return False

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import glob
 import os
+import shutil
 import sys
 import uuid
 from collections.abc import Iterator
@@ -19,10 +20,17 @@ class Draft(NamedTuple):
     result: Path
     scratch: Path
 
+    @property
+    def sidecar(self) -> Path:
+        return self.result.with_name("sidecar")
+
 
 @contextlib.contextmanager
-def replacing(target: Path, overwrite: bool) -> Iterator[Draft]:
-    """What the block leaves at the draft's ``result`` takes the place of ``target``."""
+def replacing(target: Path, overwrite: bool, sidecar: Path | None = None) -> Iterator[Draft]:
+    """What the block leaves at the draft's ``result`` takes the place of ``target``.
+
+    The file ``sidecar`` is replaced with it, or removed if the draft has none.
+    """
     _remove_abandoned(target)
     folder = _draft_folder(target)
     draft = Draft(folder / "result", folder / "scratch")
@@ -33,9 +41,35 @@ def replacing(target: Path, overwrite: bool) -> Iterator[Draft]:
             if _lock(claim.fileno()):
                 (folder / "claim").rename(folder / "lock")
             yield draft
-            _put_in_place(draft.result, target, overwrite)
+            if sidecar is None:
+                _put_in_place(draft.result, target, overwrite)
+            else:
+                _put_both_in_place(draft, target, sidecar, overwrite)
     finally:
         remove(folder)
+
+
+def _put_both_in_place(draft: Draft, target: Path, sidecar: Path, overwrite: bool) -> None:
+    """The sidecar goes first, so that the new target is never there without it."""
+    if not overwrite and (taken := [path for path in (target, sidecar) if path.exists()]):
+        raise FileExistsError(f"{taken[0]} appeared during the write. Pass overwrite=True.")
+    old, is_new = _draft_folder(sidecar).with_suffix(".old"), draft.sidecar.exists()
+    # Ahead of the renames, so that nothing slow comes between them.
+    for new in (draft.result, draft.sidecar) if target.exists() else ():
+        _flush(new)
+    try:
+        if os.path.lexists(sidecar):
+            sidecar.rename(old)
+        if is_new:
+            shutil.move(draft.sidecar, sidecar)
+        draft.result.replace(target)
+    finally:
+        if not draft.result.exists():
+            old.unlink(missing_ok=True)
+        elif os.path.lexists(old):
+            old.replace(sidecar)
+        elif is_new and not draft.sidecar.exists():
+            sidecar.unlink()
 
 
 def _draft_folder(target: Path) -> Path:
