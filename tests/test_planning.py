@@ -8,21 +8,19 @@ from numpy.testing import assert_array_equal
 from scipy.ndimage import distance_transform_cdt
 
 import xvox
-from xvox.bricks.layout import BrickKey
 from xvox.render.atlas import SLOT_BYTES, slot_counts
 from xvox.render.distance import chebyshev_distances
 from xvox.render.slots import Slots
 
 
-def test_the_least_recently_used_brick_leaves_but_never_the_pinned_one():
-    pinned, a, b, c, d = (BrickKey(0, 0, 0, n) for n in range(5))
-    slots = Slots(3, pinned)
-    assert sorted(map(slots.take, (pinned, a, b))) == [0, 1, 2]
-    slots.touch([a])
-    freed = slots[b]
-    assert slots.take(c) == freed
-    slots.take(d)
-    assert [key in slots for key in (pinned, a, b, c, d)] == [True, False, False, True, True]
+def test_the_least_recently_used_brick_leaves_and_before_it_one_never_used():
+    slots = Slots(3)
+    assert sorted(map(slots.take, "ab")) == [0, 1]
+    slots.reserve("xy")
+    assert [slots.get(name) for name in "xy"] == [2, None]
+    slots.touch("a")
+    assert [slots.take(name) for name in "cd"] == [2, 1]
+    assert [slots.get(name) is not None for name in "abxcd"] == [True, False, False, True, True]
 
 
 @pytest.mark.parametrize(("wanted", "allowed"), [(1, 900), (57, 900), (5000, 7), (10**9, 927)])

@@ -34,6 +34,7 @@ CLOUDS = clouds()
 RANGES = {
     "uint8": (0, 255),
     "uint16": (60000, 65535),
+    "int8": (-128, 127),
     "int16": (-1024, 3000),
     "float32": (-2e-9, 5e-9),
     "float64": (1e12, 1e12 + 1),
@@ -209,7 +210,9 @@ def test_a_ray_sees_the_far_end_of_a_very_long_volume():
     rod = np.full((2, 2, 40000), 10, np.uint8)
     rod[:, :, -3:] = 200
     camera = xvox.Camera((0.5, 0.5, -9), (0.5, 0.5, 0), (1, 0, 0), height=2)
-    picture, _ = snapshot(volume(rod), mode="mip", camera=camera, window=(127.5, 255), size=(4, 4))
+    options = {"mode": "mip", "camera": camera, "window": (127.5, 255), "size": (4, 4)}
+    picture, stats = snapshot(volume(rod), memory="1GiB", **options)
+    assert stats["levels_drawn"] == [0]
     assert (picture[..., 0] == 200).all()
 
 
@@ -219,7 +222,7 @@ def test_a_ray_longer_than_the_driver_allows_is_an_error_not_a_wrong_pixel():
     camera = xvox.Camera((0.5, 0.5, -9), (0.5, 0.5, 0), (1, 0, 0), height=2)
     options = {"mode": "mip", "camera": camera, "window": (127.5, 255), "size": (4, 4)}
     try:
-        outcome = set(snapshot(volume(rod), memory="1GiB", **options)[0][..., 0].ravel())
+        outcome = set(snapshot(volume(rod), memory="2GiB", **options)[0][..., 0].ravel())
     except ValueError as error:
         outcome = str(error)
     assert outcome == {200} or "Crop the volume" in outcome

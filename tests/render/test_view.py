@@ -1,5 +1,6 @@
 """Memory, defaults, annotations and arguments of a view."""
 
+import base64
 import io
 
 import dask.array
@@ -42,34 +43,39 @@ def test_a_volume_eight_times_the_budget_renders_and_shows_full_detail_up_close(
     whole = xvox.Camera((0, 300, 0), (0, 0, 0), (1, 0, 0), height=250)
     view = head.vox.render(memory=budget, camera=whole, **SMALL | options)
     matrix = head.vox.affine.voxel_to_world
-    coarse = view.snapshot()[..., 0]
+    mixed = view.snapshot()[..., 0]
     assert view.stats["atlas_bytes"] <= budget
     assert view.stats["limited_by_memory"]
+    view.update(level=2)
+    coarse = view.snapshot()[..., 0]
     assert view.stats["levels_drawn"] == [2]
     coarse_matrix = matrix @ affine(spacing=(4, 4, 4), origin=(1.5, 1.5, 1.5))
     means = block_means(head.values, 4)
     expected = raymarch(means, coarse_matrix, whole, finest=matrix[0, 0], **options)
     assert_allclose(coarse, expected, atol=2)
+    truth = head.vox.render(camera=whole, **SMALL | options).snapshot()[..., 0].astype(int)
+    assert np.abs(mixed - truth).mean() < np.abs(coarse - truth).mean()
 
     near = xvox.Camera((30, 61, -30), (30, 100, -30), (1, 0, 0), height=30)
-    view.update(camera=near)
+    view.update(camera=near, level=None)
     detail = view.snapshot()[..., 0]
     assert view.stats["levels_drawn"] == [0]
     assert detail.std() > 10
     assert_allclose(detail, raymarch(head.values, matrix, near, **options), atol=2)
 
 
-def test_eviction_leaves_no_trace_in_the_picture(head):
-    view = head.vox.render(memory="5MiB", camera=close_up((30, 0, -30)), **SMALL)
-    first = view.snapshot()
-    loaded = view.stats["loaded_bricks"]
-    view.snapshot()
-    assert view.stats["loaded_bricks"] == loaded
-    for target in [(-30, 0, 30), (30, 0, 30), (30, 0, -30)]:
-        view.update(camera=close_up(target))
-        last = view.snapshot()
+def test_eviction_leaves_no_trace_in_the_picture():
+    """Rays run through voxel centres, so each pixel is a stored value."""
+    values = (np.random.default_rng(0).random((256, 64, 256)) ** 40 * 255).astype(np.uint8)
+    view = volume(values).vox.render("mip", memory="5MiB", window=(127.5, 255), **SMALL)
+    for k, i in [(16, 16), (144, 144), (16, 144), (144, 16), (16, 16)]:
+        view.update(camera=close_up((k + 47.5, 0, i + 47.5), height=96))
+        expected = values[k : k + 96, :, i : i + 96].max(axis=1)[::-1, ::-1]
+        assert_array_equal(view.snapshot()[..., 0], expected)
+        loaded = view.stats["loaded_bricks"]
+        assert_array_equal(view.snapshot()[..., 0], expected)
+        assert view.stats["loaded_bricks"] == loaded
     assert view.stats["evicted_bricks"] > 0
-    assert_array_equal(first, last)
 
 
 def test_terabytes_cost_only_what_is_in_view():
@@ -109,7 +115,7 @@ def test_each_channel_has_its_own_default_window(tmp_path):
     level = (np.full((2, 8, 8, 8), 100, np.int16), (1, 1, 1, 1), None)
     axes = [{"name": "c", "type": "channel"}, *space_axes()]
     da = xvox.open(write_ome_zarr(tmp_path / "a.zarr", [level], axes, extra={"omero": omero}))
-    assert [brightest(da), brightest(da.isel(channel=1))] == [51, 204]
+    assert [brightest(da.isel(channel=n)) for n in (0, 1)] == [51, 204]
 
 
 def test_twelve_bits_in_sixteen_are_not_black_and_constants_do_not_fail():
@@ -161,7 +167,8 @@ def test_saving_and_a_notebook_give_the_snapshot(tmp_path):
     picture = view.snapshot()
     assert (picture.shape, picture.dtype) == ((50, 70, 4), np.uint8)
     view.save(tmp_path / "a.png")
-    for file in (tmp_path / "a.png", io.BytesIO(view._repr_png_())):
+    still = view._repr_mimebundle_()["image/png"]
+    for file in (tmp_path / "a.png", io.BytesIO(base64.b64decode(still))):
         with Image.open(file) as image:
             assert_array_equal(image.convert("RGBA"), picture)
     with pytest.raises(ValueError, match=r"\.png"):

@@ -42,7 +42,16 @@ def rays(camera, size):
 
 
 def raymarch(
-    values, matrix, camera, size, window, mode="dvr", opacity=None, step_in_voxels=1.0, finest=None
+    values,
+    matrix,
+    camera,
+    size,
+    window,
+    mode="dvr",
+    opacity=None,
+    step_in_voxels=1.0,
+    finest=None,
+    clip=(),
 ):
     """Grey values from 0 to 255, as (height, width) floats.
 
@@ -54,6 +63,10 @@ def raymarch(
     with np.errstate(divide="ignore"):
         faces = (np.array([(0, 0, 0), values.shape])[:, None] - 0.5 - start) / heading
     enter, leave = faces.min(axis=0).max(axis=1).clip(min=0), faces.max(axis=0).min(axis=1)
+    for point, normal in clip:
+        crossing, slope = (point - origins) @ normal / (directions @ normal), directions @ normal
+        enter = np.where(slope > 0, np.maximum(enter, crossing), enter)
+        leave = np.where(slope < 0, np.minimum(leave, crossing), leave)
     step = step_in_voxels / np.linalg.norm(heading, axis=1)
     finest = finest or np.linalg.norm(matrix[:3, :3], axis=0).min()
     field = values.astype(np.float64)
@@ -63,10 +76,14 @@ def raymarch(
         points = start[live] + (begin + step[live] / 2)[:, None] * heading[live]
         sample = map_coordinates(field, points.T, order=1, mode="nearest")
         windowed = ((sample - window[0]) / window[1] + 0.5).clip(0, 1)
+        length = np.minimum(step[live], leave[live] - begin) / finest
         if mode == "mip":
             grey[live] = np.maximum(grey[live], windowed)
+        elif mode == "minip":
+            grey[live] = np.minimum(grey[live], windowed) if taken else windowed
+        elif mode == "mean":
+            grey[live] += windowed * length * finest / (leave - enter)[live]
         else:
-            length = np.minimum(step[live], leave[live] - begin) / finest
             alpha = 1 - (1 - np.interp(windowed, *np.transpose(opacity))) ** length
             grey[live] += clear[live] * alpha * windowed
             clear[live] *= 1 - alpha

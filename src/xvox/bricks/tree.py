@@ -83,13 +83,13 @@ class Tree:
         reach = projection.pixel_at(depth) * projection.size / 2
         clipped = corners @ self._planes[:, :3].T + self._planes[:, 3] < -slack
         beyond = np.concatenate([lateral > reach, lateral < -reach, depth < -slack, clipped], -1)
-        hidden, nearest = beyond.all(axis=1).any(axis=1), depth.min(axis=(1, 2))
+        hidden, nearest = np.asarray(beyond.all(axis=1)).any(axis=1), depth.min(axis=(1, 2))
         own, coarser = (self._pixels(one, nearest) for one in (level, level + 1))
         too_coarse = own > LARGEST_VOXEL_PIXELS
         if self._level is not None:
             too_coarse[:] = level > self._level
         looks = map(Look, nearest.tolist(), coarser.tolist(), too_coarse.tolist())
-        for key, out, look in zip(keys, hidden.tolist(), looks, strict=True):
+        for key, out, look in zip(keys, hidden.flat, looks, strict=True):
             self.looks[key] = None if out else look
 
     def _pixels(self, level: int, depths: Floats) -> Floats:

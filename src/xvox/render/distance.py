@@ -84,6 +84,4 @@ def _spans(visible: NDArray[np.bool_]) -> list[NDArray[np.int64] | None]:
         (CELLS - along[..., ::-1].argmax(axis=2)) * CELL + 1,
     )
     spans = np.stack([lows, highs], axis=1)
-    return [
-        span if shows else None for span, shows in zip(spans, along.any(axis=(1, 2)), strict=True)
-    ]
+    return [span if flags.any() else None for span, flags in zip(spans, along, strict=True)]

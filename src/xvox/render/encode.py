@@ -66,8 +66,9 @@ def encode(voxels: NDArray[Any], window: Window, norm16: bool) -> tuple[NDArray[
         bits[...] = bits & 0xFFFE | gaps
         numbers = _per_cell((~gaps).astype(np.uint16), np.maximum) > 0
     # Half floats that are not negative sort as their bits do, and those compare much faster.
+    full = np.float32(_STEPS if norm16 else 1)
     lows, highs = (
-        _per_cell(bits, pick).view(texels.dtype).astype(np.float32) / (_STEPS if norm16 else 1)
+        _per_cell(bits, pick).view(texels.dtype).astype(np.float32) / full
         for pick in (np.minimum, np.maximum)
     )
     only_for = window if clipped else None
@@ -77,7 +78,8 @@ def encode(voxels: NDArray[Any], window: Window, norm16: bool) -> tuple[NDArray[
 def _fractions(
     voxels: NDArray[Any], low: float, high: float, gaps: NDArray[np.bool_] | None, norm16: bool
 ) -> NDArray[Any]:
-    fractions = np.subtract(voxels, low, dtype=np.float64) * (1 / (high - low) if high > low else 0)
+    fractions: NDArray[Any] = np.subtract(voxels, low, dtype=np.float64)
+    fractions *= 1 / (high - low) if high > low else 0
     if gaps is not None:
         from scipy.ndimage import uniform_filter
 

@@ -59,7 +59,11 @@ class Residency:
         return found is not None and all(map(_suits, found, scene.visibilities[node.layer]))
 
     def touch(self, scene: Scene, nodes: Iterable[Node]) -> None:
-        self.slots.touch((one.name, key) for layer, key in nodes for one in scene.layers[layer])
+        self.slots.touch(_names(scene, nodes))
+
+    def reserve(self, scene: Scene, nodes: Iterable[Node]) -> None:
+        """Filtering rounds a little differently in each slot, so loading must not choose it."""
+        self.slots.reserve(_names(scene, nodes))
 
     def request(self, scene: Scene, nodes: Sequence[Node]) -> None:
         """Start loading these, and call off all others. Touch what must stay first."""
@@ -69,7 +73,6 @@ class Residency:
             for channel, visibility in zip(
                 scene.layers[layer], scene.visibilities[layer], strict=True
             ):
-                # Filtering rounds a little differently in each slot, so arrival must not choose it.
                 if (slot := self.slots.get(name := (channel.name, key))) is None:
                     self._residents.pop(slot := self.slots.take(name), None)
                 if slot not in self._residents or not _suits(self._residents[slot], visibility):
@@ -115,6 +118,10 @@ class Residency:
             for channels, (cells, visible) in zip(batch, maps, strict=True):
                 self.atlas.write(self.atlas.cells, channels[0].slot, cells)
                 channels[0].mapped_for, channels[0].visible = purpose(channels), visible
+
+
+def _names(scene: Scene, nodes: Iterable[Node]) -> Iterable[_Name]:
+    return ((one.name, key) for layer, key in nodes for one in scene.layers[layer])
 
 
 def _suits(resident: Resident, visibility: Visibility) -> bool:

@@ -52,6 +52,7 @@ class Search:
         self._class, self._batch = 0, _FIRST_BATCH
         everything, self._is_deep = self._survey()
         self._all_fit = everything is not None
+        residency.reserve(scene, everything or ())
         for channels in scene.layers:
             channels[0].pyramid.cache.forgive()
         in_memory = all(one.pyramid.in_memory for channels in scene.layers for one in channels)

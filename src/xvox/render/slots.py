@@ -20,6 +20,13 @@ class Slots:
             if brick in self._taken:
                 self._taken.move_to_end(brick)
 
+    def reserve(self, bricks: Iterable[Hashable]) -> None:
+        """Give these a slot each while some are free. They are the first to lose it again."""
+        for brick in bricks:
+            if self._free and brick not in self._taken:
+                self._taken[brick] = self._free.pop()
+                self._taken.move_to_end(brick, last=False)
+
     def take(self, brick: Hashable) -> int:
         """A slot for a brick that has none."""
         if not self._free:

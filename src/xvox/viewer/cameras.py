@@ -74,7 +74,7 @@ def turntable_cameras(
     """Once round the camera's up. ``corners`` are kept in the picture throughout."""
     from scipy.spatial.transform import Rotation
 
-    axis, aspect = camera.up / np.linalg.norm(camera.up), view.size[0] / view.size[1]
+    axis, aspect = np.divide(camera.up, math.hypot(*camera.up)), view.size[0] / view.size[1]
     turns = Rotation.from_rotvec(np.outer(np.arange(count) * 2 * np.pi / count, axis))
     backs, height = turns.apply(np.subtract(camera.position, camera.target)), camera.height
     if corners is not None and height is not None:

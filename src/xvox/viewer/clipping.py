@@ -36,7 +36,7 @@ def _planes(part: Any) -> Iterator[list[float]]:
     if not isinstance(part, Mapping):
         point, normal = np.array(part, dtype=np.float64).reshape(2, 3)
         normal = normal / (np.linalg.norm(normal) or np.nan)
-        yield [*normal, -normal @ point]
+        yield [*normal, -float(normal @ point)]
         return
     for axis, ends in part.items():
         way = np.eye(3)[WORLD_AXES.index(axis)]

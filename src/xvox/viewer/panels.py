@@ -111,7 +111,7 @@ def _scene(
         mode,
         view,
         channels,
-        labels and labels.channel(time, settings.label_opacity, mode == "plane"),
+        None if labels is None else labels.channel(time, settings.label_opacity, mode == "plane"),
         rgb=bool(subject.color_parts),
         shading=bool(settings.shading),
         background=parse_color(settings.background),

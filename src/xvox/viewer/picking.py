@@ -48,7 +48,7 @@ def picked(scene: Scene, hit: Hit, heading: Floats, names: list[str], exact: boo
     index = _index_at(pyramid, point, level).clip(0, np.subtract(pyramid.grids[level].shape, 1))
     centre = transform_points(pyramid.grids[level].index_to_world, index)
     values = [_value_at(one.pyramid, centre, level) for one in scene.channels]
-    label = scene.labels and _value_at(scene.labels.pyramid, point, level)
+    label = None if scene.labels is None else _value_at(scene.labels.pyramid, point, level)
     value = dict(zip(names, values, strict=True)) if names != [""] else values[0]
     return Pick(
         tuple(centre.tolist()), value, None if label is None or label != label else int(label)
