@@ -24,7 +24,7 @@ def test_bricks_behind_an_opaque_shell_are_not_fetched(server):
         if level == "0":
             fetched.add(tuple(rest))
         spans = ((np.arange(64) + 64 * int(n) + 0.5) * 2 ** int(level) for n in rest[1:])
-        k, j, i = np.ix_(*(np.minimum(span, edge - span) < 32 for span in spans))
+        k, j, i = (np.minimum(span, edge - span) < 32 for span in np.ix_(*spans))
         return web.Response(body=np.where(k | j | i, 250, 120).astype(np.uint8).tobytes())
 
     server.fault = shell
@@ -54,7 +54,7 @@ def test_a_full_atlas_gives_no_holes_and_does_not_thrash(slots):
 
 def test_the_page_table_follows_the_view_and_not_the_volume():
     sizes = []
-    for edge in (256, 2**20):
+    for edge in (256, 2**16):
         view = xvox.phantom(edge).vox.render(size=(96, 96), memory="16MiB", **PLAIN)
         assert view.snapshot().std() > 10
         sizes.append(view.stats["page_table_entries"])

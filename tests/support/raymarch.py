@@ -75,20 +75,21 @@ def raymarch(
         begin = enter[live] + taken * step[live]
         points = start[live] + (begin + step[live] / 2)[:, None] * heading[live]
         sample = map_coordinates(field, points.T, order=1, mode="nearest")
-        windowed = ((sample - window[0]) / window[1] + 0.5).clip(0, 1)
+        unclipped = (sample - window[0]) / window[1] + 0.5
+        windowed = unclipped.clip(0, 1)
         length = np.minimum(step[live], leave[live] - begin) / finest
         if mode == "mip":
             grey[live] = np.maximum(grey[live], windowed)
         elif mode == "minip":
             grey[live] = np.minimum(grey[live], windowed) if taken else windowed
         elif mode == "mean":
-            grey[live] += windowed * length * finest / (leave - enter)[live]
+            grey[live] += unclipped * length * finest / (leave - enter)[live]
         else:
             alpha = 1 - (1 - np.interp(windowed, *np.transpose(opacity))) ** length
             grey[live] += clear[live] * alpha * windowed
             clear[live] *= 1 - alpha
         taken += 1
-    return 255 * grey.reshape(size[::-1])
+    return 255 * grey.clip(0, 1).reshape(size[::-1])
 
 
 def centroid(picture):

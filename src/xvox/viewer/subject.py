@@ -117,7 +117,8 @@ def _orientation_notes(array: xr.DataArray) -> list[str]:
     frame = index_of(array).frame
     if not all(frame.terms):
         return ["orientation partly unknown" if any(frame.terms) else "orientation unknown"]
-    return []
+    codes = {found.code for found in frame.evidence.warnings}
+    return ["orientation assumed"] if "orientation-assumed" in codes else []
 
 
 def _hides_everything(window: Window, values: NDArray[Any], pooled: float) -> bool:
