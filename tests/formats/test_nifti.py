@@ -48,6 +48,7 @@ def test_a_qform_that_mirrors_the_sform_is_flagged(path):
     assert da.vox.validate_orientation().to_dict()["warnings"] == [
         "qform-sform-axcode-mismatch",
         "qform-sform-matrix-mismatch",
+        "qform-sform-mirrored",
     ]
 
 
@@ -122,11 +123,12 @@ def test_compression_is_told_by_content(path, name, pack):
     assert_array_equal(xvox.open(renamed), VALUES)
 
 
-def test_another_name_needs_the_format(path):
-    renamed = write_nifti(path, VALUES).rename(path.with_name("scan.dat"))
-    with pytest.raises(ValueError, match="format='nifti'"):
-        xvox.open(renamed)
-    assert_array_equal(xvox.open(renamed, format="nifti"), VALUES)
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("kind", [nibabel.Nifti1Image, nibabel.Nifti2Image])
+@pytest.mark.parametrize("name", ["scan", "scan.gz", "scan.bak"])
+def test_another_name_is_recognised_by_content(path, name, kind, pack):
+    path.with_name(name).write_bytes(pack(write_nifti(path, VALUES, kind=kind).read_bytes()))
+    assert_array_equal(xvox.open(path.with_name(name)), VALUES)
 
 
 @pytest.mark.parametrize(

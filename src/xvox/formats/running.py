@@ -41,12 +41,15 @@ class Runner:
     def compute(self, lazy: Any, what: str, ticks: int) -> Any:
         from dask.threaded import get as threaded
 
-        with self._bar(what, ticks) if self.progress else contextlib.nullcontext():
+        with self.bar(what, ticks):
             if get_scheduler() not in (None, threaded):
                 return compute(lazy)[0]
             # Our own pool, so that after a failure no thread is left writing.
             with ThreadPoolExecutor(dask.config.get("num_workers", None) or CPU_COUNT) as pool:
                 return compute(lazy, scheduler="threads", pool=pool)[0]
+
+    def bar(self, what: str, ticks: int) -> contextlib.AbstractContextManager[None]:
+        return self._bar(what, ticks) if self.progress else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _bar(self, what: str, ticks: int) -> Iterator[None]:

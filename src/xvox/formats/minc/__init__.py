@@ -1,12 +1,28 @@
-"""MINC 1 and 2."""
+"""MINC 1, which is netCDF, and MINC 2, which is HDF5."""
 
+import contextlib
+
+from xvox.formats.nifti import unpacked
 from xvox.storage.location import Location
 
-ENDINGS = (".mnc",)
+ENDINGS = (".mnc", ".mnc2")
+NETCDF_MAGICS = (b"CDF\x01", b"CDF\x02")
+HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+ROOT = "minc-2.0"
 
 
 def matches_file(location: Location, start: bytes) -> bool:
-    return start.startswith(b"CDF")
+    if not start.startswith(HDF5_MAGIC):
+        return unpacked(start).startswith(NETCDF_MAGICS)
+    # Other formats are HDF5 too. The top group's name is near the start, unless an edit moved it.
+    if ROOT.encode() in start:
+        return True
+    with contextlib.suppress(ImportError, OSError, RuntimeError, ValueError):
+        import h5py
+
+        with location.open() as file, h5py.File(file) as top:
+            return ROOT in top
+    return False
 
 
 def matches_folder(location: Location) -> bool:

@@ -2,39 +2,46 @@
 
 import contextlib
 import gzip
+import math
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import nibabel
 import numpy as np
 from nibabel.spatialimages import HeaderDataError
 
 from xvox.errors import warn
+from xvox.formats.contract import OtherFormatError
+from xvox.formats.nifti.source import RawSource, is_gzip, open_raw
+from xvox.formats.registry import format_by_content
 from xvox.geometry.affines import VOXEL_DIMS, Floats, as_affine, reverse_axes, scaling, unit_columns
+from xvox.geometry.window import Window
 from xvox.model.frame import WorldFrame
 from xvox.model.spaces import Space
-from xvox.orientation.derive import AxisAnatomy, derive_anatomy
-from xvox.orientation.report import Evidence, Finding
+from xvox.orientation.derive import derive_anatomy
+from xvox.orientation.report import Evidence, Finding, OrientationReport, make_report
+from xvox.orientation.rules import check_alignment
 from xvox.orientation.vocabulary import RAS, UNKNOWN
 from xvox.storage.location import Location
 
 PAIR_ENDING = re.compile(r"\.(hdr|img)(\.gz)?$", re.IGNORECASE)
+FORMS = ("sform", "qform")
+LENGTH_UNITS = {1: "m", 2: "mm", 3: "um"}
+LABEL_INTENTS = (1002, 1003)
 
+_ENDING = re.compile(r"\.(nii|hdr|img)(\.gz)?$", re.IGNORECASE)
 _LONGEST_HEADER = 540
-_LENGTH_UNITS = {1: "m", 2: "mm", 3: "um"}
 _LENGTH_BITS = 0b111
 _CIFTI_INTENTS = range(3000, 3100)
-
-
-def is_gzip(file: BinaryIO) -> bool:
-    """Browsers unpack a download and keep its name, so the name cannot be trusted."""
-    file.seek(0)
-    magic = file.read(2)
-    file.seek(0)
-    return magic == b"\x1f\x8b"
+_NO_FORM = Finding(
+    "orientation-absent",
+    None,
+    "qform_code and sform_code are both 0, so the file does not say which way its axes run. "
+    "If you know, state it with da.vox.set_orientation.",
+)
 
 
 def member_of_pair(location: Location, wanted: str) -> Location:
@@ -53,56 +60,119 @@ def member_of_pair(location: Location, wanted: str) -> Location:
     return member
 
 
-def read_header(location: Location) -> Any:
-    with member_of_pair(location, "hdr").open() as file:
+def stem_of(name: str) -> str:
+    return _ENDING.sub("", name)
+
+
+def beside(location: Location, ending: str) -> Location | None:
+    """The file of the same stem. A name without one of our endings has none."""
+    match = _ENDING.search(location.name)
+    return match and location.with_ending(match[0], ending)
+
+
+def read_header(location: Location, format: str = "nifti") -> Any:
+    """The header of a NIfTI or an Analyze file, whichever ``format`` says."""
+    try:
+        member = member_of_pair(location, "hdr")
+    except FileNotFoundError:
+        # Some scanners name their own files .img.
+        if (other := format_by_content(location)) not in (None, format):
+            raise OtherFormatError(str(other)) from None
+        raise
+    with member.open() as file:
         try:
             block = (gzip.GzipFile(fileobj=file) if is_gzip(file) else file).read(_LONGEST_HEADER)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"its gzip stream is damaged ({error}). Copy it again.") from error
-    header = _parse(block)
-    if int(header["intent_code"]) in _CIFTI_INTENTS:
+    found, header = _parse(block, format)
+    if found == "analyze" and not PAIR_ENDING.search(location.name):
+        raise ValueError(
+            "its header lacks NIfTI's magic. If it is Analyze, name its two files .hdr and .img."
+        )
+    if found != format:
+        raise OtherFormatError(found)
+    if format == "nifti" and int(header["intent_code"]) in _CIFTI_INTENTS:
         raise ValueError("it is a CIFTI file, which holds no volume. Open it with nibabel.")
-    if not 1 <= header["dim"][0] <= 7 or min(header.get_data_shape()) < 1:
+    if not 1 <= header["dim"][0] <= 7 or min(shape_of(header)) < 1:
         raise ValueError(f"its header is damaged: dim is {header['dim'].tolist()}.")
     return header
 
 
-def _parse(block: bytes) -> Any:
+def _parse(block: bytes, wanted: str) -> tuple[str, Any]:
     kind: Any
-    for kind in (nibabel.Nifti1Header, nibabel.Nifti2Header):
+    for kind in (nibabel.Nifti1Header, nibabel.Nifti2Header, nibabel.Spm2AnalyzeHeader):
         if kind.may_contain_header(block):
+            format = "analyze" if kind is nibabel.Spm2AnalyzeHeader else "nifti"
             # Unchecked, because nibabel's check repairs fields without telling the caller.
-            return kind(block[: kind.sizeof_hdr], check=False)
-    if nibabel.AnalyzeHeader.may_contain_header(block):
-        raise ValueError("it is an Analyze file, which xvox does not read. Convert it to NIfTI.")
-    raise ValueError("it does not start with a whole NIfTI header. Check that it is complete.")
+            return format, kind(block[: kind.sizeof_hdr], check=False)
+    name = "NIfTI" if wanted == "nifti" else "Analyze"
+    raise ValueError(f"it does not start with a whole {name} header. Check that it is complete.")
 
 
-def geometry_of(header: Any, location: Location) -> tuple[Floats, WorldFrame]:
-    """The sform if it is set, else the qform, else plain voxel sizes without anatomy."""
-    findings: tuple[Finding, ...] = ()
-    if header["sform_code"] > 0:
-        affine = _form(header, "sform")
-        if header["qform_code"] > 0:
-            findings = tuple(_disagreements(affine, header))
-    else:
-        stated = header["pixdim"][1 : 1 + min(header["dim"][0], 3)]
-        if not (stated > 0).all():
-            warn(
-                f"{location} has the voxel sizes {stated.tolist()}, which must be positive. "
-                f"Using {_voxel_sizes(header).tolist()}; check left and right."
-            )
-        plain = scaling(_voxel_sizes(header)[::-1], 0)
-        affine = _form(header, "qform") if header["qform_code"] > 0 else plain
-    units = _LENGTH_UNITS.get(int(header["xyzt_units"]) & _LENGTH_BITS)
-    terms = RAS if max(header["sform_code"], header["qform_code"]) > 0 else UNKNOWN
-    return affine, WorldFrame(units, terms, Evidence(str(location), "nifti", warnings=findings))
+def shape_of(header: Any) -> tuple[int, ...]:
+    """Fastest first."""
+    try:
+        return tuple(map(int, header.get_data_shape()))
+    except HeaderDataError:
+        return (0,)
+
+
+def open_voxels(
+    location: Location, header: Any, shape: tuple[int, ...], slope: float, intercept: float
+) -> RawSource:
+    offset = float(header["vox_offset"])
+    if not 0 <= offset < 2**62:
+        raise ValueError(f"its header is damaged: vox_offset is {offset}.")
+    if not PAIR_ENDING.search(location.name):
+        if header["magic"] in (b"ni1", b"ni2") and not _ENDING.search(location.name):
+            raise ValueError("it is the header of a pair. Name the two files .hdr and .img.")
+        offset = max(offset, header.single_vox_offset)
+    try:
+        dtype: np.dtype[Any] = header.get_data_dtype()
+    except KeyError:
+        dtype = np.dtype("V0")
+    if not dtype.itemsize:
+        raise ValueError(f"its datatype {header['datatype']} cannot be read. Convert the file.")
+    intercept = intercept if math.isfinite(intercept) else 0.0
+    plain = dtype.names or slope == 0 or not math.isfinite(slope) or (slope, intercept) == (1, 0)
+    rescale = None if plain else (slope, intercept)
+    return open_raw(member_of_pair(location, "img"), int(offset), shape, dtype, rescale)
+
+
+def window_of(header: Any) -> Window | None:
+    low, high = float(header["cal_min"]), float(header["cal_max"])
+    return Window.between(low, high) if -math.inf < low < high < math.inf else None
+
+
+def geometry_of(header: Any, location: Location, wanted: str = "auto") -> tuple[Floats, WorldFrame]:
+    """By default the sform if it is set, else the qform, else voxel sizes without anatomy."""
+    forms = [name for name in FORMS if header[f"{name}_code"] > 0]
+    if wanted not in ("auto", *forms):
+        cause = f"its {wanted}_code is 0" if wanted in FORMS else f"there is no form {wanted!r}"
+        raise ValueError(f"{cause}. coordinate_affine may be one of {['auto', *forms]}.")
+    used = next(iter(forms), None) if wanted == "auto" else wanted
+    if used != "sform":
+        warn_of_voxel_sizes(header, location)
+    affine = _form(header, used) if used else scaling(voxel_sizes(header)[::-1], 0)
+    findings = tuple(_disagreements(header, str(used))) if len(forms) == 2 else ()
+    evidence = Evidence(str(location), "nifti", warnings=findings if forms else (_NO_FORM,))
+    units = LENGTH_UNITS.get(int(header["xyzt_units"]) & _LENGTH_BITS)
+    return affine, WorldFrame(units, RAS if forms else UNKNOWN, evidence)
+
+
+def warn_of_voxel_sizes(header: Any, location: Location) -> None:
+    stated = header["pixdim"][1 : 1 + min(header["dim"][0], 3)]
+    if not (np.isfinite(stated) & (stated > 0)).all():
+        warn(
+            f"{location} has the voxel sizes {stated.tolist()}, which must be positive. "
+            f"Using {voxel_sizes(header).tolist()}; check left and right."
+        )
 
 
 def spaces_of(header: Any, affine: Floats, frame: WorldFrame) -> dict[str, Space]:
     """The way to each form's world. An unusable qform is left to the orientation report."""
     spaces = {}
-    for name in ("sform", "qform"):
+    for name in FORMS:
         if header[f"{name}_code"] > 0:
             with contextlib.suppress(ValueError):
                 form = _form(header, name)
@@ -111,39 +181,56 @@ def spaces_of(header: Any, affine: Floats, frame: WorldFrame) -> dict[str, Space
     return spaces
 
 
-def _voxel_sizes(header: Any) -> Floats:
+def voxel_sizes(header: Any) -> Floats:
     sizes = np.abs(header["pixdim"][1:4].astype(np.float64))
     return np.where(np.isfinite(sizes) & (sizes > 0), sizes, 1.0)
 
 
 def _form(header: Any, name: str) -> Floats:
-    tidy = header.copy()
-    tidy["pixdim"][:4] = [-1 if header["pixdim"][0] < 0 else 1, *_voxel_sizes(header)]
+    tidy = type(header)(header.binaryblock, header.endianness, check=False)
+    tidy["pixdim"][:4] = [-1 if header["pixdim"][0] < 0 else 1, *voxel_sizes(header)]
     try:
-        matrix = tidy.get_sform() if name == "sform" else tidy.get_qform()
+        with np.errstate(all="ignore"):
+            matrix = tidy.get_sform() if name == "sform" else tidy.get_qform()
         return as_affine(reverse_axes(matrix), "the matrix")
     except (ValueError, HeaderDataError) as error:
         raise ValueError(
-            f"its {name} is unusable ({error}). Repair it, or set its code to 0, with nibabel."
+            f"its {name} is unusable ({error}). Repair it, or choose with coordinate_affine=."
         ) from error
 
 
-def anatomy_of(affine: Floats) -> dict[str, AxisAnatomy]:
-    """The terms of i, j and k, in the file's order."""
-    return dict(reversed(derive_anatomy(unit_columns(affine), RAS, VOXEL_DIMS).items()))
+def report_on(affine: Floats, frame: WorldFrame, names: Sequence[str] = "kji") -> OrientationReport:
+    """``names`` are the format's own for k, j and i."""
+    anatomy = dict(sorted(derive_anatomy(unit_columns(affine), frame.terms, names).items()))
+    axes = {name: found.term for name, found in anatomy.items()}
+    return make_report(axes, frame.evidence, ("i", "j", "k"), check_alignment(anatomy))
 
 
-def _disagreements(sform: Floats, header: Any) -> Iterator[Finding]:
-    advice = "xvox uses the sform; tools that use the qform will place this image differently."
+def _disagreements(header: Any, used: str) -> Iterator[Finding]:
+    other = "qform" if used == "sform" else "sform"
+    advice = (
+        f"xvox uses the {used}; tools that use the {other} will place this image differently. "
+        "Choose with coordinate_affine=."
+    )
     try:
-        qform = _form(header, "qform")
+        sform, qform = (_form(header, name) for name in FORMS)
     except ValueError:
-        yield Finding("qform-sform-matrix-mismatch", None, f"The qform is unusable. {advice}")
+        message = f"The {other} is unusable, so xvox uses the {used}. Set its code to 0."
+        yield Finding("qform-sform-matrix-mismatch", None, message)
         return
-    s_terms, q_terms = ([found.term for found in anatomy_of(f).values()] for f in (sform, qform))
+    s_terms, q_terms = (
+        [found.term for found in derive_anatomy(unit_columns(form), RAS, VOXEL_DIMS).values()][::-1]
+        for form in (sform, qform)
+    )
     if s_terms != q_terms:
         message = f"By the sform i, j, k run {s_terms}, by the qform {q_terms}. {advice}"
         yield Finding("qform-sform-axcode-mismatch", None, message)
     if not np.allclose(qform, sform, rtol=1e-5, atol=1e-4):
         message = f"The qform and sform differ by up to {np.abs(qform - sform).max():.3g}. {advice}"
         yield Finding("qform-sform-matrix-mismatch", None, message)
+    if np.linalg.det(unit_columns(sform)) * np.linalg.det(unit_columns(qform)) < 0:
+        message = (
+            "The qform and sform are mirror images, so one of them swaps the body's sides. "
+            f"Check against a known landmark. {advice}"
+        )
+        yield Finding("qform-sform-mirrored", None, message)

@@ -1,84 +1,164 @@
 """The reader contract for NIfTI."""
 
-import math
-import re
-from collections.abc import Hashable
+import contextlib
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from xvox.bricks.halve import LABEL_MARK
+from xvox.errors import warn
 from xvox.formats.contract import Image, require_no_image
+from xvox.formats.extension import KEY, Extension
+from xvox.formats.nifti import sidecar as sidecars
 from xvox.formats.nifti.header import (
-    anatomy_of,
+    FORMS,
+    LABEL_INTENTS,
     geometry_of,
-    member_of_pair,
+    open_voxels,
     read_header,
+    report_on,
+    shape_of,
     spaces_of,
+    stem_of,
+    window_of,
 )
-from xvox.formats.nifti.source import open_source
-from xvox.geometry.affines import VOXEL_DIMS
-from xvox.geometry.window import Window
+from xvox.formats.nifti.timing import FourthAxis, take_coordinates
+from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, as_affine
+from xvox.model.frame import WorldFrame
+from xvox.model.spaces import ATTRIBUTE, Space
 from xvox.model.stored import StoredLevel, StoredPyramid
-from xvox.model.timing import regular_time
-from xvox.orientation.report import OrientationReport, make_report
-from xvox.orientation.rules import check_alignment
+from xvox.orientation.report import Finding, OrientationReport
 from xvox.storage.location import Location
 
-_TIME_UNITS = {8: "s", 16: "ms", 24: "us"}
-_SPECTRAL_UNITS = {32: "Hz", 40: "ppm", 48: "rad/s"}
-_TIME_BITS = 0b111000
-_LABEL_INTENTS = (1002, 1003)
+_NO_ANATOMY = Finding(
+    "orientation-absent",
+    None,
+    "The sidecar says that the anatomy was unknown when this file was written. If you know it, "
+    "state it with da.vox.set_orientation.",
+)
 
 
-def read(location: Location, image: str | None) -> Image:
-    header = _header(location, image)
-    affine, frame = geometry_of(header, location)
-    sizes = _sizes(header)
-    source = open_source(member_of_pair(location, "img"), header, tuple(sizes.values()))
-    dims, coords = tuple(sizes), _fourth_axis(header, sizes)
+def read(
+    location: Location, image: str | None, *, coordinate_affine: str = "auto", sidecar: bool = True
+) -> Image:
+    require_no_image(image, "a NIfTI file")
+    header = read_header(location)
+    affine, frame = geometry_of(header, location, coordinate_affine)
+    keys = sidecars.read(location) if sidecar else {}
+    # Our own key has the same spaces, and knows whether they still apply.
+    stated = {} if (affines := keys.pop(sidecars.AFFINES, None)) is None or KEY in keys else affines
+    ours = _extension(keys.pop(KEY, None), header, location)
+    frame = _frame(frame, ours)
+    sizes = sizes_of(header, FourthAxis.of(header).name, ours)
+    scaling = float(header["scl_slope"]), float(header["scl_inter"])
+    source = open_voxels(location, header, tuple(sizes.values()), *scaling)
+    coords = take_coordinates(header, sizes, keys, location)
+    dims = _take_names(sizes, keys, coords)
     if parts := source.stored_dtype.names:
         dims, coords["channel"] = ("channel", *dims), xr.Variable("channel", list(parts))
-    pyramid = StoredPyramid((StoredLevel(source, affine),), windows=(_window(header),))
-    name = re.sub(r"\.(nii|hdr|img)(\.gz)?$", "", location.name, flags=re.IGNORECASE)
-    attrs: Any = {LABEL_MARK: {}} if int(header["intent_code"]) in _LABEL_INTENTS else {}
-    return Image(pyramid, dims, frame, coords, name, spaces_of(header, affine, frame), attrs)
+    spaces = _stated_spaces(stated, frame) | spaces_of(header, affine, frame)
+    pyramid = StoredPyramid((StoredLevel(source, affine),), windows=(window_of(header),))
+    name, attrs = stem_of(location.name), _attrs(header, keys)
+    found = Image(pyramid, dims, frame, coords, name, spaces, attrs)
+    if ours is None:
+        return found
+    back = ours.voxel_to_world @ np.linalg.inv(affine)
+    spaces = {key: Space(one.matrix @ back, one.frame) for key, one in ours.spaces.items()} | spaces
+    ours = replace(ours, voxel_to_world=affine, frame=frame, spaces=spaces)
+    return ours.applied(replace(found, attrs={**attrs, **ours.attrs}), location)
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
-    affine, frame = geometry_of(_header(location, image), location)
-    anatomy = anatomy_of(affine) if any(frame.terms) else {}
-    axes = {name: found.term for name, found in anatomy.items()}
-    return make_report(axes, frame.evidence, ("i", "j", "k"), check_alignment(anatomy))
-
-
-def _header(location: Location, image: str | None) -> Any:
     require_no_image(image, "a NIfTI file")
-    return read_header(location)
+    header = read_header(location)
+    affine, frame = geometry_of(header, location)
+    with contextlib.suppress(ValueError):
+        frame = _frame(frame, _extension(sidecars.read(location).get(KEY), header, location))
+    return report_on(affine, frame)
 
 
-def _sizes(header: Any) -> dict[str, int]:
-    """Axes in C order. Writers pad ``dim`` with ones, so only space keeps axes of length 1."""
-    spectral = int(header["xyzt_units"]) & _TIME_BITS in _SPECTRAL_UNITS
-    names = ("i", "j", "k", "dim3" if spectral else "time", "dim4", "dim5", "dim6")
-    sizes = dict(zip(names, (*header.get_data_shape(), 1, 1), strict=False))
-    return {dim: int(n) for dim, n in reversed(sizes.items()) if n > 1 or dim in VOXEL_DIMS}
+def fingerprint(header: Any) -> list[Any]:
+    """What of a header our key in the sidecar depends on."""
+    rows = [header[f"srow_{axis}"].tolist() for axis in "xyz"]
+    return [list(shape_of(header)), int(header["sform_code"]) > 0, *rows]
 
 
-def _fourth_axis(header: Any, sizes: dict[str, int]) -> dict[Hashable, Any]:
-    code = int(header["xyzt_units"]) & _TIME_BITS
-    start, step = float(header["toffset"]), float(header["pixdim"][4])
-    if not (0 < step < math.inf and math.isfinite(start)):
-        code, start, step = 0, 0.0, 1.0
-    if "time" in sizes:
-        return {"time": regular_time(sizes["time"], start, step, _TIME_UNITS.get(code))}
-    if "dim3" in sizes and code:
-        values = start + step * np.arange(sizes["dim3"])
-        return {"dim3": xr.Variable("dim3", values, {"units": _SPECTRAL_UNITS[code]})}
-    return {}
+def _extension(stored: Any, header: Any, location: Location) -> Extension | None:
+    written_with = stored.get("written_with") if isinstance(stored, dict) else None
+    ours = Extension.of(stored, written_with, location)
+    if ours is None or written_with == fingerprint(header):
+        return ours
+    warn(
+        f"{location} has another shape or sform than its sidecar was written for, so the spaces, "
+        f"terms and names that xvox kept there are ignored. Remove the key {KEY!r} from it."
+    )
+    return None
 
 
-def _window(header: Any) -> Window | None:
-    low, high = float(header["cal_min"]), float(header["cal_max"])
-    return Window.between(low, high) if -math.inf < low < high < math.inf else None
+def _frame(frame: WorldFrame, ours: Extension | None) -> WorldFrame:
+    if ours is None:
+        return frame
+    evidence = frame.evidence
+    if any(frame.terms) and not any(ours.frame.terms):
+        evidence = replace(evidence, warnings=(*evidence.warnings, _NO_ANATOMY))
+    return WorldFrame(frame.units or ours.frame.units, ours.frame.terms, evidence)
+
+
+def sizes_of(header: Any, fourth: str, ours: Extension | None = None) -> dict[str, int]:
+    """Axes in C order. Writers pad ``dim`` with ones, so only named axes keep a length of 1."""
+    names, shape = ("i", "j", "k", fourth, "dim4", "dim5", "dim6"), shape_of(header)
+    sizes = dict(zip(names, (*shape, *(1,) * (3 - len(shape))), strict=False))
+    named = VOXEL_DIMS if ours is None else (*VOXEL_DIMS, *names[4:], *{fourth} & set(ours.dims))
+    return {dim: n for dim, n in reversed(sizes.items()) if n > 1 or dim in named}
+
+
+def _take_names(
+    sizes: Mapping[str, int], keys: dict[str, Any], coords: dict[Hashable, xr.Variable]
+) -> tuple[str, ...]:
+    """ConfUSIus names the further axes, and lists their coordinates."""
+    names = {dim: dim for dim in sizes}
+    for dim in ("dim4", "dim5", "dim6"):
+        name, values, attrs = (
+            keys.pop(f"ConfUSIus{dim.title()}{part}", None)
+            for part in ("Name", "Coordinates", "Attrs")
+        )
+        if dim not in sizes:
+            continue
+        name = names[dim] = dim if name is None else name
+        reserved = [*WORLD_AXES, "time", "pose", *(names[one] for one in names if one != dim)]
+        fits = values is None or np.shape(values) == (sizes[dim],)
+        if not (isinstance(name, str) and isinstance(attrs, dict | None) and fits) or (
+            name in reserved
+        ):
+            raise ValueError(
+                f"its sidecar's ConfUSIus{dim.title()} keys do not fit an axis of {sizes[dim]} "
+                "with a name of its own. Correct them, or pass sidecar=False."
+            )
+        if values is not None:
+            coords[name] = xr.Variable(name, values, attrs)
+    return tuple(names.values())
+
+
+def _stated_spaces(stated: Any, frame: WorldFrame) -> dict[str, Space]:
+    try:
+        return {
+            name: Space(as_affine(np.reshape(matrix, (4, 4)), name), WorldFrame(frame.units))
+            for name, matrix in stated.items()
+        }
+    except (AttributeError, OverflowError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"its sidecar's {sidecars.AFFINES} are not 4x4 matrices by name ({error}). "
+            "Correct them, or pass sidecar=False."
+        ) from error
+
+
+def _attrs(header: Any, keys: Mapping[str, Any]) -> dict[Hashable, Any]:
+    attrs = sidecars.to_attrs(
+        {key: keys[key] for key in keys if key not in (ATTRIBUTE, LABEL_MARK)}
+    )
+    codes = {f"{form}_code": int(header[f"{form}_code"]) for form in FORMS}
+    attrs.update({name: code for name, code in codes.items() if code > 0})
+    return attrs | ({LABEL_MARK: {}} if int(header["intent_code"]) in LABEL_INTENTS else {})

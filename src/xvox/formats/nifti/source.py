@@ -1,40 +1,56 @@
-"""The voxels of a NIfTI file, read on demand."""
+"""Voxels that lie one after another in a file, which may be gzipped, read on demand."""
 
 import functools
 import io
+import itertools
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any, BinaryIO
 
 import numpy as np
-from indexed_gzip import IndexedGzipFile
-from nibabel.fileslice import fileslice
 from numpy.typing import NDArray
 
-from xvox.formats.nifti.header import PAIR_ENDING, is_gzip
+from xvox.formats.chunking import require_sane_shape
+from xvox.formats.nifti import GZIP_MAGIC
+from xvox.formats.nifti.inflating import Inflater
 from xvox.storage.location import Location, builtin_kind
 
 _BEST_DEFLATE_RATIO = 1032
 _ROWS_PER_READ = 64
+_LARGEST_SPAN = 2**23  # bytes that are read at once in order to pick from them
+
+_Fill = Callable[[int, memoryview], None]
+
+
+def is_gzip(file: BinaryIO) -> bool:
+    """Browsers unpack a download and keep its name, so the name cannot be trusted."""
+    file.seek(0)
+    magic = file.read(2)
+    file.seek(0)
+    return magic == GZIP_MAGIC
 
 
 @dataclass
-class NiftiSource:
-    """``stored_shape`` is in C order. The parts of a colour voxel become a first axis."""
+class RawSource:
+    """``stored_shape`` is in C order. The parts of a colour voxel become a first axis.
+
+    ``record`` is the step in bytes along the first stored axis, if other data lies between.
+    """
 
     location: Location
     offset: int
     stored_shape: tuple[int, ...]
     stored_dtype: np.dtype[Any]
     rescale: tuple[float, float] | None
+    record: int | None
     gzipped: bool
     stamp: object
 
     def __post_init__(self) -> None:
-        self._lock, self._checksum_holds = threading.Lock(), False
+        self._lock = threading.RLock()
 
     def __reduce__(self) -> Any:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
@@ -56,99 +72,136 @@ class NiftiSource:
         *others, rows, columns = self.shape
         return (*(1 for _ in others), rows if self.gzipped else min(rows, _ROWS_PER_READ), columns)
 
+    @functools.cached_property
+    def _strides(self) -> list[int]:
+        sizes, item = self.stored_shape, self.stored_dtype.itemsize
+        first, *others = (item * math.prod(sizes[n + 1 :]) for n in range(len(sizes)))
+        return [self.record or first, *others]
+
     @property
     def end(self) -> int:
-        return self.offset + math.prod(self.stored_shape) * self.stored_dtype.itemsize
+        last = self._start_of(size - 1 for size in self.stored_shape)
+        return last + self.stored_dtype.itemsize
 
-    def read(self, box: tuple[slice, ...]) -> NDArray[Any]:
-        stored = self._read_stored(box[-len(self.stored_shape) :])
-        if parts := self.stored_dtype.names:
-            return np.stack([stored[part] for part in parts[box[0]]])
-        values = stored.astype(self.dtype)
-        if self.rescale is not None:
-            values *= self.rescale[0]
-            values += self.rescale[1]
-        return values
+    def _start_of(self, index: Iterable[int]) -> int:
+        return self.offset + sum(n * step for n, step in zip(index, self._strides, strict=False))
 
-    def _read_stored(self, box: tuple[slice, ...]) -> NDArray[Any]:
+    def read(self, box: tuple[slice, ...], checked: bool = True) -> NDArray[Any]:
+        """With ``checked``, a read that has the last plane goes on to gzip's checksum."""
+        cuts = zip(box[-len(self.stored_shape) :], self.stored_shape, strict=True)
+        picks = [range(*cut.indices(size)) for cut, size in cuts]
+        planes = zip(picks[:-2], self.stored_shape, strict=False)
+        last = all(pick[-1] + pick.step >= size for pick, size in planes)
         try:
             self.location.require_unchanged(self.stamp)
-            with self._file() as file:
-                stored: NDArray[Any] = fileslice(
-                    file, box, self.stored_shape, self.stored_dtype, self.offset, order="C"
-                )
-                if self.gzipped:
-                    self._check_gzip_trailer(file, box)
-                return stored
-        except (OSError, ValueError, EOFError) as error:
+            with self._filler(checked and last) as fill:
+                stored = self._gather(picks, fill)
+        except (OSError, ValueError) as error:
             kind = builtin_kind(error)
             raise (OSError if kind is FileNotFoundError else kind)(
                 f"Cannot read the voxels of {self.location} ({error}). "
                 "If the file is truncated or damaged, copy it again."
             ) from error
+        if parts := self.stored_dtype.names:
+            return np.stack([stored[part] for part in parts[box[0]]])
+        values = stored.astype(self.dtype, copy=False)
+        if self.rescale is not None:
+            values *= self.rescale[0]
+            values += self.rescale[1]
+            if values.dtype.kind == "c":
+                values += 1j * self.rescale[1]  # the standard scales both parts alike
+        return values
 
-    def _check_gzip_trailer(self, file: Any, box: tuple[slice, ...]) -> None:
-        """indexed_gzip compares the checksum only in one unbroken pass over the file."""
-        ends = zip(box[:-2], self.stored_shape, strict=False)
-        if not self._checksum_holds and all(cut.stop + cut.step > size for cut, size in ends):
-            file.build_full_index()
-            self._checksum_holds = True
+    def _gather(self, picks: list[range], fill: _Fill) -> NDArray[Any]:
+        """In the file's order, and straight into the result where nothing is to be left out."""
+        sizes, out = self.stored_shape, np.empty(list(map(len, picks)), self.stored_dtype)
+        axis, first = len(sizes) - 1, int(self.record is not None)
+        while axis > first and len(picks[axis]) == sizes[axis]:
+            axis -= 1
+        if axis == len(sizes) - 1 > first and self._strides[axis - 1] <= _LARGEST_SPAN:
+            axis -= 1  # whole rows cost less than a read for each
+        along, inner = picks[axis], [slice(p.start, p.stop, p.step) for p in picks[axis + 1 :]]
+        whole = out.shape[axis + 1 :] == sizes[axis + 1 :]
+        count = max(_LARGEST_SPAN // (self._strides[axis] * along.step), 1)
+        if along.step == 1 and whole:
+            count = len(along)
+        elif along.step > 1 and axis < len(sizes) - 2:
+            count = 1  # planes that a stride steps over are not read
+        for place in itertools.product(*map(range, out.shape[:axis])):
+            index = [pick[n] for pick, n in zip(picks, place, strict=False)]
+            for done in range(0, len(along), count):
+                run, part = along[done : done + count], out[place][done : done + count]
+                length = run[-1] + 1 - run[0]
+                direct = whole and length == len(run)
+                span = part if direct else np.empty((length, *sizes[axis + 1 :]), out.dtype)
+                fill(self._start_of([*index, run[0]]), span.reshape(-1).view(np.uint8).data)
+                if not direct:
+                    part[...] = span[(slice(None, None, run.step), *inner)]
+        return out
+
+    @contextmanager
+    def _filler(self, to_the_end: bool) -> Iterator[_Fill]:
+        if not self.gzipped:
+            with self._file() as file:
+                yield functools.partial(_read_into, file)
+            return
+        with self._lock, self._file() as file:
+            try:
+                yield functools.partial(self._inflater.fill, file)
+                if to_the_end:
+                    self._inflater.fill(file, self.end, memoryview(b""))
+                    self._inflater.finish(file)
+            except BaseException:
+                # It may have stopped in the middle of a step.
+                self.__dict__.pop("_inflater", None)
+                raise
+
+    @functools.cached_property
+    def _inflater(self) -> Inflater:
+        return Inflater(self.end)
 
     @contextmanager
     def _file(self) -> Iterator[BinaryIO]:
-        if self.gzipped or not self.location.is_local:
-            with self._lock:
-                try:
-                    yield self._kept_file
-                except BaseException:
-                    # After a failure it might serve what it had buffered as if it were sound.
-                    self.__dict__.pop("_kept_file", None)
-                    raise
-        else:
+        if self.location.is_local:
             with self.location.open() as file:
                 yield file
+            return
+        with self._lock:
+            try:
+                yield self._remote_file
+            except BaseException:
+                self.__dict__.pop("_remote_file", None)
+                raise
 
     @functools.cached_property
-    def _kept_file(self) -> Any:
-        """Kept for its index of seek points, so that no read inflates from the start again."""
-        if not self.gzipped:
-            return self.location.open()
-        if self.location.is_local:
-            return IndexedGzipFile(self.location.address, drop_handles=True)
-        return IndexedGzipFile(fileobj=self.location.open(), readbuf_size=2**20)
+    def _remote_file(self) -> BinaryIO:
+        """Kept, since opening it costs a request."""
+        return self.location.open()
 
 
-def open_source(location: Location, header: Any, shape: tuple[int, ...]) -> NiftiSource:
+def _read_into(file: Any, start: int, buffer: memoryview) -> None:
+    file.seek(start)
+    if file.readinto(buffer) != len(buffer):
+        raise ValueError("it is cut short")
+
+
+def open_raw(
+    location: Location,
+    offset: int,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    rescale: tuple[float, float] | None = None,
+    record: int | None = None,
+) -> RawSource:
+    require_sane_shape(shape, "its shape")
     with location.open() as file:
         gzipped, size = is_gzip(file), file.seek(0, io.SEEK_END)
-    offset = float(header["vox_offset"])
-    if not 0 <= offset < 2**62:
-        raise ValueError(f"its header is damaged: vox_offset is {offset}.")
-    if not PAIR_ENDING.search(location.name):
-        offset = max(offset, header.single_vox_offset)
-    dtype = _stored_dtype(header)
-    rescale = None if dtype.names else _rescale(header)
-    source = NiftiSource(location, int(offset), shape, dtype, rescale, gzipped, location.stamp())
-    if source.end > size * (_BEST_DEFLATE_RATIO if gzipped else 1):
+    source = RawSource(location, offset, shape, dtype, rescale, record, gzipped, location.stamp())
+    # The voxels of a pair come first in their file, and may look like gzip's magic.
+    source.gzipped &= size != source.end or location.name.lower().endswith(".gz")
+    if source.end > size * (_BEST_DEFLATE_RATIO if source.gzipped else 1):
         raise ValueError(
             f"its header needs {source.end} bytes, which {size} cannot hold. "
             "The file is truncated or damaged; copy it again."
         )
     return source
-
-
-def _stored_dtype(header: Any) -> np.dtype[Any]:
-    try:
-        dtype: np.dtype[Any] = header.get_data_dtype()
-    except KeyError:
-        dtype = np.dtype("V0")
-    if not dtype.itemsize:
-        raise ValueError(f"its datatype {header['datatype']} cannot be read. Convert the file.")
-    return dtype
-
-
-def _rescale(header: Any) -> tuple[float, float] | None:
-    slope, intercept = float(header["scl_slope"]), float(header["scl_inter"])
-    intercept = intercept if math.isfinite(intercept) else 0.0
-    unscaled = slope == 0 or not math.isfinite(slope) or (slope, intercept) == (1, 0)
-    return None if unscaled else (slope, intercept)

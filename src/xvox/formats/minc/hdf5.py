@@ -1,0 +1,97 @@
+"""The variables of a MINC 2 file."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xvox.formats.chunking import Box, reading_voxels, require_sane_shape
+from xvox.formats.minc import ROOT
+from xvox.formats.minc.stored import Variable
+from xvox.storage.location import Location
+
+_ATTRS = (
+    *("complete", "dimorder", "direction_cosines", "spacing", "start", "step", "units"),
+    *("valid_max", "valid_min", "valid_range"),
+)
+_LARGEST_CHUNK = 2**31
+
+
+@contextmanager
+def _opened(location: Location) -> Iterator[Any]:
+    try:
+        import h5py
+    except ImportError as error:
+        raise ImportError(
+            f"{location} is MINC 2, which needs a package. Run: pip install 'xvox[hdf5]'"
+        ) from error
+    with location.open() as file:
+        try:
+            with h5py.File(file) as top:
+                yield top
+        except (KeyError, OSError, OverflowError, RuntimeError, TypeError) as error:
+            # What a transport raised names the file already.
+            if isinstance(error, OSError) and str(location) in str(error):
+                raise
+            raise ValueError(
+                f"its HDF5 is cut short or damaged ({error}). Copy it again."
+            ) from error
+
+
+def variables_of(location: Location) -> dict[str, Variable]:
+    with _opened(location) as top:
+        if ROOT not in top:
+            raise ValueError(f"it is HDF5, but has no group {ROOT!r}, so it is not MINC.")
+        groups = (top[ROOT][name] for name in ("dimensions", "image/0"))
+        found = {name: group[name] for group in groups for name in group}
+        return {name: _variable(name, one, location) for name, one in found.items()}
+
+
+def _variable(name: str, stored: Any, location: Location) -> Variable:
+    attrs = {key: stored.attrs[key] for key in _ATTRS if key in stored.attrs}
+    shape, order = getattr(stored, "shape", None) or (), attrs.get("dimorder", "")
+    order = order.decode("latin-1") if isinstance(order, bytes) else str(order)
+    # A single number may keep the dimorder of the list that it once was.
+    dims = tuple(dim.strip("\0 ") for dim in order.split(",") if dim)[: len(shape)]
+    source = functools.partial(_source, location, stored.name)
+    return Variable(name, dims, shape, attrs, source, lambda: source().read(()))
+
+
+@dataclass(frozen=True, eq=False)
+class _Source:
+    location: Location
+    path: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    chunks: tuple[int, ...]
+    stamp: object
+
+    def read(self, box: Box) -> NDArray[Any]:
+        with reading_voxels(self.location):
+            self.location.require_unchanged(self.stamp)
+            with _opened(self.location) as top:
+                # HDF5 takes strides along the last axis one voxel at a time.
+                rows = [slice(cut.start, cut.stop) for cut in box[-1:]]
+                values = np.asarray(top[self.path][(*box[:-1], *rows)], self.dtype)
+        return values[..., :: box[-1].step] if box else values
+
+
+def _source(location: Location, path: str) -> _Source:
+    with _opened(location) as top:
+        stored = top[path]
+        if getattr(stored, "shape", None) is None or stored.dtype.kind not in "iuf":
+            raise ValueError(f"its {path} holds no plain numbers. Convert it with mincreshape.")
+        if stored.external or stored.is_virtual:
+            raise ValueError(f"its {path} is kept in other files. Gather it with h5repack.")
+        require_sane_shape(stored.shape, f"the shape of its {path}")
+        if stored.shape and not stored.id.get_storage_size():
+            raise ValueError(f"its {path} was never written. Make the file again.")
+        dtype, shape = stored.dtype.newbyteorder("="), stored.shape
+        chunks = stored.chunks or (*(1 for _ in shape[:-2]), *shape[-2:])
+        if np.prod(chunks, dtype=float) * dtype.itemsize > _LARGEST_CHUNK:
+            raise ValueError(f"its chunks, {chunks}, are over the limit of 2 GiB. Use h5repack.")
+        return _Source(location, path, shape, dtype, chunks, location.stamp())

@@ -1,0 +1,68 @@
+"""Read anywhere in a gzip file, without inflating it from its start each time."""
+
+import bisect
+from typing import Any, BinaryIO, NamedTuple
+
+from zlib_ng import zlib_ng
+
+from xvox.formats.chunking import GZIP
+
+_FETCHED, _FED, _LONGEST_STEP = 2**20, 2**16, 2**18
+_LEAST_GAP, _MOST_MARKS = 2**20, 1024  # a mark takes up to 100 kB
+_LONGEST_TAIL = 2**26
+
+
+class _Mark(NamedTuple):
+    position: int
+    consumed: int
+    stream: Any
+
+
+class Inflater:
+    """Keeps copies of the stream's state, its running checksum included. For one thread."""
+
+    def __init__(self, length: int) -> None:
+        self._gap = max(_LEAST_GAP, length // _MOST_MARKS)
+        self._marks = [_Mark(0, 0, zlib_ng.decompressobj(GZIP))]
+        self._held_from, self._held = 0, memoryview(b"")
+        self._resume(self._marks[0])
+
+    def _resume(self, mark: _Mark) -> None:
+        self._position, self._consumed = mark.position, mark.consumed
+        self._stream = mark.stream.copy()
+
+    def fill(self, file: BinaryIO, start: int, buffer: memoryview) -> None:
+        mark = self._marks[bisect.bisect(self._marks, start, key=lambda one: one.position) - 1]
+        if not mark.position <= self._position <= start:
+            self._resume(mark)
+        while self._position < start:
+            self._step(file, start - self._position)
+        while (done := self._position - start) < len(buffer):
+            piece = self._step(file, len(buffer) - done)
+            buffer[done : done + len(piece)] = piece
+
+    def finish(self, file: BinaryIO) -> None:
+        """Go on to the checksum."""
+        limit = self._position + _LONGEST_TAIL
+        while not self._stream.eof and self._position < limit:
+            self._step(file, _LONGEST_STEP)
+
+    def _step(self, file: BinaryIO, most: int) -> bytes:
+        if self._stream.eof:
+            self._stream = zlib_ng.decompressobj(GZIP)  # members may follow one another
+        elif self._position >= self._marks[-1].position + self._gap:
+            self._marks.append(_Mark(self._position, self._consumed, self._stream.copy()))
+        if not 0 <= self._consumed - self._held_from < len(self._held):
+            file.seek(self._consumed)
+            self._held_from, self._held = self._consumed, memoryview(file.read(_FETCHED))
+        fed = self._held[self._consumed - self._held_from :][:_FED]
+        try:
+            piece: bytes = self._stream.decompress(fed, min(most, _LONGEST_STEP))
+        except zlib_ng.error as error:  # type: ignore[misc]
+            raise ValueError(f"its gzip stream is damaged: {error}") from error
+        if not (piece or fed):
+            raise ValueError("its gzip stream is cut short")
+        left = self._stream.unused_data if self._stream.eof else self._stream.unconsumed_tail
+        self._consumed += len(fed) - len(left)
+        self._position += len(piece)
+        return piece
