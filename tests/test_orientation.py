@@ -127,7 +127,8 @@ def test_reprs_show_terms_and_keep_a_files_text_as_text(tmp_path):
 
 
 def test_a_folder_without_metadata_is_a_finding(tmp_path):
-    assert xvox.validate_orientation(tmp_path).to_dict()["violations"] == ["no-metadata"]
+    (store := tmp_path / "empty.zarr").mkdir()
+    assert xvox.validate_orientation(store).to_dict()["violations"] == ["no-metadata"]
 
 
 @pytest.mark.corpus(

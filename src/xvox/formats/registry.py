@@ -48,9 +48,10 @@ def format_of(location: Location, format: str | None = None) -> str:
     if format is not None:
         return format
     if location.is_folder:
-        found = format_by_content(location) or format_by_name(location)
-    else:
-        found = format_by_name(location) or _format_of_unnamed(location)
+        # DICOM files may lie at any depth and under any name, so only its reader can tell.
+        is_store = location.name.lower().endswith(".zarr")
+        return format_by_content(location) or ("ome-zarr" if is_store else "dicom")
+    found = format_by_name(location) or _format_of_unnamed(location)
     if found is None:
         raise UnknownFormatError(
             f"Neither the name nor the content of {location} is that of a format that xvox reads "

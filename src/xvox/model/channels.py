@@ -7,6 +7,8 @@ from typing import Any
 import xarray as xr
 
 COLOR = "color"
+# An attribute. "MONOCHROME1" asks for the lowest value to be shown as white.
+PHOTOMETRIC = "photometric_interpretation"
 
 _RGB = {"R": "#FF0000", "G": "#00FF00", "B": "#0000FF", "A": "#000000"}
 # Green and magenta first, which all kinds of colour vision tell apart.

@@ -1,0 +1,267 @@
+"""How one file stores its frames, and their stored values."""
+
+import itertools
+import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pydicom
+from numpy.typing import NDArray
+from pydicom import uid
+from pydicom.encaps import encapsulate, generate_fragments
+from pydicom.pixels import apply_color_lut, apply_modality_lut, get_decoder, pixel_array
+
+from xvox.flow.cache import indexes
+from xvox.formats.dicom.tags import Tags
+from xvox.storage.location import Location
+
+PIXEL_KEYWORDS = {
+    0x7FE00010: "PixelData",
+    0x7FE00008: "FloatPixelData",
+    0x7FE00009: "DoubleFloatPixelData",
+}
+PALETTE = "PALETTE COLOR"
+LARGEST_FRAME = 2**28  # pixels
+
+_UNDEFINED_LENGTH = 0xFFFFFFFF
+_ITEM, _END = b"\xfe\xff\x00\xe0", b"\xfe\xff\xdd\xe0"
+_CUT_SHORT = "its pixel data is cut short"
+
+
+class Element(NamedTuple):
+    """The pixel data: its value is ``length`` bytes at ``start``, in a file of ``size``."""
+
+    keyword: str
+    start: int
+    length: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """``table_bits`` is the depth of a palette or modality table, or 0 without one."""
+
+    location: Location
+    stamp: object
+    syntax: uid.UID
+    element: Element
+    frames: int
+    rows: int
+    columns: int
+    samples: int
+    allocated: int
+    bits: int
+    signed: bool
+    planar: int
+    photometric: str
+    table_bits: int
+
+    @classmethod
+    def of(cls, location: Location, syntax: uid.UID, element: Element, tags: Tags) -> "Pixels":
+        def whole(keyword: str, default: float = 0) -> int:
+            return int(tags.number(keyword, default))
+
+        samples, allocated = whole("SamplesPerPixel", 1), whole("BitsAllocated")
+        bits = whole("BitsStored", allocated)
+        photometric = tags.text("PhotometricInterpretation")
+        if element.keyword == "PixelData" and whole("HighBit") >= bits > 0:
+            raise ValueError("its HighBit is not below BitsStored, and readers disagree on such")
+        pixels = cls(
+            *(location, location.stamp(), syntax, element),
+            *(whole("NumberOfFrames") or 1, whole("Rows"), whole("Columns"), samples),
+            *(allocated, bits, bool(whole("PixelRepresentation")), whole("PlanarConfiguration")),
+            photometric or ("MONOCHROME2" if samples == 1 else "RGB"),
+            _table_bits(tags, photometric),
+        )
+        pixels._check_sizes()
+        pixels._check_length()
+        return pixels
+
+    def _check_sizes(self) -> None:
+        if min(self.frames, self.rows, self.columns) < 1:
+            raise ValueError("its Rows, Columns and NumberOfFrames are not all positive")
+        if self.rows * self.columns > LARGEST_FRAME:
+            raise ValueError(f"its frames of {self.rows}x{self.columns} are over 2**28 pixels")
+        depths = {"PixelData": (1, 8, 16, 32, 64), "FloatPixelData": (32,)}
+        if self.allocated not in depths.get(self.element.keyword, (64,)) or not (
+            0 < self.bits <= self.allocated
+        ):
+            raise ValueError(f"its BitsStored and BitsAllocated are {self.bits}, {self.allocated}")
+        colored = self.photometric == "RGB" or self.photometric.startswith("YBR")
+        known = colored or self.photometric in ("MONOCHROME1", "MONOCHROME2", PALETTE)
+        if not known or self.samples != (3 if colored else 1):
+            raise ValueError(
+                f"its PhotometricInterpretation is not one for SamplesPerPixel {self.samples}"
+            )
+
+    def _check_length(self) -> None:
+        _, start, length, size = self.element
+        if self.syntax.is_transfer_syntax and self.syntax.is_encapsulated != self.is_compressed:
+            raise ValueError("its transfer syntax and its pixel data disagree on compression")
+        if self.is_compressed:
+            if 8 * self.frames > size - start:
+                raise ValueError(f"{_CUT_SHORT}: it cannot hold {self.frames} frames")
+            if self.location.is_local and not self.is_video:
+                self._find_frames()
+            return
+        needed = -(-self.frames * self._frame_bits // 8)
+        if (held := min(length, size - start)) < needed:
+            raise ValueError(f"{_CUT_SHORT}: it has {held} bytes of {needed}")
+        # Some writers pad to a block. More than that means that the stated shape is wrong.
+        if length - needed >= min(max(needed // self.frames, 2), 512):
+            raise ValueError(f"its pixel data has {length} bytes, but its sizes call for {needed}")
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.element.length == _UNDEFINED_LENGTH
+
+    @property
+    def is_video(self) -> bool:
+        return self.syntax in uid.MPEGTransferSyntaxes
+
+    @property
+    def _frame_bits(self) -> int:
+        samples = 2 if self.photometric == "YBR_FULL_422" else self.samples
+        return self.rows * self.columns * samples * self.allocated
+
+    @property
+    def channels(self) -> int:
+        return 3 if self.photometric == PALETTE else self.samples
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self.table_bits:
+            return np.dtype(np.uint8 if self.table_bits <= 8 else np.uint16)
+        kind = "f" if self.element.keyword != "PixelData" else "i" if self.signed else "u"
+        return np.dtype(f"{kind}{max(self.allocated // 8, 1)}")
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """Of integers."""
+        if self.signed and not self.table_bits:
+            return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
+        return 0, 2 ** (self.table_bits or self.bits) - 1
+
+    def require_decoder(self) -> None:
+        try:
+            available = get_decoder(self.syntax).is_available
+        except NotImplementedError:
+            name = self.syntax.name if self.syntax.is_transfer_syntax else "a private one"
+            raise ValueError(
+                f"its transfer syntax ({name}) cannot be decoded. Export it uncompressed."
+            ) from None
+        if not available:
+            high_throughput = "High-Throughput" in self.syntax.name
+            package = "pylibjpeg[openjpeg]" if high_throughput else "xvox[dicom-codecs]"
+            raise ImportError(
+                f"{self.location} is stored as {self.syntax.name}, which needs a package. "
+                f"Run: pip install '{package}'"
+            )
+
+    def decode(self, frames: Iterable[int]) -> Iterator[NDArray[Any]]:
+        """Each as (rows, columns), or (rows, columns, 3) in RGB."""
+        self.location.require_unchanged(self.stamp)
+        try:
+            if (spans := self._spans()) is None:
+                yield from self._from_whole_file(frames)
+                return
+            for start, stop in (spans[frame : frame + 2] for frame in frames):
+                yield self._decode_one(self.location.read_exactly(start, stop - start))
+        except (OSError, ValueError):
+            raise
+        except Exception as error:
+            raise ValueError(f"its pixel data cannot be decoded: {error}") from error
+
+    def _spans(self) -> range | list[int] | None:
+        """Where each frame starts and the last ends; None if frames cannot be read singly."""
+        if self.table_bits or self.allocated == 1 or self.syntax.is_deflated:
+            return None
+        if self.is_compressed:
+            key = ("dicom frames", self.location.key)
+            return indexes().get(key, self._find_frames, lambda _: 40 * self.frames + 400)
+        # Big-endian bytes come in swapped pairs, which may straddle two frames.
+        if self.allocated == 8 and not self.syntax.is_little_endian:
+            return None
+        start, step = self.element.start, self._frame_bits // 8
+        return range(start, start + step * self.frames + 1, step)
+
+    def _find_frames(self) -> list[int] | None:
+        table, items = self._walk_items()
+        if len(items) - 1 < self.frames:
+            raise ValueError(
+                f"{_CUT_SHORT}: it has {len(items) - 1} parts for {self.frames} frames"
+            )
+        if self.frames == 1:
+            return [items[0], items[-1]]
+        if len(items) - 1 == self.frames:
+            return items
+        starts = [items[0] + offset for offset in table]
+        usable = len(starts) == self.frames and starts == sorted(set(starts) & set(items))
+        return [*starts, items[-1]] if usable else None
+
+    def _walk_items(self) -> tuple[list[int], list[int]]:
+        """The table of offsets, and where each fragment starts and the last ends."""
+        places = [self.element.start]
+        with self.location.open() as file:
+            while True:
+                file.seek(places[-1])
+                if len(head := file.read(8)) < 8 or head[:4] not in (_ITEM, _END):
+                    raise ValueError(f"{_CUT_SHORT} or damaged")
+                if head[:4] == _END:
+                    break
+                places.append(places[-1] + 8 + int.from_bytes(head[4:], "little"))
+            count = sum(b - a - 8 for a, b in itertools.pairwise(places[:2])) // 4
+            file.seek(places[0] + 8)
+            return list(struct.unpack(f"<{count}L", file.read(4 * count))), places[1:] or places
+
+    def _decode_one(self, data: bytes) -> NDArray[Any]:
+        decoder, plugin = get_decoder(self.syntax), ""
+        if self.is_compressed:
+            data, plugin = encapsulate([b"".join(generate_fragments(data))]), self._plugin()
+        values, _ = decoder.as_array(
+            data,
+            index=0,
+            decoding_plugin=plugin,
+            pixel_keyword=self.element.keyword,
+            number_of_frames=1,
+            rows=self.rows,
+            columns=self.columns,
+            samples_per_pixel=self.samples,
+            bits_allocated=self.allocated,
+            bits_stored=self.bits,
+            pixel_representation=int(self.signed),
+            planar_configuration=self.planar,
+            photometric_interpretation=self.photometric,
+        )
+        return values
+
+    def _plugin(self) -> str:
+        """Pillow where it can: it reports damage that GDCM passes over or crashes on."""
+        deep = self.bits > 8 and (
+            self.samples > 1 or self.syntax not in uid.JPEG2000TransferSyntaxes
+        )
+        able = "pillow" in get_decoder(self.syntax).available_plugins
+        return "pillow" if able and not deep and self.bits <= 16 else ""
+
+    def _from_whole_file(self, frames: Iterable[int]) -> Iterator[NDArray[Any]]:
+        with self.location.open() as file:
+            dataset = pydicom.dcmread(file, force=True)
+        dataset.file_meta.TransferSyntaxUID = self.syntax
+        for frame in frames:
+            values = pixel_array(dataset, index=frame, decoding_plugin=self._plugin())
+            if self.photometric == PALETTE:
+                yield apply_color_lut(values, dataset)[..., :3]
+            else:
+                yield apply_modality_lut(values, dataset) if self.table_bits else values
+
+
+def _table_bits(tags: Tags, photometric: str) -> int:
+    if photometric == PALETTE:
+        # Entries of 8 bits are often padded to 16, and then pydicom gives 16.
+        descriptor = tags.raw(0x00281101)
+        if len(descriptor) != 6:
+            raise ValueError("its colour palette is missing")
+        return max(descriptor[4:])
+    return 16 if "ModalityLUTSequence" in tags else 0

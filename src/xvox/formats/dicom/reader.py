@@ -1,0 +1,162 @@
+"""The reader contract for DICOM."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from xvox.errors import warn
+from xvox.formats.contract import Image
+from xvox.formats.dicom.anatomy import GUESSED_DIRECTION, frame_of, report_on
+from xvox.formats.dicom.header import NOT_DICOM, Header, listed_in_index, quietly, read_header
+from xvox.formats.dicom.series import Series, Survey, files_under, group_files, group_headers
+from xvox.formats.dicom.source import PlaneSource
+from xvox.formats.dicom.stack import Stack, normal_affine, stack_of
+from xvox.formats.dicom.volumes import Volumes, volumes_of
+from xvox.formats.registry import FORMATS
+from xvox.geometry.affines import VOXEL_DIMS, as_affine
+from xvox.model.channels import PHOTOMETRIC
+from xvox.model.frame import WorldFrame
+from xvox.model.index import VoxelToWorldIndex
+from xvox.model.labels import Labels
+from xvox.model.stored import StoredLevel, StoredPyramid
+from xvox.orientation.report import OrientationReport
+from xvox.storage.location import Location
+
+_REMEDY = "Copy or export it again."
+_MOST_LISTED = 40
+
+
+def read(location: Location, image: str | None) -> Image:
+    survey = _survey(location)
+    series = _chosen(survey, image, location)
+    stack = stack_of(series.planes)
+    found = volumes_of(stack.places)
+    for pixels in {plane.pixels.syntax: plane.pixels for plane in series.planes}.values():
+        pixels.require_decoder()
+    for note in (*_left_out(survey, series, image), *stack.notes, *found.notes):
+        warn(f"{location}: {note}")
+    return _image(series, stack, found, _frame(series, stack, location))
+
+
+def check_orientation(location: Location, image: str | None) -> OrientationReport:
+    if not (location.is_folder or _is_index(location)):
+        header = _header(location)
+        if header.cosines and not header.planes:
+            frame = frame_of(header, str(location), None, is_oriented=True)
+            return report_on(normal_affine(header.cosines), frame)
+    series = _chosen(_survey(location), image, location)
+    stack = stack_of(series.planes)
+    return report_on(stack.affines.reshape(-1, 4, 4)[0], _frame(series, stack, location))
+
+
+def list_images(location: Location) -> dict[str, str]:
+    return {name: series.describe() for name, series in _survey(location).images.items()}
+
+
+def _is_index(location: Location) -> bool:
+    return location.name.upper() == "DICOMDIR"
+
+
+def _header(location: Location) -> Header:
+    try:
+        with quietly():
+            return read_header(location)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(
+            f"{error}. A remote folder cannot be listed: give its DICOMDIR, or download it."
+        ) from error
+
+
+def _survey(location: Location) -> Survey:
+    if location.is_folder:
+        return group_files(files_under(location))
+    if _is_index(location):
+        # Copying from a disc changes the case of names, so a local index is not relied on.
+        local = location.is_local
+        return group_files(files_under(location.parent) if local else listed_in_index(location))
+    header = _header(location)
+    if not header.planes:
+        empty = "it is DICOM, but no image" if header.series else NOT_DICOM
+        remedy = _REMEDY if header.fault else "Open an image, or the folder that holds the series."
+        raise ValueError(f"{header.fault or empty}. {remedy}")
+    return group_headers([header])
+
+
+def _chosen(survey: Survey, image: str | None, location: Location) -> Series:
+    images = survey.images
+    if not images and survey.unreadable:
+        raise ValueError(f"{_faults(survey.unreadable)} {_REMEDY}")
+    if not images:
+        raise ValueError(
+            f"it holds no volume of any known format ({', '.join(FORMATS)}): no DICOM image is "
+            "in it or below it. To open a file of another format, give that file's own path."
+        )
+    named = [images[str(image)]] if str(image) in images else None
+    pool = [one for one in images.values() if image in (None, one.header.series)]
+    main = [one for one in pool if not (one.header.is_localizer or one.is_lone_plane)]
+    if len(found := named or main or pool) != 1:
+        cause = "choose one with image=" if found else "image= must be one of these"
+        raise ValueError(f"it holds {len(images)} DICOM images; {cause}: {_listing(images)}.")
+    if found[0].damaged:
+        raise ValueError(f"{_faults(found[0].damaged)} {_REMEDY} Or move it away, to leave a gap.")
+    return found[0]
+
+
+def _listing(images: dict[str, Series]) -> str:
+    listed = [f"{name!r} ({images[name].describe()})" for name in list(images)[:_MOST_LISTED]]
+    return "; ".join([*listed, *["..."] * (len(images) > _MOST_LISTED)])
+
+
+def _faults(headers: list[Header]) -> str:
+    others = f" So it is with {len(headers) - 1} more." * (len(headers) > 1)
+    return f"{headers[0].location} is unusable: {headers[0].fault}.{others}"
+
+
+def _left_out(survey: Survey, series: Series, image: str | None) -> Iterator[str]:
+    if survey.unreadable:
+        yield f"{_faults(survey.unreadable)} Such files are left out, and may be of this series."
+    if series.copies:
+        yield f"{len(series.copies)} files repeat others, as {series.copies[0]} does; left out."
+    lone = {
+        name: one
+        for name, one in survey.images.items()
+        if one.is_lone_plane and not one.header.is_localizer
+        if one.header.series == series.header.series
+    }
+    if lone and str(image) not in survey.images:
+        yield f"single slices on other grids are left out; image= opens them: {_listing(lone)}."
+    if series.planes[0].is_guessed:
+        yield GUESSED_DIRECTION.message
+
+
+def _frame(series: Series, stack: Stack, location: Location) -> WorldFrame:
+    first = series.planes[0]
+    units = "mm" if first.spacing else None
+    return frame_of(series.header, str(location), units, stack.is_oriented, first.is_guessed)
+
+
+def _image(series: Series, stack: Stack, found: Volumes, frame: WorldFrame) -> Image:
+    poses = {"pose": len(stack.places)} if stack.has_poses else {}
+    sizes = found.sizes | poses | {"k": len(stack.labels)}
+    planes = [plane for volume in found.volumes for plane in volume]
+    source = PlaneSource(planes, tuple(sizes.values()), len(found.sizes))
+    dims, coords = (*sizes, "j", "i"), dict(found.coords)
+    if poses and "time" in coords:
+        coords["time"] = coords["time"].set_dims({"time": sizes["time"], **poses}).copy()
+    middle = found.volumes[0][len(stack.places) // 2]
+    if is_colored := middle.pixels.channels > 1:
+        dims, coords["channel"] = ("channel", *dims), xr.Variable("channel", list("RGB"))
+    affines = as_affine(stack.affines, "the matrix of its slices")
+    level = StoredLevel(source, affines.reshape(-1, 4, 4)[0])
+    pyramid = StoredPyramid((level,), windows=(None if is_colored else middle.window,))
+    along = dict(zip(VOXEL_DIMS, (stack.labels, *map(np.arange, middle.shape)), strict=True))
+    along = {dim: np.arange(size) for dim, size in poses.items()} | along
+    index = VoxelToWorldIndex(affines, {dim: Labels.along(dim, along[dim]) for dim in along}, frame)
+    # Folders and files are often named after the patient, so the array is not named after them.
+    modality = series.header.modality
+    attrs: dict[Hashable, Any] = {"modality": modality} if modality else {}
+    if middle.pixels.photometric == "MONOCHROME1":
+        attrs[PHOTOMETRIC] = "MONOCHROME1"
+    return Image(pyramid, dims, frame, coords, modality or None, attrs=attrs, index=index)

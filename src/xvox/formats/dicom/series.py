@@ -1,0 +1,195 @@
+"""Sort files into images: series, and within those the stacks that can be one array."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from xvox.formats.dicom.header import Header, description_of, quietly, read_header
+from xvox.formats.dicom.planes import Plane, axes_of
+from xvox.formats.dicom.stack import place_numbers
+from xvox.storage.location import Location
+
+T = TypeVar("T")
+
+MOST_FILES = 500_000
+
+_SAME_GRID = 0.05  # pixels, at the far corner
+_CUTS = ("sagittal", "coronal", "axial")
+
+
+@dataclass(frozen=True)
+class Series:
+    """One image. ``damaged`` are files of its series that cannot be read, and keep it shut."""
+
+    header: Header
+    planes: list[Plane]
+    damaged: list[Header] = field(default_factory=list)
+    copies: list[Location] = field(default_factory=list)
+    is_lone_plane: bool = False
+
+    @property
+    def files(self) -> list[Location]:
+        found = [plane.pixels.location for plane in self.planes]
+        return list(dict.fromkeys([*found, *(one.location for one in self.damaged), *self.copies]))
+
+    def describe(self) -> str:
+        text = description_of(self.header.location)
+        parts = [self.header.modality, text and repr(text), "localiser" * self.header.is_localizer]
+        if self.planes:
+            first, count = self.planes[0], len(self.planes)
+            if first.cosines and not self.header.is_quadruped:
+                parts.append(_CUTS[np.abs(axes_of(first.cosines)[0]).argmax()])
+            parts.append(f"{count} slice{'s' * (count > 1)} of {first.shape[0]}x{first.shape[1]}")
+        return ", ".join(filter(None, [*parts, "damaged" * bool(self.damaged)]))
+
+
+@dataclass(frozen=True)
+class Survey:
+    """``images`` by their ``image=``; ``unreadable`` are DICOM files of no known series."""
+
+    images: dict[str, Series]
+    unreadable: list[Header]
+
+
+def group_files(files: Iterable[Location]) -> Survey:
+    """Read each header once, and no pixels. What is no DICOM image is passed over.
+
+    Names depend on the whole list: those for `files_under` a folder open from that folder.
+    """
+    with quietly():
+        return group_headers(list(map(_header_or_fault, files)))
+
+
+def _header_or_fault(location: Location) -> Header:
+    try:
+        return read_header(location)
+    except OSError as error:
+        if not location.is_local:
+            raise
+        return Header(location, fault=f"it cannot be read: {error.strerror or error}")
+
+
+def group_headers(headers: list[Header]) -> Survey:
+    unreadable = [one for one in headers if one.fault and not one.series]
+    usable = [one for one in headers if one.planes or (one.fault and one.series)]
+    # Without a UID, files of one folder and number are taken for a series.
+    series = _grouped(usable, lambda one: one.series or (one.location.parent.address, one.number))
+    series.sort(key=lambda files: (files[0].number, files[0].series))
+    images = [image for files in series for image in _images_of(files)]
+    named = {}
+    for alike in _grouped(images, lambda image: image.header.number):
+        for n, image in enumerate(alike, start=1):
+            named[f"{image.header.number}{f'.{n}' * (len(alike) > 1)}"] = image
+    return Survey(named, unreadable)
+
+
+def files_under(folder: Location) -> list[Location]:
+    names = []
+    for name in _walk(folder.address):
+        names.append(name)
+        if len(names) > MOST_FILES:
+            raise ValueError(f"it holds over {MOST_FILES} files. Open a folder inside it.")
+    return [
+        replace(folder, address=f"{folder.address}/{name}", shown=str(Path(folder.shown, name)))
+        for name in sorted(names)
+    ]
+
+
+def _walk(top: str) -> Iterator[str]:
+    """A folder that cannot be listed, and a broken link, are given too, so as to be reported."""
+    waiting, seen = [""], set()
+    while waiting:
+        here = Path(top, inside := waiting.pop())
+        if (real := here.resolve()) in seen:
+            continue
+        seen.add(real)
+        try:
+            entries = sorted(os.scandir(here), key=lambda entry: entry.name, reverse=True)
+        except OSError:
+            yield inside
+            continue
+        for entry in entries:
+            if entry.name.startswith((".", "__MACOSX")) or entry.name.endswith(".zarr"):
+                continue
+            if entry.is_dir():
+                waiting.append(f"{inside}{entry.name}/")
+            elif entry.is_file() or not Path(entry).exists():
+                yield inside + entry.name
+
+
+def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def _images_of(files: list[Header]) -> list[Series]:
+    damaged = [one for one in files if one.fault]
+    twins = _grouped((one for one in files if not one.fault), _identity)
+    copies = [one.location for same in twins for one in same[1:]]
+    images = []
+    for alike in _grouped((same[0] for same in twins), _world):
+        for stack in _by_grid([plane for one in alike for plane in one.planes]):
+            images += [Series(alike[0], planes, damaged, copies) for planes in _by_extent(stack)]
+    images.sort(key=lambda image: (-len(image.planes), min(one.moment for one in image.planes)))
+    if len(images) > 1 and len(images[0].planes) > 2 and len(images[1].planes) == 1:
+        images[1:] = [replace(image, is_lone_plane=True) for image in images[1:]]
+    return images or [Series(damaged[0], [], damaged)]
+
+
+def _identity(header: Header) -> Hashable:
+    """More than the UID, since some anonymisers give all files the same."""
+    if not header.instance:
+        return header.location.address
+    first = header.planes[0]
+    return header.instance, first.position, first.cosines, first.moment, first.contrast
+
+
+def _world(header: Header) -> Hashable:
+    return header.is_localizer, header.is_quadruped
+
+
+def _by_grid(planes: list[Plane]) -> Iterator[list[Plane]]:
+    """Headers round their numbers, so planes go together if their far corners nearly agree."""
+    for alike in _grouped(planes, _layout):
+        stacks: list[list[Plane]] = []
+        known = np.empty((0, 6))
+        for same in _grouped(alike, lambda plane: (plane.cosines, plane.spacing)):
+            spacing = same[0].spacing or (1.0, 1.0)
+            lengths = np.repeat(np.multiply(same[0].shape, spacing)[::-1], 3)
+            edges = lengths * (same[0].cosines or 1.0)
+            near = np.flatnonzero(np.abs(known - edges).max(axis=1) <= _SAME_GRID * min(spacing))
+            if near.size:
+                stacks[near[0]] += same
+            else:
+                stacks.append(same)
+                known = np.vstack([known, edges])
+        yield from stacks
+
+
+def _layout(plane: Plane) -> Hashable:
+    inverted = plane.pixels.photometric == "MONOCHROME1"
+    return plane.shape, plane.pixels.channels, inverted, plane.is_placed, bool(plane.spacing)
+
+
+def _by_extent(planes: list[Plane]) -> list[list[Plane]]:
+    """Volumes that cover different slices, such as an aborted last one, are different images."""
+    if not planes[0].is_placed:
+        return [planes]
+    numbered = list(zip(place_numbers(planes).tolist(), planes, strict=True))
+    if len(set(np.bincount([place for place, _ in numbered]))) == 1:
+        return [planes]
+    for fields in (0, 1, 2, 4):
+        volumes = _grouped(numbered, lambda one: (one[1].contrast, one[1].moment[:fields]))  # noqa: B023
+        if all(len(dict(volume)) == len(volume) for volume in volumes):
+            alike = _grouped(volumes, lambda volume: frozenset(dict(volume)))
+            # Times that differ from slice to slice tell no volumes apart.
+            if 2 * len(volumes) <= len(planes):
+                return [[plane for volume in same for _, plane in volume] for same in alike]
+    return [planes]

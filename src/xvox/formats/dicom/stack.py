@@ -1,0 +1,134 @@
+"""From the positions of planes to a grid: even, even with gaps, or one pose per slice."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xvox.formats.dicom.planes import Plane, axes_of
+from xvox.geometry.affines import Floats, compose
+
+_SAME_PLACE = 0.02  # of a pixel
+_ROUNDING_MM = 0.025
+_ROUNDING_STEPS = 0.05
+_LPS_TO_WORLD = np.array([[0, 0, 1, 0], [0, -1, 0, 0], [-1, 0, 0, 0], [0, 0, 0, 1.0]])
+_MOST_LABELS = 2**16
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """``places`` has the planes at each position. With poses, ``affines`` has one for each."""
+
+    places: list[list[Plane]]
+    affines: Floats
+    labels: NDArray[np.int64]
+    notes: tuple[str, ...] = ()
+    is_oriented: bool = True
+
+    @property
+    def has_poses(self) -> bool:
+        return self.affines.ndim == 3
+
+
+def place_numbers(planes: list[Plane]) -> NDArray[np.int64]:
+    """Rising along the normal, and equal for planes in one place."""
+    first = planes[0]
+    along = np.array([plane.position for plane in planes]) @ axes_of(first.cosines).T
+    ranks = [_ranks(values, _SAME_PLACE * min(first.spacing)) for values in along.T * first.sense]
+    return np.unique(np.transpose(ranks), axis=0, return_inverse=True)[1].ravel()
+
+
+def _ranks(values: Floats, slack: float) -> NDArray[np.int64]:
+    order = np.argsort(values)
+    ranks: NDArray[np.int64] = np.cumsum(np.diff(values[order], prepend=values.min()) > slack)
+    return ranks[np.argsort(order)]
+
+
+def stack_of(planes: list[Plane]) -> Stack:
+    if not planes[0].is_placed:
+        return _unplaced(planes)
+    numbers = place_numbers(planes)
+    places: list[list[Plane]] = [[] for _ in range(numbers.max() + 1)]
+    for number, plane in zip(numbers, planes, strict=True):
+        places[number].append(plane)
+    first, positions = places[0][0], np.array([place[0].position for place in places])
+    normal = axes_of(first.cosines)[0] * first.sense
+    steps = np.diff(positions @ normal)
+    if not steps.size:
+        return Stack(places, _affine(first, normal * (first.thickness or 1)), np.arange(1))
+    if steps.min() <= _SAME_PLACE * min(first.spacing):
+        return _posed(places, normal * (first.thickness or 1), "some lie side by side")
+    if (labels := _even_labels(positions, steps)) is None:
+        way = (positions[-1] - positions[0]) / steps.sum()
+        apart = np.linalg.norm(np.diff(positions, axis=0), axis=1)
+        cause = f"they are from {apart.min():.4g} to {apart.max():.4g} mm apart, or off one line"
+        return _posed(places, way * np.median(steps), cause)
+    step = (positions[-1] - positions[0]) / labels[-1]
+    return Stack(places, _affine(first, step), labels, _gaps(labels))
+
+
+def _even_labels(positions: Floats, steps: Floats) -> NDArray[np.int64] | None:
+    step = float(steps[steps < 1.25 * steps.min()].mean())
+    if steps.sum() / step > max(_MOST_LABELS, 2 * len(steps)):
+        return None
+    counts = np.rint(steps / step).astype(np.int64)
+    wide = counts > 1
+    # A run of wider steps is a thicker part of the scan, and not a loss of files.
+    if 2 * wide.sum() > wide.size or (wide[:-2] & wide[1:-1] & wide[2:]).any():
+        return None
+    labels = np.concatenate([[0], np.cumsum(counts)])
+    even = positions[0] + np.outer(labels / labels[-1], positions[-1] - positions[0])
+    misfit = np.linalg.norm(even - positions, axis=1).max()
+    return labels if misfit <= min(_ROUNDING_MM, _ROUNDING_STEPS * step) else None
+
+
+def _gaps(labels: NDArray[np.int64]) -> tuple[str, ...]:
+    if not (missing := np.setdiff1d(np.arange(labels[-1]), labels).tolist()):
+        return ()
+    listed = ", ".join(map(str, missing[:10])) + ", ..." * (len(missing) > 10)
+    return (
+        f"{len(missing)} of its {labels[-1] + 1} slices {'are' if missing[1:] else 'is'} missing, "
+        f"which leaves a gap in the labels at k = {listed}. The others are in their places. "
+        "Restore the files, or interpolate with da.vox.resample().",
+    )
+
+
+def _posed(places: list[list[Plane]], step: Floats, cause: str) -> Stack:
+    first = places[0][0]
+    affines = np.array([_affine(first._replace(position=one[0].position), step) for one in places])
+    note = (
+        f"its slices are unevenly spaced ({cause}), so each is a pose of its own. "
+        "da.vox.resample() makes the grid regular."
+    )
+    return Stack(places, affines, np.arange(1), (note,))
+
+
+def _affine(plane: Plane, step: Floats) -> Floats:
+    in_plane = axes_of(plane.cosines)[1:].T * (plane.spacing or 1.0)
+    matrix = compose(np.column_stack([step, in_plane]), plane.position or 0.0)
+    return _LPS_TO_WORLD @ matrix + 0.0
+
+
+def normal_affine(cosines: tuple[float, ...]) -> Floats:
+    """For directions alone."""
+    return _LPS_TO_WORLD @ compose(axes_of(cosines).T, 0.0)
+
+
+def _unplaced(planes: list[Plane]) -> Stack:
+    """Planes are slices if the step between them is known, or if no length is."""
+    planes, first = sorted(planes, key=lambda plane: plane.moment[-2:]), planes[0]
+    thickness = (first.thickness if first.spacing else 0) or 1.0
+    note = "it lacks ImagePositionPatient, ImageOrientationPatient or PixelSpacing, so its {}."
+    if first.cosines and len(planes) == 1:
+        plane = first if first.spacing else first._replace(position=())
+        affine = _affine(plane, axes_of(first.cosines)[0] * thickness)
+        return Stack([planes], affine, np.arange(1), (note.format("position is unknown"),))
+    is_film = any(plane.moment.trigger for plane in planes) or (
+        first.spacing and not first.thickness
+    )
+    places = [planes] if is_film else [[plane] for plane in planes]
+    affine = np.diag([thickness, *(first.spacing or (1.0, 1.0)), 1.0])
+    lost = "position and anatomy are unknown" + ", and slices are in numbered order" * bool(
+        places[1:]
+    )
+    return Stack(places, affine, np.arange(len(places)), (note.format(lost),), False)

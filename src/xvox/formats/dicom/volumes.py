@@ -1,0 +1,133 @@
+"""Planes that share a place belong to different volumes: echoes, components, times."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+import xarray as xr
+
+from xvox.formats.dicom.planes import Plane
+from xvox.geometry.affines import Floats
+from xvox.model.timing import DURATION, REFERENCE, regular_time
+
+Volume = tuple[Plane, ...]
+
+_DAY = 86400.0
+_CLOCK_JITTER = 0.02  # of the repetition time
+
+
+@dataclass(frozen=True, eq=False)
+class Volumes:
+    """``volumes`` is in C order over ``sizes``."""
+
+    volumes: list[Volume]
+    sizes: dict[str, int] = field(default_factory=dict)
+    coords: dict[Hashable, xr.Variable] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+
+def volumes_of(places: list[list[Plane]]) -> Volumes:
+    counts = sorted(set(map(len, places)))
+    if counts[1:]:
+        raise ValueError(
+            f"its slice positions occur from {counts[0]} to {counts[-1]} times each, and no tag "
+            "says which volume lacks which. Restore the missing files, or move the extra ones away."
+        )
+    if counts == [1]:
+        return Volumes([tuple(place[0] for place in places)])
+    places = _in_acquired_order(places)
+    volumes = _matched(places)
+    groups = _by_contrast(volumes)
+    sizes, coords = _contrast_axis(groups)
+    if len(groups[0]) > 1:
+        time = _time(groups[0])
+        sizes[dim := "volume" if time is None else "time"] = len(groups[0])
+        coords |= {} if time is None else {"time": time}
+        weights = [volume[0].contrast.diffusion[:1] for volume in groups[0]]
+        if all(weights) and len(set(weights)) > 1:
+            coords["b_value"] = xr.Variable(dim, np.ravel(weights), {"units": "s/mm^2"})
+    return Volumes([one for group in groups for one in group], sizes, coords, _doubts(places))
+
+
+def _in_acquired_order(places: list[list[Plane]]) -> list[list[Plane]]:
+    """Dates are often blanked, so times more than half a day apart are taken to span midnight."""
+    latest = max(plane.moment.clock for place in places for plane in place)
+
+    def unwrapped(plane: Plane) -> Plane:
+        if not 0 < plane.moment.clock < latest - _DAY / 2:
+            return plane
+        return plane._replace(moment=plane.moment._replace(clock=plane.moment.clock + _DAY))
+
+    return [sorted(map(unwrapped, place), key=lambda plane: plane.moment) for place in places]
+
+
+def _matched(places: list[list[Plane]]) -> list[Volume]:
+    """In the first place's order. Some scanners number the other places' contrasts differently."""
+    for fields in (3, 2, 1):
+        labels = [[plane.contrast[:fields] for plane in place] for place in places]
+        if all(Counter(one) == Counter(labels[0]) for one in labels):
+            ordered = [_ordered(labels[0], *pair) for pair in zip(labels, places, strict=True)]
+            return list(zip(*ordered, strict=True))
+    return list(zip(*places, strict=True))
+
+
+def _ordered(wanted: list[Hashable], labels: list[Hashable], planes: list[Plane]) -> list[Plane]:
+    waiting: dict[Hashable, deque[Plane]] = defaultdict(deque)
+    for label, plane in zip(labels, planes, strict=True):
+        waiting[label].append(plane)
+    return [waiting[label].popleft() for label in wanted]
+
+
+def _by_contrast(volumes: list[Volume]) -> list[list[Volume]]:
+    """One group, unless each contrast has as many volumes as the others."""
+    groups: dict[Hashable, list[Volume]] = defaultdict(list)
+    for volume in volumes:
+        groups[volume[0].contrast[:2]].append(volume)
+    if len(set(map(len, groups.values()))) > 1:
+        return [volumes]
+    types = list(dict.fromkeys(volume[0].contrast.type for volume in volumes))
+    return sorted(
+        groups.values(), key=lambda one: (types.index(one[0][0].contrast.type), one[0][0].contrast)
+    )
+
+
+def _contrast_axis(
+    groups: list[list[Volume]],
+) -> tuple[dict[str, int], dict[Hashable, xr.Variable]]:
+    if len(groups) == 1:
+        return {}, {}
+    contrasts = [group[0][0].contrast for group in groups]
+    dim = "echo" if len({one.type for one in contrasts}) == 1 else "contrast"
+    echoes = xr.Variable(dim, [one.echo for one in contrasts], {"units": "ms"})
+    return {dim: len(groups)}, {"echo_time": echoes} if np.ptp(echoes.values) else {}
+
+
+def _time(volumes: list[Volume]) -> xr.Variable | None:
+    """Seconds from the first volume or from the trigger; None if volumes differ otherwise."""
+
+    def starts(stamp: Callable[[Plane], float]) -> Floats:
+        return np.array([min(map(stamp, volume)) for volume in volumes])
+
+    if len({volume[0].contrast for volume in volumes}) > 1:
+        return None
+    period, clock = volumes[0][0].period, starts(lambda plane: plane.moment.clock)
+    regular = regular_time(len(volumes), 0.0, period, "s") if period > 0 else None
+    for times in (starts(lambda plane: plane.moment.trigger) / 1000, np.round(clock - clock[0], 6)):
+        if ((steps := np.diff(times)) > 0).all():
+            if regular is not None and np.abs(steps - period).max() <= _CLOCK_JITTER * period:
+                return regular
+            attrs = {"units": "s", REFERENCE: "start", DURATION: float(steps.min())}
+            return xr.Variable("time", times, attrs)
+    if regular is None and (np.diff(starts(lambda plane: plane.moment.temporal)) > 0).all():
+        return regular_time(len(volumes), 0.0, 1.0, None)
+    return regular
+
+
+def _doubts(places: list[list[Plane]]) -> tuple[str, ...]:
+    if all(len({(one.moment, one.contrast) for one in place}) == len(place) for place in places):
+        return ()
+    return (
+        "some slices share a position, and no tag tells them apart, so their volumes follow the "
+        "names of the files. Check that each volume is whole.",
+    )
