@@ -38,7 +38,8 @@ class Appearance:
         threshold = window.center if threshold is None else threshold
         if not (isinstance(threshold, int | float) and abs(threshold) < 1e300):
             raise ValueError(f"threshold must be a number, not {threshold!r}.")
-        cmap = ["black", subject.colors[channel]] if cmap is None else cmap
+        if cmap is None:
+            cmap = ["black", subject.colors[channel]][:: -1 if flat and subject.is_inverted else 1]
         return cls(window, cmap, DEFAULT_OPACITY if opacity is None else opacity, threshold)
 
     @property

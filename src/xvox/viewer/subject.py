@@ -16,7 +16,7 @@ from xvox.flow.cache import SharedCache
 from xvox.geometry.affines import VOXEL_DIMS
 from xvox.geometry.window import Window
 from xvox.model.attach import canonical
-from xvox.model.channels import COLOR, channel_colors, channel_dim, color_parts
+from xvox.model.channels import COLOR, PHOTOMETRIC, channel_colors, channel_dim, color_parts
 from xvox.model.placement import grid_of, index_of, is_regular
 from xvox.model.stored import network_of, stored_window
 from xvox.ops.data_range import PERCENTILES
@@ -47,6 +47,7 @@ class Subject:
         self.notes += [f"{dim}: first of {size}" for dim, size in others.items() if size > 1]
         if not is_regular(array) and array.sizes.get("pose") != 1:
             self.notes.append("resampled to one regular grid")
+        self.is_inverted = array.attrs.get(PHOTOMETRIC) == "MONOCHROME1"
         self._array = array = as_one_volume(array.isel(dict.fromkeys(others, 0)))
         self.grid, self.name = grid_of(array), "" if array.name is None else str(array.name)
         self.times = array.sizes.get("time", 1)
