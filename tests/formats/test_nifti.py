@@ -1,4 +1,5 @@
 import gzip
+import warnings
 
 import nibabel
 import numpy as np
@@ -182,3 +183,90 @@ def test_a_pair_may_have_only_its_voxels_compressed(tmp_path):
     (tmp_path / "a.img.gz").unlink()
     with pytest.raises(FileNotFoundError, match=r"Put a\.img beside it"):
         xvox.open(tmp_path / "a.hdr")
+
+
+def test_either_form_can_be_the_world_and_leads_to_the_other(path):
+    qform = affine((2, 0.5, -1.25), degrees=(10, 5, 0))
+    write_nifti(path, VALUES, OBLIQUE, **qform_fields(qform))
+    for chosen, matrix in [("auto", OBLIQUE), ("sform", OBLIQUE), ("qform", qform)]:
+        placed = xvox.open(path, coordinate_affine=chosen).vox.affine
+        assert_allclose(placed.voxel_to_world, matrix, atol=1e-5)
+        for space, form in [("world_to_sform", OBLIQUE), ("world_to_qform", qform)]:
+            assert_allclose(placed.apply(space).vox.affine.voxel_to_world, form, atol=1e-5)
+
+
+def test_a_form_that_is_not_set_cannot_be_chosen(path):
+    with pytest.raises(ValueError, match=r"qform_code is 0.*\['auto', 'sform'\]"):
+        xvox.open(write_nifti(path, VALUES), coordinate_affine="qform")
+
+
+def test_an_implausible_step_is_kept_and_warned_of(path):
+    write_nifti(path, numbered((2, 3, 4, 5)), pixdim=[1, 1, 1, 1, 2000, 1, 1, 1])
+    with pytest.warns(xvox.XvoxWarning, match="may be meant as ms"):
+        assert xvox.open(path).time.values.tolist() == [0, 2000]
+
+
+@pytest.mark.parametrize("parts", ["RGB", "RGBA"])
+def test_colour_is_a_channel_and_is_not_scaled(path, parts):
+    values = numbered((3, 4, 5, len(parts)), "uint8")
+    voxels = values.view([(part, "u1") for part in parts])[..., 0]
+    da = xvox.open(write_nifti(path, voxels, scl_slope=2))
+    assert da.channel.values.tolist() == list(parts)
+    assert_array_equal(da.sel(channel="B")[1:, ::2], values[1:, ::2, :, 2])
+
+
+@pytest.mark.parametrize("name", ["a.nii", "a.nii.gz"])
+def test_any_box_has_its_values(tmp_path, name):
+    values, rng = numbered((4, 5, 6, 7)), np.random.default_rng(0)
+    da = xvox.open(write_nifti(tmp_path / name, values))
+    for _ in range(40):
+        box = tuple(slice(rng.integers(3), None, rng.choice([1, 1, 2, 3, -1])) for _ in range(4))
+        assert_array_equal(da[box], values[box])
+
+
+def test_gzip_members_may_follow_one_another(path):
+    raw = write_nifti(path, VALUES).read_bytes()
+    members = [gzip.compress(raw[n : n + 100]) for n in range(0, len(raw), 100)]
+    path.write_bytes(b"".join(members) + bytes(64))
+    assert_array_equal(xvox.open(path), VALUES)
+
+
+@pytest.mark.parametrize(("order", "passes"), [(1, 1.05), (-1, 2.5)])
+def test_frames_read_one_by_one_inflate_the_file_about_once(path, monkeypatch, order, passes):
+    from xvox.formats.nifti.inflating import Inflater
+
+    values, step, inflated = numbered((12, 8, 128, 256)) // 999, Inflater._step, []
+    path.write_bytes(gzip.compress(write_nifti(path, values).read_bytes(), 1))
+
+    def counted(*arguments):
+        inflated.append(len(piece := step(*arguments)))
+        return piece
+
+    monkeypatch.setattr(Inflater, "_step", counted)
+    da = xvox.open(path)
+    assert not inflated
+    for time in range(12)[::order]:
+        assert np.array_equal(da[time].values, values[time])
+    assert values.nbytes <= sum(inflated) <= passes * values.nbytes
+
+
+def test_many_threads_share_one_gzip_stream(path):
+    values = numbered((24, 128, 512))
+    path.write_bytes(gzip.compress(write_nifti(path, values).read_bytes(), 1))
+    assert np.array_equal(xvox.open(path, chunks={"k": 2, "j": 64}).compute(num_workers=8), values)
+
+
+def test_a_fuzzed_header_opens_or_is_refused_by_name(path):
+    whole = write_nifti(path, numbered((2, 3, 4, 5)), **qform_fields(affine())).read_bytes()
+    rng, refusals = np.random.default_rng(0), []
+    for _ in range(80):
+        damaged = np.frombuffer(whole, np.uint8).copy()
+        damaged[rng.choice(np.r_[39:140, 252:328], 4)] = rng.choice([0, 1, 7, 127, 128, 255], 4)
+        path.write_bytes(damaged)
+        try:
+            with warnings.catch_warnings(action="ignore", category=xvox.XvoxWarning):
+                xvox.open(path).compute()
+        except ValueError as error:
+            refusals.append(str(error))
+    assert refusals
+    assert all("a.nii" in message for message in refusals)

@@ -63,6 +63,8 @@ def _header(location: Location, image: str | None) -> Any:
 def _geometry(header: Any, location: Location) -> tuple[Floats, WorldFrame]:
     affine, basis = _matrix_beside(location), "The .mat file beside it is followed."
     if affine is None:
+        # A minus on the first size is FSL's way to say what the convention assumes.
+        header["pixdim"][1] = abs(header["pixdim"][1])
         warn_of_voxel_sizes(header, location)
         affine = _by_convention(header)
         basis = "As in SPM, i is taken to run right to left, j to the front and k upwards."

@@ -11,6 +11,7 @@ from typing import Any
 
 import nibabel
 import numpy as np
+from nibabel.nifti1 import data_type_codes
 from nibabel.spatialimages import HeaderDataError
 
 from xvox.errors import warn
@@ -35,6 +36,7 @@ LABEL_INTENTS = (1002, 1003)
 _ENDING = re.compile(r"\.(nii|hdr|img)(\.gz)?$", re.IGNORECASE)
 _LONGEST_HEADER = 540
 _LENGTH_BITS = 0b111
+_SPM_TYPES = {130: "int8", 132: "uint16", 136: "uint32"}
 _CIFTI_INTENTS = range(3000, 3100)
 _NO_FORM = Finding(
     "orientation-absent",
@@ -127,12 +129,14 @@ def open_voxels(
         if header["magic"] in (b"ni1", b"ni2") and not _ENDING.search(location.name):
             raise ValueError("it is the header of a pair. Name the two files .hdr and .img.")
         offset = max(offset, header.single_vox_offset)
+    code = int(header["datatype"])
     try:
-        dtype: np.dtype[Any] = header.get_data_dtype()
+        dtype: np.dtype[Any] = data_type_codes.dtype[_SPM_TYPES.get(code, code)]
+        dtype = dtype.newbyteorder(header.endianness)
     except KeyError:
         dtype = np.dtype("V0")
     if not dtype.itemsize:
-        raise ValueError(f"its datatype {header['datatype']} cannot be read. Convert the file.")
+        raise ValueError(f"its datatype {code} cannot be read. Convert the file.")
     intercept = intercept if math.isfinite(intercept) else 0.0
     plain = dtype.names or slope == 0 or not math.isfinite(slope) or (slope, intercept) == (1, 0)
     rescale = None if plain else (slope, intercept)

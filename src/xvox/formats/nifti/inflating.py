@@ -31,12 +31,19 @@ class Inflater:
         self._position, self._consumed = mark.position, mark.consumed
         self._stream = mark.stream.copy()
 
-    def fill(self, file: BinaryIO, start: int, buffer: memoryview) -> None:
+    def approach(self, file: BinaryIO, start: int) -> bool:
+        """Go a short way towards ``start``, and tell whether that was all of it."""
         mark = self._marks[bisect.bisect(self._marks, start, key=lambda one: one.position) - 1]
         if not mark.position <= self._position <= start:
             self._resume(mark)
-        while self._position < start:
-            self._step(file, start - self._position)
+        goal = min(start, self._position + _LEAST_GAP)
+        while self._position < goal:
+            self._step(file, goal - self._position)
+        return goal == start
+
+    def fill(self, file: BinaryIO, start: int, buffer: memoryview) -> None:
+        while not self.approach(file, start):
+            pass
         while (done := self._position - start) < len(buffer):
             piece = self._step(file, len(buffer) - done)
             buffer[done : done + len(piece)] = piece

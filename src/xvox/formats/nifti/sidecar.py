@@ -12,6 +12,7 @@ from xvox.storage.location import Location
 
 AFFINES = "ConfUSIusAffines"
 PHASE_KEY = "PhaseEncodingDirection"
+PET_KEYS = ("FrameTimesStart", "FrameDuration")
 
 # In seconds as attributes.
 _MILLISECONDS = {
@@ -38,8 +39,8 @@ _ATTRS = {
 } | {"ConfUSIusUnits": "units", "ConfUSIusLongName": "long_name", "ConfUSIusCmap": "cmap"}
 _KEYS = {attr: key for key, attr in _ATTRS.items()}
 _AXIS_KEYS = ("SliceEncodingDirection", "SliceTiming", "VolumeTiming", PHASE_KEY)
-_SPELLINGS = {key.lower(): key for key in (*_ATTRS, *_AXIS_KEYS)}
-_IDENTIFIERS = {"PatientName", "PatientID", "PatientBirthDate", "AccessionNumber"}
+_SPELLINGS = {key.lower(): key for key in (*_ATTRS, *_AXIS_KEYS, *PET_KEYS)}
+_IDENTIFIERS = {"patientname", "patientid", "patientbirthdate", "accessionnumber"}
 _STORE_FILES = ("zarr.json", "dataset_description.json")
 
 
@@ -83,7 +84,7 @@ def to_attrs(keys: Mapping[str, Any]) -> dict[Hashable, Any]:
     return {
         _ATTRS.get(key, key): value / 1000 if _is_milliseconds(key, value) else value
         for key, value in keys.items()
-        if key not in _IDENTIFIERS
+        if key.lower() not in _IDENTIFIERS
     }
 
 

@@ -5,6 +5,7 @@ import io
 import itertools
 import math
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -14,12 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xvox.formats.chunking import require_sane_shape
-from xvox.formats.nifti import GZIP_MAGIC
+from xvox.formats.nifti import GZIP_MAGIC, unpacked
 from xvox.formats.nifti.inflating import Inflater
 from xvox.storage.location import Location, builtin_kind
 
 _BEST_DEFLATE_RATIO = 1032
+_TRIAL = 4096  # bytes
 _ROWS_PER_READ = 64
+_PAUSE = 0.001  # seconds
 _LARGEST_SPAN = 2**23  # bytes that are read at once in order to pick from them
 
 _Fill = Callable[[int, memoryview], None]
@@ -50,7 +53,7 @@ class RawSource:
     stamp: object
 
     def __post_init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock, self._starts = threading.RLock(), list[int]()
 
     def __reduce__(self) -> Any:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
@@ -94,7 +97,9 @@ class RawSource:
         last = all(pick[-1] + pick.step >= size for pick, size in planes)
         try:
             self.location.require_unchanged(self.stamp)
-            with self._filler(checked and last) as fill:
+            with self._filler(
+                self._start_of(pick[0] for pick in picks[:-2]), checked and last
+            ) as fill:
                 stored = self._gather(picks, fill)
         except (OSError, ValueError) as error:
             kind = builtin_kind(error)
@@ -140,21 +145,37 @@ class RawSource:
         return out
 
     @contextmanager
-    def _filler(self, to_the_end: bool) -> Iterator[_Fill]:
+    def _filler(self, start: int, to_the_end: bool) -> Iterator[_Fill]:
         if not self.gzipped:
             with self._file() as file:
                 yield functools.partial(_read_into, file)
             return
-        with self._lock, self._file() as file:
-            try:
-                yield functools.partial(self._inflater.fill, file)
-                if to_the_end:
-                    self._inflater.fill(file, self.end, memoryview(b""))
-                    self._inflater.finish(file)
-            except BaseException:
-                # It may have stopped in the middle of a step.
-                self.__dict__.pop("_inflater", None)
-                raise
+        with self._turn(start) as file:
+            yield functools.partial(self._inflater.fill, file)
+            if to_the_end:
+                self._inflater.fill(file, self.end, memoryview(b""))
+                self._inflater.finish(file)
+
+    @contextmanager
+    def _turn(self, start: int) -> Iterator[BinaryIO]:
+        """Threads give way to one that starts earlier, whose part would else be inflated twice."""
+        self._starts.append(start)
+        try:
+            while True:
+                with self._lock, self._file() as file:
+                    try:
+                        first = start == min(self._starts)
+                        if first and self._inflater.approach(file, start):
+                            yield file
+                            return
+                    except BaseException:
+                        # It may have stopped in the middle of a step.
+                        self.__dict__.pop("_inflater", None)
+                        raise
+                if not first:
+                    time.sleep(_PAUSE)
+        finally:
+            self._starts.remove(start)
 
     @functools.cached_property
     def _inflater(self) -> Inflater:
@@ -195,10 +216,11 @@ def open_raw(
 ) -> RawSource:
     require_sane_shape(shape, "its shape")
     with location.open() as file:
-        gzipped, size = is_gzip(file), file.seek(0, io.SEEK_END)
-    source = RawSource(location, offset, shape, dtype, rescale, record, gzipped, location.stamp())
+        start, size = file.read(_TRIAL), file.seek(0, io.SEEK_END)
     # The voxels of a pair come first in their file, and may look like gzip's magic.
-    source.gzipped &= size != source.end or location.name.lower().endswith(".gz")
+    likely = location.name.lower().endswith(".gz") or unpacked(start) not in (start, b"")
+    gzipped = likely and start.startswith(GZIP_MAGIC)
+    source = RawSource(location, offset, shape, dtype, rescale, record, gzipped, location.stamp())
     if source.end > size * (_BEST_DEFLATE_RATIO if source.gzipped else 1):
         raise ValueError(
             f"its header needs {source.end} bytes, which {size} cannot hold. "

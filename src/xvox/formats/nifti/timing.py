@@ -1,4 +1,4 @@
-"""Times of volumes and slices, between coordinates and the header and BIDS keys."""
+"""Times of volumes and slices, from the header and BIDS keys to coordinates."""
 
 import math
 from collections.abc import Hashable, Mapping
@@ -8,20 +8,20 @@ import numpy as np
 import xarray as xr
 
 from xvox.errors import warn
-from xvox.formats.nifti.sidecar import PHASE_KEY
-from xvox.geometry.affines import VOXEL_DIMS, Floats
-from xvox.geometry.units import DURATIONS, duration_ratio, short_name
-from xvox.model.timing import DURATION, REFERENCE, default_duration, onsets, regular_time
+from xvox.formats.nifti.sidecar import PET_KEYS, PHASE_KEY
+from xvox.geometry.affines import VOXEL_DIMS
+from xvox.geometry.units import DURATIONS, duration_ratio
+from xvox.model.timing import DURATION, REFERENCE, default_duration, regular_time
 from xvox.storage.location import Location
 
 TIME_UNITS = {8: "s", 16: "ms", 24: "us"}
 SPECTRAL_UNITS = {32: "Hz", 40: "ppm", 48: "rad/s"}
 VOLUME_KEYS = ("RepetitionTime", "DelayAfterTrigger", "DelayTime", "FrameAcquisitionDuration")
 PHASE = "phase_encoding"
+FRAME_DURATION = "frame_duration"
 
 _UNIT_BITS = 0b111000
 _LONGEST_PLAUSIBLE_SECONDS = 500
-_SAME_TIME = 1e-6  # of a step
 
 Coords = dict[Hashable, xr.Variable]
 
@@ -53,6 +53,7 @@ def take_coordinates(
     """The sidecar's ``keys`` that become coordinates are removed from it."""
     fourth, coords = FourthAxis.of(header), Coords()
     if "time" in sizes:
+        coords |= _pet_frames(sizes["time"], keys)
         coords["time"] = _time(fourth, sizes["time"], keys, location)
     elif "dim3" in sizes and fourth.step:
         values = fourth.start + fourth.step * np.arange(sizes["dim3"])
@@ -72,12 +73,24 @@ def take_coordinates(
     return coords
 
 
+def _pet_frames(count: int, keys: dict[str, Any]) -> Coords:
+    """PET's keys for frames of differing lengths are restated as those of other volumes."""
+    if any(keys.get(key) is None for key in PET_KEYS):
+        return {}
+    starts, durations = (_take(keys, key, 1) for key in PET_KEYS)
+    keys["VolumeTiming"] = starts
+    if len(durations) != count:
+        return {}
+    keys["FrameAcquisitionDuration"] = durations.min()
+    return {FRAME_DURATION: xr.Variable("time", durations, {"units": "s"})}
+
+
 def _take(keys: dict[str, Any], key: str, ndim: int = 0) -> Any:
     if (value := keys.pop(key, None)) is None:
         return None
     try:
         numbers = np.array(value, dtype=np.float64, ndmin=ndim)
-        if numbers.ndim == ndim and np.isfinite(numbers).all():
+        if numbers.ndim == ndim and not isinstance(value, bool) and np.isfinite(numbers).all():
             return numbers if ndim else float(numbers)
     except (OverflowError, TypeError, ValueError):
         pass
@@ -106,7 +119,7 @@ def _time(fourth: FourthAxis, count: int, keys: dict[str, Any], location: Locati
         warn(f"{location} has {count} volumes, so the {len(times)} of VolumeTiming are ignored.")
         times = None
     if times is not None and (np.diff(times) <= 0).any():
-        raise _bad("VolumeTiming", times.tolist(), "increasing")
+        raise _bad("VolumeTiming or FrameTimesStart", times.tolist(), "increasing")
     if step is not None and step <= 0:
         raise _bad("RepetitionTime", step, "positive")
     if times is None and step is None:
@@ -151,74 +164,3 @@ def _slice_time(
     stamps = stamps if time is None else xr.Variable("time", time.values) + stamps
     attrs = {"units": units, REFERENCE: "start", DURATION: duration if duration < math.inf else 1.0}
     return {"slice_time": xr.Variable(stamps.dims, stamps.values, attrs)}
-
-
-def describe(array: xr.DataArray) -> tuple[FourthAxis, dict[str, Any], list[str]]:
-    """The header's fourth axis, the BIDS keys, and the coordinates that these two hold."""
-    coords, fourth = array.coords.variables, FourthAxis()
-    keys, held = dict[str, Any](), list[str]()
-    starts = _seconds(coords.get("time"))
-    if "time" in array.dims:
-        time = coords["time"]
-        times = onsets(time).values if starts is None else starts.values
-        second = 1.0 if starts is None else duration_ratio(time.attrs["units"], "s")
-        duration = _tidy(time.attrs[DURATION] * second)
-        step = _even_step(times) if len(times) > 1 else duration
-        fourth = FourthAxis(0 if starts is None else 8, float(times[0]), step)
-        if starts is not None:
-            keys, held = _volume_keys(times, step, duration), ["time"]
-        if not step:
-            warn("NIfTI's header cannot hold uneven times. They are in the sidecar alone.")
-    elif "dim3" in array.dims and array["dim3"].dtype.kind in "iuf":
-        codes = {unit: code for code, unit in SPECTRAL_UNITS.items()}
-        values = array["dim3"].values.astype(float)
-        if code := codes.get(str(array["dim3"].attrs.get("units"))):
-            fourth = FourthAxis(code, float(values[0]), max(_even_step(values), 0.0))
-    if (slices := _seconds(coords.get("slice_time"))) is not None and (
-        starts is not None or "time" not in coords
-    ):
-        keys |= _slice_keys(slices if starts is None else slices - starts)
-        held += ["slice_time"] * ("SliceTiming" in keys and ("time" in held or starts is None))
-    phase = coords.get(PHASE)
-    if phase is not None and phase.ndim == 1 and phase.dims[0] in VOXEL_DIMS and len(phase) > 1:
-        keys[PHASE_KEY] = f"{phase.dims[0]}{'-' if phase.values[0] > phase.values[-1] else ''}"
-    return fourth, keys, [*held, PHASE]
-
-
-def _seconds(time: xr.Variable | None) -> xr.Variable | None:
-    """The onsets, if the unit is known."""
-    if time is None or not {REFERENCE, DURATION} <= set(time.attrs):
-        return None
-    units = short_name(str(time.attrs.get("units")))
-    return onsets(time) * duration_ratio(units, "s") if units in DURATIONS else None
-
-
-def _tidy(numbers: Any) -> Any:
-    """Without the dust that subtraction leaves."""
-    return np.round(np.asarray(numbers, dtype=np.float64), 12).tolist()
-
-
-def _even_step(values: Floats) -> float:
-    """0 if the steps are uneven."""
-    step = float(values[-1] - values[0]) / max(len(values) - 1, 1)
-    even = values[0] + step * np.arange(len(values))
-    return float(f"{step:.13g}") if np.abs(values - even).max() <= _SAME_TIME * abs(step) else 0.0
-
-
-def _volume_keys(times: Floats, step: float, duration: float) -> dict[str, Any]:
-    if duration > step * (1 + _SAME_TIME):
-        return {"VolumeTiming": _tidy(times), "FrameAcquisitionDuration": duration}
-    pause = step - duration if step - duration > _SAME_TIME * step else 0
-    delays = {"DelayAfterTrigger": _tidy(times[0]), "DelayTime": _tidy(pause)}
-    return {"RepetitionTime": step} | {key: delay for key, delay in delays.items() if delay}
-
-
-def _slice_keys(offsets: xr.Variable) -> dict[str, Any]:
-    along = [dim for dim in offsets.dims if dim in VOXEL_DIMS]
-    if not along:
-        return {}
-    rows = offsets.transpose(..., *along).values.reshape(-1, offsets.sizes[along[0]])
-    if np.ptp(rows, axis=0).max() > _SAME_TIME:
-        warn("Slice times vary between volumes, which BIDS cannot hold. Only xvox will see them.")
-        return {}
-    return {"SliceTiming": _tidy(rows[0].clip(0)), "SliceEncodingDirection": along[0]}

@@ -11,7 +11,7 @@ import xarray as xr
 from xvox.bricks.halve import LABEL_MARK
 from xvox.errors import warn
 from xvox.formats import extension
-from xvox.formats.nifti import sidecar, timing
+from xvox.formats.nifti import sidecar, timing, timing_keys
 from xvox.formats.nifti.forms import Forms, forms_of
 from xvox.formats.nifti.header import FORMS, LABEL_INTENTS, LENGTH_UNITS
 from xvox.formats.nifti.reader import fingerprint, sizes_of
@@ -50,7 +50,7 @@ def plan(array: xr.DataArray, version: str | None, qform: str | None, sform: str
             f"with xvox.consolidate_poses, or save with format='voxeldata'. {MAKE_REGULAR}"
         )
     forms = forms_of(array, {"qform": qform, "sform": sform})
-    fourth, keys, held = timing.describe(array)
+    fourth, keys, held = timing_keys.describe(array)
     colour = ["channel"] if _is_colour(array) else []
     timed = [fourth.name] if fourth.name in array.dims else []
     others = [dim for dim in array.dims if dim not in (*colour, *timed, *VOXEL_DIMS)]
@@ -63,7 +63,7 @@ def plan(array: xr.DataArray, version: str | None, qform: str | None, sform: str
     shape = list(array.shape[len(colour) :])[::-1]
     shape[3:3] = [1] if others and not timed else []
     header, dtype = _header(shape, forms, fourth, version), _stored_dtype(array.dtype)
-    header.set_data_dtype([(part, "u1") for part in array["channel"].values] if colour else dtype)
+    header.set_data_dtype("".join(array["channel"].values) if colour else dtype)
     if "SliceTiming" in keys:
         header.set_dim_info(slice="ijk".index(keys["SliceEncodingDirection"]))
     if (window := stored_window(array.data)) is not None:
@@ -133,7 +133,7 @@ def _attribute_keys(array: xr.DataArray) -> dict[str, Any]:
     keys = sidecar.from_attrs(extension.plain_attrs(attrs, lost))
     if lost:
         warn(f"Not saved, being no numbers, text, lists or dicts: {', '.join(lost)}.")
-    superseded = timing.VOLUME_KEYS if "time" in array.dims else ()
+    superseded = (*timing.VOLUME_KEYS, *sidecar.PET_KEYS) if "time" in array.dims else ()
     return {key: value for key, value in keys.items() if key not in superseded}
 
 
