@@ -6,6 +6,7 @@ submodule is private.
 
 from xvox.accessor import vox as _vox  # noqa: F401
 from xvox.errors import XvoxWarning
+from xvox.formats.autc.convert import convert_autc_dats_to_zarr
 from xvox.formats.opening import open, validate_orientation
 from xvox.geometry.camera import Camera
 from xvox.model.create import create_voxeldata
@@ -25,6 +26,7 @@ __all__ = [
     "VoxelToWorldIndex",
     "XvoxWarning",
     "consolidate_poses",
+    "convert_autc_dats_to_zarr",
     "correct_slice_timings",
     "create_voxeldata",
     "ensure_voxeldata",

@@ -40,9 +40,9 @@ def describe(
     document = {
         "version": VERSION,
         "voxel_to_world": grid_of(array).index_to_world.tolist(),
-        **_frame_json(index.frame),
+        **frame_json(index.frame),
         "spaces": {
-            name: {"matrix": space.matrix.tolist(), **_frame_json(space.frame)}
+            name: {"matrix": space.matrix.tolist(), **frame_json(space.frame)}
             for name, space in index.spaces.items()
         },
         "dims": list(map(str, array.dims[:-3])),
@@ -56,7 +56,7 @@ def describe(
     return document
 
 
-def _frame_json(frame: WorldFrame) -> dict[str, Any]:
+def frame_json(frame: WorldFrame) -> dict[str, Any]:
     return {"units": frame.units, "orientation": dict(zip(WORLD_AXES, frame.terms, strict=True))}
 
 
@@ -118,8 +118,8 @@ class Extension:
             spaces = stored["spaces"].items()
             return cls(
                 _matrix(stored["voxel_to_world"]),
-                _frame(stored),
-                {name: Space(_matrix(one["matrix"]), _frame(one)) for name, one in spaces},
+                frame_from_json(stored),
+                {name: Space(_matrix(one["matrix"]), frame_from_json(one)) for name, one in spaces},
                 tuple(stored["dims"]),
                 {name: _coordinate(one) for name, one in stored["coords"].items()},
                 dict(stored["attrs"]),
@@ -172,7 +172,7 @@ def _matrix(stored: Any) -> Floats:
     return as_affine(np.reshape(stored, (4, 4)), "a matrix")
 
 
-def _frame(stored: dict[str, Any]) -> WorldFrame:
+def frame_from_json(stored: dict[str, Any]) -> WorldFrame:
     units = stored["units"]
     return WorldFrame(units and str(units), parse_world_terms(dict(stored["orientation"])))
 

@@ -10,12 +10,12 @@ from pathlib import Path
 import xarray as xr
 
 from xvox.bricks.halve import LABEL_MARK
-from xvox.formats import voxeldata
 from xvox.formats.kiln import writer as kiln
 from xvox.formats.ome_zarr import writer as ome_zarr
 from xvox.formats.ome_zarr.group import read_group
 from xvox.formats.ome_zarr.zipped import pack
 from xvox.formats.running import Runner
+from xvox.formats.voxeldata.store import holds_one_array
 from xvox.model.stored import origins_of
 from xvox.model.validate import ensure_voxeldata
 from xvox.storage.atomic import Draft, replacing
@@ -200,7 +200,7 @@ def _is_one_image(folder: Path) -> bool:
     with contextlib.suppress(ValueError):
         # The sidecar of a volume.nii has that name too.
         index = location.child("volume.json").read_json()
-        if (isinstance(index, dict) and "levels" in index) or voxeldata.matches_folder(location):
+        if (isinstance(index, dict) and "levels" in index) or holds_one_array(location):
             return True
         group = read_group(location)
         return group is not None and "multiscales" in group.ome

@@ -1,13 +1,16 @@
 """AUTC recordings."""
 
+from fnmatch import fnmatchcase
+
 from xvox.storage.location import Location
 
 ENDINGS: tuple[str, ...] = ()
+PATTERN = "bf*part*.dat"
 
 
 def matches_file(location: Location, start: bytes) -> bool:
-    return False
+    return fnmatchcase(location.name, PATTERN)
 
 
 def matches_folder(location: Location) -> bool:
-    return location.has("bf*part*.dat")
+    return location.has(PATTERN)

@@ -1,5 +1,6 @@
 """OME-Zarr."""
 
+from xvox.formats import voxeldata
 from xvox.storage.location import Location
 
 ENDINGS = (".zarr", ".ozx", ".zip", "zarr.json", ".zattrs")
@@ -10,4 +11,5 @@ def matches_file(location: Location, start: bytes) -> bool:
 
 
 def matches_folder(location: Location) -> bool:
-    return location.has("zarr.json", ".zattrs", ".zgroup", ".zarray")
+    is_zarr = location.has("zarr.json", ".zattrs", ".zgroup", ".zarray")
+    return is_zarr and not voxeldata.matches_folder(location)

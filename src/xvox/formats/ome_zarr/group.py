@@ -8,6 +8,7 @@ from typing import Any, Literal
 from xvox.storage.location import Location
 
 ZIP_ENDINGS = (".ozx", ".zip")
+MOST_IMAGES = 2**20
 
 _VERSIONS = re.compile(r"0\.[1-6](\D.*)?|0\.9\.dev\d+")
 _METADATA_FILES: dict[str, Literal[2, 3]] = {"zarr.json": 3, ".zattrs": 2}
@@ -59,7 +60,7 @@ def image_group(location: Location, image: str | None) -> Group | None:
     group = read_group(location.child(path) if path else location)
     if group is None or "multiscales" in group.ome:
         return group
-    inside = _images_inside(group)
+    inside = images_inside(group, _MOST_LISTED)
     if len(inside) == 1:
         return read_group(group.location.child(inside[0]))
     if inside:
@@ -102,8 +103,8 @@ def _names(group: Group | None, key: str) -> list[str]:
     return list(map(str, names)) if isinstance(names, list) else []
 
 
-def _images_inside(group: Group) -> list[str]:
-    """The first few images of a plate, a well, a bioformats2raw collection or ``labels``."""
+def images_inside(group: Group, enough: int) -> list[str]:
+    """Those of a plate, well, bioformats2raw collection or ``labels``; it stops past ``enough``."""
     found: list[str] = []
     if "plate" in group.ome:
         for well in _paths(group.ome["plate"], "wells"):
@@ -111,12 +112,12 @@ def _images_inside(group: Group) -> list[str]:
             found += [
                 f"{well}/{path}" for path in _paths(inner and inner.ome.get("well"), "images")
             ]
-            if len(found) > _MOST_LISTED:
+            if len(found) > enough:
                 break
     elif "bioformats2raw.layout" in group.ome:
         if series := _names(read_group(group.location.child("OME")), "series"):
             return series
-        while len(found) <= _MOST_LISTED and read_group(group.location.child(str(len(found)))):
+        while len(found) <= enough and read_group(group.location.child(str(len(found)))):
             found.append(str(len(found)))
     return found or _paths(group.ome.get("well"), "images") or _names(group, "labels")
 

@@ -12,16 +12,25 @@ from xvox.bricks.halve import LABEL_MARK
 from xvox.errors import warn
 from xvox.flow.errand import for_each
 from xvox.formats import extension
-from xvox.formats.contract import Image
+from xvox.formats.contract import Image, OtherFormatError
 from xvox.formats.ome_zarr import multiscale
 from xvox.formats.ome_zarr.axes import Axes
 from xvox.formats.ome_zarr.declared import declared_axes, evidence_of, missing_multiscales
-from xvox.formats.ome_zarr.group import Group, image_group, label_names, read_group, store_at
+from xvox.formats.ome_zarr.group import (
+    MOST_IMAGES,
+    Group,
+    image_group,
+    images_inside,
+    label_names,
+    read_group,
+    store_at,
+)
 from xvox.formats.ome_zarr.multiscale import TRANSFORMS, Placement
 from xvox.formats.ome_zarr.omero import read_omero
 from xvox.formats.ome_zarr.systems import spaces_of
 from xvox.formats.ome_zarr.transforms import end_of, matrix_of
 from xvox.formats.views import Rearranged
+from xvox.formats.voxeldata.store import holds_voxeldata
 from xvox.formats.zarr_arrays.source import ZarrSource
 from xvox.model.channels import COLOR
 from xvox.model.frame import WorldFrame
@@ -34,7 +43,7 @@ from xvox.storage.location import Location
 
 def read(location: Location, image: str | None) -> Image:
     store = store_at(location)
-    group = image_group(store, image)
+    group = _ome_group(store, image)
     if group is None:
         raise _not_found(location, image)
     if fault := missing_multiscales(group):
@@ -51,7 +60,7 @@ def read(location: Location, image: str | None) -> Image:
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
-    group = image_group(store_at(location), image)
+    group = _ome_group(store_at(location), image)
     if group is None and (image is not None or not location.is_local):
         raise _not_found(location, image)
     fault = missing_multiscales(group)
@@ -68,6 +77,27 @@ def label_images(location: Location, image: str | None) -> dict[str, str]:
         return {}
     inside = group.location.shown.removeprefix(store.shown)
     return {name: f"{inside}/labels/{name}".lstrip("/") for name in label_names(group)}
+
+
+def list_images(location: Location) -> dict[str, str]:
+    """Those of a plate, a well or another collection. A single image lists none."""
+    group = read_group(store_at(location))
+    if group is None or "multiscales" in group.ome:
+        return {}
+    _refuse_voxeldata(group)
+    return dict.fromkeys(images_inside(group, MOST_IMAGES), "an OME-Zarr image")
+
+
+def _ome_group(store: Location, image: str | None) -> Group | None:
+    group = image_group(store, image)
+    if group is not None and "multiscales" not in group.ome:
+        _refuse_voxeldata(group)
+    return group
+
+
+def _refuse_voxeldata(group: Group) -> None:
+    if holds_voxeldata(group):
+        raise OtherFormatError("voxeldata")
 
 
 def _not_found(location: Location, image: str | None) -> FileNotFoundError:

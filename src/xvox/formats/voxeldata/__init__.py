@@ -10,4 +10,5 @@ def matches_file(location: Location, start: bytes) -> bool:
 
 
 def matches_folder(location: Location) -> bool:
-    return False
+    """By the arrays of labels, of which one may have been lost."""
+    return sum(location.has(f"{dim}/zarr.json", f"{dim}/.zarray") for dim in "kji") > 1

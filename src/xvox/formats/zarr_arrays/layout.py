@@ -57,7 +57,7 @@ class Layout:
     def of(cls, document: Any) -> "Layout":
         try:
             require_sane_shape(document["shape"], "its shape")
-            _refuse_code(document)
+            refuse_code(document)
             # Such as that a codec is not in the specification, which is the writer's affair.
             with warnings.catch_warnings(action="ignore"):
                 array = array_in_memory(document)
@@ -97,7 +97,7 @@ class Layout:
         return separator.join([*self.prefix, *map(str, number)])
 
 
-def _refuse_code(document: dict[str, Any]) -> None:
+def refuse_code(document: dict[str, Any]) -> None:
     codecs = [document.get(key) for key in ("compressor", "filters", "codecs")]
     if "pickle" in json.dumps(codecs):
         raise ValueError("its chunks are pickles, which could run any code")

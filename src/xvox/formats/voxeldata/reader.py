@@ -1,0 +1,139 @@
+"""The reader contract for VoxelData stores: ours, ConfUSIus's and the voxeldata package's."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from xvox.formats.contract import Image
+from xvox.formats.extension import KEY
+from xvox.formats.ome_zarr.group import Group, read_group, store_at
+from xvox.formats.views import Rearranged
+from xvox.formats.voxeldata import geometry
+from xvox.formats.voxeldata.store import AFFINE, UNNAMED, Member, members_of
+from xvox.formats.voxeldata.variables import decoded
+from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES
+from xvox.model.attach import assemble, canonical_order
+from xvox.model.labels import Labels
+from xvox.model.placement import orientation_report
+from xvox.model.stored import StoredLevel, StoredPyramid, stored_array
+from xvox.model.validate import ensure_voxeldata
+from xvox.orientation.report import OrientationReport
+from xvox.storage.location import Location
+
+VERSION = 1
+_LARGEST_LABEL = 2**53
+
+
+def read(location: Location, image: str | None) -> Image:
+    return _read(location, image)[0]
+
+
+def check_orientation(location: Location, image: str | None) -> OrientationReport:
+    return orientation_report(_read(location, image)[1])
+
+
+def list_images(location: Location) -> dict[str, str]:
+    members = members_of(_group_at(store_at(location)))
+    return {
+        name: f"{one.document.get('shape')} along {', '.join(one.dims)}"
+        for name, one in members.items()
+        if AFFINE in one.attrs
+    }
+
+
+def _read(location: Location, image: str | None) -> tuple[Image, xr.DataArray]:
+    group, members, name = _chosen(store_at(location), image)
+    ours = group.attributes.get(KEY)
+    if ours is not None and not (isinstance(ours, dict) and ours.get("version") == VERSION):
+        version = ours.get("version") if isinstance(ours, dict) else None
+        raise ValueError(f"its {KEY!r} attribute has version {version!r}. Upgrade xvox.")
+    try:
+        found = _image(members, name, ours if ours and ours["array"] == name else None, location)
+        assert found.index is not None
+        data = xr.Variable(found.dims, stored_array(found.pyramid))
+        array = ensure_voxeldata(assemble(data, found.index, found.coords))
+    except (AttributeError, LookupError, OverflowError, TypeError) as error:
+        raise ValueError(f"its attributes are damaged ({error!r}). Restore them.") from error
+    timing = {key: array[key].variable for key in ("time", "slice_time") if key in array.coords}
+    return replace(found, coords={**found.coords, **timing}), array
+
+
+def _group_at(location: Location) -> Group:
+    if (group := read_group(location)) is None:
+        raise FileNotFoundError(
+            f"{location} is not a Zarr store: it has neither zarr.json nor .zattrs. Check the path."
+        )
+    return group
+
+
+def _chosen(store: Location, image: str | None) -> tuple[Group, dict[str, Member], str]:
+    """The group, the array's name, and the arrays that it needs. A path may lead to either."""
+    path = str(image or "").strip("/")
+    group, name = read_group(store.child(path)) if path else _group_at(store), None
+    if group is not None and AFFINE in group.attributes:
+        group, name = _group_at(group.location.parent), group.location.name
+    members = members_of(group or _group_at(store), name)
+    images = [key for key, one in members.items() if AFFINE in one.attrs]
+    if not images:
+        raise ValueError(
+            f"no array with the attribute {AFFINE!r} is found in it. If it is in a subgroup, or at "
+            "a URL without consolidated metadata, give its path as image=."
+        )
+    if group is None or (name is None and len(images) > 1):
+        raise ValueError(f"it holds the images {images[:12]}. Choose one with image=.")
+    name = name or images[0]
+    listed = str(members[name].attrs.get("coordinates", "")).split()
+    needed = [*listed, *(dim for dim in VOXEL_DIMS if dim in members[name].dims)]
+    if missing := [key for key in needed if key not in members and key not in WORLD_AXES]:
+        raise ValueError(f"its coordinates {missing} are missing. Check that it was copied whole.")
+    wanted = {name, *members[name].coordinates} - set(WORLD_AXES) | {name}
+    return group, {key: one for key, one in members.items() if key in wanted}, name
+
+
+def _image(
+    members: dict[str, Member], name: str, ours: Mapping[str, Any] | None, location: Location
+) -> Image:
+    described, source, coords = decoded(members, name)
+    stored_attrs, names = dict(described.attrs), {} if ours is None else ours["names"]
+    attrs = {key: one for key, one in stored_attrs.items() if key not in geometry.KEYS}
+    for key, kept in ({} if ours is None else ours["attrs"]).items():
+        if key == name or key in coords:
+            (attrs if key == name else coords[key].attrs).update(kept)
+    coords = {names.get(key, key): one for key, one in coords.items()}
+    index = geometry.index_from(stored_attrs, _labels(coords, described), ours, str(location))
+    dims = canonical_order([*described.dims, *(d for d in VOXEL_DIMS if d not in described.dims)])
+    if dims != described.dims:
+        order = tuple(described.dims.index(d) if d in described.dims else None for d in dims)
+        source = Rearranged(source, order)
+    level = StoredLevel(source, index.voxel_to_world.reshape(-1, 4, 4)[0])
+    return Image(
+        StoredPyramid((level,)),
+        tuple(map(str, dims)),
+        index.frame,
+        {key: one for key, one in coords.items() if key not in index.labels},
+        names.get(name, None if name == UNNAMED else name),
+        attrs=attrs,
+        index=index,
+    )
+
+
+def _labels(coords: Mapping[Hashable, xr.Variable], array: xr.Variable) -> dict[str, Labels]:
+    """The matrix maps these, not positions. Only poses can do without."""
+    labels = {}
+    if "pose" in array.dims and "pose" not in coords:
+        labels["pose"] = Labels.along("pose", np.arange(array.sizes["pose"]))
+    for dim in ("pose", *VOXEL_DIMS) if "pose" in coords else VOXEL_DIMS:
+        if dim not in coords or coords[dim].dims != ((dim,) if dim in array.dims else ()):
+            raise ValueError(f"it has no labels along {dim!r}. Check that it was copied whole.")
+        values = coords[dim].values
+        are_numbers = values.dtype.kind in "iuf" and (abs(values * 1.0) < _LARGEST_LABEL).all()
+        if not are_numbers or (values % 1).any():
+            raise ValueError(f"its {dim} labels are lost, or no whole numbers. Restore them.")
+        is_scalar_pose = dim == "pose" and not values.ndim
+        labels[dim] = (
+            Labels((), values.astype(np.int64)) if is_scalar_pose else Labels.along(dim, values)
+        )
+    return labels

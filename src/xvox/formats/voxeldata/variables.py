@@ -1,0 +1,150 @@
+"""A store's variables as xarray decodes them: text, dates and packed numbers included."""
+
+import json
+import math
+import warnings
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+from zarr.core.buffer.cpu import Buffer
+from zarr.storage import MemoryStore
+
+from xvox.flow.errand import for_each
+from xvox.formats.chunking import Box, require_sane_shape
+from xvox.formats.voxeldata.store import Member
+from xvox.formats.zarr_arrays.layout import METADATA_FILES, array_in_memory, refuse_code
+from xvox.formats.zarr_arrays.source import ZarrSource
+from xvox.geometry.affines import VOXEL_DIMS
+from xvox.model.selection import VoxelSource
+from xvox.model.stored import StoredLevel, StoredPyramid, stored_array
+
+LARGEST_COORDINATE_BYTES = 2**28
+_MOST_COORDINATE_CHUNKS = 2**16
+_PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+
+
+def is_image_like(dims: tuple[Hashable, ...], dtype: np.dtype[Any]) -> bool:
+    """Such a coordinate, a mask for one, may be as large as the voxels."""
+    return dtype.kind in "biufc" and sum(dim in VOXEL_DIMS for dim in dims) > 1
+
+
+def decoded(members: Mapping[str, Member], name: str) -> tuple[xr.Variable, VoxelSource, Any]:
+    """The array ``name``, of which only dims and attrs count; its voxels; and its coordinates."""
+    files: dict[str, Buffer] = {}
+    described = _described(members, files)
+    source, coords = _source(members[name], described[name]), {}
+    for key, variable in described.items():
+        if key != name and is_image_like(variable.dims, variable.dtype):
+            level = StoredLevel(_source(members[key], variable), np.eye(4))
+            data = stored_array(StoredPyramid((level,)))
+            coords[key] = xr.Variable(variable.dims, data, variable.attrs)
+        elif key != name:
+            coords[key] = _loaded(key, members[key], variable, files)
+    return described[name], source, coords
+
+
+def _described(members: Mapping[str, Member], files: dict[str, Buffer]) -> dict[str, xr.Variable]:
+    """Lazy variables of a store in memory, which ``files`` backs and which has no chunks yet."""
+    version = next(iter(members.values())).document.get("zarr_format")
+    if version not in (2, 3):
+        raise ValueError(f"its arrays are of Zarr {version!r}, not 2 or 3. Upgrade xvox.")
+    documents: dict[str, Any] = {".zgroup": {"zarr_format": 2}}
+    if version == 3:
+        documents = {"zarr.json": {"zarr_format": 3, "node_type": "group"}}
+    for name, member in members.items():
+        refuse_code(member.document)
+        documents[f"{name}/{METADATA_FILES[version]}"] = member.document
+        if version == 2:
+            documents[f"{name}/.zattrs"] = member.attrs
+    files |= {key: Buffer.from_bytes(json.dumps(one).encode()) for key, one in documents.items()}
+    try:
+        for name, member in members.items():
+            require_sane_shape(member.document["shape"], f"the shape of {name!r}")
+        with warnings.catch_warnings(action="ignore"):
+            dataset = xr.open_dataset(
+                MemoryStore(files),  # type: ignore[arg-type]
+                engine="zarr",
+                consolidated=False,
+                zarr_format=version,
+                decode_times=False,
+                decode_timedelta=False,
+                create_default_indexes=False,
+            )
+        return {name: dataset.variables[name] for name in members}
+    except Exception as error:  # zarr and xarray raise many kinds
+        raise ValueError(f"its arrays' metadata cannot be used ({error!r}). Repair it.") from error
+
+
+def _source(member: Member, variable: xr.Variable) -> VoxelSource:
+    source = ZarrSource(member.location, member.document["zarr_format"])
+    stated = {key: variable.encoding.get(key) for key in _PACKING}
+    packing = {key: one for key, one in stated.items() if one is not None and one == one}
+    dtype = variable.dtype.newbyteorder("=")
+    if dtype.kind not in "biufc" or any(
+        np.asarray(packing[k]).dtype.kind not in "biufc" for k in packing if k != "_Unsigned"
+    ):
+        raise ValueError(f"{member.location.name!r} is packed with {packing}. Correct that.")
+    return _Unpacked(source, packing, dtype) if packing or dtype != source.dtype else source
+
+
+def _loaded(
+    name: str, member: Member, variable: xr.Variable, files: dict[str, Buffer]
+) -> xr.Variable:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            _fetch_chunks(name, member, files)
+            # Only now, since xarray reads values to tell what kind of date they are.
+            plain = xr.Dataset({"values": variable.load()})
+            found = xr.decode_cf(plain, decode_timedelta=_TIMEDELTAS)["values"].variable
+            values = found.values
+    except OSError:
+        raise
+    except Exception as error:  # each codec has its own class
+        raise ValueError(f"its coordinate {name!r} is damaged ({error}). Restore it.") from error
+    if values.dtype.kind in "OT" and all(isinstance(one, str) for one in values.flat):
+        values = np.array(values.tolist(), dtype=str)
+    return xr.Variable(found.dims, values, found.attrs)
+
+
+_TIMEDELTAS = xr.coders.CFTimedeltaCoder(decode_via_units=False)
+
+
+def _fetch_chunks(name: str, member: Member, files: dict[str, Buffer]) -> None:
+    array = array_in_memory(member.document)
+    piece = array.shards or array.chunks
+    counts = [-(-size // length) for size, length in zip(array.shape, piece, strict=True)]
+    size = math.prod(counts) * math.prod(piece) * array.dtype.itemsize
+    if size > LARGEST_COORDINATE_BYTES or math.prod(counts) > _MOST_COORDINATE_CHUNKS:
+        raise ValueError(f"it is over the limit of 256 MiB or {_MOST_COORDINATE_CHUNKS} chunks")
+
+    def fetch(number: tuple[int, ...]) -> None:
+        key = array.metadata.encode_chunk_key(number)
+        data = member.location.child(key).read_if_present(LARGEST_COORDINATE_BYTES)
+        if data is not None:
+            files[f"{name}/{key}"] = Buffer.from_bytes(data)
+
+    for_each(fetch, list(np.ndindex(*counts)), member.location.transport.threads)
+
+
+@dataclass(frozen=True, eq=False)
+class _Unpacked:
+    stored: VoxelSource
+    packing: dict[str, Any]
+    dtype: np.dtype[Any]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape
+
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        return self.stored.chunks
+
+    def read(self, box: Box) -> NDArray[Any]:
+        values = self.stored.read(box)
+        packed = xr.Dataset({"values": ("n", values.ravel(), self.packing)})
+        return np.asarray(xr.decode_cf(packed)["values"], self.dtype).reshape(values.shape)
