@@ -123,15 +123,14 @@ def _fill(header: Header, dataset: FileDataset, element: Element | None) -> None
     header.is_localizer = "LOCALIZER" in tags.words("ImageType")
     header.is_quadruped = tags.text("AnatomicalOrientationType") == "QUADRUPED"
     header.body_part = tags.text("BodyPartExamined")
+    header.cosines = cosines_of(tags)
     if element is None:
         kind = uid.UID(meta.text("MediaStorageSOPClassUID") or tags.text("SOPClassUID"))
-        header.cosines = cosines_of(tags)
         is_image = "Image Storage" in kind.name or "BitsAllocated" in tags or not len(dataset)
         if is_image:
             raise ValueError("it is cut short, or has lost its pixel data")
         return
     syntax = uid.UID(meta.text("TransferSyntaxUID")) or _BY_ENCODING[dataset.original_encoding]
-    header.cosines = cosines_of(tags)
     header.planes = planes_of(tags, Pixels.of(header.location, syntax, element, tags))
 
 
@@ -146,8 +145,8 @@ def description_of(location: Location) -> str:
         return ""
     words, folded = re.findall(r"[^\W_]+", known.casefold()), text.casefold()
     own = re.findall(r"[^\W_]+", folded)
-    is_short = lambda word: len(word) < 3 and word.isascii()  # noqa: E731
-    if any(word in (own if is_short(word) else folded) for word in words):
+    # Initials would be found inside any text, so they count only as whole words.
+    if any(word in (own if len(word) < 3 and word.isascii() else folded) for word in words):
         return ""
     return "".join(filter(str.isprintable, text))[:64]
 

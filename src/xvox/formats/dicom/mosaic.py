@@ -46,7 +46,7 @@ def _private_header(tags: Tags) -> dict[str, Any]:
     from nibabel.nicom import csareader
 
     for creator in _CREATORS:
-        if tags.raw(creator).rstrip(b" \0") == b"SIEMENS CSA HEADER":
-            if data := tags.raw(0x00290010 | (creator & 0xFF) << 8):
-                return {name: one["items"] for name, one in csareader.read(data)["tags"].items()}
+        is_theirs = tags.raw(creator).rstrip(b" \0") == b"SIEMENS CSA HEADER"
+        if is_theirs and (data := tags.raw(0x00290010 | (creator & 0xFF) << 8)):
+            return {name: one["items"] for name, one in csareader.read(data)["tags"].items()}
     return {}

@@ -10,10 +10,13 @@ import numpy as np
 import pydicom
 from numpy.typing import NDArray
 from pydicom import uid
-from pydicom.encaps import encapsulate, generate_fragments
-from pydicom.pixels import apply_color_lut, apply_modality_lut, get_decoder, pixel_array
+from pydicom.encaps import encapsulate, generate_fragments, get_frame
+from pydicom.pixels.decoders.base import get_decoder
+from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
+from pydicom.pixels.utils import pixel_array
 
 from xvox.flow.cache import indexes
+from xvox.formats.dicom.codestream import codestream_of
 from xvox.formats.dicom.tags import Tags
 from xvox.storage.location import Location
 
@@ -69,11 +72,20 @@ class Pixels:
         if element.keyword == "PixelData" and whole("HighBit") >= bits > 0:
             raise ValueError("its HighBit is not below BitsStored, and readers disagree on such")
         pixels = cls(
-            *(location, location.stamp(), syntax, element),
-            *(whole("NumberOfFrames") or 1, whole("Rows"), whole("Columns"), samples),
-            *(allocated, bits, bool(whole("PixelRepresentation")), whole("PlanarConfiguration")),
-            photometric or ("MONOCHROME2" if samples == 1 else "RGB"),
-            _table_bits(tags, photometric),
+            location=location,
+            stamp=location.stamp(),
+            syntax=syntax,
+            element=element,
+            frames=whole("NumberOfFrames") or 1,
+            rows=whole("Rows"),
+            columns=whole("Columns"),
+            samples=samples,
+            allocated=allocated,
+            bits=bits,
+            signed=bool(whole("PixelRepresentation")),
+            planar=whole("PlanarConfiguration"),
+            photometric=photometric or ("MONOCHROME2" if samples == 1 else "RGB"),
+            table_bits=_table_bits(tags, photometric),
         )
         pixels._check_sizes()
         pixels._check_length()
@@ -168,7 +180,10 @@ class Pixels:
                 yield from self._from_whole_file(frames)
                 return
             for start, stop in (spans[frame : frame + 2] for frame in frames):
-                yield self._decode_one(self.location.read_exactly(start, stop - start))
+                data = self.location.read_exactly(start, stop - start)
+                yield self._decoded(
+                    b"".join(generate_fragments(data)) if self.is_compressed else data
+                )
         except (OSError, ValueError):
             raise
         except Exception as error:
@@ -216,50 +231,60 @@ class Pixels:
             file.seek(places[0] + 8)
             return list(struct.unpack(f"<{count}L", file.read(4 * count))), places[1:] or places
 
-    def _decode_one(self, data: bytes) -> NDArray[Any]:
-        decoder, plugin = get_decoder(self.syntax), ""
-        if self.is_compressed:
-            data, plugin = encapsulate([b"".join(generate_fragments(data))]), self._plugin()
-        values, _ = decoder.as_array(
-            data,
-            index=0,
-            decoding_plugin=plugin,
-            pixel_keyword=self.element.keyword,
-            number_of_frames=1,
-            rows=self.rows,
-            columns=self.columns,
-            samples_per_pixel=self.samples,
-            bits_allocated=self.allocated,
-            bits_stored=self.bits,
-            pixel_representation=int(self.signed),
-            planar_configuration=self.planar,
-            photometric_interpretation=self.photometric,
-        )
+    def _decoded(self, data: bytes) -> NDArray[Any]:
+        if not self.is_compressed:
+            return self._by_pydicom(data, "")
+        stream = codestream_of(data, self.syntax)
+        stream.require((self.rows, self.columns, self.samples), self.allocated)
+        values = self._by_pydicom(encapsulate([data]), stream.plugin)
+        if self.signed and not stream.is_signed:
+            # pydicom takes the sign from the stream's top bit, which may be above BitsStored.
+            unused = 8 * values.itemsize - self.bits
+            values = values << unused >> unused
         return values
 
-    def _plugin(self) -> str:
-        """Pillow where it can: it reports damage that GDCM passes over or crashes on."""
-        deep = self.bits > 8 and (
-            self.samples > 1 or self.syntax not in uid.JPEG2000TransferSyntaxes
-        )
-        able = "pillow" in get_decoder(self.syntax).available_plugins
-        return "pillow" if able and not deep and self.bits <= 16 else ""
+    def _by_pydicom(self, data: bytes, plugin: str) -> NDArray[Any]:
+        layout: dict[str, Any] = {
+            "pixel_keyword": self.element.keyword,
+            "number_of_frames": 1,
+            "rows": self.rows,
+            "columns": self.columns,
+            "samples_per_pixel": self.samples,
+            "bits_allocated": self.allocated,
+            "bits_stored": self.bits,
+            "pixel_representation": int(self.signed),
+            "planar_configuration": self.planar,
+            "photometric_interpretation": self.photometric,
+        }
+        return get_decoder(self.syntax).as_array(data, index=0, decoding_plugin=plugin, **layout)[0]
 
     def _from_whole_file(self, frames: Iterable[int]) -> Iterator[NDArray[Any]]:
         with self.location.open() as file:
             dataset = pydicom.dcmread(file, force=True)
         dataset.file_meta.TransferSyntaxUID = self.syntax
         for frame in frames:
-            values = pixel_array(dataset, index=frame, decoding_plugin=self._plugin())
+            if self.is_compressed:
+                data = get_frame(dataset.PixelData, frame, number_of_frames=self.frames)
+                values = self._decoded(data)
+            elif self.allocated == 1:
+                values = self._unpacked(dataset.PixelData, frame)
+            else:
+                values = pixel_array(dataset, index=frame)
             if self.photometric == PALETTE:
                 yield apply_color_lut(values, dataset)[..., :3]
             else:
                 yield apply_modality_lut(values, dataset) if self.table_bits else values
 
+    def _unpacked(self, data: bytes, frame: int) -> NDArray[np.uint8]:
+        """pydicom loses a bit of a frame that starts inside a byte."""
+        start, skipped = divmod(frame * self._frame_bits, 8)
+        packed = np.frombuffer(data[start : start + self._frame_bits // 8 + 2], np.uint8)
+        bits = np.unpackbits(packed, bitorder="little")[skipped : skipped + self._frame_bits]
+        return bits.reshape(self.rows, self.columns)
+
 
 def _table_bits(tags: Tags, photometric: str) -> int:
     if photometric == PALETTE:
-        # Entries of 8 bits are often padded to 16, and then pydicom gives 16.
         descriptor = tags.raw(0x00281101)
         if len(descriptor) != 6:
             raise ValueError("its colour palette is missing")

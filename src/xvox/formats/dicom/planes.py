@@ -44,7 +44,7 @@ class Contrast(NamedTuple):
 
 
 class Plane(NamedTuple):
-    """In LPS mm; what is not recorded is empty or 0. ``sense`` is -1 to stack against the normal."""
+    """In LPS mm; what is not recorded is empty or 0. A ``sense`` of -1 stacks backwards."""
 
     pixels: Pixels
     frame: int
@@ -160,11 +160,19 @@ def _plane(tags: Tags, pixels: Pixels, frame: int) -> Plane:
     if max(map(abs, position), default=0) > 1e9:
         raise ValueError("its ImagePositionPatient is over 1000 km away")
     return Plane(
-        *(pixels, frame, (0, 0), (pixels.rows, pixels.columns)),
-        *(position, cosines_of(tags), spacing if any(spacing) else ()),
-        abs(tags.hint("SliceThickness") or tags.hint("SpacingBetweenSlices")),
-        *(_rescale(tags, pixels), _window(tags), _moment(tags, frame), _contrast(tags)),
-        tags.hint("RepetitionTime") / 1000 if _is_echo_planar(tags) else 0.0,
+        pixels=pixels,
+        frame=frame,
+        corner=(0, 0),
+        shape=(pixels.rows, pixels.columns),
+        position=position,
+        cosines=cosines_of(tags),
+        spacing=spacing if any(spacing) else (),
+        thickness=abs(tags.hint("SliceThickness") or tags.hint("SpacingBetweenSlices")),
+        rescale=_rescale(tags, pixels),
+        window=_window(tags),
+        moment=_moment(tags, frame),
+        contrast=_contrast(tags),
+        period=tags.hint("RepetitionTime") / 1000 if _is_echo_planar(tags) else 0.0,
     )
 
 

@@ -106,12 +106,14 @@ def _posed(places: list[list[Plane]], step: Floats, cause: str) -> Stack:
 def _affine(plane: Plane, step: Floats) -> Floats:
     in_plane = axes_of(plane.cosines)[1:].T * (plane.spacing or 1.0)
     matrix = compose(np.column_stack([step, in_plane]), plane.position or 0.0)
-    return _LPS_TO_WORLD @ matrix + 0.0
+    world: Floats = _LPS_TO_WORLD @ matrix + 0.0
+    return world
 
 
 def normal_affine(cosines: tuple[float, ...]) -> Floats:
     """For directions alone."""
-    return _LPS_TO_WORLD @ compose(axes_of(cosines).T, 0.0)
+    world: Floats = _LPS_TO_WORLD @ compose(axes_of(cosines).T, 0.0)
+    return world
 
 
 def _unplaced(planes: list[Plane]) -> Stack:

@@ -3,13 +3,14 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from xvox.formats.dicom.planes import Plane
 from xvox.geometry.affines import Floats
-from xvox.model.timing import DURATION, REFERENCE, regular_time
+from xvox.model.timing import DURATION, REFERENCE, UNKNOWN_UNITS
 
 Volume = tuple[Plane, ...]
 
@@ -72,7 +73,7 @@ def _matched(places: list[list[Plane]]) -> list[Volume]:
     return list(zip(*places, strict=True))
 
 
-def _ordered(wanted: list[Hashable], labels: list[Hashable], planes: list[Plane]) -> list[Plane]:
+def _ordered(wanted: list[Any], labels: list[Any], planes: list[Plane]) -> list[Plane]:
     waiting: dict[Hashable, deque[Plane]] = defaultdict(deque)
     for label, plane in zip(labels, planes, strict=True):
         waiting[label].append(plane)
@@ -112,16 +113,28 @@ def _time(volumes: list[Volume]) -> xr.Variable | None:
     if len({volume[0].contrast for volume in volumes}) > 1:
         return None
     period, clock = volumes[0][0].period, starts(lambda plane: plane.moment.clock)
-    regular = regular_time(len(volumes), 0.0, period, "s") if period > 0 else None
+    temporal = _counted(starts(lambda plane: plane.moment.temporal))
+    acquired = _counted(starts(lambda plane: plane.moment.acquisition))
+    counts = next(one for one in (temporal, acquired, np.arange(len(volumes))) if one is not None)
     for times in (starts(lambda plane: plane.moment.trigger) / 1000, np.round(clock - clock[0], 6)):
         if ((steps := np.diff(times)) > 0).all():
-            if regular is not None and np.abs(steps - period).max() <= _CLOCK_JITTER * period:
-                return regular
-            attrs = {"units": "s", REFERENCE: "start", DURATION: float(steps.min())}
-            return xr.Variable("time", times, attrs)
-    if regular is None and (np.diff(starts(lambda plane: plane.moment.temporal)) > 0).all():
-        return regular_time(len(volumes), 0.0, 1.0, None)
-    return regular
+            if np.abs(steps - period * np.diff(counts)).max() <= _CLOCK_JITTER * period:
+                break
+            return _stamps(times, "s")
+    if period > 0:
+        return _stamps(counts * period, "s")
+    return None if temporal is None else _stamps(temporal, UNKNOWN_UNITS)
+
+
+def _counted(numbers: Floats) -> Floats | None:
+    """From 0 in steps of 1, with a gap where a volume is missing; None if they do not rise."""
+    step = float(np.diff(numbers).min())
+    return (numbers - numbers[0]) / step if step > 0 else None
+
+
+def _stamps(times: Floats, units: str) -> xr.Variable:
+    duration = round(float(np.diff(times).min()), 9)
+    return xr.Variable("time", times, {"units": units, REFERENCE: "start", DURATION: duration})
 
 
 def _doubts(places: list[list[Plane]]) -> tuple[str, ...]:

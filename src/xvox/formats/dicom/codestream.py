@@ -1,0 +1,60 @@
+"""What a compressed frame says of itself. Decoders trust the DICOM header, and may crash."""
+
+import struct
+from typing import NamedTuple
+
+from pydicom import uid
+from pydicom.pixels.decoders.base import get_decoder
+
+_JPEG_FRAME_MARKERS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
+_JPEG_2000_START = b"\xff\x4f\xff\x51"
+_END = b"\xff\xd9"
+
+
+class Codestream(NamedTuple):
+    """``shape`` is (rows, columns, samples), or empty where the stream does not say."""
+
+    shape: tuple[int, ...] = ()
+    bits: int = 1
+    is_signed: bool = False
+    plugin: str = ""
+
+    def require(self, shape: tuple[int, ...], allocated: int) -> None:
+        if self.shape not in ((), shape) or not 0 < self.bits <= allocated:
+            raise ValueError(
+                f"a compressed frame has {self.shape} values of {self.bits} bits, but the header "
+                f"says {shape} of up to {allocated}"
+            )
+
+
+def codestream_of(data: bytes, syntax: uid.UID) -> Codestream:
+    if syntax == uid.RLELossless:
+        return Codestream()
+    is_2000 = syntax in uid.JPEG2000TransferSyntaxes
+    # Decoders fill in the rest of a frame that stops early. Writers may pad after the end.
+    if _END not in data[-1024:]:
+        raise ValueError("a compressed frame is cut short")
+    try:
+        found = _jpeg_2000(data) if is_2000 else _jpeg(data)
+    except (IndexError, ValueError, struct.error):
+        raise ValueError(f"a frame is not {syntax.name}") from None
+    # Pillow where it can: it reports damage that GDCM passes over or crashes on.
+    deepest = 16 if is_2000 and found.shape[2] == 1 else 8
+    able = found.bits <= deepest and "pillow" in get_decoder(syntax).available_plugins
+    return found._replace(plugin="pillow" if able else "")
+
+
+def _jpeg(data: bytes) -> Codestream:
+    place = data.index(b"\xff\xd8", 0, 2) + 2
+    while (marker := data[place + 1]) not in _JPEG_FRAME_MARKERS:
+        if data[place] != 0xFF:
+            raise ValueError
+        place += 1 if marker == 0xFF else 2 + int.from_bytes(data[place + 2 : place + 4])
+    bits, *shape = struct.unpack_from(">BHHB", data, place + 4)
+    return Codestream(tuple(shape), bits)
+
+
+def _jpeg_2000(data: bytes) -> Codestream:
+    place = data.index(_JPEG_2000_START) + 8
+    right, bottom, left, top, samples, depth = struct.unpack_from(">4L16xHB", data, place)
+    return Codestream((bottom - top, right - left, samples), depth % 128 + 1, depth >= 128)
