@@ -79,7 +79,7 @@ def test_the_demo_takes_a_url(run, tmp_path, server, gpu):
     ("line", "cause"),
     [
         ("info absent.nii", "absent.nii does not exist"),
-        ("info .", "not an OME-Zarr image"),
+        ("info .", "known format"),
         ("render scan.nii.gz --cmap nope", "not a colour map"),
         ("render scan.nii.gz --opacity 3", "VALUE:ALPHA"),
         ("frobnicate", "invalid choice"),

@@ -149,6 +149,13 @@ def test_a_bad_header_is_refused_by_name_and_cause(path, fields, cause):
         xvox.open(write_nifti(path, VALUES, **fields))
 
 
+@pytest.mark.parametrize("field", ["srow_x", "scl_slope", "scl_inter"])
+def test_huge_numbers_in_a_nifti2_header_are_refused(path, field):
+    write_nifti(path, VALUES, kind=nibabel.Nifti2Image, **{"scl_slope": 2, field: 1e300})
+    with pytest.raises(ValueError, match=r"a\.nii.*(huge|damaged)"):
+        xvox.open(path)
+
+
 @pytest.mark.parametrize("length", [0, 100, 400])
 def test_a_truncated_file_is_refused(path, length):
     path.write_bytes(write_nifti(path, VALUES).read_bytes()[:length])

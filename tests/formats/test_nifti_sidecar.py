@@ -99,6 +99,7 @@ def test_a_sidecar_as_other_systems_save_it(opened, encoding, step):
         ({"RepetitionTime": True}, "RepetitionTime is True"),
         ({"RepetitionTime": -2}, "not positive"),
         ({"VolumeTiming": [2, 1]}, "not increasing"),
+        ({"VolumeTiming": [-1e308, 1e308]}, "not a list of numbers"),
         ({"SliceTiming": [0, None, 1]}, "SliceTiming"),
         ({"SliceEncodingDirection": "up"}, "SliceEncodingDirection"),
         ({"ConfUSIusAffines": {"world_to_lab": [1]}}, "4x4"),

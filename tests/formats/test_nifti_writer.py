@@ -231,7 +231,7 @@ def test_dimensions_coordinates_and_attributes_come_back(path, change):
     da = change(series([1, 3, 5]))
     da.vox.save(path)
     back = xvox.open(path)
-    xr.testing.assert_equal(back.transpose(*da.dims), da)
+    xr.testing.assert_equal(back.transpose(*da.dims), da.vox.reindex_voxels())
     xvox.validate_voxeldata(back)
     assert all(back.attrs[key] == da.attrs[key] for key in da.attrs if key != "affines")
 

@@ -166,7 +166,7 @@ def test_a_failed_write_leaves_the_old_store_whole_and_nothing_else(path):
 @pytest.mark.parametrize(
     ("array", "name", "cause"),
     [
-        (volume(VALUES), "a.nii.gz", "how to save"),
+        (volume(VALUES), "a.tiff", "how to save"),
         (volume(VALUES).isel(k=[0, 1, 3]), "a.zarr", "regular grid"),
         (volume(VALUES).expand_dims(["a", "b"]), "a.zarr", "one channel axis"),
     ],

@@ -207,7 +207,7 @@ def _describe(volume: xr.DataArray, labels: Iterable[str] = ()) -> None:
         "dtype": f"{volume.dtype} ({format_bytes(volume.nbytes)})",
         "units": volume.vox.affine.units or "unknown",
         "spacing": pairs({dim: step for dim, step in volume.vox.spacing.items() if dim != "pose"}),
-        "poses": poses and f"{poses}; origin and direction are those of the first",
+        "poses": poses and f"{poses}; spacing, origin and direction are those of the first",
         "origin": pairs(first.vox.origin),
         "direction": "\n           ".join(
             f"{axis} " + "".join(f"{cosine:8.4f}" for cosine in row)

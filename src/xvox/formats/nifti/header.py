@@ -32,6 +32,7 @@ PAIR_ENDING = re.compile(r"\.(hdr|img)(\.gz)?$", re.IGNORECASE)
 FORMS = ("sform", "qform")
 LENGTH_UNITS = {1: "m", 2: "mm", 3: "um"}
 LABEL_INTENTS = (1002, 1003)
+HUGE = 1e38  # no true number in a header is larger, and sums of such overflow
 
 _ENDING = re.compile(r"\.(nii|hdr|img)(\.gz)?$", re.IGNORECASE)
 _LONGEST_HEADER = 540
@@ -131,14 +132,16 @@ def open_voxels(
         offset = max(offset, header.single_vox_offset)
     code = int(header["datatype"])
     try:
-        dtype: np.dtype[Any] = data_type_codes.dtype[_SPM_TYPES.get(code, code)]
-        dtype = dtype.newbyteorder(header.endianness)
+        listed: Any = data_type_codes.dtype[_SPM_TYPES.get(code, code)]
+        dtype: np.dtype[Any] = listed.newbyteorder(header.endianness)
     except KeyError:
         dtype = np.dtype("V0")
     if not dtype.itemsize:
         raise ValueError(f"its datatype {code} cannot be read. Convert the file.")
     intercept = intercept if math.isfinite(intercept) else 0.0
     plain = dtype.names or slope == 0 or not math.isfinite(slope) or (slope, intercept) == (1, 0)
+    if not plain and max(abs(slope), abs(intercept)) > HUGE:
+        raise ValueError(f"its header is damaged: it scales by {slope:g} and adds {intercept:g}.")
     rescale = None if plain else (slope, intercept)
     return open_raw(member_of_pair(location, "img"), int(offset), shape, dtype, rescale)
 
@@ -166,7 +169,7 @@ def geometry_of(header: Any, location: Location, wanted: str = "auto") -> tuple[
 
 def warn_of_voxel_sizes(header: Any, location: Location) -> None:
     stated = header["pixdim"][1 : 1 + min(header["dim"][0], 3)]
-    if not (np.isfinite(stated) & (stated > 0)).all():
+    if not ((stated > 0) & (stated < HUGE)).all():
         warn(
             f"{location} has the voxel sizes {stated.tolist()}, which must be positive. "
             f"Using {voxel_sizes(header).tolist()}; check left and right."
@@ -186,8 +189,8 @@ def spaces_of(header: Any, affine: Floats, frame: WorldFrame) -> dict[str, Space
 
 
 def voxel_sizes(header: Any) -> Floats:
-    sizes = np.abs(header["pixdim"][1:4].astype(np.float64))
-    return np.where(np.isfinite(sizes) & (sizes > 0), sizes, 1.0)
+    sizes = np.abs(header["pixdim"][1:4])
+    return np.where((sizes > 0) & (sizes < HUGE), sizes, 1).astype(np.float64)
 
 
 def _form(header: Any, name: str) -> Floats:
@@ -196,6 +199,8 @@ def _form(header: Any, name: str) -> Floats:
     try:
         with np.errstate(all="ignore"):
             matrix = tidy.get_sform() if name == "sform" else tidy.get_qform()
+        if np.abs(matrix).max() > HUGE:
+            raise ValueError("it holds huge numbers")
         return as_affine(reverse_axes(matrix), "the matrix")
     except (ValueError, HeaderDataError) as error:
         raise ValueError(

@@ -45,6 +45,8 @@ def read(
     location: Location, image: str | None, *, coordinate_affine: str = "auto", sidecar: bool = True
 ) -> Image:
     require_no_image(image, "a NIfTI file")
+    if sidecar not in (True, False):
+        raise ValueError(f"sidecar must be true or false, not {sidecar!r}.")
     header = read_header(location)
     affine, frame = geometry_of(header, location, coordinate_affine)
     keys = sidecars.read(location) if sidecar else {}

@@ -7,7 +7,7 @@ from typing import Any
 
 from xvox.errors import warn
 from xvox.formats.extension import KEY
-from xvox.formats.nifti.header import beside, stem_of
+from xvox.formats.nifti.header import HUGE, beside, stem_of
 from xvox.storage.location import Location
 
 AFFINES = "ConfUSIusAffines"
@@ -62,7 +62,8 @@ def read(location: Location) -> dict[str, Any]:
             raise ValueError(
                 f"its {file.name} is no JSON object. Repair it, or pass sidecar=False."
             )
-        merged |= {_SPELLINGS.get(key.lower(), key): one for key, one in (document or {}).items()}
+        for key, value in (document or {}).items():
+            merged[_SPELLINGS.get(key.lower()) or key] = value
     return merged
 
 
@@ -100,7 +101,7 @@ def from_attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_milliseconds(key: str, value: Any) -> bool:
-    return key in _MILLISECONDS and isinstance(value, int | float)
+    return key in _MILLISECONDS and isinstance(value, int | float) and abs(value) < HUGE
 
 
 def to_replace(target: Path, keys: Mapping[str, Any]) -> Path | None:

@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from xvox.errors import warn
+from xvox.formats.nifti.header import HUGE
 from xvox.formats.nifti.sidecar import PET_KEYS, PHASE_KEY
 from xvox.geometry.affines import VOXEL_DIMS
 from xvox.geometry.units import DURATIONS, duration_ratio
@@ -40,7 +41,7 @@ class FourthAxis(NamedTuple):
         start, step = (
             float(str(number)) for number in (header["toffset"][()], header["pixdim"][4])
         )
-        return cls(code, start, step) if 0 < step < math.inf and math.isfinite(start) else cls(code)
+        return cls(code, start, step) if 0 < step < HUGE and abs(start) < HUGE else cls(code)
 
     @property
     def name(self) -> str:
@@ -90,7 +91,7 @@ def _take(keys: dict[str, Any], key: str, ndim: int = 0) -> Any:
         return None
     try:
         numbers = np.array(value, dtype=np.float64, ndmin=ndim)
-        if numbers.ndim == ndim and not isinstance(value, bool) and np.isfinite(numbers).all():
+        if numbers.ndim == ndim and not isinstance(value, bool) and (abs(numbers) < HUGE).all():
             return numbers if ndim else float(numbers)
     except (OverflowError, TypeError, ValueError):
         pass
