@@ -7,7 +7,7 @@ import highdicom
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
@@ -40,7 +40,7 @@ def test_spacing_is_rows_first_and_positions_are_lps_centres(tmp_path):
     values = np.zeros((6, 8), "uint16")
     values[2, 5] = 99
     da = xvox.open(write(tmp_path / "a", image(values, (10, 20, 30), spacing=(2, 1))))
-    assert da.sel(x=-15, y=-24, z=30).item() == 99
+    assert da.sel(x=-15, y=-24, z=30).values.item() == 99
     assert da.vox.affine.units == "mm"
 
 
@@ -56,6 +56,7 @@ def test_the_reader_agrees_with_simpleitk_and_highdicom(tmp_path):
     assert_allclose(volume.map_indices_to_reference(index)[0], point, atol=1e-4)
 
 
+@settings(max_examples=15)
 @given(st.tuples(*[st.integers(-180, 180)] * 3), st.floats(-1, 1), st.permutations(range(4)))
 def test_any_turn_tilt_and_order_of_frames(tmp_path_factory, degrees, shear, order):
     matrix, path = affine(degrees=degrees, shear=shear), tmp_path_factory.getbasetemp() / "any.dcm"

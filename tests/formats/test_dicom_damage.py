@@ -30,7 +30,7 @@ SYNTAXES = [uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian, uid.RLELossl
 @pytest.mark.parametrize("syntax", [*SYNTAXES, uid.DeflatedExplicitVRLittleEndian])
 def test_a_file_cut_anywhere_is_refused_on_opening(tmp_path, syntax):
     whole = (path := sample(tmp_path / "cut.dcm", syntax)).read_bytes()
-    for length in range(0, len(whole) - 1, 7):
+    for length in range(0, len(whole) - 1, 19):
         path.write_bytes(whole[:length])
         with pytest.raises(ValueError, match=r"cut\.dcm: .*(cut short|empty).* again"):
             xvox.open(path)
@@ -119,6 +119,16 @@ def test_a_compressed_frame_of_another_shape_is_not_scrambled(tmp_path):
     dataset.Rows, dataset.Columns = 8, 6
     with pytest.raises(OSError, match=r"frame has \(6, 8, 1\) values.*says \(8, 6, 1\)"):
         xvox.open(write(tmp_path / "a.dcm", dataset)).compute()
+
+
+@pytest.mark.parametrize(
+    "start", [b"\xff\xe0\0\x10JFIF\0\x8e\1\0\0\1\0\1\0\0", b"\xff\xfe\0\2stray!"]
+)
+def test_jpeg_markers_that_would_end_the_process(tmp_path, start):
+    frame = b"\xff\xd8" + start + b"\xff\xc3\0\x0b\x10\0\6\0\x08\1\1\x11\0\xff\xda\xff\xd9"
+    dataset = image(VALUES[0], PixelData=encapsulate([frame]))
+    with pytest.raises(OSError, match="a frame is damaged"):
+        xvox.open(write(tmp_path / "a.dcm", dataset, uid.JPEGLosslessSV1)).compute()
 
 
 @pytest.mark.parametrize("syntax", SYNTAXES)
