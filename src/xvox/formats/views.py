@@ -11,7 +11,10 @@ from xvox.model.selection import VoxelSource
 
 @dataclass(frozen=True, eq=False)
 class Rearranged:
-    """``order`` has the stored axis for each axis; None gives a new one of length 1."""
+    """``order`` has the stored axis for each axis; None gives a new one of length 1.
+
+    A stored axis of length 1 may be left out.
+    """
 
     stored: VoxelSource
     order: tuple[int | None, ...]
@@ -33,6 +36,7 @@ class Rearranged:
 
     def read(self, box: tuple[slice, ...]) -> NDArray[Any]:
         cuts = {axis: cut for axis, cut in zip(self.order, box, strict=True) if axis is not None}
+        cuts |= {axis: slice(0, 1) for axis in range(len(self.stored.shape)) if axis not in cuts}
         values = self.stored.read(tuple(cuts[axis] for axis in sorted(cuts)))
         return values.transpose(list(cuts)).reshape(self._arranged(values.shape))
 

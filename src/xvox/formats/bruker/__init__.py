@@ -3,6 +3,8 @@
 from xvox.storage.location import Location
 
 ENDINGS = ("2dseq", "visu_pars")
+# From a reconstruction, the folder of those, a scan and a study.
+PATTERNS = ("2dseq", "[0-9]*/2dseq", "pdata/*/2dseq", "[0-9]*/pdata/*/2dseq")
 
 
 def matches_file(location: Location, start: bytes) -> bool:
@@ -10,4 +12,4 @@ def matches_file(location: Location, start: bytes) -> bool:
 
 
 def matches_folder(location: Location) -> bool:
-    return location.has("2dseq", "pdata")
+    return location.has(*PATTERNS)

@@ -1,0 +1,145 @@
+"""The reader contract for ParaVision reconstructions."""
+
+import contextlib
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+
+from xvox.errors import warn
+from xvox.formats.bruker import ENDINGS, PATTERNS
+from xvox.formats.bruker.geometry import Pack, frame_of, packs_of, slice_axis
+from xvox.formats.bruker.parameters import Parameters
+from xvox.formats.bruker.source import open_frames
+from xvox.formats.contract import Image
+from xvox.formats.parts import chosen_image
+from xvox.formats.reporting import derived_report
+from xvox.formats.views import Rearranged
+from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES
+from xvox.model.stored import StoredLevel, StoredPyramid
+from xvox.model.timing import regular_time
+from xvox.orientation.report import OrientationReport
+from xvox.storage.location import Location
+
+_PACK = re.compile(r"(^|/)pack\d+$")
+_TEXTS = {"protocol": "VisuAcquisitionProtocol", "sequence": "VisuAcqSequenceName"}
+_TEXTS |= {"subject_position": "VisuSubjectPosition", "subject_type": "VisuSubjectType"}
+_TIMES = {"echo_time": "VisuAcqEchoTime", "inversion_time": "VisuAcqInversionTime"}
+_TIMES["repetition_time"] = "VisuAcqRepetitionTime"
+
+
+@dataclass(frozen=True, eq=False)
+class _Volume:
+    folder: Location
+    visu: Parameters
+    axis: int | None
+    pack: Pack
+
+    def __str__(self) -> str:
+        slices = [] if len(self.pack.core) == 3 else [len(self.pack.steps)]
+        shape = " x ".join(map(str, [*slices, *self.pack.core]))
+        return f"{self.visu.word(_TEXTS['protocol'])} {shape}".strip()
+
+
+def read(location: Location, image: str | None) -> Image:
+    volume = _chosen(location, image)
+    visu, axis, pack = volume.visu, volume.axis, volume.pack
+    frames = open_frames(volume.folder.child("2dseq"), visu, pack, axis)
+    for doubt in pack.doubts:
+        warn(f"{location}: {doubt} Check against a landmark.")
+    others = [n for n, group in enumerate(visu.groups) if n != axis and group.size > 1]
+    core = range(len(visu.groups), len(frames.shape))
+    source = Rearranged(frames, (*others, *[axis, *core][-3:]))
+    dims = _names(visu, others)
+    pyramid = StoredPyramid((StoredLevel(source, pack.affine),))
+    attrs: dict[Hashable, Any] = {key: t for key, name in _TEXTS.items() if (t := visu.word(name))}
+    frame, coords = frame_of(visu, pack, str(location)), _coordinates(visu, dims)
+    return Image(pyramid, (*dims.values(), *VOXEL_DIMS), frame, coords, None, {}, attrs)
+
+
+def check_orientation(location: Location, image: str | None) -> OrientationReport:
+    volume = _chosen(location, image)
+    frame = frame_of(volume.visu, volume.pack, str(location))
+    return derived_report(volume.pack.affine, frame, ("axis2", "axis1", "axis0"))
+
+
+def list_images(location: Location) -> dict[str, str]:
+    """A reconstruction that cannot be opened is listed with the cause."""
+    images: dict[str, str] = {}
+    for path in _paths(location):
+        try:
+            images |= {key: str(one) for key, one in _volumes(location, path).items()}
+        except (OSError, ValueError) as error:
+            images[path or "."] = f"cannot be opened: {error}"
+    return images
+
+
+def _is_file(location: Location) -> bool:
+    return not location.is_folder and location.name.lower().endswith(ENDINGS)
+
+
+def _paths(location: Location) -> list[str]:
+    """Of the reconstructions, from the source. That of the source itself is empty."""
+    if _is_file(location):
+        return [""]
+    if not location.is_folder:
+        raise ValueError(
+            "only a local folder can be searched for reconstructions. Give the path or URL of a "
+            "2dseq, or name its folder with image=, such as 'pdata/1'."
+        )
+    root = Path(location.address)
+    found = [file.parent.relative_to(root).parts for one in PATTERNS for file in root.glob(one)]
+    if not found:
+        raise ValueError("it holds no 2dseq. Reconstruct the scan in ParaVision.")
+    return ["/".join(one) for one in sorted(found, key=lambda one: [n.zfill(9) for n in one])]
+
+
+def _volumes(location: Location, path: str) -> dict[str, _Volume]:
+    root = location.parent if _is_file(location) else location
+    folder = root.child(path) if path else root
+    visu = Parameters(folder.child("visu_pars"))
+    axis = slice_axis(visu)
+    volumes = [_Volume(folder, visu, axis, pack) for pack in packs_of(visu, axis)]
+    if len(volumes) == 1:
+        return {path or ".": volumes[0]}
+    return {f"{path}/pack{n}".lstrip("/"): one for n, one in enumerate(volumes, 1)}
+
+
+def _chosen(location: Location, image: str | None) -> _Volume:
+    path = None if image is None else re.sub(r"^\.$", "", _PACK.sub("", image))
+    if path is None or location.is_local or _is_file(location):
+        paths = _paths(location)
+        if path not in paths and (image is not None or len(paths) > 1):
+            chosen_image(list_images(location), image)
+        path = paths[0] if path is None else path
+    volumes = _volumes(location, path)
+    return volumes[chosen_image({key: str(one) for key, one in volumes.items()}, image)]
+
+
+def _names(visu: Parameters, axes: list[int]) -> dict[int, str]:
+    names: dict[int, str] = {}
+    for axis in axes:
+        name = visu.groups[axis].name.lower().removeprefix("fg_")
+        name = "time" if name == "cycle" else name
+        taken = (*names.values(), *VOXEL_DIMS, *WORLD_AXES, *_TIMES, "pose")
+        names[axis] = name if name.isalpha() and name not in taken else f"dim{axis}"
+    return names
+
+
+def _coordinates(visu: Parameters, dims: dict[int, str]) -> dict[Hashable, xr.Variable]:
+    coords: dict[Hashable, xr.Variable] = {}
+    for axis, dim in dims.items():
+        group = visu.groups[axis]
+        if dim == "time":
+            coords[dim] = regular_time(group.size, 0.0, 1.0, None)
+        if dim == "complex" and group.size == 2:
+            coords[dim] = xr.Variable(dim, ["real", "imaginary"])
+        for key, name in _TIMES.items():
+            with contextlib.suppress(ValueError):
+                if name in group.varying:
+                    coords[key] = xr.Variable(dim, visu.numbers(name).reshape(group.size))
+                    coords[key].attrs["units"] = "ms"
+    return coords

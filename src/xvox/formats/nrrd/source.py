@@ -1,0 +1,195 @@
+"""The voxels of one NRRD data file, in each encoding."""
+
+import bz2
+import functools
+import gzip
+import io
+import itertools
+import math
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, BinaryIO, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xvox.errors import warn
+from xvox.flow.cache import indexes
+from xvox.formats.chunking import Box, reading_voxels
+from xvox.formats.nifti.source import RawSource
+from xvox.formats.nrrd.header import MOST_LINES, Header, lines_from
+from xvox.model.selection import VoxelSource
+from xvox.storage.location import Location
+
+LARGEST_DECODED = 2**31
+
+_BEST_DEFLATE_RATIO = 1032
+_MAGIC = {"gzip": b"\x1f\x8b", "bzip2": b"BZh"}
+_LONGEST_EXTRA = 2**26  # decoded bytes beside the voxels
+
+
+@dataclass(frozen=True)
+class Stored:
+    """``shape`` is in C order, and its last ``plane_axes`` axes hold one plane."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    plane_axes: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def open_data(location: Location, start: int, header: Header, stored: Stored) -> VoxelSource:
+    """``start`` is where the lines and bytes to skip begin."""
+    encoding, stamp = header.encoding, location.stamp()
+    lines, skip = (header.fields.get(name, 0) for name in ("line skip", "byte skip"))
+    if not 0 <= lines <= MOST_LINES or skip < (0 if encoding in ("text", "hex") else -1):
+        raise ValueError(
+            f"it cannot skip {lines} lines and {skip} bytes of {encoding}. Correct it."
+        )
+    with location.open() as file:
+        size = file.seek(0, io.SEEK_END)
+        start += sum(map(len, itertools.islice(lines_from(file, start), lines)))
+        file.seek(start)
+        if encoding in _MAGIC and not file.read(3).startswith(_MAGIC[encoding]):
+            raise ValueError(
+                f"its encoding is {encoding}, but the data in {location.name} is not. "
+                "Correct the field, or copy the file again."
+            )
+    _require_room(location.name, size - start, max(skip, 0), encoding, stored)
+    if encoding == "raw":
+        if skip >= 0 and (spare := size - start - skip - stored.nbytes):
+            _check_spare(location, spare, stored)
+        start, skip = 0, size - stored.nbytes if skip < 0 else start + skip
+    if encoding == "raw" or (encoding == "gzip" and skip >= 0):
+        raw = (location, skip, stored.shape, stored.dtype, None, None, encoding == "gzip", stamp)
+        return Streamed(*raw, start, stored.plane_axes)
+    if max(stored.nbytes + skip, size - start) > LARGEST_DECODED:
+        raise ValueError(
+            f"its {encoding} data must be decoded whole, and is over the limit of "
+            f"{LARGEST_DECODED >> 30} GiB for that. Convert it to raw or gzip."
+        )
+    return Decoded(location, stamp, start, size, skip, encoding, stored)
+
+
+def _require_room(name: str, size: int, skip: int, encoding: str, stored: Stored) -> None:
+    least = {
+        "raw": skip + stored.nbytes,
+        "hex": skip + 2 * stored.nbytes,
+        "text": skip + 2 * math.prod(stored.shape) - 1,
+        "gzip": (skip + stored.nbytes) // _BEST_DEFLATE_RATIO,
+    }.get(encoding, 0)
+    if size < least:
+        raise ValueError(
+            f"its header needs at least {least} bytes of {encoding} data, and {name} has {size}. "
+            "The file is truncated, or its sizes, type or encoding are wrong."
+        )
+
+
+def _check_spare(location: Location, spare: int, stored: Stored) -> None:
+    """The format lets bytes follow the data, but a row or more points to a wrong header."""
+    if spare > max(stored.shape[-1] * stored.dtype.itemsize - 1, 16):
+        warn(f"{location} has {spare} bytes after its voxels. Check the header's sizes and type.")
+
+
+@dataclass
+class Streamed(RawSource):
+    """Raw voxels, or a gzip stream that begins at ``start``."""
+
+    start: int
+    plane_axes: int
+
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        if self.plane_axes == 2:
+            return super().chunks
+        return (*(1 for _ in self.shape[: -self.plane_axes]), *self.shape[-self.plane_axes :])
+
+    @contextmanager
+    def _file(self) -> Iterator[BinaryIO]:
+        with super()._file() as file:
+            yield cast(BinaryIO, _Tail(file, self.start)) if self.start else file
+
+
+@dataclass(frozen=True)
+class _Tail:
+    file: BinaryIO
+    start: int
+
+    def seek(self, offset: int) -> None:
+        self.file.seek(self.start + offset)
+
+    def read(self, length: int) -> bytes:
+        return self.file.read(length)
+
+
+@dataclass(frozen=True, eq=False)
+class Decoded:
+    """Data in which no voxel can be found without decoding all of it."""
+
+    location: Location
+    stamp: object
+    start: int
+    end: int
+    skip: int
+    encoding: str
+    stored: Stored
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape
+
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        return self.stored.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.stored.dtype.newbyteorder("=")
+
+    def read(self, box: Box) -> NDArray[Any]:
+        with reading_voxels(self.location):
+            self.location.require_unchanged(self.stamp)
+            key = (*self.location.key, "decoded")
+            values = indexes().get(key, self._decode, lambda values: values.nbytes)
+        return values[box].astype(self.dtype)
+
+    def _decode(self) -> NDArray[Any]:
+        data, needed = self.location.read_exactly(self.start, self.end - self.start), self.stored
+        if self.encoding == "text":
+            data = _from_text(data[self.skip :], needed.dtype)
+        elif self.encoding == "hex":
+            digits = data[self.skip :].translate(None, b" \t\r\n\v\f")[: 2 * needed.nbytes]
+            data = bytes.fromhex(digits.decode("latin-1"))
+        else:
+            data = _unpacked(data, self.encoding, needed.nbytes + self.skip + _LONGEST_EXTRA)
+            data = data[self.skip :] if self.skip >= 0 else data[-needed.nbytes :]
+        count = math.prod(needed.shape)
+        if len(data) < needed.nbytes or (self.encoding == "text" and len(data) > needed.nbytes):
+            raise ValueError(f"it has {len(data) // needed.dtype.itemsize} values, not {count}")
+        return np.frombuffer(data, needed.dtype, count).reshape(needed.shape)
+
+
+def _from_text(text: bytes, dtype: np.dtype[Any]) -> bytes:
+    words = io.BytesIO(text.translate(bytes.maketrans(b" \t\r,\v\f", b"\n" * 6)))
+    part = np.finfo(dtype).dtype if dtype.kind == "c" else dtype
+    if not text.strip(b" \t\r,\v\f\n"):
+        return b""
+    return np.loadtxt(words, part, comments=None, ndmin=1, encoding="latin-1").tobytes()
+
+
+def _unpacked(data: bytes, encoding: str, limit: int) -> bytes:
+    opener: Any = gzip.open if encoding == "gzip" else bz2.open
+    unpacked = io.BytesIO()
+    try:
+        with opener(io.BytesIO(data)) as stream:
+            for block in iter(functools.partial(stream.read, 2**22), b""):
+                if unpacked.write(block) and unpacked.tell() > limit:
+                    raise ValueError(f"its {encoding} data unpacks to far more than its sizes")
+    except (EOFError, zlib.error) as error:
+        raise ValueError(f"its {encoding} data is damaged or cut short: {error}") from error
+    return unpacked.getvalue()

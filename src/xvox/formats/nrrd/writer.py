@@ -1,0 +1,148 @@
+"""Write a NRRD file, with an attached header and raw voxels."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from xvox.errors import warn
+from xvox.formats import extension
+from xvox.formats.nifti.sink import write_raw
+from xvox.formats.nrrd import axes
+from xvox.formats.nrrd.header import LONGEST_HEADER, MOST_AXES, escaped
+from xvox.formats.nrrd.reader import fingerprint
+from xvox.formats.running import Runner
+from xvox.geometry.affines import Floats, compose, reverse_axes, unit_columns
+from xvox.geometry.units import LENGTHS, length_ratio, short_name
+from xvox.model.attach import geometry_of, regular_index, with_index
+from xvox.model.frame import WorldFrame
+from xvox.model.placement import MAKE_REGULAR, grid_of
+from xvox.model.spaces import Space
+from xvox.orientation.body import Body
+from xvox.orientation.vocabulary import RAS, opposite
+
+_HUMAN = {*RAS, *(opposite(str(term)) for term in RAS)}
+_RAS_TO_LPS = np.diag([1.0, -1, -1, 1])
+
+
+def write(array: xr.DataArray, path: Path, runner: Runner) -> None:
+    _require_fitting(array)
+    dtype, array = _stored_dtype(array.dtype), _in_ras(array)
+    fields = _fields(array, dtype)
+    pairs = axes.gradient_pairs(array) | _own_pair(array, fields)
+    lines = [f"{name}: {_text(value)}" for name, value in fields.items()]
+    lines += [f"{key}:={escaped(' '.join(value.splitlines()))}" for key, value in pairs.items()]
+    header = "\n".join(["NRRD0005", *lines, "", ""]).encode(errors="replace")
+    if len(header) > LONGEST_HEADER // 2:
+        raise ValueError(
+            f"The coordinates and attributes take over {LONGEST_HEADER >> 21} MiB, too much for a "
+            "NRRD header. Drop some, or save with format='voxeldata'."
+        )
+    _warn_of_anatomy(geometry_of(array).frame)
+    write_raw(path, header, array.data, dtype, runner)
+
+
+def _require_fitting(array: xr.DataArray) -> None:
+    if "pose" in array.dims:
+        raise ValueError(
+            "NRRD has one affine for all voxels, so it cannot hold poses. Select one, merge them "
+            f"with xvox.consolidate_poses, or save with format='voxeldata'. {MAKE_REGULAR}"
+        )
+    if array.ndim + (array.dtype.kind == "c") > MOST_AXES:
+        raise ValueError(f"NRRD holds {MOST_AXES} axes. Save with format='voxeldata'.")
+
+
+def _stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if dtype.itemsize > (16 if dtype.kind == "c" else 8):
+        raise TypeError(f"NRRD has no {dtype}. Convert the voxels with astype.")
+    code = f"{dtype.kind}{dtype.itemsize}"
+    return np.dtype("<" + {"b1": "u1", "f2": "f4"}.get(code, code))
+
+
+def _to_ras(frame: WorldFrame) -> Floats:
+    """Axes with human terms go to their rows; the others fill the rest, and mirror nothing."""
+    human = Body.of(tuple(term if term in _HUMAN else None for term in frame.terms))
+    rows = human.axes.copy()
+    if human.handedness != Body.of(frame.terms).handedness:
+        rows[max({0, 1, 2} - human.known)] *= -1
+    return compose(rows, 0)
+
+
+def _in_ras(array: xr.DataArray) -> xr.DataArray:
+    """As it will open: with labels that are positions, and in RAS if its terms are human."""
+    index, grid = geometry_of(array), grid_of(array)
+    human = set(index.frame.terms) <= _HUMAN
+    turn = _to_ras(index.frame) if human else np.eye(4)
+    frame = WorldFrame(index.frame.units, RAS, index.frame.evidence) if human else index.frame
+    spaces = {name: Space(one.matrix @ turn.T, one.frame) for name, one in index.spaces.items()}
+    return with_index(array, regular_index(grid.shape, turn @ grid.index_to_world, frame, spaces))
+
+
+def _fields(array: xr.DataArray, dtype: np.dtype[Any]) -> dict[str, Any]:
+    """In LPS and mm, since tools built on ITK take every NRRD for that."""
+    index = geometry_of(array)
+    frame, units = index.frame, _file_units(index.frame.units)
+    turn = _RAS_TO_LPS @ _to_ras(frame) if any(frame.terms) else np.eye(4)
+    ratio = length_ratio(frame.units, units) if frame.units and units else 1.0
+    matrix = reverse_axes(turn @ index.voxel_to_world)[:3] * ratio + 0.0
+    parts = [("complex", 2, None)] if dtype.kind == "c" else []
+    spatial = [("domain", array.shape[-1 - n], tuple(matrix[:, n])) for n in range(3)]
+    others = [(axes.kind_of(array, dim), array.sizes[dim], None) for dim in array.dims[-4::-1]]
+    kinds, sizes, directions = map(list, zip(*parts, *spatial, *others, strict=True))
+    number = np.finfo(dtype).dtype if parts else dtype
+    fields: dict[str, Any] = {
+        "type": {"float32": "float", "float64": "double"}.get(number.name, number.name),
+        "dimension": len(sizes),
+        **({"space": "left-posterior-superior"} if frame.terms == RAS else {"space dimension": 3}),
+        "sizes": sizes,
+        "space directions": directions,
+        "kinds": kinds,
+        "endian": "little",
+        "encoding": "raw",
+        "space origin": tuple(matrix[:, 3]),
+        **({"space units": [f'"{units}"'] * 3} if units else {}),
+    }
+    if (measurement := index.spaces.get(axes.MEASUREMENT)) is not None and others:
+        columns = unit_columns(reverse_axes(turn @ np.linalg.inv(measurement.matrix))) + 0.0
+        fields["measurement frame"] = list(map(tuple, columns.T))
+    return fields
+
+
+def _file_units(units: str | None) -> str | None:
+    if units is None or short_name(units) in LENGTHS:
+        return units and "mm"
+    warn(f"{units!r} is no known length, so other tools will see no unit, or take it for mm.")
+    return None
+
+
+def _own_pair(array: xr.DataArray, fields: dict[str, Any]) -> dict[str, str]:
+    """What NRRD has no field for; nothing if there is no such thing."""
+    ours = extension.describe(array, fingerprint(fields))
+    frame = geometry_of(array).frame
+    implied = frame.units in (None, "mm") and (frame.terms == RAS or not any(frame.terms))
+    if implied and not any(ours[key] for key in ("spaces", "dims", "coords", "attrs", "bool")):
+        return {}
+    return {extension.KEY: json.dumps(ours, allow_nan=False, separators=(",", ":"))}
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"({','.join(repr(float(number)) for number in value)})"
+    if isinstance(value, list):
+        return " ".join(map(_text, value))
+    return "none" if value is None else str(value)
+
+
+def _warn_of_anatomy(frame: WorldFrame) -> None:
+    if any(frame.terms) and frame.terms != RAS:
+        warn(
+            f"NRRD has no space whose z, y, x run {frame.terms}. The file keeps these terms for "
+            "xvox, but other tools will see none, or take it for LPS."
+        )
+    elif any(found.code == "orientation-assumed" for found in frame.evidence.warnings):
+        warn(
+            f"The orientation of {frame.evidence.source} was assumed, and the NRRD file will "
+            "state it as known. Check left and right."
+        )

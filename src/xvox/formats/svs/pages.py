@@ -1,0 +1,96 @@
+"""The tiled images in a slide's TIFF file, as tifffile finds and decodes them."""
+
+import io
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xvox.flow.cache import indexes
+from xvox.formats.chunking import require_sane_shape
+from xvox.storage.location import Location
+
+MOST_PAGES = 1024
+LARGEST_TILE = 2**26
+
+
+@dataclass(frozen=True, eq=False)
+class Page:
+    """``shape`` and ``tile`` are rows, columns and samples. ``extents`` has offsets and sizes."""
+
+    description: str
+    shape: tuple[int, ...]
+    tile: tuple[int, ...]
+    dtype: np.dtype[Any]
+    extents: NDArray[np.int64]
+    decode: Callable[[bytes, int], Any]
+
+
+def pages_of(location: Location) -> list[Page]:
+    """Without the thumbnail, the label and the overview, which are not tiled."""
+    return indexes().get(
+        (*location.key, "pages"),
+        partial(_read_pages, location),
+        lambda pages: sum(8 * page.extents.nbytes + 2**14 for page in pages),
+    )
+
+
+def _read_pages(location: Location) -> list[Page]:
+    try:
+        import imagecodecs  # noqa: F401
+        import tifffile
+    except ImportError as error:
+        raise ImportError(
+            f"{location} needs the extra xvox[slides]. Run: pip install tifffile imagecodecs"
+        ) from error
+    with location.open() as file:
+        size = file.seek(0, io.SEEK_END)
+        file.seek(0)
+        try:
+            with tifffile.TiffFile(file, name=location.name) as tiff:
+                found: list[Any] = list(itertools.islice(tiff.pages, MOST_PAGES + 1))
+                _require_whole(tiff, len(found))
+                if not (found[0].is_tiled and found[0].description.startswith("Aperio")):
+                    raise ValueError("its first image is not tiled, or not marked as Aperio's")
+                return [_page(one, size) for one in found if one.is_tiled and not one.is_reduced]
+        except Exception as error:  # a damaged tag can fail in any way
+            if isinstance(error, OSError) and not location.is_local:
+                raise
+            raise ValueError(
+                f"it is no whole Aperio slide ({error}). If it is one, copy it again."
+            ) from error
+
+
+def _require_whole(tiff: Any, count: int) -> None:
+    """tifffile only logs a chain of images that leads past the end."""
+    if count > MOST_PAGES:
+        raise ValueError(f"it has over {MOST_PAGES} images, the limit")
+    if not count:
+        raise ValueError("it is cut short before its first image")
+    tiff.filehandle.seek(tiff.pages.next_page_offset)
+    if tiff.filehandle.read(tiff.tiff.offsetsize) != bytes(tiff.tiff.offsetsize):
+        raise ValueError("its list of images is cut short or damaged")
+
+
+def _page(page: Any, file_size: int) -> Page:
+    planes, depth, *shape = map(int, page.shaped)
+    tile = (int(page.tilelength), int(page.tilewidth), shape[2])
+    require_sane_shape([*shape, *tile], "an image, with its tile,")
+    if (planes, depth) != (1, 1) or shape[2] not in (1, 3, 4) or page.dtype is None:
+        raise ValueError(f"an image has the shape {page.shape}, so it is no grey or colour plane")
+    if math.prod(tile) * page.dtype.itemsize > LARGEST_TILE:
+        raise ValueError(f"its tiles of {tile} are over the limit of {LARGEST_TILE >> 20} MiB")
+    counts = [-(-shape[n] // tile[n]) for n in (0, 1)]
+    if not len(page.dataoffsets) == len(page.databytecounts) == math.prod(counts):
+        raise ValueError(f"an image lists {len(page.dataoffsets)} tiles, not {math.prod(counts)}")
+    extents = np.array([page.dataoffsets, page.databytecounts], np.int64).T.reshape(*counts, 2)
+    if extents.min() < 0 or max(extents.max(), extents.sum(axis=-1).max()) > file_size:
+        raise ValueError("it is cut short: some tiles lie past its end")
+    decode = partial(page.decode, jpegtables=page.jpegtables)
+    dtype = page.dtype.newbyteorder("=")
+    return Page(page.description, tuple(shape), tile, dtype, extents, decode)
