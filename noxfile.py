@@ -12,6 +12,7 @@ nox.options.sessions = ["lint", "types", "tests"]
 nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
+PYTEST = ["pytest", "-n", "auto", "--maxprocesses", "4", "--dist", "loadfile"]
 
 # The commands that install Mesa's software Vulkan driver, by package manager.
 DRIVER_COMMANDS = {
@@ -84,7 +85,14 @@ def tests(session):
     """Run the tests; arguments after `--` go to pytest."""
     install(session, "tests")
     ensure_graphics_driver(session)
-    session.run("pytest", "-n", "auto", "--maxprocesses", "4", *session.posargs)
+    session.run(*PYTEST, *session.posargs)
+
+
+@nox.session
+def opengl(session):
+    """Run the render tests on wgpu's OpenGL fallback, which needs EGL."""
+    install(session, "tests")
+    session.run(*PYTEST, "tests/render", *session.posargs, env={"WGPU_BACKEND_TYPE": "OpenGL"})
 
 
 @nox.session

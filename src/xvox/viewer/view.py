@@ -84,15 +84,7 @@ class View:
 
     @property
     def state(self) -> dict[str, Any]:
-        """The arguments of ``render``, but ``labels``, that give this picture. JSON can hold it.
-
-        Examples
-        --------
-        >>> import json, xvox
-        >>> text = json.dumps(xvox.phantom(8).vox.render("mip", camera="left").state)
-        >>> xvox.phantom(8).vox.render(**json.loads(text)).state["camera"]
-        'left'
-        """
+        """The arguments of ``render``, but ``labels``, that give this picture. JSON can hold it."""
         return asdict(self._settings)
 
     def snapshot(self, samples: int = 1) -> NDArray[np.uint8]:

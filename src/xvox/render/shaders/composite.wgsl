@@ -17,6 +17,9 @@ var<private> tally: array<f32, MOST_CHANNELS>;
 var<private> seen: array<f32, MOST_CHANNELS>;
 // The first sample inside an isosurface, and the step before it.
 var<private> hit = vec2f(FAR, 0.0);
+// Where a clip plane lets the ray in. The values' slope is not that face's, so it is left unlit.
+var<private> cut_at = -FAR;
+const UNLIT_STEPS = 4.0;
 
 // `thickness` is the length of ray that the sample stands for; with none it adds nothing.
 fn add_sample(page: Page, point: vec3f, t: f32, thickness: f32) {
@@ -58,7 +61,8 @@ fn add_matter(page: Page, point: vec3f, t: f32, thickness: f32) {
         color = level_color(page.number);
     }
     if SHADING && extinction * thickness > 0.0 {
-        color = lit(color, gradient_at(densest, point), page, IMAGE);
+        let below_cut = smoothstep(UNLIT_STEPS, 2.0 * UNLIT_STEPS, (t - cut_at) / thickness);
+        color = mix(color, lit(color, gradient_at(densest, point), page, IMAGE), below_cut);
     }
     claim(absorb(color, extinction * thickness), t, page, IMAGE);
 }

@@ -42,6 +42,7 @@ fn color_of(pixel: vec2u) -> vec3f {
     if MODE == PLANE {
         return color_at_eye(ray, span, unclipped);
     }
+    cut_at = select(-FAR, span.x, span.x == unclipped.x && span.x > 0.0);
     var behind = frame.background;
     if span.x < span.y {
         sample_along(ray, span, phase_of(pixel));

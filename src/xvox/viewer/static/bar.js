@@ -59,7 +59,7 @@ function controlBar(send, setPlaying) {
     const { choices, channels, time } = controls;
     fillMenu(mode, choices.mode, controls.mode, null, MODE_NAMES);
     fillMenu(camera, choices.camera, controls.camera, "View…");
-    fillMenu(preset, choices.preset, controls.preset, "CT preset…");
+    fillMenu(preset, choices.preset, controls.preset, "CT…");
     for (const [name, target] of switches) press(target, controls[name]);
     const on = channels.filter((one) => one.shown);
     const chosen = on.find((one) => one.number === edited) ?? on[0];
@@ -84,8 +84,8 @@ function controlBar(send, setPlaying) {
   }
 
   const main = element("div", { className: "xvox-row" }, mode, camera, preset);
-  main.append(...switches.map(([, one]) => one), element("span", { className: "xvox-gap" }));
-  main.append(...openers.map(([, one]) => one));
+  main.append(...switches.map(([, one]) => one));
+  main.append(element("span", { className: "xvox-row xvox-last" }, ...openers.map(([, one]) => one)));
   const drawers = Object.values(editors).map((one) => one.root);
   const root = element("div", { className: "xvox-bar" }, main, chips, timeline, ...drawers);
   return { root, show, showPlaying };

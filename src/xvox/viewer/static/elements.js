@@ -20,8 +20,7 @@ function press(target, pressed) {
 }
 
 function menu(label, choose) {
-  const made = element("select", { label, onchange: () => choose(made.value || null) });
-  return made;
+  return element("select", { label, onchange: ({ target }) => choose(target.value || null) });
 }
 
 // `blank` is the text of the entry for "none of these", if there is one.

@@ -33,6 +33,8 @@ function pictureArea(send, hover) {
   onDrag(
     canvas,
     (place, down) => {
+      // Or JupyterLab would select a range of cells.
+      if (down.shiftKey) down.preventDefault();
       let last = (start = inView(place));
       dragged = false;
       return (to, event) => {
