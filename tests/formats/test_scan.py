@@ -132,6 +132,15 @@ def test_a_file_that_has_changed_is_an_error(write, tmp_path):
         da.compute()
 
 
+def test_rotations_with_few_digits_give_one_voxel_size(tmp_path):
+    da = xvox.open(version1(tmp_path, {"acqMetaData/probeToLab": TO_LAB.round(5)}))
+    xvox.validate_voxeldata(da)
+    expected = made.TO_WORLD @ TO_LAB @ voxel_to_probe(version1)
+    assert_allclose(
+        da.vox.affine.apply("world_to_lab").vox.affine.voxel_to_world, expected, 0, 1e-4
+    )
+
+
 @pytest.mark.parametrize("mode", ["2Dscan", "4DscanRCA", "3Dscan", "3DscanRCA"])
 @pytest.mark.parametrize("squeezed", [False, True])
 def test_other_modes_of_version_1(tmp_path, mode, squeezed):

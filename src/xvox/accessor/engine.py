@@ -49,15 +49,11 @@ class XvoxEngine(BackendEntrypoint):
         array = open(filename_or_obj, **options)
         clashes = array.name in (*array.coords, *array.dims)
         name = _UNNAMED if array.name is None or clashes else array.name
-        variables = {key: _unwrapped(one) for key, one in array.coords.variables.items()}
-        coords = xr.Coordinates(variables, dict(array.xindexes))
+        lazy = {key: one for key, one in array.coords.variables.items() if one.chunks is not None}
+        variables = {
+            key: _Unwrapped(one.dims, one.data, one.attrs, {"preferred_chunks": {**one.chunksizes}})
+            for key, one in {name: array.variable, **lazy}.items()
+        }
         attrs = {_NAME: array.name} if clashes else {}
-        dataset = xr.Dataset({name: _unwrapped(array.variable)}, coords, attrs)
+        dataset = xr.Dataset(variables, array.drop_vars(lazy).coords, attrs).set_coords(lazy)
         return dataset.drop_vars(drop_variables or [], errors="ignore")
-
-
-def _unwrapped(variable: xr.Variable) -> xr.Variable:
-    if variable.chunks is None:
-        return variable
-    encoding = {"preferred_chunks": dict(variable.chunksizes)}
-    return _Unwrapped(variable.dims, variable.data, variable.attrs, encoding)

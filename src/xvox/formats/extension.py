@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,18 @@ from xvox.bricks.halve import LABEL_MARK
 from xvox.errors import warn
 from xvox.formats.contract import Image
 from xvox.formats.views import AsBool
-from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine
+from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine, column_norms
 from xvox.model.frame import WorldFrame
 from xvox.model.placement import grid_of, index_of
 from xvox.model.spaces import ATTRIBUTE, Space
 from xvox.model.stored import StoredLevel
+from xvox.model.time_checks import time_faults
 from xvox.orientation.vocabulary import parse_world_terms
 
 KEY = "xvox"
 VERSION = 1
 MOST_COORDINATE_VALUES = 2**20
+LARGEST_NUMBER = 1e30
 
 
 def describe(
@@ -120,12 +123,12 @@ class Extension:
                 _matrix(stored["voxel_to_world"]),
                 frame_from_json(stored),
                 {name: Space(_matrix(one["matrix"]), frame_from_json(one)) for name, one in spaces},
-                tuple(stored["dims"]),
+                _names(stored["dims"], stored["coords"]),
                 {name: _coordinate(one) for name, one in stored["coords"].items()},
-                dict(stored["attrs"]),
+                {key: one for key, one in stored["attrs"].items() if key != ATTRIBUTE},
                 bool(stored["bool"]),
             )
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
             raise ValueError(
                 f"its {KEY!r} attribute is damaged ({error!r}). Restore it."
             ) from error
@@ -161,6 +164,9 @@ class Extension:
                 coords[name] = one
             else:
                 warn(f"{source} was resized after xvox wrote it, so the {name} kept is ignored.")
+        stand_in = xr.DataArray(np.broadcast_to(False, levels[0].source.shape), coords, dims)
+        if fault := next(time_faults(stand_in), None):
+            raise ValueError(f"its {KEY!r} attribute is damaged. {fault} Restore it.")
         if self.is_bool:
             levels = tuple(replace(level, source=AsBool(level.source)) for level in levels)
         pyramid, attrs = replace(image.pyramid, levels=levels), {**self.attrs, **image.attrs}
@@ -169,7 +175,26 @@ class Extension:
 
 
 def _matrix(stored: Any) -> Floats:
-    return as_affine(np.reshape(stored, (4, 4)), "a matrix")
+    return stored_affine(np.reshape(stored, (4, 4)), "a matrix")
+
+
+def stored_affine(stored: Any, what: str) -> Floats:
+    """A file's matrix, or stack of them, with no number that products would overflow with."""
+    numbers = np.array(stored, dtype=object)
+    if not all(isinstance(one, Real) and abs(one) < LARGEST_NUMBER for one in numbers.flat):
+        raise ValueError(f"{what} is not all numbers below {LARGEST_NUMBER:g}. Correct it.")
+    matrix = as_affine(numbers, what)
+    if (column_norms(matrix) < 1 / LARGEST_NUMBER).any():
+        raise ValueError(f"{what} has a step below {1 / LARGEST_NUMBER:g}. Correct it.")
+    return matrix
+
+
+def _names(dims: Any, coords: Collection[str]) -> tuple[str, ...]:
+    taken = {*VOXEL_DIMS, *WORLD_AXES, "pose"}
+    free = {dim for dim in dims if isinstance(dim, str)} - taken
+    if not isinstance(dims, list) or len(free) < len(dims) or taken.intersection(coords):
+        raise ValueError(f"it names the axes {dims!r} and the coordinates {list(coords)}")
+    return tuple(dims)
 
 
 def frame_from_json(stored: dict[str, Any]) -> WorldFrame:
@@ -181,4 +206,5 @@ def _coordinate(stored: dict[str, Any]) -> xr.Variable:
     dtype = np.dtype(stored["dtype"])
     if dtype.kind not in "biufUMm" or dtype.itemsize > 16:
         raise ValueError(f"a coordinate has the dtype {dtype}")
-    return xr.Variable(stored["dims"], np.array(stored["values"], dtype), stored["attrs"])
+    with np.errstate(all="ignore"):
+        return xr.Variable(stored["dims"], np.array(stored["values"], dtype), stored["attrs"])

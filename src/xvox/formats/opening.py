@@ -77,6 +77,11 @@ def open(
         for name, coordinate in found.coords.items()
         if level % len(levels) == 0 or set(coordinate.dims).isdisjoint(VOXEL_DIMS)
     }
+    if (sizes := levels[level].source.shape[:-3]) != levels[0].source.shape[:-3]:
+        raise ValueError(
+            f"Level {level} of {location} has the sizes {sizes} along {found.dims[:-3]}, unlike "
+            "the finest, whose coordinates therefore do not fit it. Open level 0."
+        )
     levels = _consistent_levels(levels[level:], location)
     origin = Origin(location.resolved, location.transport.meter)
     data = stored_array(replace(found.pyramid, levels=levels, origin=origin))

@@ -26,6 +26,7 @@ DTYPES = (*KILN_DTYPES, "int16", "float32")
 LARGEST_EDGE = 512
 MOST_BRICKS = 2**24
 _COARSEST_LOD = 30
+_LARGEST = extension.LARGEST_NUMBER
 
 
 def read(location: Location, image: str | None) -> Image:
@@ -43,11 +44,14 @@ def read(location: Location, image: str | None) -> Image:
     ours = extension.Extension.of(header.get(extension.KEY), geometry_keys(header), location)
     if ours is None:
         return found
-    windows: dict[str, Any] = {
-        kind: (Window.of(stated),)
-        for kind in ("windows", "ranges")
-        if (stated := header[extension.KEY].get(kind.removesuffix("s")))
-    }
+    try:
+        windows: dict[str, Any] = {
+            kind: (Window.of(stated),)
+            for kind in ("windows", "ranges")
+            if (stated := header[extension.KEY].get(kind.removesuffix("s")))
+        }
+    except OverflowError as error:
+        raise ValueError(f"the window in its {HEADER} is too large. Correct it.") from error
     return ours.applied(replace(found, pyramid=StoredPyramid(levels, **windows)), location)
 
 
@@ -107,7 +111,7 @@ def _brick_edge(header: dict[str, Any]) -> int:
 
 def _spacing(header: dict[str, Any]) -> Any:
     spacing = header.get("voxelSpacing") or [1, 1, 1]
-    if len(spacing) != 3 or not all(0 < step < 1e300 for step in spacing):
+    if len(spacing) != 3 or not all(1 / _LARGEST < step < _LARGEST for step in spacing):
         raise ValueError(
             f"its voxelSpacing is {spacing!r}, not three positive numbers. Correct it."
         )

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from xvox.formats.extension import stored_affine
 from xvox.formats.ome_zarr.axes import Axes, objects
 from xvox.formats.ome_zarr.group import Group
 from xvox.formats.ome_zarr.transforms import NotLinearError, chained, end_of
@@ -107,4 +108,4 @@ def index_to_world(axes: Axes, level: Placement, finest: Placement) -> Floats:
         # A plane has no thickness on record; it gets that of the finest pixel.
         pixel = finest.scale[axes.spatial] * axes.to_world[axes.world_rows[1:], (1, 2)]
         scale, shift = np.r_[np.abs(pixel).min(), scale], np.r_[0, shift]
-    return axes.to_world @ scaling(scale, shift) + 0.0
+    return stored_affine(axes.to_world @ scaling(scale, shift) + 0.0, "the transform of a level")

@@ -50,7 +50,7 @@ def _are_names(labels: list[Any]) -> bool:
 def _window(stated: Any, *keys: str) -> Window | None:
     ends = [stated.get(key) for key in keys] if isinstance(stated, dict) else []
     numbers = [end for end in ends if isinstance(end, int | float) and abs(end) < 1e300]
-    return Window.between(*numbers) if len(numbers) == 2 and numbers[0] < numbers[1] else None
+    return Window.between(*numbers) if len(numbers) == 2 and numbers[1] - numbers[0] > 0 else None
 
 
 def planned_channels(array: xr.DataArray, dim: Hashable | None) -> list[dict[str, Any]]:

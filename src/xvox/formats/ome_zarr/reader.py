@@ -240,7 +240,8 @@ def _time(group: Group, axes: Axes, finest: Placement, shape: tuple[int, ...]) -
     start, step = (
         float(np.take(part, axis.position)) for part in (finest.translation, finest.scale)
     )
-    if step > 0:
-        return regular_time(shape[dim], start, step, axis.unit)
-    warn(f"{group.location} has a time step of {step:g}, so time counts volumes instead.")
+    time = regular_time(shape[dim], start, step, axis.unit)
+    if step > 0 and (np.diff(time.values) > 0).all():
+        return time
+    warn(f"{group.location} has a time step of {step:g} from {start:g}, so time counts volumes.")
     return regular_time(shape[dim], 0.0, 1.0, None)

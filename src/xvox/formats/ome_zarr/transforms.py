@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from xvox.formats.extension import LARGEST_NUMBER
 from xvox.formats.ome_zarr.axes import objects
 from xvox.formats.ome_zarr.group import Group
 from xvox.formats.zarr_arrays.source import ZarrSource
@@ -67,7 +68,9 @@ def _numbers(transform: dict[str, Any], shape: tuple[int | None, ...], group: Gr
     if (
         numbers.ndim != len(shape)
         or any(size not in (None, found) for size, found in zip(shape, numbers.shape, strict=True))
-        or not all(isinstance(one, int | float) and abs(one) < 1e300 for one in numbers.flat)
+        or not all(
+            isinstance(one, int | float) and abs(one) < LARGEST_NUMBER for one in numbers.flat
+        )
     ):
         wanted = f"one number for each of {shape[0]} axes" if len(shape) == 1 else "its matrix"
         raise ValueError(f"its {kind} is {given!r}, not {wanted}. Correct the metadata.")

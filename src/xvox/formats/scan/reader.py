@@ -8,10 +8,11 @@ import xarray as xr
 
 from xvox.errors import warn
 from xvox.formats.contract import Image, require_no_image
+from xvox.formats.extension import stored_affine
 from xvox.formats.scan import version1, version2
 from xvox.formats.scan.recording import Recording
 from xvox.formats.ultrasound import HDF5_MAGIC, hdf5_file, numbers, probe_frame, probe_report
-from xvox.geometry.affines import Floats, as_affine, column_norms, compose
+from xvox.geometry.affines import Floats, as_affine, compose
 from xvox.model.frame import WorldFrame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.labels import Labels
@@ -74,9 +75,7 @@ def _index(
     bps_path: str | os.PathLike[str] | None,
 ) -> VoxelToWorldIndex:
     """The world is the probe's at the first pose."""
-    if not np.allclose(column_norms(found.probe_to_lab), 1, rtol=0, atol=1e-3):
-        raise ValueError("its probeToLab stretches space, which no motor does. Export it again.")
-    to_lab = _VENDOR_TO_WORLD @ found.probe_to_lab @ np.linalg.inv(_VENDOR_TO_WORLD)
+    to_lab = _VENDOR_TO_WORLD @ _rigid(found.probe_to_lab) @ np.linalg.inv(_VENDOR_TO_WORLD)
     moves = np.linalg.inv(to_lab[0]) @ to_lab
     moves[0] = np.eye(4)
     affines = as_affine(moves @ _VENDOR_TO_WORLD @ found.voxel_to_probe + 0.0, "its geometry")
@@ -88,6 +87,17 @@ def _index(
     placed = (dim for dim in sizes if dim not in ("dim6", "time"))
     labels = {dim: Labels.along(dim, np.arange(sizes[dim])) for dim in placed}
     return VoxelToWorldIndex(affines if "pose" in sizes else affines[0], labels, frame, spaces)
+
+
+def _rigid(moves: Floats) -> Floats:
+    """Rounded rotations would give each pose another voxel size."""
+    left, stretches, right = np.linalg.svd(moves[:, :3, :3])
+    if not np.allclose(stretches, 1, rtol=0, atol=1e-3):
+        raise ValueError("its probeToLab stretches space, which no motor does. Export it again.")
+    rigid = moves.copy()
+    if not np.allclose(stretches, 1, rtol=0, atol=1e-9):
+        rigid[:, :3, :3] = left @ right
+    return rigid
 
 
 def _brain_to_lab(file: Location) -> Floats:
@@ -102,7 +112,7 @@ def _brain_to_lab(file: Location) -> Floats:
             raise ValueError("it is cut short, or no BPS file. Export it again.")
         if matrix.shape != (4, 4):
             raise ValueError(f"its BrainToLab has the shape {matrix.shape}. Export it again.")
-        return as_affine(matrix, "BrainToLab")
+        return stored_affine(matrix, "BrainToLab")
     except ValueError as error:
         raise ValueError(f"its bps_path {file} cannot be used: {error}") from error
 

@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xvox.formats.chunking import Box, pieces_under, reading_voxels, require_sane_shape, shape_of
+from xvox.formats.extension import stored_affine
 from xvox.formats.scan.recording import Recording
 from xvox.formats.ultrasound import count_at, dataset, field, hdf5_file, numbers, optional_number
-from xvox.geometry.affines import VOXEL_DIMS, Floats, as_affine, compose
+from xvox.geometry.affines import VOXEL_DIMS, Floats, compose
 from xvox.storage.location import Location
 
 _SERIES_MODES = ("2Dscan", "4DscanRCA")
@@ -73,7 +74,7 @@ def _stored_shape(top: Any, mode: str, shape: tuple[int, ...]) -> tuple[int, ...
         raise ValueError(f"its mode is {mode[:40]!r}, and xvox reads {known}. Export it as NIfTI.")
     if [size for size in shape if size > 1] != [size for size in stored if size > 1]:
         raise ValueError(
-            f"its Data has the shape {shape}, where imgDim makes a {mode} {stored}. Export it again."
+            f"its Data has the shape {shape}, but imgDim makes a {mode} {stored}. Export it again."
         )
     return stored
 
@@ -89,7 +90,7 @@ def _times(top: Any, stored: tuple[int, ...]) -> Floats:
 
 
 def _matrices(top: Any, name: str, count: int) -> Floats:
-    matrices = as_affine(numbers(top, f"acqMetaData/{name}"), f"its {name}").reshape(-1, 4, 4)
+    matrices = stored_affine(numbers(top, f"acqMetaData/{name}"), f"its {name}").reshape(-1, 4, 4)
     if len(matrices) != count:
         raise ValueError(f"its {name} has {len(matrices)} matrices, not {count}. Export it again.")
     return matrices

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from xvox.errors import warn
-from xvox.formats.extension import frame_from_json, frame_json
+from xvox.formats.extension import frame_from_json, frame_json, stored_affine
 from xvox.formats.voxeldata.store import AFFINE
-from xvox.geometry.affines import Floats, as_affine
+from xvox.geometry.affines import Floats
 from xvox.geometry.units import short_name
 from xvox.model.frame import WorldFrame
 from xvox.model.index import VoxelToWorldIndex
@@ -81,7 +81,7 @@ def _matrices(stored: Any, what: str, along: list[str], poses: int | None) -> Fl
                 "that dimension, or select from it, and save again."
             )
         matrices = matrices[(0,) * (matrices.ndim - 2)]
-    if (matrices := as_affine(matrices, what)).ndim == 3 and len(matrices) != poses:
+    if (matrices := stored_affine(matrices, what)).ndim == 3 and len(matrices) != poses:
         raise ValueError(f"{what} has {len(matrices)} matrices for {poses or 0} poses. Correct it.")
     return matrices
 
