@@ -1,8 +1,11 @@
 """3D images as lazy xarray DataArrays that know where they are.
 
 Importing xvox registers the accessor ``da.vox``. The names here are the public ones; every
-submodule is private.
+submodule but ``xvox.testing`` is private.
 """
+
+import importlib as _importlib
+import typing as _typing
 
 from xvox.accessor import vox as _vox  # noqa: F401
 from xvox.errors import XvoxWarning
@@ -17,6 +20,9 @@ from xvox.ops.phantom import phantom
 from xvox.ops.register import register_volume
 from xvox.ops.slice_timing import correct_slice_timings
 from xvox.orientation.report import OrientationReport
+
+if _typing.TYPE_CHECKING:
+    from xvox import testing as testing
 
 __version__ = "0.1.0"
 
@@ -37,3 +43,9 @@ __all__ = [
     "validate_orientation",
     "validate_voxeldata",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "testing":
+        return _importlib.import_module("xvox.testing")
+    raise AttributeError(f"module 'xvox' has no attribute {name!r}")

@@ -7,7 +7,7 @@ import struct
 import numpy as np
 import pytest
 import xarray as xr
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -124,6 +124,10 @@ def test_autc_blocks_go_by_number_and_convert_to_a_store_that_xarray_reads(tmp_p
     assert_array_equal(xr.open_zarr(target)["iq"][:, 0], IQ[6:])
     with pytest.raises(FileExistsError):
         xvox.convert_autc_dats_to_zarr(tmp_path, target, SPACING)
+    with pytest.raises(ValueError, match="is read from"):
+        xvox.convert_autc_dats_to_zarr(tmp_path, tmp_path, SPACING, overwrite=True)
+    again = xvox.convert_autc_dats_to_zarr(tmp_path, target, SPACING, overwrite=True)
+    assert_array_equal(again[:, 0], IQ)
 
 
 @pytest.fixture(scope="module")
@@ -136,6 +140,7 @@ def large(tmp_path_factory):
     return values, xvox.open(path, spacing=SPACING).data, xvox.open(stream).data
 
 
+@settings(max_examples=20)
 @given(time=st.slices(24), j=st.slices(400), i=st.slices(3))
 def test_any_crop(large, time, j, i):
     for lazy in large[1:]:

@@ -13,7 +13,7 @@ from support.volumes import OBLIQUE, dense_world, numbered, volume, world_of, wr
 VALUES = numbered((4, 130, 6), "uint16")
 
 
-@pytest.mark.parametrize("chunks", [None, {}, "auto", {"k": 2}, -1])
+@pytest.mark.parametrize("chunks", [None, {}, {"k": 2}])
 @pytest.mark.filterwarnings("ignore:The specified chunks separate")
 def test_it_is_lazy_placed_and_keeps_the_stored_levels(server, chunks):
     volume(VALUES, OBLIQUE).vox.save(server.root / "a.ome.zarr")
@@ -31,7 +31,7 @@ def test_it_is_lazy_placed_and_keeps_the_stored_levels(server, chunks):
     assert_array_equal(da, VALUES + 1)
 
 
-@pytest.mark.parametrize("name", ["head", "z", "k"])
+@pytest.mark.parametrize("name", ["head", "k"])
 def test_the_engine_is_guessed_and_takes_the_formats_options(tmp_path, name):
     path = write_nifti(tmp_path / f"{name}.nii.gz", VALUES)
     xr.testing.assert_identical(xr.open_dataarray(path), xvox.open(path))

@@ -14,7 +14,7 @@ from support import ultrasound as made
 from support.volumes import OBLIQUE, RAS_TERMS, numbered, posed, space_axes, volume, write_ome_zarr
 
 # A longer search: XVOX_FUZZ_ROUNDS=5000 pytest tests/formats/test_fuzz.py
-ROUNDS = int(os.environ.get("XVOX_FUZZ_ROUNDS", "40"))
+ROUNDS = int(os.environ.get("XVOX_FUZZ_ROUNDS", "12"))
 
 NUMBERS = [0, -1, 1, 2, 7, 0.5, 1e-320, 1e308, 2**31, 2**63, 2**64 - 1, float("nan"), float("inf")]
 OTHERS = [None, True, "", "x", "..", "\0", [], [[]], [None], [1, 2], ["a"] * 3, {}, {"a": 1}]

@@ -1,4 +1,4 @@
-"""Real OME-Zarr stores render, and collections list their images."""
+"""Real OME-Zarr stores render, collections list their images, and gaps are bridged."""
 
 import json
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import xvox
-from support.volumes import numbered, volume
+from support.volumes import numbered, space_axes, volume, write_ome_zarr
 from xvox.formats.ome_zarr.reader import list_images
 from xvox.storage.location import Location
 
@@ -27,3 +27,15 @@ def test_a_collection_lists_all_of_its_images(tmp_path):
     volume(numbered((2, 3, 4))).vox.save(tmp_path / "19", "ome-zarr")
     assert list(list_images(Location.of(tmp_path))) == names
     assert list_images(Location.of(tmp_path / "19")) == {}
+
+
+@pytest.mark.parametrize(("step", "start"), [(0, 0), (1e-20, 5)])
+def test_a_time_step_that_parts_no_volumes_and_a_window_without_min_and_max(tmp_path, step, start):
+    values, axes = numbered((2, 2, 3, 4)), [{"name": "t", "type": "time"}, *space_axes()]
+    omero = {"channels": [{"window": {"start": 0, "end": 9}}]}
+    level = (values, [step, 1, 1, 1], [start, 0, 0, 0])
+    write_ome_zarr(tmp_path / "a.zarr", [level], axes, extra={"omero": omero})
+    with pytest.warns(xvox.XvoxWarning, match="time counts volumes"):
+        da = xvox.open(tmp_path / "a.zarr")
+    assert (da.time.values.tolist(), da.time.units) == ([0, 1], "unknown")
+    np.testing.assert_array_equal(da, values)

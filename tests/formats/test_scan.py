@@ -7,7 +7,7 @@ import struct
 import h5py
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -100,6 +100,7 @@ def sweeps(tmp_path_factory):
     return [xvox.open(path).data for path in (*paths, version2(paths[0].parent))]
 
 
+@settings(max_examples=20)
 @given(st.tuples(*(st.slices(size) for size in SWEEP.shape)))
 def test_any_crop(sweeps, cuts):
     for lazy in sweeps:

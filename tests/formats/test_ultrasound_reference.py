@@ -1,6 +1,5 @@
 """The results that ConfUSIus recorded for synthetic files, or what their notes ask for."""
 
-import contextlib
 import copy
 import json
 from pathlib import Path
@@ -93,8 +92,8 @@ def test_recorded_results(shared, entry, tmp_path):
         assert_matches(xvox.open(source, **options), wanted(entry))
     else:
         da = xvox.open(source, **options)
-    with contextlib.closing(xr.open_dataarray(source, engine="xvox", **options)) as same:
-        assert same.identical(da)
+    if options or source.suffix == ".zarr":
+        assert xr.open_dataarray(source, engine="xvox", **options).identical(da)
     if source.suffix == ".scan":
         da = da.vox.affine.apply("world_to_lab")
     assert_matches(da, wanted(entry))

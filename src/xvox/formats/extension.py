@@ -3,7 +3,6 @@
 import json
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -181,7 +180,7 @@ def _matrix(stored: Any) -> Floats:
 def stored_affine(stored: Any, what: str) -> Floats:
     """A file's matrix, or stack of them, with no number that products would overflow with."""
     numbers = np.array(stored, dtype=object)
-    if not all(isinstance(one, Real) and abs(one) < LARGEST_NUMBER for one in numbers.flat):
+    if not all(isinstance(one, int | float) and abs(one) < LARGEST_NUMBER for one in numbers.flat):
         raise ValueError(f"{what} is not all numbers below {LARGEST_NUMBER:g}. Correct it.")
     matrix = as_affine(numbers, what)
     if (column_norms(matrix) < 1 / LARGEST_NUMBER).any():
@@ -197,7 +196,7 @@ def _names(dims: Any, coords: Collection[str]) -> tuple[str, ...]:
     return tuple(dims)
 
 
-def frame_from_json(stored: dict[str, Any]) -> WorldFrame:
+def frame_from_json(stored: Mapping[str, Any]) -> WorldFrame:
     units = stored["units"]
     return WorldFrame(units and str(units), parse_world_terms(dict(stored["orientation"])))
 

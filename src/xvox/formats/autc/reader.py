@@ -74,11 +74,13 @@ def _numbers(given: Any, name: str, shape: tuple[int, ...]) -> Floats:
 
 
 def _positive(**given: Any) -> dict[Hashable, Any]:
-    found = {key: float(_numbers(one, key, ())) for key, one in given.items() if one is not None}
+    found: dict[Hashable, Any] = {
+        key: float(_numbers(one, key, ())) for key, one in given.items() if one is not None
+    }
     for key, value in found.items():
         if value <= 0:
             raise ValueError(f"{key}= must be positive, not {value}.")
-    return {**found}
+    return found
 
 
 def _matrix(spacing: ArrayLike | None, origin: ArrayLike | None, width: int) -> Floats:

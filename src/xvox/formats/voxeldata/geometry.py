@@ -81,9 +81,9 @@ def _matrices(stored: Any, what: str, along: list[str], poses: int | None) -> Fl
                 "that dimension, or select from it, and save again."
             )
         matrices = matrices[(0,) * (matrices.ndim - 2)]
-    if (matrices := stored_affine(matrices, what)).ndim == 3 and len(matrices) != poses:
-        raise ValueError(f"{what} has {len(matrices)} matrices for {poses or 0} poses. Correct it.")
-    return matrices
+    if (checked := stored_affine(matrices, what)).ndim == 3 and len(checked) != poses:
+        raise ValueError(f"{what} has {len(checked)} matrices for {poses or 0} poses. Correct it.")
+    return checked
 
 
 def _frames(

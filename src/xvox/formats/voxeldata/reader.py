@@ -57,8 +57,8 @@ def _read(location: Location, image: str | None) -> tuple[Image, xr.DataArray]:
         array = ensure_voxeldata(assemble(data, found.index, found.coords))
     except (AttributeError, LookupError, OverflowError, TypeError) as error:
         raise ValueError(f"its attributes are damaged ({error!r}). Restore them.") from error
-    timing = {key: array[key].variable for key in ("time", "slice_time") if key in array.coords}
-    return replace(found, coords={**found.coords, **timing}), array
+    # With the time attributes that were missing.
+    return replace(found, coords={key: array[key].variable for key in found.coords}), array
 
 
 def _group_at(location: Location) -> Group:

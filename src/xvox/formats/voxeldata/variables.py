@@ -25,6 +25,8 @@ from xvox.model.stored import StoredLevel, StoredPyramid, stored_array
 LARGEST_COORDINATE_BYTES = 2**28
 _MOST_COORDINATE_CHUNKS = 2**16
 _PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+# A time in "seconds" stays a number.
+_TIMEDELTAS = xr.coders.CFTimedeltaCoder(decode_via_units=False)
 
 
 def is_image_like(dims: tuple[Hashable, ...], dtype: np.dtype[Any]) -> bool:
@@ -82,11 +84,11 @@ def _described(members: Mapping[str, Member], files: dict[str, Buffer]) -> dict[
 def _source(member: Member, variable: xr.Variable) -> VoxelSource:
     source = ZarrSource(member.location, member.document["zarr_format"])
     stated = {key: variable.encoding.get(key) for key in _PACKING}
+    # A fill value of NaN changes nothing.
     packing = {key: one for key, one in stated.items() if one is not None and one == one}
+    numbers = [np.asarray(one) for key, one in packing.items() if key != "_Unsigned"]
     dtype = variable.dtype.newbyteorder("=")
-    if dtype.kind not in "biufc" or any(
-        np.asarray(packing[k]).dtype.kind not in "biufc" for k in packing if k != "_Unsigned"
-    ):
+    if not {dtype.kind, *(one.dtype.kind for one in numbers)} <= set("biufc"):
         raise ValueError(f"{member.location.name!r} is packed with {packing}. Correct that.")
     return _Unpacked(source, packing, dtype) if packing or dtype != source.dtype else source
 
@@ -97,7 +99,7 @@ def _loaded(
     try:
         with warnings.catch_warnings(action="ignore"):
             _fetch_chunks(name, member, files)
-            # Only now, since xarray reads values to tell what kind of date they are.
+            # Dates are decoded only now, since xarray looks at the values to choose their type.
             plain = xr.Dataset({"values": variable.load()})
             found = xr.decode_cf(plain, decode_timedelta=_TIMEDELTAS)["values"].variable
             values = found.values
@@ -108,9 +110,6 @@ def _loaded(
     if values.dtype.kind in "OT" and all(isinstance(one, str) for one in values.flat):
         values = np.array(values.tolist(), dtype=str)
     return xr.Variable(found.dims, values, found.attrs)
-
-
-_TIMEDELTAS = xr.coders.CFTimedeltaCoder(decode_via_units=False)
 
 
 def _fetch_chunks(name: str, member: Member, files: dict[str, Buffer]) -> None:
