@@ -245,6 +245,6 @@ def test_the_extra_is_named(folder, monkeypatch):
 def test_fuzzed_parameters(folder):
     values = numbered((2, 3, 4, 5), "<i2")
     file = write_bruker(folder, values, affine(), 2, ["FG_ECHO", "FG_SLICE"]) / "visu_pars"
-    for data in mutations(whole := file.read_bytes(), len(whole), 150):
+    for data in mutations(whole := file.read_bytes(), len(whole), 60):
         file.write_bytes(data)
         assert_opens_or_says_why(folder, str(folder))

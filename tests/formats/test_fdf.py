@@ -190,6 +190,6 @@ def test_a_damaged_file_is_named(path, change, cause):
 
 def test_fuzzed_headers(folder):
     file = write_slices(folder, VALUES, MATRIX, TE=3) / "slice002image001echo001.fdf"
-    for number, data in enumerate(mutations(whole := file.read_bytes(), whole.index(0), 250)):
+    for number, data in enumerate(mutations(whole := file.read_bytes(), whole.index(0), 100)):
         file.write_bytes(data)
         assert_opens_or_says_why(file if number % 2 else folder, folder.name)

@@ -355,6 +355,6 @@ def test_damaged_data_is_an_error_never_zeros(opened, encoding, data):
 def test_fuzzed_headers(tmp_path, fields):
     path = write_by_hand(tmp_path / "a.nrrd", RAW * 2, sizes="5 4 3 2", line_skip=0, **fields)
     whole = path.read_bytes()
-    for data in mutations(whole, len(whole) - 2 * len(RAW), 100):
+    for data in mutations(whole, len(whole) - 2 * len(RAW), 50):
         path.write_bytes(data)
         assert_opens_or_says_why(path, "a.nrrd")

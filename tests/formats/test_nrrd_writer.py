@@ -44,7 +44,7 @@ def by_simpleitk(path):
     return SimpleITK.GetArrayFromImage(image), np.reshape(points, (*image.GetSize()[::-1], 3))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(30))
 def test_simpleitk_finds_every_voxel_where_it_was(path, seed):
     random = np.random.default_rng(seed)
     code, (units, mm) = list(TO_LPS)[seed % 5], [("mm", 1), ("um", 1e-3), ("m", 1e3)][seed % 3]

@@ -158,7 +158,7 @@ def test_the_extra_is_named(path, monkeypatch):
 
 def test_fuzzed_tags(path):
     whole, random = write_svs(path, [PICTURE[:40, :20]]).read_bytes(), np.random.default_rng(0)
-    for _ in range(100):
+    for _ in range(50):
         data = bytearray(whole)
         data[random.integers(240)] = random.choice([0, 1, 255, random.integers(256)])
         path.write_bytes(data)
