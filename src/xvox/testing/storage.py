@@ -1,0 +1,106 @@
+"""The same physical image, stored another way."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, scaling
+from xvox.model import relocate
+from xvox.model.attach import canonical, canonical_order, with_index
+from xvox.model.frame import WorldFrame, frame_to_frame
+from xvox.model.index import VoxelToWorldIndex
+from xvox.model.labels import Labels
+from xvox.model.placement import index_of
+from xvox.orientation.vocabulary import pair_of, parse_world_terms
+from xvox.testing.wording import listed
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The arguments of ``strategies.restorages``, once drawn. None keeps the array's own."""
+
+    order: Sequence[str] | None
+    flips: Sequence[str] | None
+    labels: tuple[int, int] | None
+    units: str | None
+    orientation: str | Mapping[str, str | None] | None
+    chunks: Any
+
+    def __post_init__(self) -> None:
+        if sorted(self.order or VOXEL_DIMS) != sorted(VOXEL_DIMS):
+            raise ValueError(f"order must name each of k, j and i once, not {self.order!r}.")
+        if not set(self.flips or ()) <= set(VOXEL_DIMS):
+            raise ValueError(f"flips must be some of k, j and i, not {self.flips!r}.")
+
+    def of(self, array: xr.DataArray) -> xr.DataArray:
+        array = canonical(array)
+        order, flips = tuple(self.order or VOXEL_DIMS), tuple(self.flips or ())
+        index = self._in_frame(self._rearranged(index_of(array), order, flips))
+        bare = array.drop_vars([*index.labels, *WORLD_AXES])
+        bare = bare.isel(dict.fromkeys(flips, slice(None, None, -1)))
+        bare = bare.rename({a: b for a, b in zip(order, VOXEL_DIMS, strict=True) if a != b})
+        bare = bare.transpose(*canonical_order(bare.dims))
+        if self.chunks is not None:
+            bare = bare.compute() if self.chunks is False else chunked(bare, self.chunks)
+        return with_index(bare, index)
+
+    def _rearranged(
+        self, index: VoxelToWorldIndex, order: tuple[str, ...], flips: tuple[str, ...]
+    ) -> VoxelToWorldIndex:
+        labels, scales, shifts = dict(index.labels), [], []
+        for new, old in zip(VOXEL_DIMS, order, strict=True):
+            own, sign = index.labels[old], -1 if old in flips else 1
+            values, pitch = own.values[::sign], own.pitch * (own.sense or 1)
+            start, step = self.labels or (own.values[0], pitch)
+            labels[new] = spaced(new, (values - values[0]) // (sign * pitch), start, step)
+            # A lone plane is one label thick, whatever the step.
+            scales.append(sign * pitch / step if len(values) > 1 else sign)
+            shifts.append(values[0] - scales[-1] * start)
+        columns = [*map(VOXEL_DIMS.index, order), 3]
+        matrices = index.voxel_to_world[..., columns] @ scaling(scales, shifts) + 0.0
+        return index.replace(matrices, labels)
+
+    def _in_frame(self, index: VoxelToWorldIndex) -> VoxelToWorldIndex:
+        if self.units is not None:
+            index = relocate.in_units(index, self.units)
+        if self.orientation is None:
+            return index
+        own, terms = index.frame.terms, parse_world_terms(self.orientation)
+        if {pair_of(str(term)) for term in own} != {pair_of(str(term)) for term in terms}:
+            raise ValueError(
+                f"A world whose z, y, x run {own} cannot be restated as {self.orientation!r}. "
+                "Pass orientation=None, or state the array's anatomy with da.vox.set_orientation."
+            )
+        matrix = frame_to_frame(index.frame, WorldFrame(index.frame.units, terms))
+        return relocate.applied(index, matrix, self.orientation)
+
+    def __str__(self) -> str:
+        return listed(list(self._changes()) or ["no change at all"])
+
+    def _changes(self) -> Iterator[str]:
+        if self.flips:
+            yield f"{listed(self.flips)} reversed"
+        if self.order and tuple(self.order) != VOXEL_DIMS:
+            yield f"its axes in the order {', '.join(self.order)}"
+        if self.labels:
+            yield "labels from {} in steps of {}".format(*self.labels)
+        if self.units:
+            yield f"its world in {self.units}"
+        if self.orientation:
+            yield f"its world as {self.orientation}"
+        if self.chunks is not None:
+            yield "its values in NumPy" if self.chunks is False else f"dask chunks {self.chunks}"
+
+
+def spaced(dim: str, counts: Any, start: int, step: int) -> Labels:
+    if not all(isinstance(one, int | np.integer) for one in (start, step)) or not step:
+        raise ValueError(f"labels must be a whole start and a step but 0, not {(start, step)}.")
+    return Labels.along(dim, start + step * counts)
+
+
+def chunked(array: xr.DataArray, chunks: Any) -> xr.DataArray:
+    """The values alone, so that coordinates stay in memory."""
+    return array.copy(deep=False, data=array.variable.chunk(chunks).data)
