@@ -31,11 +31,11 @@ def _aim(volume, degrees):
     return target + DISTANCE_MM * np.array([math.sin(turn), math.cos(turn), 0]), target
 
 
-def with_xvox(volume, mode):
+def xvox_view(volume, mode):
     import xvox
 
     array = xvox.create_voxeldata(volume, dims="kji", spacing=(1, 1, 1), orientation="RAS")
-    view = array.vox.render(
+    return array.vox.render(
         mode,
         window=(127.5, 255),
         opacity=[(value / 255, alpha) for value, alpha in OPACITY],
@@ -44,9 +44,19 @@ def with_xvox(volume, mode):
         annotations=False,
     )
 
+
+def xvox_camera(volume, degrees):
+    import xvox
+
+    eye, target = _aim(volume, degrees)
+    return xvox.Camera(eye[::-1], target[::-1], (1, 0, 0), height=HEIGHT_MM)
+
+
+def with_xvox(volume, mode):
+    view = xvox_view(volume, mode)
+
     def draw(degrees):
-        eye, target = _aim(volume, degrees)
-        view.update(camera=xvox.Camera(eye[::-1], target[::-1], (1, 0, 0), height=HEIGHT_MM))
+        view.update(camera=xvox_camera(volume, degrees))
         picture = view.snapshot()
         assert view.stats["levels_drawn"] == [0]
         return picture[..., 0]

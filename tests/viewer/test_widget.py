@@ -167,7 +167,10 @@ def test_the_window_is_typed_or_dragged(shown):
     shown.page.mouse.down()
     shown.page.mouse.move(box["x"] + 68, box["y"] + 40, steps=3)
     shown.page.mouse.up()
-    grey, low = shown.picture()[SIZE[1], SIZE[0], 0], float(shown.control("Window low").input_value())
+    grey, low = (
+        shown.picture()[SIZE[1], SIZE[0], 0],
+        float(shown.control("Window low").input_value()),
+    )
     assert 10 < low < BLOCK
     assert abs(grey - 255 * (BLOCK - low) / (100 - low)) <= 1
     shown.control("Window").click()

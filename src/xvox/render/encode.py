@@ -1,5 +1,6 @@
 """Turn a brick's voxels into 16-bit texels, with a scale and an offset of its own."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ CELL = 4  # voxels along the edge of a cell of the distance map
 CELLS = BRICK // CELL
 
 _STEPS = 2**16 - 1
+_HALF_STEPS = 2**11  # the whole numbers that a half float holds
 # In window widths. Values farther out are clipped, so that one outlier cannot use up the 16 bits:
 # the window keeps some 500 steps, and a surface moves by about a hundredth of a voxel at most.
 _REACH = 64
@@ -20,7 +22,7 @@ _REACH = 64
 
 @dataclass(frozen=True, eq=False)
 class Encoding:
-    """A texel, which runs from 0 to 1, stands for ``offset + texel * scale``."""
+    """A texel stands for ``offset + texel * scale``."""
 
     offset: float
     scale: float
@@ -32,10 +34,14 @@ class Encoding:
     has_nan: bool
     lossless: bool
     only_for: Window | None
+    # The values' range, if they are half floats, which are finest around the offset.
+    floating: tuple[float, float] | None
 
     def suits(self, window: Window) -> bool:
         if self.only_for is not None:
             return window == self.only_for
+        if self.floating is not None:
+            return self.offset == _pivot(window, *self.floating)
         return self.lossless or self.scale <= (2 * _REACH + 1) * window.width
 
     def windowing(self, window: Window) -> tuple[float, float]:
@@ -49,48 +55,61 @@ def encode(voxels: NDArray[Any], window: Window, norm16: bool) -> tuple[NDArray[
     gaps = np.isnan(voxels) if np.isnan(low) else None
     if gaps is not None:
         low, high = (float(pick.reduce(voxels, None)) for pick in (np.fmin, np.fmax))
-    lossless = norm16 and voxels.dtype.kind in "biu" and high - low <= _STEPS
+    lossless = voxels.dtype.kind in "biu" and high - low <= (_STEPS if norm16 else _HALF_STEPS)
     floor, ceiling = window.low - _REACH * window.width, window.high + _REACH * window.width
     if clipped := not lossless and (low < floor or high > ceiling):
         voxels = voxels.astype(float).clip(floor, ceiling)
         low, high = np.clip([low, high], floor, ceiling).tolist()
     low, high = (0.0, 0.0) if np.isnan(low) else (low, high)
-    if lossless and max(-low, high) < 2**53:
+    floating = None if norm16 or lossless else (low, high)
+    offset = low if floating is None else _pivot(window, low, high)
+    if not norm16:
+        scale = 1.0 if lossless else (high - low) / _HALF_STEPS
+        texels: NDArray[Any] = _scaled(voxels, offset, scale, gaps).astype(np.float16)
+    elif lossless and max(-low, high) < 2**53:
         steps = _STEPS // int(high - low or 1)  # a whole number of them per value
         texels = (voxels.astype(np.uint16) - np.uint16(int(low) % 2**16)) * np.uint16(steps)
         scale = _STEPS / steps if high > low else 0.0
     else:
-        scale, texels = high - low, _fractions(voxels, low, high, gaps, norm16)
-    bits, numbers = texels.view(np.uint16), np.ones((CELLS,) * 3, bool)
+        scale = high - low
+        texels = (_scaled(voxels, low, scale, gaps) * _STEPS + 0.5).astype(np.uint16)
+    numbers = np.ones((CELLS,) * 3, bool)
     if gaps is not None:
+        bits = texels.view(np.uint16)
         bits[...] = bits & 0xFFFE | gaps
-        numbers = _per_cell((~gaps).astype(np.uint16), np.maximum) > 0
-    # Half floats that are not negative sort as their bits do, and those compare much faster.
-    full = np.float32(_STEPS if norm16 else 1)
+        numbers = _per_cell(~gaps, np.maximum)
+    comparable, full = (texels, _STEPS) if norm16 else (texels.astype(np.float32), 1)
     lows, highs = (
-        _per_cell(bits, pick).view(texels.dtype).astype(np.float32) / full
-        for pick in (np.minimum, np.maximum)
+        _per_cell(comparable, pick) / np.float32(full) for pick in (np.minimum, np.maximum)
     )
-    only_for = window if clipped else None
-    return texels, Encoding(low, scale, lows, highs, numbers, gaps is not None, lossless, only_for)
+    only_for, has_nan = window if clipped else None, gaps is not None
+    return texels, Encoding(
+        offset, scale, lows, highs, numbers, has_nan, lossless, only_for, floating
+    )
 
 
-def _fractions(
-    voxels: NDArray[Any], low: float, high: float, gaps: NDArray[np.bool_] | None, norm16: bool
-) -> NDArray[Any]:
-    fractions: NDArray[Any] = np.subtract(voxels, low, dtype=np.float64)
-    fractions *= 1 / (high - low) if high > low else 0
+def _pivot(window: Window, low: float, high: float) -> float:
+    """A value of the brick near the window's center, which a small move of the window keeps."""
+    grain = 2.0 ** math.floor(math.log2(window.width))
+    return min(max(round(window.center / grain) * grain, low), high)
+
+
+def _scaled(
+    voxels: NDArray[Any], offset: float, scale: float, gaps: NDArray[np.bool_] | None
+) -> NDArray[np.float64]:
+    scaled: NDArray[np.float64] = np.subtract(voxels, offset, dtype=np.float64)
+    scaled *= 1 / scale if scale else 0
     if gaps is not None:
         from scipy.ndimage import uniform_filter
 
         # A NaN gets the mean of the numbers around it, so that filtering leaves no dark rim.
-        fractions[gaps] = 0
-        sums, shares = (uniform_filter(one, 3, np.float32)[gaps] for one in (fractions, ~gaps))
-        fractions[gaps] = (sums / np.maximum(shares, 1 / 27)).clip(0, 1)
-    return (fractions * _STEPS + 0.5).astype(np.uint16) if norm16 else fractions.astype(np.float16)
+        scaled[gaps] = 0
+        sums, shares = (uniform_filter(one, 3, np.float32)[gaps] for one in (scaled, ~gaps))
+        scaled[gaps] = (sums / np.maximum(shares, 1 / 27)).clip(scaled.min(), scaled.max())
+    return scaled
 
 
-def _per_cell(values: NDArray[np.uint16], pick: np.ufunc) -> NDArray[np.uint16]:
+def _per_cell(values: NDArray[Any], pick: np.ufunc) -> NDArray[Any]:
     """Reduce over each cell and the ring of voxels that filtering reaches from inside it."""
     for _ in range(3):
         reduced = values[:BRICK:CELL].copy()
