@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import xvox
-from xvox.cli import commands
+from xvox.cli import anatomy, commands
 
 _MISTAKES = (OSError, ValueError, TypeError, LookupError, RuntimeError, MemoryError, ImportError)
 _INTERRUPTED = 130
@@ -57,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
 
     _add_source(add(commands.demo), "?")
     _add_source(add(commands.info))
+    _add_source(add(anatomy.conformance), has_options=False)
     _add_convert_options(_add_source(add(commands.convert)))
     option = _add_view_options(_add_source(add(commands.render))).add_argument
     option("-o", "--output", help="the file to write (default: named after the source)")
@@ -71,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_source(
-    command: argparse.ArgumentParser, count: str | None = None
+    command: argparse.ArgumentParser, count: str | None = None, has_options: bool = True
 ) -> argparse.ArgumentParser:
     option = command.add_argument
     option("source", nargs=count, help="a path or URL")
@@ -85,6 +86,8 @@ def _add_source(
         metavar="KEY=VALUE",
         help="for a URL, such as anon=true; may be repeated",
     )
+    if not has_options:
+        return command
     option(
         "--option",
         type=_setting,

@@ -2,7 +2,17 @@
 
 import html
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
+
+# The file gives two answers for which way an axis runs.
+_CONFLICTS = frozenset(
+    {
+        "duplicate-anatomical-axis",
+        "orientation-contradicts-affine",
+        "qform-sform-axcode-mismatch",
+        "qform-sform-mirrored",
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,18 @@ class OrientationReport:
     @property
     def _subject(self) -> str:
         return self._evidence.source or "this array"
+
+    @property
+    def _basis(self) -> Literal["stated", "derived", "assumed", "conflicting", "unknown"]:
+        """What the terms rest on. Those of a source that breaks a rule count as unknown."""
+        codes = {found.code for found in (*self.violations, *self.warnings)}
+        if codes & _CONFLICTS:
+            return "conflicting"
+        if self._evidence.violations or not self.axes:
+            return "unknown"
+        if "orientation-assumed" in codes:
+            return "assumed"
+        return "stated" if self._evidence.declared else "derived"
 
     def _verdict(self) -> str:
         if self.violations:
