@@ -10,6 +10,7 @@ import typing as _typing
 from xvox.accessor import vox as _vox  # noqa: F401
 from xvox.errors import XvoxWarning
 from xvox.formats.autc.convert import convert_autc_dats_to_zarr
+from xvox.formats.interop import from_nibabel, from_sitk
 from xvox.formats.opening import open, validate_orientation
 from xvox.geometry.camera import Camera
 from xvox.model.create import create_voxeldata
@@ -36,6 +37,8 @@ __all__ = [
     "correct_slice_timings",
     "create_voxeldata",
     "ensure_voxeldata",
+    "from_nibabel",
+    "from_sitk",
     "open",
     "phantom",
     "register_volume",

@@ -286,6 +286,24 @@ class VoxAccessor:
         options |= {"qform": qform, "sform": sform}
         save(self._array, target, format, overwrite, **options, progress=progress)
 
+    def to_nibabel(self) -> Any:
+        """A NIfTI image in memory, whose ``affine`` puts each voxel in its place in RAS.
+
+        Its axes are (i, j, k, time, ...). Lazy values are computed, and NumPy's may be shared.
+        """
+        from xvox.formats.interop.nibabel_images import to_image
+
+        return to_image(self._array)
+
+    def to_sitk(self) -> Any:
+        """A copy as a SimpleITK image, with each voxel in its place in LPS and mm.
+
+        ``time`` becomes a fourth axis, and one other dimension the components of a pixel.
+        """
+        from xvox.formats.interop.simpleitk import to_image
+
+        return to_image(self._array)
+
     def render(
         self,
         mode: str = "dvr",

@@ -65,7 +65,10 @@ def without_geometry(array: xr.DataArray) -> xr.DataArray:
 def with_index(array: xr.DataArray, index: VoxelToWorldIndex) -> xr.DataArray:
     """``index`` replaces the array's geometry, and its spaces those in attrs."""
     index = index.replace(spaces={n: Space(s.matrix, s.frame) for n, s in index.spaces.items()})
-    bare = array.drop_vars([*index.labels, *WORLD_AXES], errors="ignore")
+    # The old index may have a selected pose that the new one lacks.
+    old = array.xindexes.get("z")
+    former = old.labels if isinstance(old, VoxelToWorldIndex) else {}
+    bare = array.drop_vars([*(former | index.labels), *WORLD_AXES], errors="ignore")
     placed = with_pose_time_index(bare).assign_coords(index.to_coordinates())
     if index.spaces or ATTRIBUTE in array.attrs:
         placed.attrs = {**array.attrs, ATTRIBUTE: shown_spaces(index)}

@@ -14,6 +14,25 @@ from xvox.model.placement import grid_of, index_of
 _SHORTEST_AXIS = 4  # what ITK's smoothing needs
 
 
+def simpleitk(user: str) -> Any:
+    try:
+        import SimpleITK
+    except ImportError as error:
+        raise ImportError(
+            f"{user} needs the extra xvox[registration]. Run: pip install SimpleITK"
+        ) from error
+    return SimpleITK
+
+
+def place(image: Any, index_to_world: Floats, start: float = 0.0, step: float = 1.0) -> Any:
+    """``start`` and ``step`` are those of a fourth axis, if the image has one."""
+    affine, count = reverse_axes(index_to_world), image.GetDimension()
+    image.SetSpacing([*np.linalg.norm(affine[:3, :3], axis=0).tolist(), step][:count])
+    image.SetDirection(compose(unit_columns(affine), 0)[:count, :count].ravel().tolist())
+    image.SetOrigin([*affine[:3, 3].tolist(), start][:count])
+    return image
+
+
 @dataclass(frozen=True)
 class ItkWorld:
     """Centred on the fixed image, with about its radius as the unit.
@@ -42,12 +61,8 @@ class ItkWorld:
 
     def _placed(self, array: xr.DataArray, values: Any) -> Any:
         conversion = frame_to_frame(index_of(array).frame, self.frame)
-        affine = reverse_axes(self._to_itk @ conversion @ grid_of(array).index_to_world)
-        image = self.sitk.GetImageFromArray(values)
-        image.SetSpacing(np.linalg.norm(affine[:3, :3], axis=0).tolist())
-        image.SetDirection(unit_columns(affine).ravel().tolist())
-        image.SetOrigin(affine[:3, 3].tolist())
-        return image
+        affine = self._to_itk @ conversion @ grid_of(array).index_to_world
+        return place(self.sitk.GetImageFromArray(values), affine)
 
     def image(self, array: xr.DataArray, role: str) -> Any:
         grid_of(array)

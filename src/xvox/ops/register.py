@@ -17,7 +17,7 @@ from xvox.model.frame import WorldFrame, frame_to_frame
 from xvox.model.placement import grid_of, index_of
 from xvox.model.relocate import applied
 from xvox.model.validate import require_dataarray
-from xvox.ops.itk_world import ItkWorld, matrix_of
+from xvox.ops.itk_world import ItkWorld, matrix_of, simpleitk
 
 LARGEST_VOXELS = 2**29
 _MOST_SAMPLES = 2**16
@@ -105,7 +105,7 @@ def register_volume(
     """
     from xvox.ops import resample as resampling
 
-    sitk = _simpleitk()
+    sitk = simpleitk("register_volume")
     start = initialization if isinstance(initialization, str) else "center_geometry"
     _check_choices(transform_type=transform_type, metric=metric, initialization=start)
     if len(shrink_factors) != len(smoothing_sigmas):
@@ -152,16 +152,6 @@ def register_volume(
     else:
         registered = _moved_onto(moving, world.frame, transform)
     return Registration(registered, transform, diagnostics)
-
-
-def _simpleitk() -> Any:
-    try:
-        import SimpleITK
-    except ImportError as error:
-        raise ImportError(
-            "register_volume needs the extra xvox[registration]. Run: pip install SimpleITK"
-        ) from error
-    return SimpleITK
 
 
 def _check_choices(**given: str) -> None:

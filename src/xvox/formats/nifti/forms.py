@@ -38,7 +38,7 @@ def forms_of(array: xr.DataArray, asked: dict[str, str | None]) -> Forms:
         if name is not None and name not in spaces:
             raise ValueError(f"{form}={name!r} is no space of this array. It has {list(spaces)}.")
     units = _file_units(index.frame.units)
-    placed = {name: _in_file(space, units, to_world) for name, space in spaces.items()}
+    placed = {name: in_file(space, units, to_world) for name, space in spaces.items()}
     defaults = {form: f"world_to_{form}" for form in FORMS if f"world_to_{form}" in spaces}
     opened = [name for name in defaults.values() if spaces[name].frame.evidence.format == "nifti"]
     # A registration has left the forms of the source behind, and saving must not undo it.
@@ -102,7 +102,7 @@ def _file_units(units: str | None) -> str | None:
     return "um" if LENGTHS[short][1] < 1e-6 else "mm"
 
 
-def _in_file(space: Space, units: str | None, to_world: Floats) -> tuple[Floats, WorldFrame]:
+def in_file(space: Space, units: str | None, to_world: Floats) -> tuple[Floats, WorldFrame]:
     """Axes with the terms of RAS or their opposites go to their rows, and others fill the rest."""
     terms, pairs = space.frame.terms, [pair_of(str(term)) for term in RAS]
     rows = {n: pairs.index(pair_of(t)) for n, t in enumerate(terms) if t and pair_of(t) in pairs}

@@ -63,7 +63,7 @@ def read(
         dims, coords["channel"] = ("channel", *dims), xr.Variable("channel", list(parts))
     spaces = _stated_spaces(stated, frame) | spaces_of(header, affine, frame)
     pyramid = StoredPyramid((StoredLevel(source, affine),), windows=(window_of(header),))
-    name, attrs = stem_of(location.name), _attrs(header, keys)
+    name, attrs = stem_of(location.name), attrs_of(header, keys)
     found = Image(pyramid, dims, frame, coords, name, spaces, attrs)
     if ours is None:
         return found
@@ -157,7 +157,7 @@ def _stated_spaces(stated: Any, frame: WorldFrame) -> dict[str, Space]:
         ) from error
 
 
-def _attrs(header: Any, keys: Mapping[str, Any]) -> dict[Hashable, Any]:
+def attrs_of(header: Any, keys: Mapping[str, Any]) -> dict[Hashable, Any]:
     attrs = sidecars.to_attrs(
         {key: keys[key] for key in keys if key not in (ATTRIBUTE, LABEL_MARK)}
     )

@@ -40,7 +40,7 @@ def _time_axis(coords: Mapping[Hashable, xr.Variable]) -> tuple[FourthAxis, dict
     times = (onsets(time) if starts is None else starts).values
     second = 1.0 if starts is None else duration_ratio(time.attrs["units"], "s")
     duration = _tidy(time.attrs[DURATION] * second)
-    step = _even_step(times) if len(times) > 1 else duration
+    step = even_step(times) if len(times) > 1 else duration
     if not step:
         warn("NIfTI's header cannot hold uneven times. They are in the sidecar alone.")
     if starts is None:
@@ -56,7 +56,7 @@ def _spectral_axis(array: xr.DataArray) -> FourthAxis:
         codes = {unit: code for code, unit in SPECTRAL_UNITS.items()}
         values = array["dim3"].values.astype(float)
         if code := codes.get(str(array["dim3"].attrs.get("units"))):
-            return FourthAxis(code, float(values[0]), max(_even_step(values), 0.0))
+            return FourthAxis(code, float(values[0]), max(even_step(values), 0.0))
     return FourthAxis()
 
 
@@ -73,7 +73,7 @@ def _tidy(numbers: Any) -> Any:
     return np.round(np.asarray(numbers, dtype=np.float64), 12).tolist()
 
 
-def _even_step(values: Floats) -> float:
+def even_step(values: Floats) -> float:
     """0 if the steps are uneven."""
     step = float(values[-1] - values[0]) / max(len(values) - 1, 1)
     even = values[0] + step * np.arange(len(values))

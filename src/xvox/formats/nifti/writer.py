@@ -17,7 +17,7 @@ from xvox.formats.nifti.header import FORMS, LABEL_INTENTS, LENGTH_UNITS
 from xvox.formats.nifti.reader import fingerprint, sizes_of
 from xvox.formats.nifti.sink import compress, write_raw
 from xvox.formats.running import Runner
-from xvox.geometry.affines import VOXEL_DIMS, column_norms, reverse_axes
+from xvox.geometry.affines import VOXEL_DIMS, Floats, column_norms, reverse_axes
 from xvox.geometry.grid import Grid
 from xvox.model.attach import regular_index, with_index
 from xvox.model.placement import MAKE_REGULAR
@@ -40,6 +40,7 @@ class Plan:
     dtype: np.dtype[Any]
     header: Any
     sidecar: dict[str, Any]
+    sform: Floats
 
 
 def plan(array: xr.DataArray, version: str | None, qform: str | None, sform: str | None) -> Plan:
@@ -72,7 +73,9 @@ def plan(array: xr.DataArray, version: str | None, qform: str | None, sform: str
         header["intent_code"] = LABEL_INTENTS[0]
     named = array.dims[len(colour) :] != tuple(sizes_of(header, fourth.name))
     document = _attribute_keys(array) | keys | _own_keys(array, forms, header, held + colour, named)
-    return Plan(array.transpose(..., *colour).data, dtype, header, document)
+    return Plan(
+        array.transpose(..., *colour).data, dtype, header, document, forms.matrices["sform"]
+    )
 
 
 def write(plan: Plan, draft: Draft, runner: Runner, gzipped: bool) -> None:

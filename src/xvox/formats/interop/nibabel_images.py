@@ -1,0 +1,130 @@
+"""To and from nibabel's images, by way of the NIfTI header's reader and writer."""
+
+from dataclasses import replace
+from typing import Any
+
+import nibabel
+import numpy as np
+import xarray as xr
+from nibabel.spatialimages import SpatialImage
+from numpy.lib.recfunctions import structured_to_unstructured
+from numpy.typing import NDArray
+
+from xvox.bricks.halve import LABEL_MARK
+from xvox.errors import warn
+from xvox.formats.interop.outgoing import on_one_grid
+from xvox.formats.nifti import writer
+from xvox.formats.nifti.forms import OWN, in_file
+from xvox.formats.nifti.header import geometry_of, spaces_of, stem_of
+from xvox.formats.nifti.reader import attrs_of, sizes_of
+from xvox.formats.nifti.timing import Coords, FourthAxis, take_coordinates
+from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine, reverse_axes
+from xvox.model import relocate
+from xvox.model.attach import assemble, canonical, regular_index, with_index
+from xvox.model.frame import WorldFrame
+from xvox.model.placement import index_of
+from xvox.model.spaces import Space
+from xvox.model.timing import regular_time
+from xvox.orientation.report import Evidence, Finding
+from xvox.orientation.vocabulary import RAS
+from xvox.storage.location import Location
+
+_ASSUMED = Finding(
+    "orientation-assumed",
+    None,
+    "Analyze does not record left and right dependably, so nibabel has assumed them. Check a "
+    "landmark, and correct with da.vox.set_orientation.",
+)
+_KEPT_ATTRS = ("sform_code", "qform_code", LABEL_MARK)
+_KEPT_COORDS = ("time", "dim3", "channel")
+
+
+def from_image(image: Any) -> xr.DataArray:
+    if not isinstance(image, SpatialImage):
+        raise TypeError(
+            f"from_nibabel takes a nibabel image of a volume, not {type(image).__name__}. "
+            "For a file, use xvox.open."
+        )
+    return _from_nifti(image) if isinstance(image, nibabel.Nifti1Pair) else _from_other(image)
+
+
+def _affine(image: Any) -> Floats:
+    matrix = image.header.get_best_affine() if image.affine is None else image.affine
+    return as_affine(reverse_axes(matrix), "The image's affine")
+
+
+def _values(image: Any) -> tuple[NDArray[Any], Coords]:
+    """In C order, with the parts of a colour first, and the coordinate of those."""
+    values = np.asarray(image.dataobj).T
+    if parts := values.dtype.names:
+        channel = xr.Variable("channel", list(parts))
+        return np.moveaxis(structured_to_unstructured(values), -1, 0), {"channel": channel}
+    return values.astype(values.dtype.newbyteorder("="), copy=False), {}
+
+
+def _from_nifti(image: Any) -> xr.DataArray:
+    affine, filename = _affine(image), image.get_filename()
+    # The header as nibabel would save it: it lags behind an affine that was edited in place.
+    header = type(image)(image.dataobj, image.affine, image.header).header
+    location = Location.of(filename or "the nibabel image")
+    stated, frame = geometry_of(header, location)
+    values, coords = _values(image)
+    sizes = {str(dim): len(one) for dim, one in coords.items()}
+    sizes |= sizes_of(header, FourthAxis.of(header).name)
+    coords |= take_coordinates(header, sizes, {}, location)
+    variable = xr.Variable(tuple(sizes), values.reshape(tuple(sizes.values())))
+    index = regular_index(variable.shape[-3:], affine, frame, spaces_of(header, stated, frame))
+    name = filename and stem_of(location.name)
+    return canonical(assemble(variable, index, coords, name, attrs_of(header, {})))
+
+
+def _from_other(image: Any) -> xr.DataArray:
+    kind, minc = type(image).__name__, isinstance(image, nibabel.Minc1Image)
+    if image.ndim > (3 if minc else 4):
+        raise ValueError(
+            f"nibabel does not tell what the {image.ndim} axes of this {kind} are. Open its file "
+            "with xvox.open, or name them with xvox.create_voxeldata."
+        )
+    values, coords = _values(image)
+    mgh, analyze = (isinstance(image, one) for one in (nibabel.MGHImage, nibabel.AnalyzeImage))
+    if image.ndim == 4:
+        step = float(image.header.get_zooms()[3])
+        units = "ms" if mgh and step > 0 else None
+        coords["time"] = regular_time(image.shape[3], 0.0, step if step > 0 else 1.0, units)
+    shape = (*image.shape, 1, 1)[2::-1]
+    variable = xr.Variable(
+        (*coords, *VOXEL_DIMS), values.reshape(*map(len, coords.values()), *shape)
+    )
+    evidence = Evidence(image.get_filename() or f"the {kind}", warnings=(_ASSUMED,) * analyze)
+    index = regular_index(shape, _affine(image), WorldFrame("mm", RAS, evidence))
+    return assemble(variable, index, coords)
+
+
+def to_image(array: xr.DataArray) -> Any:
+    array = _for_header(on_one_grid(array, "nibabel"))
+    plan = writer.plan(array, None, None, OWN)
+    values = np.asarray(plan.data, dtype=plan.dtype)
+    if (stored := plan.header.get_data_dtype()).names:
+        values = np.ascontiguousarray(values).view(stored)[..., 0]
+    kind = nibabel.Nifti2Image if plan.header.sizeof_hdr == 540 else nibabel.Nifti1Image
+    values = values.reshape(plan.header.get_data_shape()[::-1]).T
+    return kind(values, reverse_axes(plan.sform), plan.header)
+
+
+def _for_header(array: xr.DataArray) -> xr.DataArray:
+    """Without what only a sidecar can hold, and so in a world that is called RAS."""
+    index = index_of(array)
+    frame = index.frame
+    matrix, placed = in_file(Space(np.eye(4), frame), frame.units, np.eye(4))
+    if placed.terms != RAS:
+        state = f"run {frame.terms}" if any(frame.terms) else "have no known anatomy"
+        warn(
+            f"nibabel's world is RAS, and it will take this one for that, but its z, y, x {state}. "
+            "See da.vox.set_orientation."
+        )
+        index = relocate.applied(index.replace(spaces={}), matrix)
+        index = index.replace(frame=replace(frame, terms=RAS))
+    kept = (*_KEPT_COORDS, *index.labels, *WORLD_AXES)
+    bare = array.drop_vars([name for name in array.coords if name not in kept])
+    bare.attrs = {name: array.attrs[name] for name in _KEPT_ATTRS if name in array.attrs}
+    return with_index(bare, index)
