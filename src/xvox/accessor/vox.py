@@ -22,6 +22,8 @@ from xvox.orientation.report import OrientationReport
 _Span = tuple[float | None, float | None] | slice | None
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from xvox.viewer.view import View
 
 
@@ -303,6 +305,39 @@ class VoxAccessor:
         from xvox.formats.interop.simpleitk import to_image
 
         return to_image(self._array)
+
+    def plot(
+        self,
+        position: Sequence[float] | None = None,
+        *,
+        convention: str = "radiological",
+        window: Any = None,
+        cmap: Any = None,
+        channels: Any = None,
+        time: int = 0,
+        labels: xr.DataArray | None = None,
+        label_opacity: float = 0.5,
+        panel_size: int = 320,
+    ) -> "Image":
+        """Draw axial, coronal and sagittal planes, with the sides of the body marked.
+
+        It needs no GPU, and reads only what lies under the planes. The result is a Pillow image,
+        which a notebook shows and which has ``save(path)``. Arguments that are not listed here
+        are those of `render`.
+
+        Parameters
+        ----------
+        position : (z, y, x), optional
+            The world point where the planes meet; by default the middle voxel.
+        convention : {"radiological", "neurological"}
+            The subject's left is on the picture's right, or on its left.
+        panel_size : int
+            The width of each panel, in pixels.
+        """
+        arguments = {name: value for name, value in locals().items() if name != "self"}
+        from xvox.viewer.plot import plot
+
+        return plot(self._array, **arguments)
 
     def render(
         self,

@@ -17,8 +17,6 @@ from xvox.render.residency import Residency
 from xvox.render.scene import Node, Scene
 from xvox.render.search import Pages, Search, pages_of, trees_of
 
-LONGEST_SIDE = 4096
-
 # Rays that only scout for bricks are this many pixels apart, unless that leaves too few.
 _SCOUT_SPACING, _FEWEST_SCOUTS = 4, 48
 

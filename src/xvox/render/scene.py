@@ -20,6 +20,7 @@ from xvox.render.transfer import ENTRIES, Transfer
 SHADER_MODES = ("dvr", "mip", "minip", "mean", "iso", "plane")
 MOST_CHANNELS = 8
 MOST_PLANES = 12
+LONGEST_SIDE = 4096
 
 
 @dataclass(frozen=True, eq=False)

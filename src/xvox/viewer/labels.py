@@ -72,14 +72,21 @@ class Labels:
         return self._subject.cached((self._name, time), partial(self._pyramid, time))
 
     def _pyramid(self, time: int) -> BrickPyramid:
+        return BrickPyramid(self.levels(time), "mode", self._subject.blocks)
+
+    def levels(self, time: int) -> list[tuple[Any, Grid]]:
+        """The stored ones, placed in the image's world."""
         volume = self._array.isel(time=time, missing_dims="ignore").transpose(*VOXEL_DIMS)
         # Stored levels of anything else may be means, which are no labels.
         trusted = LABEL_MARK in volume.attrs or volume.dtype == bool
         levels = stored_levels(volume) if trusted else [(volume.data, grid_of(volume))]
-        placed = [
+        return [
             (data, Grid(one.shape, self._to_image @ one.index_to_world)) for data, one in levels
         ]
-        return BrickPyramid(placed, "mode", self._subject.blocks)
+
+    def colors(self, values: NDArray[Any]) -> NDArray[np.float64]:
+        """RGBA from 0 to 1, along a new last axis."""
+        return np.asarray(self._palette[self._entries(values)], np.float64)
 
     def _entries(self, values: NDArray[Any]) -> NDArray[np.uint16]:
         if values.dtype.kind == "f":

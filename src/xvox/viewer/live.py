@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from xvox.flow.errand import CalledOff, Errand
 from xvox.flow.process import pool
-from xvox.render.renderer import LONGEST_SIDE, Picture, Renderer
-from xvox.render.scene import Node
+from xvox.render.renderer import Picture, Renderer
+from xvox.render.scene import LONGEST_SIDE, Node
 from xvox.viewer.appearance import shown_channels
 from xvox.viewer.overlay import Shape
 from xvox.viewer.panels import Layout, Panel

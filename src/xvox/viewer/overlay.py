@@ -92,16 +92,19 @@ def _scale_bar(panel: Panel, units: str | None, size: int) -> Iterator[Shape]:
     """In perspective it holds at the camera's target."""
     view, (left, top, width, height) = panel.scene.projection, panel.box
     pixel = float(view.pixel_at(view.to_view(np.array(panel.camera.target))[2]))
-    longest = pixel * width / 4
-    power = 10.0 ** math.floor(math.log10(longest))
-    length = max(step * power for step in (1, 2, 5) if step * power <= longest * (1 + 1e-9))
+    length = round_length(pixel * width / 4)
     end = np.array([left + width - size, top + height - size * 0.8])
     yield _line(end - (length / pixel, 0), end, max(2, size // 5), _NOTE_INK)
-    label = _length_text(length, units) + (" at centre" if view.pixel_growth else "")
+    label = length_text(length, units) + (" at centre" if view.pixel_growth else "")
     yield _text(label, end - (0, size * 0.9), "r", size, _NOTE_INK)
 
 
-def _length_text(length: float, units: str | None) -> str:
+def round_length(longest: float) -> float:
+    power = 10.0 ** math.floor(math.log10(longest * (1 + 1e-9)))
+    return max(step * power for step in (1, 2, 5) if step * power <= longest * (1 + 1e-9))
+
+
+def length_text(length: float, units: str | None) -> str:
     if units not in LENGTHS or units == "inch":
         return f"{length:g} {units or '(unit unknown)'}"
     metres = length * LENGTHS[units][1] * (1 + 1e-9)

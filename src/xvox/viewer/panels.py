@@ -58,7 +58,7 @@ class Layout:
     @classmethod
     def of(cls, subject: Subject, settings: Settings, labels: Labels | None) -> "Layout":
         width, height = settings.picture_size
-        time, position = _time(subject, settings), _position(subject, settings)
+        time, position = time_of(subject, settings), position_of(subject, settings)
         planes = planes_of(settings.clip)
         count = 3 if settings.mode == "slices" else 4 if settings.slices else 1
         boxes, panels = _boxes(width, height, count), []
@@ -119,7 +119,7 @@ def _scene(
     )
 
 
-def _time(subject: Subject, settings: Settings) -> int:
+def time_of(subject: Subject, settings: Settings) -> int:
     if not isinstance(settings.time, int) or not -subject.times <= settings.time < subject.times:
         raise ValueError(
             f"time must be a position from 0 to {subject.times - 1}, not {settings.time!r}."
@@ -127,7 +127,7 @@ def _time(subject: Subject, settings: Settings) -> int:
     return settings.time % subject.times
 
 
-def _position(subject: Subject, settings: Settings) -> Floats:
+def position_of(subject: Subject, settings: Settings) -> Floats:
     if settings.position is not None:
         return np.array(settings.position, dtype=np.float64)
     # The middle, moved onto a voxel's centre: the same one, however the array is stored.

@@ -9,7 +9,7 @@ import numpy as np
 from dask.utils import parse_bytes
 
 from xvox.geometry.camera import Camera
-from xvox.render.renderer import LONGEST_SIDE
+from xvox.render.scene import LONGEST_SIDE
 from xvox.viewer.presets import PRESETS
 
 MODES = ("dvr", "mip", "minip", "mean", "iso", "slices", "lod")

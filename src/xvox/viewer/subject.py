@@ -75,11 +75,11 @@ class Subject:
         )
         return pyramid
 
-    def _volume(self, time: int, channel: int) -> xr.DataArray:
+    def volume(self, time: int, channel: int | list[int]) -> xr.DataArray:
         return self._array.isel({"time": time, self._channel: channel}, missing_dims="ignore")
 
     def _pyramid(self, time: int, channel: int) -> BrickPyramid:
-        volume = self._volume(time, channel)
+        volume = self.volume(time, channel)
         return BrickPyramid(stored_levels(volume), method_for(volume.attrs), self.blocks)
 
     def time_text(self, time: int) -> str:
@@ -99,6 +99,13 @@ class Subject:
         tops = [self._survey(n)[0].high for n, part in enumerate(self.color_parts) if part != "A"]
         return Window.between(0, max(*tops, 1e-30))
 
+    def window_over(self, channel: int, values: NDArray[Any], pooled: float = 1) -> Window:
+        """The file's, unless it would hide all of ``values``; else their percentiles."""
+        window = stored_window(self.volume(0, channel).data)
+        if window is None or _hides_everything(window, values, pooled):
+            return _percentile_window(values)
+        return window
+
     def histogram(self, channel: int) -> dict[str, Any]:
         return self._survey(channel)[1]
 
@@ -106,10 +113,7 @@ class Subject:
         if channel not in self._surveys:
             coarsest = self.pyramid(0, channel).read_coarsest()
             values = coarsest[np.isfinite(coarsest)].astype(np.float64)
-            window = stored_window(self._volume(0, channel).data)
-            pooled = math.prod(self.grid.shape) / coarsest.size
-            if window is None or _hides_everything(window, values, pooled):
-                window = _percentile_window(values)
+            window = self.window_over(channel, values, math.prod(self.grid.shape) / coarsest.size)
             self._surveys[channel] = window, _histogram(values, window)
         return self._surveys[channel]
 

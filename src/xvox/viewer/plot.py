@@ -1,0 +1,181 @@
+"""Three planes through a point, drawn without a GPU."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+from PIL.Image import Image
+
+from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats
+from xvox.geometry.window import Window
+from xvox.ops.levels import stored_levels
+from xvox.orientation.body import RIGHT
+from xvox.render.transfer import ENTRIES
+from xvox.viewer.appearance import Appearance, by_channel, shown_channels
+from xvox.viewer.cuts import CONVENTIONS, Cut, cuts_of
+from xvox.viewer.labels import Labels
+from xvox.viewer.overlay import length_text, round_length
+from xvox.viewer.panels import position_of, time_of
+from xvox.viewer.probing import level_for, probe
+from xvox.viewer.settings import Settings
+from xvox.viewer.sheet import ALARM_INK, NOTE_INK, Note, Sheet, Tile
+from xvox.viewer.subject import Subject
+
+PANEL_SIZES = range(160, 2049)
+
+
+def plot(
+    array: xr.DataArray,
+    *,
+    convention: str,
+    labels: xr.DataArray | None,
+    panel_size: int,
+    **options: Any,
+) -> Image:
+    _require_sound(convention, panel_size)
+    subject, settings, sheet = Subject(array), Settings().changed(options), Sheet(int(panel_size))
+    layer = None if labels is None else Labels(labels, subject)
+    position, time = _position(subject, settings), time_of(subject, settings)
+    cuts, tilt = cuts_of(subject.grid, subject.frame.terms, convention)
+    pixel = max(np.ptp(cut.flat(subject.grid.corners), axis=0).max() for cut in cuts) / sheet.side
+    pixel = float(f"{pixel:.9g}")  # so that rounding errors of one storage order move nothing
+    middles = [_middle(cut, subject, position) for cut in cuts]
+    pairs = list(zip(cuts, middles, strict=True))
+    points = np.stack([cut.pixel_centres(middle, pixel, sheet.side) for cut, middle in pairs])
+    colors, notes = _painted(subject, settings, time, points, pixel)
+    if layer is not None:
+        _tint(colors, layer, time, points, pixel, settings.label_opacity)
+    tiles = [
+        Tile(
+            np.rint(picture.clip(0, 255)).astype(np.uint8),
+            _title(cut, position, pixel, subject.frame.units),
+            cut.edges,
+            sheet.side / 2 + cut.flat(position - middle) / pixel,
+        )
+        for (cut, middle), picture in zip(pairs, colors, strict=True)
+    ]
+    bar = round_length(pixel * sheet.side / 3)
+    notes = [*_notes(subject, convention, tilt, time), *notes]
+    return sheet.drawn(tiles, notes, bar / pixel, length_text(bar, subject.frame.units))
+
+
+def _require_sound(convention: object, panel_size: object) -> None:
+    if convention not in list(CONVENTIONS):
+        raise ValueError(f"convention must be one of {list(CONVENTIONS)}, not {convention!r}.")
+    if not isinstance(panel_size, int | np.integer) or panel_size not in PANEL_SIZES:
+        raise ValueError(
+            f"panel_size must be {PANEL_SIZES[0]} to {PANEL_SIZES[-1]} pixels, not {panel_size!r}."
+        )
+
+
+def _position(subject: Subject, settings: Settings) -> Floats:
+    position, corners = position_of(subject, settings), subject.grid.corners
+    low, high = corners.min(axis=0), corners.max(axis=0)
+    if ((position < low) | (position > high)).any():
+        spans = zip(WORLD_AXES, low, high, strict=True)
+        raise ValueError(
+            f"position={settings.position} is outside the volume. Give (z, y, x) within "
+            + ", ".join(f"{axis} {start:g} to {end:g}" for axis, start, end in spans)
+            + "."
+        )
+    return position
+
+
+def _middle(cut: Cut, subject: Subject, position: Floats) -> Floats:
+    """The point of the plane that is nearest to the volume's middle."""
+    across, down = cut.flat(subject.grid.corners.mean(axis=0) - position)
+    middle: Floats = position + across * cut.right - down * cut.up
+    return middle
+
+
+def _painted(
+    subject: Subject, settings: Settings, time: int, points: Floats, pixel: float
+) -> tuple[NDArray[np.float32], list[Note]]:
+    """The colours of ``points``, from 0 to 255, and notes on how values became those."""
+    shown = shown_channels(subject, settings)
+    levels = stored_levels(subject.volume(time, shown).transpose(..., *VOXEL_DIMS))
+    level = level_for(levels, pixel)
+    values, inside = probe(*levels[level], points)
+    values = values.reshape(len(shown), values.shape[-1])
+    colors, windows = np.zeros(points.shape, np.float32), _windows(subject, settings, shown, values)
+    for channel, own, window in zip(shown, values, windows, strict=True):
+        chosen = replace(settings, window=(window.center, window.width))
+        table = Appearance.of(subject, chosen, channel, flat=True).transfer.colors[:, :3]
+        share = np.clip((own.astype(np.float64) - window.low) / window.width, 0, 1)
+        entries = np.rint(np.nan_to_num(share) * (ENTRIES - 1)).astype(np.int64)
+        colors[inside] += table[entries] * ~np.isnan(share)[:, np.newaxis]
+    notes = list(_value_notes(subject, shown, windows))
+    return colors, notes + [(f"level {level}", NOTE_INK)] * bool(level)
+
+
+def _windows(
+    subject: Subject, settings: Settings, shown: list[int], values: NDArray[Any]
+) -> list[Window]:
+    """The defaults come from the planes, since nothing else is read."""
+    usual = [
+        subject.window_over(channel, own[np.isfinite(own)].astype(np.float64))
+        for channel, own in zip(shown, values, strict=True)
+    ]
+    if subject.color_parts:
+        top = 255 if values.dtype == np.uint8 else max(1e-30, *(one.high for one in usual))
+        usual = [Window.between(0, top)] * len(shown)
+    given = by_channel(subject, settings, "window")
+    return [
+        default if given.get(channel) is None else Window.of(given[channel])
+        for channel, default in zip(shown, usual, strict=True)
+    ]
+
+
+def _tint(
+    colors: NDArray[np.float32],
+    labels: Labels,
+    time: int,
+    points: Floats,
+    pixel: float,
+    opacity: float,
+) -> None:
+    levels = labels.levels(time % labels.volumes)
+    values, inside = probe(*levels[level_for(levels, pixel)], points)
+    tints = labels.colors(values)
+    colors[inside] += (255 * tints[:, :3] - colors[inside].clip(0, 255)) * tints[:, 3:] * opacity
+
+
+def _title(cut: Cut, position: Floats, pixel: float, units: str | None) -> str:
+    places = 1 - math.floor(math.log10(pixel))
+    at = round(float(f"{position[cut.axis]:.12g}"), places) + 0.0
+    where = f"{WORLD_AXES[cut.axis]} = {at:.12g} {units or ''}".rstrip()
+    return f"{cut.name}, {where}" if cut.name else where
+
+
+def _notes(subject: Subject, convention: str, tilt: float, time: int) -> Iterator[Note]:
+    if RIGHT in subject.body.known:
+        side = "right" if CONVENTIONS[convention] < 0 else "left"
+        yield f"{convention}: subject's left on the {side}", NOTE_INK
+    else:
+        yield "left and right unknown", ALARM_INK
+    for note in subject.notes:
+        yield note, ALARM_INK if note.startswith("orientation") else NOTE_INK
+    if tilt:
+        yield f"planes tilted {tilt:.1f}° to follow the slices", NOTE_INK
+    if subject.times > 1:
+        yield subject.time_text(time), NOTE_INK
+
+
+def _value_notes(subject: Subject, shown: list[int], windows: list[Window]) -> Iterator[Note]:
+    spans = [f"{one.low:.6g} to {one.high:.6g}" for one in windows]
+    if len(subject.channels) == 1 or (subject.color_parts and len(set(spans)) == 1):
+        yield f"{subject.color_parts or 'window'} {spans[0]}", NOTE_INK
+        return
+    for channel, span in zip(shown, spans, strict=True):
+        yield f"{subject.channels[channel][:40]}: {span}", _legible(subject.colors[channel])
+    if len(shown) < len(subject.channels):
+        yield f"{len(shown)} of {len(subject.channels)} channels", NOTE_INK
+
+
+def _legible(color: str) -> str:
+    """A third of the way to white, since pure blue cannot be read on a dark page."""
+    return "#" + bytes(85 + 2 * part // 3 for part in bytes.fromhex(color[1:])).hex()
