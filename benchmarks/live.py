@@ -1,4 +1,4 @@
-"""What someone at the widget waits for: frames during a drag, and the first picture of terabytes."""
+"""What a user waits for: frames during a drag, and the first picture of terabytes."""
 
 import statistics
 import sys
@@ -19,7 +19,7 @@ FRAMES = 24
 
 
 def dragged(view):
-    """Medians of a moving and a full frame's seconds, taken in turn, and the scale that is reached."""
+    """Medians of a moving and a full frame's seconds, taken in turn, and the last scale."""
     live, moving, full = Live(view), [], []
     for _ in range(FRAMES):
         for taken, draw in ((full, view.snapshot), (moving, lambda: live.frame(moving=True))):

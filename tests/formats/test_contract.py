@@ -11,6 +11,7 @@ from aiohttp import web
 from numpy.testing import assert_allclose, assert_array_equal
 
 import xvox
+from support import analyze, bruker, dicom, fdf, minc, nrrd_files, svs, ultrasound
 from support.servers import server_without_ranges
 from support.volumes import (
     RAS_TERMS,
@@ -55,7 +56,17 @@ WRITERS = {
     "ours.ozx": saved,
     "zipped.zarr.zip": zipped,
     "bricks": lambda path: saved(path, format="bricks"),
+    "ours.nii.gz": saved,
+    "ours.nrrd": saved,
+    "ours": lambda path: saved(path, format="voxeldata"),
 }
+for module in (analyze, bruker, dicom, fdf, minc, nrrd_files, svs, ultrasound):
+    for name, write in module.CONTRACT.items():
+        WRITERS[name] = lambda path, write=write: write(path, VALUES, affine())
+
+# What a format cannot hold.
+DTYPES = {"2dseq": np.int32, "a.fdf": np.float32}
+NO_ANATOMY = {"a.fdf", "one.scan", "confusius.zarr"}
 
 
 @pytest.fixture(params=WRITERS)
@@ -63,24 +74,29 @@ def path(request, tmp_path):
     return WRITERS[request.param](tmp_path / request.param)
 
 
-def assert_is_the_volume(da):
+def assert_is_the_volume(da, name):
     xvox.validate_voxeldata(da)
+    if name == "a.svs":  # Its planes are depths of focus, and it has no origin.
+        assert_array_equal(pickle.loads(pickle.dumps(da))[:, 0, ::-3], VALUES[:, ::-3])
+        assert_allclose(da.vox.spacing["i"], 1000 * affine()[2, 2])
+        return
     assert da.chunks is not None
-    assert da.dtype == VALUES.dtype
+    assert da.dtype == DTYPES.get(name, VALUES.dtype)
     assert_array_equal(da[30:3:-4, 7, 5:], VALUES[30:3:-4, 7, 5:])
     assert_array_equal(pickle.loads(pickle.dumps(da)), VALUES)
     assert_allclose(world_of(da), dense_world(VALUES.shape, affine()))
     assert da.vox.affine.units == "mm"
-    assert da.vox.orientation == dict(zip("kji", RAS_TERMS.values(), strict=True))
+    terms = dict(zip("kji", RAS_TERMS.values(), strict=True))
+    assert da.vox.orientation == ({} if name in NO_ANATOMY else terms)
 
 
 def test_from_a_path(path):
-    assert_is_the_volume(xvox.open(path))
-    assert_is_the_volume(xvox.open(f"file://{path}", chunks={"k": 7}))
+    assert_is_the_volume(xvox.open(path), path.name)
+    assert_is_the_volume(xvox.open(f"file://{path}", chunks={"k": 7}), path.name)
 
 
 def test_over_http(path, server):
-    assert_is_the_volume(xvox.open(f"{server.url}/{path.name}"))
+    assert_is_the_volume(xvox.open(f"{server.url}/{path.name}"), path.name)
 
 
 def test_over_http_with_a_query_and_headers(path, server):
@@ -89,13 +105,13 @@ def test_over_http_with_a_query_and_headers(path, server):
         return None if allowed else web.Response(status=403)
 
     server.fault, url = needs_credentials, f"{server.url}/{path.name}?sig=1"
-    assert_is_the_volume(xvox.open(url, storage_options={"headers": {"X-Key": "2"}}))
+    assert_is_the_volume(xvox.open(url, storage_options={"headers": {"X-Key": "2"}}), path.name)
     with pytest.raises(PermissionError, match="HTTP 403"):
         xvox.open(url)
 
 
 def test_through_nginx(path, nginx):
-    assert_is_the_volume(xvox.open(f"{nginx(path.parent)}/{path.name}"))
+    assert_is_the_volume(xvox.open(f"{nginx(path.parent)}/{path.name}"), path.name)
 
 
 def test_from_s3(path, server):
@@ -105,13 +121,13 @@ def test_from_s3(path, server):
         if file != bucket:
             file.rename(bucket / file.name)
     da = xvox.open(f"s3://bucket/{path.name}", storage_options=options)
-    assert_is_the_volume(da)
+    assert_is_the_volume(da, path.name)
     assert da.vox.network.total_bytes > VALUES.nbytes
 
 
 def test_from_a_server_that_ignores_ranges(path):
     with server_without_ranges(path.parent) as url:
-        assert_is_the_volume(xvox.open(f"{url}/{path.name}"))
+        assert_is_the_volume(xvox.open(f"{url}/{path.name}"), path.name)
 
 
 @pytest.mark.parametrize("status", [403, 500, 503])
@@ -121,14 +137,14 @@ def test_a_failed_read_is_an_error_never_zeros(path, server, status):
     with pytest.raises(OSError, match=f"Cannot read the voxels of {server.url}.*HTTP {status}"):
         da.compute()
     server.fault = lambda request: None
-    assert_array_equal(da, VALUES)
+    assert_array_equal(da.squeeze(), VALUES)
 
 
 def test_a_relative_path_survives_a_change_of_directory(path, monkeypatch):
     monkeypatch.chdir(path.parent)
     da = xvox.open(path.name)
     monkeypatch.chdir(path.anchor)
-    assert_array_equal(da, VALUES)
+    assert_array_equal(da.squeeze(), VALUES)
 
 
 @pytest.mark.parametrize("fate", ["deleted", "rewritten"])

@@ -84,6 +84,9 @@ def _is_file(location: Location) -> bool:
 def _paths(location: Location) -> list[str]:
     """Of the reconstructions, from the source. That of the source itself is empty."""
     if _is_file(location):
+        if location.name.lower() not in ENDINGS:
+            with location.open():  # If it is absent, that is the thing to say.
+                raise ValueError("a reconstruction's file must be named 2dseq. Rename it.")
         return [""]
     if not location.is_folder:
         raise ValueError(
