@@ -113,8 +113,7 @@ def types(session):
 
 @nox.session
 def bench(session):
-    """Run the benchmarks beside their peers; or the one named after `--`, with its options."""
+    """Run the benchmarks, or those named after `--`, and write docs/performance.md."""
     install(session, "bench")
     ensure_graphics_driver(session)
-    for name in session.posargs[:1] or ["render", "model", "write"]:
-        session.run("python", f"benchmarks/{name}.py", *session.posargs[1:])
+    session.run("python", "benchmarks/run.py", *session.posargs)

@@ -1,58 +1,46 @@
-"""What a user waits for: frames during a drag, and the first picture of terabytes."""
+"""Frames during a drag and after a change, beside our own steady frame."""
 
-import statistics
-import sys
-import time
-from pathlib import Path
+import itertools
 
 import scene
+from renderers import xvox_camera, xvox_view
+from table import Row
+from timing import median_seconds
 
-import xvox
-from xvox.viewer import gestures
-from xvox.viewer.live import Live
+from xvox.viewer.live import FRAME_SECONDS, Live
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support import terabytes
-from support.servers import RangeServer
-
-FRAMES = 24
+STEADY = "a full frame after a turn"
 
 
-def dragged(view):
-    """Medians of a moving and a full frame's seconds, taken in turn, and the last scale."""
-    live, moving, full = Live(view), [], []
-    for _ in range(FRAMES):
-        for taken, draw in ((full, view.snapshot), (moving, lambda: live.frame(moving=True))):
-            gestures.drag(view, (9, 9), (9, 9), (9, 0), panning=False)
-            start = time.perf_counter()
-            draw()
-            taken.append(time.perf_counter() - start)
-    return statistics.median(moving[8:]), statistics.median(full[8:]), live.scale
+def rows():
+    shown = scene.reference("dvr")
+    view, count = xvox_view(shown), itertools.count()
+    live = Live(view)
 
+    def turned(draw):
+        view.update(camera=xvox_camera(shown, 1.7 * next(count)))
+        draw()
 
-def round_trips():
-    with RangeServer(Path()) as server:
-        server.fault, trips = terabytes.in_rounds()
-        with xvox.open(f"{server.url}/huge.zarr").vox.render() as view:
-            terabytes.first_picture(view)
-            return max(trips)
+    def changed(**changes):
+        view.update(**changes)
+        view.snapshot()
 
+    def nudge():
+        """Never the same, so that no table is cached, and small, so that the work is the same."""
+        return next(count) / 1e5
 
-def main():
-    view, failures = scene.xvox_view(scene.load_volume(), "dvr"), []
-    print("| Scene | Full frame, ms | Dragged, ms | Ratio | Frames a second | Scale |")
-    print("|---|---|---|---|---|---|")
-    heavy = {"shading": True, "size": (768, 768)}
-    for name, changes in {"Reference": {}, "Shaded, 768 by 768": heavy}.items():
-        view.update(camera=scene.xvox_camera(scene.load_volume(), 0), **changes)
-        moving, full, scale = dragged(view)
-        figures = f"{full * 1e3:.0f} | {moving * 1e3:.0f} | {moving / full:.2f} | {1 / moving:.0f}"
-        print(f"| {name} | {figures} | {scale:.2f} |")
-        if moving > min(full / 3, 1 / 15):
-            failures.append(f"{name}: a dragged frame takes {moving * 1e3:.0f} ms")
-    print(f"\nRound trips from open to the first picture of 4 TB: {(trips := round_trips())}")
-    sys.exit("\n".join(failures + ["too many round trips"] * (trips > 8)) or 0)
-
-
-if __name__ == "__main__":
-    main()
+    ways = {
+        STEADY: lambda: turned(view.snapshot),
+        "A dragged frame": lambda: turned(lambda: live.frame(moving=True)),
+        "A frame after changing the window": lambda: changed(window=(127.5 + nudge(), 255)),
+        "A frame after changing the opacity": lambda: changed(
+            opacity=[(0, 0), (60 / 255 + next(count) % 7 / 4000, 0), (1, 0.3 + nudge())]
+        ),
+    }
+    steady, *others = median_seconds(ways, rounds=25).items()
+    for (work, seconds), target in zip(others, (0.333, 1.5, 1.5), strict=True):
+        yield Row(work, STEADY, seconds, steady[1], at_most=target)
+    view.update(shading=True, size=(1280, 1280))
+    dragged = median_seconds({"": ways["A dragged frame"]}, rounds=31)[""]
+    work = f"A dragged frame, shaded, 1280² (adapts to a scale of {live.scale:.2f})"
+    yield Row(work, "15 frames a second", dragged, FRAME_SECONDS, at_most=1)

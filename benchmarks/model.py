@@ -1,11 +1,12 @@
-"""What geometry costs beside a plain DataArray, and resampling beside SciPy."""
+"""What geometry costs beside a plain DataArray, and resampling beside SimpleITK."""
 
-import dask
 import dask.array
 import numpy as np
+import SimpleITK as sitk
 import xarray as xr
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
+from table import Row
 from timing import median_seconds
 
 import xvox
@@ -32,41 +33,36 @@ def overheads(data):
         yield name, median_seconds({"xvox": mine, "peer": theirs}, rounds=21, calls=20)
 
 
-def resampling(threads):
+def resampling():
     values = np.random.default_rng(0).random((256, 256, 256), dtype=np.float32)
     turn = np.eye(4)
     turn[:3, :3] = Rotation.from_euler("xyz", (20, -10, 8), degrees=True).as_matrix()
     turn[:3, 3] = 127.5 - turn[:3, :3].sum(axis=1) * 127.5
     moving = xvox.create_voxeldata(values, dims="kji", spacing=(1, 1, 1))
     fixed = xvox.create_voxeldata(values, dims="kji", voxel_to_world=turn)
+    image, grid = sitk.GetImageFromArray(values), sitk.GetImageFromArray(values)
+    grid.SetDirection(turn[2::-1, 2::-1].ravel())
+    grid.SetOrigin(turn[2::-1, 3])
     ways = {
-        "xvox": lambda: moving.vox.resample_like(fixed, interpolation="linear").values,
-        "peer": lambda: ndimage.affine_transform(values, turn, order=1, cval=-1),
+        "xvox": lambda: (
+            moving.vox.resample_like(fixed, interpolation="linear", fill_value=0).values
+        ),
+        "peer": lambda: sitk.Resample(image, grid, interpolator=sitk.sitkLinear),
+        "scipy": lambda: ndimage.affine_transform(values, turn, order=1),
     }
-    with dask.config.set(num_workers=threads):
-        mine, theirs = (way() for way in ways.values())
-        np.testing.assert_allclose(mine[theirs >= 0], theirs[theirs >= 0], atol=1e-6)
-        return median_seconds(ways, rounds=5)
+    np.testing.assert_allclose(ways["xvox"](), sitk.GetArrayFromImage(ways["peer"]()), atol=1e-5)
+    return median_seconds(ways, rounds=5)
 
 
-def row(work, peer, seconds):
-    mine, theirs = seconds["xvox"] * 1000, seconds["peer"] * 1000
-    print(f"| {work} | {peer} | {mine:.2f} | {theirs:.2f} | {mine / theirs:.2f} |", flush=True)
-
-
-def main():
-    print(f"xarray {xr.__version__}, NumPy {np.__version__}\n")
-    print("| Work | Peer | xvox, ms | Peer, ms | Ratio |\n|---|---|---|---|---|")
+def rows():
+    work = "Linear `resample_like`, 256³ oblique"
+    ours, with_itk, with_scipy = resampling().values()
+    yield Row(work, "SimpleITK", ours, with_itk, at_most=1.5)
+    yield Row(work, "SciPy", ours, with_scipy, at_most=1)
     arrays = {
         "NumPy 32³": np.random.default_rng(0).random((32, 32, 32)),
         "dask 4096³": dask.array.ones((4096,) * 3, dtype="u1", chunks=256),
     }
     for kind, data in arrays.items():
         for name, seconds in overheads(data):
-            row(f"{name}, {kind}", "plain DataArray", seconds)
-    for threads, label in ((None, "all cores"), (1, "one thread")):
-        row(f"Linear `resample_like`, 256³, {label}", "SciPy", resampling(threads))
-
-
-if __name__ == "__main__":
-    main()
+            yield Row(f"{name}, {kind}", "a plain DataArray", *seconds.values(), at_most=2)

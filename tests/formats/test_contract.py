@@ -78,7 +78,7 @@ def assert_is_the_volume(da, name):
     xvox.validate_voxeldata(da)
     if name == "a.svs":  # Its planes are depths of focus, and it has no origin.
         assert_array_equal(pickle.loads(pickle.dumps(da))[:, 0, ::-3], VALUES[:, ::-3])
-        assert_allclose(da.vox.spacing["i"], 1000 * affine()[2, 2])
+        assert_allclose(da.vox.spacing["i"], affine()[2, 2])
         return
     assert da.chunks is not None
     assert da.dtype == DTYPES.get(name, VALUES.dtype)

@@ -1,0 +1,58 @@
+"""The volume and the stores that several benchmarks use."""
+
+import functools
+import sys
+from pathlib import Path
+
+import numpy as np
+
+# For the tests' servers.
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+EDGE = 512
+# What xvox imports on first use, and peers when they are imported.
+XVOX = (
+    *("xvox.formats.ome_zarr.reader", "xvox.formats.ome_zarr.writer", "xvox.formats.saving"),
+    "xvox.model.stored",
+)
+XVOX_VIEWER = ("xvox.formats.ome_zarr.reader", "xvox.viewer.live", "cmap", "wgpu.backends.auto")
+
+
+@functools.cache
+def noisy_head():
+    """512³ uint16, with six bits of noise."""
+    import xvox
+
+    return xvox.phantom(EDGE).values + np.random.default_rng(0).integers(0, 64, (EDGE,) * 3, "u2")
+
+
+def codec():
+    from zarr.codecs import ZstdCodec
+
+    return ZstdCodec(level=1, checksum=True)
+
+
+def empty_store(path, shape):
+    """The array of an OME-Zarr of one level, in 64³ zstd chunks, as zarr writes it."""
+    import zarr
+
+    axes = [{"name": name, "type": "space", "unit": "millimeter"} for name in "zyx"]
+    dataset = {"path": "0", "coordinateTransformations": [{"type": "scale", "scale": [1, 1, 1]}]}
+    ome = {"version": "0.5", "multiscales": [{"axes": axes, "datasets": [dataset]}]}
+    return zarr.create_group(path, attributes={"ome": ome}).create_array(
+        "0", shape=shape, dtype="u2", chunks=(64,) * 3, compressors=codec(), dimension_names="zyx"
+    )
+
+
+def one_level(path, repeats=1):
+    array = empty_store(path, (EDGE * repeats, EDGE, EDGE))
+    for repeat in range(repeats):
+        array[repeat * EDGE : (repeat + 1) * EDGE] = noisy_head()
+    return path
+
+
+def pyramid(path):
+    import xvox
+
+    xvox.create_voxeldata(noisy_head(), dims="kji", spacing=(1, 1, 1), units="mm").vox.save(path)
+    return path
