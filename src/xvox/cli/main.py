@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import xvox
-from xvox.cli import anatomy, commands
+from xvox.cli import anatomy, audit, commands
 
 _MISTAKES = (OSError, ValueError, TypeError, LookupError, RuntimeError, MemoryError, ImportError)
 _INTERRUPTED = 130
@@ -24,13 +24,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            arguments.run(arguments)
+            code: int | None = arguments.run(arguments)
     except _MISTAKES as error:
         print(f"xvox: error: {_one_line(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED
-    return 0
+    return code or 0
 
 
 def _one_line(message: object) -> str:
@@ -57,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
 
     _add_source(add(commands.demo), "?")
     _add_source(add(commands.info))
+    _add_audit_options(add(audit.validate))
     _add_source(add(anatomy.conformance), has_options=False)
     _add_convert_options(_add_source(add(commands.convert)))
     option = _add_view_options(_add_source(add(commands.render))).add_argument
@@ -78,14 +79,7 @@ def _add_source(
     option("source", nargs=count, help="a path or URL")
     option("--format", help="the source's, if its name does not tell")
     option("--image", help="the image's path in a store that holds several")
-    option(
-        "--storage-option",
-        type=_setting,
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="for a URL, such as anon=true; may be repeated",
-    )
+    _add_storage_option(command)
     if not has_options:
         return command
     option(
@@ -97,6 +91,27 @@ def _add_source(
         help="of the source's format, such as coordinate_affine=qform; may be repeated",
     )
     return command
+
+
+def _add_storage_option(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--storage-option",
+        type=_setting,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="for a URL, such as anon=true; may be repeated",
+    )
+
+
+def _add_audit_options(command: argparse.ArgumentParser) -> None:
+    option = command.add_argument
+    option("paths", nargs="+", metavar="PATH", help="a folder, a file or a URL")
+    option("--json", action="store_true", help="print JSON instead of the table")
+    option("--strict", action="store_true", help="fail on warnings and unknown orientation too")
+    option("--html", type=audit.page_path, metavar="FILE", help="write a page with pictures")
+    option("--jobs", type=audit.job_count, metavar="N", help="processes (default: one per core)")
+    _add_storage_option(command)
 
 
 def _add_convert_options(command: argparse.ArgumentParser) -> None:

@@ -12,6 +12,7 @@ from PIL.Image import Image
 
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats
 from xvox.geometry.window import Window
+from xvox.model.placement import orientation_report
 from xvox.ops.levels import stored_levels
 from xvox.orientation.body import RIGHT
 from xvox.render.transfer import ENTRIES
@@ -59,7 +60,7 @@ def plot(
         for (cut, middle), picture in zip(pairs, colors, strict=True)
     ]
     bar = round_length(pixel * sheet.side / 3)
-    notes = [*_notes(subject, convention, tilt, time), *notes]
+    notes = [*_notes(array, subject, convention, tilt, time), *notes]
     return sheet.drawn(tiles, notes, bar / pixel, length_text(bar, subject.frame.units))
 
 
@@ -151,14 +152,20 @@ def _title(cut: Cut, position: Floats, pixel: float, units: str | None) -> str:
     return f"{cut.name}, {where}" if cut.name else where
 
 
-def _notes(subject: Subject, convention: str, tilt: float, time: int) -> Iterator[Note]:
+def _notes(
+    array: xr.DataArray, subject: Subject, convention: str, tilt: float, time: int
+) -> Iterator[Note]:
     if RIGHT in subject.body.known:
         side = "right" if CONVENTIONS[convention] < 0 else "left"
         yield f"{convention}: subject's left on the {side}", NOTE_INK
-    else:
+    elif any(subject.frame.terms):
         yield "left and right unknown", ALARM_INK
+    if orientation_report(array)._basis == "conflicting":
+        yield "orientation conflicting", ALARM_INK
     for note in subject.notes:
         yield note, ALARM_INK if note.startswith("orientation") else NOTE_INK
+    if min(subject.grid.shape) == 1:
+        yield "a single plane", NOTE_INK
     if tilt:
         yield f"planes tilted {tilt:.1f}° to follow the slices", NOTE_INK
     if subject.times > 1:

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 from xvox.geometry.affines import Floats
 
 MARKER_INK, NOTE_INK, ALARM_INK, HAIR_INK = "#ffd666", "#dcdcdc", "#ff8a80", "#4fc3f7"
-_PAPER = "#202124"
+_PAPER, _RULE_INK = "#202124", "#80848c"
 _LONGEST_NOTE = 80
 
 Note = tuple[str, str]  # its text and colour
@@ -43,6 +43,9 @@ class Sheet:
         for number, tile in enumerate(tiles):
             self._draw_tile(page, tile, number * self._panel + line, 2 * line)
         pen, middle = ImageDraw.Draw(page), top + line // 2
+        for left in range(self._panel, width, self._panel):
+            # Else a marker could be taken for that of the next picture.
+            pen.line((left, line // 2, left, top - line // 2), _RULE_INK)
         for left, row, (text, ink) in placed:
             pen.text((line + left, middle + row * line), text, ink, self._font, "lm")
         start = width - line - round(bar)

@@ -7,14 +7,16 @@ import numpy as np
 import xarray as xr
 
 from xvox.errors import warn
-from xvox.formats.contract import Image
-from xvox.formats.dicom.anatomy import GUESSED_DIRECTION, frame_of, report_on
+from xvox.formats.contract import ChoiceError, Image
+from xvox.formats.dicom.anatomy import GUESSED_DIRECTION, frame_of
 from xvox.formats.dicom.header import NOT_DICOM, Header, listed_in_index, quietly, read_header
 from xvox.formats.dicom.series import Series, Survey, files_under, group_files, group_headers
 from xvox.formats.dicom.source import PlaneSource
 from xvox.formats.dicom.stack import Stack, normal_affine, stack_of
+from xvox.formats.dicom.surveys import known_survey
 from xvox.formats.dicom.volumes import Volumes, volumes_of
-from xvox.formats.registry import FORMATS
+from xvox.formats.registry import FORMATS, UnknownFormatError
+from xvox.formats.reporting import derived_report
 from xvox.geometry.affines import VOXEL_DIMS, as_affine
 from xvox.model.channels import PHOTOMETRIC
 from xvox.model.frame import WorldFrame
@@ -41,14 +43,16 @@ def read(location: Location, image: str | None) -> Image:
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
+    """RFC-4's suite calls i, j and k by the names x, y and z."""
     if not (location.is_folder or _is_index(location)):
         header = _header(location)
         if header.cosines and not header.planes:
-            frame = frame_of(header, str(location), None, is_oriented=True)
-            return report_on(normal_affine(header.cosines), frame)
+            frame = frame_of(header, str(location), "mm", is_oriented=True)
+            return derived_report(normal_affine(header.cosines), frame, "zyx")
     series = _chosen(_survey(location), image, location)
     stack = stack_of(series.planes)
-    return report_on(stack.affines.reshape(-1, 4, 4)[0], _frame(series, stack, location))
+    affine = stack.affines.reshape(-1, 4, 4)[0]
+    return derived_report(affine, _frame(series, stack, location), "zyx")
 
 
 def list_images(location: Location) -> dict[str, str]:
@@ -70,6 +74,8 @@ def _header(location: Location) -> Header:
 
 
 def _survey(location: Location) -> Survey:
+    if known := known_survey(location):
+        return known
     if location.is_folder:
         return group_files(files_under(location))
     if _is_index(location):
@@ -89,7 +95,7 @@ def _chosen(survey: Survey, image: str | None, location: Location) -> Series:
     if not images and survey.unreadable:
         raise ValueError(f"{_faults(survey.unreadable)} {_REMEDY}")
     if not images:
-        raise ValueError(
+        raise UnknownFormatError(
             f"it holds no volume of any known format ({', '.join(FORMATS)}): no DICOM image is "
             "in it or below it. To open a file of another format, give that file's own path."
         )
@@ -98,7 +104,7 @@ def _chosen(survey: Survey, image: str | None, location: Location) -> Series:
     main = [one for one in pool if not (one.header.is_localizer or one.is_lone_plane)]
     if len(found := named or main or pool) != 1:
         cause = "choose one with image=" if found else "image= must be one of these"
-        raise ValueError(f"it holds {len(images)} DICOM images; {cause}: {_listing(images)}.")
+        raise ChoiceError(f"it holds {len(images)} DICOM images; {cause}: {_listing(images)}.")
     if found[0].damaged:
         raise ValueError(f"{_faults(found[0].damaged)} {_REMEDY} Or move it away, to leave a gap.")
     return found[0]
