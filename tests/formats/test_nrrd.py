@@ -105,7 +105,7 @@ def test_anatomical_spaces_open_into_ras(opened, space, signs):
 def test_other_spaces_have_no_anatomy(opened, fields, code, xyz):
     assert_holds(da := opened(**fields), VALUES, swap_order(xyz))
     assert da.vox.orientation == {}
-    assert codes(da.vox.validate_orientation()) == [code, "orientation-absent"]
+    assert da.vox.validate_orientation().to_dict()["warnings"] == [code, "orientation-absent"]
 
 
 @pytest.mark.parametrize("encoding", ["raw", "gzip"])

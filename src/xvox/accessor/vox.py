@@ -17,6 +17,7 @@ from xvox.model.attach import geometry_of, with_index
 from xvox.model.restore import restore_geometry
 from xvox.ops import arrange
 from xvox.ops.window import apply_window
+from xvox.orientation.expecting import Expected
 from xvox.orientation.report import OrientationReport
 
 _Span = tuple[float | None, float | None] | slice | None
@@ -92,9 +93,20 @@ class VoxAccessor:
             raise TypeError("reorient takes either a code such as 'RAS', or terms by voxel axis.")
         return arrange.reorient(self._array, terms if orientation is None else orientation)
 
-    def validate_orientation(self) -> OrientationReport:
-        """Check the orientation against RFC-4, including what was wrong in the array's file."""
-        return placement.orientation_report(self._array)
+    def validate_orientation(self, expect: Expected | None = None) -> OrientationReport:
+        """Check the orientation against RFC-4, including what was wrong in the array's file.
+
+        ``expect`` is a code for where i, j and k point, or terms by voxel axis. An axis that is
+        not known to run that way is a violation.
+
+        Examples
+        --------
+        >>> import xvox
+        >>> xvox.phantom(8).vox.validate_orientation(expect="RAS").raise_if_invalid()
+        >>> xvox.phantom(8).vox.validate_orientation(expect="LAS").ok
+        False
+        """
+        return placement.orientation_report(self._array, expect)
 
     def reindex_voxels(self, *, inplace: bool = False) -> xr.DataArray:
         """The same as ``affine.reindex_voxels``."""

@@ -59,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_source(add(commands.info))
     _add_audit_options(add(audit.validate))
     _add_source(add(anatomy.conformance), has_options=False)
+    anatomy.add_orient_options(add(anatomy.orient))
     _add_convert_options(_add_source(add(commands.convert)))
     option = _add_view_options(_add_source(add(commands.render))).add_argument
     option("-o", "--output", help="the file to write (default: named after the source)")
@@ -129,14 +130,7 @@ def _add_convert_options(command: argparse.ArgumentParser) -> None:
     )
     option("--overwrite", action="store_true", help="replace the target, once this is complete")
     option("--level", type=int, default=0, help="the stored level to start from")
-    option(
-        "--select",
-        type=_position,
-        action="append",
-        default=[],
-        metavar="DIM=POSITION",
-        help="such as time=0; may be repeated",
-    )
+    option("--select", **_SELECTION)
     option("--downsample", default="auto", help="mean, or mode for labels (default: auto)")
     option("--scheduler", metavar="ADDRESS", help="run on this dask cluster")
     option("--quiet", action="store_true", help="show no progress bar")
@@ -159,6 +153,15 @@ def _position(text: str) -> tuple[str, int]:
     return dim, position
 
 
+_SELECTION: dict[str, Any] = {
+    "type": _position,
+    "action": "append",
+    "default": [],
+    "metavar": "DIM=POSITION",
+    "help": "such as time=0; may be repeated",
+}
+
+
 def _add_view_options(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
     option = command.add_argument
     option("--mode", help="dvr (default), mip, minip, mean, iso, slices or lod")
@@ -172,6 +175,7 @@ def _add_view_options(command: argparse.ArgumentParser) -> argparse.ArgumentPars
     option("--background", help="a colour, such as white or '#203040'")
     option("--channels", nargs="+", metavar="NAME", help="labels or positions")
     option("--time", type=int, help="a position along time")
+    option("--select", **_SELECTION)
     option("--labels", metavar="SOURCE", help="a label image to show with it")
     option("--label-opacity", type=float)
     option("--clip", type=_span, action="append", default=[], metavar="AXIS=LOW:HIGH")

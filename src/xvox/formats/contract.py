@@ -2,16 +2,18 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import xarray as xr
 
 from xvox.model.frame import WorldFrame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.spaces import Space
-from xvox.model.stored import StoredPyramid
 from xvox.orientation.report import OrientationReport
 from xvox.storage.location import Location
+
+if TYPE_CHECKING:
+    from xvox.model.stored import StoredPyramid
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Image:
     ``index``, which stands for that level's matrix, ``frame`` and ``spaces``.
     """
 
-    pyramid: StoredPyramid
+    pyramid: "StoredPyramid"
     dims: tuple[str, ...]
     frame: WorldFrame
     coords: Mapping[Hashable, xr.Variable] = field(default_factory=dict)
@@ -43,7 +45,11 @@ class Signs(Protocol):
     def matches_folder(self, location: Location) -> bool: ...
 
 
-class OtherFormatError(ValueError):
+class ChoiceError(ValueError):
+    """The caller must choose, or chose wrongly. The file is not at fault."""
+
+
+class OtherFormatError(ChoiceError):
     """A reader has found a format that shares its name ending."""
 
     def __init__(self, format: str) -> None:
@@ -64,4 +70,4 @@ class Reader(Protocol):
 
 def require_no_image(image: str | None, what: str) -> None:
     if image is not None:
-        raise ValueError(f"{what} holds one image, so image={image!r} does not apply.")
+        raise ChoiceError(f"{what} holds one image, so image={image!r} does not apply.")

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xvox.bricks.halve import LABEL_MARK
 from xvox.errors import warn
 from xvox.formats.contract import Image
 from xvox.formats.views import AsBool
@@ -16,7 +15,6 @@ from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine, col
 from xvox.model.frame import WorldFrame
 from xvox.model.placement import grid_of, index_of
 from xvox.model.spaces import ATTRIBUTE, Space
-from xvox.model.stored import StoredLevel
 from xvox.model.time_checks import time_faults
 from xvox.orientation.vocabulary import parse_world_terms
 
@@ -30,6 +28,8 @@ def describe(
     array: xr.DataArray, written_with: Any, held_elsewhere: Collection[Hashable] = ()
 ) -> dict[str, Any]:
     """``array`` has its dimensions in stored order. ``written_with`` is the format's geometry."""
+    from xvox.bricks.halve import LABEL_MARK
+
     index, lost = index_of(array), list[str]()
     skipped = {*VOXEL_DIMS, *WORLD_AXES, "pose", *held_elsewhere}
     coords = {
@@ -136,9 +136,9 @@ class Extension:
         """``plain`` is the format's own matrix for the voxels that ``voxel_to_world`` is for."""
         to_world = self.voxel_to_world @ np.linalg.inv(plain)
         levels = tuple(
-            StoredLevel(
-                level.source,
-                self.voxel_to_world
+            replace(
+                level,
+                index_to_world=self.voxel_to_world
                 if np.array_equal(level.index_to_world, plain)
                 else to_world @ level.index_to_world,
             )

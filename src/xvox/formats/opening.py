@@ -11,11 +11,19 @@ import numpy as np
 import xarray as xr
 
 from xvox.errors import warn
-from xvox.formats.registry import format_by_content, format_of, reader_of
+from xvox.formats.registry import (
+    UnknownFormatError,
+    checker_of,
+    format_by_content,
+    format_of,
+    reader_of,
+)
+from xvox.formats.reporting import with_level_warnings
 from xvox.geometry.affines import VOXEL_DIMS, transform_points
 from xvox.geometry.grid import Grid
 from xvox.model.attach import assemble, canonical, regular_index
-from xvox.orientation.report import OrientationReport
+from xvox.orientation.expecting import Expected, expecting
+from xvox.orientation.report import Evidence, Finding, OrientationReport, make_report
 from xvox.storage.location import Location
 
 if TYPE_CHECKING:
@@ -82,11 +90,12 @@ def open(
             f"Level {level} of {location} has the sizes {sizes} along {found.dims[:-3]}, unlike "
             "the finest, whose coordinates therefore do not fit it. Open level 0."
         )
+    frame = with_level_warnings(found.frame, levels)
     levels = _consistent_levels(levels[level:], location)
     origin = Origin(location.resolved, location.transport.meter)
     data = stored_array(replace(found.pyramid, levels=levels, origin=origin))
     index = found.index or regular_index(
-        data.shape[-3:], levels[0].index_to_world, found.frame, found.spaces
+        data.shape[-3:], levels[0].index_to_world, frame, found.spaces
     )
     array = assemble(xr.Variable(found.dims, data), index, coords, found.name, found.attrs)
     array = canonical(array)
@@ -98,15 +107,51 @@ def validate_orientation(
     format: str | None = None,
     image: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    *,
+    expect: Expected | None = None,
 ) -> OrientationReport:
     """Check a file's orientation from its header alone. The arguments are those of `open`.
 
     Axes have the format's own names, and ``to_dict()`` is the RFC-4 suite's canonical JSON.
+    A malformed file gives a violation. One that cannot be reached is an error, as is a wrong
+    argument.
+
+    ``expect`` is a code for where the opened array's i, j and k point, such as ``"RAS"``, or
+    terms by axis name. An axis that is not known to run that way is a violation.
     """
-    location = Location.of(source, storage_options)
-    return with_format(
-        location, format, lambda format: reader_of(format).check_orientation(location, image)
-    )
+    location, tried = Location.of(source, storage_options), list[str]()
+
+    def check(format: str) -> OrientationReport:
+        tried.append(format)
+        return checker_of(format)(location, image)
+
+    try:
+        report = with_format(location, format, check)
+    except (OSError, ValueError) as error:
+        if (code := _code_of(error, location, was_read=bool(tried))) is None:
+            raise
+        found = tried[-1] if code == "input-unreadable" else None
+        evidence = Evidence(
+            str(location), found, found == "ome-zarr", (Finding(code, None, str(error)),)
+        )
+        report = make_report({}, evidence, ())
+    return expecting(report, expect)
+
+
+def _code_of(error: Exception, location: Location, was_read: bool) -> str | None:
+    """The violation for an error that the file's content caused; None for any other."""
+    from xvox.formats.contract import ChoiceError
+
+    causes = (error, error.__cause__)
+    if any(isinstance(one, UnknownFormatError) for one in causes):
+        return "unknown-format"
+    if isinstance(error, OSError):
+        # Ours have no errno. From a server, damage cannot be told from a failed transfer.
+        is_damage = type(error) is OSError and location.is_local
+        is_damage &= not any(getattr(one, "errno", None) for one in causes)
+    else:
+        is_damage = not any(isinstance(one, ChoiceError) for one in causes)
+    return "input-unreadable" if was_read and is_damage else None
 
 
 def label_images(

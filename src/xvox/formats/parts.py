@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from xvox.flow.errand import for_each
 from xvox.formats.chunking import Box, Piece, pieces_under, shape_of
+from xvox.formats.contract import ChoiceError
 from xvox.model.selection import VoxelSource
 
 _MOST_LISTED = 30
@@ -49,4 +50,4 @@ def chosen_image(images: Mapping[str, str], image: str | None) -> str:
     listed = [f"\n  {key!r}: {text}" for key, text in images.items()]
     more = f"\n  and {len(listed) - _MOST_LISTED} more" if len(listed) > _MOST_LISTED else ""
     cause = f"it holds {len(images)} images" if image is None else f"it has no image {image!r}"
-    raise ValueError(f"{cause}. Choose with image=:{''.join(listed[:_MOST_LISTED])}{more}")
+    raise ChoiceError(f"{cause}. Choose with image=:{''.join(listed[:_MOST_LISTED])}{more}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -9,6 +10,7 @@ from xvox.storage.location import LARGEST_METADATA, Location
 
 if TYPE_CHECKING:
     from xvox.formats.contract import Reader, Signs
+    from xvox.orientation.report import OrientationReport
 
 # The package of each format. Of those that share a name ending or a sign, the first is tried.
 FORMATS = {
@@ -37,6 +39,15 @@ class UnknownFormatError(ValueError):
 
 def reader_of(format: str) -> "Reader":
     return cast("Reader", importlib.import_module(f"xvox.formats.{FORMATS[format]}.reader"))
+
+
+def checker_of(format: str) -> Callable[[Location, str | None], "OrientationReport"]:
+    """A store's check is apart from its reader, whose imports take longer than the check."""
+    if format == "ome-zarr":
+        from xvox.formats.ome_zarr.checking import check_orientation
+
+        return check_orientation
+    return reader_of(format).check_orientation
 
 
 def format_of(location: Location, format: str | None = None) -> str:

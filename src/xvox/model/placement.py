@@ -17,6 +17,8 @@ from xvox.geometry.affines import (
 from xvox.geometry.grid import Grid
 from xvox.model.index import VoxelToWorldIndex
 from xvox.orientation.derive import AxisAnatomy, derive_anatomy
+from xvox.orientation.expecting import Expected, expected_terms, expecting
+from xvox.orientation.further import check_shear, check_units
 from xvox.orientation.report import OrientationReport, make_report
 from xvox.orientation.rules import check_alignment
 
@@ -163,7 +165,14 @@ def orientation_of(array: xr.DataArray) -> dict[str, str]:
     return {dim: found.term for dim, found in _anatomy_of(index_of(array)).items()}
 
 
-def orientation_report(array: xr.DataArray) -> OrientationReport:
+def orientation_report(array: xr.DataArray, expect: Expected | None = None) -> OrientationReport:
+    if expect is not None and (others := expected_terms(expect).keys() - VOXEL_DIMS):
+        raise ValueError(f"expect takes terms for the voxel axes k, j, i, not {sorted(others)}.")
     index = index_of(array)
-    misaligned = check_alignment(_anatomy_of(index))
-    return make_report(orientation_of(array), index.frame.evidence, VOXEL_DIMS, misaligned)
+    further = [
+        *check_alignment(_anatomy_of(index)),
+        *check_shear(directions_of(index), VOXEL_DIMS),
+        *check_units(index.frame.units),
+    ]
+    report = make_report(orientation_of(array), index.frame.evidence, VOXEL_DIMS, further)
+    return expecting(report, expect)

@@ -13,6 +13,16 @@ _CONFLICTS = frozenset(
         "qform-sform-mirrored",
     }
 )
+# These say nothing of which way an axis runs, so the canonical JSON has no place for them.
+GEOMETRY_CODES = frozenset(
+    {
+        "geometry-unreadable",
+        "labels-misaligned",
+        "level-misaligned",
+        "missing-units",
+        "shear-or-tilt",
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -26,13 +36,17 @@ class Finding:
 
 @dataclass(frozen=True)
 class Evidence:
-    """Where a world's terms came from, and what was wrong with them there."""
+    """Where a world's terms came from, and what was wrong with them there.
+
+    ``layout`` has the warnings about the source's levels and labels, which no copy inherits.
+    """
 
     source: str | None = None
     format: str | None = None
     declared: bool = False
     violations: tuple[Finding, ...] = ()
     warnings: tuple[Finding, ...] = ()
+    layout: tuple[Finding, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,6 +69,7 @@ class OrientationReport:
     rfc4_valid: bool | None
     _evidence: Evidence = field(compare=False)
     _axis_names: tuple[str, ...] = field(compare=False)
+    _voxel_terms: dict[str, str] = field(compare=False)  # by k, j and i, as on the opened array
 
     @property
     def ok(self) -> bool:
@@ -68,14 +83,17 @@ class OrientationReport:
             raise ValueError(f"The orientation of {self._subject} is invalid. {reasons}")
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as the canonical JSON object of the RFC-4 conformance suite."""
+        """The report as the canonical JSON object of the RFC-4 conformance suite.
+
+        Warnings about units, shear, levels and labels are not part of it.
+        """
         return {
             "input": self._evidence.source,
             "format": self._evidence.format,
             "rfc4_valid": self.rfc4_valid,
             "axes": dict(self.axes),
             "violations": [found.code for found in self.violations],
-            "warnings": [found.code for found in self.warnings],
+            "warnings": [one.code for one in self.warnings if one.code not in GEOMETRY_CODES],
         }
 
     @property
@@ -99,7 +117,9 @@ class OrientationReport:
             return "INVALID"
         if not self.axes:
             return "unknown"
-        basis = "declared, valid RFC-4" if self.rfc4_valid else "derived from the affine"
+        basis = {"stated": "declared, valid RFC-4", "derived": "derived from the affine"}.get(
+            self._basis, self._basis
+        )
         return f"{basis}, with warnings" if self.warnings else basis
 
     def _rows(self) -> list[tuple[str, str]]:
@@ -129,12 +149,16 @@ def make_report(
     evidence: Evidence,
     axis_names: tuple[str, ...],
     further_warnings: list[Finding] | None = None,
+    voxel_terms: dict[str, str] | None = None,
 ) -> OrientationReport:
+    """``voxel_terms`` are by k, j and i, where ``axes`` has other names."""
+    warnings = [*evidence.warnings, *(further_warnings or []), *evidence.layout]
     return OrientationReport(
         axes,
         list(evidence.violations),
-        [*(further_warnings or []), *evidence.warnings],
+        sorted(warnings, key=lambda found: found.code != "not-roughly-aligned"),  # as the suite
         not evidence.violations if evidence.declared else None,
         evidence,
         axis_names,
+        axes if voxel_terms is None else voxel_terms,
     )

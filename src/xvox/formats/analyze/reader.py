@@ -13,7 +13,6 @@ from xvox.formats.nifti.header import (
     beside,
     open_voxels,
     read_header,
-    report_on,
     shape_of,
     stem_of,
     voxel_sizes,
@@ -21,6 +20,7 @@ from xvox.formats.nifti.header import (
     window_of,
 )
 from xvox.formats.nifti.reader import sizes_of
+from xvox.formats.reporting import derived_report
 from xvox.geometry.affines import Floats, as_affine, reverse_axes, scaling
 from xvox.geometry.units import LENGTHS, short_name
 from xvox.model.frame import WorldFrame
@@ -52,7 +52,7 @@ def read(location: Location, image: str | None) -> Image:
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
-    return report_on(*_geometry(_header(location, image), location))
+    return derived_report(*_geometry(_header(location, image), location))
 
 
 def _header(location: Location, image: str | None) -> Any:

@@ -14,7 +14,7 @@ from xvox.formats.bruker import ENDINGS, PATTERNS
 from xvox.formats.bruker.geometry import Pack, frame_of, packs_of, slice_axis
 from xvox.formats.bruker.parameters import Parameters
 from xvox.formats.bruker.source import open_frames
-from xvox.formats.contract import Image
+from xvox.formats.contract import ChoiceError, Image
 from xvox.formats.parts import chosen_image
 from xvox.formats.reporting import derived_report
 from xvox.formats.views import Rearranged
@@ -89,7 +89,7 @@ def _paths(location: Location) -> list[str]:
                 raise ValueError("a reconstruction's file must be named 2dseq. Rename it.")
         return [""]
     if not location.is_folder:
-        raise ValueError(
+        raise ChoiceError(
             "only a local folder can be searched for reconstructions. Give the path or URL of a "
             "2dseq, or name its folder with image=, such as 'pdata/1'."
         )

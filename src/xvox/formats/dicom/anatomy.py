@@ -1,11 +1,8 @@
 """What the axes of the patient coordinate system mean, for people and for animals."""
 
 from xvox.formats.dicom.header import Header
-from xvox.geometry.affines import Floats, unit_columns
 from xvox.model.frame import WorldFrame
-from xvox.orientation.derive import derive_anatomy
-from xvox.orientation.report import Evidence, Finding, OrientationReport, make_report
-from xvox.orientation.rules import check_alignment
+from xvox.orientation.report import Evidence, Finding
 from xvox.orientation.vocabulary import RAS, UNKNOWN, WorldTerms
 
 _TRUNK: WorldTerms = ("caudal-to-cranial", "dorsal-to-ventral", "left-to-right")
@@ -56,10 +53,3 @@ def _terms(header: Header) -> tuple[WorldTerms, tuple[Finding, ...]]:
         if header.body_part in parts.split():
             return terms, ()
     return _TRUNK, (_NO_REGION,)
-
-
-def report_on(affine: Floats, frame: WorldFrame) -> OrientationReport:
-    """RFC-4's suite calls i, j and k by the names x, y and z."""
-    anatomy = dict(sorted(derive_anatomy(unit_columns(affine), frame.terms, "zyx").items()))
-    axes = {name: found.term for name, found in anatomy.items()}
-    return make_report(axes, frame.evidence, ("x", "y", "z"), check_alignment(anatomy))

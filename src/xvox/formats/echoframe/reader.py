@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from xvox.formats.chunking import require_sane_shape
-from xvox.formats.contract import Image, require_no_image
+from xvox.formats.contract import ChoiceError, Image, require_no_image
 from xvox.formats.echoframe import PARAMETERS
 from xvox.formats.echoframe.parameters import Parameters
 from xvox.formats.echoframe.stream import Stream, holds_images
@@ -85,7 +85,7 @@ def _stream_file(location: Location, image: str | None) -> Location:
     if not names:
         raise ValueError(f"it has no stream such as {' or '.join(_USUAL_STREAMS)}. Check the path.")
     if image is not None or len(names) > 1:
-        raise ValueError(f"it holds the streams {names[:12]}. Choose one with image=.")
+        raise ChoiceError(f"it holds the streams {names[:12]}. Choose one with image=.")
     return location.child(names[0])
 
 

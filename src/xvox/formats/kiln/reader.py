@@ -11,13 +11,12 @@ from xvox.formats import extension
 from xvox.formats.chunking import require_sane_shape
 from xvox.formats.contract import Image, require_no_image
 from xvox.formats.kiln.source import BrickSource
-from xvox.geometry.affines import VOXEL_DIMS, scaling, unit_columns
+from xvox.formats.reporting import derived_report, with_level_warnings
+from xvox.geometry.affines import VOXEL_DIMS, scaling
 from xvox.geometry.window import Window
 from xvox.model.frame import WorldFrame
 from xvox.model.stored import StoredLevel, StoredPyramid
-from xvox.orientation.derive import derive_anatomy
-from xvox.orientation.report import Evidence, OrientationReport, make_report
-from xvox.orientation.rules import check_alignment
+from xvox.orientation.report import Evidence, OrientationReport
 from xvox.storage.location import Location
 
 HEADER = "volume.json"
@@ -57,10 +56,9 @@ def read(location: Location, image: str | None) -> Image:
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
     found = read(location, image)
-    direction = unit_columns(found.pyramid.levels[0].index_to_world)
-    anatomy = derive_anatomy(direction, found.frame.terms, "zyx")
-    axes = {name: one.term for name, one in anatomy.items()}
-    return make_report(axes, found.frame.evidence, ("z", "y", "x"), check_alignment(anatomy))
+    levels = found.pyramid.levels
+    frame = with_level_warnings(found.frame, levels)
+    return derived_report(levels[0].index_to_world, frame, "zyx", order="zyx")
 
 
 def geometry_keys(header: dict[str, Any]) -> dict[str, Any]:

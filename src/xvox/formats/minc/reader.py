@@ -12,7 +12,7 @@ from xvox.formats.contract import Image, require_no_image
 from xvox.formats.minc import HDF5_MAGIC, NETCDF_MAGICS, hdf5, netcdf
 from xvox.formats.minc.stored import Rescaled, Variable
 from xvox.formats.nifti import unpacked
-from xvox.formats.nifti.header import report_on
+from xvox.formats.reporting import derived_report
 from xvox.formats.views import Rearranged
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine, compose
 from xvox.geometry.units import DURATIONS, length_ratio, short_name
@@ -53,7 +53,7 @@ def read(location: Location, image: str | None) -> Image:
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
     """The RFC-4 suite calls the slowest axis of a MINC file i."""
-    return report_on(*_geometry(_variables(location, image), location), names="ijk")
+    return derived_report(*_geometry(_variables(location, image), location), names="ijk")
 
 
 def _variables(location: Location, image: str | None) -> Variables:

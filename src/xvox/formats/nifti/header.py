@@ -5,7 +5,7 @@ import gzip
 import math
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,7 @@ from xvox.geometry.window import Window
 from xvox.model.frame import WorldFrame
 from xvox.model.spaces import Space
 from xvox.orientation.derive import derive_anatomy
-from xvox.orientation.report import Evidence, Finding, OrientationReport, make_report
-from xvox.orientation.rules import check_alignment
+from xvox.orientation.report import Evidence, Finding
 from xvox.orientation.vocabulary import RAS, UNKNOWN
 from xvox.storage.location import Location
 
@@ -206,13 +205,6 @@ def _form(header: Any, name: str) -> Floats:
         raise ValueError(
             f"its {name} is unusable ({error}). Repair it, or choose with coordinate_affine=."
         ) from error
-
-
-def report_on(affine: Floats, frame: WorldFrame, names: Sequence[str] = "kji") -> OrientationReport:
-    """``names`` are the format's own for k, j and i."""
-    anatomy = dict(sorted(derive_anatomy(unit_columns(affine), frame.terms, names).items()))
-    axes = {name: found.term for name, found in anatomy.items()}
-    return make_report(axes, frame.evidence, ("i", "j", "k"), check_alignment(anatomy))
 
 
 def _disagreements(header: Any, used: str) -> Iterator[Finding]:

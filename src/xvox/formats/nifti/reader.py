@@ -19,13 +19,13 @@ from xvox.formats.nifti.header import (
     geometry_of,
     open_voxels,
     read_header,
-    report_on,
     shape_of,
     spaces_of,
     stem_of,
     window_of,
 )
 from xvox.formats.nifti.timing import FourthAxis, take_coordinates
+from xvox.formats.reporting import derived_report
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, as_affine
 from xvox.model.frame import WorldFrame
 from xvox.model.spaces import ATTRIBUTE, Space
@@ -79,7 +79,7 @@ def check_orientation(location: Location, image: str | None) -> OrientationRepor
     affine, frame = geometry_of(header, location)
     with contextlib.suppress(ValueError):
         frame = _frame(frame, _extension(sidecars.read(location).get(KEY), header, location))
-    return report_on(affine, frame)
+    return derived_report(affine, frame)
 
 
 def fingerprint(header: Any) -> list[Any]:

@@ -54,6 +54,11 @@ class Axes:
         return [axis.position for axis in self.space]
 
     @property
+    def names(self) -> tuple[str, ...]:
+        """The store's own for k, j and i. A plane has "" for k."""
+        return ("",) * (3 - len(self.space)) + tuple(axis.name for axis in self.space)
+
+    @property
     def order(self) -> tuple[int | None, ...]:
         """The stored axis of each of ``dims``. A plane has none for k."""
         missing = (None,) * (3 - len(self.space))
@@ -71,7 +76,7 @@ class Axes:
     @property
     def world_rows(self) -> tuple[int, ...]:
         """The world axis of k, j and i: by the names x, y, z, and else by position."""
-        names = [""] * (3 - len(self.space)) + [axis.name.lower() for axis in self.space]
+        names = [name.lower() for name in self.names]
         named = [name if names.count(name) == 1 else "" for name in names]
         free = iter(axis for axis in WORLD_AXES if axis not in named)
         return tuple(WORLD_AXES.index(n if n in WORLD_AXES else next(free)) for n in named)

@@ -1,7 +1,9 @@
 """The orientation that a group declares, checked by RFC-4."""
 
+import contextlib
 from typing import Any
 
+from xvox.formats.ome_zarr.axes import objects
 from xvox.formats.ome_zarr.group import Group
 from xvox.formats.ome_zarr.multiscale import listed_axes, systems_of
 from xvox.orientation.report import Evidence, Finding
@@ -32,11 +34,22 @@ def declared_axes(group: Group) -> DeclaredAxes:
 def _checked(entry: Any, version: int) -> list[DeclaredAxes]:
     try:
         if isinstance(entry, dict) and "coordinateSystems" in entry:
-            return list(map(check_declared_axes, systems_of(entry).values()))
+            return list(map(check_declared_axes, _axes_of_systems(entry)))
+        if isinstance(entry, dict) and entry.get("axes") == []:
+            return [DeclaredAxes()]  # No rule is broken, though no image has so few.
         return [check_declared_axes(listed_axes(entry, version))]
     except ValueError:
         fault = Finding("no-axes", None, "A 'multiscales' entry has no list of axes. Add it.")
         return [DeclaredAxes(violations=[fault])]
+
+
+def _axes_of_systems(entry: dict[str, Any]) -> list[list[dict[str, Any]]]:
+    """The arrays' own come first, if the levels tell which they are."""
+    listed = [objects(system, "axes") for system in objects(entry, "coordinateSystems")]
+    with contextlib.suppress(ValueError):
+        own = next(iter(systems_of(entry).values()))
+        listed.sort(key=lambda axes: axes is not own)
+    return listed
 
 
 def evidence_of(location: Location, declared: DeclaredAxes) -> Evidence:

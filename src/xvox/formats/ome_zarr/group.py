@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from xvox.formats.contract import ChoiceError
 from xvox.storage.location import Location
 
 ZIP_ENDINGS = (".ozx", ".zip")
@@ -66,7 +67,7 @@ def image_group(location: Location, image: str | None) -> Group | None:
     if inside:
         listed = ", ".join(repr(f"{path}/{one}".lstrip("/")) for one in inside[:_MOST_LISTED])
         more = " and more" if len(inside) > _MOST_LISTED else ""
-        raise ValueError(f"it holds several images. Choose one with image=: {listed}{more}.")
+        raise ChoiceError(f"it holds several images. Choose one with image=: {listed}{more}.")
     return group
 
 

@@ -109,3 +109,11 @@ def index_to_world(axes: Axes, level: Placement, finest: Placement) -> Floats:
         pixel = finest.scale[axes.spatial] * axes.to_world[axes.world_rows[1:], (1, 2)]
         scale, shift = np.r_[np.abs(pixel).min(), scale], np.r_[0, shift]
     return stored_affine(axes.to_world @ scaling(scale, shift) + 0.0, "the transform of a level")
+
+
+def finest_matrix(group: Group) -> Floats:
+    """That of level 0, in a store that has transforms."""
+    entry = group.ome["multiscales"][0]
+    axes = Axes.of(listed_axes(entry, group.minor_version))
+    finest = stated_placements(entry, len(axes), group)[0]
+    return index_to_world(axes, finest, finest)

@@ -12,10 +12,12 @@ from xvox.bricks.halve import LABEL_MARK
 from xvox.errors import warn
 from xvox.flow.errand import for_each
 from xvox.formats import extension
-from xvox.formats.contract import Image, OtherFormatError
+from xvox.formats.contract import Image
 from xvox.formats.ome_zarr import multiscale
 from xvox.formats.ome_zarr.axes import Axes
-from xvox.formats.ome_zarr.declared import declared_axes, evidence_of, missing_multiscales
+from xvox.formats.ome_zarr.checking import check_orientation as check_orientation
+from xvox.formats.ome_zarr.checking import declared_frame, not_found, ome_group, refuse_voxeldata
+from xvox.formats.ome_zarr.declared import missing_multiscales
 from xvox.formats.ome_zarr.group import (
     MOST_IMAGES,
     Group,
@@ -25,30 +27,28 @@ from xvox.formats.ome_zarr.group import (
     read_group,
     store_at,
 )
+from xvox.formats.ome_zarr.kept import extension_of
 from xvox.formats.ome_zarr.multiscale import TRANSFORMS, Placement
 from xvox.formats.ome_zarr.omero import read_omero
 from xvox.formats.ome_zarr.systems import spaces_of
-from xvox.formats.ome_zarr.transforms import end_of, matrix_of
 from xvox.formats.views import Rearranged
-from xvox.formats.voxeldata.store import holds_voxeldata
 from xvox.formats.zarr_arrays.source import ZarrSource
+from xvox.geometry.affines import Floats
 from xvox.model.channels import COLOR
 from xvox.model.frame import WorldFrame
 from xvox.model.stored import StoredLevel, StoredPyramid
 from xvox.model.timing import regular_time
-from xvox.orientation.report import OrientationReport, make_report
-from xvox.orientation.rules import DeclaredAxes
 from xvox.storage.location import Location
 
 
 def read(location: Location, image: str | None) -> Image:
     store = store_at(location)
-    group = _ome_group(store, image)
+    group = ome_group(store, image)
     if group is None:
-        raise _not_found(location, image)
+        raise not_found(location, image)
     if fault := missing_multiscales(group):
         raise ValueError(fault.message)
-    ours, found = _extension_of(group), _plain_image(group, location)
+    ours, found = extension_of(group), _plain_image(group, location)
     name = store.name if location.name in ("zarr.json", ".zattrs") else location.name
     found = replace(found, name=re.sub(r"(\.ome)?(\.zarr)?(\.ozx|\.zip)?$", "", name))
     if ours is not None:
@@ -57,17 +57,6 @@ def read(location: Location, image: str | None) -> Image:
     if group.location.parent.name == "labels":
         return _as_label_of(found, read_group(group.location.parent.parent))
     return found
-
-
-def check_orientation(location: Location, image: str | None) -> OrientationReport:
-    group = _ome_group(store_at(location), image)
-    if group is None and (image is not None or not location.is_local):
-        raise _not_found(location, image)
-    fault = missing_multiscales(group)
-    declared = declared_axes(group) if group and not fault else DeclaredAxes()
-    if fault:
-        declared.violations.append(fault)
-    return make_report(declared.terms, evidence_of(location, declared), ())
 
 
 def label_images(location: Location, image: str | None) -> dict[str, str]:
@@ -84,62 +73,8 @@ def list_images(location: Location) -> dict[str, str]:
     group = read_group(store_at(location))
     if group is None or "multiscales" in group.ome:
         return {}
-    _refuse_voxeldata(group)
+    refuse_voxeldata(group)
     return dict.fromkeys(images_inside(group, MOST_IMAGES), "an OME-Zarr image")
-
-
-def _ome_group(store: Location, image: str | None) -> Group | None:
-    group = image_group(store, image)
-    if group is not None and "multiscales" not in group.ome:
-        _refuse_voxeldata(group)
-    return group
-
-
-def _refuse_voxeldata(group: Group) -> None:
-    if holds_voxeldata(group):
-        raise OtherFormatError("voxeldata")
-
-
-def _not_found(location: Location, image: str | None) -> FileNotFoundError:
-    return FileNotFoundError(
-        f"{location if image is None else location.child(str(image))} is not an OME-Zarr image: "
-        "it has neither zarr.json nor .zattrs. Check the path."
-    )
-
-
-def geometry_keys(entry: dict[str, Any]) -> dict[str, Any]:
-    """What the ``xvox`` attribute was written for, in a form that is alike in every version."""
-    first = entry["datasets"][0][TRANSFORMS]
-    steps = first[0].get("transformations", first)
-    return {
-        "axes": multiscale.listed_axes(entry, 4),
-        TRANSFORMS: [*steps, *(entry.get(TRANSFORMS) or [])],
-    }
-
-
-def _extension_of(group: Group) -> extension.Extension | None:
-    if (stored := group.attributes.get(extension.KEY)) is None:
-        return None
-    try:
-        geometry = geometry_keys(group.ome["multiscales"][0])
-        if _says_the_same(geometry, stored["written_with"], group):
-            geometry = stored["written_with"]
-    except (AttributeError, LookupError, TypeError, ValueError):
-        geometry = None
-    return extension.Extension.of(stored, geometry, group.location)
-
-
-def _says_the_same(first: dict[str, Any], second: dict[str, Any], group: Group) -> bool:
-    """A tool that copies a store may name a transform, or move its matrix into an array."""
-
-    def meaning(geometry: dict[str, Any]) -> object:
-        ndim = len(geometry["axes"])
-        return geometry["axes"], [
-            (end_of(one, "input"), end_of(one, "output"), matrix_of(one, ndim, group).tolist())
-            for one in geometry[TRANSFORMS]
-        ]
-
-    return first == second or meaning(first) == meaning(second)
 
 
 def _without_default_colors(image: Image, group: Group) -> Image:
@@ -152,12 +87,9 @@ def _without_default_colors(image: Image, group: Group) -> Image:
 
 def _as_label_of(label: Image, parent: Group | None) -> Image:
     """Another tool's labels are in the coordinates that it saw, without our attribute."""
-    if parent is None or missing_multiscales(parent) or (ours := _extension_of(parent)) is None:
+    if parent is None or missing_multiscales(parent) or (ours := extension_of(parent)) is None:
         return label
-    entry = parent.ome["multiscales"][0]
-    axes = Axes.of(multiscale.listed_axes(entry, parent.minor_version))
-    finest = multiscale.stated_placements(entry, len(axes), parent)[0]
-    return ours.placed(label, multiscale.index_to_world(axes, finest, finest))
+    return ours.placed(label, multiscale.finest_matrix(parent))
 
 
 def _plain_image(group: Group, location: Location) -> Image:
@@ -186,7 +118,7 @@ def _plain_image(group: Group, location: Location) -> Image:
         coords["time"] = _time(group, axes, placements[0], shape)
     is_label = LABEL_MARK in group.ome or group.location.parent.name == "labels"
     attrs: Any = {LABEL_MARK: group.ome.get(LABEL_MARK) or {}} if is_label else {}
-    frame = _frame(group, location, axes)
+    frame = _frame(group, location, axes, levels[0].index_to_world)
     return Image(StoredPyramid(levels, **windows), axes.dims, frame, coords, attrs=attrs)
 
 
@@ -224,15 +156,15 @@ def _point_out_gaps(group: Group, axes: Axes, placements: list[Placement]) -> No
         )
 
 
-def _frame(group: Group, location: Location, axes: Axes) -> WorldFrame:
-    declared = declared_axes(group)
-    if declared.violations:
-        codes = ", ".join(dict.fromkeys(found.code for found in declared.violations))
+def _frame(group: Group, location: Location, axes: Axes, finest: Floats) -> WorldFrame:
+    frame = declared_frame(group, location, axes, finest)
+    if violations := frame.evidence.violations:
+        codes = ", ".join(dict.fromkeys(found.code for found in violations))
         warn(
             f"{location} has an invalid orientation ({codes}), so its anatomy is taken as "
             "unknown. da.vox.validate_orientation() says what to correct."
         )
-    return WorldFrame(axes.units, axes.terms(declared), evidence_of(location, declared))
+    return frame
 
 
 def _time(group: Group, axes: Axes, finest: Placement, shape: tuple[int, ...]) -> xr.Variable:

@@ -20,9 +20,17 @@ _Systems = dict[str, list[dict[str, Any]]]
 
 
 def spaces_of(entry: dict[str, Any], group: Group) -> dict[str, Space]:
+    spaces, skipped = linked_spaces(entry, group)
+    for message in skipped:
+        warn(f"{group.location}: {message}")
+    return spaces
+
+
+def linked_spaces(entry: dict[str, Any], group: Group) -> tuple[dict[str, Space], list[str]]:
+    """Those that a transform leads to, and why each other transform is left out."""
     if "coordinateSystems" not in entry or not entry.get(TRANSFORMS):
-        return {}
-    systems, spaces = systems_of(entry), {}
+        return {}, []
+    systems, spaces, skipped = systems_of(entry), {}, []
     own = next(iter(systems))
     reached: dict[str, Floats] = {own: np.eye(len(systems[own]) + 1)}
     waiting = list(filter(leads_elsewhere, objects(entry, TRANSFORMS)))
@@ -34,10 +42,9 @@ def spaces_of(entry: dict[str, Any], group: Group) -> dict[str, Space]:
                 reached[name] = _onwards(transform, systems, reached, group)
                 spaces[PREFIX + name] = _space(reached[name], systems[own], systems[name])
             except ValueError as error:
-                _not_applied(transform, str(error).partition(". ")[0], group)
-    for transform in waiting:
-        _not_applied(transform, "neither end can be reached from the image", group)
-    return spaces
+                skipped.append(_not_applied(transform, str(error).partition(". ")[0]))
+    skipped += [_not_applied(one, "neither end can be reached from the image") for one in waiting]
+    return spaces, skipped
 
 
 def _ends(transform: dict[str, Any]) -> tuple[str, str]:
@@ -75,6 +82,6 @@ def _space(matrix: Floats, own: list[dict[str, Any]], other: list[dict[str, Any]
     return Space(way, WorldFrame(target.units, target.terms(check_declared_axes(other))))
 
 
-def _not_applied(transform: dict[str, Any], why: str, group: Group) -> None:
+def _not_applied(transform: dict[str, Any], why: str) -> str:
     source, target = _ends(transform)
-    warn(f"{group.location}: the transform from {source!r} to {target!r} is not applied: {why}.")
+    return f"the transform from {source!r} to {target!r} is not applied: {why}."

@@ -8,7 +8,6 @@ import numpy as np
 from xvox.formats.extension import LARGEST_NUMBER
 from xvox.formats.ome_zarr.axes import objects
 from xvox.formats.ome_zarr.group import Group
-from xvox.formats.zarr_arrays.source import ZarrSource
 from xvox.geometry.affines import Floats
 
 _MOST_NUMBERS = 2**10
@@ -61,6 +60,8 @@ def _numbers(transform: dict[str, Any], shape: tuple[int | None, ...], group: Gr
     kind = transform["type"]
     given = transform.get(kind)
     if given is None and isinstance(transform.get("path"), str):
+        from xvox.formats.zarr_arrays.source import ZarrSource
+
         source = ZarrSource(group.location.child(transform["path"]), group.zarr_format)
         if math.prod(source.shape) <= _MOST_NUMBERS:
             given = source.read((slice(None),) * len(source.shape)).tolist()

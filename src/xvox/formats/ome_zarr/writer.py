@@ -13,9 +13,9 @@ from xvox.bricks.halve import LABEL_MARK, method_for
 from xvox.bricks.layout import BRICK
 from xvox.formats import extension
 from xvox.formats.ome_zarr import omero
+from xvox.formats.ome_zarr.kept import geometry_keys
 from xvox.formats.ome_zarr.metadata import multiscale_entry
 from xvox.formats.ome_zarr.multiscale import listed_axes
-from xvox.formats.ome_zarr.reader import geometry_keys
 from xvox.formats.one_pass import Pyramid, write_levels
 from xvox.formats.running import Runner
 from xvox.formats.zarr_arrays.source import ZarrSource

@@ -53,8 +53,8 @@ def read(location: Location, image: str | None) -> Image:
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
     require_no_image(image, "a slide")
-    pages_of(location)
-    return derived_report(np.eye(4), _frame(location, None), "zyx")
+    units = None if _stated(pages_of(location)[0].description, "MPP") is None else "mm"
+    return derived_report(np.eye(4), _frame(location, units), "zyx")
 
 
 def _frame(location: Location, units: str | None) -> WorldFrame:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xvox.formats.contract import Image
+from xvox.formats.contract import ChoiceError, Image
 from xvox.formats.extension import KEY
 from xvox.formats.ome_zarr.group import Group, read_group, store_at
 from xvox.formats.views import Rearranged
@@ -83,7 +83,7 @@ def _chosen(store: Location, image: str | None) -> tuple[Group, dict[str, Member
             "a URL without consolidated metadata, give its path as image=."
         )
     if group is None or (name is None and len(images) > 1):
-        raise ValueError(f"it holds the images {images[:12]}. Choose one with image=.")
+        raise ChoiceError(f"it holds the images {images[:12]}. Choose one with image=.")
     name = name or images[0]
     listed = str(members[name].attrs.get("coordinates", "")).split()
     needed = [*listed, *(dim for dim in VOXEL_DIMS if dim in members[name].dims)]

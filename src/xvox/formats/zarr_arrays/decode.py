@@ -10,6 +10,7 @@ from typing import Any
 
 import google_crc32c
 import numpy as np
+import zarr  # noqa: F401  Loaded here, so that opening a level does not import it on many threads.
 from numcodecs import blosc, zstd
 from numpy.typing import NDArray
 

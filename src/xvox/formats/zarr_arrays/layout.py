@@ -8,9 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import zarr
-from zarr.core.buffer.cpu import Buffer
-from zarr.storage import MemoryStore
 
 from xvox.formats.chunking import require_sane_shape
 
@@ -20,6 +17,10 @@ MOST_CHUNKS_IN_SHARD = 2**22
 
 
 def array_in_memory(document: dict[str, Any], chunks: dict[str, Any] | None = None) -> Any:
+    import zarr
+    from zarr.core.buffer.cpu import Buffer
+    from zarr.storage import MemoryStore
+
     files = {METADATA_FILES[document["zarr_format"]]: json.dumps(document).encode()}
     store = MemoryStore({k: Buffer.from_bytes(v) for k, v in (files | (chunks or {})).items()})
     return zarr.open_array(store, mode="r", zarr_format=document["zarr_format"])

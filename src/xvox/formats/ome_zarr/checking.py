@@ -1,0 +1,185 @@
+"""The orientation report of a store. It loads neither zarr nor dask, which are slow to import."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from xvox.flow.errand import for_each
+from xvox.formats.chunking import require_sane_shape
+from xvox.formats.contract import OtherFormatError
+from xvox.formats.ome_zarr import multiscale
+from xvox.formats.ome_zarr.axes import Axes
+from xvox.formats.ome_zarr.contradictions import contradictions
+from xvox.formats.ome_zarr.declared import declared_axes, evidence_of, missing_multiscales
+from xvox.formats.ome_zarr.group import Group, image_group, label_names, read_group, store_at
+from xvox.formats.ome_zarr.kept import extension_of
+from xvox.formats.reporting import derived_report
+from xvox.formats.voxeldata.store import holds_voxeldata
+from xvox.formats.zarr_arrays.layout import METADATA_FILES
+from xvox.geometry.affines import Floats
+from xvox.geometry.grid import Grid
+from xvox.model.frame import WorldFrame, frame_to_frame
+from xvox.orientation.further import check_levels, misfit
+from xvox.orientation.report import Finding, OrientationReport, make_report
+from xvox.orientation.rules import DeclaredAxes
+from xvox.storage.location import Location
+
+MOST_LABEL_IMAGES = 256
+
+
+def check_orientation(location: Location, image: str | None) -> OrientationReport:
+    group = ome_group(store_at(location), image)
+    if group is None and (image is not None or not location.is_local):
+        raise not_found(location, image)
+    fault = missing_multiscales(group)
+    if group is None or fault:
+        declared = DeclaredAxes(violations=[fault] if fault else [])
+        return make_report({}, evidence_of(location, declared), ())
+    declared = declared_axes(group)
+    try:
+        return _placed_report(group, location, declared)
+    except ValueError as error:
+        # RFC-4 is about the axes alone, so its verdict stands.
+        message = f"Its voxels cannot be placed, so only the terms were checked: {error}"
+        unplaced = [] if _lacks_axes(declared) else [Finding("geometry-unreadable", None, message)]
+        return make_report(declared.terms, evidence_of(location, declared), (), unplaced, {})
+
+
+def _lacks_axes(declared: DeclaredAxes) -> bool:
+    return any(found.code == "no-axes" for found in declared.violations)
+
+
+def ome_group(store: Location, image: str | None) -> Group | None:
+    group = image_group(store, image)
+    if group is not None and "multiscales" not in group.ome:
+        refuse_voxeldata(group)
+    return group
+
+
+def refuse_voxeldata(group: Group) -> None:
+    if holds_voxeldata(group):
+        raise OtherFormatError("voxeldata")
+
+
+def not_found(location: Location, image: str | None) -> FileNotFoundError:
+    return FileNotFoundError(
+        f"{location if image is None else location.child(str(image))} is not an OME-Zarr image: "
+        "it has neither zarr.json nor .zattrs. Check the path."
+    )
+
+
+def declared_frame(group: Group, location: Location, axes: Axes, finest: Floats) -> WorldFrame:
+    """That of the store's own coordinates. ``finest`` places level 0 in them."""
+    declared = declared_axes(group)
+    if not declared.violations:
+        declared.warnings += contradictions(group, axes, declared.terms, finest)
+    return WorldFrame(axes.units, axes.terms(declared), evidence_of(location, declared))
+
+
+@dataclass(frozen=True)
+class _Pyramid:
+    """An image in the store's own coordinates. Each shape ends with k, j and i."""
+
+    axes: Axes
+    shapes: list[tuple[int, ...]]
+    matrices: list[Floats]
+    frame: WorldFrame
+
+    @classmethod
+    def of(cls, group: Group, location: Location, most_levels: int | None = None) -> "_Pyramid":
+        entry, version = group.ome["multiscales"][0], group.minor_version
+        axes = Axes.of(multiscale.listed_axes(entry, version))
+        stored = _shapes(group, multiscale.level_paths(entry)[:most_levels], len(axes))
+        if multiscale.has_transforms(entry, version):
+            placements = multiscale.stated_placements(entry, len(axes), group)[:most_levels]
+        else:
+            placements = multiscale.placements_by_shape(stored)
+        matrices = [multiscale.index_to_world(axes, one, placements[0]) for one in placements]
+        shapes = [tuple(1 if n is None else shape[n] for n in axes.order) for shape in stored]
+        return cls(axes, shapes, matrices, declared_frame(group, location, axes, matrices[0]))
+
+    def grid(self, matrix: Floats) -> Grid:
+        return Grid(self.shapes[0][-3:], matrix)
+
+
+def _shapes(group: Group, paths: list[str], ndim: int) -> list[tuple[int, ...]]:
+    shapes = {}
+
+    def read(path: str) -> None:
+        try:
+            document = (
+                group.location.child(path).child(METADATA_FILES[group.zarr_format]).read_json()
+            )
+        except PermissionError:
+            document = None  # The group could be read, so this is how the server says "absent".
+        shape = document.get("shape") if isinstance(document, dict) else None
+        if not (isinstance(shape, list) and [type(size) for size in shape] == [int] * ndim):
+            raise ValueError(
+                f"its level {path!r} is not a Zarr array of {ndim} axes. "
+                "Check that the store was copied whole."
+            )
+        require_sane_shape(shape, f"the shape of its level {path!r}")
+        shapes[path] = tuple(shape)
+
+    for_each(read, paths, 1 if group.location.is_local else group.location.transport.threads)
+    return [shapes[path] for path in paths]
+
+
+def _placed_report(group: Group, location: Location, declared: DeclaredAxes) -> OrientationReport:
+    image = _Pyramid.of(group, location)
+    matrix, frame = _world(image, group, _parent_of_label(group))
+    layout = (*check_levels(image.shapes, image.matrices), *_label_warnings(image, group))
+    frame = replace(frame, evidence=replace(image.frame.evidence, layout=layout))
+    report = derived_report(matrix, frame, image.axes.names, [*filter(None, image.axes.names)])
+    return replace(report, axes=declared.terms)
+
+
+def _parent_of_label(group: Group) -> Group | None:
+    parent = group.location.parent
+    return read_group(parent.parent) if parent.name == "labels" else None
+
+
+def _world(image: _Pyramid, group: Group, parent: Group | None) -> tuple[Floats, WorldFrame]:
+    """Where `xvox.open` puts level 0. Another tool's labels follow their image's exact affine."""
+    if ours := extension_of(group, quietly=True):
+        return ours.voxel_to_world, ours.frame
+    if parent and not missing_multiscales(parent) and (ours := extension_of(parent, quietly=True)):
+        back = np.linalg.inv(multiscale.finest_matrix(parent))
+        return ours.voxel_to_world @ back @ image.matrices[0], ours.frame
+    return image.matrices[0], image.frame
+
+
+def _label_warnings(image: _Pyramid, group: Group) -> Iterator[Finding]:
+    try:
+        names = label_names(group)
+    except ValueError as error:
+        yield Finding("labels-misaligned", None, f"Its labels cannot be listed: {error}")
+        return
+    if len(names) > MOST_LABEL_IMAGES:
+        message = (
+            f"Of its {len(names)} label images only the first {MOST_LABEL_IMAGES} were checked."
+        )
+        yield Finding("labels-misaligned", None, message)
+    for name in names[:MOST_LABEL_IMAGES]:
+        try:
+            cause = _label_misfit(image, group, name)
+        except ValueError as error:
+            cause = f"cannot be placed on the image ({str(error).rstrip('.')})"
+        if cause:
+            message = (
+                f"The label image {name!r} {cause}, so it may mark the wrong voxels. Give it the "
+                "image's terms with xvox orient --image, or correct its scale and translation."
+            )
+            yield Finding("labels-misaligned", None, message)
+
+
+def _label_misfit(image: _Pyramid, group: Group, name: str) -> str | None:
+    inner = read_group(group.location.child(f"labels/{name}"))
+    if inner is None or missing_multiscales(inner):
+        return "is listed, but is not there"
+    label = _Pyramid.of(inner, inner.location, most_levels=1)
+    if violations := label.frame.evidence.violations:
+        return f"has invalid terms ({violations[0].code})"
+    (matrix, frame), (own, own_frame) = _world(image, group, None), _world(label, inner, group)
+    return misfit(image.grid(matrix), label.grid(frame_to_frame(own_frame, frame) @ own))

@@ -1,0 +1,148 @@
+"""Write or correct a store's terms, and the copies of them that it keeps."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from xvox.formats import extension
+from xvox.formats.ome_zarr.axes import Axes, objects
+from xvox.formats.ome_zarr.checking import not_found, ome_group
+from xvox.formats.ome_zarr.declared import missing_multiscales
+from xvox.formats.ome_zarr.editing import write_attributes
+from xvox.formats.ome_zarr.group import Group, label_names, read_group, store_at
+from xvox.formats.ome_zarr.kept import extension_despite_terms
+from xvox.formats.ome_zarr.multiscale import listed_axes, systems_of
+from xvox.formats.ome_zarr.systems import PREFIX
+from xvox.geometry.affines import WORLD_AXES, unit_columns
+from xvox.orientation.derive import nearest_world_axes
+from xvox.orientation.rules import check_declared_axes
+from xvox.orientation.vocabulary import opposite, parse_world_terms
+from xvox.storage.location import Location
+
+Terms = Mapping[str, str | None]
+_Axes = list[dict[str, Any]]
+
+
+def write_terms(
+    location: Location, terms: Terms, image: str | None = None, system: str | None = None
+) -> None:
+    """``terms`` are by the store's axis names; None removes one. All is checked before a write.
+
+    ``system`` names a coordinate system of 0.6 other than the arrays' own.
+    """
+    for term in terms.values():
+        parse_world_terms({"z": term})
+    store = store_at(location)
+    if (group := ome_group(store, image)) is None:
+        raise not_found(location, image)
+    if fault := missing_multiscales(group):
+        raise ValueError(fault.message)
+    edits = [] if system else _edited_labels(group, terms)
+    # The image is last: while it has its old terms, running the command again finishes the job.
+    write_attributes(location, store, [*edits, _edited(group, terms, system)])
+
+
+def _edited(old: Group, terms: Terms, system: str | None = None) -> Group:
+    group = Group(old.location, old.zarr_format, copy.deepcopy(old.attributes))
+    lists = [_axes_of(entry, system) for entry in group.ome["multiscales"]]
+    names = list(dict.fromkeys(str(axis.get("name")) for axes in lists for axis in axes))
+    if strangers := [name for name in terms if name not in names]:
+        raise ValueError(f"it has no axis {strangers[0]!r}. Name one of {names}.")
+    for axes in lists:
+        _set_terms(axes, terms)
+        if violations := check_declared_axes(axes).violations:
+            raise ValueError(
+                f"its terms would be invalid. {violations[0].message} "
+                f"{violations[0].axis}=none removes that axis's term."
+            )
+    if ours := extension_despite_terms(group):
+        if system is None:
+            _follow_in_extension(group, ours, terms)
+        else:
+            _follow_in_space(group, system)
+    return group
+
+
+def _axes_of(entry: Any, system: str | None) -> _Axes:
+    has_systems = isinstance(entry, dict) and "coordinateSystems" in entry
+    if system is not None:
+        systems = systems_of(entry) if has_systems else {}
+        if system not in systems:
+            raise ValueError(f"it has no coordinate system {system!r}; it has {list(systems)}.")
+        return systems[system]
+    try:
+        return listed_axes(entry, 4) if has_systems else objects(entry, "axes")
+    except ValueError as error:
+        raise ValueError(
+            f"{error} Before OME-Zarr 0.4 axes cannot hold terms; upgrade with xvox convert."
+        ) from error
+
+
+def _set_terms(axes: _Axes, terms: Terms) -> None:
+    for axis in axes:
+        if (name := str(axis.get("name"))) not in terms:
+            continue
+        if terms[name] is None:
+            axis.pop("orientation", None)
+        else:
+            others = old if isinstance(old := axis.get("orientation"), dict) else {}
+            axis["orientation"] = others | {"type": "anatomical", "value": terms[name]}
+
+
+def _edited_labels(group: Group, terms: Terms) -> list[Group]:
+    """Labels that repeat the image's terms follow it, or they would be mirrored on it."""
+    before = _orientations(group)
+    edited = []
+    for name in label_names(group):
+        try:
+            label = read_group(group.location.child(f"labels/{name}"))
+            if label is None or missing_multiscales(label):
+                continue
+            if any((own := _orientations(label)).values()):
+                alike = [axis for axis in terms if axis in own and own[axis] == before.get(axis)]
+                edited.append(_edited(label, {axis: terms[axis] for axis in alike}))
+        except ValueError as error:
+            raise ValueError(f"correct its label image {name!r} first: {error}") from error
+    return edited
+
+
+def _orientations(group: Group) -> dict[str, Any]:
+    axes = listed_axes(group.ome["multiscales"][0], group.minor_version)
+    return {str(axis.get("name")): axis.get("orientation") for axis in axes}
+
+
+def _follow_in_extension(group: Group, ours: extension.Extension, given: Terms) -> None:
+    """The exact affine stays valid, and its world gets the terms that the axes now have."""
+    entry, stored = group.ome["multiscales"][0], group.attributes[extension.KEY]
+    axes = listed_axes(entry, 4)
+    declared = check_declared_axes(axes).terms
+    # An axis too oblique for a declared term keeps the one that only the attribute has.
+    stated = {*given, *declared, *check_declared_axes(stored["written_with"]["axes"]).terms}
+    direction, world = unit_columns(ours.voxel_to_world), dict(stored["orientation"])
+    rows = nearest_world_axes(direction)
+    for column, (name, row) in enumerate(zip(Axes.of(axes).names, rows, strict=True)):
+        if name in stated:
+            term = declared.get(name)
+            world[WORLD_AXES[row]] = opposite(term) if term and direction[row, column] < 0 else term
+    try:
+        parse_world_terms(world)
+    except ValueError:
+        raise ValueError(
+            "one of these terms is already that of an oblique axis, which only its 'xvox' "
+            "attribute records. Name all three axes."
+        ) from None
+    stored["orientation"], stored["written_with"]["axes"] = world, copy.deepcopy(axes)
+    if "coordinateSystems" in entry and _space_key(stored, "world") is None:
+        _set_terms(systems_of(entry).get("world", []), world)
+
+
+def _follow_in_space(group: Group, system: str) -> None:
+    entry, stored = group.ome["multiscales"][0], group.attributes[extension.KEY]
+    if (key := _space_key(stored, system)) is None:
+        raise ValueError(f"its system {system!r} follows the image's axes. Leave --system out.")
+    terms = check_declared_axes(systems_of(entry)[system]).terms
+    stored["spaces"][key]["orientation"] = {axis: terms.get(axis) for axis in WORLD_AXES}
+
+
+def _space_key(stored: dict[str, Any], system: str) -> str | None:
+    return next((key for key in stored["spaces"] if key.removeprefix(PREFIX) == system), None)
