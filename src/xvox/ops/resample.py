@@ -27,6 +27,7 @@ from xvox.model.validate import require_dataarray
 from xvox.ops.boxwise import like_inputs
 from xvox.ops.interpolate import REACH
 from xvox.ops.pull import pull
+from xvox.orientation.vocabulary import TERMS
 
 Spacing = float | Sequence[float | None] | Mapping[str, float | None] | None
 
@@ -39,8 +40,8 @@ def resample(
 ) -> xr.DataArray:
     array, lattice = as_lattice(array)
     target = lattice.respaced(_spacings(spacing, array), max(LONGEST_AXIS, *lattice.shape))
-    data = pull(array.data, lattice, target, _method(interpolation, array.dtype), smooth, 0)
-    old = index_of(array)
+    old, method = index_of(array), _method(interpolation, array.dtype)
+    data = pull(array.data, *_like_ras(old.frame, lattice, target), method, smooth, 0)
     index = regular_index(target.shape, target.to_world, old.frame, old.spaces)
     return on_index(array, like_inputs(data, array.data), index)
 
@@ -62,8 +63,8 @@ def resample_like(
     orders = [_ordering(index.labels[dim]) for dim in VOXEL_DIMS]
     ordered = index.isel(dict(zip(VOXEL_DIMS, orders, strict=True)))
     poses = [
-        pull(array.data, source, _lattice_of(ordered, affine), method, smooth, fill)
-        for affine in index.voxel_to_world.reshape(-1, 4, 4)
+        pull(array.data, *_like_ras(index.frame, source, target), method, smooth, fill)
+        for target in (_lattice_of(ordered, one) for one in index.voxel_to_world.reshape(-1, 4, 4))
     ]
     data = poses[0] if index.voxel_to_world.ndim == 2 else dask.array.stack(poses, axis=-4)
     for axis, order in enumerate(orders, start=data.ndim - 3):
@@ -73,6 +74,13 @@ def resample_like(
     if {"time", "pose"} <= set(result.dims):
         result = canonical(with_time_defaults(result))
     return result.isel({dim: 0 for dim in VOXEL_DIMS if dim not in other.dims})
+
+
+def _like_ras(frame: WorldFrame, source: Lattice, target: Lattice) -> tuple[Lattice, Lattice]:
+    """With each pair of terms running one way, so that ties fall alike in LPS and in RAS."""
+    flips = np.diag([*(-1 if term in TERMS[1::2] else 1 for term in frame.terms), 1])
+    source, target = (replace(one, to_world=flips @ one.to_world) for one in (source, target))
+    return source, target
 
 
 def as_lattice(array: xr.DataArray) -> tuple[xr.DataArray, Lattice]:
