@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS
 from xvox.geometry.units import DURATIONS, duration_ratio, short_name
-from xvox.model.attach import canonical
 from xvox.model.placement import geometry_fault, index_of
 from xvox.model.validate import require_dataarray
 from xvox.testing import wording
 from xvox.testing.comparison import Closeness, Comparison, how_moved
 from xvox.testing.lattice import Lattice, Turn, turns
+from xvox.testing.storage import with_grid_dims
 
 _GRID_DIMS = ("pose", *VOXEL_DIMS)
 
@@ -86,8 +86,8 @@ def assert_same_place(
     __tracebackhide__ = True
     actual, expected = _placed(actual, "actual"), _placed(expected, "expected")
     mine, theirs = _lattices(actual, expected)
-    poses = _matching_poses(mine, theirs, tolerance)
-    if "pose" in actual.dims:
+    if len(mine.matrices) > 1:
+        poses = _matching_poses(mine, theirs, tolerance)
         actual, mine = actual.isel(pose=poses), mine.poses(poses)
     others = [dim for dim in expected.dims if dim not in _GRID_DIMS]
     fault = _other_dims_fault(actual, expected, others)
@@ -104,7 +104,7 @@ def _placed(array: xr.DataArray, role: str) -> xr.DataArray:
         raise AssertionError(f"The {role} array is not a VoxelData array. {fault}")
     if not array.size:
         raise AssertionError(f"The {role} array is empty: its sizes are {dict(array.sizes)}.")
-    return canonical(array)
+    return with_grid_dims(array)
 
 
 def _lattices(actual: xr.DataArray, expected: xr.DataArray) -> tuple[Lattice, Lattice]:
@@ -132,7 +132,7 @@ def _matching_poses(mine: Lattice, theirs: Lattice, tolerance: float) -> list[in
             for turn in turns(mine.shape, theirs.shape)
             if mine.poses([pose]).turned(turn).gaps(theirs.poses([len(matched)]))[0] <= tolerance
         )
-        if len(stored) == 1 or (pose := next(fitting, None)) is None:
+        if (pose := next(fitting, None)) is None:
             return stored
         matched.append(int(pose))
     return matched

@@ -9,7 +9,7 @@ import xarray as xr
 
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, scaling
 from xvox.model import relocate
-from xvox.model.attach import canonical, canonical_order, with_index
+from xvox.model.attach import canonical, canonical_order, geometry_of, with_index
 from xvox.model.frame import WorldFrame, frame_to_frame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.labels import Labels
@@ -36,9 +36,9 @@ class Storage:
             raise ValueError(f"flips must be some of k, j and i, not {self.flips!r}.")
 
     def of(self, array: xr.DataArray) -> xr.DataArray:
-        array = canonical(array)
+        array = with_grid_dims(array)
         order, flips = tuple(self.order or VOXEL_DIMS), tuple(self.flips or ())
-        index = self._in_frame(self._rearranged(index_of(array), order, flips))
+        index = self._in_frame(self._rearranged(geometry_of(array), order, flips))
         bare = array.drop_vars([*index.labels, *WORLD_AXES])
         bare = bare.isel(dict.fromkeys(flips, slice(None, None, -1)))
         bare = bare.rename({a: b for a, b in zip(order, VOXEL_DIMS, strict=True) if a != b})
@@ -93,6 +93,12 @@ class Storage:
             yield f"its world as {self.orientation}"
         if self.chunks is not None:
             yield "its values in NumPy" if self.chunks is False else f"dask chunks {self.chunks}"
+
+
+def with_grid_dims(array: xr.DataArray) -> xr.DataArray:
+    """With the k, j or i that a scalar selection took. It spares most arrays a new index."""
+    indexed = index_of(array).sizes.keys()
+    return array if indexed == {*VOXEL_DIMS, *{"pose"} & set(array.dims)} else canonical(array)
 
 
 def spaced(dim: str, counts: Any, start: int, step: int) -> Labels:

@@ -77,11 +77,11 @@ def shift(offset: Floats, expected: Lattice, tolerance: float) -> str:
 
 def _linear_change(mine: Floats, theirs: Floats, expected: Lattice) -> Iterator[str]:
     in_world, in_voxels = mine @ np.linalg.inv(theirs), np.linalg.solve(theirs, mine)
-    if _is_shuffle(in_world) and (_is_diagonal(in_world) or not _is_shuffle(in_voxels)):
-        yield from _shuffle(in_world, WORLD_AXES, range(3), expected)
-    elif _is_shuffle(in_voxels):
+    if _is_shuffle(in_voxels):
         nearest = nearest_world_axes(unit_columns(theirs))
         yield from _shuffle(in_voxels, VOXEL_DIMS, nearest, expected)
+    elif _is_shuffle(in_world):
+        yield from _shuffle(in_world, WORLD_AXES, range(3), expected)
     else:
         yield from _turn(in_world)
         if _close(mine, theirs.T) or _close(unit_columns(mine), unit_columns(theirs).T):

@@ -19,6 +19,8 @@ from xvox.testing.strategies.parts import chunkings, part, triples
 _SHAPES = triples(st.integers(1, 5))
 _DTYPES = st.sampled_from(["float64", "float32", "uint8", "int16", "uint16", "int32"])
 _UNITS = st.sampled_from(["mm", "mm", "um", "m", None])
+_AFFINES = affines()
+_ORIENTATIONS = st.sampled_from(["RAS", "LPS", None]) | partial_orientations()
 _TIMES = st.sampled_from([None, None, None, 1, 2, 3])
 _EXTRA_DIMS = st.sampled_from([{}, {}, {}, {"channel": 2}, {"echo": 1}, {"echo": 3, "channel": 2}])
 _LAZY = st.sampled_from([False, False, False, True])
@@ -72,13 +74,13 @@ def voxel_arrays(
     sizes |= {dim: count for dim, count in counts.items() if count}
     sizes |= zip(VOXEL_DIMS, draw(part(shape, _SHAPES)), strict=True)
     kind = np.dtype(draw(part(dtype, _DTYPES)))
-    data = draw((values or _numbered)(shape=tuple(sizes.values()), dtype=kind))
-    matrix = np.array(draw(part(voxel_to_world, affines())), dtype=np.float64)
+    lengths = tuple(sizes.values())
+    data = draw(values(shape=lengths, dtype=kind)) if values else _numbered(draw, lengths, kind)
+    matrix = np.array(draw(part(voxel_to_world, _AFFINES)), dtype=np.float64)
     if "pose" in sizes and matrix.ndim == 2:
         matrix = np.stack([matrix, *(draw(_moved(matrix)) for _ in range(sizes["pose"] - 1))])
     arguments = {"dims": tuple(sizes), "voxel_to_world": matrix, "units": draw(part(units, _UNITS))}
-    usual = st.sampled_from(["RAS", "LPS", None])
-    arguments["orientation"] = draw(part(orientation, usual | partial_orientations()))
+    arguments["orientation"] = draw(part(orientation, _ORIENTATIONS))
     for dim in VOXEL_DIMS:
         if (start_and_step := draw(part(labels, LABELS))) not in (None, (0, 1)):
             arguments[dim] = spaced(dim, np.arange(sizes[dim]), *start_and_step).values
@@ -94,15 +96,13 @@ def voxel_arrays(
     return draw(st.builds(create_voxeldata, st.just(data), **given))
 
 
-def _numbered(shape: tuple[int, ...], dtype: np.dtype[Any]) -> st.SearchStrategy[NDArray[Any]]:
-    def shuffled(seed: int) -> NDArray[Any]:
-        numbers = np.arange(1, math.prod(shape) + 1)
-        numbers = np.random.default_rng(seed).permutation(numbers) if seed else numbers
-        if dtype.kind == "c":
-            numbers = numbers + 1j * numbers[::-1]
-        return (numbers % 2 if dtype.kind == "b" else numbers).astype(dtype).reshape(shape)
-
-    return st.integers(0, 255).map(shuffled)
+def _numbered(draw: st.DrawFn, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    numbers: NDArray[Any] = np.arange(1, math.prod(shape) + 1)
+    if seed := draw(st.integers(0, 255)):
+        numbers = np.random.default_rng(seed).permutation(numbers)
+    if dtype.kind == "c":
+        numbers = numbers + 1j * numbers[::-1]
+    return (numbers % 2 if dtype.kind == "b" else numbers).astype(dtype).reshape(shape)
 
 
 @st.composite

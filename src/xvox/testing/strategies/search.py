@@ -32,6 +32,13 @@ _VOLUMES = voxel_arrays(
 )
 
 
+class _Case:
+    """Opaque, since hypothesis would spend its time on a report that nobody sees."""
+
+    def __init__(self, array: xr.DataArray, storage: Storage) -> None:
+        self.array, self.storage = array, storage
+
+
 def smallest_case(
     fails: Callable[[xr.DataArray, Storage], Exception | None],
     arrays: Any,
@@ -43,13 +50,13 @@ def smallest_case(
     failures: list[Exception] = []
 
     @st.composite
-    def cases(draw: st.DrawFn) -> tuple[xr.DataArray, Storage]:
+    def cases(draw: st.DrawFn) -> _Case:
         array = draw(_VOLUMES if arrays is None else part(arrays, _VOLUMES))
         require_dataarray(array)
-        return array, draw(storages(array, **parts))
+        return _Case(array, draw(storages(array, **parts)))
 
-    def failing(case: tuple[xr.DataArray, Storage]) -> bool:
-        if (failure := fails(*case)) is not None:
+    def failing(case: _Case) -> bool:
+        if (failure := fails(case.array, case.storage)) is not None:
             failures[:] = [failure]
         return failure is not None
 
