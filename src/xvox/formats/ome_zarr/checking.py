@@ -181,5 +181,11 @@ def _label_misfit(image: _Pyramid, group: Group, name: str) -> str | None:
     label = _Pyramid.of(inner, inner.location, most_levels=1)
     if violations := label.frame.evidence.violations:
         return f"has invalid terms ({violations[0].code})"
-    (matrix, frame), (own, own_frame) = _world(image, group, None), _world(label, inner, group)
+    (matrix, frame), (own, own_frame) = ((one.matrices[0], one.frame) for one in (image, label))
+    if ours := extension_of(inner, quietly=True):
+        (matrix, frame), own, own_frame = (
+            _world(image, group, None),
+            ours.voxel_to_world,
+            ours.frame,
+        )
     return misfit(image.grid(matrix), label.grid(frame_to_frame(own_frame, frame) @ own))

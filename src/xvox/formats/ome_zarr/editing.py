@@ -46,18 +46,13 @@ def _places_of(group: Group) -> Iterator[tuple[Location, tuple[str, ...]]]:
         if folder.address in ("", ".", folder.parent.address):
             break
         folder, path = _above(folder), f"{Path(folder.address).name}/{path}"
-    yield (
-        (group.location.child("zarr.json"), ("attributes",))
-        if is_3
-        else (group.location.child(".zattrs"), ())
-    )
+    yield group.location.child("zarr.json" if is_3 else ".zattrs"), ("attributes",) if is_3 else ()
 
 
 def _above(folder: Location) -> Location:
-    """In an archive, the top is "" and not the working directory."""
+    """The top of an archive or a disk is "", and not the working directory."""
     above = folder.parent
-    is_top = not folder.is_local and above.address == "."
-    return Location("", above.shown, above.transport) if is_top else above
+    return Location("", above.shown, above.transport) if above.address == "." else above
 
 
 def _put(group: Group, file: Location, keys: tuple[str, ...], documents: _Documents) -> None:

@@ -98,7 +98,8 @@ def _edited_labels(group: Group, terms: Terms) -> list[Group]:
             label = read_group(group.location.child(f"labels/{name}"))
             if label is None or missing_multiscales(label):
                 continue
-            if any((own := _orientations(label)).values()):
+            own, ours = _orientations(label), extension_despite_terms(label)
+            if any(own.values()) or (ours and any(ours.frame.terms)):
                 alike = [axis for axis in terms if axis in own and own[axis] == before.get(axis)]
                 edited.append(_edited(label, {axis: terms[axis] for axis in alike}))
         except ValueError as error:
