@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from pydicom import dcmread, dcmwrite, uid
+from pydicom.data import get_testdata_file
 from pydicom.encaps import encapsulate, generate_frames
 from pydicom.pixels import apply_voi_lut, convert_color_space
 
@@ -377,6 +378,12 @@ def test_lossy_jpeg_however_its_frames_are_split(tmp_path, fragments, table):
     dataset = enhanced(COLORS, PLAIN, PixelData=data, PlanarConfiguration=0, **tags)
     da = xvox.open(write(tmp_path / "a.dcm", dataset, uid.JPEGBaseline8Bit))
     assert_allclose(da.astype(int), np.moveaxis(truth, -1, 0), atol=1)
+
+
+def test_jpeg_2000_in_a_jp2_wrapper():
+    path = get_testdata_file("GDCMJ2K_TextGBR.dcm")
+    da = warned(path, "unknown")
+    assert_array_equal(np.moveaxis(da.values[:, 0], 0, -1), dcmread(path).pixel_array)
 
 
 @pytest.mark.parametrize("implicit", [True, False])

@@ -17,7 +17,6 @@ class Codestream(NamedTuple):
     shape: tuple[int, ...] = ()
     bits: int = 1
     is_signed: bool = False
-    start: int = 0  # past a JP2 wrapper, which DICOM forbids and some writers add
     plugin: str = ""
 
     def require(self, shape: tuple[int, ...], allocated: int) -> None:
@@ -42,7 +41,9 @@ def codestream_of(data: bytes, syntax: uid.UID) -> Codestream:
     # Pillow where it can: it reports damage that GDCM passes over or crashes on.
     deepest = 16 if is_2000 and found.shape[2] == 1 else 8
     able = found.bits <= deepest and "pillow" in get_decoder(syntax).available_plugins
-    return found._replace(plugin="pillow" if able else "")
+    # It fails on some frames in a JP2 wrapper, which DICOM forbids and some writers add.
+    is_wrapped = is_2000 and not data.startswith(_JPEG_2000_START)
+    return found._replace(plugin="pillow" if able and not is_wrapped else "")
 
 
 def _jpeg(data: bytes) -> Codestream:
@@ -61,4 +62,4 @@ def _jpeg(data: bytes) -> Codestream:
 def _jpeg_2000(data: bytes) -> Codestream:
     start = data.index(_JPEG_2000_START)
     right, bottom, left, top, samples, depth = struct.unpack_from(">8x4L16xHB", data, start)
-    return Codestream((bottom - top, right - left, samples), depth % 128 + 1, depth >= 128, start)
+    return Codestream((bottom - top, right - left, samples), depth % 128 + 1, depth >= 128)

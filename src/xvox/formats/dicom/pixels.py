@@ -236,7 +236,7 @@ class Pixels:
             return self._by_pydicom(data, "")
         stream = codestream_of(data, self.syntax)
         stream.require((self.rows, self.columns, self.samples), self.allocated)
-        values = self._by_pydicom(encapsulate([data[stream.start :]]), stream.plugin)
+        values = self._by_pydicom(encapsulate([data]), stream.plugin)
         if self.signed and not stream.is_signed:
             # pydicom takes the sign from the stream's top bit, which may be above BitsStored.
             unused = 8 * values.itemsize - self.bits
