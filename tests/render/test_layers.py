@@ -1,5 +1,6 @@
 """Channels, colour volumes, labels, times and poses."""
 
+import nibabel
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -107,3 +108,70 @@ def test_poses_are_drawn_each_in_its_place():
     )
     column = colors(da, "mip", window=(127.5, 255), size=(16, 16))[:, 8, 0]
     assert column.tolist() == [80] * 4 + [0] * 8 + [200] * 4
+
+
+@pytest.mark.parametrize("mode", ["dvr", "mip", "slices"])
+def test_a_plane_without_anatomy_is_shown_as_an_image_viewer_shows_it(mode):
+    values = np.zeros((1, 16, 16), np.uint8)
+    values[0, 2, 3] = 255
+    size = (96, 32) if mode == "slices" else (32, 32)
+    da = volume(values, orientation=None)
+    picture = da.vox.render(mode, window=(127.5, 255), **PLAIN | {"size": size}).snapshot()
+    column, row = centroid(picture[:, :32])
+    assert row < column < 10
+
+
+@pytest.mark.parametrize("spot", [(66, 100, 100), (67, 103, 97)])
+def test_a_pick_on_a_coarse_level_finds_the_fine_voxel_that_lights_it(spot):
+    values = np.zeros((130, 130, 130), np.uint16)
+    values[spot] = 1000
+    view = volume(values).vox.render("mip", camera="superior", **PLAIN)
+    row, column = np.unravel_index(view.snapshot()[..., 0].argmax(), (32, 32))
+    assert view.stats["levels_drawn"] == [2]
+    assert view.pick(column, row).value == 1000
+
+
+def test_labels_that_were_scaled_are_picked_as_they_are_drawn():
+    image = volume(np.ones((16, 16, 16)))
+    assert image.vox.render(labels=image * 2.99995, **PLAIN).pick(16, 16).label == 3
+
+
+def test_channels_with_one_name_or_numbers_for_names_stay_apart():
+    values = np.arange(1, 4).reshape(3, 1, 1, 1) * np.ones((16, 16, 16))
+    view = stacked(values, "channel", ["a", "b", "a"]).vox.render("mip", window=(2, 4), **PLAIN)
+    assert view.pick(16, 16).value == {"a": 1, "b": 2, "a (2)": 3}
+    with pytest.raises(ValueError, match="no channel 0"):
+        stacked(values, "channel", [1, 2, 3]).vox.render(channels=[0, 1])
+
+
+def test_labels_are_matched_by_their_times():
+    series = stacked(np.arange(1, 5).reshape(4, 1, 1, 1) * np.ones((16, 16, 16)), "time")
+    assert series[2:].vox.render(labels=series, time=1, **PLAIN).pick(16, 16).label == 4
+    assert series[2].vox.render(labels=series, **PLAIN).pick(16, 16).label == 3
+    with pytest.raises(ValueError, match="but the image is at"):
+        series[2:].vox.render(labels=series[:2])
+
+
+def test_a_slice_that_labels_lack_has_none():
+    image = volume(np.ones((16, 16, 16), np.uint8))
+    view = image.vox.render(
+        "slices", labels=image.isel(k=[0, 1, 2, 14]), **PLAIN | {"size": (96, 32)}
+    )
+    for z, label in [(2, 1), (3, 0), (13, 0), (14, 1)]:
+        view.update(position=(z, 8, 8))
+        assert view.pick(16, 16).label == label
+
+
+def test_a_blank_first_time_does_not_set_the_window():
+    values = np.zeros((3, 16, 16, 16))
+    values[1:, 4:12, 4:12, 4:12] = 1e-3
+    assert stacked(values, "time").vox.render(time=1, **PLAIN).snapshot()[16, 16, 0] > 200
+
+
+def test_a_files_wide_window_is_kept_for_slices_but_does_not_leave_a_volume_unseen(tmp_path):
+    image = nibabel.Nifti1Image(np.pad(np.full((8, 8, 8), 100, "i2"), 4), np.eye(4))
+    image.header["cal_max"] = 1000
+    image.to_filename(tmp_path / "a.nii")
+    da = xvox.open(tmp_path / "a.nii")
+    assert da.vox.render(**PLAIN).snapshot()[16, 16, 0] > 200
+    assert da.vox.render("mip", **PLAIN).snapshot()[16, 16, 0] in (25, 26)

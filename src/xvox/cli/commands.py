@@ -59,7 +59,7 @@ def _view_of(arguments: Namespace) -> tuple[Any, str]:
     given = {field.name: getattr(arguments, field.name, None) for field in fields(Settings)}
     given["clip"] = dict(arguments.clip) or None
     options |= {name: value for name, value in given.items() if value is not None}
-    volume = _open(arguments)
+    volume = _selected(_open(arguments), arguments)
     if arguments.labels is not None:
         options["labels"] = xvox.open(
             arguments.labels, storage_options=dict(arguments.storage_option)
@@ -81,14 +81,8 @@ def convert(arguments: Namespace) -> None:
     if labels and format != "ome-zarr":
         warn(f"Only OME-Zarr holds label images, so {list(labels)} are left out.")
         labels = {}
-    chosen = dict(arguments.select)
-    for dim, position in chosen.items():
-        if dim in VOXEL_DIMS:
-            raise ValueError(f"--select is not for {dim}. Crop in Python, and use da.vox.save.")
-        if not -volume.sizes.get(dim, 0) <= position < volume.sizes.get(dim, 0):
-            raise IndexError(f"Cannot select {dim}={position} from {dict(volume.sizes)}.")
+    volume = _selected(volume, arguments)
     opened = {name: _selected_labels(arguments, path) for name, path in labels.items()}
-    volume = volume.isel(chosen)
     with _cluster(arguments.scheduler):
         (volume if format == "voxeldata" else _on_a_grid(volume, arguments)).vox.save(
             arguments.target,
@@ -102,6 +96,15 @@ def convert(arguments: Namespace) -> None:
             progress=not arguments.quiet,
         )
     print(printable(arguments.target))
+
+
+def _selected(volume: xr.DataArray, arguments: Namespace) -> xr.DataArray:
+    for dim, position in arguments.select:
+        if dim in VOXEL_DIMS:
+            raise ValueError(f"--select is not for {dim}. Crop in Python, with da.vox.crop.")
+        if not -volume.sizes.get(dim, 0) <= position < volume.sizes.get(dim, 0):
+            raise IndexError(f"Cannot select {dim}={position} from {dict(volume.sizes)}.")
+    return volume.isel(dict(arguments.select))
 
 
 def _on_a_grid(volume: xr.DataArray, arguments: Namespace) -> xr.DataArray:

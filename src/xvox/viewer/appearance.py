@@ -34,7 +34,8 @@ class Appearance:
             cmap = preset.cmap if cmap is None and not flat else cmap
             opacity = preset.opacity if opacity is None else opacity
             threshold = preset.threshold if threshold is None else threshold
-        window = subject.default_window(channel) if window is None else Window.of(window)
+        solid = not flat and opacity is None
+        window = subject.default_window(channel, solid) if window is None else Window.of(window)
         threshold = window.center if threshold is None else threshold
         if not (isinstance(threshold, int | float) and abs(threshold) < 1e300):
             raise ValueError(f"threshold must be a number, not {threshold!r}.")
@@ -72,10 +73,14 @@ def by_channel(subject: Subject, settings: Settings, name: str) -> dict[int, Any
 
 
 def channel_number(subject: Subject, key: Any) -> int:
-    for names in (subject.channels, list(map(str, range(len(subject.channels))))):
-        if str(key) in names:
-            return names.index(str(key))
-    raise ValueError(f"There is no channel {key!r}. Give a position, or one of {subject.channels}.")
+    """Where labels are numbers, a number is never a position."""
+    names, positions = subject.channels, list(map(str, range(len(subject.channels))))
+    numbered = any(name.isdigit() for name in names)
+    for keys in (names, [] if numbered else positions):
+        if str(key) in keys:
+            return keys.index(str(key))
+    either = "" if numbered else "a position, or "
+    raise ValueError(f"There is no channel {key!r}. Give {either}one of {names}.")
 
 
 def shown_channels(subject: Subject, settings: Settings) -> list[int]:

@@ -38,6 +38,8 @@ def resolve_camera(
     towards_eye = _default_side(grid, body) if camera is None else _side(camera, body, terms)
     from_above = abs(towards_eye @ body.axes[UP]) > 0.9 * np.linalg.norm(towards_eye)
     up = body.axes[FRONT if from_above else UP]
+    if camera is None and not any(terms) and (thinnest := _slab_axis(grid)) is not None:
+        towards_eye, up = _as_printed(grid, thinnest)
     flat = framing_camera(grid.corners, towards_eye, up, aspect)
     if not perspective:
         return flat
@@ -94,12 +96,24 @@ def camera_names(terms: WorldTerms) -> list[str]:
 def _default_side(grid: Grid, body: Body) -> Floats:
     """Three-quarter, but face on to a slab, which would show little from there."""
     usual: Floats = _THREE_QUARTER @ body.axes
-    extents = grid.spacing * grid.shape
-    thinnest, middle, _ = np.argsort(extents)
-    if extents[thinnest] > extents[middle] / 4:
+    if (thinnest := _slab_axis(grid)) is None:
         return usual
     normal: Floats = np.linalg.inv(grid.index_to_world)[thinnest, :3]
     return normal if normal @ usual > 0 else -normal
+
+
+def _slab_axis(grid: Grid) -> int | None:
+    if 1 in grid.shape and sorted(grid.shape)[1] > 1:
+        return grid.shape.index(1)
+    extents = grid.spacing * grid.shape
+    thinnest, middle, _ = np.argsort(extents)
+    return None if extents[thinnest] > extents[middle] / 4 else int(thinnest)
+
+
+def _as_printed(grid: Grid, thinnest: int) -> tuple[Floats, Floats]:
+    """The way to the eye and up, such that rows run down and columns to the right."""
+    down, right = np.delete(grid.index_to_world[:3, :3].T, thinnest, axis=0)
+    return np.cross(right, down), -down
 
 
 def _side(name: str, body: Body, terms: WorldTerms) -> Floats:

@@ -124,23 +124,18 @@ def _set_perspective(view: View, wanted: bool) -> None:
     view.update(perspective=wanted, camera=camera)
 
 
-def _key_of(view: View, number: int) -> str:
-    names = view._subject.channels
-    return names[number] if names.count(names[number]) == 1 else str(number)
-
-
 def _set_look(view: View, number: int, name: str, value: Any) -> None:
     subject = view._subject
     if len(subject.channels) > 1 and not (subject.color_parts and name != "cmap"):
         values = by_channel(subject, view._settings, name) | {number: value}
-        value = {_key_of(view, n): one for n, one in values.items() if one is not None}
+        value = {subject.channels[n]: one for n, one in values.items() if one is not None}
     view.update(**{name: value})
 
 
 def _toggle(view: View, number: int) -> None:
     numbers = set(shown_channels(view._subject, view._settings)) ^ {number}
     if 0 < len(numbers) <= MOST_CHANNELS:
-        view.update(channels=[_key_of(view, n) for n in sorted(numbers)])
+        view.update(channels=[view._subject.channels[n] for n in sorted(numbers)])
 
 
 def hover_text(view: View, at: Any) -> str:

@@ -2,28 +2,30 @@
 
 import colorsys
 import contextlib
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
 from xvox.bricks.halve import LABEL_MARK
 from xvox.bricks.pyramid import BrickPyramid
-from xvox.geometry.affines import VOXEL_DIMS
+from xvox.geometry.affines import VOXEL_DIMS, scaling
 from xvox.geometry.grid import Grid
 from xvox.geometry.window import Window
-from xvox.model.attach import canonical
+from xvox.model.attach import assemble, canonical, regular_index
 from xvox.model.frame import frame_to_frame
-from xvox.model.placement import grid_of, index_of
+from xvox.model.placement import grid_of, index_of, is_regular
 from xvox.model.validate import require_dataarray
 from xvox.ops.levels import stored_levels
 from xvox.ops.mosaic import as_one_volume
 from xvox.render.scene import Channel
 from xvox.render.transfer import ENTRIES, Transfer, extinction_of, level_colors
-from xvox.viewer.subject import Subject
+from xvox.viewer.subject import Subject, stamps_of
 
 # A texel holds a number in the palette, which half floats can do exactly up to 1023.
 _HUES, _MOST_STATED = 251, 770
@@ -36,11 +38,14 @@ class Labels:
         array = canonical(array)
         if array.dtype.kind not in "biuf":
             raise TypeError(f"labels must be whole numbers or bool, not {array.dtype}.")
-        timed = array.sizes.get("time") == subject.times
-        others = [dim for dim in array.dims[:-3] if dim != "pose" and not (dim == "time" and timed)]
+        if array.sizes.get("time", 1) > 1:
+            array = _at_times(array, subject.stamps)
+        others = [dim for dim in array.dims[:-3] if dim not in ("pose", "time")]
         if several := [dim for dim in others if array.sizes[dim] > 1]:
             raise ValueError(f"labels has several volumes along {several}. Select one with isel.")
-        self._array = as_one_volume(array.isel(dict.fromkeys(others, 0)), labels=True)
+        self._array = as_one_volume(
+            _without_gaps(array.isel(dict.fromkeys(others, 0))), labels=True
+        )
         self._subject, self._name = subject, object()
         self._to_image = frame_to_frame(index_of(array).frame, subject.frame)
         stated = _stated_colors(array.attrs.get(LABEL_MARK))
@@ -97,6 +102,35 @@ class Labels:
             at = self._stated.searchsorted(names).clip(max=len(self._stated) - 1)
             entries = np.where(self._stated[at] == names, 1 + _HUES + at, entries)
         return entries.astype(np.uint16)
+
+
+def _at_times(array: xr.DataArray, stamps: NDArray[Any] | None) -> xr.DataArray:
+    own = stamps_of(array)
+    if stamps is not None and own is not None:
+        tolerance = 1e-3 * np.abs(np.diff(own)).min() if own.dtype.kind == "f" else 0
+        nearest = [int(np.abs(own - stamp).argmin()) for stamp in stamps]
+        if (np.abs(own[nearest] - stamps) <= tolerance).all():
+            return array if nearest == list(range(len(own))) else array.isel(time=nearest)
+    raise ValueError(
+        f"labels has several volumes, at the times {own}, but the image is at {stamps}. "
+        "Select one with isel, or give them the image's times with assign_coords."
+    )
+
+
+def _without_gaps(array: xr.DataArray) -> xr.DataArray:
+    """A slice that was left out has no labels, and must not get its neighbour's."""
+    if "pose" in array.dims or is_regular(array):
+        return array
+    voxels, steps, firsts = array.variable, [], []
+    for dim in VOXEL_DIMS:
+        marks = array[dim].values
+        steps.append(math.gcd(*np.diff(marks).tolist()) or 1)
+        firsts.append(marks.min())
+        found = pd.Index(marks).get_indexer(pd.RangeIndex(firsts[-1], marks.max() + 1, steps[-1]))
+        voxels = voxels.isel({dim: found}).where(xr.Variable(dim, found >= 0), array.dtype.type(0))
+    matrix = index_of(array).voxel_to_world @ scaling(steps, firsts)
+    index = regular_index(voxels.shape[-3:], matrix, index_of(array).frame)
+    return assemble(voxels, index, {}, attrs=array.attrs)
 
 
 def _stated_colors(metadata: Any) -> dict[int, tuple[float, ...]]:

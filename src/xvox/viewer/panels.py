@@ -20,6 +20,10 @@ Box = tuple[int, int, int, int]
 
 # Axial, coronal and sagittal, as a radiologist hangs them: the eye's side, its sign, and up.
 _SLICES = ((UP, -1, FRONT), (FRONT, 1, UP), (RIGHT, -1, UP))
+# Without anatomy, as image viewers do: the way to the eye and up, so that x runs right and y down.
+_PLAIN_SLICES = np.array(
+    [[(-1, 0, 0), (0, -1, 0)], [(0, -1, 0), (1, 0, 0)], [(0, 0, 1), (1, 0, 0)]]
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,6 +163,8 @@ def _slice_cameras(
     """All at one scale. They show the whole volume, or if zoomed, what is around ``position``."""
     corners, axes = subject.grid.corners, subject.body.axes
     ways = [(sign * axes[side], axes[up]) for side, sign, up in _SLICES]
+    if not any(subject.frame.terms):
+        ways = list(map(tuple, _PLAIN_SLICES.astype(float)))
     framed = [
         framing_camera(corners, *way, box[2] / box[3]) for way, box in zip(ways, boxes, strict=True)
     ]

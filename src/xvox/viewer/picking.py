@@ -1,5 +1,6 @@
 """From where a ray hit to the voxel that is seen there."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from xvox.render.transfer import ENTRIES
 # Around the hit, in voxels of the level drawn. A sample that is seen may lie in the empty voxel
 # before the one that it has its value from.
 _AROUND = np.array([0, 0.25, -0.25, 0.5, -0.5, 0.75, -0.75, 1, -1, 1.5, -1.5])
+_NEIGHBOURS = np.array(sorted(itertools.product((0, 1, -1), repeat=3), key=np.count_nonzero))
 
 
 @dataclass(frozen=True)
@@ -39,20 +41,30 @@ def picked(scene: Scene, hit: Hit, heading: Floats, names: list[str], exact: boo
     pyramid = scene.layers[hit.layer][0].pyramid
     level, point = 0 if exact else hit.level, hit.point
     if not hit.layer and scene.mode != "plane":
-        voxel = 1 / np.linalg.norm(
-            np.linalg.solve(pyramid.grids[hit.level].index_to_world[:3, :3], heading)
-        )
-        points = (point + heading * voxel * offset for offset in _AROUND)
-        kept = [one for one in points if (scene.planes @ [*one, 1] >= 0).all()] or [point]
-        point = max(kept, key=lambda one: _prominence(scene, one, level))
+        linear = pyramid.grids[hit.level].index_to_world[:3, :3]
+        along = np.outer(_AROUND, heading) / np.linalg.norm(np.linalg.solve(linear, heading))
+        point = _most_prominent(scene, point + along, hit.level)
+        # A coarse voxel may owe its brightness to any of the finer ones in it.
+        for finer in range(hit.level - 1, level - 1, -1):
+            linear = pyramid.grids[finer].index_to_world[:3, :3]
+            point = _most_prominent(scene, point + _NEIGHBOURS @ linear.T, finer)
     index = _index_at(pyramid, point, level).clip(0, np.subtract(pyramid.grids[level].shape, 1))
     centre = transform_points(pyramid.grids[level].index_to_world, index)
     values = [_value_at(one.pyramid, centre, level) for one in scene.channels]
     label = None if scene.labels is None else _value_at(scene.labels.pyramid, point, level)
     value = dict(zip(names, values, strict=True)) if names != [""] else values[0]
     return Pick(
-        tuple(centre.tolist()), value, None if label is None or label != label else int(label)
+        tuple(centre.tolist()),
+        value,
+        None if label is None or not np.isfinite(label) else round(label),
     )
+
+
+def _most_prominent(scene: Scene, points: Floats, level: int) -> Floats:
+    """Of equals, the first."""
+    kept = [one for one in points if (scene.planes @ [*one, 1] >= 0).all()] or [points[0]]
+    best: Floats = max(kept, key=lambda one: _prominence(scene, one, level))
+    return best
 
 
 def _index_at(pyramid: BrickPyramid, point: Floats, level: int) -> Any:

@@ -1,5 +1,6 @@
 """The array that a view shows: its volumes by time and channel, and their default windows."""
 
+import itertools
 import math
 from collections.abc import Hashable
 from functools import partial
@@ -19,15 +20,13 @@ from xvox.model.attach import canonical
 from xvox.model.channels import COLOR, PHOTOMETRIC, channel_colors, channel_dim, color_parts
 from xvox.model.placement import grid_of, index_of, is_regular
 from xvox.model.stored import network_of, stored_window
-from xvox.ops.data_range import PERCENTILES
 from xvox.ops.levels import stored_levels
 from xvox.ops.mosaic import as_one_volume
 from xvox.orientation.body import Body
+from xvox.viewer.survey import Survey
 
-_UNSEEN = 0.02  # of a window
 _DERIVED_BYTES = 2**30
 _LEAST_PYRAMID_BYTES = 2**22  # so that the cache holds a bounded number of lazy ones
-_BINS = 128
 
 
 class Subject:
@@ -51,13 +50,14 @@ class Subject:
         self._array = array = as_one_volume(array.isel(dict.fromkeys(others, 0)))
         self.grid, self.name = grid_of(array), "" if array.name is None else str(array.name)
         self.times = array.sizes.get("time", 1)
+        self.stamps = stamps_of(array)
         self._describe_channels()
-        self._surveys: dict[int, tuple[Window, dict[str, Any]]] = {}
+        self._surveys: dict[int, Survey] = {}
         self.release()
 
     def _describe_channels(self) -> None:
         array, dim = self._array, self._channel
-        self.channels = [""] if dim is None else list(map(str, array[dim].values.tolist()))
+        self.channels = [""] if dim is None else _distinct(array[dim].values.tolist())
         self.color_parts = "" if dim is None else color_parts(array, dim)
         plain = len(self.channels) == 1 and COLOR not in array.coords
         self.colors = ["#FFFFFF"] if plain else channel_colors(array, dim)
@@ -90,32 +90,51 @@ class Subject:
         stamp = stamps.values.reshape(self.times, -1)[time, 0]
         return f"t = {stamp:g} {unit}".strip() if stamps.dtype.kind in "iuf" else f"t = {stamp}"
 
-    def default_window(self, channel: int) -> Window:
-        """That of the first time, so that playback shows change and not a moving window."""
+    def default_window(self, channel: int, solid: bool = False) -> Window:
+        """One for all times. With the default opacity, a ``solid`` picture needs a bright one."""
         if not self.color_parts:
-            return self._survey(channel)[0]
+            survey = self._survey(channel)
+            return survey.solid_window if solid else survey.window
         if self._array.dtype == np.uint8:
             return Window.between(0, 255)
-        tops = [self._survey(n)[0].high for n, part in enumerate(self.color_parts) if part != "A"]
+        tops = [
+            self._survey(n).window.high for n, part in enumerate(self.color_parts) if part != "A"
+        ]
         return Window.between(0, max(*tops, 1e-30))
 
     def window_over(self, channel: int, values: NDArray[Any], pooled: float = 1) -> Window:
-        """The file's, unless it would hide all of ``values``; else their percentiles."""
-        window = stored_window(self.volume(0, channel).data)
-        if window is None or _hides_everything(window, values, pooled):
-            return _percentile_window(values)
-        return window
+        return Survey(values, stored_window(self.volume(0, channel).data), pooled).window
 
     def histogram(self, channel: int) -> dict[str, Any]:
-        return self._survey(channel)[1]
+        return self._survey(channel).histogram
 
-    def _survey(self, channel: int) -> tuple[Window, dict[str, Any]]:
+    def _survey(self, channel: int) -> Survey:
         if channel not in self._surveys:
-            coarsest = self.pyramid(0, channel).read_coarsest()
-            values = coarsest[np.isfinite(coarsest)].astype(np.float64)
-            window = self.window_over(channel, values, math.prod(self.grid.shape) / coarsest.size)
-            self._surveys[channel] = window, _histogram(values, window)
+            # The first time may be blank, as in a subtraction.
+            for time in dict.fromkeys((0, self.times // 2, self.times - 1)):
+                coarsest = self.pyramid(time, channel).read_coarsest()
+                values = coarsest[np.isfinite(coarsest)].astype(np.float64)
+                if values.size and np.ptp(values):
+                    break
+            stored = stored_window(self.volume(0, channel).data)
+            pooled = math.prod(self.grid.shape) / coarsest.size
+            self._surveys[channel] = Survey(values, stored, pooled)
         return self._surveys[channel]
+
+
+def stamps_of(array: xr.DataArray) -> NDArray[Any] | None:
+    """When each volume was taken; with poses, its first."""
+    if "time" not in array.coords:
+        return None
+    return np.reshape(array["time"].values, (array.sizes.get("time", 1), -1))[:, 0]
+
+
+def _distinct(labels: list[Any]) -> list[str]:
+    names: dict[str, None] = {}
+    for label in labels:
+        options = (f"{label} ({n})" if n > 1 else str(label) for n in itertools.count(1))
+        names[next(name for name in options if name not in names)] = None
+    return list(names)
 
 
 def _orientation_notes(array: xr.DataArray) -> list[str]:
@@ -124,31 +143,3 @@ def _orientation_notes(array: xr.DataArray) -> list[str]:
         return ["orientation partly unknown" if any(frame.terms) else "orientation unknown"]
     codes = {found.code for found in frame.evidence.warnings}
     return ["orientation assumed"] if "orientation-assumed" in codes else []
-
-
-def _hides_everything(window: Window, values: NDArray[Any], pooled: float) -> bool:
-    """Even if a coarse voxel's brightness all came from one of the ``pooled`` fine voxels."""
-    if not values.size or not np.ptp(values):
-        return False
-    return bool(values.min() + np.ptp(values) * pooled < window.low + _UNSEEN * window.width)
-
-
-def _percentile_window(values: NDArray[Any]) -> Window:
-    if not values.size:
-        return Window.between(0, 1)
-    # In a mask, or a few beads, the percentiles may both be the background.
-    for low, high in (np.percentile(values, PERCENTILES), (values.min(), values.max())):
-        if low < high:
-            return Window.between(float(low), float(high))
-    return Window.between(min(float(low), 0), max(float(low), 0) or float(low == 0))
-
-
-def _histogram(values: NDArray[Any], window: Window) -> dict[str, Any]:
-    """It reaches a little past the data, but outliers cannot squeeze it."""
-    usual = _percentile_window(values)
-    low, high = min(usual.low, window.low), max(usual.high, window.high)
-    margin = (high - low) / 2
-    low = max(low - margin, float(values.min(initial=low)))
-    high = min(high + margin, float(values.max(initial=high))) + margin / 10
-    counts, _ = np.histogram((values - low) / (high - low), _BINS, (0, 1))
-    return {"low": low, "high": high, "counts": counts.tolist()}
