@@ -20,7 +20,7 @@ from xvox.storage.location import local_path
 T = TypeVar("T")
 
 _MOST_JOBS = 256
-_USUAL_JOBS = 16  # each process takes some 150 MB
+_USUAL_JOBS = 16  # each has its own copy of the libraries
 _CRASHED = "The process that read it died: a decoder crashed, or memory ran out. Copy it again."
 
 

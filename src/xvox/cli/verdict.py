@@ -14,11 +14,13 @@ from xvox.formats.walk import Entry
 from xvox.orientation.report import Finding
 from xvox.orientation.vocabulary import LETTERS, ends
 
-UNREADABLE, READER_WARNING, NO_PICTURE = "unreadable", "reader-warning", "no-picture"
+UNREADABLE, READER_WARNING, NO_PICTURE = "input-unreadable", "reader-warning", "no-picture"
 
 _EXPECTED = (OSError, ValueError, ImportError)
 # Its files hold no voxel size, so it opens only with options.
 _NEEDS_OPTIONS = "autc"
+# How `xvox.open` words what the report has a code for.
+_AS_WARNED = {"missing-units": "units are unknown", "level-misaligned": "left out of the pyramid"}
 
 
 @dataclass
@@ -46,7 +48,8 @@ class Verdict:
     def status(self) -> str:
         if self.violations:
             return "error"
-        return "warning" if self.warnings or self.basis not in ("stated", "derived") else "ok"
+        is_certain = self.basis in ("stated", "derived") and len(self.voxel_axes) == 3
+        return "ok" if is_certain and not self.warnings else "warning"
 
     @property
     def name(self) -> str:
@@ -79,12 +82,13 @@ def judged(entry: Entry, storage_options: Mapping[str, Any], with_picture: bool)
             with _noting_warnings(verdict):
                 volume = xvox.open(entry.source, **given)
         verdict.voxel_axes = volume.vox.orientation
-        if with_picture:
-            _draw(verdict, volume)
     except Exception as error:
         # A violation has already said what is wrong with a file that does not open.
         if not verdict.violations:
             verdict.violations.append(Finding(UNREADABLE, None, _cause(error)))
+        return verdict
+    if with_picture:
+        _draw(verdict, volume)
     return verdict
 
 
@@ -111,16 +115,22 @@ def _noting_warnings(verdict: Verdict) -> Iterator[None]:
         warnings.simplefilter("always", xvox.XvoxWarning)
         yield
     for message in dict.fromkeys(str(one.message) for one in caught or ()):
-        if not any(found.code in message or found.message in message for found in verdict.findings):
+        if not any(_repeats(message, found) for found in verdict.findings):
             verdict.warnings.append(Finding(READER_WARNING, None, message))
 
 
+def _repeats(message: str, found: Finding) -> bool:
+    return found.message in message or _AS_WARNED.get(found.code, found.code) in message
+
+
 def _draw(verdict: Verdict, volume: xr.DataArray) -> None:
-    """Voxels that cannot be read raise; a volume that is too large only gets no picture."""
     try:
         with warnings.catch_warnings(action="ignore"):
             picture = (abs(volume) if volume.dtype.kind == "c" else volume).vox.plot()
-    except (ValueError, TypeError, ImportError, MemoryError) as error:
+    except OSError as error:
+        verdict.violations.append(Finding(UNREADABLE, None, str(error)))
+        return
+    except Exception as error:
         verdict.warnings.append(Finding(NO_PICTURE, None, _cause(error)))
         return
     file = io.BytesIO()

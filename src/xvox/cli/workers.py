@@ -1,15 +1,19 @@
 """Run jobs in processes, of which any may die without stopping the others."""
 
 import multiprocessing
+import os
 import queue
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+# Imported once for all processes, since that takes longer than checking a hundred files.
+_PRELOADED = ["xvox.cli.audit", "xvox.model.stored"]
 
 
 class Workers:
@@ -49,5 +53,7 @@ class Workers:
 
 def _process() -> ProcessPoolExecutor:
     """Ctrl-C ends it at once, and without a traceback."""
-    context = multiprocessing.get_context("spawn")
+    context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
+    if os.name != "nt":
+        context.set_forkserver_preload(_PRELOADED)
     return ProcessPoolExecutor(1, context, signal.signal, (signal.SIGINT, signal.SIG_DFL))

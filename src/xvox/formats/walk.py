@@ -181,5 +181,5 @@ def dicom_entries(headers: "list[Header]") -> Iterator[Entry]:
         if header.fault and not header.series:
             fault = f"It is unusable: {header.fault}. Copy or export it again."
             yield Entry(header.location.shown, "dicom", fault=fault)
-    for folder, image, survey in series_in(headers):
-        yield Entry(folder.shown, "dicom", image, survey=survey)
+    for place, image, survey in series_in(headers):
+        yield Entry(place.shown, "dicom", image, survey=survey)

@@ -30,7 +30,7 @@ def known_survey(folder: Location) -> Survey | None:
 
 
 def series_in(headers: list[Header]) -> Iterator[tuple[Location, str | None, Survey]]:
-    """Each image's folder, its ``image=`` if there are others, and a survey of it alone."""
+    """Each image's only file or its folder, its ``image=`` if needed, and a survey of it alone."""
     homes = _homes(headers)
     below: dict[str, list[Header]] = {home: [] for home in homes.values()}
     for header in sorted(headers, key=lambda one: one.location.address):
@@ -42,7 +42,9 @@ def series_in(headers: list[Header]) -> Iterator[tuple[Location, str | None, Sur
         for name, series in survey.images.items():
             if own := [file for file in series.files if homes[file.address] == home]:
                 image = name if len(survey.images) > 1 else None
-                yield _above(own[0], home), image, Survey({name: series}, survey.unreadable)
+                is_file = len(series.files) == 1 and len(series.planes) == len(series.header.planes)
+                place = (own[0], None) if is_file else (_above(own[0], home), image)
+                yield *place, Survey({name: series}, survey.unreadable)
 
 
 def _homes(headers: list[Header]) -> dict[str, str]:
