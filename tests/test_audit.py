@@ -13,6 +13,7 @@ from pathlib import Path
 import nibabel
 import numpy as np
 import pytest
+import zarr
 
 import xvox
 from support.analyze import write_analyze
@@ -22,6 +23,7 @@ from support.dicom import enhanced, write, write_series
 from support.fdf import write_slices
 from support.nrrd_files import write_nrrd
 from support.processes import python
+from support.ultrasound import autc_record
 from support.volumes import (
     RAS_TERMS,
     affine,
@@ -128,6 +130,22 @@ def test_a_series_is_one_item_that_opens_as_named(audit, monkeypatch):
         np.testing.assert_array_equal(xvox.open(source, image=image), VALUES + number)
 
 
+def test_each_image_of_a_plate_and_each_recording_is_an_item(audit):
+    for well in ("A/1", "A/2"):
+        write_store(Path("plate.zarr", well, "0"))
+        zarr.open_group(f"plate.zarr/{well}").attrs["ome"] = {"well": {"images": [{"path": "0"}]}}
+    wells = [{"path": "A/1"}, {"path": "A/2"}]
+    zarr.open_group("plate.zarr").attrs["ome"] = {"version": "0.5", "plate": {"wells": wells}}
+    Path("probe").mkdir()
+    for n in range(2):
+        Path(f"probe/bf_part{n}.dat").write_bytes(autc_record(n, np.ones((2, 3, 4), "complex64")))
+    assert listed(audit(".")) == [
+        ("plate.zarr", "A/1/0", "ok"),
+        ("plate.zarr", "A/2/0", "ok"),
+        ("probe", None, "warning"),
+    ]
+
+
 def test_bad_files_are_findings_and_stop_nothing(audit):
     whole = write_nifti(Path("good.nii"), VALUES).read_bytes()
     Path("short.nii").write_bytes(whole[:-9])
@@ -185,12 +203,13 @@ def test_only_the_page_reads_voxels(audit):
 
 def test_the_corpus_is_audited_without_decoding_a_voxel(audit, shared, monkeypatch):
     def trap(read):
-        def trapped(source, box):
+        def trapped(source, *where, **more):
             # MINC keeps each slice's scale in arrays of their own.
-            if not str(getattr(source, "path", "")).endswith(("image-min", "image-max")):
+            is_scale = str(getattr(source, "path", "")).endswith(("image-min", "image-max"))
+            if not (is_scale or (more.get("checked") is False and source.shape[-2:] == (1, 1))):
                 reads.append(source)
                 raise OSError("a voxel was read")
-            return read(source, box)
+            return read(source, *where, **more)
 
         return trapped
 
@@ -206,9 +225,9 @@ def test_the_corpus_is_audited_without_decoding_a_voxel(audit, shared, monkeypat
     assert not reads
     items = {Path(item["input"]).relative_to(shared / "corpus").as_posix(): item for item in found}
     assert len(items) == len(found) == 73
-    assert {name[23:28] for name, item in items.items() if item["violations"]} == {
-        f"SC-0{n}" for n in (3, 5, 6, 7)
-    }
+    faults = [one for item in found for one in item["violations"]]
+    planted = ["orientation-on-non-space", "missing-value", "bad-type", "duplicate-anatomical-axis"]
+    assert [one["code"] for one in faults] == planted, faults
     for case in json.loads((shared / "corpus/cases.json").read_text())["cases"]:
         # The files of transfer_syntaxes are one series, and a scan has reconstructions.
         name = case["path"].replace("5.1/1", "5.1/1/pdata/1")

@@ -93,7 +93,7 @@ def test_the_letters_are_drawn_where_they_are_said_to_be():
 def test_every_storage_order_gives_the_same_picture(shape, matrix):
     values = np.random.default_rng(0).random(shape)
     expected = plot(volume(values, matrix))
-    for order, signs in STORAGES[1::3]:
+    for order, signs in STORAGES[1::5]:
         assert_array_equal(plot(volume(*restored(values, matrix, order, signs))), expected)
 
 

@@ -41,6 +41,8 @@ def validate(arguments: Namespace) -> int:
         )
     failing = ("error", "warning") if arguments.strict else ("error",)
     passed = not any(one.status in failing for one in verdicts)
+    if arguments.html is not None:
+        arguments.html.write_text(page(verdicts, skipped), encoding="utf-8")
     if arguments.json:
         document = {"ok": passed, "items": list(map(_as_json, verdicts)), "skipped": skipped}
         print(json.dumps(document, indent=2))
@@ -48,8 +50,6 @@ def validate(arguments: Namespace) -> int:
         # A name that the terminal's encoding lacks must not cost the whole table.
         text, encoding = f"{table(verdicts)}\n\n{summary(verdicts, skipped)}", sys.stdout.encoding
         print(text.encode(encoding, "backslashreplace").decode(encoding))
-    if arguments.html is not None:
-        arguments.html.write_text(page(verdicts, skipped), encoding="utf-8")
     return 0 if passed else 1
 
 

@@ -25,8 +25,10 @@ from xvox.viewer.probing import level_for, probe
 from xvox.viewer.settings import Settings
 from xvox.viewer.sheet import ALARM_INK, NOTE_INK, Note, Sheet, Tile
 from xvox.viewer.subject import Subject
+from xvox.viewer.survey import Survey
 
 PANEL_SIZES = range(160, 2049)
+_TOO_DARK = 0.1  # of the file's window; a still picture has no slider to brighten it with
 
 
 def plot(
@@ -117,10 +119,7 @@ def _windows(
     subject: Subject, settings: Settings, shown: list[int], values: NDArray[Any]
 ) -> list[Window]:
     """The defaults come from the planes, since nothing else is read."""
-    usual = [
-        subject.window_over(channel, own[np.isfinite(own)].astype(np.float64))
-        for channel, own in zip(shown, values, strict=True)
-    ]
+    usual = [_default_window(subject, *one) for one in zip(shown, values, strict=True)]
     if subject.color_parts:
         top = 255 if values.dtype == np.uint8 else max(1e-30, *(one.high for one in usual))
         usual = [Window.between(0, top)] * len(shown)
@@ -129,6 +128,14 @@ def _windows(
         default if given.get(channel) is None else Window.of(given[channel])
         for channel, default in zip(shown, usual, strict=True)
     ]
+
+
+def _default_window(subject: Subject, channel: int, values: NDArray[Any]) -> Window:
+    values = values[np.isfinite(values)].astype(np.float64)
+    window = subject.window_over(channel, values)
+    if values.size and np.ptp(values) and values.max() < window.low + _TOO_DARK * window.width:
+        return Survey(values, None, 1).window
+    return window
 
 
 def _tint(

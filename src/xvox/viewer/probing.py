@@ -29,7 +29,7 @@ def probe(data: Any, grid: Grid, points: Floats) -> tuple[NDArray[Any], NDArray[
     """Which ``points`` are inside, after the nearest voxel of each of those, as (..., point)."""
     nudged = points + _NUDGE * grid.spacing.min()
     at = np.floor(transform_points(np.linalg.inv(grid.edge_to_world), nudged))
-    inside = ((at >= 0) & (at < grid.shape)).all(axis=-1)
+    inside = np.asarray(((at >= 0) & (at < grid.shape)).all(axis=-1))
     numbers = np.ravel_multi_index(tuple(at[inside].astype(np.int64).T), grid.shape)
     distinct, repeats = np.unique(numbers, return_inverse=True)
     return _gathered(data, np.array(np.unravel_index(distinct, grid.shape)))[..., repeats], inside
@@ -49,7 +49,7 @@ def _gathered(data: Any, voxels: NDArray[np.int64]) -> NDArray[Any]:
     if selection is None:
         # One graph, so that what several chunks depend on is computed once. Points come first.
         found = data.vindex[(*(slice(None),) * (data.ndim - 3), *voxels)].compute()
-        return np.moveaxis(found, 0, -1)
+        return np.moveaxis(np.asarray(found), 0, -1)
 
     def read(group: NDArray[np.int64]) -> None:
         low, high = voxels[:, group].min(axis=1), voxels[:, group].max(axis=1) + 1

@@ -43,9 +43,9 @@ class Sheet:
         for number, tile in enumerate(tiles):
             self._draw_tile(page, tile, number * self._panel + line, 2 * line)
         pen, middle = ImageDraw.Draw(page), top + line // 2
-        for left in range(self._panel, width, self._panel):
+        for gap in range(self._panel, width, self._panel):
             # Else a marker could be taken for that of the next picture.
-            pen.line((left, line // 2, left, top - line // 2), _RULE_INK)
+            pen.line((gap, line // 2, gap, top - line // 2), _RULE_INK)
         for left, row, (text, ink) in placed:
             pen.text((line + left, middle + row * line), text, ink, self._font, "lm")
         start = width - line - round(bar)

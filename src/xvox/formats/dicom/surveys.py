@@ -52,7 +52,7 @@ def _homes(headers: list[Header]) -> dict[str, str]:
     by_series = defaultdict(list)
     for header in headers:
         by_series[header.series or _folder_of(header)].append(header)
-    homes = {}
+    homes: dict[str, str] = {}
     for files in by_series.values():
         placed = {(one.instance, _folder_of(one)) for one in files if one.instance}
         has_copies = len(dict(placed)) < len(placed)
