@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import h5py
 import nibabel
@@ -20,8 +21,9 @@ Turn = Sequence[float]
 
 def _directions(axes: str, turn: Turn = (0, 0, 0)) -> NDArray[np.float64]:
     """A row for each of ``axes``, as in "-x +y +z", turned by degrees about x, then y, then z."""
-    rows = [float(f"{sign}1") * np.eye(3)["xyz".index(name)] for sign, name in axes.split()]
-    return np.round(Rotation.from_euler("xyz", turn, degrees=True).apply(rows), 9) + 0.0
+    rows = [float(f"{axis[0]}1") * np.eye(3)["xyz".index(axis[1])] for axis in axes.split()]
+    turned: NDArray[np.float64] = Rotation.from_euler("xyz", turn, degrees=True).apply(rows)
+    return turned.round(9) + 0.0  # Adding zero clears the sign of -0.0.
 
 
 def _affine(axes: str, turn: Turn) -> NDArray[np.float64]:
@@ -40,7 +42,8 @@ def write_nifti(
     version: int = 1,
 ) -> None:
     values = VOXELS.T if volumes == 1 else np.stack([VOXELS.T] * volumes, axis=-1)
-    image = {1: nibabel.Nifti1Image, 2: nibabel.Nifti2Image}[version](values, None)
+    kind: Any = {1: nibabel.Nifti1Image, 2: nibabel.Nifti2Image}[version]
+    image = kind(values, None)
     image.header.set_zooms((*SPACING[::-1], 1.0)[: values.ndim])
     image.header.set_xyzt_units("mm", "sec")
     image.header["descrip"] = label

@@ -25,7 +25,7 @@ def write(
     values = VOXELS.reshape((1,) * (len(dims) - 3) + VOXELS.shape) if "z" in dims else VOXELS[0]
     image = ngff_zarr.to_ngff_image(
         values,
-        dims=list(dims),
+        dims=list[Any](dims),
         scale={dim: float(step) for dim, step in zip("zyx", SPACING, strict=True) if dim in dims},
         axes_units={dim: UNITS[dim] for dim in dims if dim in UNITS},
         name="image",
