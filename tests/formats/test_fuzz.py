@@ -26,12 +26,12 @@ def assert_survives(path, what, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", xvox.XvoxWarning)
         try:
-            for job in (lambda: xvox.validate_orientation(path), lambda: use(path, options)):
-                try:
-                    job()
-                except (ValueError, OSError) as error:
-                    if path.name not in str(error):
-                        raise
+            xvox.validate_orientation(path)  # Damage is a finding.
+            try:
+                use(path, options)
+            except (ValueError, OSError) as error:
+                if path.name not in str(error):
+                    raise
         except BaseException as error:
             error.add_note(f"After {what}")
             raise
