@@ -240,7 +240,7 @@ def test_gzip_members_may_follow_one_another(path):
 
 @pytest.mark.parametrize(("order", "passes"), [(1, 1.05), (-1, 2.5)])
 def test_frames_read_one_by_one_inflate_the_file_about_once(path, monkeypatch, order, passes):
-    from xvox.formats.nifti.inflating import Inflater
+    from xvox.formats.inflating import Inflater
 
     values, step, inflated = numbered((12, 8, 128, 256)) // 999, Inflater._step, []
     path.write_bytes(gzip.compress(write_nifti(path, values).read_bytes(), 1))

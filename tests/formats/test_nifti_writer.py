@@ -247,7 +247,7 @@ def test_colour_is_niftis_own_type(path):
     [
         (posed([0, 5]), "cannot hold poses"),
         (volume(VALUES)[:, [0, 1, 3]], "resample"),
-        (volume(VALUES).expand_dims(a=2, b=2, c=2, d=2), "room for 3 dimensions"),
+        (volume(VALUES).expand_dims(a=2, b=2, c=2, d=2, e=2), "room for 3 dimensions"),
     ],
 )
 def test_what_it_cannot_hold_is_refused(path, array, cause):
@@ -290,3 +290,58 @@ def test_our_key_is_ignored_once_another_tool_has_moved_the_image(path):
     write_nifti(path, VALUES, TURNED)
     with pytest.warns(xvox.XvoxWarning, match="another shape or sform"):
         assert list(xvox.open(path).vox.affine.spaces) == ["world_to_sform"]
+
+
+@pytest.mark.parametrize("ending", ["nii.gz", "nrrd"])
+def test_vectors_stay_vectors(path, ending):
+    values, source = numbered((3, 4, 5, 3), "float32"), path.with_name(f"v.{ending}")
+    SimpleITK.WriteImage(SimpleITK.GetImageFromArray(values, isVector=True), source)
+    da = xvox.open(source)
+    header, itk = saved(da, path).header, SimpleITK.ReadImage(path)
+    assert (header["intent_code"], header.get_data_shape()) == (1007, (5, 4, 3, 1, 3))
+    assert (itk.GetSize(), itk.GetNumberOfComponentsPerPixel()) == ((5, 4, 3), 3)
+    assert_array_equal(SimpleITK.GetArrayFromImage(itk), values)
+    assert path.with_suffix(".json").exists() == (ending == "nrrd")
+    xr.testing.assert_equal(xvox.open(path), da)
+    assert saved(da[0], path, overwrite=True).header["intent_code"] == 0
+
+
+@pytest.mark.parametrize("intent", [0, 1006, 1007])
+def test_the_intent_of_a_fifth_axis_is_kept(path, intent):
+    source = write_nifti(path.with_name("v.nii"), numbered((3, 1, 3, 4, 5)), intent_code=intent)
+    da = xvox.open(source).assign_attrs(affines={"lab": shifted(z=5)})
+    assert saved(da[:, 1:], path).header["intent_code"] == intent
+    image = xvox.from_nibabel(xvox.open(path).vox.to_nibabel()).vox.to_nibabel()
+    assert (image.header["intent_code"], image.shape) == (intent, (5, 4, 2, 1, 3))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "stored"),
+    [
+        ({"volume": 2}, (2,)),
+        ({"echo": 1}, (1,)),
+        ({"echo": 3, "volume": 2}, (2, 3)),
+        ({"volume": 2, "channel": 3}, (2, 3)),
+        ({"channel": 3}, (1, 3)),
+    ],
+)
+def test_volumes_that_are_no_times_are_the_fourth_axis(path, sizes, stored):
+    values = numbered((*sizes.values(), 3, 4, 5))
+    da = volume(VALUES).expand_dims(sizes).copy(data=values)
+    header = saved(da, path).header
+    assert (header.get_data_shape()[3:], header.get_xyzt_units()[1]) == (stored, "unknown")
+    xr.testing.assert_equal(xvox.open(path).transpose(*da.dims), da)
+
+
+def test_diffusion_dicom_becomes_four_dimensions(shared, path):
+    da = xvox.open(shared / "corpus/dicom/mr_4d_oblique")
+    assert_array_equal(saved(da, path).get_fdata().T, da)
+    assert xvox.open(path).b_value.values.tolist() == [0, 1500]
+
+
+def test_the_codes_are_those_of_the_image_resampled_onto(two_forms, path):
+    atlas, scan = xvox.open(two_forms), volume(VALUES, affine())
+    header = saved(scan.assign_attrs(sform_code=1).vox.resample_like(atlas), path).header
+    assert (header["sform_code"], header["qform_code"]) == (4, 1)
+    header = saved(atlas.vox.resample_like(scan), path, overwrite=True).header
+    assert (header["sform_code"], header["qform_code"]) == (2, 2)

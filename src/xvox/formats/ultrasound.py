@@ -1,8 +1,6 @@
 """What the readers of functional ultrasound share."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,7 +10,6 @@ from xvox.model.frame import WorldFrame
 from xvox.orientation.report import Evidence, Finding, OrientationReport, make_report
 from xvox.storage.location import Location
 
-HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 LARGEST_FIELD = 2**24
 
 _NO_ANATOMY = Finding(
@@ -29,27 +26,6 @@ def probe_frame(location: Location, format: str) -> WorldFrame:
 
 def probe_report(location: Location, format: str) -> OrientationReport:
     return make_report({}, probe_frame(location, format).evidence, ("k", "j", "i"))
-
-
-@contextmanager
-def hdf5_file(location: Location) -> Iterator[Any]:
-    try:
-        import h5py
-    except ImportError as error:
-        raise ImportError(
-            f"{location} is HDF5, which needs a package. Run: pip install 'xvox[hdf5]'"
-        ) from error
-    with location.open() as file:
-        try:
-            with h5py.File(file) as top:
-                yield top
-        except (KeyError, OSError, OverflowError, RuntimeError, TypeError) as error:
-            # What a transport raised names the file already.
-            if isinstance(error, OSError) and str(location) in str(error):
-                raise
-            raise ValueError(
-                f"the HDF5 of {location.name} is cut short or damaged ({error}). Copy it again."
-            ) from error
 
 
 def dataset(top: Any, path: str) -> Any:

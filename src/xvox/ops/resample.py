@@ -32,6 +32,7 @@ from xvox.orientation.vocabulary import TERMS
 Spacing = float | Sequence[float | None] | Mapping[str, float | None] | None
 
 LONGEST_AXIS = 2**16
+_WORLD_CODES = ("sform_code", "qform_code")  # NIfTI's names for a world, such as MNI
 _LARGEST_SCANNED = 2**27  # voxels that may be read just to find the fill value
 
 
@@ -71,9 +72,15 @@ def resample_like(
         if not isinstance(order, slice):
             data = data[(*(slice(None),) * axis, np.argsort(order))]
     result = on_index(array, like_inputs(data, array.data, other.data), index)
+    result.attrs = _with_codes_of(other, result.attrs)
     if {"time", "pose"} <= set(result.dims):
         result = canonical(with_time_defaults(result))
     return result.isel({dim: 0 for dim in VOXEL_DIMS if dim not in other.dims})
+
+
+def _with_codes_of(other: xr.DataArray, attrs: Mapping[Any, Any]) -> dict[Any, Any]:
+    kept = {name: value for name, value in attrs.items() if name not in _WORLD_CODES}
+    return kept | {name: other.attrs[name] for name in _WORLD_CODES if name in other.attrs}
 
 
 def _like_ras(frame: WorldFrame, source: Lattice, target: Lattice) -> tuple[Lattice, Lattice]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from xvox.formats.bruker.geometry import Pack
 from xvox.formats.bruker.parameters import Parameters
 from xvox.formats.chunking import Box, require_sane_shape
-from xvox.formats.nifti.source import RawSource
+from xvox.formats.raw_source import RawSource
 from xvox.geometry.affines import Floats
 from xvox.storage.location import Location
 

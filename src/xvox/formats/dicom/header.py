@@ -41,6 +41,8 @@ class Header:
     location: Location
     series: str = ""
     instance: str = ""
+    study: str = ""
+    frame_of_reference: str = ""
     number: int = 0
     modality: str = ""
     is_localizer: bool = False
@@ -118,6 +120,8 @@ def _parse(file: Any) -> tuple[FileDataset, Element | None]:
 def _fill(header: Header, dataset: FileDataset, element: Element | None) -> None:
     tags, meta = Tags(dataset), Tags(dataset.file_meta)
     header.series, header.instance = tags.text("SeriesInstanceUID"), tags.text("SOPInstanceUID")
+    header.study = tags.text("StudyInstanceUID")
+    header.frame_of_reference = tags.text("FrameOfReferenceUID")
     header.number = int(tags.hint("SeriesNumber")) % 2**32
     header.modality = code if re.fullmatch("[A-Z]{2,8}", code := tags.text("Modality")) else ""
     header.is_localizer = "LOCALIZER" in tags.words("ImageType")

@@ -20,7 +20,7 @@ _GROUPS = (
     *("MRImageFrameTypeSequence", "CTImageFrameTypeSequence", "MREchoSequence"),
     *("MRTimingAndRelatedParametersSequence", "MRDiffusionSequence"),
     *("DiffusionGradientDirectionSequence", "CardiacSynchronizationSequence"),
-    "SegmentIdentificationSequence",
+    *("SegmentIdentificationSequence", "MRModifierSequence"),
 )
 _SKEW = 0.02  # how far direction cosines may be from unit length and a right angle
 
@@ -32,6 +32,7 @@ class Moment(NamedTuple):
     acquisition: float
     trigger: float  # ms
     clock: float  # s since midnight
+    reference: float  # ms from the start of a PET series
     indices: Numbers
     instance: float
     frame: int
@@ -40,7 +41,9 @@ class Moment(NamedTuple):
 class Contrast(NamedTuple):
     type: tuple[str, ...]
     echo: float  # ms
+    inversion: float  # ms
     diffusion: Numbers  # the b-value, and then the direction
+    settings: Numbers  # the flip angle and the tube voltage
 
 
 class Plane(NamedTuple):
@@ -209,7 +212,8 @@ def _moment(tags: Tags, frame: int) -> Moment:
             or tags.text("AcquisitionTime")
             or tags.text("AcquisitionDateTime")[8:]
         ),
-        tags.hints("DimensionIndexValues"),
+        tags.hint("FrameReferenceTime"),
+        tags.hints("DimensionIndexValues") or tags.hints("ImageIndex"),
         tags.hint("InstanceNumber"),
         frame,
     )
@@ -227,5 +231,7 @@ def _contrast(tags: Tags) -> Contrast:
     return Contrast(
         (*kind, *parts),
         tags.hint("EffectiveEchoTime", "EchoTime"),
+        tags.hint("InversionTimes", "InversionTime"),
         (*weight, *tags.hints("DiffusionGradientOrientation")) if weight else (),
+        (tags.hint("FlipAngle"), tags.hint("KVP")),
     )

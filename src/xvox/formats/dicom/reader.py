@@ -133,6 +133,11 @@ def _left_out(survey: Survey, series: Series, image: str | None) -> Iterator[str
     }
     if lone and str(image) not in survey.images:
         yield f"single slices on other grids are left out; image= opens them: {_listing(lone)}."
+    if series.has_several_worlds:
+        yield (
+            "each file has a FrameOfReferenceUID or StudyInstanceUID of its own, as after some "
+            "anonymisers. Their positions are taken to be in one frame; check that they are."
+        )
     if series.planes[0].is_guessed:
         yield GUESSED_DIRECTION.message
 

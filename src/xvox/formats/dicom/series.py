@@ -4,12 +4,14 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
 from xvox.formats.dicom.header import Header, description_of, quietly, read_header
+from xvox.formats.dicom.mixing import are_staggered
 from xvox.formats.dicom.planes import Plane, axes_of
 from xvox.formats.dicom.stack import place_numbers
 from xvox.storage.location import Location
@@ -19,6 +21,7 @@ T = TypeVar("T")
 MOST_FILES = 500_000
 
 _SAME_GRID = 0.05  # pixels, at the far corner
+_WORLD_UIDS = (attrgetter("study"), attrgetter("frame_of_reference"))
 _CUTS = ("sagittal", "coronal", "axial")
 
 
@@ -31,6 +34,7 @@ class Series:
     damaged: list[Header] = field(default_factory=list)
     copies: list[Location] = field(default_factory=list)
     is_lone_plane: bool = False
+    has_several_worlds: bool = False
 
     @property
     def files(self) -> list[Location]:
@@ -134,9 +138,10 @@ def _images_of(files: list[Header]) -> list[Series]:
     twins = _grouped((one for one in files if not one.fault), _identity)
     copies = [one.location for same in twins for one in same[1:]]
     images = []
-    for alike in _grouped((same[0] for same in twins), _world):
+    for alike in _by_world([same[0] for same in twins]):
+        image = Series(alike[0], [], damaged, copies, has_several_worlds=_differ_in_uids(alike))
         for stack in _by_grid([plane for one in alike for plane in one.planes]):
-            images += [Series(alike[0], planes, damaged, copies) for planes in _by_extent(stack)]
+            images += [replace(image, planes=planes) for planes in _by_extent(stack)]
     images.sort(key=lambda image: (-len(image.planes), min(one.moment for one in image.planes)))
     if len(images) > 1 and len(images[0].planes) > 2 and len(images[1].planes) == 1:
         images[1:] = [replace(image, is_lone_plane=True) for image in images[1:]]
@@ -151,8 +156,26 @@ def _identity(header: Header) -> Hashable:
     return header.instance, first.position, first.cosines, first.moment, first.contrast
 
 
-def _world(header: Header) -> Hashable:
-    return header.is_localizer, header.is_quadruped
+def _by_world(files: list[Header]) -> list[list[Header]]:
+    """Positions compare only within a study's frame of reference."""
+    groups = _grouped(files, lambda one: (one.is_localizer, one.is_quadruped))
+    for uid in _WORLD_UIDS:
+        groups = [part for group in groups for part in _by_uid(group, uid)]
+    return groups
+
+
+def _by_uid(files: list[Header], uid: Callable[[Header], str]) -> list[list[Header]]:
+    """Some anonymisers give each file a UID of its own, which tells nothing."""
+    count = _count_of(uid, files)
+    return [files] if count < 2 or 2 < count == len(files) else _grouped(files, uid)
+
+
+def _differ_in_uids(files: list[Header]) -> bool:
+    return any(_count_of(uid, files) > 1 for uid in _WORLD_UIDS)
+
+
+def _count_of(uid: Callable[[Header], str], files: list[Header]) -> int:
+    return len(set(map(uid, files)) - {""})
 
 
 def _by_grid(planes: list[Plane]) -> Iterator[list[Plane]]:
@@ -183,13 +206,15 @@ def _by_extent(planes: list[Plane]) -> list[list[Plane]]:
     if not planes[0].is_placed:
         return [planes]
     numbered = list(zip(place_numbers(planes).tolist(), planes, strict=True))
-    if len(set(np.bincount([place for place, _ in numbered]))) == 1:
+    places = [[plane for _, plane in same] for same in _grouped(numbered, lambda one: one[0])]
+    is_even = len(set(map(len, places))) == 1
+    if is_even and not are_staggered(places):
         return [planes]
-    for fields in (0, 1, 2, 4):
+    for fields in (0, 1, 2, 5):
         volumes = _grouped(numbered, lambda one: (one[1].contrast, one[1].moment[:fields]))  # noqa: B023
         if all(len(dict(volume)) == len(volume) for volume in volumes):
             alike = _grouped(volumes, lambda volume: frozenset(dict(volume)))
             # Times that differ from slice to slice tell no volumes apart.
-            if 2 * len(volumes) <= len(planes):
+            if 2 * len(volumes) <= len(planes) or (is_even and fields <= 2):
                 return [[plane for volume in same for _, plane in volume] for same in alike]
     return [planes]

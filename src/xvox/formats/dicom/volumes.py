@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xvox.formats.dicom.planes import Plane
+from xvox.formats.dicom.mixing import doubts
+from xvox.formats.dicom.planes import Contrast, Plane
 from xvox.geometry.affines import Floats
 from xvox.model.timing import DURATION, REFERENCE, UNKNOWN_UNITS
 
@@ -16,6 +17,10 @@ Volume = tuple[Plane, ...]
 
 _DAY = 86400.0
 _CLOCK_JITTER = 0.02  # of the repetition time
+_WEIGHTINGS: dict[str, tuple[str, Callable[[Contrast], tuple[float, ...]]]] = {
+    "b_value": ("s/mm^2", lambda one: one.diffusion[:1]),
+    "inversion_time": ("ms", lambda one: (one.inversion,) if one.inversion else ()),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +41,8 @@ def volumes_of(places: list[list[Plane]]) -> Volumes:
             "says which volume lacks which. Restore the missing files, or move the extra ones away."
         )
     if counts == [1]:
-        return Volumes([tuple(place[0] for place in places)])
+        only = [tuple(place[0] for place in places)]
+        return Volumes(only, notes=doubts(only))
     places = _in_acquired_order(places)
     volumes = _matched(places)
     groups = _by_contrast(volumes)
@@ -45,10 +51,19 @@ def volumes_of(places: list[list[Plane]]) -> Volumes:
         time = _time(groups[0])
         sizes[dim := "volume" if time is None else "time"] = len(groups[0])
         coords |= {} if time is None else {"time": time}
-        weights = [volume[0].contrast.diffusion[:1] for volume in groups[0]]
-        if all(weights) and len(set(weights)) > 1:
-            coords["b_value"] = xr.Variable(dim, np.ravel(weights), {"units": "s/mm^2"})
-    return Volumes([one for group in groups for one in group], sizes, coords, _doubts(places))
+        coords |= _weightings(groups, dim)
+    notes = _doubts(places) or doubts(volumes)
+    return Volumes([one for group in groups for one in group], sizes, coords, notes)
+
+
+def _weightings(groups: list[list[Volume]], dim: str) -> dict[Hashable, xr.Variable]:
+    """Those that vary along ``dim``, and alike for every echo."""
+    coords: dict[Hashable, xr.Variable] = {}
+    for name, (units, read) in _WEIGHTINGS.items():
+        values, *others = ([read(volume[0].contrast) for volume in group] for group in groups)
+        if all(values) and len(set(values)) > 1 and all(one == values for one in others):
+            coords[name] = xr.Variable(dim, np.ravel(values), {"units": units})
+    return coords
 
 
 def _in_acquired_order(places: list[list[Plane]]) -> list[list[Plane]]:
@@ -65,7 +80,7 @@ def _in_acquired_order(places: list[list[Plane]]) -> list[list[Plane]]:
 
 def _matched(places: list[list[Plane]]) -> list[Volume]:
     """In the first place's order. Some scanners number the other places' contrasts differently."""
-    for fields in (3, 2, 1):
+    for fields in range(len(Contrast._fields), 0, -1):
         labels = [[plane.contrast[:fields] for plane in place] for place in places]
         if all(Counter(one) == Counter(labels[0]) for one in labels):
             ordered = [_ordered(labels[0], *pair) for pair in zip(labels, places, strict=True)]
@@ -121,6 +136,8 @@ def _time(volumes: list[Volume]) -> xr.Variable | None:
             if np.abs(steps - period * np.diff(counts)).max() <= _CLOCK_JITTER * period:
                 break
             return _stamps(times, "s")
+    if (np.diff(middles := starts(lambda plane: plane.moment.reference) / 1000) > 0).all():
+        return _stamps(middles, "s", "center")
     if period > 0:
         return _stamps(counts * period, "s")
     return None if temporal is None else _stamps(temporal, UNKNOWN_UNITS)
@@ -132,9 +149,9 @@ def _counted(numbers: Floats) -> Floats | None:
     return (numbers - numbers[0]) / step if step > 0 else None
 
 
-def _stamps(times: Floats, units: str) -> xr.Variable:
+def _stamps(times: Floats, units: str, reference: str = "start") -> xr.Variable:
     duration = round(float(np.diff(times).min()), 9)
-    return xr.Variable("time", times, {"units": units, REFERENCE: "start", DURATION: duration})
+    return xr.Variable("time", times, {"units": units, REFERENCE: reference, DURATION: duration})
 
 
 def _doubts(places: list[list[Plane]]) -> tuple[str, ...]:

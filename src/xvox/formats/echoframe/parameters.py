@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from xvox.formats.ultrasound import count_at, field, hdf5_file, numbers, optional_number
+from xvox.formats.hdf5 import hdf5_file
+from xvox.formats.ultrasound import count_at, field, numbers, optional_number
 from xvox.geometry.affines import Floats
 from xvox.storage.location import Location
 

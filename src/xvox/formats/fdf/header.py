@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from xvox.formats.chunking import require_sane_shape
-from xvox.formats.nifti.source import RawSource
+from xvox.formats.raw_source import RawSource
 from xvox.geometry.affines import Floats
 from xvox.storage.location import Location
 

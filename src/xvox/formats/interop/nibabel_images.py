@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from xvox.bricks.halve import LABEL_MARK
 from xvox.errors import warn
 from xvox.formats.interop.outgoing import on_one_grid
-from xvox.formats.nifti import writer
+from xvox.formats.nifti import components, writer
 from xvox.formats.nifti.forms import OWN, in_file
 from xvox.formats.nifti.header import geometry_of, spaces_of, stem_of
 from xvox.formats.nifti.reader import attrs_of, sizes_of
@@ -36,7 +36,7 @@ _ASSUMED = Finding(
     "landmark, and correct with da.vox.set_orientation.",
 )
 _KEPT_ATTRS = ("sform_code", "qform_code", LABEL_MARK)
-_KEPT_COORDS = ("time", "dim3", "channel")
+_KEPT_COORDS = ("time", "dim3", "channel", components.FIFTH)
 
 
 def from_image(image: Any) -> xr.DataArray:
@@ -72,6 +72,7 @@ def _from_nifti(image: Any) -> xr.DataArray:
     sizes = {str(dim): len(one) for dim, one in coords.items()}
     sizes |= sizes_of(header, FourthAxis.of(header).name)
     coords |= take_coordinates(header, sizes, {}, location)
+    coords |= components.coordinate_of(header, sizes)
     variable = xr.Variable(tuple(sizes), values.reshape(tuple(sizes.values())))
     index = regular_index(variable.shape[-3:], affine, frame, spaces_of(header, stated, frame))
     name = filename and stem_of(location.name)
@@ -106,7 +107,7 @@ def to_image(array: xr.DataArray) -> Any:
     values = np.asarray(plan.data, dtype=plan.dtype)
     if (stored := plan.header.get_data_dtype()).names:
         values = np.ascontiguousarray(values).view(stored)[..., 0]
-    kind = nibabel.Nifti2Image if plan.header.sizeof_hdr == 540 else nibabel.Nifti1Image
+    kind: Any = nibabel.Nifti2Image if plan.header.sizeof_hdr == 540 else nibabel.Nifti1Image
     values = values.reshape(plan.header.get_data_shape()[::-1]).T
     return kind(values, reverse_axes(plan.sform), plan.header)
 

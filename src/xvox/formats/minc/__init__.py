@@ -2,12 +2,12 @@
 
 import contextlib
 
-from xvox.formats.nifti import unpacked
+from xvox.formats.gzipped import unpacked
+from xvox.formats.hdf5 import HDF5_MAGIC
 from xvox.storage.location import Location
 
 ENDINGS = (".mnc", ".mnc2")
 NETCDF_MAGICS = (b"CDF\x01", b"CDF\x02")
-HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 ROOT = "minc-2.0"
 
 

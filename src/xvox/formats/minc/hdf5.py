@@ -1,8 +1,6 @@
 """The variables of a MINC 2 file."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xvox.formats.chunking import Box, reading_voxels, require_sane_shape
+from xvox.formats.hdf5 import hdf5_file
 from xvox.formats.minc import ROOT
 from xvox.formats.minc.stored import Variable
 from xvox.storage.location import Location
@@ -21,29 +20,8 @@ _ATTRS = (
 _LARGEST_CHUNK = 2**31
 
 
-@contextmanager
-def _opened(location: Location) -> Iterator[Any]:
-    try:
-        import h5py
-    except ImportError as error:
-        raise ImportError(
-            f"{location} is MINC 2, which needs a package. Run: pip install 'xvox[hdf5]'"
-        ) from error
-    with location.open() as file:
-        try:
-            with h5py.File(file) as top:
-                yield top
-        except (KeyError, OSError, OverflowError, RuntimeError, TypeError) as error:
-            # What a transport raised names the file already.
-            if isinstance(error, OSError) and str(location) in str(error):
-                raise
-            raise ValueError(
-                f"its HDF5 is cut short or damaged ({error}). Copy it again."
-            ) from error
-
-
 def variables_of(location: Location) -> dict[str, Variable]:
-    with _opened(location) as top:
+    with hdf5_file(location) as top:
         if ROOT not in top:
             raise ValueError(f"it is HDF5, but has no group {ROOT!r}, so it is not MINC.")
         groups = (top[ROOT][name] for name in ("dimensions", "image/0"))
@@ -73,7 +51,7 @@ class _Source:
     def read(self, box: Box) -> NDArray[Any]:
         with reading_voxels(self.location):
             self.location.require_unchanged(self.stamp)
-            with _opened(self.location) as top:
+            with hdf5_file(self.location) as top:
                 # HDF5 takes strides along the last axis one voxel at a time.
                 rows = [slice(cut.start, cut.stop) for cut in box[-1:]]
                 values = np.asarray(top[self.path][(*box[:-1], *rows)], self.dtype)
@@ -81,7 +59,7 @@ class _Source:
 
 
 def _source(location: Location, path: str) -> _Source:
-    with _opened(location) as top:
+    with hdf5_file(location) as top:
         stored = top[path]
         if getattr(stored, "shape", None) is None or stored.dtype.kind not in "iuf":
             raise ValueError(f"its {path} holds no plain numbers. Convert it with mincreshape.")

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from xvox.formats.gzipped import is_gzip
 from xvox.formats.minc.stored import Variable
-from xvox.formats.nifti.source import RawSource, is_gzip, open_raw
+from xvox.formats.raw_source import RawSource, open_raw
 from xvox.storage.location import LARGEST_METADATA, Location
 
 _TYPES = {1: "i1", 2: "S1", 3: ">i2", 4: ">i4", 5: ">f4", 6: ">f8"}

@@ -9,9 +9,10 @@ import xarray as xr
 
 from xvox.errors import warn
 from xvox.formats.contract import Image, require_no_image
-from xvox.formats.minc import HDF5_MAGIC, NETCDF_MAGICS, hdf5, netcdf
+from xvox.formats.gzipped import unpacked
+from xvox.formats.hdf5 import HDF5_MAGIC
+from xvox.formats.minc import NETCDF_MAGICS, hdf5, netcdf
 from xvox.formats.minc.stored import Rescaled, Variable
-from xvox.formats.nifti import unpacked
 from xvox.formats.reporting import derived_report
 from xvox.formats.views import Rearranged
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine, compose

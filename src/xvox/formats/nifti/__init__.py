@@ -1,12 +1,9 @@
 """NIfTI-1 and NIfTI-2."""
 
-import contextlib
-import zlib
-
+from xvox.formats.gzipped import unpacked
 from xvox.storage.location import Location
 
 ENDINGS = (".nii", ".hdr", ".img")
-GZIP_MAGIC = b"\x1f\x8b"
 
 
 def matches_file(location: Location, start: bytes) -> bool:
@@ -16,10 +13,3 @@ def matches_file(location: Location, start: bytes) -> bool:
 
 def matches_folder(location: Location) -> bool:
     return False
-
-
-def unpacked(start: bytes) -> bytes:
-    """The first bytes of a file's content, whether or not it is gzipped."""
-    with contextlib.suppress(zlib.error):
-        return zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(start, 1024)
-    return start

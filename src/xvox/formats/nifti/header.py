@@ -16,7 +16,8 @@ from nibabel.spatialimages import HeaderDataError
 
 from xvox.errors import warn
 from xvox.formats.contract import OtherFormatError
-from xvox.formats.nifti.source import RawSource, is_gzip, open_raw
+from xvox.formats.gzipped import is_gzip
+from xvox.formats.raw_source import RawSource, open_raw
 from xvox.formats.registry import format_by_content
 from xvox.geometry.affines import VOXEL_DIMS, Floats, as_affine, reverse_axes, scaling, unit_columns
 from xvox.geometry.window import Window

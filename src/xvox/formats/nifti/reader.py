@@ -12,6 +12,7 @@ from xvox.bricks.halve import LABEL_MARK
 from xvox.errors import warn
 from xvox.formats.contract import Image, require_no_image
 from xvox.formats.extension import KEY, Extension
+from xvox.formats.nifti import components
 from xvox.formats.nifti import sidecar as sidecars
 from xvox.formats.nifti.header import (
     FORMS,
@@ -33,6 +34,7 @@ from xvox.model.stored import StoredLevel, StoredPyramid
 from xvox.orientation.report import Finding, OrientationReport
 from xvox.storage.location import Location
 
+_COLOUR_TYPES = (128, 2304)
 _NO_ANATOMY = Finding(
     "orientation-absent",
     None,
@@ -59,6 +61,8 @@ def read(
     source = open_voxels(location, header, tuple(sizes.values()), *scaling)
     coords = take_coordinates(header, sizes, keys, location)
     dims = _take_names(sizes, keys, coords)
+    if components.FIFTH in (dims if ours is None else ours.dims):
+        coords = components.coordinate_of(header, sizes) | coords
     if parts := source.stored_dtype.names:
         dims, coords["channel"] = ("channel", *dims), xr.Variable("channel", list(parts))
     spaces = _stated_spaces(stated, frame) | spaces_of(header, affine, frame)
@@ -111,9 +115,13 @@ def _frame(frame: WorldFrame, ours: Extension | None) -> WorldFrame:
 
 def sizes_of(header: Any, fourth: str, ours: Extension | None = None) -> dict[str, int]:
     """Axes in C order. Writers pad ``dim`` with ones, so only named axes keep a length of 1."""
+    if ours is not None and fourth not in ours.dims:
+        fourth = "dim3"  # volumes that are no times
     names, shape = ("i", "j", "k", fourth, "dim4", "dim5", "dim6"), shape_of(header)
     sizes = dict(zip(names, (*shape, *(1,) * (3 - len(shape))), strict=False))
-    named = VOXEL_DIMS if ours is None else (*VOXEL_DIMS, *names[4:], *{fourth} & set(ours.dims))
+    named = set(VOXEL_DIMS if ours is None else names)
+    if ours and len(ours.dims) - (int(header["datatype"]) in _COLOUR_TYPES) < len(shape) - 3:
+        named.remove(fourth)
     return {dim: n for dim, n in reversed(sizes.items()) if n > 1 or dim in named}
 
 

@@ -56,7 +56,7 @@ def take_coordinates(
     if "time" in sizes:
         coords |= _pet_frames(sizes["time"], keys)
         coords["time"] = _time(fourth, sizes["time"], keys, location)
-    elif "dim3" in sizes and fourth.step:
+    elif "dim3" in sizes and fourth.step and fourth.code in SPECTRAL_UNITS:
         values = fourth.start + fourth.step * np.arange(sizes["dim3"])
         coords["dim3"] = xr.Variable("dim3", values, {"units": SPECTRAL_UNITS[fourth.code]})
     keys.pop("VolumeTiming", None)

@@ -1,6 +1,7 @@
 """Write a NIfTI file and its sidecar."""
 
 import json
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +12,11 @@ import xarray as xr
 from xvox.bricks.halve import LABEL_MARK
 from xvox.errors import warn
 from xvox.formats import extension
-from xvox.formats.nifti import sidecar, timing, timing_keys
+from xvox.formats.nifti import components, sidecar, timing, timing_keys
 from xvox.formats.nifti.forms import Forms, forms_of
 from xvox.formats.nifti.header import FORMS, LABEL_INTENTS, LENGTH_UNITS
 from xvox.formats.nifti.reader import fingerprint, sizes_of
-from xvox.formats.nifti.sink import compress, write_raw
+from xvox.formats.raw_sink import compress, write_raw
 from xvox.formats.running import Runner
 from xvox.geometry.affines import VOXEL_DIMS, Floats, column_norms, reverse_axes
 from xvox.geometry.grid import Grid
@@ -53,24 +54,29 @@ def plan(array: xr.DataArray, version: str | None, qform: str | None, sform: str
     forms = forms_of(array, {"qform": qform, "sform": sform})
     fourth, keys, held = timing_keys.describe(array)
     colour = ["channel"] if _is_colour(array) else []
-    timed = [fourth.name] if fourth.name in array.dims else []
-    others = [dim for dim in array.dims if dim not in (*colour, *timed, *VOXEL_DIMS)]
+    on_fourth: list[Hashable] = [fourth.name] if fourth.name in array.dims else []
+    others = [dim for dim in array.dims if dim not in (*colour, *on_fourth, *VOXEL_DIMS)]
+    if not on_fourth:
+        on_fourth = [dim for dim in others if components.holds_volumes(array, dim)][-1:]
+        others = [dim for dim in others if dim not in on_fourth]
     if len(others) > _MOST_OTHER_DIMS:
         raise ValueError(
-            f"NIfTI has room for {_MOST_OTHER_DIMS} dimensions beside time and space, not for "
+            f"NIfTI has room for {_MOST_OTHER_DIMS} dimensions after its fourth, not for "
             f"{others}. Select from them, or save with format='voxeldata'."
         )
-    array = array.transpose(*colour, *others, *timed, *VOXEL_DIMS)
+    array = array.transpose(*colour, *others, *on_fourth, *VOXEL_DIMS)
     shape = list(array.shape[len(colour) :])[::-1]
-    shape[3:3] = [1] if others and not timed else []
+    shape[3:3] = [1] if others and not on_fourth else []
     header, dtype = _header(shape, forms, fourth, version), _stored_dtype(array.dtype)
     header.set_data_dtype("".join(array["channel"].values) if colour else dtype)
     if "SliceTiming" in keys:
         header.set_dim_info(slice="ijk".index(keys["SliceEncodingDirection"]))
     if (window := stored_window(array.data)) is not None:
         header["cal_min"], header["cal_max"] = window.low, window.high
-    if LABEL_MARK in array.attrs:
-        header["intent_code"] = LABEL_INTENTS[0]
+    is_labels = LABEL_MARK in array.attrs
+    header["intent_code"] = LABEL_INTENTS[0] if is_labels else components.intent_of(array, others)
+    implied = components.coordinate_of(header, {str(dim): array.sizes[dim] for dim in others})
+    held += [str(dim) for dim, one in implied.items() if one.identical(array[dim].variable)]
     named = array.dims[len(colour) :] != tuple(sizes_of(header, fourth.name))
     document = _attribute_keys(array) | keys | _own_keys(array, forms, header, held + colour, named)
     return Plan(

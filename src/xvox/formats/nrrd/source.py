@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from xvox.errors import warn
 from xvox.flow.cache import indexes
 from xvox.formats.chunking import Box, reading_voxels
-from xvox.formats.nifti.source import RawSource
 from xvox.formats.nrrd.header import MOST_LINES, Header, lines_from
+from xvox.formats.raw_source import RawSource
 from xvox.model.selection import VoxelSource
 from xvox.storage.location import Location
 

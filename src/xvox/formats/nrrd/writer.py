@@ -9,10 +9,10 @@ import xarray as xr
 
 from xvox.errors import warn
 from xvox.formats import extension
-from xvox.formats.nifti.sink import write_raw
 from xvox.formats.nrrd import axes
 from xvox.formats.nrrd.header import LONGEST_HEADER, MOST_AXES, escaped
 from xvox.formats.nrrd.reader import fingerprint
+from xvox.formats.raw_sink import write_raw
 from xvox.formats.running import Runner
 from xvox.geometry.affines import Floats, compose, reverse_axes, unit_columns
 from xvox.geometry.units import LENGTHS, length_ratio, short_name

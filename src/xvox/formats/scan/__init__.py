@@ -11,7 +11,7 @@ def matches_file(location: Location, start: bytes) -> bool:
     if not start.startswith(b"\x89HDF"):
         return start.startswith(b"scan") and b"\0" in start[:48]
     with contextlib.suppress(ImportError, ValueError):
-        from xvox.formats.ultrasound import hdf5_file
+        from xvox.formats.hdf5 import hdf5_file
 
         with hdf5_file(location) as top:
             return "acqMetaData" in top

@@ -9,9 +9,10 @@ import xarray as xr
 from xvox.errors import warn
 from xvox.formats.contract import Image, require_no_image
 from xvox.formats.extension import stored_affine
+from xvox.formats.hdf5 import HDF5_MAGIC, hdf5_file
 from xvox.formats.scan import version1, version2
 from xvox.formats.scan.recording import Recording
-from xvox.formats.ultrasound import HDF5_MAGIC, hdf5_file, numbers, probe_frame, probe_report
+from xvox.formats.ultrasound import numbers, probe_frame, probe_report
 from xvox.geometry.affines import Floats, as_affine, compose
 from xvox.model.frame import WorldFrame
 from xvox.model.index import VoxelToWorldIndex

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from xvox.formats.chunking import Box, pieces_under, reading_voxels, require_sane_shape, shape_of
 from xvox.formats.extension import stored_affine
+from xvox.formats.hdf5 import hdf5_file
 from xvox.formats.scan.recording import Recording
-from xvox.formats.ultrasound import count_at, dataset, field, hdf5_file, numbers, optional_number
+from xvox.formats.ultrasound import count_at, dataset, field, numbers, optional_number
 from xvox.geometry.affines import VOXEL_DIMS, Floats, compose
 from xvox.storage.location import Location
 

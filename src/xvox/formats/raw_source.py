@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xvox.formats.chunking import require_sane_shape
-from xvox.formats.nifti import GZIP_MAGIC, unpacked
-from xvox.formats.nifti.inflating import Inflater
+from xvox.formats.gzipped import GZIP_MAGIC, unpacked
+from xvox.formats.inflating import Inflater
 from xvox.storage.location import Location, builtin_kind
 
 _BEST_DEFLATE_RATIO = 1032
@@ -26,14 +26,6 @@ _PAUSE = 0.001  # seconds
 _LARGEST_SPAN = 2**23  # bytes that are read at once in order to pick from them
 
 _Fill = Callable[[int, memoryview], None]
-
-
-def is_gzip(file: BinaryIO) -> bool:
-    """Browsers unpack a download and keep its name, so the name cannot be trusted."""
-    file.seek(0)
-    magic = file.read(2)
-    file.seek(0)
-    return magic == GZIP_MAGIC
 
 
 @dataclass

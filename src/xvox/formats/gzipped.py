@@ -1,0 +1,22 @@
+"""Know a gzipped file by its content."""
+
+import contextlib
+import zlib
+from typing import BinaryIO
+
+GZIP_MAGIC = b"\x1f\x8b"
+
+
+def is_gzip(file: BinaryIO) -> bool:
+    """Browsers unpack a download and keep its name, so the name cannot be trusted."""
+    file.seek(0)
+    magic = file.read(2)
+    file.seek(0)
+    return magic == GZIP_MAGIC
+
+
+def unpacked(start: bytes) -> bytes:
+    """The first bytes of a file's content, whether or not it is gzipped."""
+    with contextlib.suppress(zlib.error):
+        return zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(start, 1024)
+    return start

@@ -1,0 +1,30 @@
+"""Open an HDF5 file, with errors that name it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from xvox.storage.location import Location
+
+HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+
+
+@contextmanager
+def hdf5_file(location: Location) -> Iterator[Any]:
+    try:
+        import h5py
+    except ImportError as error:
+        raise ImportError(
+            f"{location} is HDF5, which needs a package. Run: pip install 'xvox[hdf5]'"
+        ) from error
+    with location.open() as file:
+        try:
+            with h5py.File(file) as top:
+                yield top
+        except (KeyError, OSError, OverflowError, RuntimeError, TypeError) as error:
+            # What a transport raised names the file already.
+            if isinstance(error, OSError) and str(location) in str(error):
+                raise
+            raise ValueError(
+                f"the HDF5 of {location.name} is cut short or damaged ({error}). Copy it again."
+            ) from error
