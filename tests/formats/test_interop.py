@@ -149,7 +149,7 @@ def test_nifti_without_forms_keeps_nibabels_places_but_not_its_guess_of_anatomy(
     image = image if matrix is None else nibabel.Nifti1Image.from_bytes(image.to_bytes())
     array = xvox.from_nibabel(image)
     assert_allclose(swap_order(array.vox.affine.voxel_to_world), image.header.get_best_affine())
-    assert (array.vox.orientation, codes(array)) == ({}, ["orientation-absent"])
+    assert (array.vox.orientation, codes(array)) == ({}, ["orientation-absent", "missing-units"])
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The design's invariants, as properties. The truth is worked out voxel by voxel from the matrix."""
+"""The design's invariants, as properties. The truth is worked out voxel by voxel."""
 
 import itertools
 import tempfile

@@ -92,7 +92,7 @@ def assert_same_place(
     others = [dim for dim in expected.dims if dim not in _GRID_DIMS]
     fault = _other_dims_fault(actual, expected, others)
     if fault is None:
-        values = (_values(array, others) for array in (actual, expected))
+        values = _values(actual, others), _values(expected, others)
         fault = Comparison(mine, theirs, *values, Closeness(rtol, atol), tolerance).fault(others)
     if fault is not None:
         raise AssertionError(fault)
@@ -124,7 +124,7 @@ def _matching_poses(mine: Lattice, theirs: Lattice, tolerance: float) -> list[in
     stored, matched = list(range(len(mine.matrices))), list[int]()
     for centre, matrix in zip(theirs.centres, theirs.matrices, strict=True):
         apart = np.abs(np.linalg.solve(matrix[:3, :3], (mine.centres - centre).T)).max(axis=0)
-        near = [pose for pose in np.flatnonzero(apart <= tolerance) if pose not in matched]
+        near = [pose for pose in stored if apart[pose] <= tolerance and pose not in matched]
         # Poses that turn about one centre are told apart by their axes.
         fitting = (
             pose
@@ -134,12 +134,12 @@ def _matching_poses(mine: Lattice, theirs: Lattice, tolerance: float) -> list[in
         )
         if (pose := next(fitting, None)) is None:
             return stored
-        matched.append(int(pose))
+        matched.append(pose)
     return matched
 
 
 def _values(array: xr.DataArray, others: list[Hashable]) -> NDArray[Any]:
-    return array.variable.set_dims([*others, *_GRID_DIMS]).values
+    return np.asarray(array.variable.set_dims([*others, *_GRID_DIMS]).values)
 
 
 def _other_dims_fault(

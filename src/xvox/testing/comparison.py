@@ -24,13 +24,16 @@ class Closeness:
         """NaN equals NaN."""
         same: NDArray[np.bool_] = (actual == expected) | (actual != actual) & (expected != expected)
         if (self.rtol or self.atol) and {actual.dtype.kind, expected.dtype.kind} <= set("biufc"):
-            return same | np.isclose(actual, expected, self.rtol, self.atol)
+            same = same | np.isclose(actual, expected, self.rtol, self.atol)
         return same
 
     def everywhere(self, actual: NDArray[Any], expected: NDArray[Any]) -> bool:
         """A sample comes first, since most of the guesses that are tried are wrong."""
-        few = (..., *(slice(None, None, n // _SAMPLED_PLANES + 1) for n in expected.shape[-3:]))
-        return all(self.where(actual[part], expected[part]).all() for part in (few, ...))
+        few: Any = (
+            ...,
+            *(slice(None, None, n // _SAMPLED_PLANES + 1) for n in expected.shape[-3:]),
+        )
+        return all(self.where(actual[part], expected[part]).all() for part in [few, ...])
 
 
 def how_moved(mine: Lattice, theirs: Lattice, tolerance: float) -> str:
@@ -94,8 +97,9 @@ class Comparison:
         """Shifts of the values by one voxel that explain them, but for the edge."""
         cuts = {0: slice(None), 1: slice(1, None), -1: slice(None, -1)}
         for by in sorted(itertools.product(cuts, repeat=3), key=np.count_nonzero)[1:]:
-            kept = self.expected[(..., *(cuts[-n] for n in by))]
+            kept = self.expected[..., cuts[-by[0]], cuts[-by[1]], cuts[-by[2]]]
+            moved = actual[..., cuts[by[0]], cuts[by[1]], cuts[by[2]]]
             # An even patch matches anywhere.
             varied = kept.size > 1 and (kept != kept.flat[0]).any()
-            if varied and self.close.everywhere(actual[(..., *(cuts[n] for n in by))], kept):
+            if varied and self.close.everywhere(moved, kept):
                 yield wording.shift(self.theirs.matrices[0, :3, :3] @ by, self.theirs, 0.5)

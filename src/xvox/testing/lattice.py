@@ -22,7 +22,7 @@ class Turn(NamedTuple):
 
     def of(self, values: NDArray[Any]) -> NDArray[Any]:
         turned = np.moveaxis(values, [axis - 3 for axis in self.order], (-3, -2, -1))
-        return turned[(..., *(slice(None, None, sign) for sign in self.signs))]
+        return np.flip(turned, tuple(axis - 3 for axis in range(3) if self.signs[axis] < 0))
 
 
 def turns(shape: tuple[int, ...], wanted: tuple[int, ...]) -> Iterator[Turn]:

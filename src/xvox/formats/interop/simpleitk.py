@@ -8,6 +8,7 @@ import xarray as xr
 from xvox.errors import warn
 from xvox.formats.interop.outgoing import on_one_grid
 from xvox.formats.nifti.forms import in_file
+from xvox.formats.nifti.timing import Coords
 from xvox.geometry.affines import (
     VOXEL_DIMS,
     Floats,
@@ -51,7 +52,7 @@ def from_image(image: Any, anatomical: bool, units: str | None) -> xr.DataArray:
         unset = not origin[:3].any() and (unit_columns(affine) == np.eye(3)).all()
         evidence = Evidence("the SimpleITK image", warnings=(_ASSUMED,) if unset else ())
         affine, frame = _BETWEEN_LPS_AND_RAS @ affine + 0.0, WorldFrame(frame.units, RAS, evidence)
-    values, dims, coords = sitk.GetArrayFromImage(image), list(VOXEL_DIMS), {}
+    values, dims, coords = sitk.GetArrayFromImage(image), list(VOXEL_DIMS), Coords()
     if image.GetDimension() == 4:
         coords["time"] = regular_time(len(values), origin[3], linear[3, 3], None)
         dims.insert(0, "time")
@@ -60,7 +61,7 @@ def from_image(image: Any, anatomical: bool, units: str | None) -> xr.DataArray:
     if values.ndim > len(dims):
         values, dims = np.moveaxis(values, -1, 0), ["channel", *dims]
     index = regular_index(values.shape[-3:], affine, frame)
-    return assemble(xr.Variable(dims, values), index, {**coords})
+    return assemble(xr.Variable(dims, values), index, coords)
 
 
 def _geometry(image: Any) -> tuple[Floats, Floats]:
