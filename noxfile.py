@@ -5,6 +5,8 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import nox
 
@@ -31,15 +33,17 @@ else:
     fallback = (info["backend_type"], info["adapter_type"]) == ("OpenGL", "CPU")
     print("adapter:", "fallback" if fallback else "found")
 """
+# Prints where xvox is imported from, once its widget has found its script.
+LOCATION_PROBE = "import xvox, xvox.viewer.widget; print(xvox.__path__[0])"
 
 
 def install(session, *groups):
     session.install("-e", ".", *nox.project.dependency_groups(PROJECT, *groups))
 
 
-def adapter(session):
+def adapter(session, python):
     """Whether wgpu has an adapter ("found"), only software OpenGL ("fallback"), or "none"."""
-    output = session.run("python", "-c", ADAPTER_PROBE, silent=True, log=False)
+    output = session.run(python, "-c", ADAPTER_PROBE, silent=True, log=False, external=True)
     return "found" if output is None else output.rpartition("adapter:")[2].split()[0]
 
 
@@ -53,9 +57,9 @@ def as_root():
     return ["sudo", "-n"] if allowed else None
 
 
-def ensure_graphics_driver(session):
+def ensure_graphics_driver(session, python="python"):
     """A headless Linux machine has no driver: install Mesa's, or say how to."""
-    if sys.platform != "linux" or (found := adapter(session)) == "found":
+    if sys.platform != "linux" or (found := adapter(session, python)) == "found":
         return
     commands = next((lines for tool, lines in DRIVER_COMMANDS.items() if shutil.which(tool)), None)
     if commands and (prefix := as_root()) is not None:
@@ -63,7 +67,7 @@ def ensure_graphics_driver(session):
         for command in commands:
             words = [*prefix, "env", "DEBIAN_FRONTEND=noninteractive", *shlex.split(command)]
             session.run(*words, external=True, silent=True)
-        found = adapter(session)
+        found = adapter(session, python)
     if found != "found":
         remedy = " && ".join(
             f"sudo {command}" for command in commands or DRIVER_COMMANDS["apt-get"]
@@ -86,6 +90,57 @@ def tests(session):
     install(session, "tests")
     ensure_graphics_driver(session)
     session.run(*PYTEST, *session.posargs)
+
+
+@nox.session(python="3.11", reuse_venv=False)
+def lowest(session):
+    """Run the tests with the lowest declared version of each dependency and extra."""
+    session.install("uv")
+    pins = Path(session.create_tmp(), "lowest.txt")
+    pins.unlink(missing_ok=True)  # uv would keep the versions in it
+    resolve = "uv pip compile -q pyproject.toml --all-extras --no-deps --resolution lowest-direct"
+    session.run(*resolve.split(), "-o", pins)
+    session.run("uv", "pip", "install", "-q", "-e", ".[all]", "--group", "tests", "-c", pins)
+    ensure_graphics_driver(session)
+    session.run(*PYTEST, *session.posargs)
+
+
+@nox.session(reuse_venv=False)
+def package(session):
+    """Install a wheel, and the last commit from git, in new environments; run the demo in each."""
+    session.install("build")
+    root = Path.cwd()
+    with tempfile.TemporaryDirectory() as name:
+        outside = Path(name).resolve()
+        # The wheel is built from the source distribution, so that is checked too.
+        session.run("python", "-m", "build", "--outdir", outside / "dist", silent=True)
+        (wheel,) = outside.glob("dist/*.whl")
+        for origin, requirement in {"wheel": wheel, "git": f"git+{root.as_uri()}"}.items():
+            (outside / origin).mkdir()
+            with session.chdir(outside / origin):
+                try_installed(session, requirement, root)
+
+
+def try_installed(session, requirement, root):
+    """Install ``requirement`` in a new environment in the working directory, and run the demo."""
+    session.run("python", "-m", "venv", "env")
+    programs = Path("env", "Scripts" if sys.platform == "win32" else "bin").resolve()
+    python, outside = programs / "python", {"external": True, "env": {"PYTHONPATH": None}}
+    session.run(python, "-m", "pip", "install", requirement, silent=True, **outside)
+    found = session.run(python, "-c", LOCATION_PROBE, silent=True, stderr=None, **outside)
+    if not (installed := Path(found.strip()).resolve()).is_relative_to(programs.parent):
+        session.error(f"xvox was imported from {installed}, not from the new environment.")
+    listing = ["git", "-C", root / "src/xvox", "ls-tree", "-r", "--name-only", "HEAD"]
+    if missing := [
+        name
+        for name in subprocess.check_output(listing, text=True).splitlines()
+        if (root / "src/xvox" / name).exists() and not (installed / name).exists()
+    ]:
+        session.error(f"{requirement} lacks {missing}.")
+    ensure_graphics_driver(session, python)
+    session.run(programs / "xvox", "demo", **outside)
+    if not Path("xvox-demo.png").exists():
+        session.error("The demo saved no picture.")
 
 
 @nox.session
