@@ -1,0 +1,47 @@
+name: Checks
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+
+jobs:
+  nox:
+    name: ${{ matrix.session }} on ${{ matrix.python }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 40
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { session: tests, python: "3.11", programs: true }
+          - { session: tests, python: "3.13", programs: true }
+          - { session: lowest, python: "3.11", programs: true }
+          - { session: opengl, python: "3.11", programs: true }
+          - { session: package, python: "3.13" }
+          - { session: docs, python: "3.11" }
+          - { session: lint, python: "3.11" }
+          - { session: types, python: "3.11" }
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: ${{ matrix.python }}
+      # The runner has Chromium, and nox installs the Vulkan driver where it is needed.
+      - name: Install nginx, a virtual screen and EGL
+        if: matrix.programs
+        run: |
+          sudo apt-get update -qq
+          sudo apt-get install -y -qq --no-install-recommends \
+            nginx xvfb libegl1 libegl-mesa0 libgl1-mesa-dri
+      - run: pip install nox
+      - run: nox -s ${{ matrix.session }}
