@@ -169,3 +169,12 @@ def test_a_tie_between_neighbours_falls_alike_in_lps_and_ras():
     for array in (ras, lps):
         midway = array.vox.resample((1, 1, 2))
         assert [midway.item(), ras.vox.resample_like(midway).item()] == [2, 2]
+
+
+@pytest.mark.parametrize("axes", ["y", "x", "yx", "zy", "xz"])
+def test_partly_known_anatomy_meets_its_own_nifti_file(axes, tmp_path):
+    terms = dict(zip(axes, ["superior-to-inferior", "left-to-right"], strict=False))
+    array = volume(np.arange(24).reshape(2, 3, 4), orientation=terms)
+    with pytest.warns(xvox.XvoxWarning, match="RAS"):
+        array.vox.save(tmp_path / "a.nii")
+    assert_array_equal(xvox.open(tmp_path / "a.nii").vox.resample_like(array), array)

@@ -48,6 +48,10 @@ def frame_to_frame(source: WorldFrame, target: WorldFrame) -> Floats:
             linear[target.terms.index(opposite(term)), column] = -ratio
         elif not (term and target.terms[column]):
             linear[column, column] = ratio
+    # A known axis may have taken the row of one that neither knows, as in a NIfTI file.
+    crowded, empty = (np.flatnonzero(np.count_nonzero(linear, axis=1) == n) for n in (2, 0))
+    if len(crowded) == len(empty) == 1 and not (source.terms[crowded[0]] or target.terms[empty[0]]):
+        linear[crowded, crowded], linear[empty, crowded] = 0, ratio
     if not linear.any(axis=1).all():
         raise ValueError(
             f"Cannot relate a world whose z, y, x run {source.terms} to one where they run "
