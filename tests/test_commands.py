@@ -118,3 +118,13 @@ def test_convert_selects_from_labels_that_have_one_volume_for_all_channels(run, 
     assert run("convert two.zarr one.zarr --select channel=1").returncode == 0
     assert_array_equal(xvox.open(tmp_path / "one.zarr", image="labels/bone"), head > 1500)
     assert "not for k" in run("convert two.zarr plane.zarr --select k=1").stderr
+
+
+def test_a_ct_window_has_a_flag(run, tmp_path, gpu):
+    assert run("render scan.nii.gz --ct-window lung --size 9 9 --save-state a").returncode == 0
+    assert '"window": "lung"' in (tmp_path / "a").read_text()
+
+
+def test_a_remedy_names_the_flag_and_not_the_keyword(run, tmp_path):
+    (tmp_path / "notes.txt").write_text("no image")
+    assert run("info notes.txt").stderr.endswith("name its format with --format.\n")

@@ -18,6 +18,7 @@ from ome_zarr.reader import Reader
 from ome_zarr_models import open_ome_zarr
 
 import xvox
+from support.analyze import write_analyze
 from support.processes import python
 from support.volumes import OBLIQUE, affine, block_means, numbered, volume, world_of, write_ome_zarr
 
@@ -200,3 +201,17 @@ def test_the_command_converts_with_labels_and_shows_progress(tmp_path, everythin
         assert (done.returncode, remedy in done.stderr.splitlines()[-1]) == (1, True)
     assert convert("out --to bricks --select time=-1 --select channel=1").returncode == 0
     assert_array_equal(xvox.open(tmp_path / "out"), everything[1, -1])
+
+
+@pytest.mark.parametrize("format", ["ome-zarr", "bricks", "nrrd"])
+def test_a_doubtful_orientation_is_not_passed_off_as_known(tmp_path, format):
+    values = numbered((2, 3, 4), "int16")
+    mirrored = nibabel.Nifti1Image(values, np.eye(4))
+    mirrored.set_qform(np.diag([-1, 1, 1, 1]), code=1)
+    mirrored.header.set_xyzt_units("mm")
+    mirrored.to_filename(tmp_path / "both.nii")
+    write_analyze(tmp_path / "old.hdr", values)
+    for name, doubt in {"old.hdr": "assumed", "both.nii": "conflicting"}.items():
+        with pytest.warns(xvox.XvoxWarning) as caught:
+            xvox.open(tmp_path / name).vox.save(tmp_path / doubt, format)
+        assert sum(f"was {doubt}, and" in str(one.message) for one in caught) == 1

@@ -65,3 +65,11 @@ def test_the_scale_bar_is_as_long_as_it_says(units, spacing, text, length):
     assert text in [one["text"] for one in shapes(view, "text")]
     longest_row = (view.snapshot()[..., 2] > 200).sum(axis=1).max()
     assert abs(longest_row - 400 * length / (10 * spacing)) <= 1
+
+
+def test_a_legend_has_the_colours_that_are_drawn():
+    da = volume(ZEROS).expand_dims(channel=["a", "b"])
+    stored = {one["text"]: one["color"] for one in shapes(da.vox.render(), "text")}
+    view = da.vox.render(cmap={"a": ["black", "orange"]})
+    chosen = {one["text"]: one["color"] for one in shapes(view, "text")}
+    assert (chosen["a"], chosen["b"]) == ("#FFA500", stored["b"])

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from xvox.cli import anatomy, audit, commands
 
 _MISTAKES = (OSError, ValueError, TypeError, LookupError, RuntimeError, MemoryError, ImportError)
 _INTERRUPTED = 130
+# A remedy that names one of these keywords is a flag here.
+_KEYWORD = re.compile(r"(?<= )(image|format)=(?=[:., ]|$)")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -26,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = _show_warning
             code: int | None = arguments.run(arguments)
     except _MISTAKES as error:
-        print(f"xvox: error: {_one_line(error)}", file=sys.stderr)
+        print("xvox: error:", _KEYWORD.sub(r"--\1", _one_line(error)), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED
@@ -167,6 +170,7 @@ def _add_view_options(command: argparse.ArgumentParser) -> argparse.ArgumentPars
     option("--mode", help="dvr (default), mip, minip, mean, iso, slices or lod")
     option("--preset", help="for CT: bone, soft-tissue, lung or vessels")
     option("--window", type=float, nargs=2, metavar=("CENTER", "WIDTH"))
+    option("--ct-window", dest="window", metavar="NAME", help="such as lung, brain or bone")
     option("--cmap", help="a colour map, such as bone or magma")
     option("--opacity", type=_opacity_point, nargs="+", metavar="VALUE:ALPHA")
     option("--threshold", type=float, help="the value of the isosurface")

@@ -10,12 +10,14 @@ from pathlib import Path
 import xarray as xr
 
 from xvox.bricks.halve import LABEL_MARK
+from xvox.errors import warn
 from xvox.formats.kiln import writer as kiln
 from xvox.formats.ome_zarr import writer as ome_zarr
 from xvox.formats.ome_zarr.group import read_group
 from xvox.formats.ome_zarr.zipped import pack
 from xvox.formats.running import Runner
 from xvox.formats.voxeldata.store import holds_one_array
+from xvox.model.placement import orientation_report
 from xvox.model.stored import origins_of
 from xvox.model.validate import ensure_voxeldata
 from xvox.storage.atomic import Draft, replacing
@@ -30,6 +32,12 @@ _FORMATS_OF_OPTION = {
     "labels": ("ome-zarr",),
     "qform": ("nifti",),
     "sform": ("nifti",),
+}
+
+# NIfTI keeps both of two conflicting forms. Its writer and NRRD's warn of assumed terms themselves.
+_FORMATS_THAT_HIDE = {
+    "assumed": ("ome-zarr", "bricks"),
+    "conflicting": ("ome-zarr", "bricks", "nrrd"),
 }
 
 _STORE_MARKS = ("zarr.json", ".zgroup", ".zarray", "volume.json")
@@ -64,6 +72,7 @@ def save(
         raise FileExistsError(f"{name} is a folder, so it is not replaced. Name a file.")
     is_file = zipped or format in _FILE_FORMATS
     _require_harmless([array, *labels.values()], path, name, overwrite, is_file)
+    _warn_of_lost_doubts(array, format, name)
     with _naming_disk_errors(name):
         if format == "nifti":
             _save_nifti(array, given, overwrite, progress, version, qform, sform)
@@ -77,6 +86,16 @@ def save(
             else:
                 writer = importlib.import_module(f"xvox.formats.{format}.writer")
                 writer.write(array, draft.result, runner)
+
+
+def _warn_of_lost_doubts(array: xr.DataArray, format: str, name: str) -> None:
+    """A copy would pass a guess off as a fact."""
+    report = orientation_report(array, None)
+    if format in _FORMATS_THAT_HIDE.get(report._basis, ()):
+        warn(
+            f"The orientation of {report._subject} was {report._basis}, and {name} will state "
+            "it as known. Check left and right."
+        )
 
 
 @contextlib.contextmanager

@@ -58,6 +58,14 @@ def _transfer(arguments: str) -> Transfer:
     return Transfer.of(*json.loads(arguments))
 
 
+def key_color(subject: Subject, settings: Settings, channel: int) -> str:
+    """The colour that stands for a channel in a legend: the brightest that it is drawn in."""
+    if (cmap := by_channel(subject, settings, "cmap").get(channel)) is None:
+        return subject.colors[channel]
+    colors = _transfer(json.dumps([cmap, DEFAULT_OPACITY])).colors[:, :3]
+    return "#" + bytes(colors[colors.sum(axis=1).argmax()].tolist()).hex().upper()
+
+
 def by_channel(subject: Subject, settings: Settings, name: str) -> dict[int, Any]:
     """A setting is one for all channels, or a dict by channel. Windows may also be listed."""
     given = getattr(settings, name)

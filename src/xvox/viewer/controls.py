@@ -9,7 +9,7 @@ from xvox.geometry.affines import WORLD_AXES
 from xvox.render.scene import MOST_CHANNELS
 from xvox.render.transfer import ENTRIES
 from xvox.viewer import gestures
-from xvox.viewer.appearance import Appearance, by_channel, shown_channels
+from xvox.viewer.appearance import Appearance, by_channel, key_color, shown_channels
 from xvox.viewer.cameras import camera_names, with_perspective
 from xvox.viewer.clipping import clip_parts
 from xvox.viewer.presets import PRESETS
@@ -63,7 +63,8 @@ def controls_of(view: View) -> dict[str, Any]:
 
 def _channel(view: View, number: int, shown: bool) -> dict[str, Any]:
     subject, layout = view._subject, view._layout
-    about = {"number": number, "name": subject.channels[number], "color": subject.colors[number]}
+    color = key_color(subject, layout.settings, number)
+    about = {"number": number, "name": subject.channels[number], "color": color}
     if not shown:
         return about | {"shown": False}
     look = Appearance.of(subject, layout.settings, number, layout.panels[-1].scene.is_projection)

@@ -12,7 +12,7 @@ from xvox.geometry.units import LENGTHS
 from xvox.orientation.body import named_sides
 from xvox.orientation.vocabulary import LETTERS, WorldTerms
 from xvox.render.transfer import level_color
-from xvox.viewer.appearance import shown_channels
+from xvox.viewer.appearance import key_color, shown_channels
 from xvox.viewer.panels import Layout, Panel
 from xvox.viewer.subject import Subject
 
@@ -40,7 +40,7 @@ def overlay_of(subject: Subject, layout: Layout, levels: Sequence[int], alarm: s
     notes += [(subject.time_text(layout.time), _NOTE_INK)] * (subject.times > 1)
     shown = shown_channels(subject, layout.settings)
     if len(subject.channels) > 1 and not subject.color_parts:
-        notes += [(subject.channels[n], subject.colors[n]) for n in shown]
+        notes += [(subject.channels[n], key_color(subject, layout.settings, n)) for n in shown]
         notes += [(f"{len(shown)} of {len(subject.channels)} channels", _NOTE_INK)] * (
             len(shown) < len(subject.channels)
         )

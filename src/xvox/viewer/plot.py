@@ -16,7 +16,7 @@ from xvox.model.placement import orientation_report
 from xvox.ops.levels import stored_levels
 from xvox.orientation.body import RIGHT
 from xvox.render.transfer import ENTRIES
-from xvox.viewer.appearance import Appearance, by_channel, shown_channels
+from xvox.viewer.appearance import Appearance, by_channel, key_color, shown_channels
 from xvox.viewer.cuts import CONVENTIONS, Cut, cuts_of
 from xvox.viewer.labels import Labels
 from xvox.viewer.overlay import length_text, round_length
@@ -111,7 +111,7 @@ def _painted(
         share = np.clip((own.astype(np.float64) - window.low) / window.width, 0, 1)
         entries = np.rint(np.nan_to_num(share) * (ENTRIES - 1)).astype(np.int64)
         colors[inside] += table[entries] * ~np.isnan(share)[:, np.newaxis]
-    notes = list(_value_notes(subject, shown, windows))
+    notes = list(_value_notes(subject, settings, shown, windows))
     return colors, notes + [(f"level {level}", NOTE_INK)] * bool(level)
 
 
@@ -179,13 +179,16 @@ def _notes(
         yield subject.time_text(time), NOTE_INK
 
 
-def _value_notes(subject: Subject, shown: list[int], windows: list[Window]) -> Iterator[Note]:
+def _value_notes(
+    subject: Subject, settings: Settings, shown: list[int], windows: list[Window]
+) -> Iterator[Note]:
     spans = [f"{one.low:.6g} to {one.high:.6g}" for one in windows]
     if len(subject.channels) == 1 or (subject.color_parts and len(set(spans)) == 1):
         yield f"{subject.color_parts or 'window'} {spans[0]}", NOTE_INK
         return
     for channel, span in zip(shown, spans, strict=True):
-        yield f"{subject.channels[channel][:40]}: {span}", _legible(subject.colors[channel])
+        color = _legible(key_color(subject, settings, channel))
+        yield f"{subject.channels[channel][:40]}: {span}", color
     if len(shown) < len(subject.channels):
         yield f"{len(shown)} of {len(subject.channels)} channels", NOTE_INK
 
