@@ -77,7 +77,8 @@ def dicom(folder):
         return sitk.ReadImage(sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(folder)))
 
     write_series(folder)
-    assert np.array_equal(series := xvox.open(folder), sitk.GetArrayFromImage(with_simpleitk()))
+    series = xvox.open(folder)
+    assert np.array_equal(series, sitk.GetArrayFromImage(with_simpleitk()))
     ways = {"xvox": lambda: xvox.open(folder).values, "itk": with_simpleitk}
     yield Row("500 DICOM slices", "SimpleITK", *median_seconds(ways, 5).values(), at_most=1.2)
     opened = set()

@@ -18,7 +18,6 @@ from support.reading import (
     assert_matches_case,
     assert_opens_or_says_why,
     assert_renders,
-    codes,
     mutations,
 )
 from support.volumes import OBLIQUE, affine, numbered, swap_order
