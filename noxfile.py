@@ -167,6 +167,21 @@ def types(session):
 
 
 @nox.session
+def docs(session):
+    """Build the manual into site/. A broken link or name is an error."""
+    session.install(*nox.project.dependency_groups(PROJECT, "docs"))
+    session.run("zensical", "build", "--clean", "--strict")
+
+
+@nox.session
+def gallery(session):
+    """Draw the manual's pictures again."""
+    install(session, "gallery")
+    ensure_graphics_driver(session)
+    session.run("python", "docs/gallery.py")
+
+
+@nox.session
 def bench(session):
     """Run the benchmarks, or those named after `--`, and write docs/performance.md."""
     install(session, "bench")
