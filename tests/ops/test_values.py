@@ -92,6 +92,16 @@ def test_map_levels_refuses_a_function_that_is_not_voxel_wise(tmp_path, func):
         store(tmp_path).vox.map_levels(func)
 
 
+@pytest.mark.parametrize("size", [8, 128], ids=["one level", "stored levels"])
+def test_map_levels_shows_the_function_the_attributes_and_the_name(size):
+    head = xvox.phantom(size).assign_attrs(slope=2, units="HU")
+    mapped = head.vox.map_levels(lambda a: a * a.attrs.get("slope", 1) + (a.name == "phantom"))
+    assert_array_equal(mapped[size // 2], head[size // 2] * 2 + 1)
+    assert "units" not in mapped.attrs
+    with pytest.raises(ValueError, match="no voxels"):
+        head[:0].vox.map_levels(abs)
+
+
 def test_map_levels_without_stored_levels():
     assert_array_equal(
         volume(numbered((2, 3, 4))).vox.map_levels(np.negative), -numbered((2, 3, 4))

@@ -1,7 +1,7 @@
 """Apply a voxel-wise function to every stored level."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,37 +13,44 @@ from dask.base import tokenize
 from numpy.typing import NDArray
 
 from xvox.geometry.affines import VOXEL_DIMS, scaling
-from xvox.model.attach import canonical, on_index, regular_index, with_index
+from xvox.geometry.grid import Grid
+from xvox.model.attach import canonical, with_index
 from xvox.model.labels import Labels
 from xvox.model.placement import geometry_fault, index_of, is_regular
 from xvox.model.selection import Selection
 from xvox.model.stored import StoredLevel, StoredPyramid, stored_array
-from xvox.ops.levels import stored_levels
+from xvox.ops.levels import on_grid, stored_levels
 
 Function = Callable[[xr.DataArray], Any]
 
 
 def map_levels(array: xr.DataArray, func: Function) -> xr.DataArray:
     array = canonical(array)
+    if not array.size:
+        raise ValueError(f"This array has no voxels: {dict(array.sizes)}. Widen the selection.")
     dtype = _checked_dtype(array, func)
     levels = stored_levels(array) if is_regular(array) else []
-    if len(levels) < 2:
-        return _applied(func, array)
+    result = _applied(func, array) if len(levels) < 2 else _on_each(levels, array, func, dtype)
+    result.attrs.pop("units", None)
+    return result
+
+
+def _on_each(
+    levels: list[tuple[Any, Grid]], array: xr.DataArray, func: Function, dtype: np.dtype[Any]
+) -> xr.DataArray:
     _require_no_use_of_labels(array, func)
     # Now, so that what the function refers to may change before the voxels are read.
-    frozen, index = cloudpickle.dumps(func), index_of(array)
-    mapped = []
+    frozen, mapped = cloudpickle.dumps(func), []
     for number, (data, grid) in enumerate(levels):
-        own = regular_index(grid.shape, grid.index_to_world, index.frame, index.spaces)
         blank = np.broadcast_to(np.zeros((), array.dtype), data.shape)
-        template = on_index(array, blank, own) if number else array.copy(False, blank)
-        source = _MappedSource(data.selection, template.coords, template.dims, frozen, dtype)
+        like = on_grid(array, blank, grid) if number else array.copy(False, blank)
+        source = _MappedSource(
+            data.selection, like.coords, like.dims, like.name, like.attrs, frozen, dtype
+        )
         mapped.append(StoredLevel(source, grid.index_to_world))
     token = tokenize(array, frozen)
     pyramid = StoredPyramid(tuple(mapped), array.data.pyramid.origin, token=token)
-    result = array.copy(False, stored_array(pyramid, chunks=array.data.chunks))
-    result.attrs.pop("units", None)
-    return result
+    return array.copy(False, stored_array(pyramid, chunks=array.data.chunks))
 
 
 def _applied(func: Function, array: xr.DataArray) -> xr.DataArray:
@@ -98,6 +105,8 @@ class _MappedSource:
     selection: Selection
     coords: xr.Coordinates
     dims: tuple[Any, ...]
+    name: Hashable | None
+    attrs: dict[Any, Any]
     frozen: bytes
     dtype: np.dtype[Any]
 
@@ -112,5 +121,5 @@ class _MappedSource:
     def read(self, box: tuple[slice, ...]) -> NDArray[Any]:
         cuts = dict(zip(self.dims, box, strict=True))
         coords = self.coords.to_dataset().isel(cuts, missing_dims="ignore").coords
-        block = xr.DataArray(self.selection[box], coords, self.dims)
+        block = xr.DataArray(self.selection[box], coords, self.dims, self.name, self.attrs)
         return np.asarray(_applied(pickle.loads(self.frozen), block), self.dtype)
