@@ -182,6 +182,21 @@ def test_labels_on_another_grid_and_frame_lie_on_their_ball():
         assert_allclose(where(panel, (255, 51, 51)).mean(axis=0), middle, atol=1)
 
 
+def test_labels_meet_the_image_at_the_same_moment_whatever_the_units_of_time():
+    def series(step, units):
+        values = np.arange(1, 4, dtype="uint8").reshape(3, 1, 1, 1) * np.ones((4, 4, 4), "uint8")
+        da = xvox.create_voxeldata(values, dims=("time", *"kji"), spacing=(1, 1, 1), dt=step)
+        da.time.attrs["units"] = units
+        return da
+
+    image = series(1, "s")
+    expected = plot(image, labels=image[2], time=2)
+    assert_array_equal(plot(image, labels=series(1000, "ms"), time=2), expected)
+    assert_array_equal(plot(image, labels=series(1, "unknown"), time=2), expected)
+    with pytest.raises(ValueError, match="labels has several volumes"):
+        plot(image, labels=series(1, "min"))
+
+
 def test_poses_and_missing_values_are_drawn():
     da = posed([0, 2, 7], (2, 12, 8), affine(), times=[0.0, 1.0])
     picture = plot(da.where(da != 3), time=-1)

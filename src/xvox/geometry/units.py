@@ -38,6 +38,8 @@ def short_name(unit: str) -> str:
     >>> [short_name(unit) for unit in ("Micrometres", "micron", "mm", "parsec")]
     ['um', 'um', 'mm', 'parsec']
     """
+    if not isinstance(unit, str):
+        raise TypeError(f"units must be text such as 'mm', not {unit!r}.")
     singular = unit.strip().casefold().replace("metre", "meter").removesuffix("s")
     return _SHORT.get(singular, unit.strip())
 
@@ -54,6 +56,12 @@ def length_ratio(source: str, target: str) -> float:
 
 def duration_ratio(source: str, target: str) -> float:
     return _ratio(source, target, DURATIONS)
+
+
+def duration_ratio_if_known(source: object, target: object) -> float:
+    """A unit that is missing, or is no unit of time, is taken to be the other's."""
+    units = [short_name(str(one)) for one in (source, target)]
+    return duration_ratio(*units) if set(units) <= set(DURATIONS) else 1.0
 
 
 def _ratio(source: str, target: str, known: dict[str, tuple[str, float]]) -> float:

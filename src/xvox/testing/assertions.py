@@ -8,7 +8,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS
-from xvox.geometry.units import DURATIONS, duration_ratio, short_name
+from xvox.geometry.units import duration_ratio_if_known
 from xvox.model.placement import geometry_fault, index_of
 from xvox.model.validate import require_dataarray
 from xvox.testing import wording
@@ -167,9 +167,8 @@ def _same_coordinate(actual: xr.Variable, expected: xr.Variable) -> bool:
     mine, theirs = (one.set_dims(sizes).values for one in (actual, expected))
     if not {mine.dtype.kind, theirs.dtype.kind} <= set("iuf"):
         return bool(np.array_equal(mine, theirs))
-    units = [short_name(str(one.attrs.get("units"))) for one in (actual, expected)]
-    if set(units) <= set(DURATIONS):
-        mine = mine * duration_ratio(*units)
+    if (ratio := duration_ratio_if_known(*(v.attrs.get("units") for v in (actual, expected)))) != 1:
+        mine = mine * ratio
     steps = np.diff(np.unique(theirs))
     slack = SAME_PLACE * steps.min() if steps.size else 1e-6 * np.abs(theirs).max()
     return bool(Closeness(atol=slack).where(mine, theirs).all())

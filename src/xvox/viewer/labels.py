@@ -16,6 +16,7 @@ from xvox.bricks.halve import LABEL_MARK
 from xvox.bricks.pyramid import BrickPyramid
 from xvox.geometry.affines import VOXEL_DIMS, scaling
 from xvox.geometry.grid import Grid
+from xvox.geometry.units import duration_ratio_if_known
 from xvox.geometry.window import Window
 from xvox.model.attach import assemble, canonical, regular_index
 from xvox.model.frame import frame_to_frame
@@ -39,7 +40,7 @@ class Labels:
         if array.dtype.kind not in "biuf":
             raise TypeError(f"labels must be whole numbers or bool, not {array.dtype}.")
         if array.sizes.get("time", 1) > 1:
-            array = _at_times(array, subject.stamps)
+            array = _at_times(array, subject)
         others = [dim for dim in array.dims[:-3] if dim not in ("pose", "time")]
         if several := [dim for dim in others if array.sizes[dim] > 1]:
             raise ValueError(f"labels has several volumes along {several}. Select one with isel.")
@@ -104,9 +105,11 @@ class Labels:
         return entries.astype(np.uint16)
 
 
-def _at_times(array: xr.DataArray, stamps: NDArray[Any] | None) -> xr.DataArray:
-    own = stamps_of(array)
+def _at_times(array: xr.DataArray, subject: Subject) -> xr.DataArray:
+    (own, units), stamps = stamps_of(array), subject.stamps
     if stamps is not None and own is not None:
+        if (ratio := duration_ratio_if_known(units, subject.time_units)) != 1:
+            own = own * ratio
         tolerance = 1e-3 * np.abs(np.diff(own)).min() if own.dtype.kind == "f" else 0
         nearest = [int(np.abs(own - stamp).argmin()) for stamp in stamps]
         if (np.abs(own[nearest] - stamps) <= tolerance).all():

@@ -20,6 +20,7 @@ from xvox.model.attach import canonical
 from xvox.model.channels import COLOR, PHOTOMETRIC, channel_colors, channel_dim, color_parts
 from xvox.model.placement import grid_of, index_of, is_regular
 from xvox.model.stored import network_of, stored_window
+from xvox.model.timing import UNKNOWN_UNITS
 from xvox.ops.levels import stored_levels
 from xvox.ops.mosaic import as_one_volume
 from xvox.orientation.body import Body
@@ -50,7 +51,7 @@ class Subject:
         self._array = array = as_one_volume(array.isel(dict.fromkeys(others, 0)))
         self.grid, self.name = grid_of(array), "" if array.name is None else str(array.name)
         self.times = array.sizes.get("time", 1)
-        self.stamps = stamps_of(array)
+        self.stamps, self.time_units = stamps_of(array)
         self._describe_channels()
         self._surveys: dict[int, Survey] = {}
         self.release()
@@ -85,10 +86,9 @@ class Subject:
     def time_text(self, time: int) -> str:
         if "time" not in self._array.dims:
             return ""
-        stamps = self._array["time"]
-        unit = str(stamps.attrs.get("units", "")).replace("unknown", "")
-        stamp = stamps.values.reshape(self.times, -1)[time, 0]
-        return f"t = {stamp:g} {unit}".strip() if stamps.dtype.kind in "iuf" else f"t = {stamp}"
+        stamp = time if self.stamps is None else self.stamps[time]
+        is_number = np.asarray(stamp).dtype.kind in "iuf"
+        return f"t = {stamp:g} {self.time_units}".strip() if is_number else f"t = {stamp}"
 
     def default_window(self, channel: int, solid: bool = False) -> Window:
         """One for all times. With the default opacity, a ``solid`` picture needs a bright one."""
@@ -122,11 +122,12 @@ class Subject:
         return self._surveys[channel]
 
 
-def stamps_of(array: xr.DataArray) -> NDArray[Any] | None:
-    """When each volume was taken; with poses, its first."""
+def stamps_of(array: xr.DataArray) -> tuple[NDArray[Any] | None, str]:
+    """When each volume, or its first pose, was taken; and the unit, if that is known."""
     if "time" not in array.coords:
-        return None
-    return np.reshape(array["time"].values, (array.sizes.get("time", 1), -1))[:, 0]
+        return None, ""
+    stamps = np.reshape(array["time"].values, (array.sizes.get("time", 1), -1))[:, 0]
+    return stamps, str(array["time"].attrs.get("units", "")).replace(UNKNOWN_UNITS, "")
 
 
 def _distinct(labels: list[Any]) -> list[str]:
