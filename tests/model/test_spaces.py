@@ -119,6 +119,22 @@ def test_units(da):
         da.vox.affine.convert_units("furlong")
 
 
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda da: da.vox.affine.set_units(1), "units must be text"),
+        (lambda da: da.vox.affine.convert_units(None), "units must be text"),
+        (lambda da: da.vox.affine.apply(np.eye(4), units=1), "units must be text"),
+        (lambda da: da.vox.affine.to(da.values, "atlas"), "Expected an xarray.DataArray"),
+        (lambda da: da.vox.affine.reindex_voxels_like(da.values), "Expected an xarray.DataArray"),
+        (lambda da: da.vox.restore_geometry(da.values), "Expected an xarray.DataArray"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_explained(da, call, message):
+    with pytest.raises(TypeError, match=message):
+        call(da)
+
+
 def test_methods_work_on_a_plane_and_in_place(da):
     plane = da.isel(k=2)
     assert_in_place(plane.vox.reindex_voxels().vox.affine.set_units("um"), da)

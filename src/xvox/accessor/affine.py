@@ -9,6 +9,7 @@ from xvox.model.attach import geometry_of, shown_spaces, with_index
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.placement import index_of
 from xvox.model.restore import index_for_affine
+from xvox.model.validate import require_dataarray
 
 
 class AffineAccessor:
@@ -95,6 +96,7 @@ class AffineAccessor:
 
     def to(self, other: xr.DataArray, via: str) -> Floats:
         """The matrix from this world to that of ``other``, through a space that both have."""
+        require_dataarray(other)
         return relocate.world_to_world(geometry_of(self._array), geometry_of(other), via)
 
     def reindex_voxels(self, *, inplace: bool = False) -> xr.DataArray:
@@ -108,6 +110,7 @@ class AffineAccessor:
 
         ``atol`` is in the reference's unit; by default a thousandth of a voxel.
         """
+        require_dataarray(reference)
         index = relocate.reindexed_like(geometry_of(self._array), index_of(reference), atol)
         return self._with(index, inplace)
 

@@ -63,9 +63,7 @@ def world_to_world(source: VoxelToWorldIndex, target: VoxelToWorldIndex, via: st
 
 def with_units(index: VoxelToWorldIndex, units: str | None) -> VoxelToWorldIndex:
     """Spaces that had the same, mistaken, unit are relabelled too."""
-    if not (units is None or isinstance(units, str)):
-        raise TypeError(f"units must be text such as 'mm', or None, not {units!r}.")
-    old, new = index.frame.units, short_name(units) if units else None
+    old, new = index.frame.units, None if units is None else short_name(units) or None
     spaces = {
         name: Space(one.matrix, replace(one.frame, units=new)) if one.frame.units == old else one
         for name, one in index.spaces.items()

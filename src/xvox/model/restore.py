@@ -16,6 +16,7 @@ from xvox.model.index import VoxelToWorldIndex
 from xvox.model.labels import Labels
 from xvox.model.placement import geometry_fault
 from xvox.model.relocate import with_units
+from xvox.model.validate import require_dataarray
 
 
 def index_for_affine(
@@ -44,6 +45,7 @@ def _whole_labels(array: xr.DataArray, dim: str) -> Labels:
 
 
 def restore_geometry(array: xr.DataArray, like: xr.DataArray) -> xr.DataArray:
+    require_dataarray(like)
     index = geometry_of(like)
     leftover = _unindexed_world(array)
     _require_same_world(array, leftover, index)
