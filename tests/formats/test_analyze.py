@@ -77,6 +77,14 @@ def test_the_mat_file_places_it(path, key):
     assert_as_nibabel(path)
 
 
+def test_an_m_for_each_volume_is_mirrored_as_one_is(path):
+    write_analyze(path, VALUES)
+    savemat(path.with_suffix(".mat"), {"M": swap_order(OBLIQUE)})
+    expected = swap_order(nibabel.load(path).affine)
+    savemat(path.with_suffix(".mat"), {"M": np.dstack([swap_order(OBLIQUE)] * 2)})
+    assert_allclose(xvox.open(path).vox.affine.voxel_to_world, expected, atol=1e-9)
+
+
 def test_a_mat_file_of_another_kind_is_named(path):
     write_spm(path, VALUES, OBLIQUE).with_suffix(".mat").write_text("1 0 0 0\n" * 4)
     with pytest.warns(xvox.XvoxWarning, match=r"a\.mat holds no matrix"):

@@ -103,8 +103,8 @@ def _matrix_beside(location: Location) -> Floats | None:
 
     try:
         found = loadmat(io.BytesIO(content), variable_names=["mat", "M"])
-        matrix = found["mat"] if "mat" in found else _MIRROR @ found["M"]
-        stack = np.moveaxis(np.atleast_3d(matrix), 2, 0) @ scaling((1, 1, 1), 1)
+        matrices, mirror = (found["mat"], np.eye(4)) if "mat" in found else (found["M"], _MIRROR)
+        stack = mirror @ np.moveaxis(np.atleast_3d(matrices), 2, 0) @ scaling((1, 1, 1), 1)
         affine = as_affine(reverse_axes(stack[0]), "the matrix")
     except Exception as error:  # SciPy raises every kind, and FSL names its text matrices .mat
         warn(
