@@ -102,9 +102,10 @@ def test_a_missing_last_slice_or_echo_is_warned_of(folder):
             xvox.open(write_slices(folder, VALUES, MATRIX, **fields))
 
 
-def test_uneven_slices_are_poses(folder):
+@pytest.mark.parametrize("fields", [{}, {"roi": [0.625, 0.2, -0.1]}])
+def test_uneven_slices_are_poses(folder, fields):
     with pytest.warns(xvox.XvoxWarning, match="unevenly"):
-        da = xvox.open(write_slices(folder, VALUES, MATRIX, [0, 1, 2.5]))
+        da = xvox.open(write_slices(folder, VALUES, MATRIX, [0, 1, 2.5], **fields))
     xvox.validate_voxeldata(da)
     assert_array_equal(da[:, 0], VALUES)
     finer = dense_world((6, 4, 5), MATRIX @ np.diag([0.5, 1, 1, 1]))

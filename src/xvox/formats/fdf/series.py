@@ -12,7 +12,7 @@ from xvox.errors import warn
 from xvox.formats.fdf import PATTERN
 from xvox.formats.fdf.geometry import affine_of, centre_of
 from xvox.formats.fdf.header import Header, read_header
-from xvox.geometry.affines import VOXEL_DIMS, Floats, column_norms
+from xvox.geometry.affines import VOXEL_DIMS, Floats
 from xvox.model.frame import WorldFrame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.labels import Labels
@@ -91,9 +91,8 @@ def placed(series: Series, frame: WorldFrame) -> tuple[Floats, VoxelToWorldIndex
         affine = affine_of(first, step)
         return affine, VoxelToWorldIndex(affine, labels | {"k": Labels(("k",), numbers)}, frame)
     warn(f"{source} has unevenly spaced slices, so each is a pose. da.vox.resample() evens them.")
-    affine = affine_of(first)
-    affines = np.repeat(affine[np.newaxis], count, axis=0)
-    affines[:, :3, 3] += np.outer(depths - depths[0], affine[:3, 0] / column_norms(affine)[0])
+    affines = np.repeat(affine_of(first)[np.newaxis], count, axis=0)
+    affines[:, :3, 3] += np.outer(depths - depths[0], affine_of(first, slice_step=1)[:3, 0])
     poses = {"pose": Labels(("pose",), np.arange(count))}
     return affines[0], VoxelToWorldIndex(affines, poses | labels, frame)
 
