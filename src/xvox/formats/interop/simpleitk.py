@@ -6,6 +6,7 @@ import numpy as np
 import xarray as xr
 
 from xvox.errors import warn
+from xvox.formats.fitting import is_sheared, portable_dtype
 from xvox.formats.interop.outgoing import on_one_grid
 from xvox.formats.nifti.forms import in_file
 from xvox.formats.nifti.timing import Coords
@@ -29,7 +30,6 @@ from xvox.orientation.report import Evidence, Finding
 from xvox.orientation.vocabulary import RAS, UNKNOWN
 
 _BETWEEN_LPS_AND_RAS = scaling((1, -1, -1), 0)
-_SLIGHTEST_SHEAR = 1e-5  # the cosine between two axes
 _ASSUMED = Finding(
     "orientation-assumed",
     None,
@@ -90,17 +90,10 @@ def to_image(array: xr.DataArray) -> Any:
             "Beside time and space, a SimpleITK image has room for one dimension of real numbers, "
             f"not for {others} of {array.dtype}. Select from them with isel."
         )
-    dtype, affine = _pixel_dtype(array.dtype), _physical(array)
+    dtype, affine = portable_dtype(array.dtype, "SimpleITK"), _physical(array)
     values = np.asarray(array.variable.transpose(..., *others), dtype=dtype)
     image = sitk.GetImageFromArray(values, isVector=bool(others))
     return place(image, affine, *_time_axis(array))
-
-
-def _pixel_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    if dtype.itemsize > (16 if dtype.kind == "c" else 8):
-        raise TypeError(f"SimpleITK has no {dtype}. Convert the voxels with astype.")
-    widened = {"b1": "u1", "f2": "f4"}.get(f"{dtype.kind}{dtype.itemsize}")
-    return np.dtype(widened or f"{dtype.kind}{dtype.itemsize}")
 
 
 def _physical(array: xr.DataArray) -> Floats:
@@ -115,8 +108,7 @@ def _physical(array: xr.DataArray) -> Floats:
             f"ITK's world is LPS, and it will take this one for that, but its z, y, x {state}. "
             "See da.vox.set_orientation."
         )
-    directions = unit_columns(affine)
-    if np.abs(directions.T @ directions - np.eye(3)).max() > _SLIGHTEST_SHEAR:
+    if is_sheared(affine):
         warn(
             "The image keeps this grid's shear, but ITK's filters and writers may assume right "
             "angles. For them, resample onto a grid that has such."

@@ -6,8 +6,9 @@ import numpy as np
 import xarray as xr
 
 from xvox.errors import warn
+from xvox.formats.fitting import is_sheared, warn_if_assumed
 from xvox.formats.nifti.header import FORMS, LENGTH_UNITS
-from xvox.geometry.affines import Floats, compose, unit_columns
+from xvox.geometry.affines import Floats, compose
 from xvox.geometry.units import LENGTHS, length_ratio, short_name
 from xvox.model.attach import geometry_of
 from xvox.model.frame import WorldFrame
@@ -18,7 +19,6 @@ from xvox.orientation.vocabulary import RAS, opposite, pair_of
 OWN = "world"
 
 _ALIGNED, _CODES = 2, range(1, 6)
-_SLIGHTEST_SHEAR = 1e-5  # the cosine between two axes; float32 headers leave less
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,16 +55,7 @@ def forms_of(array: xr.DataArray, asked: dict[str, str | None]) -> Forms:
     codes = {form: _code(array, form, chosen[form], bool(moved)) for form in FORMS}
     if "qform_code" not in array.attrs and chosen["qform"] == OWN and not elsewhere:
         codes["qform"] = codes["sform"]
-    if not any(frame.terms) and _is_plain(sform) and _is_plain(matrices["qform"]):
-        codes = codes if (matrices["qform"] != sform).any() else dict.fromkeys(FORMS, 0)
-    _warn_of_anatomy(frame, codes)
-    directions = unit_columns(matrices["qform"])
-    if np.abs(directions.T @ directions - np.eye(3)).max() > _SLIGHTEST_SHEAR:
-        codes["qform"] = 0
-        warn(
-            "A qform cannot hold shear, so only the sform is written. Tools built on ITK refuse a "
-            "sheared sform; for them, resample onto a grid with right angles."
-        )
+    codes = _truthful_codes(codes, matrices, frame)
     used = {chosen[form] for form in FORMS if codes[form]} & {OWN, *defaults.values()}
     back = to_world @ np.linalg.inv(sform)
     kept = {
@@ -76,6 +67,23 @@ def forms_of(array: xr.DataArray, asked: dict[str, str | None]) -> Forms:
     if same_matrices(matrices["qform"], placed[OWN][0]) and codes["qform"]:
         kept.pop(_kept_name(OWN), None)
     return Forms(matrices, codes, frame, kept)
+
+
+def _truthful_codes(
+    codes: dict[str, int], matrices: dict[str, Floats], frame: WorldFrame
+) -> dict[str, int]:
+    """0 for a form that would claim an anatomy without need, or that cannot hold its matrix."""
+    sform, qform = matrices["sform"], matrices["qform"]
+    if not any(frame.terms) and _is_plain(sform) and (qform == sform).all():
+        codes = dict.fromkeys(FORMS, 0)
+    _warn_of_anatomy(frame, codes)
+    if not is_sheared(qform):
+        return codes
+    warn(
+        "A qform cannot hold shear, so only the sform is written. Tools built on ITK refuse a "
+        "sheared sform; for them, resample onto a grid with right angles."
+    )
+    return codes | {"qform": 0}
 
 
 def _kept_name(name: str) -> str:
@@ -133,8 +141,5 @@ def _warn_of_anatomy(frame: WorldFrame, codes: dict[str, int]) -> None:
             f"NIfTI's world is RAS, and other tools will take this one for that, but its z, y, x "
             f"{state}. The sidecar keeps the truth for xvox. See da.vox.set_orientation."
         )
-    elif any(found.code == "orientation-assumed" for found in frame.evidence.warnings):
-        warn(
-            f"The orientation of {frame.evidence.source} was assumed, and the NIfTI file will "
-            "state it as known. Check left and right."
-        )
+    else:
+        warn_if_assumed(frame, "NIfTI")

@@ -12,6 +12,7 @@ import xarray as xr
 from xvox.bricks.halve import LABEL_MARK
 from xvox.errors import warn
 from xvox.formats import extension
+from xvox.formats.fitting import portable_dtype, refuse_poses
 from xvox.formats.nifti import components, sidecar, timing, timing_keys
 from xvox.formats.nifti.forms import Forms, forms_of
 from xvox.formats.nifti.header import FORMS, LABEL_INTENTS, LENGTH_UNITS
@@ -21,7 +22,6 @@ from xvox.formats.running import Runner
 from xvox.geometry.affines import VOXEL_DIMS, Floats, column_norms, reverse_axes
 from xvox.geometry.grid import Grid
 from xvox.model.attach import regular_index, with_index
-from xvox.model.placement import MAKE_REGULAR
 from xvox.model.spaces import ATTRIBUTE
 from xvox.model.stored import stored_window
 from xvox.orientation.vocabulary import RAS, UNKNOWN
@@ -46,11 +46,7 @@ class Plan:
 
 def plan(array: xr.DataArray, version: str | None, qform: str | None, sform: str | None) -> Plan:
     """Everything but the voxels, so that a refusal comes before any of them is read."""
-    if "pose" in array.dims:
-        raise ValueError(
-            "NIfTI has one affine for all voxels, so it cannot hold poses. Select one, merge them "
-            f"with xvox.consolidate_poses, or save with format='voxeldata'. {MAKE_REGULAR}"
-        )
+    refuse_poses(array, "NIfTI")
     forms = forms_of(array, {"qform": qform, "sform": sform})
     fourth, keys, held = timing_keys.describe(array)
     colour = ["channel"] if _is_colour(array) else []
@@ -67,7 +63,7 @@ def plan(array: xr.DataArray, version: str | None, qform: str | None, sform: str
     array = array.transpose(*colour, *others, *on_fourth, *VOXEL_DIMS)
     shape = list(array.shape[len(colour) :])[::-1]
     shape[3:3] = [1] if others and not on_fourth else []
-    header, dtype = _header(shape, forms, fourth, version), _stored_dtype(array.dtype)
+    header, dtype = _header(shape, forms, fourth, version), portable_dtype(array.dtype, "NIfTI")
     header.set_data_dtype("".join(array["channel"].values) if colour else dtype)
     if "SliceTiming" in keys:
         header.set_dim_info(slice="ijk".index(keys["SliceEncodingDirection"]))
@@ -98,13 +94,6 @@ def write(plan: Plan, draft: Draft, runner: Runner, gzipped: bool) -> None:
 def _is_colour(array: xr.DataArray) -> bool:
     fits = array.dtype == np.uint8 and "channel" in array.dims
     return fits and array["channel"].values.tolist() in _COLOURS
-
-
-def _stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    if dtype.itemsize > (16 if dtype.kind == "c" else 8):
-        raise TypeError(f"NIfTI has no portable {dtype}. Convert the voxels with astype.")
-    widened = {"b1": "u1", "f2": "f4"}.get(f"{dtype.kind}{dtype.itemsize}")
-    return np.dtype(widened) if widened else dtype.newbyteorder("=")
 
 
 def _header(shape: list[int], forms: Forms, fourth: timing.FourthAxis, version: str | None) -> Any:

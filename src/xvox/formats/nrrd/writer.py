@@ -9,6 +9,7 @@ import xarray as xr
 
 from xvox.errors import warn
 from xvox.formats import extension
+from xvox.formats.fitting import portable_dtype, refuse_poses, warn_if_assumed
 from xvox.formats.nrrd import axes
 from xvox.formats.nrrd.header import LONGEST_HEADER, MOST_AXES, escaped
 from xvox.formats.nrrd.reader import fingerprint
@@ -18,7 +19,7 @@ from xvox.geometry.affines import Floats, compose, reverse_axes, unit_columns
 from xvox.geometry.units import LENGTHS, length_ratio, short_name
 from xvox.model.attach import geometry_of, regular_index, with_index
 from xvox.model.frame import WorldFrame
-from xvox.model.placement import MAKE_REGULAR, grid_of
+from xvox.model.placement import grid_of
 from xvox.model.spaces import Space
 from xvox.orientation.body import Body
 from xvox.orientation.vocabulary import RAS, opposite
@@ -28,8 +29,10 @@ _RAS_TO_LPS = np.diag([1.0, -1, -1, 1])
 
 
 def write(array: xr.DataArray, path: Path, runner: Runner) -> None:
-    _require_fitting(array)
-    dtype, array = _stored_dtype(array.dtype), _in_ras(array)
+    refuse_poses(array, "NRRD")
+    if array.ndim + (array.dtype.kind == "c") > MOST_AXES:
+        raise ValueError(f"NRRD holds {MOST_AXES} axes. Save with format='voxeldata'.")
+    dtype, array = portable_dtype(array.dtype, "NRRD").newbyteorder("<"), _in_ras(array)
     fields = _fields(array, dtype)
     pairs = axes.gradient_pairs(array) | _own_pair(array, fields)
     lines = [f"{name}: {_text(value)}" for name, value in fields.items()]
@@ -42,23 +45,6 @@ def write(array: xr.DataArray, path: Path, runner: Runner) -> None:
         )
     _warn_of_anatomy(geometry_of(array).frame)
     write_raw(path, header, array.data, dtype, runner)
-
-
-def _require_fitting(array: xr.DataArray) -> None:
-    if "pose" in array.dims:
-        raise ValueError(
-            "NRRD has one affine for all voxels, so it cannot hold poses. Select one, merge them "
-            f"with xvox.consolidate_poses, or save with format='voxeldata'. {MAKE_REGULAR}"
-        )
-    if array.ndim + (array.dtype.kind == "c") > MOST_AXES:
-        raise ValueError(f"NRRD holds {MOST_AXES} axes. Save with format='voxeldata'.")
-
-
-def _stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    if dtype.itemsize > (16 if dtype.kind == "c" else 8):
-        raise TypeError(f"NRRD has no {dtype}. Convert the voxels with astype.")
-    code = f"{dtype.kind}{dtype.itemsize}"
-    return np.dtype("<" + {"b1": "u1", "f2": "f4"}.get(code, code))
 
 
 def _to_ras(frame: WorldFrame) -> Floats:
@@ -141,8 +127,5 @@ def _warn_of_anatomy(frame: WorldFrame) -> None:
             f"NRRD has no space whose z, y, x run {frame.terms}. The file keeps these terms for "
             "xvox, but other tools will see none, or take it for LPS."
         )
-    elif any(found.code == "orientation-assumed" for found in frame.evidence.warnings):
-        warn(
-            f"The orientation of {frame.evidence.source} was assumed, and the NRRD file will "
-            "state it as known. Check left and right."
-        )
+    else:
+        warn_if_assumed(frame, "NRRD")
