@@ -29,9 +29,9 @@ MOST_LABEL_IMAGES = 256
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
-    group = ome_group(store_at(location), image)
+    group = _ome_group(store_at(location), image)
     if group is None and (image is not None or not location.is_local):
-        raise not_found(location, image)
+        raise _not_found(location, image)
     fault = missing_multiscales(group)
     if group is None or fault:
         declared = DeclaredAxes(violations=[fault] if fault else [])
@@ -50,10 +50,18 @@ def _lacks_axes(declared: DeclaredAxes) -> bool:
     return any(found.code == "no-axes" for found in declared.violations)
 
 
-def ome_group(store: Location, image: str | None) -> Group | None:
+def _ome_group(store: Location, image: str | None) -> Group | None:
     group = image_group(store, image)
     if group is not None and "multiscales" not in group.ome:
         refuse_voxeldata(group)
+    return group
+
+
+def required_image(location: Location, store: Location, image: str | None) -> Group:
+    if (group := _ome_group(store, image)) is None:
+        raise _not_found(location, image)
+    if fault := missing_multiscales(group):
+        raise ValueError(fault.message)
     return group
 
 
@@ -62,7 +70,7 @@ def refuse_voxeldata(group: Group) -> None:
         raise OtherFormatError("voxeldata")
 
 
-def not_found(location: Location, image: str | None) -> FileNotFoundError:
+def _not_found(location: Location, image: str | None) -> FileNotFoundError:
     return FileNotFoundError(
         f"{location if image is None else location.child(str(image))} is not an OME-Zarr image: "
         "it has neither zarr.json nor .zattrs. Check the path."
@@ -91,10 +99,7 @@ class _Pyramid:
         entry, version = group.ome["multiscales"][0], group.minor_version
         axes = Axes.of(multiscale.listed_axes(entry, version))
         stored = _shapes(group, multiscale.level_paths(entry)[:most_levels], len(axes))
-        if multiscale.has_transforms(entry, version):
-            placements = multiscale.stated_placements(entry, len(axes), group)[:most_levels]
-        else:
-            placements = multiscale.placements_by_shape(stored)
+        placements = multiscale.level_placements(group, stored)
         matrices = [multiscale.index_to_world(axes, one, placements[0]) for one in placements]
         shapes = [tuple(1 if n is None else shape[n] for n in axes.order) for shape in stored]
         return cls(axes, shapes, matrices, declared_frame(group, location, axes, matrices[0]))
@@ -181,11 +186,8 @@ def _label_misfit(image: _Pyramid, group: Group, name: str) -> str | None:
     label = _Pyramid.of(inner, inner.location, most_levels=1)
     if violations := label.frame.evidence.violations:
         return f"has invalid terms ({violations[0].code})"
-    (matrix, frame), (own, own_frame) = ((one.matrices[0], one.frame) for one in (image, label))
+    matrix, frame, own, own_frame = image.matrices[0], image.frame, label.matrices[0], label.frame
     if ours := extension_of(inner, quietly=True):
-        (matrix, frame), own, own_frame = (
-            _world(image, group, None),
-            ours.voxel_to_world,
-            ours.frame,
-        )
+        matrix, frame = _world(image, group, None)
+        own, own_frame = ours.voxel_to_world, ours.frame
     return misfit(image.grid(matrix), label.grid(frame_to_frame(own_frame, frame) @ own))

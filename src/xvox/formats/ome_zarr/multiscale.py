@@ -65,7 +65,15 @@ def has_transforms(entry: dict[str, Any], version: int) -> bool:
     return version >= 4 or any(TRANSFORMS in dataset for dataset in entry["datasets"])
 
 
-def stated_placements(entry: dict[str, Any], ndim: int, group: Group) -> list[Placement]:
+def level_placements(group: Group, shapes: Sequence[tuple[int, ...]]) -> list[Placement]:
+    """Of as many levels as there are ``shapes``, which have the stored axes."""
+    entry = group.ome["multiscales"][0]
+    if has_transforms(entry, group.minor_version):
+        return _stated_placements(entry, len(shapes[0]), group)[: len(shapes)]
+    return _placements_by_shape(shapes)
+
+
+def _stated_placements(entry: dict[str, Any], ndim: int, group: Group) -> list[Placement]:
     shared = objects(entry, TRANSFORMS) if entry.get(TRANSFORMS) else []
     if "coordinateSystems" in entry:
         shared = [transform for transform in shared if not leads_elsewhere(transform)]
@@ -89,7 +97,7 @@ def _placement(transforms: list[dict[str, Any]], ndim: int, group: Group) -> Pla
     return Placement(scale, matrix[:-1, -1])
 
 
-def placements_by_shape(shapes: Sequence[tuple[int, ...]]) -> list[Placement]:
+def _placements_by_shape(shapes: Sequence[tuple[int, ...]]) -> list[Placement]:
     """Before 0.4 there are no transforms. Levels are taken to share their first corner."""
     placements = []
     for shape in shapes:
@@ -115,5 +123,5 @@ def finest_matrix(group: Group) -> Floats:
     """That of level 0, in a store that has transforms."""
     entry = group.ome["multiscales"][0]
     axes = Axes.of(listed_axes(entry, group.minor_version))
-    finest = stated_placements(entry, len(axes), group)[0]
+    finest = _stated_placements(entry, len(axes), group)[0]
     return index_to_world(axes, finest, finest)

@@ -23,18 +23,18 @@ def read_omero(
     axis = dims.index("channel") if "channel" in dims else None
     if not isinstance(listed, list) or len(listed) != (1 if axis is None else shape[axis]):
         return {}, {}
+
+    def per_channel(values: list[Any]) -> xr.Variable:
+        return xr.Variable((), values[0]) if axis is None else xr.Variable("channel", values)
+
     channels = [channel if isinstance(channel, dict) else {} for channel in listed]
     coords: dict[Hashable, xr.Variable] = {}
     labels = [channel.get("label") for channel in channels]
     if _are_names(labels):
-        coords["channel"] = (
-            xr.Variable((), labels[0]) if axis is None else xr.Variable("channel", labels)
-        )
+        coords["channel"] = per_channel(labels)
     found = [re.fullmatch("#?([0-9A-F]{6})", str(one.get("color")).upper()) for one in channels]
     if len(colors := [f"#{color[1]}" for color in found if color]) == len(channels):
-        coords[COLOR] = (
-            xr.Variable((), colors[0]) if axis is None else xr.Variable("channel", colors)
-        )
+        coords[COLOR] = per_channel(colors)
     stated = [channel.get("window") for channel in channels]
     return coords, {
         "windows": tuple(_window(one, "start", "end") for one in stated),

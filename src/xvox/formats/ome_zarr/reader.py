@@ -16,7 +16,7 @@ from xvox.formats.contract import Image
 from xvox.formats.ome_zarr import multiscale
 from xvox.formats.ome_zarr.axes import Axes
 from xvox.formats.ome_zarr.checking import check_orientation as check_orientation
-from xvox.formats.ome_zarr.checking import declared_frame, not_found, ome_group, refuse_voxeldata
+from xvox.formats.ome_zarr.checking import declared_frame, refuse_voxeldata, required_image
 from xvox.formats.ome_zarr.declared import missing_multiscales
 from xvox.formats.ome_zarr.group import (
     MOST_IMAGES,
@@ -43,11 +43,7 @@ from xvox.storage.location import Location
 
 def read(location: Location, image: str | None) -> Image:
     store = store_at(location)
-    group = ome_group(store, image)
-    if group is None:
-        raise not_found(location, image)
-    if fault := missing_multiscales(group):
-        raise ValueError(fault.message)
+    group = required_image(location, store, image)
     ours, found = extension_of(group), _plain_image(group, location)
     name = store.name if location.name in ("zarr.json", ".zattrs") else location.name
     found = replace(found, name=re.sub(r"(\.ome)?(\.zarr)?(\.ozx|\.zip)?$", "", name))
@@ -96,11 +92,9 @@ def _plain_image(group: Group, location: Location) -> Image:
     entry, version = group.ome["multiscales"][0], group.minor_version
     axes = Axes.of(multiscale.listed_axes(entry, version))
     sources = _sources(group, multiscale.level_paths(entry), len(axes))
+    placements = multiscale.level_placements(group, [source.shape for source in sources])
     if multiscale.has_transforms(entry, version):
-        placements = multiscale.stated_placements(entry, len(axes), group)
         _point_out_gaps(group, axes, placements)
-    else:
-        placements = multiscale.placements_by_shape([source.shape for source in sources])
     in_order = axes.order == tuple(range(len(axes)))
     levels = tuple(
         StoredLevel(

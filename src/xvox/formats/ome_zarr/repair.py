@@ -6,7 +6,7 @@ from typing import Any
 
 from xvox.formats import extension
 from xvox.formats.ome_zarr.axes import Axes, objects
-from xvox.formats.ome_zarr.checking import not_found, ome_group
+from xvox.formats.ome_zarr.checking import required_image
 from xvox.formats.ome_zarr.declared import missing_multiscales
 from xvox.formats.ome_zarr.editing import write_attributes
 from xvox.formats.ome_zarr.group import Group, label_names, read_group, store_at
@@ -33,10 +33,7 @@ def write_terms(
     for term in terms.values():
         parse_world_terms({"z": term})
     store = store_at(location)
-    if (group := ome_group(store, image)) is None:
-        raise not_found(location, image)
-    if fault := missing_multiscales(group):
-        raise ValueError(fault.message)
+    group = required_image(location, store, image)
     edits = [] if system else _edited_labels(group, terms)
     # The image is last: while it has its old terms, running the command again finishes the job.
     write_attributes(location, store, [*edits, _edited(group, terms, system)])
