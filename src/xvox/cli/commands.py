@@ -197,10 +197,10 @@ def _describe(volume: xr.DataArray, labels: Iterable[str] = ()) -> None:
     from dask.utils import format_bytes
 
     def pairs(values: dict[object, object]) -> str:
-        shown = {key: f"{value:.6g}" for key, value in values.items() if value is not None}
-        uneven = {dim: "uneven" for dim in VOXEL_DIMS if values.get(dim, 0) is None}
         return "  ".join(
-            f"{key}={(shown | uneven)[key]}" for key in values if key in shown | uneven
+            f"{key}=uneven" if value is None else f"{key}={value:.6g}"
+            for key, value in values.items()
+            if value is not None or key in VOXEL_DIMS
         )
 
     stored, poses = volume.data.pyramid.levels, volume.sizes.get("pose")

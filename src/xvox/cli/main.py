@@ -5,7 +5,7 @@ import json
 import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import xvox
@@ -83,29 +83,10 @@ def _add_source(
     option("source", nargs=count, help="a path or URL")
     option("--format", help="the source's, if its name does not tell")
     option("--image", help="the image's path in a store that holds several")
-    _add_storage_option(command)
-    if not has_options:
-        return command
-    option(
-        "--option",
-        type=_setting,
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="of the source's format, such as coordinate_affine=qform; may be repeated",
-    )
+    option("--storage-option", **_STORAGE_OPTION)
+    if has_options:
+        option("--option", **_FORMAT_OPTION)
     return command
-
-
-def _add_storage_option(command: argparse.ArgumentParser) -> None:
-    command.add_argument(
-        "--storage-option",
-        type=_setting,
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="for a URL, such as anon=true; may be repeated",
-    )
 
 
 def _add_audit_options(command: argparse.ArgumentParser) -> None:
@@ -115,7 +96,7 @@ def _add_audit_options(command: argparse.ArgumentParser) -> None:
     option("--strict", action="store_true", help="fail on warnings and unknown orientation too")
     option("--html", type=audit.page_path, metavar="FILE", help="write a page with pictures")
     option("--jobs", type=audit.job_count, metavar="N", help="processes (default: one per core)")
-    _add_storage_option(command)
+    option("--storage-option", **_STORAGE_OPTION)
 
 
 def _add_convert_options(command: argparse.ArgumentParser) -> None:
@@ -156,13 +137,16 @@ def _position(text: str) -> tuple[str, int]:
     return dim, position
 
 
-_SELECTION: dict[str, Any] = {
-    "type": _position,
-    "action": "append",
-    "default": [],
-    "metavar": "DIM=POSITION",
-    "help": "such as time=0; may be repeated",
-}
+def _repeated(parse: Callable[[str], object], metavar: str, help: str) -> dict[str, Any]:
+    help += "; may be repeated"
+    return {"type": parse, "action": "append", "default": [], "metavar": metavar, "help": help}
+
+
+_SELECTION = _repeated(_position, "DIM=POSITION", "such as time=0")
+_STORAGE_OPTION = _repeated(_setting, "KEY=VALUE", "for a URL, such as anon=true")
+_FORMAT_OPTION = _repeated(
+    _setting, "KEY=VALUE", "of the source's format, such as coordinate_affine=qform"
+)
 
 
 def _add_view_options(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
