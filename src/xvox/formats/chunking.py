@@ -73,12 +73,13 @@ def inflate(data: bytes | memoryview, limit: int, wrapper: int = GZIP) -> bytes:
 
 
 @contextmanager
-def reading_voxels(location: Location) -> Iterator[None]:
+def reading_voxels(
+    location: Location, remedy: str = "Check that the store is whole and can be reached."
+) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
         kind = builtin_kind(error)
         raise (OSError if kind is FileNotFoundError else kind)(
-            f"Cannot read the voxels of {location} ({error}). "
-            "Check that the store is whole and can be reached."
+            f"Cannot read the voxels of {location} ({error}). {remedy}"
         ) from error

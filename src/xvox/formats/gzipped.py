@@ -1,18 +1,20 @@
 """Know a gzipped file by its content."""
 
 import contextlib
+import gzip
 import zlib
 from typing import BinaryIO
 
 GZIP_MAGIC = b"\x1f\x8b"
+BEST_DEFLATE_RATIO = 1032
 
 
-def is_gzip(file: BinaryIO) -> bool:
+def unpacking(file: BinaryIO) -> BinaryIO | gzip.GzipFile:
     """Browsers unpack a download and keep its name, so the name cannot be trusted."""
     file.seek(0)
     magic = file.read(2)
     file.seek(0)
-    return magic == GZIP_MAGIC
+    return gzip.GzipFile(fileobj=file) if magic == GZIP_MAGIC else file
 
 
 def unpacked(start: bytes) -> bytes:

@@ -1,7 +1,7 @@
 """Open an HDF5 file, with errors that name it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from xvox.storage.location import Location
@@ -28,3 +28,10 @@ def hdf5_file(location: Location) -> Iterator[Any]:
             raise ValueError(
                 f"the HDF5 of {location.name} is cut short or damaged ({error}). Copy it again."
             ) from error
+
+
+def has_group(location: Location, name: str) -> bool:
+    """For telling formats apart, so a file that cannot be read has none."""
+    with suppress(ImportError, OSError, ValueError), hdf5_file(location) as top:
+        return name in top
+    return False

@@ -14,12 +14,11 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from xvox.formats.chunking import require_sane_shape
-from xvox.formats.gzipped import GZIP_MAGIC, unpacked
+from xvox.formats.chunking import reading_voxels, require_sane_shape
+from xvox.formats.gzipped import BEST_DEFLATE_RATIO, GZIP_MAGIC, unpacked
 from xvox.formats.inflating import Inflater
-from xvox.storage.location import Location, builtin_kind
+from xvox.storage.location import Location
 
-_BEST_DEFLATE_RATIO = 1032
 _TRIAL = 4096  # bytes
 _ROWS_PER_READ = 64
 _PAUSE = 0.001  # seconds
@@ -87,18 +86,11 @@ class RawSource:
         picks = [range(*cut.indices(size)) for cut, size in cuts]
         planes = zip(picks[:-2], self.stored_shape, strict=False)
         last = all(pick[-1] + pick.step >= size for pick, size in planes)
-        try:
+        start = self._start_of(pick[0] for pick in picks[:-2])
+        with reading_voxels(self.location, "If the file is truncated or damaged, copy it again."):
             self.location.require_unchanged(self.stamp)
-            with self._filler(
-                self._start_of(pick[0] for pick in picks[:-2]), checked and last
-            ) as fill:
+            with self._filler(start, checked and last) as fill:
                 stored = self._gather(picks, fill)
-        except (OSError, ValueError) as error:
-            kind = builtin_kind(error)
-            raise (OSError if kind is FileNotFoundError else kind)(
-                f"Cannot read the voxels of {self.location} ({error}). "
-                "If the file is truncated or damaged, copy it again."
-            ) from error
         if parts := self.stored_dtype.names:
             return np.stack([stored[part] for part in parts[box[0]]])
         values = stored.astype(self.dtype, copy=False)
@@ -213,7 +205,7 @@ def open_raw(
     likely = location.name.lower().endswith(".gz") or unpacked(start) not in (start, b"")
     gzipped = likely and start.startswith(GZIP_MAGIC)
     source = RawSource(location, offset, shape, dtype, rescale, record, gzipped, location.stamp())
-    if source.end > size * (_BEST_DEFLATE_RATIO if source.gzipped else 1):
+    if source.end > size * (BEST_DEFLATE_RATIO if source.gzipped else 1):
         raise ValueError(
             f"its header needs {source.end} bytes, which {size} cannot hold. "
             "The file is truncated or damaged; copy it again."

@@ -42,9 +42,10 @@ class Rearranged:
 
 
 @dataclass(frozen=True, eq=False)
-class AsBool:
+class Converted:
+    """The base of those that change values, and keep the shape."""
+
     stored: VoxelSource
-    dtype = np.dtype(bool)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,6 +54,10 @@ class AsBool:
     @property
     def chunks(self) -> tuple[int, ...]:
         return self.stored.chunks
+
+
+class AsBool(Converted):
+    dtype = np.dtype(bool)
 
     def read(self, box: tuple[slice, ...]) -> NDArray[np.bool_]:
         return self.stored.read(box).astype(bool)

@@ -1,5 +1,6 @@
 """The parameters in ``visu_pars``, as brukerapi parses them."""
 
+import io
 import math
 import re
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ class Parameters:
             ) from error
         if (data := file.read_if_present(_LONGEST_FILE)) is None:
             raise FileNotFoundError(f"{file} does not exist. Copy it too: it describes 2dseq.")
-        text = "\n".join(data.decode("utf-8-sig", "replace").replace("\r\n", "\n").split("\r"))
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace").read()
         records = re.split(r"(?m)^##", re.sub(r"(?m)^\$\$.*\n?", "", text))[1:]
         self._records = {one.partition("=")[0].strip("$ "): f"##{one}" for one in records}
         self._parse = JCAMPDX.handle_jcampdx_line

@@ -1,6 +1,5 @@
 """The frames in ``2dseq``, each with its own slope and offset."""
 
-import io
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from xvox.formats.bruker.geometry import Pack
 from xvox.formats.bruker.parameters import Parameters
 from xvox.formats.chunking import Box, require_sane_shape
+from xvox.formats.packed import size_of
 from xvox.formats.raw_source import RawSource
 from xvox.geometry.affines import Floats
 from xvox.storage.location import Location
@@ -56,8 +56,7 @@ def open_frames(file: Location, visu: Parameters, pack: Pack, axis: int | None) 
     """The axes are the frame groups, slowest first, and then those of one frame."""
     shape, dtype = (*(group.size for group in visu.groups), *pack.core), _dtype(visu)
     require_sane_shape(shape, "its shape")
-    with file.open() as opened:
-        size, needed = opened.seek(0, io.SEEK_END), math.prod(shape) * dtype.itemsize
+    size, needed = size_of(file), math.prod(shape) * dtype.itemsize
     if size != needed:
         raise ValueError(
             f"its visu_pars describes {needed} bytes, but 2dseq has {size}. One is truncated, or "

@@ -32,7 +32,7 @@ _MOST_LISTED = 40
 
 def read(location: Location, image: str | None) -> Image:
     survey = _survey(location)
-    series = _chosen(survey, image, location)
+    series = _chosen(survey, image)
     stack = stack_of(series.planes)
     found = volumes_of(stack.places)
     for pixels in {plane.pixels.syntax: plane.pixels for plane in series.planes}.values():
@@ -49,7 +49,7 @@ def check_orientation(location: Location, image: str | None) -> OrientationRepor
         if header.cosines and not header.planes:
             frame = frame_of(header, str(location), "mm", is_oriented=True)
             return derived_report(normal_affine(header.cosines), frame, "zyx")
-    series = _chosen(_survey(location), image, location)
+    series = _chosen(_survey(location), image)
     stack = stack_of(series.planes)
     affine = stack.affines.reshape(-1, 4, 4)[0]
     return derived_report(affine, _frame(series, stack, location), "zyx")
@@ -90,7 +90,7 @@ def _survey(location: Location) -> Survey:
     return group_headers([header])
 
 
-def _chosen(survey: Survey, image: str | None, location: Location) -> Series:
+def _chosen(survey: Survey, image: str | None) -> Series:
     images = survey.images
     if not images and survey.unreadable:
         raise ValueError(f"{_faults(survey.unreadable)} {_REMEDY}")

@@ -1,5 +1,6 @@
 """Sort files into images: series, and within those the stacks that can be one array."""
 
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -93,11 +94,9 @@ def group_headers(headers: list[Header]) -> Survey:
 
 
 def files_under(folder: Location) -> list[Location]:
-    names = []
-    for name in _walk(folder.address):
-        names.append(name)
-        if len(names) > MOST_FILES:
-            raise ValueError(f"it holds over {MOST_FILES} files. Open a folder inside it.")
+    names = list(itertools.islice(_walk(folder.address), MOST_FILES + 1))
+    if len(names) > MOST_FILES:
+        raise ValueError(f"it holds over {MOST_FILES} files. Open a folder inside it.")
     return [
         replace(folder, address=f"{folder.address}/{name}", shown=str(Path(folder.shown, name)))
         for name in sorted(names)

@@ -1,9 +1,7 @@
 """MINC 1, which is netCDF, and MINC 2, which is HDF5."""
 
-import contextlib
-
 from xvox.formats.gzipped import unpacked
-from xvox.formats.hdf5 import HDF5_MAGIC
+from xvox.formats.hdf5 import HDF5_MAGIC, has_group
 from xvox.storage.location import Location
 
 ENDINGS = (".mnc", ".mnc2")
@@ -15,14 +13,7 @@ def matches_file(location: Location, start: bytes) -> bool:
     if not start.startswith(HDF5_MAGIC):
         return unpacked(start).startswith(NETCDF_MAGICS)
     # Other formats are HDF5 too. The top group's name is near the start, unless an edit moved it.
-    if ROOT.encode() in start:
-        return True
-    with contextlib.suppress(ImportError, OSError, RuntimeError, ValueError):
-        import h5py
-
-        with location.open() as file, h5py.File(file) as top:
-            return ROOT in top
-    return False
+    return ROOT.encode() in start or has_group(location, ROOT)
 
 
 def matches_folder(location: Location) -> bool:

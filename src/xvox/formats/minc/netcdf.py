@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xvox.formats.gzipped import is_gzip
+from xvox.formats.gzipped import unpacking
 from xvox.formats.minc.stored import Variable
 from xvox.formats.raw_source import RawSource, open_raw
 from xvox.storage.location import LARGEST_METADATA, Location
@@ -22,9 +22,7 @@ _MOST_ENTRIES, _MOST_DIMS = 2**17, 32
 def variables_of(location: Location) -> dict[str, Variable]:
     with location.open() as file:
         try:
-            return _variables(
-                _Header(gzip.GzipFile(fileobj=file) if is_gzip(file) else file), location
-            )
+            return _variables(_Header(unpacking(file)), location)
         except (EOFError, LookupError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(
                 f"its netCDF header is cut short or damaged ({error!r}). Copy it again."

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xvox.formats.chunking import Box
+from xvox.formats.views import Converted
 from xvox.model.selection import VoxelSource
 
 MOST_SMALL_VALUES = 2**24  # of image-min, image-max or a dimension's own values
@@ -50,21 +51,12 @@ class Variable:
 
 
 @dataclass(frozen=True, eq=False)
-class Rescaled:
+class Rescaled(Converted):
     """``slopes`` and ``intercepts`` have the image's axes, of length 1 where they do not vary."""
 
-    stored: VoxelSource
     valid: tuple[float, float]
     slopes: NDArray[np.float64]
     intercepts: NDArray[np.float64]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.stored.shape
-
-    @property
-    def chunks(self) -> tuple[int, ...]:
-        return self.stored.chunks
 
     @property
     def dtype(self) -> np.dtype[Any]:

@@ -16,7 +16,7 @@ from nibabel.spatialimages import HeaderDataError
 
 from xvox.errors import warn
 from xvox.formats.contract import OtherFormatError
-from xvox.formats.gzipped import is_gzip
+from xvox.formats.gzipped import unpacking
 from xvox.formats.raw_source import RawSource, open_raw
 from xvox.formats.registry import format_by_content
 from xvox.geometry.affines import VOXEL_DIMS, Floats, as_affine, reverse_axes, scaling, unit_columns
@@ -84,7 +84,7 @@ def read_header(location: Location, format: str = "nifti") -> Any:
         raise
     with member.open() as file:
         try:
-            block = (gzip.GzipFile(fileobj=file) if is_gzip(file) else file).read(_LONGEST_HEADER)
+            block = unpacking(file).read(_LONGEST_HEADER)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"its gzip stream is damaged ({error}). Copy it again.") from error
     found, header = _parse(block, format)

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from xvox.errors import warn
 from xvox.flow.cache import indexes
 from xvox.formats.chunking import Box, reading_voxels
+from xvox.formats.gzipped import BEST_DEFLATE_RATIO, GZIP_MAGIC
 from xvox.formats.nrrd.header import MOST_LINES, Header, lines_from
 from xvox.formats.raw_source import RawSource
 from xvox.model.selection import VoxelSource
@@ -25,8 +26,7 @@ from xvox.storage.location import Location
 
 LARGEST_DECODED = 2**31
 
-_BEST_DEFLATE_RATIO = 1032
-_MAGIC = {"gzip": b"\x1f\x8b", "bzip2": b"BZh"}
+_MAGIC = {"gzip": GZIP_MAGIC, "bzip2": b"BZh"}
 _LONGEST_EXTRA = 2**26  # decoded bytes beside the voxels
 
 
@@ -81,7 +81,7 @@ def _require_room(name: str, size: int, skip: int, encoding: str, stored: Stored
         "raw": skip + stored.nbytes,
         "hex": skip + 2 * stored.nbytes,
         "text": skip + 2 * math.prod(stored.shape) - 1,
-        "gzip": (skip + stored.nbytes) // _BEST_DEFLATE_RATIO,
+        "gzip": (skip + stored.nbytes) // BEST_DEFLATE_RATIO,
     }.get(encoding, 0)
     if size < least:
         raise ValueError(

@@ -1,21 +1,15 @@
 """Iconeus SCAN, versions 1 and 2."""
 
-import contextlib
-
+from xvox.formats.hdf5 import HDF5_MAGIC, has_group
 from xvox.storage.location import Location
 
 ENDINGS = (".scan",)
 
 
 def matches_file(location: Location, start: bytes) -> bool:
-    if not start.startswith(b"\x89HDF"):
-        return start.startswith(b"scan") and b"\0" in start[:48]
-    with contextlib.suppress(ImportError, ValueError):
-        from xvox.formats.hdf5 import hdf5_file
-
-        with hdf5_file(location) as top:
-            return "acqMetaData" in top
-    return False
+    if start.startswith(HDF5_MAGIC):
+        return has_group(location, "acqMetaData")
+    return start.startswith(b"scan") and b"\0" in start[:48]
 
 
 def matches_folder(location: Location) -> bool:

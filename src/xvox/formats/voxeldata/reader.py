@@ -89,7 +89,7 @@ def _chosen(store: Location, image: str | None) -> tuple[Group, dict[str, Member
     needed = [*listed, *(dim for dim in VOXEL_DIMS if dim in members[name].dims)]
     if missing := [key for key in needed if key not in members and key not in WORLD_AXES]:
         raise ValueError(f"its coordinates {missing} are missing. Check that it was copied whole.")
-    wanted = {name, *members[name].coordinates} - set(WORLD_AXES) | {name}
+    wanted = {name} | set(members[name].coordinates).difference(WORLD_AXES)
     return group, {key: one for key, one in members.items() if key in wanted}, name
 
 

@@ -15,6 +15,7 @@ from zarr.storage import MemoryStore
 
 from xvox.flow.errand import for_each
 from xvox.formats.chunking import Box, require_sane_shape
+from xvox.formats.views import Converted
 from xvox.formats.voxeldata.store import Member
 from xvox.formats.zarr_arrays.layout import METADATA_FILES, array_in_memory, refuse_code
 from xvox.formats.zarr_arrays.source import ZarrSource
@@ -130,18 +131,9 @@ def _fetch_chunks(name: str, member: Member, files: dict[str, Buffer]) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class _Unpacked:
-    stored: VoxelSource
+class _Unpacked(Converted):
     packing: dict[str, Any]
     dtype: np.dtype[Any]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.stored.shape
-
-    @property
-    def chunks(self) -> tuple[int, ...]:
-        return self.stored.chunks
 
     def read(self, box: Box) -> NDArray[Any]:
         values = self.stored.read(box)
