@@ -37,6 +37,7 @@ class VoxAccessor:
 
     @property
     def affine(self) -> AffineAccessor:
+        """The voxel-to-world matrix, its unit and the reference spaces."""
         return AffineAccessor(self._array)
 
     @property

@@ -10,7 +10,7 @@ from xvox.errors import warn
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine
 from xvox.model.frame import WorldFrame
 from xvox.model.index import VoxelToWorldIndex
-from xvox.model.labels import Labels
+from xvox.model.labels import GEOMETRY_NAMES, Labels
 from xvox.model.placement import index_of
 from xvox.model.spaces import ATTRIBUTE, ShownSpaces, Space
 from xvox.model.timing import with_pose_time_index
@@ -48,7 +48,7 @@ def assemble(
 
 def on_index(array: xr.DataArray, data: Any, index: VoxelToWorldIndex) -> xr.DataArray:
     """An array like the canonical ``array``, but for its voxels and their places."""
-    gone = {"pose", *VOXEL_DIMS, *WORLD_AXES}
+    gone = set(GEOMETRY_NAMES)
     coords = {
         name: coordinate
         for name, coordinate in array.coords.variables.items()
@@ -59,7 +59,7 @@ def on_index(array: xr.DataArray, data: Any, index: VoxelToWorldIndex) -> xr.Dat
 
 
 def without_geometry(array: xr.DataArray) -> xr.DataArray:
-    return array.drop_vars(["pose", *VOXEL_DIMS, *WORLD_AXES], errors="ignore")
+    return array.drop_vars(GEOMETRY_NAMES, errors="ignore")
 
 
 def with_index(array: xr.DataArray, index: VoxelToWorldIndex) -> xr.DataArray:
@@ -69,10 +69,19 @@ def with_index(array: xr.DataArray, index: VoxelToWorldIndex) -> xr.DataArray:
     old = array.xindexes.get("z")
     former = old.labels if isinstance(old, VoxelToWorldIndex) else {}
     bare = array.drop_vars([*(former | index.labels), *WORLD_AXES], errors="ignore")
-    placed = with_pose_time_index(bare).assign_coords(index.to_coordinates())
+    placed = with_pose_time_index(bare).assign_coords(xr.Coordinates.from_xindex(index))
     if index.spaces or ATTRIBUTE in array.attrs:
         placed.attrs = {**array.attrs, ATTRIBUTE: shown_spaces(index)}
     return placed
+
+
+def with_axes_from(
+    array: xr.DataArray, order: Sequence[str], index: VoxelToWorldIndex
+) -> xr.DataArray:
+    """The axes named in ``order`` become k, j and i, which ``index`` then places."""
+    bare = array.drop_vars([*index.labels, *WORLD_AXES])
+    bare = bare.rename({old: new for old, new in zip(order, VOXEL_DIMS, strict=True) if old != new})
+    return with_index(bare.transpose(*canonical_order(bare.dims)), index)
 
 
 def shown_spaces(index: VoxelToWorldIndex) -> ShownSpaces:

@@ -30,7 +30,8 @@ class WorldFrame:
         return None
 
     def completed_by(self, other: "WorldFrame") -> "WorldFrame":
-        if self == other:
+        """With what only ``other`` knows, unless the two conflict."""
+        if self == other or self.conflict(other):
             return self
         terms = tuple(mine or theirs for mine, theirs in zip(self.terms, other.terms, strict=True))
         evidence = self.evidence if any(self.terms) else other.evidence

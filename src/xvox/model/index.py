@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import xarray as xr
-from xarray.core.indexing import IndexSelResult
 
 from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS, WORLD_AXES, Floats, column_norms
 from xvox.model import meeting
@@ -88,9 +87,6 @@ class VoxelToWorldIndex(xr.Index):
             self.spaces if spaces is None else spaces,
         )
 
-    def to_coordinates(self) -> xr.Coordinates:
-        return xr.Coordinates.from_xindex(self)
-
     def create_variables(
         self, variables: Mapping[Any, xr.Variable] | None = None
     ) -> dict[Hashable, xr.Variable]:
@@ -134,9 +130,9 @@ class VoxelToWorldIndex(xr.Index):
 
     def sel(
         self, labels: dict[Any, Any], method: str | None = None, tolerance: Any = None
-    ) -> IndexSelResult:
+    ) -> xr.IndexSelResult:
         found = find_positions(self.labels, self.voxel_to_world, labels, method, tolerance)
-        return IndexSelResult(found)
+        return xr.IndexSelResult(found)
 
     def equals(self, other: xr.Index, *, exclude: frozenset[Hashable] | None = None) -> bool:
         """xarray passes ``exclude`` when it aligns, and not when it merges what it has aligned."""

@@ -10,6 +10,11 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
+from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES
+
+# The coordinates that a VoxelToWorldIndex may own.
+GEOMETRY_NAMES = ("pose", *VOXEL_DIMS, *WORLD_AXES)
+
 
 @dataclass(frozen=True, eq=False)
 class Labels:

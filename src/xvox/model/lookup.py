@@ -9,10 +9,9 @@ from xarray.indexes import PandasIndex
 
 from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS, WORLD_AXES, Floats, column_norms
 from xvox.geometry.boxes import label_ranges
-from xvox.model.labels import Labels
+from xvox.model.labels import GEOMETRY_NAMES, Labels
 
 _OFF_AXIS = 1e-9
-_GEOMETRY = ("pose", *VOXEL_DIMS, *WORLD_AXES)
 
 
 def find_positions(
@@ -205,7 +204,7 @@ def _stacked_points(wanted: Mapping[str, Any]) -> tuple[Floats, xr.DataArray | N
         )
     if not named:
         return np.stack([np.asarray(one, dtype=np.float64) for one in plain], axis=-1), None
-    arrays = [xr.DataArray(one).drop_vars(_GEOMETRY, errors="ignore") for one in wanted.values()]
+    arrays = (xr.DataArray(v).drop_vars(GEOMETRY_NAMES, errors="ignore") for v in wanted.values())
     spread = xr.broadcast(*xr.align(*arrays, join="exact"))
     return np.stack([one.values for one in spread], axis=-1).astype(np.float64), spread[0]
 

@@ -6,12 +6,12 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, scaling
+from xvox.geometry.affines import VOXEL_DIMS, scaling
 from xvox.geometry.units import LENGTHS, length_ratio
 from xvox.model import meeting
 from xvox.model.attach import assemble, canonical, with_index, without_geometry
 from xvox.model.index import VoxelToWorldIndex
-from xvox.model.labels import Labels
+from xvox.model.labels import GEOMETRY_NAMES, Labels
 from xvox.model.placement import MAKE_REGULAR, index_of
 from xvox.model.sweep import Sweep
 from xvox.model.time_checks import with_time_defaults
@@ -132,7 +132,7 @@ def merged_poses(array: xr.DataArray, sweep: Sweep, index: VoxelToWorldIndex) ->
     coords = {
         name: sweep.gather(coordinate.to_base_variable())
         for name, coordinate in given.items()
-        if name not in ("pose", *VOXEL_DIMS, *WORLD_AXES)
+        if name not in GEOMETRY_NAMES
     }
     if "time" in given and "pose" in given["time"].dims:
         coords.setdefault("slice_time", coords["time"])

@@ -127,16 +127,13 @@ def reindexed(index: VoxelToWorldIndex) -> VoxelToWorldIndex:
 def reindexed_like(
     index: VoxelToWorldIndex, reference: VoxelToWorldIndex, atol: float | None
 ) -> VoxelToWorldIndex:
-    conversion = frame_to_frame(index.frame, reference.frame)
-    frame = reference.frame
-    if not index.frame.conflict(frame):
-        frame = frame.completed_by(index.frame)
-    moved = applied(index, conversion)
+    moved = applied(index, frame_to_frame(index.frame, reference.frame))
     if moved.sizes != reference.sizes:
         cause = f"its sizes are {moved.sizes}, not {reference.sizes}"
     elif (gap := _widest_gap(moved, reference)) > (reference.slack if atol is None else atol):
         cause = f"its voxels are up to {gap:.3g} from the reference's"
     else:
+        frame = reference.frame.completed_by(index.frame)
         return reference.replace(frame=frame, spaces=moved.spaces)
     raise ValueError(f"This array is not on the reference's grid: {cause}. Use resample_like.")
 

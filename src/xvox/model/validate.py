@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from xvox.geometry.affines import VOXEL_DIMS, column_norms
 from xvox.model.attach import CORE_DIMS, canonical, canonical_order, geometry_of
 from xvox.model.index import VoxelToWorldIndex
-from xvox.model.placement import MAKE_REGULAR, geometry_fault, numbers_along, uniform_step
+from xvox.model.placement import MAKE_REGULAR, geometry_fault, index_of, numbers_along, uniform_step
 from xvox.model.time_checks import time_faults, with_time_defaults
 
 _VELOCITY_ATTRS = ("transmit_frequency", "beamforming_sound_velocity")
@@ -114,8 +114,7 @@ def _geometry_faults(array: xr.DataArray) -> Iterator[str]:
     if fault := geometry_fault(array):
         yield fault
         return
-    index = array.xindexes["z"]
-    assert isinstance(index, VoxelToWorldIndex)
+    index = index_of(array)
     for dim in VOXEL_DIMS:
         if not index.labels[dim].sense:
             yield f"Its {dim} labels neither strictly ascend nor descend. Use sortby({dim!r})."

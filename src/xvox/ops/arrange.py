@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, scaling
-from xvox.model.attach import canonical, canonical_order, geometry_of, with_index
+from xvox.model.attach import canonical, geometry_of, with_axes_from, with_index
 from xvox.model.labels import Labels
 from xvox.model.lookup import enclosing_positions, world_box
 from xvox.model.placement import index_of, orientation_of
@@ -33,24 +33,18 @@ def reorient(array: xr.DataArray, orientation: Orientation) -> xr.DataArray:
     sources = {new: _axis_with(term, current) for new, term in wanted.items()}
     spare = iter(dim for dim in VOXEL_DIMS if dim not in sources.values())
     sources = {new: sources.get(new) or next(spare) for new in VOXEL_DIMS}
-    flipped = (sources[new] for new, term in wanted.items() if current[sources[new]] != term)
+    flipped = [sources[new] for new, term in wanted.items() if current[sources[new]] != term]
     array = array.isel(dict.fromkeys(flipped, slice(None, None, -1)))
     index = index_of(array)
     labels, signs, shifts = dict(index.labels), np.ones(3), np.zeros(3)
     for axis, (new, old) in enumerate(sources.items()):
         values = index.labels[old].values
-        if index.labels[old].sense < 0 or (len(values) == 1 and _flips(new, old, wanted, current)):
+        if index.labels[old].sense < 0 or (len(values) == 1 and old in flipped):
             signs[axis], shifts[axis] = -1, values[0] + values[-1]
         labels[new] = Labels.along(new, shifts[axis] + signs[axis] * values)
     columns = [*(VOXEL_DIMS.index(old) for old in sources.values()), 3]
     affines = index.voxel_to_world[..., columns] @ scaling(signs, shifts) + 0.0
-    bare = array.drop_vars([*index.labels, *WORLD_AXES])
-    bare = bare.rename({old: new for new, old in sources.items() if old != new})
-    return with_index(bare.transpose(*canonical_order(bare.dims)), index.replace(affines, labels))
-
-
-def _flips(new: str, old: str, wanted: Mapping[str, str], current: Mapping[str, str]) -> bool:
-    return new in wanted and current[old] != wanted[new]
+    return with_axes_from(array, list(sources.values()), index.replace(affines, labels))
 
 
 def _voxel_terms(orientation: Orientation) -> dict[str, str]:

@@ -13,7 +13,6 @@ from xvox.geometry.affines import Floats, scaling
 from xvox.geometry.grid import Grid
 from xvox.model.attach import canonical, on_index, regular_index
 from xvox.model.placement import grid_of, index_of
-from xvox.model.selection import Pick
 from xvox.model.stored import StoredArray, is_stored, stored_array
 
 
@@ -78,8 +77,7 @@ def _same_region(data: StoredArray, number: int) -> tuple[StoredArray, Floats]:
         scales.append(coarse.step * scale / fine.step)
         shifts.append((coarse.start * scale + shift - fine.start) / fine.step)
     rest = replace(pyramid, levels=pyramid.levels[number:], token=f"{pyramid.token}+{number}")
-    coarse_picks: tuple[Pick, ...] = tuple(picks)
-    coarse_selection = replace(selection, source=level.source, picks=coarse_picks)
+    coarse_selection = replace(selection, source=level.source, picks=tuple(picks))
     return stored_array(rest, coarse_selection), scaling(scales, shifts)
 
 

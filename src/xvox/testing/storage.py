@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, scaling
+from xvox.geometry.affines import VOXEL_DIMS, scaling
 from xvox.model import relocate
-from xvox.model.attach import canonical, canonical_order, geometry_of, with_index
+from xvox.model.attach import canonical, geometry_of, with_axes_from
 from xvox.model.frame import WorldFrame, frame_to_frame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.labels import Labels
@@ -39,13 +39,14 @@ class Storage:
         array = with_grid_dims(array)
         order, flips = tuple(self.order or VOXEL_DIMS), tuple(self.flips or ())
         index = self._in_frame(self._rearranged(geometry_of(array), order, flips))
-        bare = array.drop_vars([*index.labels, *WORLD_AXES])
-        bare = bare.isel(dict.fromkeys(flips, slice(None, None, -1)))
-        bare = bare.rename({a: b for a, b in zip(order, VOXEL_DIMS, strict=True) if a != b})
-        bare = bare.transpose(*canonical_order(bare.dims))
-        if self.chunks is not None:
-            bare = bare.compute() if self.chunks is False else chunked(bare, self.chunks)
-        return with_index(bare, index)
+        flipped = array.isel(dict.fromkeys(flips, slice(None, None, -1)))
+        stored = with_axes_from(flipped, order, index)
+        if self.chunks is None:
+            return stored
+        if self.chunks is False:
+            return stored.compute()
+        # The values alone, so that coordinates stay in memory.
+        return stored.copy(deep=False, data=stored.variable.chunk(self.chunks).data)
 
     def _rearranged(
         self, index: VoxelToWorldIndex, order: tuple[str, ...], flips: tuple[str, ...]
@@ -105,8 +106,3 @@ def spaced(dim: str, counts: Any, start: int, step: int) -> Labels:
     if not all(isinstance(one, int | np.integer) for one in (start, step)) or not step:
         raise ValueError(f"labels must be a whole start and a step but 0, not {(start, step)}.")
     return Labels.along(dim, start + step * counts)
-
-
-def chunked(array: xr.DataArray, chunks: Any) -> xr.DataArray:
-    """The values alone, so that coordinates stay in memory."""
-    return array.copy(deep=False, data=array.variable.chunk(chunks).data)
