@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import dask.array
 import numpy as np
-from dask.array.core import normalize_chunks
+from dask.array.core import normalize_chunks, slices_from_chunks
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from numpy.typing import NDArray
@@ -113,7 +113,7 @@ def _as_graph(job: Job, data: Any, fill: Any, chunks: tuple[tuple[int, ...], ...
     edges = [np.cumsum([0, *lengths]) for lengths in data.chunks]
     runner = _Runner(job)
     tasks: dict[Any, Any] = {}
-    for numbers, box in _boxes(chunks):
+    for numbers, box in zip(np.ndindex(*map(len, chunks)), slices_from_chunks(chunks), strict=True):
         source, needs_fill = job.needs(box)
         keys, places = [], []
         for chunk, within, place in _pieces(edges, source):
@@ -129,13 +129,6 @@ def _as_graph(job: Job, data: Any, fill: Any, chunks: tuple[tuple[int, ...], ...
         tasks[(name, *numbers)] = (runner, _Literal((box, source, places)), keys, given)
     graph = HighLevelGraph.from_collections(name, tasks, [data, fill] if lazy_fill else [data])
     return dask.array.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), job.dtype))
-
-
-def _boxes(chunks: tuple[tuple[int, ...], ...]) -> Iterator[tuple[tuple[int, ...], Box]]:
-    ends = (itertools.pairwise([0, *itertools.accumulate(lengths)]) for lengths in chunks)
-    cuts = [list(enumerate(itertools.starmap(slice, pairs))) for pairs in ends]
-    for parts in itertools.product(*cuts):
-        yield tuple(number for number, _ in parts), tuple(cut for _, cut in parts)
 
 
 def _pieces(edges: list[NDArray[np.int64]], box: Box | None) -> Iterator[Any]:
