@@ -121,3 +121,11 @@ def test_map_levels_refuses_labels_and_takes_places():
     left = head.vox.map_levels(lambda block: block.where(block.x < 0, 0)).vox.levels[-1]
     assert left.values[..., :32].any()
     assert not left.values[..., 32:].any()
+
+
+@pytest.mark.parametrize("factors", [(), (0,)])
+def test_registration_needs_shrink_factors_from_one(factors):
+    pytest.importorskip("SimpleITK")
+    head = xvox.phantom(8)
+    with pytest.raises(ValueError, match="shrink_factors must be"):
+        xvox.register_volume(head, head, shrink_factors=factors, smoothing_sigmas=factors)

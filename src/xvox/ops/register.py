@@ -8,10 +8,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from xvox.geometry.affines import (
-    VOXEL_DIMS,
-    Floats,
-)
+from xvox.geometry.affines import VOXEL_DIMS, Floats
 from xvox.model.attach import canonical, geometry_of, with_index
 from xvox.model.frame import WorldFrame, frame_to_frame
 from xvox.model.placement import grid_of, index_of
@@ -21,6 +18,7 @@ from xvox.ops.itk_world import ItkWorld, matrix_of, simpleitk
 
 LARGEST_VOXELS = 2**29
 _MOST_SAMPLES = 2**16
+_Levels = list[tuple[int, float]]  # (shrink factor, sigma in voxels), coarsest first
 _CHOICES = {
     "transform_type": ("translation", "rigid", "affine"),
     "metric": ("correlation", "mattes_mi"),
@@ -108,56 +106,44 @@ def register_volume(
     sitk = simpleitk("register_volume")
     start = initialization if isinstance(initialization, str) else "center_geometry"
     _check_choices(transform_type=transform_type, metric=metric, initialization=start)
-    if len(shrink_factors) != len(smoothing_sigmas):
-        raise ValueError("shrink_factors and smoothing_sigmas need one entry for each resolution.")
     still, moved = _one_volume(fixed, "fixed"), _one_volume(moving, "moving")
+    levels = _resolutions(shrink_factors, smoothing_sigmas, still.shape, use_multi_resolution)
     world = ItkWorld(sitk, index_of(still).frame, grid_of(still))
     images = world.image(still, "fixed"), world.image(moved, "moving")
-    first = world.first_guess(initialization, *images)
-    search = _Search(world, images, first, transform_type)
-    method = search.method
-    if metric == "correlation":
-        method.SetMetricAsCorrelation()
-    else:
-        method.SetMetricAsMattesMutualInformation(number_of_histogram_bins)
-    for mask, use in ((fixed_mask, "SetMetricFixedMask"), (moving_mask, "SetMetricMovingMask")):
-        if mask is not None:
-            getattr(method, use)(world.mask(_one_volume(mask, "A mask")))
-    levels = list(zip(shrink_factors, smoothing_sigmas, strict=True))
-    # A level with a handful of voxels would only lead the optimiser astray.
-    levels = [one for one in levels if np.median(still.shape) / one[0] >= 8] or levels[-1:]
-    levels = levels if use_multi_resolution else [(1, 0)]
-    counted = still.size * (1.0 if fixed_mask is None else float((fixed_mask != 0).mean()))
+    search = _Search(world, images, world.first_guess(initialization, *images), transform_type)
+    search.compare_by(metric, number_of_histogram_bins, fixed_mask, moving_mask)
     # Descent is sure to go downhill but stalls in flat valleys, so L-BFGS finishes.
-    step = world.voxel * (4.0 if learning_rate == "auto" else float(learning_rate))
-    # The last number stops it where the gradient vanishes, which it would otherwise divide by.
-    method.SetOptimizerAsRegularStepGradientDescent(
-        step, step / 100, number_of_iterations, 0.7, 1e-12
+    search.descend(levels[:-1] or levels, learning_rate, number_of_iterations)
+    search.finish(
+        levels[-1:], number_of_iterations, convergence_window_size, convergence_minimum_value
     )
-    search.run(levels[:-1] or levels, max(counted, 1))
-    method.SetOptimizerAsLBFGS2(
-        1e-7, number_of_iterations, 6, convergence_window_size, convergence_minimum_value
-    )
-    search.run(levels[-1:], max(counted, 1))
-    transform = world.from_itk(first @ matrix_of(search.free))
-    outcome = (
-        method.GetMetricValue(),
-        len(search.values),
-        method.GetOptimizerStopConditionDescription(),
-    )
-    diagnostics = Diagnostics(metric, np.array(search.values), *outcome)
+    transform = search.transform
     if resample:
         options = (transform, resample_interpolation, fill_value, True)
         registered = resampling.resample_like(moving, still, *options)
     else:
         registered = _moved_onto(moving, world.frame, transform)
-    return Registration(registered, transform, diagnostics)
+    return Registration(registered, transform, search.diagnostics(metric))
 
 
 def _check_choices(**given: str) -> None:
     for name, choice in given.items():
         if choice not in _CHOICES[name]:
             raise ValueError(f"{name} must be one of {list(_CHOICES[name])}, not {choice!r}.")
+
+
+def _resolutions(
+    shrinks: Sequence[int], sigmas: Sequence[float], shape: Sequence[int], several: bool
+) -> _Levels:
+    if len(shrinks) != len(sigmas):
+        raise ValueError("shrink_factors and smoothing_sigmas need one entry for each resolution.")
+    if not several:
+        return [(1, 0)]
+    if min(shrinks, default=0) < 1:
+        raise ValueError(f"shrink_factors must be numbers from 1, as (4, 2, 1), not {shrinks!r}.")
+    levels = list(zip(shrinks, sigmas, strict=True))
+    # A level with a handful of voxels would only lead the optimiser astray.
+    return [one for one in levels if np.median(shape) / one[0] >= 8] or levels[-1:]
 
 
 def _one_volume(array: xr.DataArray, role: str) -> xr.DataArray:
@@ -180,14 +166,15 @@ class _Search:
     """Looks for the transform to apply before ``first``; each run goes on from the last."""
 
     def __init__(self, world: ItkWorld, images: Sequence[Any], first: Floats, kind: str) -> None:
-        sitk, self._world, self._images = world.sitk, world, images
-        self.values: list[float] = []
-        self.free = {
+        sitk, self._world, self._images, self._first = world.sitk, world, images, first
+        self._counted_voxels = float(np.prod(world.grid.shape))
+        self._values: list[float] = []
+        self._free = {
             "translation": sitk.TranslationTransform(3),
             "rigid": sitk.Euler3DTransform(),
             "affine": sitk.AffineTransform(3),
         }[kind]
-        self.method = method = sitk.ImageRegistrationMethod()
+        self._method = method = sitk.ImageRegistrationMethod()
         method.SetInterpolator(sitk.sitkLinear)
         # Gradients only at the samples, not filtered over both whole images.
         method.MetricUseFixedImageGradientFilterOff()
@@ -195,14 +182,46 @@ class _Search:
         method.SetMovingInitialTransform(
             sitk.AffineTransform(first[:3, :3].ravel().tolist(), first[:3, 3].tolist())
         )
-        method.SetInitialTransform(self.free, inPlace=True)
+        method.SetInitialTransform(self._free, inPlace=True)
         method.AddCommand(
-            sitk.sitkIterationEvent, lambda: self.values.append(method.GetMetricValue())
+            sitk.sitkIterationEvent, lambda: self._values.append(method.GetMetricValue())
         )
 
-    def run(self, levels: list[tuple[int, float]], counted_voxels: float) -> None:
-        """``levels`` are (shrink factor, sigma in voxels)."""
-        method = self.method
+    def compare_by(
+        self, metric: str, bins: int, fixed: xr.DataArray | None, moving: xr.DataArray | None
+    ) -> None:
+        """``fixed`` and ``moving`` are the masks."""
+        if metric == "correlation":
+            self._method.SetMetricAsCorrelation()
+        else:
+            self._method.SetMetricAsMattesMutualInformation(bins)
+        if fixed is not None:
+            self._method.SetMetricFixedMask(self._world.mask(_one_volume(fixed, "A mask")))
+            self._counted_voxels = max(self._counted_voxels * float((fixed != 0).mean()), 1)
+        if moving is not None:
+            self._method.SetMetricMovingMask(self._world.mask(_one_volume(moving, "A mask")))
+
+    def descend(self, levels: _Levels, rate: float | str, limit: int) -> None:
+        step = self._world.voxel * (4.0 if rate == "auto" else float(rate))
+        # The last number stops it where the gradient vanishes, which it would otherwise divide by.
+        self._method.SetOptimizerAsRegularStepGradientDescent(step, step / 100, limit, 0.7, 1e-12)
+        self._run(levels)
+
+    def finish(self, levels: _Levels, limit: int, window: int, least_change: float) -> None:
+        self._method.SetOptimizerAsLBFGS2(1e-7, limit, 6, window, least_change)
+        self._run(levels)
+
+    @property
+    def transform(self) -> Floats:
+        return self._world.from_itk(self._first @ matrix_of(self._free))
+
+    def diagnostics(self, metric: str) -> Diagnostics:
+        values, final = np.array(self._values), self._method.GetMetricValue()
+        why = self._method.GetOptimizerStopConditionDescription()
+        return Diagnostics(metric, values, final, len(values), why)
+
+    def _run(self, levels: _Levels) -> None:
+        method, counted_voxels = self._method, self._counted_voxels
         method.SetShrinkFactorsPerLevel([int(shrink) for shrink, _ in levels])
         method.SetSmoothingSigmasPerLevel([sigma * self._world.voxel for _, sigma in levels])
         parts = [min(1.0, _MOST_SAMPLES * shrink**3 / counted_voxels) for shrink, _ in levels]
@@ -220,5 +239,4 @@ class _Search:
 def _moved_onto(moving: xr.DataArray, frame: WorldFrame, transform: Floats) -> xr.DataArray:
     index = geometry_of(moving)
     matrix = np.linalg.solve(transform, frame_to_frame(index.frame, frame))
-    known = frame if frame.conflict(index.frame) else frame.completed_by(index.frame)
-    return with_index(moving, applied(index, matrix).replace(frame=known))
+    return with_index(moving, applied(index, matrix).replace(frame=frame.completed_by(index.frame)))
