@@ -20,17 +20,14 @@ COLOR_MAPS = ("gray", "gray_r", "bone", "hot", "magma", "inferno", "viridis", "t
 
 _MOST_LISTED_CHANNELS = 64
 _LOOKS = ("window", "cmap", "opacity", "threshold")
+_SETTABLE = ("preset", "perspective", "camera", "mode", "shading", "slices", "time", "size")
 
 
 def controls_of(view: View) -> dict[str, Any]:
     subject, layout = view._subject, view._layout
-    settings, corners, shown = (
-        layout.settings,
-        subject.grid.corners,
-        shown_channels(subject, layout.settings),
-    )
+    settings, main, time = layout.settings, layout.panels[-1], layout.time
+    shown, corners = shown_channels(subject, settings), subject.grid.corners
     boxes = [part for part in clip_parts(settings.clip) if isinstance(part, dict)]
-    main = layout.panels[-1]
     listed = sorted({*range(min(len(subject.channels), _MOST_LISTED_CHANNELS)), *shown})
     return {
         "title": subject.name,
@@ -48,11 +45,7 @@ def controls_of(view: View) -> dict[str, Any]:
         "shading": settings.shading,
         "slices": settings.slices,
         "channels": [_channel(view, number, number in shown) for number in listed],
-        "time": {
-            "count": subject.times,
-            "index": layout.time,
-            "text": subject.time_text(layout.time),
-        },
+        "time": {"count": subject.times, "index": time, "text": subject.time_text(time)},
         "bounds": {
             axis: [corners[:, n].min(), corners[:, n].max()] for n, axis in enumerate(WORLD_AXES)
         },
@@ -89,24 +82,14 @@ def apply_event(view: View, event: dict[str, Any]) -> None:
             gestures.focus(view, at)
         case {"kind": "wheel", "at": at, "notches": notches, "zoom": zooming}:
             gestures.wheel(view, at, notches, zooming)
-        case {"kind": "set", "name": "preset", "value": value}:
-            view.update(preset=value, **dict.fromkeys(_LOOKS))
-        case {"kind": "set", "name": "perspective", "value": value}:
-            _set_perspective(view, bool(value))
-        case {"kind": "set", "name": "camera", "value": value}:
-            # The picture already says if the sides are only a convention.
-            with warnings.catch_warnings(action="ignore", category=XvoxWarning):
-                view.update(camera=value)
-        case {"kind": "set", "name": "mode" | "shading" | "slices" | "time" | "size" as name}:
-            view.update(**{name: event["value"]})
+        case {"kind": "set", "name": name, "value": value} if name in _SETTABLE:
+            _set(view, name, value)
         case {"kind": "look", "channel": number, "name": name, "value": value} if name in _LOOKS:
             _set_look(view, number, name, value)
         case {"kind": "toggle", "channel": number}:
             _toggle(view, number)
         case {"kind": "box", "value": box}:
-            planes = [
-                part for part in clip_parts(view._settings.clip) if not isinstance(part, dict)
-            ]
+            planes = [one for one in clip_parts(view._settings.clip) if not isinstance(one, dict)]
             view.update(clip=[box, *planes])
         case {"kind": "cut"}:
             panel = view._layout.panels[-1]
@@ -116,6 +99,19 @@ def apply_event(view: View, event: dict[str, Any]) -> None:
             view.update(clip=None)
         case _:
             raise ValueError(f"The widget sent an event that is not known: {event!r}.")
+
+
+def _set(view: View, name: str, value: Any) -> None:
+    if name == "preset":
+        view.update(preset=value, **dict.fromkeys(_LOOKS))
+    elif name == "perspective":
+        _set_perspective(view, bool(value))
+    elif name == "camera":
+        # The picture already says if the sides are only a convention.
+        with warnings.catch_warnings(action="ignore", category=XvoxWarning):
+            view.update(camera=value)
+    else:
+        view.update(**{name: value})
 
 
 def _set_perspective(view: View, wanted: bool) -> None:

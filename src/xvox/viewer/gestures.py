@@ -80,8 +80,7 @@ def _inside(view: View, point: Floats) -> Floats:
 def _shift(panel: Panel, by: Any) -> Floats:
     """The way in the world of a way on the screen, at the depth of the camera's target."""
     view = panel.scene.projection
-    pixel = view.pixel_at(view.to_view(np.array(panel.camera.target))[2])
-    way: Floats = (by[0] * view.right - by[1] * view.up) * pixel
+    way: Floats = (by[0] * view.right - by[1] * view.up) * panel.pixel
     return way
 
 

@@ -33,7 +33,7 @@ _HUES, _MOST_STATED = 251, 770
 _GOLDEN = 0.618034
 
 
-class Labels:
+class LabelLayer:
     def __init__(self, array: xr.DataArray, subject: Subject) -> None:
         require_dataarray(array)
         array = canonical(array)

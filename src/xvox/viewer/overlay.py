@@ -14,12 +14,12 @@ from xvox.orientation.vocabulary import LETTERS, WorldTerms
 from xvox.render.transfer import level_color
 from xvox.viewer.appearance import key_color, shown_channels
 from xvox.viewer.panels import Layout, Panel
+from xvox.viewer.sheet import ALARM_INK, HAIR_INK, MARKER_INK, NOTE_INK, Note, one_line
 from xvox.viewer.subject import Subject
 
 # Either ``text``, ``at``, ``anchor`` and ``size``; or ``line`` and ``width``. Both have ``color``.
 Shape = dict[str, Any]
 
-_INK, _NOTE_INK, _ALARM_INK, _HAIR_INK = "#ffd666", "#dcdcdc", "#ff8a80", "#4fc3f7"
 # A side this near to the line of sight lies towards no edge of the picture.
 _LEAST_SIDEWAYS = 0.35
 _BAR_UNITS = ("km", "m", "mm", "um", "nm", "pm")
@@ -36,20 +36,25 @@ def overlay_of(subject: Subject, layout: Layout, levels: Sequence[int], alarm: s
             shapes += _cross_hairs(panel, layout)
         if panel is layout.panels[0] or not panel.is_slice:
             shapes += _scale_bar(panel, subject.frame.units, small)
-    notes = [(note, _NOTE_INK) for note in subject.notes]
-    notes += [(subject.time_text(layout.time), _NOTE_INK)] * (subject.times > 1)
-    shown = shown_channels(subject, layout.settings)
-    if len(subject.channels) > 1 and not subject.color_parts:
-        notes += [(subject.channels[n], key_color(subject, layout.settings, n)) for n in shown]
-        notes += [(f"{len(shown)} of {len(subject.channels)} channels", _NOTE_INK)] * (
-            len(shown) < len(subject.channels)
-        )
-    if layout.settings.mode == "lod":
-        notes += [(f"level {n}", "#{:02x}{:02x}{:02x}".format(*level_color(n))) for n in levels]
-    for row, (note, color) in enumerate([(alarm, _ALARM_INK)] * bool(alarm) + notes):
-        line = " ".join(note.split())[:80]
-        shapes.append(_text(line, (small / 2, small * (1 + 1.25 * row)), "l", small, color))
+    for row, (note, color) in enumerate(_notes(subject, layout, levels, alarm)):
+        at = (small / 2, small * (1 + 1.25 * row))
+        shapes.append(_text(one_line(note), at, "l", small, color))
     return shapes
+
+
+def _notes(subject: Subject, layout: Layout, levels: Sequence[int], alarm: str) -> Iterator[Note]:
+    if alarm:
+        yield alarm, ALARM_INK
+    yield from ((note, NOTE_INK) for note in subject.notes)
+    if subject.times > 1:
+        yield subject.time_text(layout.time), NOTE_INK
+    if len(subject.channels) > 1 and not subject.color_parts:
+        shown = shown_channels(subject, layout.settings)
+        yield from ((subject.channels[n], key_color(subject, layout.settings, n)) for n in shown)
+        if len(shown) < len(subject.channels):
+            yield f"{len(shown)} of {len(subject.channels)} channels", NOTE_INK
+    if layout.settings.mode == "lod":
+        yield from ((f"level {n}", "#{:02x}{:02x}{:02x}".format(*level_color(n))) for n in levels)
 
 
 def _text(text: str, at: Any, anchor: str, size: int, color: str) -> Shape:
@@ -76,7 +81,7 @@ def _letters(terms: WorldTerms, panel: Panel, size: int) -> Iterator[Shape]:
             height = size if len(label) == 1 else max(8, round(size * 0.75))
             room = half - (0.28 * height * len(label), height / 2) - size / 3
             offset = on_screen * (room / np.maximum(np.abs(on_screen), 1e-9)).min()
-            yield _text(label, panel.box[:2] + half + offset, "m", height, _INK)
+            yield _text(label, panel.box[:2] + half + offset, "m", height, MARKER_INK)
 
 
 def _cross_hairs(panel: Panel, layout: Layout) -> Iterator[Shape]:
@@ -85,18 +90,17 @@ def _cross_hairs(panel: Panel, layout: Layout) -> Iterator[Shape]:
     for way in (*np.eye(2), *-np.eye(2)):
         start, end = at + way * size.min() * 0.02, at + way * size.min() * 0.07
         if ((end > 0) & (end < size)).all():
-            yield _line(corner + start, corner + end, 1, _HAIR_INK)
+            yield _line(corner + start, corner + end, 1, HAIR_INK)
 
 
 def _scale_bar(panel: Panel, units: str | None, size: int) -> Iterator[Shape]:
     """In perspective it holds at the camera's target."""
     view, (left, top, width, height) = panel.scene.projection, panel.box
-    pixel = float(view.pixel_at(view.to_view(np.array(panel.camera.target))[2]))
-    length = round_length(pixel * width / 4)
+    length = round_length(panel.pixel * width / 4)
     end = np.array([left + width - size, top + height - size * 0.8])
-    yield _line(end - (length / pixel, 0), end, max(2, size // 5), _NOTE_INK)
+    yield _line(end - (length / panel.pixel, 0), end, max(2, size // 5), NOTE_INK)
     label = length_text(length, units) + (" at centre" if view.pixel_growth else "")
-    yield _text(label, end - (0, size * 0.9), "r", size, _NOTE_INK)
+    yield _text(label, end - (0, size * 0.9), "r", size, NOTE_INK)
 
 
 def round_length(longest: float) -> float:
@@ -121,10 +125,8 @@ def painted(
     pen = ImageDraw.Draw(image)
     for shape in shapes:
         if "line" in shape:
-            ends, width = (
-                np.floor(np.multiply(shape["line"], scale)).tolist(),
-                round(shape["width"] * scale),
-            )
+            ends = np.floor(np.multiply(shape["line"], scale)).tolist()
+            width = round(shape["width"] * scale)
             pen.line(ends, "black", width + 2)
             pen.line(ends, shape["color"], width)
         else:

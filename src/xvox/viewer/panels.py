@@ -12,7 +12,7 @@ from xvox.render.transfer import parse_color
 from xvox.viewer.appearance import Appearance, shown_channels
 from xvox.viewer.cameras import resolve_camera
 from xvox.viewer.clipping import planes_of
-from xvox.viewer.labels import Labels
+from xvox.viewer.labels import LabelLayer
 from xvox.viewer.settings import Settings
 from xvox.viewer.subject import Subject
 
@@ -38,6 +38,12 @@ class Panel:
     def is_slice(self) -> bool:
         return self.scene.mode == "plane"
 
+    @property
+    def pixel(self) -> float:
+        """The width of a pixel in the world, at the depth of the camera's target."""
+        view = self.scene.projection
+        return float(view.pixel_at(view.to_view(np.array(self.camera.target))[2]))
+
     def scaled(self, factor: float) -> "Panel":
         left, top, width, height = self.box
         low, high = (
@@ -54,13 +60,13 @@ class Layout:
     """All that follows from a view's settings. ``position`` is where the slices meet."""
 
     settings: Settings
-    labels: Labels | None
+    labels: LabelLayer | None
     panels: tuple[Panel, ...]
     position: Floats
     time: int
 
     @classmethod
-    def of(cls, subject: Subject, settings: Settings, labels: Labels | None) -> "Layout":
+    def of(cls, subject: Subject, settings: Settings, labels: LabelLayer | None) -> "Layout":
         width, height = settings.picture_size
         time, position = time_of(subject, settings), position_of(subject, settings)
         planes = planes_of(settings.clip)
@@ -99,7 +105,7 @@ class Layout:
 def _scene(
     subject: Subject,
     settings: Settings,
-    labels: Labels | None,
+    labels: LabelLayer | None,
     mode: str,
     time: int,
     view: Projection,

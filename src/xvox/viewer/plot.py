@@ -18,7 +18,7 @@ from xvox.orientation.body import RIGHT
 from xvox.render.transfer import ENTRIES
 from xvox.viewer.appearance import Appearance, by_channel, key_color, shown_channels
 from xvox.viewer.cuts import CONVENTIONS, Cut, cuts_of
-from xvox.viewer.labels import Labels
+from xvox.viewer.labels import LabelLayer
 from xvox.viewer.overlay import length_text, round_length
 from xvox.viewer.panels import position_of, time_of
 from xvox.viewer.probing import level_for, probe
@@ -41,7 +41,7 @@ def plot(
 ) -> Image:
     _require_sound(convention, panel_size)
     subject, settings, sheet = Subject(array), Settings().changed(options), Sheet(int(panel_size))
-    layer = None if labels is None else Labels(labels, subject)
+    layer = None if labels is None else LabelLayer(labels, subject)
     position, time = _position(subject, settings), time_of(subject, settings)
     cuts, tilt = cuts_of(subject.grid, subject.frame.terms, convention)
     pixel = max(np.ptp(cut.flat(subject.grid.corners), axis=0).max() for cut in cuts) / sheet.side
@@ -132,7 +132,7 @@ def _windows(
 
 def _default_window(subject: Subject, channel: int, values: NDArray[Any]) -> Window:
     values = values[np.isfinite(values)].astype(np.float64)
-    window = subject.window_over(channel, values)
+    window = subject.survey_of(channel, values).window
     if values.size and np.ptp(values) and values.max() < window.low + _TOO_DARK * window.width:
         return Survey(values, None, 1).window
     return window
@@ -140,7 +140,7 @@ def _default_window(subject: Subject, channel: int, values: NDArray[Any]) -> Win
 
 def _tint(
     colors: NDArray[np.float32],
-    labels: Labels,
+    labels: LabelLayer,
     time: int,
     points: Floats,
     pixel: float,

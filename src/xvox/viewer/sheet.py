@@ -58,7 +58,7 @@ class Sheet:
     def _flowed(self, notes: Sequence[Note], width: float) -> list[tuple[float, int, Note]]:
         placed, left, row = [], 0.0, 0
         for text, ink in notes:
-            text = " ".join(text.split())[:_LONGEST_NOTE]
+            text = one_line(text)
             length = self._font.getlength(text)
             if left and left + length > width:
                 left, row = 0.0, row + 1
@@ -83,6 +83,10 @@ class Sheet:
         mask = Image.new("L", (round(font.getlength(text)) + 2, self._line))
         ImageDraw.Draw(mask).text((mask.width / 2, mask.height / 2), text, 255, font, "mm")
         return mask.rotate(-90 * sideways, expand=True) if len(text) > 2 else mask
+
+
+def one_line(note: str) -> str:
+    return " ".join(note.split())[:_LONGEST_NOTE]
 
 
 def _with_cross(tile: Tile) -> Image.Image:

@@ -102,8 +102,8 @@ class Subject:
         ]
         return Window.between(0, max(*tops, 1e-30))
 
-    def window_over(self, channel: int, values: NDArray[Any], pooled: float = 1) -> Window:
-        return Survey(values, stored_window(self.volume(0, channel).data), pooled).window
+    def survey_of(self, channel: int, values: NDArray[Any], pooled: float = 1) -> Survey:
+        return Survey(values, stored_window(self.volume(0, channel).data), pooled)
 
     def histogram(self, channel: int) -> dict[str, Any]:
         return self._survey(channel).histogram
@@ -116,9 +116,8 @@ class Subject:
                 values = coarsest[np.isfinite(coarsest)].astype(np.float64)
                 if values.size and np.ptp(values):
                     break
-            stored = stored_window(self.volume(0, channel).data)
             pooled = math.prod(self.grid.shape) / coarsest.size
-            self._surveys[channel] = Survey(values, stored, pooled)
+            self._surveys[channel] = self.survey_of(channel, values, pooled)
         return self._surveys[channel]
 
 

@@ -32,7 +32,13 @@ class Survey:
 
     @property
     def histogram(self) -> dict[str, Any]:
-        return _histogram(self._values, self.window)
+        """It reaches a little past the data, but outliers cannot squeeze it."""
+        low, high = min(self._usual.low, self.window.low), max(self._usual.high, self.window.high)
+        values, margin = self._values, (high - low) / 2
+        low = max(low - margin, float(values.min(initial=low)))
+        high = min(high + margin, float(values.max(initial=high))) + margin / 10
+        counts, _ = np.histogram((values - low) / (high - low), _BINS, (0, 1))
+        return {"low": low, "high": high, "counts": counts.tolist()}
 
 
 def _hides_everything(window: Window, values: NDArray[Any], pooled: float) -> bool:
@@ -50,14 +56,3 @@ def _percentile_window(values: NDArray[Any]) -> Window:
         if low < high:
             return Window.between(float(low), float(high))
     return Window.between(min(float(low), 0), max(float(low), 0) or float(low == 0))
-
-
-def _histogram(values: NDArray[Any], window: Window) -> dict[str, Any]:
-    """It reaches a little past the data, but outliers cannot squeeze it."""
-    usual = _percentile_window(values)
-    low, high = min(usual.low, window.low), max(usual.high, window.high)
-    margin = (high - low) / 2
-    low = max(low - margin, float(values.min(initial=low)))
-    high = min(high + margin, float(values.max(initial=high))) + margin / 10
-    counts, _ = np.histogram((values - low) / (high - low), _BINS, (0, 1))
-    return {"low": low, "high": high, "counts": counts.tolist()}

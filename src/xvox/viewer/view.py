@@ -18,7 +18,7 @@ from xvox.render.device import shared_device
 from xvox.render.renderer import Picture, Renderer
 from xvox.viewer.appearance import shown_channels
 from xvox.viewer.cameras import turntable_cameras
-from xvox.viewer.labels import Labels
+from xvox.viewer.labels import LabelLayer
 from xvox.viewer.overlay import Shape, overlay_of, painted
 from xvox.viewer.panels import Layout, Panel
 from xvox.viewer.picking import Pick, picked
@@ -41,7 +41,7 @@ class View:
         self._settings = Settings().changed(arguments)
         shared_device()
         self._open: Subject | None = Subject(array)
-        self._labels = None if labels is None else Labels(labels, self._open)
+        self._labels = None if labels is None else LabelLayer(labels, self._open)
         self._cached: Layout | None = None
         self._stage = Stage(self._open, _weakly(self._forget_layout))
         self._listeners: list[Callable[[], None]] = []
@@ -74,7 +74,7 @@ class View:
         labels = self._labels
         if "labels" in changes:
             given = changes.pop("labels")
-            labels = None if given is None else Labels(given, self._subject)
+            labels = None if given is None else LabelLayer(given, self._subject)
         layout = Layout.of(self._subject, self._settings.changed(changes), labels)
         Renderer.require_room(layout.panels[0].scene, layout.settings.memory_bytes)
         self._settings, self._labels, self._cached = layout.settings, labels, layout
