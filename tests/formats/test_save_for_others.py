@@ -91,7 +91,8 @@ def test_in_06_the_standard_keys_alone_hold_the_affine(tmp_path, everything):
 
 @pytest.mark.parametrize("version", ["0.4", "0.5", "0.6"])
 def test_a_real_oblique_series(tmp_path, version):
-    da = xvox.open(Path(nibabel.testing.data_path) / "example4d.nii.gz")
+    with pytest.warns(xvox.XvoxWarning, match="2000 s apart"):
+        da = xvox.open(Path(nibabel.testing.data_path) / "example4d.nii.gz")
     da.vox.save(tmp_path / "a.zarr", version=version)
     back = xvox.open(tmp_path / "a.zarr")
     assert_array_equal(back, da)
