@@ -236,3 +236,17 @@ def test_a_files_window_that_would_show_nothing_gives_way_to_percentiles(tmp_pat
     ]
     assert (pictures[0] == pictures[1]).all()
     assert (pictures[0] != pictures[2]).any()
+
+
+@pytest.mark.parametrize(("length", "may_fail"), [(20000, False), (40000, True)])
+def test_a_long_lit_ray_ends_on_the_far_surface_or_in_an_error(length, may_fail):
+    rod = np.full((2, 2, length), 10, np.uint8)
+    rod[:, :, -3:] = 200
+    camera = xvox.Camera((0.5, 0.5, -9), (0.5, 0.5, 0), (1, 0, 0), height=2)
+    opacity = [(0, 1e-7), (0.5, 1e-7), (0.6, 1)]
+    options = {"camera": camera, "window": (127.5, 255), "size": (4, 4), "shading": True}
+    try:
+        darkest = snapshot(volume(rod), memory="1GiB", opacity=opacity, **options)[0].min()
+    except ValueError as error:
+        darkest = 255 * (may_fail and "Crop the volume" in str(error))
+    assert darkest > 100

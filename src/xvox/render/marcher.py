@@ -1,5 +1,6 @@
 """Cast a scene's rays on the device, and read back what they found."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -45,6 +46,7 @@ class Marcher:
         self._sampler = device.create_sampler(mag_filter="linear", min_filter="linear")
         self._tables: dict[str, tuple[Any, Any, bytes]] = {}
         self._results: Any = None
+        self._readable: Any = None
 
     def trace(
         self,
@@ -59,25 +61,23 @@ class Marcher:
         if not (self.skipping and scene.empty_looks_like_background):
             corners = np.array([layer[0].pyramid.grids[0].corners for layer in scene.layers])
         tiles, first_pixel = covered_tiles(view, corners), _NOTES + len(table.texels)
-        words = np.zeros(first_pixel + math.prod(view.size), np.uint32)
+        background, pixel_count = scene.background_bytes.view(np.uint32), math.prod(view.size)
+        words, pixels = np.zeros(first_pixel, np.uint32), np.empty(pixel_count, np.uint32)
         if len(tiles):
             frame = frame_uniforms(scene, view, table, len(tiles), jitter)
             self._device.queue.write_buffer(self._frame, 0, frame.tobytes())
             pipeline = raymarcher(scene, table.has_nan, self.skipping, picking)
-            words = self._run(
-                pipeline,
-                self._resources(scene, table, tiles, words.nbytes),
-                words.nbytes,
-                len(tiles),
-            )
+            size = words.nbytes + pixels.nbytes
+            self._run(pipeline, self._resources(scene, table, tiles, size), size, len(tiles))
+            self._read_back(words, pixels, background)
+        else:
+            pixels[:] = background
         if words[0]:
             raise ValueError(
                 "The graphics driver gave up on rays this long, some 50000 samples. Crop the "
                 "volume along the line of sight, or look from another side."
             )
-        background = np.rint(np.multiply([*scene.background, 1], 255)).astype(np.uint8)
-        pixels = np.where(words[first_pixel:], words[first_pixel:], background.view(np.uint32))
-        entered = [table.nodes[row] for row in np.flatnonzero(words[_NOTES:first_pixel]).tolist()]
+        entered = [table.nodes[row] for row in np.flatnonzero(words[_NOTES:]).tolist()]
         hit = None
         if words[3]:
             along = float(words[1:2].view(np.float32)[0]) * unit_of(scene)
@@ -92,6 +92,7 @@ class Marcher:
         if self._results is None or self._results.size < size:
             usage = "STORAGE|COPY_SRC|COPY_DST"
             self._results = self._device.create_buffer(size=size, usage=usage)
+            self._readable = self._device.create_buffer(size=size, usage="MAP_READ|COPY_DST")
         transfers = [one.transfer for one in scene.channels]
         transfers.append(transfer.level_colors() if scene.labels is None else scene.labels.transfer)
         entries = np.concatenate([one.table for one in transfers])
@@ -120,9 +121,7 @@ class Marcher:
         self._tables[format] = texture, view, data
         return view
 
-    def _run(
-        self, pipeline: Any, resources: list[Any], size: int, tiles: int
-    ) -> NDArray[np.uint32]:
+    def _run(self, pipeline: Any, resources: list[Any], size: int, tiles: int) -> None:
         device = self._device
         entries = [{"binding": n, "resource": one} for n, one in enumerate(resources)]
         encoder = device.create_command_encoder()
@@ -133,5 +132,19 @@ class Marcher:
         rows = -(-tiles // _MOST_WORKGROUPS)
         compute.dispatch_workgroups(-(-tiles // rows), rows)
         compute.end()
+        encoder.copy_buffer_to_buffer(self._results, 0, self._readable, 0, size)
         device.queue.submit([encoder.finish()])
-        return np.frombuffer(device.queue.read_buffer(self._results, 0, size), np.uint32)
+
+    def _read_back(
+        self, words: NDArray[np.uint32], pixels: NDArray[np.uint32], background: NDArray[np.uint32]
+    ) -> None:
+        """Straight from the device's memory, so that a picture is copied only once."""
+        read = functools.partial(self._readable.read_mapped, copy=False)
+        try:
+            self._readable.map_sync("READ", 0, words.nbytes + pixels.nbytes)
+            words[:] = np.frombuffer(read(0, words.nbytes), np.uint32)
+            np.bitwise_xor(np.frombuffer(read(words.nbytes), np.uint32), background, out=pixels)
+            self._readable.unmap()
+        except BaseException:
+            self._results = None  # new buffers, since an interrupt may leave this one mapped
+            raise

@@ -11,7 +11,6 @@ from xvox.render.scene import SHADER_MODES, Scene
 
 # In voxels. Lighting turns the error of whole steps into visible rings.
 _STEP, _FINE_STEP = 1.0, 0.5
-_FILES = ("frame", "page_table", "brick", "cursor", "light", "labels", "composite", "march")
 
 # What each binding holds, in the order of their numbers.
 _BINDINGS: list[dict[str, Any]] = [
@@ -50,7 +49,9 @@ def bindings() -> Any:
 @functools.cache
 def _module() -> Any:
     folder = resources.files("xvox.render") / "shaders"
-    code = "\n".join((folder / f"{name}.wgsl").read_text(encoding="utf-8") for name in _FILES)
+    # Declarations may come in any order in WGSL.
+    files = sorted((file for file in folder.iterdir() if file.name.endswith(".wgsl")), key=str)
+    code = "\n".join(file.read_text(encoding="utf-8") for file in files)
     return shared_device().create_shader_module(code=code)
 
 

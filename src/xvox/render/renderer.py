@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -42,11 +43,15 @@ class Renderer:
             pages = search.pages()
             missing = [node for node in pages if pages[node] is None and search.is_open(node)]
             view, final = scene.projection, self._scouted or not missing
-            if not final:
-                view = view.resized(_scouting_size(view.size))
-            trace = self.marcher.trace(scene, view, self._table(scene, pages))
+            size = view.size if final else _scouting_size(view.size)
+            table, final = self._table(scene, pages), size == view.size
+            if final:
+                trace = self.marcher.trace(scene, view, table)
+            else:
+                # Light changes no ray's path, and is most of its cost.
+                trace = self.marcher.trace(replace(scene, shading=False), view.resized(size), table)
             self._scouted = not search.take_next(set(missing).intersection(trace.entered), pages)
-            if self._scouted and (final or view.size == scene.projection.size):
+            if self._scouted and final:
                 self._settled, self.levels_drawn = True, _levels_drawn(trace, pages)
                 return trace.picture
             if deadline is not None and time.monotonic() > deadline:

@@ -69,6 +69,10 @@ class Scene:
         return self.shading and not self.is_projection
 
     @property
+    def background_bytes(self) -> NDArray[np.uint8]:
+        return np.rint(np.multiply([*self.background, 1], 255)).astype(np.uint8)
+
+    @property
     def floor_shows(self) -> bool:
         """Whether what a projection skips stands for the colour map's end, and cannot be NaN."""
         return self.mode in ("mip", "minip") and self.channels[0].pyramid.dtype.kind != "f"

@@ -59,7 +59,7 @@ def frame_uniforms(
     unit, eye, frame = unit_of(scene), ray_start(scene, view), np.zeros((), FRAME)
     axes = np.stack([view.right, view.up, view.forward])
     frame["pixel"], frame["pixel_growth"] = view.pixel / unit, view.pixel_growth
-    frame["background"], frame["size"] = scene.background, view.size
+    frame["background"], frame["size"] = scene.background_bytes[:3] / 255, view.size
     frame["page_mask"], frame["tile_count"] = len(table.texels) - 1, tile_count
     frame["jitter"], frame["floor_shows"] = -1 if jitter is None else jitter, scene.floor_shows
     frame["thresholds"][: len(scene.channels), 0] = [one.threshold for one in scene.channels]

@@ -1,8 +1,6 @@
 // What a sample of the image adds to its pixel, in each mode.
 
 override MODE: u32;
-override RGB: bool;
-override BY_LEVEL: bool;
 
 const DVR = 0u;
 const MIP = 1u;
@@ -17,9 +15,6 @@ var<private> tally: array<f32, MOST_CHANNELS>;
 var<private> seen: array<f32, MOST_CHANNELS>;
 // The first sample inside an isosurface, and the step before it.
 var<private> hit = vec2f(FAR, 0.0);
-// Where a clip plane lets the ray in. The values' slope is not that face's, so it is left unlit.
-var<private> cut_at = -FAR;
-const UNLIT_STEPS = 4.0;
 
 // `thickness` is the length of ray that the sample stands for; with none it adds nothing.
 fn add_sample(page: Page, point: vec3f, t: f32, thickness: f32) {
@@ -28,7 +23,7 @@ fn add_sample(page: Page, point: vec3f, t: f32, thickness: f32) {
             // Within a step labels come first, so that they show on a cut through opaque matter.
             add_labels_until(select(0.0, t + 0.5 * thickness, thickness > 0.0));
         }
-        add_matter(page, point, t, thickness);
+        add_matter(matter_at(page, point), page, point, t, thickness);
     } else if MODE == ISO {
         let inside = (thickness > 0.0) & (t < hit.x) & (deepest(page, point).x >= 0.0);
         hit = select(hit, vec2f(t, thickness), inside);
@@ -37,39 +32,6 @@ fn add_sample(page: Page, point: vec3f, t: f32, thickness: f32) {
             add_to_projection(page, c, point, t, thickness);
         }
     }
-}
-
-// Channels add their colours, each as far as it is as opaque as the most opaque.
-fn add_matter(page: Page, point: vec3f, t: f32, thickness: f32) {
-    var color = vec3f(0);
-    var extinction = 0.0;
-    var densest = page.first;
-    for (var c = 0u; c < CHANNELS; c++) {
-        let texels = texels_of(page, c);
-        let material = material_of(c, windowed_at(texels, point));
-        let own = select(0.0, material.extinction, is_number(texels, point));
-        color += material.color * select(own, 1.0, RGB | (CHANNELS == 1u));
-        if CHANNELS > 1u && own > extinction {
-            densest = texels;
-        }
-        extinction = max(extinction, own);
-    }
-    if CHANNELS > 1u && !RGB {
-        color = saturate(color / max(extinction, 1e-30));
-    }
-    if BY_LEVEL {
-        color = level_color(page.number);
-    }
-    if SHADING && extinction * thickness > 0.0 {
-        let below_cut = smoothstep(UNLIT_STEPS, 2.0 * UNLIT_STEPS, (t - cut_at) / thickness);
-        color = mix(color, lit(color, gradient_at(densest, point), page, IMAGE), below_cut);
-    }
-    claim(absorb(color, extinction * thickness), t, page, IMAGE);
-}
-
-// The levels' colours follow the labels' in the transfer table.
-fn level_color(number: u32) -> vec3f {
-    return material_of(CHANNELS, 1.0 - f32(number) / (ENTRIES - 1.0)).color;
 }
 
 fn add_to_projection(page: Page, c: u32, point: vec3f, t: f32, thickness: f32) {

@@ -1,14 +1,9 @@
-// March one ray per pixel, brick by brick.
-
-override STEP: f32;  // voxels from one sample to the next
+// The entry point: one ray for each pixel, and the colour that it finds.
 
 const TILE = 8u;  // a workgroup draws TILE by TILE pixels
 const BISECTIONS = 7;
 
 @group(0) @binding(7) var<storage> tiles: array<u32>;  // `row << 16 | column`
-
-// Whether the driver broke off one of the ray's loops.
-var<private> cut_short = false;
 
 @compute @workgroup_size(TILE * TILE)
 fn march(
@@ -25,7 +20,9 @@ fn march(
     }
     let color = color_of(pixel);
     let first_pixel = NOTES + frame.page_mask + 1u;
-    results[first_pixel + pixel.y * frame.size.x + pixel.x] = pack4x8unorm(vec4f(color, 1.0));
+    // As a difference, so that the cleared pixels of tiles with no rays stand for the background.
+    let difference = pack4x8unorm(vec4f(color, 1.0)) ^ pack4x8unorm(vec4f(frame.background, 1.0));
+    results[first_pixel + pixel.y * frame.size.x + pixel.x] = difference;
     if cut_short {
         results[CUT_SHORT] = 1u;
     }
@@ -71,45 +68,6 @@ fn color_at_eye(ray: Ray, span: vec2f, unclipped: vec2f) -> vec3f {
         add_label_at_eye(unclipped);
     }
     return light + transmitted * projected_color(false);
-}
-
-// Lanes run in lockstep, and a software driver even runs the branches that no lane takes. So
-// seeking and sampling have loops of their own, and empty bricks never reach the costly one.
-fn sample_along(ray: Ray, span: vec2f, phase: f32) {
-    var at = cursor_before(span);
-    loop {
-        at = seek(at, IMAGE, ray, span.y, STEP, phase, peak_so_far());
-        sample_in_brick(at);
-        if !(at.next < at.end) | is_spent() {
-            break;
-        }
-    }
-    cut_short |= (at.next < at.end) & !is_spent();
-}
-
-// Four samples between two looks at the distance map. They are written out because Mesa's
-// software driver ends a ray after 65535 turns of all its loops together.
-fn sample_in_brick(at: Cursor) {
-    var n = at.n;
-    loop {
-        take_sample(at, n);
-        if !LABELLED {
-            take_sample(at, n + 1.0);
-            take_sample(at, n + 2.0);
-            take_sample(at, n + 3.0);
-        }
-        n += select(4.0, 1.0, LABELLED);
-        n = next_visible(at, select(n, at.count, is_spent()), peak_so_far());
-        if n >= at.count {
-            break;
-        }
-    }
-    cut_short |= n < at.count;
-}
-
-fn take_sample(at: Cursor, n: f32) {
-    let thickness = thickness_of(at, n);
-    add_sample(at.page, point_of(at, n), t_of(at, n), thickness);
 }
 
 // Bisect the step before the hit. The last turn looks at the surface itself.
