@@ -14,7 +14,16 @@ nox.options.sessions = ["lint", "types", "tests"]
 nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
-PYTEST = ["pytest", "-n", "auto", "--maxprocesses", "4", "--dist", "loadfile"]
+PYTEST = [
+    "pytest",
+    "-n",
+    "auto",
+    "--maxprocesses",
+    "4",
+    "--dist",
+    "loadfile",
+    "--no-loadscope-reorder",
+]
 
 # The commands that install Mesa's software Vulkan driver, by package manager.
 DRIVER_COMMANDS = {
@@ -39,6 +48,8 @@ LOCATION_PROBE = "import xvox, xvox.viewer.widget; print(xvox.__path__[0])"
 
 def install(session, *groups):
     session.install("-e", ".", *nox.project.dependency_groups(PROJECT, *groups))
+    # As pip does for an installed package. Else each process may compile the source anew.
+    session.run("python", "-m", "compileall", "-q", "src", "tests/support", log=False)
 
 
 def adapter(session, python):

@@ -38,8 +38,8 @@ def _prepare(name, shown):
     for module in renderers.VTK_MODULES if "VTK" in name else ():
         importlib.import_module(module)
     _draw = RENDERERS[name](shown)
-    for warm_up in (-2, -1):
-        _draw(warm_up * DEGREES_PER_FRAME)
+    _draw(-2 * DEGREES_PER_FRAME)
+    return _timed_frame(-DEGREES_PER_FRAME)[0]
 
 
 def _timed_frame(degrees):
@@ -48,13 +48,15 @@ def _timed_frame(degrees):
     return time.perf_counter() - start, picture
 
 
-def frames_of(shown, names):
+def frames_of(shown, names, only_the_faster):
     """Each renderer has a process of its own, and they take turns frame by frame."""
     with ExitStack() as stack:
         workers = {name: stack.enter_context(new_process()) for name in names}
-        for name, worker in workers.items():
-            worker.submit(_prepare, name, shown).result()
-        frames = {name: [] for name in names}
+        warm = {name: one.submit(_prepare, name, shown).result() for name, one in workers.items()}
+        # A mapper that is far behind would only make the run long.
+        if only_the_faster and warm[GPU] > 3 * warm[CPU]:
+            del workers[GPU]
+        frames = {name: [] for name in workers}
         for degrees in range(0, FRAMES * DEGREES_PER_FRAME, DEGREES_PER_FRAME):
             for name, worker in workers.items():
                 frames[name].append(worker.submit(_timed_frame, degrees).result())
@@ -67,10 +69,10 @@ def rows():
             print(f"Skipped, since the reference data is not here: {work}")
             continue
         peers = [CPU, GPU] if FASTER in targets else list(targets)
-        frames = frames_of(shown := make(mode), ["xvox", *peers])
+        frames = frames_of(shown := make(mode), ["xvox", *peers], FASTER in targets)
         seconds = {name: statistics.median(times) for name, (times, _) in frames.items()}
         for name, target in targets.items():
-            name = min(peers, key=seconds.get) if name == FASTER else name
+            name = min(seconds.keys() - {"xvox"}, key=seconds.get) if name == FASTER else name
             worst = max(map(renderers.difference, frames["xvox"][1], frames[name][1]))
             limit = LARGEST_LIT_DIFFERENCE if shown.shaded else LARGEST_DIFFERENCE
             assert worst <= limit, f"{work}: the pictures of xvox and {name} differ by {worst:.1f}"

@@ -18,10 +18,8 @@ from support.processes import peak_bytes
 
 da = xvox.open(sys.argv[1])
 view = da.vox.render(size=(512, 512), window=(128, 256), camera=eval(sys.argv[2]))
-settled = {"lit": float(view.snapshot()[..., 0].mean()), **view.stats, "peak": peak_bytes()}
-centre = (8200, 8200, 8200)
-view.update(camera=xvox.Camera((8200, 20000, 8200), centre, (1, 0, 0), height=256))
-print(json.dumps([settled, {"lit": float(view.snapshot()[..., 0].mean()), **view.stats}]))
+lit = float(view.snapshot()[..., 0].mean())
+print(json.dumps({"lit": lit, **view.stats, "peak": peak_bytes()}))
 """
 
 
@@ -45,15 +43,21 @@ def test_opening_takes_a_request_a_level_and_a_crop_the_chunks_under_it(url, ser
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize("camera", [None, "anterior"])
-def test_a_picture_costs_what_it_shows_and_zooming_reaches_level_0(url, server, gpu, camera):
+def test_a_picture_costs_what_it_shows(url, server, gpu, camera):
     done = python("-c", VIEWER, url, repr(camera))
     assert done.returncode == 0, done.stderr
-    settled, zoomed = json.loads(done.stdout)
-    print(settled, zoomed)
-    assert settled["lit"] > 10 < zoomed["lit"]
+    settled = json.loads(done.stdout)
+    assert settled["lit"] > 10
     assert min(settled["levels_drawn"]) <= 5
     assert settled["total_bytes"] < 200e6
     assert settled["peak"] < 1.5e9
-    first_picture = server.requests[: settled["requests"]]
-    assert len(first_picture) == len(set(first_picture))
-    assert min(zoomed["levels_drawn"]) == 0
+    assert len(server.requests) == len(set(server.requests))
+
+
+def test_zooming_in_reaches_level_0(url, gpu):
+    with xvox.open(url).vox.render(size=(64, 64), window=(128, 256), memory="128MiB") as view:
+        view.snapshot()
+        assert min(view.stats["levels_drawn"]) > 5
+        view.update(camera=xvox.Camera((8200, 20000, 8200), (8200,) * 3, (1, 0, 0), height=32))
+        assert view.snapshot()[..., 0].mean() > 10
+        assert min(view.stats["levels_drawn"]) == 0
