@@ -137,7 +137,7 @@ def enclosing_positions(
     labels: Mapping[str, Labels], affines: Floats, box: Floats
 ) -> dict[Hashable, Any] | None:
     """The smallest block with every voxel whose centre is in ``box``, of the poses with any."""
-    ascending = [np.unique(labels[dim].values) for dim in VOXEL_DIMS]
+    ascending = [np.sort(labels[dim].values, None) for dim in VOXEL_DIMS]
     ranges = [label_ranges(affine, ascending, box) for affine in affines.reshape(-1, 4, 4)]
     if not (hit := [one for one in ranges if one is not None]):
         return None

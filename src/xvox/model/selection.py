@@ -12,7 +12,10 @@ Pick: TypeAlias = range | tuple[int, ...]
 
 
 class VoxelSource(Protocol):
-    """Voxels that are read on demand, from any thread. It can be pickled."""
+    """Voxels that are read on demand, from any thread. It can be pickled.
+
+    One that spreads a large read over threads itself says so with ``is_threaded = True``.
+    """
 
     @property
     def shape(self) -> tuple[int, ...]: ...

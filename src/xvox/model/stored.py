@@ -12,7 +12,8 @@ from typing import Any
 import dask.array
 import numpy as np
 from dask.array.core import normalize_chunks
-from dask.base import tokenize
+from dask.base import get_scheduler, tokenize
+from dask.callbacks import Callback
 from dask.utils import parse_bytes
 from numpy.typing import NDArray
 
@@ -73,6 +74,13 @@ class StoredArray(dask.array.Array):
         )
         return stored_array(self.pyramid, selection, chunks)
 
+    def __array__(self, dtype: Any = None, copy: Any = None, **options: Any) -> Any:
+        """dask would read blocks and then join them, in twice the memory."""
+        direct = is_stored(self) and getattr(self.selection.source, "is_threaded", False)
+        if not direct or copy is False or options or _dask_is_directed():
+            return super().__array__(dtype, copy, **options)
+        return np.asarray(self.selection.read(), dtype)
+
     def transpose(self, *axes: Any) -> Any:
         if not is_stored(self):
             return super().transpose(*axes)
@@ -106,6 +114,12 @@ class StoredArray(dask.array.Array):
 def is_stored(data: Any) -> bool:
     """Whether ``data`` still holds stored values. Assigning into a dask array renames it."""
     return isinstance(data, StoredArray) and data.name == data._name_as_read
+
+
+def _dask_is_directed() -> bool:
+    """Whether the user has chosen where tasks run, or is watching them."""
+    settings = (dask.config.get(name, None) for name in ("num_workers", "pool"))
+    return bool(get_scheduler() or any(settings) or Callback.active)
 
 
 def stored_array(

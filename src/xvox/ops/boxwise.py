@@ -14,6 +14,8 @@ from dask.highlevelgraph import HighLevelGraph
 from numpy.typing import NDArray
 
 from xvox.bricks.blocks import pieces_of
+from xvox.flow.errand import for_each
+from xvox.flow.process import CORES
 from xvox.model.stored import StoredLevel, StoredPyramid, is_stored, stored_array
 
 Box = tuple[slice, ...]
@@ -71,10 +73,12 @@ def boxwise(job: Job, data: Any, fill: Any = None) -> Any:
 def like_inputs(result: Any, *inputs: Any) -> Any:
     """Computed if all inputs are in memory, as xarray would have it, unless that is too large."""
     lazy = any(isinstance(one, dask.array.Array) for one in inputs)
-    return result if lazy or result.nbytes > _LARGEST_EAGER_BYTES else result.compute()
+    return result if lazy or result.nbytes > _LARGEST_EAGER_BYTES else np.asarray(result)
 
 
 class _ReadingJob:
+    is_threaded = True
+
     def __init__(self, job: Job, data: Any, fill: Any) -> None:
         self._job, self._data, self._fill, self._lock = job, data, fill, threading.Lock()
         self.shape, self.dtype, self.chunks = job.shape, job.dtype, job.block
@@ -91,13 +95,16 @@ class _ReadingJob:
     def read(self, box: Box) -> NDArray[Any]:
         wanted = [range(*cut.indices(size)) for cut, size in zip(box, self.shape, strict=True)]
         result = np.empty([len(one) for one in wanted], self.dtype)
-        for parts in itertools.product(*map(_parts, wanted, self.chunks)):
+
+        def run(parts: tuple[tuple[slice, range], ...]) -> None:
             part = tuple(slice(one[0], one[-1] + 1) for _, one in parts)
             source, needs_fill = self._job.needs(part)
             values = None if source is None else np.asarray(self._data[source])
             done = self._job.run(part, source, values, self._fill_value() if needs_fill else None)
             strides = tuple(slice(None, None, one.step) for _, one in parts)
             result[tuple(place for place, _ in parts)] = done[strides]
+
+        for_each(run, itertools.product(*map(_parts, wanted, self.chunks)), CORES)
         return result
 
 

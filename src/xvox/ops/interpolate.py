@@ -60,9 +60,14 @@ def _linear(values: NDArray[Any]) -> Sampler:
     flat, strides = padded.ravel(), [stride // padded.itemsize for stride in padded.strides]
 
     def sample(at: Sequence[Floats]) -> NDArray[Any]:
-        lows = [one.astype(np.intp) for one in at]
-        parts = [(one - low).astype(flat.real.dtype) for one, low in zip(at, lows, strict=True)]
-        corner = _flat(lows, padded.shape)
+        # Axis by axis and in place, so that little leaves the processor's cache.
+        parts, place = [], np.zeros(np.broadcast_shapes(*map(np.shape, at)))
+        for one, stride in zip(at, strides, strict=True):
+            low = np.trunc(one)
+            parts.append(np.subtract(one, low, out=np.empty(one.shape, flat.real.dtype)))
+            low *= stride
+            place += low
+        corner = place.astype(np.intp)
 
         def blend(axis: int, offset: int) -> NDArray[Any]:
             if axis == 3:

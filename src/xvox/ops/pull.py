@@ -15,7 +15,7 @@ from xvox.ops.boxwise import LARGEST_BLOCK, Box, block_budget, boxwise, fitted_b
 from xvox.ops.interpolate import REACH, fractional_dtype, in_dtype, sampler
 
 _HAIR = 1e-6  # of a voxel: far more than rounding errors, and far less than matters
-_SLAB = 2**15  # voxels whose temporaries stay in the processor's cache
+_SLAB = 2**16  # voxels whose temporaries stay in the processor's cache
 _LEAST_SIGMA = 0.2  # below this, a neighbour's weight is under 4e-6
 _HALVED_FROM = 8  # so that the Gaussian stays a few voxels wide, however much is shrunk
 _SIGMAS_IN_KERNEL = 4
@@ -115,15 +115,17 @@ class _Pull:
             return marks.clip(0, len(own) - 1)
         return np.interp(marks, own, np.arange(len(own)))
 
-    def _span(self, box: Box) -> Floats:
-        """The lowest and highest source mark under ``box``, as (2, 3)."""
-        pairs = zip(self.target.marks, box[-3:], strict=True)
-        ends = np.array([(marks[cut.start], marks[cut.stop - 1]) for marks, cut in pairs])
+    def _marks(self, box: Box) -> list[Floats]:
+        return [own[cut] for own, cut in zip(self.target.marks, box[-3:], strict=True)]
+
+    def _span(self, marks: list[Floats]) -> Floats:
+        """The lowest and highest source mark under the target's ``marks``, as (2, 3)."""
+        ends = np.array([(line[0], line[-1]) for line in marks])
         terms = self.to_source[:3, :3, np.newaxis] * ends
         return np.array([end(terms, 2).sum(1) + self.to_source[:3, 3] for end in (np.min, np.max)])
 
     def needs(self, box: Box) -> tuple[Box | None, bool]:
-        span = self._span(box)
+        span = self._span(self._marks(box))
         before, beyond = span < -0.5 - _HAIR, span > self.far_edges + _HAIR
         if before[1].any() or beyond[0].any():
             return None, True
@@ -141,15 +143,12 @@ class _Pull:
         volumes = values.reshape(-1, *values.shape[-3:])
         samplers = [sampler(self._smoothed(one), self.interpolation) for one in volumes]
         results = result.reshape(-1, *result.shape[-3:])
-        marks = [own[cut] for own, cut in zip(self.target.marks, box[-3:], strict=True)]
+        marks = self._marks(box)
         slab = fitted_block(result.shape[-3:], lambda block: math.prod(block) <= _SLAB)
         for corner in np.ndindex(*(-(-len(m) // n) for m, n in zip(marks, slab, strict=True))):
             cuts = tuple(slice(c * n, (c + 1) * n) for c, n in zip(corner, slab, strict=True))
-            at = self._source_marks([own[cut] for own, cut in zip(marks, cuts, strict=True)])
-            outside = False if fill is None else self._outside(at)
-            positions = [self._position(axis, one) for axis, one in enumerate(at)]
-            for one, cut in zip(positions, source[-3:], strict=True):
-                one -= cut.start
+            own = [line[cut] for line, cut in zip(marks, cuts, strict=True)]
+            positions, outside = self._positions(own, source[-3:], fill is not None)
             for sample, volume in zip(samplers, results, strict=True):
                 if not np.all(outside):
                     volume[cuts] = in_dtype(sample(positions), self.dtype)
@@ -166,16 +165,18 @@ class _Pull:
         smoothed: NDArray[Any] = gaussian_filter(work, self.sigmas, truncate=_SIGMAS_IN_KERNEL)
         return smoothed
 
-    def _source_marks(self, marks: list[Floats]) -> list[Floats]:
-        """Each is as thin as its row of the matrix allows."""
-        lines = np.ix_(*marks)
-        return [
-            sum((step * line for step, line in zip(row, lines, strict=False) if step), row[3:])
-            for row in self.to_source[:3]
-        ]
-
-    def _outside(self, at: list[Floats]) -> Any:
+    def _positions(self, marks: list[Floats], source: Box, fills: bool) -> tuple[list[Floats], Any]:
+        """Where a slab's voxels are within ``source``, and, if it ``fills``, which lie outside."""
+        positions, lines, span = [], np.ix_(*marks), self._span(marks)
         outside: Any = False
-        for marks, far in zip(at, self.far_edges, strict=True):
-            outside = outside | (marks < -0.5 - _HAIR) | (marks > far + _HAIR)
-        return outside
+        for axis, (row, cut) in enumerate(zip(self.to_source, source, strict=False)):
+            # As thin as the row allows. Along k last, since NumPy is slow on short rows.
+            at = sum((row[n] * lines[n] for n in (2, 1, 0) if row[n]), row[3:].copy())
+            (low, high), last = span[:, axis], len(self.source.marks[axis]) - 1
+            if not (self._even[axis] and _HAIR < low <= high < last - _HAIR):
+                if fills:
+                    outside = outside | (at < -0.5 - _HAIR) | (at > self.far_edges[axis] + _HAIR)
+                at = self._position(axis, at)
+            at -= cut.start
+            positions.append(at)
+        return positions, outside

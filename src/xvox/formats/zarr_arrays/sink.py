@@ -13,6 +13,8 @@ from numcodecs import Zstd
 from numpy.typing import NDArray
 from zarr.codecs import ZstdCodec
 
+from xvox.flow.errand import for_each
+from xvox.flow.process import CORES
 from xvox.formats.zarr_arrays.source import ABSENT
 from xvox.storage.atomic import write_file
 
@@ -60,14 +62,21 @@ class ZarrSink:
     def _shard(self, values: NDArray[Any]) -> list[bytes]:
         """Even an empty shard is written, since some servers will not say that one is absent."""
         counts = np.floor_divide(self.shards, self.chunks).tolist()
-        index, pieces, offset = np.full((*counts, 2), ABSENT, "<u8"), [], 0
-        for number, part in _tiles(values, self.chunks, counts):
-            chunk = np.ascontiguousarray(part)
+        encoded: dict[tuple[int, ...], bytes] = {}
+
+        def encode(tile: tuple[tuple[int, ...], NDArray[Any]]) -> None:
+            chunk = np.ascontiguousarray(tile[1])
             # By its bytes, so that -0.0 is kept.
             if chunk.size and chunk.view(np.uint8).max():
-                pieces.append(self._encoded(chunk))
-                index[number] = offset, len(pieces[-1])
-                offset += len(pieces[-1])
+                encoded[tile[0]] = self._encoded(chunk)
+
+        # The last shards of a pyramid come one at a time, and would leave the other cores idle.
+        for_each(encode, _tiles(values, self.chunks, counts), CORES)
+        index, pieces, offset = np.full((*counts, 2), ABSENT, "<u8"), [], 0
+        for number in sorted(encoded):
+            pieces.append(encoded[number])
+            index[number] = offset, len(pieces[-1])
+            offset += len(pieces[-1])
         return [*pieces, index.tobytes(), struct.pack("<I", google_crc32c.value(index.tobytes()))]
 
     def _encoded(self, values: NDArray[Any]) -> bytes:

@@ -38,6 +38,7 @@ class ZarrSource:
         self._decode = decoder_for(self._layout)
         self.shape, self.chunks = self._layout.shape, self._layout.chunks
         self.dtype: np.dtype[Any] = self._layout.dtype.newbyteorder("=")
+        self.is_threaded = location.transport.threads > 1
 
     def read(self, box: Box) -> NDArray[Any]:
         values, absences = np.empty(shape_of(box, self.shape), self.dtype), list[float]()
