@@ -54,7 +54,8 @@ def reference(mode):
 def skull(mode):
     values, spacing = _stored(CORPUS / "ct_skull_hu.nii.gz", True)
     opacity = ((-500, 0), (150, 0), (400, 0.3), (1000, 0.9))
-    return Scene(values.astype("i2"), spacing, (-500, 1000), opacity, mode, True, 300)
+    # The thin head holder peaks near 300 HU; a surface there is hit or missed by chance.
+    return Scene(values.astype("i2"), spacing, (-500, 1000), opacity, mode, True, 400)
 
 
 def vessels(mode):
