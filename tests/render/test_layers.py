@@ -110,6 +110,15 @@ def test_poses_are_drawn_each_in_its_place():
     assert column.tolist() == [80] * 4 + [0] * 8 + [200] * 4
 
 
+def test_the_labels_of_each_pose_are_kept_whatever_their_sign():
+    values = np.ones((2, 4, 16, 16), int) * np.reshape([-3, 5], (2, 1, 1, 1))
+    labels = xvox.create_voxeldata(
+        values, dims=("pose", *"kji"), voxel_to_world=[shifted(z=13), shifted()], orientation="RAS"
+    )
+    with volume(np.zeros((16,) * 3)).vox.render(labels=labels, camera=FRONT, **PLAIN) as view:
+        assert [view.pick(16, row).label for row in (2, 30)] == [-3, 5]
+
+
 @pytest.mark.parametrize("mode", ["dvr", "mip", "slices"])
 def test_a_plane_without_anatomy_is_shown_as_an_image_viewer_shows_it(mode):
     values = np.zeros((1, 16, 16), np.uint8)

@@ -42,7 +42,12 @@ def as_one_volume(array: xr.DataArray, labels: bool = False) -> xr.DataArray:
         )
         for pose in poses
     ]
-    return parts[0].copy(data=functools.reduce(np.fmax, (part.data for part in parts)))
+    merge = _first_label if labels else np.fmax
+    return parts[0].copy(data=functools.reduce(merge, (part.data for part in parts)))
+
+
+def _first_label(one: Any, other: Any) -> Any:
+    return np.where((one > 0) | (one < 0), one, other)  # NaN is no label
 
 
 def _blank_around(poses: list[xr.DataArray]) -> xr.DataArray:
