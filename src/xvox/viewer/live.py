@@ -10,9 +10,9 @@ from xvox.flow.process import pool
 from xvox.render.renderer import Picture, Renderer
 from xvox.render.scene import LONGEST_SIDE, Node
 from xvox.viewer.appearance import shown_channels
+from xvox.viewer.compose import averaged, composed, phases
 from xvox.viewer.overlay import Shape
 from xvox.viewer.panels import Layout, Panel
-from xvox.viewer.stage import averaged, composed, phases
 from xvox.viewer.view import View
 
 FRAME_SECONDS = 1 / 15

@@ -18,12 +18,13 @@ from xvox.render.device import shared_device
 from xvox.render.renderer import Picture, Renderer
 from xvox.viewer.appearance import shown_channels
 from xvox.viewer.cameras import turntable_cameras
+from xvox.viewer.compose import averaged, composed, phases
 from xvox.viewer.labels import LabelLayer
 from xvox.viewer.overlay import Shape, overlay_of, painted
 from xvox.viewer.panels import Layout, Panel
 from xvox.viewer.picking import Pick, picked
 from xvox.viewer.settings import Settings
-from xvox.viewer.stage import Stage, averaged, composed, phases
+from xvox.viewer.stage import Stage
 from xvox.viewer.subject import Subject
 
 MOST_SAMPLES, MOST_FRAMES = 1024, 3600
