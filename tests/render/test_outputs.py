@@ -11,12 +11,28 @@ import xvox
 from support.raymarch import centroid
 from support.volumes import affine, volume
 from xvox.orientation.vocabulary import LETTERS, TERMS
+from xvox.viewer.overlay import painted
 
 ZEROS = np.zeros((4, 4, 4))
 
 
 def shapes(view, key):
     return [shape for shape in view._overlay(view._layout) if key in shape]
+
+
+@pytest.mark.parametrize("elevation", [-40, 0, 30, 45, 60])
+def test_nothing_is_drawn_over_a_letter(elevation):
+    def inked(shape):
+        return painted(np.full((200, 280, 3), 9, np.uint8), [shape])[..., 0] != 9
+
+    with volume(ZEROS).expand_dims(echo=3).vox.render(size=(280, 200)) as view:
+        for turn, up in np.radians([(azimuth, elevation) for azimuth in range(0, 180, 5)]):
+            way = np.array([np.sin(up), np.cos(up) * np.cos(turn), np.cos(up) * np.sin(turn)])
+            view.update(camera=xvox.Camera(99 * way, (0, 0, 0), (1, 0, 0), height=9))
+            masks = [(one.get("text"), inked(one)) for one in shapes(view, "color")]
+            layers = sum(mask for _, mask in masks)
+            covers = [layers[mask].max() for text, mask in masks if text in LETTERS.values()]
+            assert covers in ([1] * 4, [1] * 6)
 
 
 def test_a_state_goes_through_json_and_gives_the_same_picture():

@@ -19,9 +19,13 @@ from xvox.viewer.subject import Subject
 
 # Either ``text``, ``at``, ``anchor`` and ``size``; or ``line`` and ``width``. Both have ``color``.
 Shape = dict[str, Any]
+# Left, top, right and bottom.
+_Bounds = tuple[float, float, float, float]
 
 # A side this near to the line of sight lies towards no edge of the picture.
 _LEAST_SIDEWAYS = 0.35
+# Parts of the way from the middle to the edge. If none is clear, the edge is best after all.
+_REACHES = (*(n / 20 for n in range(20, 9, -1)), 1)
 _BAR_UNITS = ("km", "m", "mm", "um", "nm", "pm")
 
 
@@ -31,7 +35,6 @@ def overlay_of(subject: Subject, layout: Layout, levels: Sequence[int], alarm: s
     size = max(9, round(min(min(panel.box[2:]) for panel in layout.panels) ** 0.5 * 0.9))
     small, shapes = max(8, round(size * 0.62)), list[Shape]()
     for panel in layout.panels:
-        shapes += _letters(subject.frame.terms, panel, size)
         if panel.is_slice:
             shapes += _cross_hairs(panel, layout)
         if panel is layout.panels[0] or not panel.is_slice:
@@ -39,6 +42,8 @@ def overlay_of(subject: Subject, layout: Layout, levels: Sequence[int], alarm: s
     for row, (note, color) in enumerate(_notes(subject, layout, levels, alarm)):
         at = (small / 2, small * (1 + 1.25 * row))
         shapes.append(_text(one_line(note), at, "l", small, color))
+    for panel in layout.panels:
+        shapes += _letters(subject.frame.terms, panel, size, shapes)
     return shapes
 
 
@@ -72,16 +77,41 @@ def _line(start: Any, end: Any, width: int, color: str) -> Shape:
     return {"line": [*map(float, start), *map(float, end)], "width": width, "color": color}
 
 
-def _letters(terms: WorldTerms, panel: Panel, size: int) -> Iterator[Shape]:
+def _letters(terms: WorldTerms, panel: Panel, size: int, others: Sequence[Shape]) -> list[Shape]:
+    """Each stands as far out as is clear, since an L whose foot is covered reads as an I."""
     view, half = panel.scene.projection, np.divide(panel.box[2:], 2)
-    for side, way in named_sides(terms):
-        on_screen = np.array([way @ view.right, -way @ view.up])
-        if np.linalg.norm(on_screen) >= _LEAST_SIDEWAYS:
+    ways = {side: np.array([way @ view.right, -way @ view.up]) for side, way in named_sides(terms)}
+    letters, taken = [], [_bounds(shape) for shape in others]
+    for side, on_screen in sorted(ways.items(), key=lambda item: -math.hypot(*item[1])):
+        if math.hypot(*on_screen) >= _LEAST_SIDEWAYS:
             label = LETTERS.get(side, side)
             height = size if len(label) == 1 else max(8, round(size * 0.75))
             room = half - (0.28 * height * len(label), height / 2) - size / 3
             offset = on_screen * (room / np.maximum(np.abs(on_screen), 1e-9)).min()
-            yield _text(label, panel.box[:2] + half + offset, "m", height, MARKER_INK)
+            for reach in _REACHES:
+                letter = _text(
+                    label, panel.box[:2] + half + offset * reach, "m", height, MARKER_INK
+                )
+                if not any(_overlap(_bounds(letter), bounds) for bounds in taken):
+                    break
+            letters.append(letter)
+            taken.append(_bounds(letter))
+    return letters
+
+
+def _bounds(shape: Shape) -> _Bounds:
+    """Generous, for the outline and because a browser has its own font."""
+    if "line" in shape:
+        xs, ys, margin = shape["line"][::2], shape["line"][1::2], shape["width"] / 2 + 2
+        return min(xs) - margin, min(ys) - margin, max(xs) + margin, max(ys) + margin
+    (x, y), size = shape["at"], shape["size"]
+    width = 0.65 * size * len(shape["text"])
+    left = x - width * "lmr".index(shape["anchor"]) / 2
+    return left - 2, y - size / 2 - 2, left + width + 2, y + size / 2 + 2
+
+
+def _overlap(one: _Bounds, other: _Bounds) -> bool:
+    return all(one[axis] < other[axis + 2] and other[axis] < one[axis + 2] for axis in (0, 1))
 
 
 def _cross_hairs(panel: Panel, layout: Layout) -> Iterator[Shape]:
