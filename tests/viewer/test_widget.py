@@ -65,6 +65,7 @@ class Shown:
 
     def drag(self, right, down):
         self.point_at(0, 0)
+        self.picture()  # or the drag may be over before the hover has its answer
         self.page.mouse.down()
         self.point_at(right, down)
         self.page.mouse.up()
