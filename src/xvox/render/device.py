@@ -10,6 +10,8 @@ from typing import Any
 
 import wgpu
 
+from xvox.render.quick_start import shorten_type_parsing
+
 NORM16 = "texture-format16bit-norm"
 
 _LINUX_REMEDY = (
@@ -21,6 +23,9 @@ _LINUX_REMEDY = (
 
 
 def find_adapter() -> Any:
+    from wgpu.backends import wgpu_native
+
+    shorten_type_parsing(wgpu_native.ffi)
     try:
         with _runtime_dir():
             return wgpu.gpu.request_adapter_sync(power_preference="high-performance")
