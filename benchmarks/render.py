@@ -4,13 +4,15 @@ import importlib
 import statistics
 import time
 from contextlib import ExitStack
+from functools import partial
 
 import renderers
 import scene
 from table import Row
 from timing import new_process
 
-FRAMES, DEGREES_PER_FRAME = 12, 14
+DEGREES_PER_FRAME = 14
+ANGLES = range(0, 12 * DEGREES_PER_FRAME, DEGREES_PER_FRAME)
 # In grey levels. Each renderer estimates gradients in its own way.
 LARGEST_DIFFERENCE, LARGEST_LIT_DIFFERENCE = 3, 12
 
@@ -57,7 +59,7 @@ def frames_of(shown, names, only_the_faster):
         if only_the_faster and warm[GPU] > 3 * warm[CPU]:
             del workers[GPU]
         frames = {name: [] for name in workers}
-        for degrees in range(0, FRAMES * DEGREES_PER_FRAME, DEGREES_PER_FRAME):
+        for degrees in ANGLES:
             for name, worker in workers.items():
                 frames[name].append(worker.submit(_timed_frame, degrees).result())
     return {name: tuple(zip(*pairs, strict=True)) for name, pairs in frames.items()}
@@ -73,7 +75,10 @@ def rows():
         seconds = {name: statistics.median(times) for name, (times, _) in frames.items()}
         for name, target in targets.items():
             name = min(seconds.keys() - {"xvox"}, key=seconds.get) if name == FASTER else name
-            worst = max(map(renderers.difference, frames["xvox"][1], frames[name][1]))
+            ours = frames["xvox"][1]
+            if name == CPU:
+                ours = map(partial(renderers.stretched, shown), ANGLES, ours)
+            worst = max(map(renderers.difference, ours, frames[name][1]))
             limit = LARGEST_LIT_DIFFERENCE if shown.shaded else LARGEST_DIFFERENCE
             assert worst <= limit, f"{work}: the pictures of xvox and {name} differ by {worst:.1f}"
             yield Row(work, f"{name} ({worst:.1f})", seconds["xvox"], seconds[name], faster=target)

@@ -151,6 +151,16 @@ def with_pygfx(scene):
     return draw
 
 
+def stretched(scene, degrees, picture):
+    """As VTK's CPU ray caster shows it: one pixel larger across the volume's outline."""
+    from scipy.ndimage import affine_transform
+
+    tall, deep, wide = np.multiply(scene.values.shape, scene.spacing) * SIZE / scene.height
+    turn = np.radians(degrees)
+    outline = np.minimum([tall, abs(wide * np.cos(turn)) + abs(deep * np.sin(turn))], SIZE)
+    return affine_transform(picture, 1 - 1 / outline, (SIZE - 1) / 2 / outline, order=1)
+
+
 def difference(ours, theirs):
     """The mean, in grey levels, over the pixels that either picture lights."""
     lit = (ours > 0) | (theirs > 0)
