@@ -76,7 +76,8 @@ def rows():
         for name, target in targets.items():
             name = min(seconds.keys() - {"xvox"}, key=seconds.get) if name == FASTER else name
             ours = frames["xvox"][1]
-            if name == CPU:
+            if name == CPU and make is scene.vessels:
+                # Vessels are so thin that the peer's half-pixel shift outweighs all else.
                 ours = map(partial(renderers.stretched, shown), ANGLES, ours)
             worst = max(map(renderers.difference, ours, frames[name][1]))
             limit = LARGEST_LIT_DIFFERENCE if shown.shaded else LARGEST_DIFFERENCE
