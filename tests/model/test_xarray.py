@@ -44,7 +44,7 @@ SAME_PLACES = {
     "drop_sel": lambda da: da.drop_sel(i=[1, 2]),
     "drop_isel": lambda da: da.drop_isel(k=0),
     "drop": lambda da: da.isel(k=1, drop=True),
-    "drop, restored": lambda da: xvox.ensure_voxeldata(da.isel(k=1, j=2, i=3, drop=True)),
+    "one voxel": lambda da: xvox.ensure_voxeldata(da.isel(k=1, j=2, i=3, drop=not REFUSES_DROP)),
     "where, drop": lambda da: da.where(da.i > 2, drop=True),
     "with a crop": lambda da: (da + da.isel(i=slice(1, 4), k=slice(2))) / 2,
     "with a flip": lambda da: (da + da.isel(j=slice(None, None, -1))) / 2,
@@ -78,7 +78,7 @@ def test_every_voxel_keeps_its_place(da, name, lazy):
     with warnings.catch_warnings():
         # xarray announces new defaults for concat whenever a scalar coordinate differs.
         warnings.filterwarnings("ignore", "In a future version of xarray", FutureWarning)
-        if name in ("drop", "drop, restored") and REFUSES_DROP:
+        if name == "drop" and REFUSES_DROP:
             with pytest.raises(ValueError, match="cannot remove coordinate"):
                 SAME_PLACES[name](da)
             return
@@ -86,6 +86,16 @@ def test_every_voxel_keeps_its_place(da, name, lazy):
     assert_in_place(result, da)
     assert result.vox.affine.units == "mm"
     assert (result.chunks is not None) == (lazy and name != "no labels")
+
+
+@pytest.mark.skipif(not REFUSES_DROP, reason="Before 2026.12, xarray keeps the labels")
+def test_a_voxel_whose_labels_were_all_dropped_is_given_no_place():
+    da = series(OBLIQUE)
+    bare = da.isel(k=1, j=2, i=3, drop=True)
+    assert list(bare.coords) == ["time"]
+    assert_array_equal(bare, da.values[:, 1, 2, 3])
+    with pytest.raises(ValueError, match="its voxels have no place"):
+        xvox.ensure_voxeldata(bare)
 
 
 @pytest.mark.parametrize(
