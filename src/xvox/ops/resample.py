@@ -203,7 +203,11 @@ def _fill(data: Any, given: Any) -> Any:
 def _extreme(pick: np.ufunc, parts: list[Any]) -> Any:
     """Unlike nanmin, fmin does not warn of a chunk that is all NaN."""
 
+    # dask reads the signature, which ufunc.reduce lacks in older NumPy.
+    def of_chunk(chunk: Any, axis: Any, keepdims: bool) -> Any:
+        return pick.reduce(chunk, axis=axis, keepdims=keepdims)
+
     def reduced(data: Any) -> Any:
-        return dask.array.reduction(data, pick.reduce, pick.reduce, dtype=data.dtype)
+        return dask.array.reduction(data, of_chunk, of_chunk, dtype=data.dtype)
 
     return reduced(dask.array.stack([reduced(as_dask(part)) for part in parts]))
