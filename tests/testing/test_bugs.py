@@ -156,10 +156,10 @@ TWINS = {
 def no_shrinking():
     """It starts only once a bug is caught, and takes ten times as long."""
     settings.register_profile("unshrunk", settings(), phases=[Phase.generate])
-    former = settings.get_current_profile_name()
+    settings.register_profile("former", settings())
     settings.load_profile("unshrunk")
     yield
-    settings.load_profile(former)
+    settings.load_profile("former")
 
 
 @pytest.mark.parametrize("bug", TWINS, ids=lambda bug: bug.__name__)
