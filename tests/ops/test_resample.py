@@ -41,7 +41,7 @@ def ramp_on(da):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Many boxes, so that every seam between them is tested."""
-    monkeypatch.setattr(boxwise, "_SMALLEST_BLOCK", 600)
+    monkeypatch.setattr(boxwise, "_MIN_BLOCK", 600)
 
 
 def test_a_mask_in_lps_micrometres_lands_where_simpleitk_puts_it():

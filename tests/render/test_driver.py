@@ -205,7 +205,7 @@ def memory(monkeypatch):
 
 @pytest.mark.parametrize(("most_bytes", "atlases"), [(2**30, 4), (2 * SLOT_BYTES, 2)])
 def test_idle_atlases_go_before_a_new_one_is_made(memory, monkeypatch, most_bytes, atlases):
-    monkeypatch.setattr(stage, "MOST_ATLAS_BYTES", most_bytes)
+    monkeypatch.setattr(stage, "MAX_ATLAS_BYTES", most_bytes)
     views = [HEAD.vox.render(**PLAIN) for _ in range(6)]
     assert memory.most == 2 * atlases
     assert views[-1].stats["atlas_bytes"] == SLOT_BYTES

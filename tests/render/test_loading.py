@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 import xvox
 from support import terabytes
 from support.volumes import volume
-from xvox.viewer.stage import MOST_ATLASES
+from xvox.viewer.stage import MAX_ATLASES
 
 PLAIN = {"annotations": False, "shading": False}
 
@@ -74,7 +74,7 @@ def test_fifty_views_that_are_all_kept_hold_a_few_atlases_and_still_draw():
     for _ in range(50):
         views.append(da.vox.render(size=(24, 24)))
         views[-1]._repr_mimebundle_()
-    assert sum(view.stats["atlas_bytes"] > 0 for view in views) == MOST_ATLASES
+    assert sum(view.stats["atlas_bytes"] > 0 for view in views) == MAX_ATLASES
     assert_array_equal(views[0].snapshot(), views[-1].snapshot())
 
 

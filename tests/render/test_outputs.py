@@ -11,7 +11,7 @@ import xvox
 from support.raymarch import centroid
 from support.volumes import affine, volume
 from xvox.orientation.vocabulary import LETTERS, TERMS
-from xvox.viewer.overlay import painted
+from xvox.viewer.overlay import draw_overlay
 
 ZEROS = np.zeros((4, 4, 4))
 
@@ -23,7 +23,7 @@ def shapes(view, key):
 @pytest.mark.parametrize("elevation", [-40, 0, 30, 45, 60])
 def test_nothing_is_drawn_over_a_letter(elevation):
     def inked(shape):
-        return painted(np.full((200, 280, 3), 9, np.uint8), [shape])[..., 0] != 9
+        return draw_overlay(np.full((200, 280, 3), 9, np.uint8), [shape])[..., 0] != 9
 
     with volume(ZEROS).expand_dims(echo=3).vox.render(size=(280, 200)) as view:
         for turn, up in np.radians([(azimuth, elevation) for azimuth in range(0, 180, 5)]):

@@ -94,7 +94,7 @@ def test_deriving_levels_from_too_much_is_refused_with_the_remedy():
 
 def test_a_lazy_array_too_large_to_keep_is_drawn_like_a_loaded_one(head, monkeypatch):
     expected = head.vox.render(camera=close_up((30, 0, -30)), **SMALL).snapshot()
-    monkeypatch.setattr("xvox.bricks.pyramid._LARGEST_KEPT_BYTES", 2**20)
+    monkeypatch.setattr("xvox.bricks.pyramid._MAX_KEPT_BYTES", 2**20)
     lazy = head.copy(data=dask.array.from_array(head.values, (50, 99, 256)))
     assert_array_equal(lazy.vox.render(camera=close_up((30, 0, -30)), **SMALL).snapshot(), expected)
 

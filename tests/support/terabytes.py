@@ -6,7 +6,7 @@ import numpy as np
 from aiohttp import web
 
 from support.volumes import space_axes
-from xvox.viewer.live import Live
+from xvox.viewer.live import ProgressiveRenderer
 
 EDGE, LEVELS, CHUNK = 16384, 9, 64
 
@@ -42,7 +42,7 @@ def in_rounds(latency=0.1):
 
 def first_picture(view):
     """The first that a widget would show."""
-    live = Live(view)
+    live = ProgressiveRenderer(view)
     while (picture := live.frame().picture) is None:
         pass
     return picture

@@ -15,7 +15,7 @@ import xvox
 from support.raymarch import centroid
 from support.servers import wait_until
 from support.volumes import volume, write_nifti
-from xvox.viewer.window import Window
+from xvox.viewer.window import DesktopWindow
 
 SPOT = np.zeros((21, 21, 21), np.uint8)
 SPOT[9:12, 9:12, 1:4] = 255  # 8 voxels to the subject's left
@@ -25,7 +25,7 @@ def test_keys_and_drags_move_the_picture():
     camera = xvox.Camera((10, 99, 10), (10, 10, 10), (1, 0, 0), height=32)
     view = volume(SPOT).vox.render(camera=camera, size=(64, 64), annotations=False)
     canvas = RenderCanvas(size=(64, 64))
-    window = Window(view, canvas)
+    window = DesktopWindow(view, canvas)
 
     def spot_after(*events):
         for event in events:

@@ -120,7 +120,7 @@ class AffineAccessor:
         orientation, units : optional
             Describe the new world, as in `create_voxeldata`.
         """
-        index = relocate.applied(geometry_of(self._array), affine, orientation, units)
+        index = relocate.apply_affine(geometry_of(self._array), affine, orientation, units)
         return self._moved(index, inplace, to_world=True)
 
     def to(self, other: xr.DataArray, via: str) -> Floats:

@@ -9,8 +9,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from xvox.flow.cache import Recent
-from xvox.flow.errand import Errand, result_of
+from xvox.flow.cache import LRUCache
+from xvox.flow.errand import CancelScope, result_of
 from xvox.flow.process import pool
 
 _READERS = 16
@@ -25,13 +25,13 @@ Read = Callable[[], NDArray[Any]]
 class _Flight:
     key: Hashable
     future: "Future[NDArray[Any]]" = field(default_factory=Future)
-    errand: Errand = field(default_factory=lambda: Errand(is_for_view=True))
+    errand: CancelScope = field(default_factory=lambda: CancelScope(is_for_view=True))
     waiters: int = 0
 
 
 class BlockCache:
     def __init__(self, budget: int) -> None:
-        self._kept, self._lock = Recent(budget), threading.Lock()
+        self._kept, self._lock = LRUCache(budget), threading.Lock()
         self._flights: dict[Hashable, _Flight] = {}
         self.forgive()
 

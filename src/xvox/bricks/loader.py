@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Generic, TypeVar
 
-from xvox.flow.errand import CalledOff, Errand
+from xvox.flow.errand import Cancelled, CancelScope
 from xvox.flow.process import pool
 
 K = TypeVar("K", bound=Hashable)
@@ -14,14 +14,14 @@ T = TypeVar("T")
 
 _AT_ONCE = 16
 _OVERTIME = 0.05  # seconds past a deadline in which bricks that are there are still taken
-_MOST_HELD = 64  # loaded or loading, and not yet taken
+_MAX_HELD = 64  # loaded or loading, and not yet taken
 
 
 class Loader(Generic[K, T]):
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._queue: deque[tuple[K, Callable[[K], T]]] = deque()
-        self._running: dict[K, Errand] = {}
+        self._running: dict[K, CancelScope] = {}
         self._arrived: dict[K, T | BaseException] = {}
         self._interrupted = False
 
@@ -77,16 +77,16 @@ class Loader(Generic[K, T]):
             self._queue, self._running, self._arrived = deque(), {}, {}
 
     def _start_more(self) -> None:
-        while self._queue and len(self._running) < min(_AT_ONCE, _MOST_HELD - len(self._arrived)):
+        while self._queue and len(self._running) < min(_AT_ONCE, _MAX_HELD - len(self._arrived)):
             key, load = self._queue.popleft()
-            self._running[key] = errand = Errand()
+            self._running[key] = errand = CancelScope()
             pool("bricks", 2 * _AT_ONCE).submit(self._run, key, load, errand)
 
-    def _run(self, key: K, load: Callable[[K], T], errand: Errand) -> None:
+    def _run(self, key: K, load: Callable[[K], T], errand: CancelScope) -> None:
         outcome: T | BaseException
         try:
             outcome = errand.run(load, key)
-        except (Exception, CalledOff) as error:
+        except (Exception, Cancelled) as error:
             outcome = error
         with self._changed:
             if self._running.get(key) is errand:

@@ -16,8 +16,8 @@ from xvox.geometry.affines import Floats, transform_points
 from xvox.geometry.grid import UNIT_CUBE_CORNERS, Grid
 
 CACHE_BYTES = 2**29
-LARGEST_DERIVED_BYTES = 2**34
-_LARGEST_KEPT_BYTES = 2**29
+MAX_DERIVED_BYTES = 2**34
+_MAX_KEPT_BYTES = 2**29
 _WHOLE_BRICK = ((0,), (BRICK,))
 
 # How levels are halved; or what chooses that from the coarsest level given, if any is missing.
@@ -106,10 +106,10 @@ def down_to_one_brick(given: Sequence[tuple[Any, Grid]], method: Method) -> list
         if max(grid.shape) <= BRICK:
             return list(given[: number + 1])
     data, grid = given[-1]
-    if data.nbytes > LARGEST_DERIVED_BYTES:
+    if data.nbytes > MAX_DERIVED_BYTES:
         raise ValueError(
             f"This array has no stored level smaller than {data.nbytes / 2**30:.0f} GiB, and "
-            f"coarser ones are derived for at most {LARGEST_DERIVED_BYTES // 2**30} GiB, since "
+            f"coarser ones are derived for at most {MAX_DERIVED_BYTES // 2**30} GiB, since "
             "that reads every voxel. Change values with da.vox.map_levels, which keeps stored "
             "levels; or write a pyramid with da.vox.save and open that; or crop it."
         )
@@ -123,7 +123,7 @@ def down_to_one_brick(given: Sequence[tuple[Any, Grid]], method: Method) -> list
 
 def _kept_if_small(data: Any) -> Any:
     """Compute a level once if memory allows, so that the coarser ones do not read it again."""
-    if data.nbytes > _LARGEST_KEPT_BYTES or not hasattr(data, "dask"):
+    if data.nbytes > _MAX_KEPT_BYTES or not hasattr(data, "dask"):
         return data
     from tqdm.dask import TqdmCallback
     from tqdm.std import tqdm

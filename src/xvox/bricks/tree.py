@@ -12,9 +12,9 @@ from xvox.geometry.affines import Floats
 from xvox.geometry.camera import Projection
 
 # A brick is refined while its voxels look larger than this many pixels.
-LARGEST_VOXEL_PIXELS = 1.0
+MAX_VOXEL_PIXELS = 1.0
 # Between levels that are further apart than 32 times, the finer is out of reach.
-_MOST_CHILDREN = 2**15
+_MAX_CHILDREN = 2**15
 _TOUCHING = 1e-6
 
 
@@ -62,7 +62,7 @@ class Tree:
             0, pyramid.counts[level] - 1
         )
         firsts, counts = ends[:, 0].astype(int), (ends[:, 1] - ends[:, 0]).clip(0).astype(int) + 1
-        counts[counts.prod(axis=1) > _MOST_CHILDREN] = 0
+        counts[counts.prod(axis=1) > _MAX_CHILDREN] = 0
         families = [
             [BrickKey(level, *number) for number in itertools.product(*map(range, first, stop))]
             for first, stop in zip(firsts.tolist(), (firsts + counts).tolist(), strict=True)
@@ -85,7 +85,7 @@ class Tree:
         beyond = np.concatenate([lateral > reach, lateral < -reach, depth < -slack, clipped], -1)
         hidden, nearest = np.asarray(beyond.all(axis=1)).any(axis=1), depth.min(axis=(1, 2))
         own, coarser = (self._pixels(one, nearest) for one in (level, level + 1))
-        too_coarse = own > LARGEST_VOXEL_PIXELS
+        too_coarse = own > MAX_VOXEL_PIXELS
         if self._level is not None:
             too_coarse[:] = level > self._level
         looks = map(Look, nearest.tolist(), coarser.tolist(), too_coarse.tolist())

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from xvox.cli.audit_text import page, summary, table
 from xvox.cli.paths import require_output
 from xvox.cli.printing import say
-from xvox.cli.verdict import Verdict, judged
+from xvox.cli.verdict import AuditResult, audit_image
 from xvox.cli.workers import Workers
 from xvox.flow.drafts import replace_file
 from xvox.flow.process import CORES
@@ -21,7 +21,7 @@ from xvox.storage.location import local_path
 
 T = TypeVar("T")
 
-_MOST_JOBS = 256
+_MAX_JOBS = 256
 _USUAL_JOBS = 16  # each has its own copy of the libraries
 _CRASHED = "The process that read it died: a decoder crashed, or memory ran out. Copy it again."
 
@@ -32,11 +32,11 @@ def validate(arguments: Namespace) -> int:
     if arguments.html is not None:
         require_output(arguments.html)
     found = _walked(arguments.paths)
-    judge = partial(judged, storage_options=options, with_picture=arguments.html is not None)
+    judge = partial(audit_image, storage_options=options, with_picture=arguments.html is not None)
     count = arguments.jobs or min(CORES, _USUAL_JOBS, max(len(found), 1))
     with closing(Workers(count)) as workers:
         entries, skipped = _images_among(found, options, workers)
-        results = workers.map(judge, entries, lambda entry: Verdict.of(entry, _CRASHED))
+        results = workers.map(judge, entries, lambda entry: AuditResult.of(entry, _CRASHED))
         verdicts = list(_with_progress(results, "Checking", len(entries)))
     if not verdicts:
         raise FileNotFoundError(
@@ -89,7 +89,7 @@ def _with_progress(results: Iterator[T], title: str, total: int) -> Iterable[T]:
     return tqdm(results, title, total, leave=False, delay=1, disable=None)
 
 
-def _as_json(verdict: Verdict) -> dict[str, Any]:
+def _as_json(verdict: AuditResult) -> dict[str, Any]:
     fields = asdict(replace(verdict, picture=b""))
     del fields["picture"], fields["caption"]
     return {"status": verdict.status, **fields}
@@ -106,6 +106,6 @@ def page_path(text: str) -> Path:
 
 
 def job_count(text: str) -> int:
-    if not (text.isdecimal() and 0 < int(text) <= _MOST_JOBS):
-        raise ArgumentTypeError(f"{text!r} is not a number from 1 to {_MOST_JOBS}")
+    if not (text.isdecimal() and 0 < int(text) <= _MAX_JOBS):
+        raise ArgumentTypeError(f"{text!r} is not a number from 1 to {_MAX_JOBS}")
     return int(text)

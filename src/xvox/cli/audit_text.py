@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 from xvox.cli.printing import printable
-from xvox.cli.verdict import Verdict
+from xvox.cli.verdict import AuditResult
 
 _HEADINGS = ("Status", "Orientation", "i j k", "Format", "Image", "Findings")
-_WIDEST = 60  # a longer name pushes its own row's findings, and not those of all
+_MAX_COLUMN_WIDTH = 60  # a longer name pushes its own row's findings, and not those of all
 
 _HEAD = """<!DOCTYPE html>
 <html lang="en">
@@ -40,17 +40,17 @@ def _line(text: str) -> str:
     return printable(text).replace("\n", r"\n")
 
 
-def _cells(verdict: Verdict) -> list[str]:
+def _cells(verdict: AuditResult) -> list[str]:
     codes = ", ".join(dict.fromkeys(found.code for found in verdict.findings))
     cells = verdict.status, verdict.basis, verdict.directions, verdict.format or "?", verdict.name
     return [*map(_line, cells), codes]
 
 
-def _explanations(verdict: Verdict) -> Iterator[tuple[str, str]]:
+def _explanations(verdict: AuditResult) -> Iterator[tuple[str, str]]:
     return ((found.code, _line(" ".join(found.message.split()))) for found in verdict.findings)
 
 
-def summary(verdicts: list[Verdict], skipped: list[str]) -> str:
+def summary(verdicts: list[AuditResult], skipped: list[str]) -> str:
     counts = Counter(one.status for one in verdicts)
     return (
         f"{len(verdicts)} checked: {counts['ok']} ok, {counts['warning']} with warnings, "
@@ -58,18 +58,18 @@ def summary(verdicts: list[Verdict], skipped: list[str]) -> str:
     )
 
 
-def table(verdicts: list[Verdict]) -> str:
+def table(verdicts: list[AuditResult]) -> str:
     """After the findings in full, so that it is what stays on the screen."""
     lines = []
     for verdict in verdicts:
         if said := [f"  {code}: {message}" for code, message in _explanations(verdict)]:
             lines += [_line(verdict.name), *said, ""]
     rows = [_HEADINGS, *map(_cells, verdicts)]
-    widths = [min(max(map(len, column)), _WIDEST) for column in zip(*rows, strict=True)]
+    widths = [min(max(map(len, column)), _MAX_COLUMN_WIDTH) for column in zip(*rows, strict=True)]
     return "\n".join(lines + ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows])
 
 
-def page(verdicts: list[Verdict], skipped: list[str]) -> str:
+def page(verdicts: list[AuditResult], skipped: list[str]) -> str:
     headings = "".join(f"<th>{heading}</th>" for heading in _HEADINGS)
     parts = [
         f"{_HEAD}<p>{summary(verdicts, skipped)}</p>",
@@ -84,14 +84,14 @@ def page(verdicts: list[Verdict], skipped: list[str]) -> str:
     return "\n".join(parts)
 
 
-def _row(number: int, verdict: Verdict) -> str:
+def _row(number: int, verdict: AuditResult) -> str:
     status, basis, directions, format, name, codes = map(html.escape, _cells(verdict))
     link = f'<a href="#image-{number}">{name}</a>'
     cells = (f'<b class="{status}">{status}</b>', basis, directions, format, link, codes)
     return f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
 
 
-def _section(number: int, verdict: Verdict) -> str:
+def _section(number: int, verdict: AuditResult) -> str:
     status, basis, directions, format, name, _ = map(html.escape, _cells(verdict))
     items = "".join(
         f"<li><code>{html.escape(code)}</code>: {html.escape(message)}</li>"

@@ -137,9 +137,9 @@ def _on_a_grid(volume: xr.DataArray, arguments: Namespace) -> xr.DataArray:
 
 def serve(arguments: Namespace) -> None:
     """Serve a folder over HTTP, with Range, until interrupted."""
-    from xvox.storage.serve import serve
+    from xvox.storage.serve import serve_folder
 
-    serve(arguments.folder, arguments.host, arguments.port, say, arguments.cors)
+    serve_folder(arguments.folder, arguments.host, arguments.port, say, arguments.cors)
 
 
 def _label_images(arguments: Namespace) -> dict[str, str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from xvox.flow.drafts import is_within
 from xvox.formats.registry import format_by_content
-from xvox.storage.location import LARGEST_METADATA, Location
+from xvox.storage.location import MAX_METADATA_BYTES, Location
 
 _SINGLE_INPUTS = ("source", "store", "labels", "state")
 
@@ -69,7 +69,7 @@ def _is_state(path: Path) -> bool:
     from xvox.viewer.settings import Settings
 
     with contextlib.suppress(ValueError, RecursionError):
-        state = json.loads(path.read_bytes()) if path.stat().st_size < LARGEST_METADATA else None
+        state = json.loads(path.read_bytes()) if path.stat().st_size < MAX_METADATA_BYTES else None
         keys = set(state) if isinstance(state, dict) else set()
         return bool(keys) and keys <= {field.name for field in fields(Settings)}
     return False

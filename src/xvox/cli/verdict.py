@@ -24,7 +24,7 @@ _AS_WARNED = {"missing-units": "units are unknown", "level-misaligned": "left ou
 
 
 @dataclass
-class Verdict:
+class AuditResult:
     """``axes`` has the format's own names, and ``voxel_axes`` k, j and i, as the array opens."""
 
     input: str
@@ -40,7 +40,7 @@ class Verdict:
     caption: str = ""
 
     @classmethod
-    def of(cls, entry: Entry, fault: str | None) -> "Verdict":
+    def of(cls, entry: Entry, fault: str | None) -> "AuditResult":
         violations = [] if fault is None else [Finding(UNREADABLE, None, fault)]
         return cls(entry.shown, entry.image, entry.format, violations=violations)
 
@@ -67,9 +67,11 @@ class Verdict:
         return ("" if max(map(len, marks)) == 1 else ",").join(marks)
 
 
-def judged(entry: Entry, storage_options: Mapping[str, Any], with_picture: bool) -> Verdict:
+def audit_image(
+    entry: Entry, storage_options: Mapping[str, Any], with_picture: bool
+) -> AuditResult:
     """Whatever goes wrong becomes a finding."""
-    verdict = Verdict.of(entry, entry.fault)
+    verdict = AuditResult.of(entry, entry.fault)
     if entry.fault is not None:
         return verdict
     given: dict[str, Any] = {"format": entry.format, "image": entry.image}
@@ -100,7 +102,7 @@ def _survey_of(entry: Entry) -> AbstractContextManager[None]:
     return surveyed(entry.source, entry.survey)
 
 
-def _take_report(verdict: Verdict, source: str, given: dict[str, Any]) -> None:
+def _take_report(verdict: AuditResult, source: str, given: dict[str, Any]) -> None:
     with warnings.catch_warnings(action="ignore"):
         report = xvox.validate_orientation(source, **given)
     verdict.format = report.to_dict()["format"] or verdict.format
@@ -109,7 +111,7 @@ def _take_report(verdict: Verdict, source: str, given: dict[str, Any]) -> None:
 
 
 @contextmanager
-def _noting_warnings(verdict: Verdict) -> Iterator[None]:
+def _noting_warnings(verdict: AuditResult) -> Iterator[None]:
     """Such as of missing slices, which are no matter of orientation."""
     with warnings.catch_warnings(record=True, action="ignore") as caught:
         warnings.simplefilter("always", xvox.XvoxWarning)
@@ -123,7 +125,7 @@ def _repeats(message: str, found: Finding) -> bool:
     return found.message in message or _AS_WARNED.get(found.code, found.code) in message
 
 
-def _draw(verdict: Verdict, volume: xr.DataArray) -> None:
+def _draw(verdict: AuditResult, volume: xr.DataArray) -> None:
     try:
         with warnings.catch_warnings(action="ignore"):
             picture = (abs(volume) if volume.dtype.kind == "c" else volume).vox.plot()

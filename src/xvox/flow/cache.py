@@ -6,13 +6,13 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from xvox.flow.errand import CalledOff, result_of
+from xvox.flow.errand import Cancelled, result_of
 from xvox.flow.process import per_process
 
 T = TypeVar("T")
 
 
-class Recent:
+class LRUCache:
     """Values up to a budget of bytes. The least recently used go first, but never the last."""
 
     def __init__(self, budget: int) -> None:
@@ -37,7 +37,7 @@ class SharedCache:
     """Threads that want one value share one read. A failure is not remembered."""
 
     def __init__(self, budget: int) -> None:
-        self._kept, self._lock = Recent(budget), threading.Lock()
+        self._kept, self._lock = LRUCache(budget), threading.Lock()
         self._reading: dict[Hashable, Future[Any]] = {}
 
     def get(self, key: Hashable, read: Callable[[], T], size: Callable[[T], int]) -> T:
@@ -61,7 +61,7 @@ class SharedCache:
         except BaseException as error:
             with self._lock:
                 future = self._reading.pop(key)
-            if isinstance(error, CalledOff | KeyboardInterrupt):
+            if isinstance(error, Cancelled | KeyboardInterrupt):
                 future.set_result(())
             else:
                 future.set_exception(error)
@@ -73,6 +73,6 @@ class SharedCache:
 
 
 @per_process
-def indexes() -> SharedCache:
+def index_cache() -> SharedCache:
     """Of shards, bricks and archives. A worker unpickles a source anew for each task."""
     return SharedCache(2**28)

@@ -19,12 +19,12 @@ from typing import BinaryIO, NamedTuple
 LEFTOVER = re.compile(r"(?s).+\.(?:[0-9a-f]{8}\.partial|xvox-[0-9a-f]{8}\.old)")
 
 _LOCK, _KEPT = "lock", "finished"
-_LONGEST_NAME = 255 - len(".xvox-01234567.old")
+_MAX_NAME_LENGTH = 255 - len(".xvox-01234567.old")
 _LOCKED_BYTE = 2**30  # Windows refuses reads of a locked byte, so it lies past the file's end.
 _PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, *[1.0] * 9)
 
 
-class Draft(NamedTuple):
+class StagedWrite(NamedTuple):
     """``result`` does not exist yet. ``scratch`` is an empty folder on the same disk."""
 
     result: Path
@@ -39,7 +39,7 @@ class Draft(NamedTuple):
 def name_leftover(target: Path, token: str, kind: str) -> Path:
     """Return the path of a save's draft ("partial"), or of what that save replaces ("old")."""
     name = target.name
-    if len(encoded := os.fsencode(name)) > _LONGEST_NAME:
+    if len(encoded := os.fsencode(name)) > _MAX_NAME_LENGTH:
         name = f"{name[:50]}~{zlib.crc32(encoded):08x}"
     # Digits alone could be the date in the name of a user's backup.
     return target.with_name(f"{name}.{'xvox-' * (kind == 'old')}{token}.{kind}")
@@ -56,7 +56,7 @@ def find_leftovers(folder: Path, names: list[str], kind: str) -> Iterator[tuple[
 
 
 @contextlib.contextmanager
-def drafting(target: Path) -> Iterator[Draft]:
+def drafting(target: Path) -> Iterator[StagedWrite]:
     """Give a new draft, and remove it afterwards. Those of killed saves are removed first."""
     for abandoned, _ in find_leftovers(target.parent, [target.name], "partial"):
         with contextlib.suppress(OSError):
@@ -69,7 +69,7 @@ def drafting(target: Path) -> Iterator[Draft]:
                 lock.close()
                 (folder / _LOCK).unlink(missing_ok=True)
             (folder / "scratch").mkdir(parents=True)
-            yield Draft(folder / "result", folder / "scratch", token)
+            yield StagedWrite(folder / "result", folder / "scratch", token)
     finally:
         if not os.path.lexists(folder / _KEPT):
             remove(folder)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 _CHECKS_AT_ONCE = 8
 
 
-class CalledOff(BaseException):
+class Cancelled(BaseException):
     """Not an Exception, so that nothing takes it for a failed read."""
 
 
@@ -25,7 +25,7 @@ class _LastChecks:
     is_open: bool = True
 
 
-class Errand:
+class CancelScope:
     def __init__(self, is_for_view: bool = False) -> None:
         self.called_off: Future[None] = Future()
         parent = _CURRENT.get()
@@ -38,7 +38,7 @@ class Errand:
 
     def run(self, func: Callable[..., T], *arguments: Any) -> T:
         if self.called_off.done():
-            raise CalledOff
+            raise Cancelled
         token = _CURRENT.set(self)
         try:
             return func(*arguments)
@@ -46,7 +46,7 @@ class Errand:
             _CURRENT.reset(token)
 
 
-_CURRENT: ContextVar[Errand | None] = ContextVar("errand", default=None)
+_CURRENT: ContextVar[CancelScope | None] = ContextVar("errand", default=None)
 
 
 def result_of(future: "Future[T]") -> T:
@@ -55,14 +55,14 @@ def result_of(future: "Future[T]") -> T:
         either: list[Future[Any]] = [future, errand.called_off]
         wait(either, return_when=FIRST_COMPLETED)
         if not future.done():
-            raise CalledOff
+            raise Cancelled
     return future.result()
 
 
 @contextlib.contextmanager
 def checking_last() -> Iterator[None]:
     """Run the checks that reads postpone within the block once, side by side, at its end."""
-    errand, last = Errand(), _LastChecks()
+    errand, last = CancelScope(), _LastChecks()
     if parent := _CURRENT.get():
         parent.called_off.add_done_callback(errand.cancel)
     errand.last_checks, token = last, _CURRENT.set(errand)
@@ -91,7 +91,7 @@ def postpone(name: Hashable, check: Callable[[], object]) -> bool:
 
 def for_each(func: Callable[[T], object], items: Iterable[T], threads: int) -> None:
     """Call ``func`` on up to ``threads`` items at a time. The first failure stops the rest."""
-    queue, errand, errors = deque(items), Errand(), list[BaseException]()
+    queue, errand, errors = deque(items), CancelScope(), list[BaseException]()
     if parent := _CURRENT.get():
         parent.called_off.add_done_callback(errand.cancel)
 

@@ -13,10 +13,10 @@ from xvox.flow.process import per_process
 WINDOW_SECONDS = 2.0
 
 _lock = per_process(lambda: threading.Lock())
-_METERS: "weakref.WeakValueDictionary[str, Meter]" = weakref.WeakValueDictionary()
+_METERS: "weakref.WeakValueDictionary[str, TrafficCounter]" = weakref.WeakValueDictionary()
 
 
-class Meter:
+class TrafficCounter:
     """The traffic of one opening. Copies unpickled in one process share a meter."""
 
     def __init__(self, token: str | None = None) -> None:
@@ -46,14 +46,14 @@ class Meter:
             self._recent.popleft()
 
 
-def _meter_of(token: str) -> Meter:
-    return _METERS.get(token) or Meter(token)
+def _meter_of(token: str) -> TrafficCounter:
+    return _METERS.get(token) or TrafficCounter(token)
 
 
 class Network:
     """This process's traffic for an array's remote sources since they were opened. It is live."""
 
-    def __init__(self, meters: Iterable[Meter]) -> None:
+    def __init__(self, meters: Iterable[TrafficCounter]) -> None:
         self._meters = set(meters)
 
     @property

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 from xvox.storage.location import Location, builtin_kind
 
-LONGEST_AXIS = 2**24
-MOST_VOXELS = 2**50
+MAX_AXIS_LENGTH = 2**24
+MAX_VOXELS = 2**50
 
 GZIP, ZLIB = 31, 15
 
 Box = tuple[slice, ...]
 
 
-class Piece(NamedTuple):
+class ChunkPiece(NamedTuple):
     """The part ``within`` chunk ``number`` goes to ``place`` in the result."""
 
     number: tuple[int, ...]
@@ -24,13 +24,13 @@ class Piece(NamedTuple):
     place: Box
 
 
-def pieces_under(box: Box, shape: Sequence[int], chunks: Sequence[int]) -> list[Piece]:
+def pieces_under(box: Box, shape: Sequence[int], chunks: Sequence[int]) -> list[ChunkPiece]:
     """A chunk that a stride steps over is left out."""
     along = [
         list(_along(range(*cut.indices(size)), chunk))
         for cut, size, chunk in zip(box, shape, chunks, strict=True)
     ]
-    return [Piece(*zip(*parts, strict=True)) for parts in itertools.product(*along)]
+    return [ChunkPiece(*zip(*parts, strict=True)) for parts in itertools.product(*along)]
 
 
 def _along(wanted: range, chunk: int) -> Iterator[tuple[int, slice, slice]]:
@@ -48,10 +48,10 @@ def shape_of(box: Box, shape: Sequence[int]) -> list[int]:
 
 
 def require_sane_shape(shape: Sequence[object], what: str) -> None:
-    sizes = [size for size in shape if isinstance(size, int) and 0 < size <= LONGEST_AXIS]
-    if len(sizes) < len(shape) or math.prod(sizes) > MOST_VOXELS:
+    sizes = [size for size in shape if isinstance(size, int) and 0 < size <= MAX_AXIS_LENGTH]
+    if len(sizes) < len(shape) or math.prod(sizes) > MAX_VOXELS:
         raise ValueError(
-            f"{what} is {list(shape)}, but the limits are 1 to {LONGEST_AXIS} voxels an axis and "
+            f"{what} is {list(shape)}, but the limits are 1 to {MAX_AXIS_LENGTH} voxels an axis and "
             "2**50 in all. Correct the metadata."
         )
 

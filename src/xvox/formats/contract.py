@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Image:
+class ImageDescriptor:
     """All that the headers say. ``dims`` names each level's axes, and ends with k, j, i.
 
     An image with poses, or with labels that are not its positions, has one level and an
@@ -49,11 +49,11 @@ class Signs(Protocol):
     def matches_folder(self, location: Location) -> bool: ...
 
 
-class ChoiceError(ValueError):
+class ImageSelectionError(ValueError):
     """The caller must choose, or chose wrongly. The file is not at fault."""
 
 
-class OtherFormatError(ChoiceError):
+class OtherFormatError(ImageSelectionError):
     """A reader has found a format that shares its name ending."""
 
     def __init__(self, format: str) -> None:
@@ -62,7 +62,7 @@ class OtherFormatError(ChoiceError):
 
 
 class Reader(Protocol):
-    def read(self, location: Location, image: str | None) -> Image:
+    def read(self, location: Location, image: str | None) -> ImageDescriptor:
         """Read headers only. Raise ValueError with the cause and the remedy for a bad file.
 
         Keyword-only parameters are the format's options, which `xvox.open` passes on.
@@ -74,4 +74,4 @@ class Reader(Protocol):
 
 def require_no_image(image: str | None, what: str) -> None:
     if image is not None:
-        raise ChoiceError(f"{what} holds one image, so image={image!r} does not apply.")
+        raise ImageSelectionError(f"{what} holds one image, so image={image!r} does not apply.")

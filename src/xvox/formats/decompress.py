@@ -20,7 +20,7 @@ from xvox.formats.gzipped import GZIP_MAGIC
 Bytes = bytes | memoryview
 
 _NOT_PADDING = re.compile(rb"[^\0]")
-_LARGEST_ZSTD_BLOCK = 2**17
+_MAX_ZSTD_BLOCK = 2**17
 
 
 def _streams(name: str, start: Callable[[], Any], magic: bytes, data: Bytes, limit: int) -> bytes:
@@ -82,7 +82,7 @@ def unzstd(data: Bytes, limit: int, expected: int) -> Bytes:
     stated, blocks = _measure_zstd(data)
     if limit < stated < math.inf:
         raise ValueError(f"its zstd header claims {stated} bytes")
-    if min(stated, (blocks - 1) * _LARGEST_ZSTD_BLOCK) <= limit:
+    if min(stated, (blocks - 1) * _MAX_ZSTD_BLOCK) <= limit:
         return bytes(zstd.decompress(data))
     return memoryview(zstd.decompress(data, bytearray(expected)))
 

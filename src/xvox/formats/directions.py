@@ -9,9 +9,9 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from xvox.formats.contract import Image
+from xvox.formats.contract import ImageDescriptor
 from xvox.formats.nrrd import diffusion
-from xvox.formats.views import Converted
+from xvox.formats.views import ConvertedSource
 from xvox.geometry.affines import Floats, unit_columns
 from xvox.model import vectors
 from xvox.model.frame import WorldFrame, frame_to_frame
@@ -23,7 +23,7 @@ BETWEEN_LPS_AND_RAS = np.diag([1.0, -1, -1])
 
 
 @dataclass(frozen=True, eq=False)
-class _Mixed(Converted):
+class _Mixed(ConvertedSource):
     """Along ``axis``, the values are ``matrix`` times the stored ones."""
 
     axis: int
@@ -42,7 +42,7 @@ class _Mixed(Converted):
         return np.asarray(vectors.mix(parts, rows[:, span], self.axis, self.dtype))
 
 
-def mix_components(image: Image, dim: str, matrix: Floats) -> Image:
+def mix_components(image: ImageDescriptor, dim: str, matrix: Floats) -> ImageDescriptor:
     """Return the image with its components multiplied by ``matrix`` as they are read."""
     if vectors.is_identity(matrix):
         return image
@@ -53,7 +53,7 @@ def mix_components(image: Image, dim: str, matrix: Floats) -> Image:
     return replace(image, pyramid=replace(image.pyramid, levels=levels, ranges=()))
 
 
-def field_dim(image: Image) -> str | None:
+def field_dim(image: ImageDescriptor) -> str | None:
     """Return the dimension that holds a whole vector or tensor, if there is one."""
     return vectors.find_components(image.dims, image.coords, image.pyramid.levels[0].source.dtype)
 
@@ -73,7 +73,7 @@ def stored_coordinate(
     return xr.Variable(dim, np.arange(size), attrs)
 
 
-def upgrade_directions(image: Image) -> Image:
+def upgrade_directions(image: ImageDescriptor) -> ImageDescriptor:
     """Give the right meaning to a copy that was saved before directions had a frame.
 
     Such a copy has the space ``world_to_measurement``, or holds the components of one of ITK's
@@ -99,7 +99,7 @@ def _from_lps(frame: WorldFrame) -> Floats:
         return np.eye(3)
 
 
-def _upgrade_field(image: Image, to_world: Floats) -> Image:
+def _upgrade_field(image: ImageDescriptor, to_world: Floats) -> ImageDescriptor:
     coords, dtype = dict(image.coords), image.pyramid.levels[0].source.dtype
     for dim, old in image.coords.items():
         kind = old.attrs.get("kind", vectors.DISPLACEMENT)
@@ -110,7 +110,7 @@ def _upgrade_field(image: Image, to_world: Floats) -> Image:
     return replace(image, coords=coords)
 
 
-def _upgrade_gradients(image: Image, linear: Floats) -> Image | None:
+def _upgrade_gradients(image: ImageDescriptor, linear: Floats) -> ImageDescriptor | None:
     attrs, coords = dict(image.attrs), dict(image.coords)
     found: dict[Hashable, xr.Variable]
     if vectors.B_VALUE in coords:
@@ -118,7 +118,7 @@ def _upgrade_gradients(image: Image, linear: Floats) -> Image | None:
     if vectors.has_gradients(coords):
         parts = [coords[name] for name in vectors.GRADIENTS]
         table = np.column_stack([part.values.ravel() for part in parts])
-        b_values = diffusion.take_nominal(attrs, np.square(table).sum(axis=1), least=1.0)
+        b_values = diffusion.take_nominal_b_value(attrs, np.square(table).sum(axis=1), least=1.0)
         listed = vectors.gradient_coordinates("volume", b_values, table)
         found = {
             name: xr.Variable(parts[0].dims, column.values.reshape(parts[0].shape), column.attrs)
@@ -128,7 +128,7 @@ def _upgrade_gradients(image: Image, linear: Floats) -> Image | None:
         sizes = dict(zip(image.dims[:-3], image.pyramid.levels[0].source.shape, strict=False))
         # Keys that make no table were reported when their own file was opened.
         with warnings.catch_warnings(action="ignore"):
-            found = diffusion.take_coordinates(attrs, sizes, image.name)
+            found = diffusion.take_diffusion_coordinates(attrs, sizes, image.name)
     if not found:
         return None
     coords |= found | vectors.turn_gradients(found, linear)

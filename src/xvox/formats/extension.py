@@ -9,8 +9,8 @@ import numpy as np
 import xarray as xr
 
 from xvox.errors import warn
-from xvox.formats.contract import Image
-from xvox.formats.views import AsBool
+from xvox.formats.contract import ImageDescriptor
+from xvox.formats.views import BoolSource
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine, column_norms
 from xvox.model.frame import WorldFrame
 from xvox.model.meaning import LABEL_MARK, is_intensities
@@ -22,8 +22,8 @@ from xvox.orientation.vocabulary import parse_world_terms
 
 KEY = "xvox"
 VERSION = 1
-MOST_COORDINATE_VALUES = 2**20
-LARGEST_NUMBER = 1e30
+MAX_COORDINATE_VALUES = 2**20
+MAX_NUMBER = 1e30
 
 
 def describe(
@@ -66,7 +66,7 @@ def frame_json(frame: WorldFrame) -> dict[str, Any]:
 
 
 def _coordinate_json(name: Hashable, variable: xr.Variable, lost: list[str]) -> Any:
-    values = variable.values if variable.size <= MOST_COORDINATE_VALUES else np.array(None)
+    values = variable.values if variable.size <= MAX_COORDINATE_VALUES else np.array(None)
     if values.dtype.kind in "OT" and all(isinstance(one, str) for one in values.flat):
         values = np.array(values.tolist(), dtype=str)
     if values.dtype.kind not in "biufUMm":
@@ -137,7 +137,7 @@ class Extension:
                 f"its {KEY!r} attribute is damaged ({error!r}). Restore it."
             ) from error
 
-    def placed(self, image: Image, plain: Floats) -> Image:
+    def placed(self, image: ImageDescriptor, plain: Floats) -> ImageDescriptor:
         """``plain`` is the format's own matrix for the voxels that ``voxel_to_world`` is for."""
         to_world = self.voxel_to_world @ np.linalg.inv(plain)
         levels = tuple(
@@ -154,7 +154,7 @@ class Extension:
         pyramid = replace(image.pyramid, levels=levels)
         return replace(image, pyramid=pyramid, frame=frame, spaces=self.spaces)
 
-    def applied(self, image: Image, source: object) -> Image:
+    def applied(self, image: ImageDescriptor, source: object) -> ImageDescriptor:
         dims, levels = (*self.dims, *VOXEL_DIMS), image.pyramid.levels
         if len(dims) != len(image.dims):
             raise ValueError(f"its {KEY!r} attribute names other axes than it has. Restore it.")
@@ -173,7 +173,7 @@ class Extension:
         if fault := next(time_faults(stand_in), None):
             raise ValueError(f"its {KEY!r} attribute is damaged. {fault} Restore it.")
         if self.is_bool:
-            levels = tuple(replace(level, source=AsBool(level.source)) for level in levels)
+            levels = tuple(replace(level, source=BoolSource(level.source)) for level in levels)
         pyramid, attrs = replace(image.pyramid, levels=levels), {**self.attrs, **image.attrs}
         image = replace(image, pyramid=pyramid, dims=dims, coords=coords, attrs=attrs)
         image = replace(image, is_intensities=self.is_intensities)
@@ -187,11 +187,11 @@ def _matrix(stored: Any) -> Floats:
 def stored_affine(stored: Any, what: str) -> Floats:
     """A file's matrix, or stack of them, with no number that products would overflow with."""
     numbers = np.array(stored, dtype=object)
-    if not all(isinstance(one, int | float) and abs(one) < LARGEST_NUMBER for one in numbers.flat):
-        raise ValueError(f"{what} is not all numbers below {LARGEST_NUMBER:g}. Correct it.")
+    if not all(isinstance(one, int | float) and abs(one) < MAX_NUMBER for one in numbers.flat):
+        raise ValueError(f"{what} is not all numbers below {MAX_NUMBER:g}. Correct it.")
     matrix = as_affine(numbers, what)
-    if (column_norms(matrix) < 1 / LARGEST_NUMBER).any():
-        raise ValueError(f"{what} has a step below {1 / LARGEST_NUMBER:g}. Correct it.")
+    if (column_norms(matrix) < 1 / MAX_NUMBER).any():
+        raise ValueError(f"{what} has a step below {1 / MAX_NUMBER:g}. Correct it.")
     return matrix
 
 

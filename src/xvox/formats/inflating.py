@@ -9,9 +9,9 @@ from zlib_ng import zlib_ng
 
 from xvox.formats.chunking import GZIP
 
-_FETCHED, _FED, _LONGEST_STEP = 2**20, 2**16, 2**18
-_LEAST_GAP, _MOST_MARKS = 2**20, 1024  # a mark takes up to 100 kB
-_LONGEST_TAIL = 2**26
+_FETCHED, _FED, _MAX_STEP = 2**20, 2**16, 2**18
+_MIN_GAP, _MAX_MARKS = 2**20, 1024  # a mark takes up to 100 kB
+_MAX_TAIL = 2**26
 
 
 class _Mark(NamedTuple):
@@ -25,7 +25,7 @@ class Inflater:
 
     def __init__(self, length: int | None, start: int = 0, raw: bool = False) -> None:
         """The stream is at ``start`` in the file. Without its ``length``, no copies are kept."""
-        self._gap = math.inf if length is None else max(_LEAST_GAP, length // _MOST_MARKS)
+        self._gap = math.inf if length is None else max(_MIN_GAP, length // _MAX_MARKS)
         self._raw, self._name = raw, "deflate" if raw else "gzip"
         self._marks = [_Mark(0, start, zlib_ng.decompressobj(-zlib_ng.MAX_WBITS if raw else GZIP))]
         self._held_from, self._held = 0, memoryview(b"")
@@ -40,7 +40,7 @@ class Inflater:
         mark = self._marks[bisect.bisect(self._marks, start, key=lambda one: one.position) - 1]
         if not mark.position <= self._position <= start:
             self._resume(mark)
-        goal = min(start, self._position + _LEAST_GAP)
+        goal = min(start, self._position + _MIN_GAP)
         while self._position < goal:
             self._step(file, goal - self._position)
         return goal == start
@@ -54,14 +54,14 @@ class Inflater:
 
     def finish(self, file: BinaryIO) -> None:
         """Go on to the checksum."""
-        limit = self._position + _LONGEST_TAIL
+        limit = self._position + _MAX_TAIL
         while not self._stream.eof and self._position < limit:
-            self._step(file, _LONGEST_STEP)
+            self._step(file, _MAX_STEP)
 
     def pieces(self, file: BinaryIO) -> Iterator[bytes]:
         """Yield the rest of a deflate stream, or of a gzip member."""
         while not self._stream.eof:
-            yield self._step(file, _LONGEST_STEP)
+            yield self._step(file, _MAX_STEP)
 
     def _input(self, file: BinaryIO) -> memoryview:
         if not 0 <= self._consumed - self._held_from < len(self._held):
@@ -84,7 +84,7 @@ class Inflater:
             self._marks.append(_Mark(self._position, self._consumed, self._stream.copy()))
         fed = self._input(file)
         try:
-            piece: bytes = self._stream.decompress(fed, min(most, _LONGEST_STEP))
+            piece: bytes = self._stream.decompress(fed, min(most, _MAX_STEP))
         except zlib_ng.error as error:  # type: ignore[misc]
             raise ValueError(f"its {self._name} stream is damaged: {error}") from error
         if not (piece or fed or self._stream.eof):

@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 
 from xvox.bricks.halve import as_dask, halve_block, halved_chunks
 from xvox.bricks.layout import BRICK
-from xvox.formats.running import Runner, as_declared
-from xvox.formats.value_survey import Survey
-from xvox.formats.views import Rearranged
+from xvox.formats.running import Runner, check_block
+from xvox.formats.value_survey import ValueStats
+from xvox.formats.views import RearrangedSource
 from xvox.formats.zarr_arrays.sink import ZarrSink
 from xvox.formats.zarr_arrays.source import ZarrSource
 from xvox.geometry.padding import Padding
@@ -31,11 +31,11 @@ from xvox.storage.atomic import remove
 from xvox.storage.location import Location
 
 _SHARD_VOXELS = (4 * BRICK) ** 3
-_LARGEST_BLOCK_BYTES = 2**29
+_MAX_BLOCK_BYTES = 2**29
 
 
 @dataclass(frozen=True)
-class Pyramid:
+class PyramidWriter:
     """``halvings`` has the factors from each level to the next. Levels are named by number.
 
     If ``names`` is one short, the arrays are stored without k. ``mean`` says how means round.
@@ -55,11 +55,11 @@ class Pyramid:
 
 def write_levels(
     array: xr.DataArray,
-    pyramid: Pyramid,
+    pyramid: PyramidWriter,
     downsample: str,
     runner: Runner,
     what: str,
-    survey: Survey | None,
+    survey: ValueStats | None,
 ) -> str:
     """Return the method that made the coarser levels. ``array`` has its marks settled.
 
@@ -77,7 +77,7 @@ def write_levels(
         return method
     source: VoxelSource = ZarrSource(Location.of(pyramid.folder / "0"), pyramid.zarr_format)
     if (count := len(source.shape)) < array.ndim:
-        source = Rearranged(source, (*range(count - 2), None, count - 2, count - 1))
+        source = RearrangedSource(source, (*range(count - 2), None, count - 2, count - 1))
     written = stored_array(StoredPyramid((StoredLevel(source, np.eye(4)),)))
     chosen = choose_downsampling(canonical(array.copy(deep=False, data=written)))
     if chosen != method and pyramid.halvings:
@@ -89,11 +89,11 @@ def write_levels(
 
 def _write(
     data: Any,
-    pyramid: Pyramid,
+    pyramid: PyramidWriter,
     method: str,
     runner: Runner,
     what: str,
-    survey: Survey | None,
+    survey: ValueStats | None,
     has_finest: bool = False,
 ) -> None:
     block, shard = _block_and_shard(data)
@@ -113,7 +113,7 @@ def _write(
 
 
 def _sink(
-    pyramid: Pyramid, number: int, level: Any, shard: tuple[int, ...], runner: Runner
+    pyramid: PyramidWriter, number: int, level: Any, shard: tuple[int, ...], runner: Runner
 ) -> ZarrSink:
     chunks = tuple(map(min, (*(1 for _ in shard[:-3]), *(BRICK,) * 3), level.shape))
     shards = [
@@ -143,7 +143,7 @@ def _block_and_shard(data: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     def voxels(block: Sequence[int]) -> int:
         return math.prod(map(min, block, sizes))
 
-    while math.prod(others) * voxels(edges) * data.dtype.itemsize > _LARGEST_BLOCK_BYTES:
+    while math.prod(others) * voxels(edges) * data.dtype.itemsize > _MAX_BLOCK_BYTES:
         along = others if math.prod(others) > 1 else edges
         longest = along.index(max(along))
         along[longest] = -(-along[longest] // 2)
@@ -166,9 +166,9 @@ def _grown(edges: list[int], sizes: Sequence[int], voxels: int) -> list[int]:
 
 @dataclass(frozen=True)
 class _Step:
-    pyramid: Pyramid
+    pyramid: PyramidWriter
     sink: ZarrSink | None
-    survey: Survey | None
+    survey: ValueStats | None
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     block: tuple[int, ...]
@@ -178,7 +178,7 @@ class _Step:
 
     def __call__(self, values: Any, block_id: tuple[int, ...] = ()) -> NDArray[Any]:
         start = np.multiply(block_id, self.block)
-        values = as_declared(values, np.minimum(self.block, self.shape - start), self.dtype)
+        values = check_block(values, np.minimum(self.block, self.shape - start), self.dtype)
         values = values.astype(stored_dtype(self.dtype), copy=False)
         if self.sink is not None:
             stored = self.pyramid.stored

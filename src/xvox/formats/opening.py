@@ -69,7 +69,7 @@ def open(
         Those of one format, such as NIfTI's ``coordinate_affine``. The manual lists them.
     """
     from xvox.formats.directions import upgrade_directions
-    from xvox.model.stored import Origin, encoding_of, stored_array
+    from xvox.model.stored import SourceInfo, encoding_of, stored_array
 
     location = Location.of(source, storage_options)
 
@@ -94,7 +94,7 @@ def open(
         )
     frame = with_level_warnings(found.frame, levels)
     levels = _consistent_levels(levels[level:], location)
-    origin = Origin(location.resolved, location.transport.meter)
+    origin = SourceInfo(location.resolved, location.transport.meter)
     data = stored_array(replace(found.pyramid, levels=levels, origin=origin))
     index = found.index or regular_index(
         data.shape[-3:], levels[0].index_to_world, frame, found.spaces
@@ -147,7 +147,7 @@ def validate_orientation(
 
 def _code_of(error: Exception, location: Location, was_read: bool) -> str | None:
     """The violation for an error that the file's content caused; None for any other."""
-    from xvox.formats.contract import ChoiceError
+    from xvox.formats.contract import ImageSelectionError
 
     causes = (error, error.__cause__)
     if any(isinstance(one, UnknownFormatError) for one in causes):
@@ -157,7 +157,7 @@ def _code_of(error: Exception, location: Location, was_read: bool) -> str | None
         is_damage = type(error) is OSError and location.is_local
         is_damage &= not any(getattr(one, "errno", None) for one in causes)
     else:
-        is_damage = not any(isinstance(one, ChoiceError) for one in causes)
+        is_damage = not any(isinstance(one, ImageSelectionError) for one in causes)
     return "input-unreadable" if was_read and is_damage else None
 
 

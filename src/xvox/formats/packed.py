@@ -14,8 +14,8 @@ from xvox.formats.chunking import Box, pieces_under, reading_voxels, shape_of
 from xvox.storage.location import Location
 
 # Reading through a gap of this size costs less than another request.
-_WIDEST_GAP = 2**15
-_LONGEST_READ = 2**23
+_MAX_GAP = 2**15
+_MAX_READ = 2**23
 
 
 def strides_of(
@@ -85,7 +85,7 @@ def _close_parts(
     """Halve ``part`` until each piece is one short read with no wide gap."""
     axes, extents = _long_axes(part, steps), _extents(part, steps)
     gaps = (steps[axis] - extent for axis, extent in zip(axes, extents, strict=False))
-    if extents[-1] <= _LONGEST_READ and max(gaps, default=0) <= _WIDEST_GAP:
+    if extents[-1] <= _MAX_READ and max(gaps, default=0) <= _MAX_GAP:
         yield offset, part
         return
     half = part.shape[axes[-1]] // 2

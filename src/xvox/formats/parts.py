@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xvox.flow.errand import for_each
-from xvox.formats.chunking import Box, Piece, pieces_under, shape_of
-from xvox.formats.contract import ChoiceError
+from xvox.formats.chunking import Box, ChunkPiece, pieces_under, shape_of
+from xvox.formats.contract import ImageSelectionError
 from xvox.model.selection import VoxelSource
 
-_MOST_LISTED = 30
+_MAX_LISTED = 30
 
 
 @dataclass(frozen=True, eq=False)
-class Joined:
+class JoinedSource:
     """``parts`` have one shape, with as many axes as ``shape``, and fill that in C order."""
 
     parts: tuple[VoxelSource, ...]
@@ -35,7 +35,7 @@ class Joined:
         values, each = np.empty(shape_of(box, self.shape), self.dtype), self.parts[0].shape
         counts = [whole // part for whole, part in zip(self.shape, each, strict=True)]
 
-        def put(piece: Piece) -> None:
+        def put(piece: ChunkPiece) -> None:
             part = self.parts[int(np.ravel_multi_index(piece.number, counts))]
             values[piece.place] = part.read(piece.within)
 
@@ -43,11 +43,11 @@ class Joined:
         return values
 
 
-def chosen_image(images: Mapping[str, str], image: str | None) -> str:
+def select_image(images: Mapping[str, str], image: str | None) -> str:
     """``images`` has a description for each value of ``image=``."""
     if image in images or (image is None and len(images) == 1):
         return next(iter(images)) if image is None else image
     listed = [f"\n  {key!r}: {text}" for key, text in images.items()]
-    more = f"\n  and {len(listed) - _MOST_LISTED} more" if len(listed) > _MOST_LISTED else ""
+    more = f"\n  and {len(listed) - _MAX_LISTED} more" if len(listed) > _MAX_LISTED else ""
     cause = f"it holds {len(images)} images" if image is None else f"it has no image {image!r}"
-    raise ChoiceError(f"{cause}. Choose with image=:{''.join(listed[:_MOST_LISTED])}{more}")
+    raise ImageSelectionError(f"{cause}. Choose with image=:{''.join(listed[:_MAX_LISTED])}{more}")

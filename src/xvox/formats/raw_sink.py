@@ -15,7 +15,7 @@ from zlib_ng import zlib_ng
 
 from xvox.bricks.halve import as_dask
 from xvox.flow.process import CORES
-from xvox.formats.running import Runner, as_declared
+from xvox.formats.running import Runner, check_block
 
 _PIECE = 2**22
 _LEVEL = 3
@@ -55,7 +55,7 @@ class _Step:
 
     def __call__(self, block: Any, block_id: tuple[int, ...] = ()) -> NDArray[np.bool_]:
         along = list(zip(self.chunks, block_id, strict=True))
-        values = as_declared(block, [lengths[n] for lengths, n in along], self.declared)
+        values = check_block(block, [lengths[n] for lengths, n in along], self.declared)
         shape, corner = tuple(map(sum, self.chunks)), [sum(lengths[:n]) for lengths, n in along]
         # From this axis on, the block is one run of the file.
         axis = max((n for n in range(len(shape)) if values.shape[n] < shape[n]), default=0)

@@ -22,7 +22,7 @@ from xvox.storage.location import Location
 _TRIAL = 4096  # bytes
 _ROWS_PER_READ = 64
 _PAUSE = 0.001  # seconds
-_LARGEST_SPAN = 2**23  # bytes that are read at once in order to pick from them
+_MAX_SPAN = 2**23  # bytes that are read at once in order to pick from them
 
 _Fill = Callable[[int, memoryview], None]
 
@@ -107,11 +107,11 @@ class RawSource:
         axis, first = len(sizes) - 1, int(self.record is not None)
         while axis > first and len(picks[axis]) == sizes[axis]:
             axis -= 1
-        if axis == len(sizes) - 1 > first and self._strides[axis - 1] <= _LARGEST_SPAN:
+        if axis == len(sizes) - 1 > first and self._strides[axis - 1] <= _MAX_SPAN:
             axis -= 1  # whole rows cost less than a read for each
         along, inner = picks[axis], [slice(p.start, p.stop, p.step) for p in picks[axis + 1 :]]
         whole = out.shape[axis + 1 :] == sizes[axis + 1 :]
-        count = max(_LARGEST_SPAN // (self._strides[axis] * along.step), 1)
+        count = max(_MAX_SPAN // (self._strides[axis] * along.step), 1)
         if along.step == 1 and whole:
             count = len(along)
         elif along.step > 1 and axis < len(sizes) - 2:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from xvox.flow.drafts import find_leftovers
-from xvox.storage.location import LARGEST_METADATA, Location
+from xvox.storage.location import MAX_METADATA_BYTES, Location
 
 if TYPE_CHECKING:
     from xvox.formats.contract import Reader, Signs
@@ -112,7 +112,7 @@ def _format_of_unnamed(location: Location) -> str | None:
     # A URL does not say whether it is a folder. A bucket says "absent" by refusing, and a real
     # refusal will come again.
     with contextlib.suppress(PermissionError):
-        if location.child("volume.json").read_if_present(LARGEST_METADATA) is not None:
+        if location.child("volume.json").read_if_present(MAX_METADATA_BYTES) is not None:
             return "bricks"
     with contextlib.suppress(OSError):
         return format_by_content(location) or "ome-zarr"

@@ -15,7 +15,7 @@ from dask.system import CPU_COUNT
 from numpy.typing import ArrayLike, NDArray
 
 
-def as_declared(block: Any, shape: ArrayLike, dtype: np.dtype[Any]) -> NDArray[Any]:
+def check_block(block: Any, shape: ArrayLike, dtype: np.dtype[Any]) -> NDArray[Any]:
     """dask does not check that a task gives what was promised, and a file's header trusts that."""
     values, expected = np.asarray(block), tuple(np.asarray(shape).tolist())
     if values.shape != expected or not np.can_cast(values.dtype, dtype):

@@ -10,7 +10,7 @@ from xvox.model.frame import WorldFrame
 from xvox.orientation.report import Evidence, Finding, OrientationReport, make_report
 from xvox.storage.location import Location
 
-LARGEST_FIELD = 2**24
+MAX_FIELD = 2**24
 
 _NO_ANATOMY = Finding(
     "orientation-absent",
@@ -44,18 +44,18 @@ def dataset(top: Any, path: str) -> Any:
     return found
 
 
-def field(top: Any, *paths: str) -> NDArray[Any] | None:
+def read_field(top: Any, *paths: str) -> NDArray[Any] | None:
     """The first that is there."""
     for path in paths:
         if (found := dataset(top, path)) is not None:
-            if found.size * max(found.dtype.itemsize // 8, 1) > LARGEST_FIELD:
-                raise ValueError(f"its {path} has over {LARGEST_FIELD} values. Check the file.")
+            if found.size * max(found.dtype.itemsize // 8, 1) > MAX_FIELD:
+                raise ValueError(f"its {path} has over {MAX_FIELD} values. Check the file.")
             return np.asarray(found[()])
     return None
 
 
 def numbers(top: Any, *paths: str) -> NDArray[np.float64]:
-    values = field(top, *paths)
+    values = read_field(top, *paths)
     if values is None or values.dtype.kind not in "biuf":
         raise ValueError(f"it has no numbers at {' or '.join(paths)}. Check that it is whole.")
     return values.astype(np.float64)
@@ -70,7 +70,7 @@ def count_at(top: Any, path: str) -> int:
 
 def optional_number(top: Any, *paths: str) -> float | None:
     """None unless it is one positive number."""
-    values = field(top, *paths)
+    values = read_field(top, *paths)
     if values is None or values.dtype.kind not in "biuf" or values.size != 1:
         return None
     return float(values.item()) if 0 < values.item() < np.inf else None

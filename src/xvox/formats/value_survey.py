@@ -17,12 +17,12 @@ from xvox.ops.data_range import choose_window
 from xvox.ops.value_sample import SAMPLE_VOXELS, keep_measured
 from xvox.storage.atomic import write_file
 
-_FEWEST_SAMPLED = 2**17  # of each channel
+_MIN_SAMPLED = 2**17  # of each channel
 _PEAKS = 128
 
 
 @dataclass(frozen=True)
-class Survey:
+class ValueStats:
     """Workers may be other machines, so each block leaves a file for each of its channels."""
 
     folder: Path
@@ -32,9 +32,9 @@ class Survey:
     padding: Padding
 
     @classmethod
-    def of(cls, array: xr.DataArray, channel_axis: int | None, folder: Path) -> "Survey":
+    def of(cls, array: xr.DataArray, channel_axis: int | None, folder: Path) -> "ValueStats":
         channels = 1 if channel_axis is None else array.shape[channel_axis]
-        budget = max(SAMPLE_VOXELS // channels, _FEWEST_SAMPLED)
+        budget = max(SAMPLE_VOXELS // channels, _MIN_SAMPLED)
         stride = -(-array.size // channels // budget)
         return cls(folder, channel_axis, channels, stride, padding_of(array))
 

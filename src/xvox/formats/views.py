@@ -10,7 +10,7 @@ from xvox.model.selection import Selection, VoxelSource
 
 
 @dataclass(frozen=True, eq=False)
-class Rearranged:
+class RearrangedSource:
     """``order`` has the stored axis for each axis; None gives a new one of length 1.
 
     A stored axis of length 1 may be left out.
@@ -42,7 +42,7 @@ class Rearranged:
 
 
 @dataclass(frozen=True, eq=False)
-class Picked:
+class SelectedSource:
     """Shows a selection of another source's voxels as a source."""
 
     selection: Selection
@@ -64,7 +64,7 @@ class Picked:
 
 
 @dataclass(frozen=True, eq=False)
-class Converted:
+class ConvertedSource:
     """The base of those that change values, and keep the shape."""
 
     stored: VoxelSource
@@ -78,7 +78,7 @@ class Converted:
         return self.stored.chunks
 
 
-class AsBool(Converted):
+class BoolSource(ConvertedSource):
     dtype = np.dtype(bool)
 
     def read(self, box: tuple[slice, ...]) -> NDArray[np.bool_]:

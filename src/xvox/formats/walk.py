@@ -18,7 +18,7 @@ from xvox.storage.location import Location, local_path, without_secrets
 
 if TYPE_CHECKING:
     from xvox.formats.dicom.header import Header
-    from xvox.formats.dicom.series import Survey
+    from xvox.formats.dicom.series import SeriesIndex
 
 # The endings of other formats are also those of files that are no images, or only parts of one.
 _TOLD_BY_NAME = ("nifti", "nrrd", "minc", "svs", "scan")
@@ -37,7 +37,7 @@ class Entry:
     image: str | None = None
     fault: str | None = None
     is_loose: bool = False
-    survey: "Survey | None" = None
+    survey: "SeriesIndex | None" = None
 
     @property
     def shown(self) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from xvox.flow.cache import indexes
+from xvox.flow.cache import index_cache
 from xvox.flow.errand import for_each, is_for_view, postpone
 from xvox.storage.archive import Archive
 from xvox.storage.location import Location
@@ -40,7 +40,7 @@ class Watch:
 
     @property
     def _activity(self) -> _Activity:
-        return indexes().get((*self.files[0].key, "activity"), _Activity, lambda _: 2**9)
+        return index_cache().get((*self.files[0].key, "activity"), _Activity, lambda _: 2**9)
 
     @contextmanager
     def reading(self) -> Iterator[None]:

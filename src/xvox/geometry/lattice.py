@@ -10,14 +10,16 @@ from xvox.geometry.affines import SAME_PLACE, Floats, column_norms, scaling
 
 
 @dataclass(frozen=True, eq=False)
-class Lattice:
+class RectilinearGrid:
     """Plane n of an axis is at ``marks[axis][n]``, which ascend from 0. A voxel is 1 wide."""
 
     marks: tuple[Floats, ...]
     to_world: Floats
 
     @classmethod
-    def of(cls, places: Sequence[ArrayLike], widths: ArrayLike, to_world: Floats) -> "Lattice":
+    def of(
+        cls, places: Sequence[ArrayLike], widths: ArrayLike, to_world: Floats
+    ) -> "RectilinearGrid":
         """From monotonic ``places`` along each axis, and the voxel width in the same terms."""
         given = [np.asarray(one, dtype=np.float64) for one in places]
         steps = np.copysign(widths, [one[-1] - one[0] for one in given])
@@ -28,7 +30,7 @@ class Lattice:
         return cls(tuple(marks), to_world @ scaling(steps, [one[0] for one in given]))
 
     @classmethod
-    def regular(cls, shape: Sequence[int], to_world: Floats) -> "Lattice":
+    def regular(cls, shape: Sequence[int], to_world: Floats) -> "RectilinearGrid":
         return cls(tuple(np.arange(size, dtype=np.float64) for size in shape), to_world)
 
     @property
@@ -44,7 +46,7 @@ class Lattice:
         """From outer edge to outer edge, in voxel widths."""
         return np.array([one[-1] + 1 for one in self.marks])
 
-    def respaced(self, spacing: Sequence[float | None], longest: int) -> "Lattice":
+    def respaced(self, spacing: Sequence[float | None], longest: int) -> "RectilinearGrid":
         """A regular one with the same outer edges. None keeps an axis's voxel width."""
         widths = column_norms(self.to_world)
         wanted = np.array([new or old for new, old in zip(spacing, widths, strict=True)])
@@ -55,4 +57,6 @@ class Lattice:
                 f"the limit is {longest}. Check its unit: the voxels are {widths.tolist()} wide."
             )
         steps = self.extent / shape
-        return Lattice.regular(shape.astype(int), self.to_world @ scaling(steps, (steps - 1) / 2))
+        return RectilinearGrid.regular(
+            shape.astype(int), self.to_world @ scaling(steps, (steps - 1) / 2)
+        )

@@ -10,7 +10,7 @@ from xvox.errors import warn
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine
 from xvox.model.frame import WorldFrame
 from xvox.model.index import VoxelToWorldIndex
-from xvox.model.labels import GEOMETRY_NAMES, Labels
+from xvox.model.labels import GEOMETRY_NAMES, AxisCoordinates
 from xvox.model.meaning import marks_of
 from xvox.model.per_volume import keep_with_volumes, shift_slice_times
 from xvox.model.placement import index_of
@@ -32,7 +32,9 @@ def regular_index(
     spaces: Mapping[str, Space] | None = None,
 ) -> VoxelToWorldIndex:
     """An index whose labels are the array positions."""
-    labels = {dim: Labels((dim,), np.arange(n)) for dim, n in zip(VOXEL_DIMS, shape, strict=True)}
+    labels = {
+        dim: AxisCoordinates((dim,), np.arange(n)) for dim, n in zip(VOXEL_DIMS, shape, strict=True)
+    }
     return VoxelToWorldIndex(affine, labels, frame, spaces)
 
 
@@ -149,11 +151,13 @@ def canonical(array: xr.DataArray) -> xr.DataArray:
     """``array`` with all of k, j and i, its dimensions in order, and its spaces in step."""
     index = geometry_of(array)
     scalars = [dim for dim in VOXEL_DIMS if not index.labels[dim].dims]
-    index = index.with_labels({dim: Labels.along(dim, index.labels[dim].values) for dim in scalars})
+    index = index.with_labels(
+        {dim: AxisCoordinates.along(dim, index.labels[dim].values) for dim in scalars}
+    )
     bare = array.drop_vars([*index.labels, *WORLD_AXES])
     # expand_dims has made a dimension of a scalar pose, which the index does not hear of.
     if "pose" in array.dims and "pose" in index.labels and not index.labels["pose"].dims:
-        labels = index.labels | {"pose": Labels.along("pose", index.labels["pose"].values)}
+        labels = index.labels | {"pose": AxisCoordinates.along("pose", index.labels["pose"].values)}
         index = index.replace(index.voxel_to_world[np.newaxis], labels)
     if missing := [dim for dim in scalars if dim not in bare.dims]:
         bare = bare.expand_dims(missing)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from xvox.model.index import VoxelToWorldIndex
 
 # Arithmetic on a coordinate with more voxels than this gives a dask array.
-LARGEST_EAGER = 2**24
+MAX_EAGER_VALUES = 2**24
 _SLAB = 2**16
 
 # Reductions that can be taken addend by addend. A coordinate holds no NaN.
@@ -84,7 +84,7 @@ class WorldCoordinate(NDArrayOperatorsMixin):
         if any(isinstance(target, WorldCoordinate) for target in options.get("out", ())):
             raise TypeError("World coordinates follow from the affine and cannot be assigned to.")
         plain = method == "__call__" and ufunc.nout == 1 and not (options or ufunc.signature)
-        if plain and _SLAB < self.size <= LARGEST_EAGER and all(map(self._fits, inputs)):
+        if plain and _SLAB < self.size <= MAX_EAGER_VALUES and all(map(self._fits, inputs)):
             return _slab_by_slab(ufunc, inputs, self.shape)
         return getattr(ufunc, method)(*_evaluated(inputs), **options)
 
@@ -166,7 +166,7 @@ def _evaluated(value: Any) -> Any:
         return type(value)(map(_evaluated, value))
     if not isinstance(value, WorldCoordinate):
         return value
-    if value.size <= LARGEST_EAGER:
+    if value.size <= MAX_EAGER_VALUES:
         return np.asarray(value)
     import dask.array
 

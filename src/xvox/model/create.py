@@ -12,7 +12,7 @@ from xvox.geometry.units import short_name
 from xvox.model.attach import CORE_DIMS, assemble, canonical_order, with_spaces_of
 from xvox.model.frame import WorldFrame
 from xvox.model.index import VoxelToWorldIndex
-from xvox.model.labels import Labels
+from xvox.model.labels import AxisCoordinates
 from xvox.model.on_disk import keep_lazy
 from xvox.model.timing import DURATION, REFERENCE, time_coordinate
 from xvox.model.validate import validate_voxeldata
@@ -155,7 +155,9 @@ def _triple(values: _Triple, name: str, keys: Sequence[str]) -> Floats:
     return triple
 
 
-def _labels(given: Mapping[str, ArrayLike | None], sizes: Mapping[Any, int]) -> dict[str, Labels]:
+def _labels(
+    given: Mapping[str, ArrayLike | None], sizes: Mapping[Any, int]
+) -> dict[str, AxisCoordinates]:
     labels = {}
     for dim, values in given.items():
         if dim not in sizes:
@@ -169,5 +171,5 @@ def _labels(given: Mapping[str, ArrayLike | None], sizes: Mapping[Any, int]) -> 
             raise ValueError(
                 f"{dim} has {sizes[dim]} entries, but labels of shape {numbers.shape}."
             )
-        labels[dim] = Labels((dim,), numbers.astype(np.int64))
+        labels[dim] = AxisCoordinates((dim,), numbers.astype(np.int64))
     return labels

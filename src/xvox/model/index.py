@@ -13,7 +13,7 @@ from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS, WORLD_AXES, Floats, co
 from xvox.model import meeting
 from xvox.model.coordinates import WorldCoordinate
 from xvox.model.frame import WorldFrame
-from xvox.model.labels import Labels
+from xvox.model.labels import AxisCoordinates
 from xvox.model.lookup import find_positions
 from xvox.model.spaces import Space
 from xvox.model.variables import GRID_AXIS, GridAxis, WorldVariable
@@ -30,14 +30,14 @@ class VoxelToWorldIndex(xr.Index):
     def __init__(
         self,
         affines: Floats,
-        labels: Mapping[str, Labels],
+        labels: Mapping[str, AxisCoordinates],
         frame: WorldFrame,
         spaces: Mapping[str, Space] | None = None,
-        pose_rows: Labels | None = None,
+        pose_rows: AxisCoordinates | None = None,
     ) -> None:
         """``pose_rows`` says which matrix of each stack every pose now has."""
         if affines.ndim == 3 and pose_rows is None:
-            pose_rows = Labels.along("pose", range(len(affines)))
+            pose_rows = AxisCoordinates.along("pose", range(len(affines)))
         self._affines, self._spaces, self.pose_rows = affines, spaces or {}, pose_rows
         self.labels, self.frame = dict(labels), frame
 
@@ -69,14 +69,14 @@ class VoxelToWorldIndex(xr.Index):
         """The distance within which two places count as one."""
         return SAME_PLACE * float(column_norms(self._affines).min(initial=np.inf))
 
-    def with_labels(self, changed: Mapping[str, Labels]) -> Self:
+    def with_labels(self, changed: Mapping[str, AxisCoordinates]) -> Self:
         labels = {**self.labels, **changed}
         return type(self)(self._affines, labels, self.frame, self._spaces, self.pose_rows)
 
     def replace(
         self,
         affines: Floats | None = None,
-        labels: Mapping[str, Labels] | None = None,
+        labels: Mapping[str, AxisCoordinates] | None = None,
         frame: WorldFrame | None = None,
         spaces: Mapping[str, Space] | None = None,
     ) -> Self:

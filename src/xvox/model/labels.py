@@ -18,35 +18,35 @@ GEOMETRY_NAMES = ("pose", *VOXEL_DIMS, *WORLD_AXES)
 
 
 @dataclass(frozen=True, eq=False)
-class Labels:
+class AxisCoordinates:
     """1-D along its own dimension; 0-D after a scalar selection; any shape after a pointwise."""
 
     dims: tuple[Hashable, ...]
     values: NDArray[Any]
 
     @classmethod
-    def along(cls, dim: Hashable, values: Any) -> "Labels":
+    def along(cls, dim: Hashable, values: Any) -> "AxisCoordinates":
         return cls((dim,), np.array(values, dtype=np.int64).reshape(-1))
 
-    def isel(self, indexers: Mapping[Any, Any]) -> "Labels":
+    def isel(self, indexers: Mapping[Any, Any]) -> "AxisCoordinates":
         mine = {dim: indexers[dim] for dim in self.dims if dim in indexers}
         if not mine:
             return self
         if len(self.dims) == 1 and isinstance(cut := mine[self.dims[0]], slice | int):
             if isinstance(cut, int):
-                return Labels((), self.values[cut, ...])
-            part = Labels(self.dims, self.values[cut])
+                return AxisCoordinates((), self.values[cut, ...])
+            part = AxisCoordinates(self.dims, self.values[cut])
             # Slicing a pandas index takes a fifth of the time of making one.
             part.__dict__["pandas_index"] = self.pandas_index[cut]
             return part
         picked = xr.Variable(self.dims, self.values).isel(mine)
-        return Labels(picked.dims, picked.values)
+        return AxisCoordinates(picked.dims, picked.values)
 
-    def roll(self, shifts: Mapping[Any, int]) -> "Labels":
+    def roll(self, shifts: Mapping[Any, int]) -> "AxisCoordinates":
         values = self.values
         for axis, dim in enumerate(self.dims):
             values = np.roll(values, shifts.get(dim, 0), axis)
-        return Labels(self.dims, values)
+        return AxisCoordinates(self.dims, values)
 
     def spread_over(self, dims: Sequence[Hashable]) -> NDArray[Any]:
         """The values with an axis for each of ``dims``, of length 1 where they do not vary."""
@@ -54,7 +54,7 @@ class Labels:
         new_axes = tuple(slice(None) if dim in self.dims else np.newaxis for dim in dims)
         return self.values.transpose(order)[(*new_axes, ...)]
 
-    def same_as(self, other: "Labels") -> bool:
+    def same_as(self, other: "AxisCoordinates") -> bool:
         return self is other or (
             self.dims == other.dims and np.array_equal(self.values, other.values)
         )

@@ -9,14 +9,14 @@ from xarray.indexes import PandasIndex
 
 from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS, WORLD_AXES, Floats, column_norms
 from xvox.geometry.boxes import label_ranges
-from xvox.model.labels import GEOMETRY_NAMES, Labels
+from xvox.model.labels import GEOMETRY_NAMES, AxisCoordinates
 
 _OFF_AXIS = 1e-9
 _TIE = 5e-7  # of a voxel: more than rounding errors
 
 
 def find_positions(
-    labels: Mapping[str, Labels],
+    labels: Mapping[str, AxisCoordinates],
     voxel_to_world: Floats,
     wanted: Mapping[Any, Any],
     method: str | None,
@@ -39,7 +39,7 @@ def find_positions(
 
 
 def _in_world(
-    labels: Mapping[str, Labels],
+    labels: Mapping[str, AxisCoordinates],
     affine: Floats,
     wanted: Mapping[str, Any],
     method: str | None,
@@ -79,7 +79,7 @@ def _in_world(
 
 
 def _aligned_slice(
-    labels: Mapping[str, Labels], affine: Floats, row: int, column: int, span: slice
+    labels: Mapping[str, AxisCoordinates], affine: Floats, row: int, column: int, span: slice
 ) -> dict[Hashable, Any]:
     """Select the same region in any storage order. Both ends are included."""
     dim, step, shift = VOXEL_DIMS[column], affine.item(row, column), affine.item(row, 3)
@@ -102,7 +102,7 @@ def _aligned_slice(
 
 
 def _enclosing_slices(
-    labels: Mapping[str, Labels], affine: Floats, spans: Mapping[str, slice]
+    labels: Mapping[str, AxisCoordinates], affine: Floats, spans: Mapping[str, slice]
 ) -> dict[Hashable, Any]:
     if any(span.step is not None for span in spans.values()):
         raise ValueError("A slice of an oblique axis cannot have a step. Stride with isel.")
@@ -112,7 +112,7 @@ def _enclosing_slices(
     return {dim: cut for dim, cut in found.items() if not _takes_all(cut, labels[str(dim)])}
 
 
-def _takes_all(cut: Any, labels: Labels) -> bool:
+def _takes_all(cut: Any, labels: AxisCoordinates) -> bool:
     return len(labels.values[cut]) == len(labels.values)
 
 
@@ -132,7 +132,7 @@ def world_box(spans: Mapping[str, Any]) -> Floats:
 
 
 def enclosing_positions(
-    labels: Mapping[str, Labels], affines: Floats, box: Floats
+    labels: Mapping[str, AxisCoordinates], affines: Floats, box: Floats
 ) -> dict[Hashable, Any] | None:
     """The smallest block with every voxel whose centre is in ``box``, of the poses with any."""
     ascending = [np.sort(labels[dim].values, None) for dim in VOXEL_DIMS]
@@ -156,7 +156,7 @@ def _slice_if_unbroken(positions: Any) -> Any:
 
 
 def _at_points(
-    labels: Mapping[str, Labels],
+    labels: Mapping[str, AxisCoordinates],
     affine: Floats,
     moves: list[list[bool]],
     wanted: Mapping[str, Any],
@@ -214,7 +214,9 @@ def _shaped(like: xr.DataArray | None, positions: Any) -> Any:
     return positions if positions.ndim else int(positions)
 
 
-def _nearest(labels: Labels, exact: Floats, rises: bool, across_gaps: bool) -> tuple[Any, Any]:
+def _nearest(
+    labels: AxisCoordinates, exact: Floats, rises: bool, across_gaps: bool
+) -> tuple[Any, Any]:
     """Return the position of the nearest label, and whether the volume is there.
 
     A tie goes to the voxel further along the world, so it does not depend on the storage order.
@@ -237,7 +239,12 @@ def _named(wanted: Mapping[str, Any], point: Floats) -> str:
 
 
 def _outside(
-    wanted: Mapping[str, Any], point: Floats, along: Labels, dim: str, linear: Floats, shift: Floats
+    wanted: Mapping[str, Any],
+    point: Floats,
+    along: AxisCoordinates,
+    dim: str,
+    linear: Floats,
+    shift: Floats,
 ) -> str:
     message = f"No voxel holds {_named(wanted, point)}"
     if len(wanted) > 1 or not along.values.size:

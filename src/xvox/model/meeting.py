@@ -12,7 +12,7 @@ import numpy as np
 from xvox.errors import warn
 from xvox.geometry.affines import VOXEL_DIMS
 from xvox.model.frame import DOUBT_LOST, WorldFrame
-from xvox.model.labels import Labels
+from xvox.model.labels import AxisCoordinates
 from xvox.model.spaces import Space, stacked_spaces
 
 if TYPE_CHECKING:
@@ -125,9 +125,11 @@ def _agreed_frame(first: WorldFrame, second: WorldFrame) -> WorldFrame:
     return first.completed_by(second)
 
 
-def _end_to_end(parts: Sequence[Labels], dim: Hashable) -> Labels:
+def _end_to_end(parts: Sequence[AxisCoordinates], dim: Hashable) -> AxisCoordinates:
     dims = next((part.dims for part in parts if dim in part.dims), (dim,))
-    return Labels(dims, np.concatenate([part.spread_over(dims) for part in parts], dims.index(dim)))
+    return AxisCoordinates(
+        dims, np.concatenate([part.spread_over(dims) for part in parts], dims.index(dim))
+    )
 
 
 def _with_poses_of(indexes: Sequence[Index], frame: WorldFrame) -> Index:
@@ -138,15 +140,17 @@ def _with_poses_of(indexes: Sequence[Index], frame: WorldFrame) -> Index:
     return indexes[0].replace(np.concatenate(affines), labels, frame, spaces)
 
 
-def _joined_labels(first: Labels, second: Labels, how: str) -> Labels:
+def _joined_labels(first: AxisCoordinates, second: AxisCoordinates, how: str) -> AxisCoordinates:
     """In the direction of ``first``, so that a join flips nothing."""
     if how == "inner":
-        return Labels(first.dims, first.values[np.isin(first.values, second.values)])
+        return AxisCoordinates(first.dims, first.values[np.isin(first.values, second.values)])
     leader = first if first.values.size > 1 else second
-    return Labels(first.dims, np.union1d(first.values, second.values)[:: leader.sense or 1])
+    return AxisCoordinates(
+        first.dims, np.union1d(first.values, second.values)[:: leader.sense or 1]
+    )
 
 
-def _unique(labels: Labels) -> Any:
+def _unique(labels: AxisCoordinates) -> Any:
     if not labels.pandas_index.is_unique:
         raise ValueError(f"Cannot align along {labels.dims[0]}: some of its labels are repeated.")
     return labels.pandas_index
@@ -160,7 +164,7 @@ def _unequal_labels(first: Index, second: Index, exclude: Collection[Hashable]) 
     ]
 
 
-def _is_excluded(name: str, labels: Labels, exclude: Collection[Hashable]) -> bool:
+def _is_excluded(name: str, labels: AxisCoordinates, exclude: Collection[Hashable]) -> bool:
     return any(dim in exclude for dim in labels.dims or (name,))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xvox.flow.meter import Meter
+from xvox.flow.meter import TrafficCounter
 
 # xarray keeps an array that has one of these as it is, and reads any other.
 _PROTOCOLS = ("__array_function__", "__array_namespace__", "__dask_graph__")
@@ -22,11 +22,11 @@ def keep_lazy(data: Any) -> Any:
         or not np.prod(data.shape or 0)
     ):
         return data
-    from xvox.model.stored import Origin, StoredLevel, StoredPyramid, stored_array
+    from xvox.model.stored import SourceInfo, StoredLevel, StoredPyramid, stored_array
 
     # The origin lets save refuse to replace what the array is read from.
     path = _find_path(data)
-    origin = None if path is None else Origin(str(path), Meter())
+    origin = None if path is None else SourceInfo(str(path), TrafficCounter())
     source = _OnDisk(data, path, _identify_folder(path))
     return stored_array(StoredPyramid((StoredLevel(source, np.eye(4)),), origin))
 

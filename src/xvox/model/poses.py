@@ -11,7 +11,7 @@ from xvox.geometry.units import LENGTHS, length_ratio
 from xvox.model import meeting
 from xvox.model.attach import assemble, canonical, with_index, without_geometry
 from xvox.model.index import VoxelToWorldIndex
-from xvox.model.labels import GEOMETRY_NAMES, Labels
+from xvox.model.labels import GEOMETRY_NAMES, AxisCoordinates
 from xvox.model.meaning import marks_of
 from xvox.model.placement import MAKE_REGULAR, index_of
 from xvox.model.sweep import Sweep
@@ -76,7 +76,9 @@ def _as_pose(index: VoxelToWorldIndex, label: int, first: VoxelToWorldIndex) -> 
             raise ValueError(f"These poses have different gaps in {dim}. {MAKE_REGULAR}")
         steps.append(step)
         shifts.append(mine[0] - step * theirs[0])
-    labels = {"pose": Labels((), np.array(label))} | {dim: first.labels[dim] for dim in VOXEL_DIMS}
+    labels = {"pose": AxisCoordinates((), np.array(label))} | {
+        dim: first.labels[dim] for dim in VOXEL_DIMS
+    }
     return index.replace(index.voxel_to_world @ scaling(steps, shifts), labels)
 
 
@@ -121,7 +123,7 @@ def _even_index(index: VoxelToWorldIndex, sweep: Sweep, gap: float) -> VoxelToWo
         old = index.labels[dim]
         step, start = (gap, 0) if dim == sweep.dim else (old.step or 1, old.values[0])
         values = range(len(sweep.poses)) if dim == sweep.dim else (old.values - start) // step
-        labels[dim] = Labels.along(dim, values)
+        labels[dim] = AxisCoordinates.along(dim, values)
         steps.append(step)
         starts.append(start)
     affine = sweep.to_world @ scaling(steps, starts) + 0.0

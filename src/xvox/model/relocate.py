@@ -11,7 +11,7 @@ from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine, sca
 from xvox.geometry.units import length_ratio, short_name
 from xvox.model.frame import WorldFrame, frame_to_frame
 from xvox.model.index import VoxelToWorldIndex
-from xvox.model.labels import Labels
+from xvox.model.labels import AxisCoordinates
 from xvox.model.placement import directions_of, label_steps
 from xvox.model.spaces import ATTRIBUTE, Space
 from xvox.orientation.derive import nearest_world_axes
@@ -29,7 +29,7 @@ def space_named(index: VoxelToWorldIndex, name: str) -> Space:
     return index.spaces[name]
 
 
-def applied(
+def apply_affine(
     index: VoxelToWorldIndex,
     matrix_or_key: ArrayLike | str,
     orientation: Orientation | None = None,
@@ -74,7 +74,9 @@ def with_units(index: VoxelToWorldIndex, units: str | None) -> VoxelToWorldIndex
 def in_units(index: VoxelToWorldIndex, units: str) -> VoxelToWorldIndex:
     if index.frame.units is None:
         raise ValueError("This array's unit is unknown. State it first, with affine.set_units.")
-    return applied(index, scaling([length_ratio(index.frame.units, units)] * 3, 0), units=units)
+    return apply_affine(
+        index, scaling([length_ratio(index.frame.units, units)] * 3, 0), units=units
+    )
 
 
 def with_terms(index: VoxelToWorldIndex, terms: Mapping[str, str | None]) -> VoxelToWorldIndex:
@@ -141,14 +143,16 @@ def reindexed(index: VoxelToWorldIndex) -> VoxelToWorldIndex:
     labels = dict(index.labels)
     for dim in VOXEL_DIMS:
         old = labels[dim]
-        labels[dim] = Labels(old.dims, np.arange(old.values.size).reshape(old.values.shape))
+        labels[dim] = AxisCoordinates(
+            old.dims, np.arange(old.values.size).reshape(old.values.shape)
+        )
     return index.replace(index.voxel_to_world @ scaling(steps, firsts) + 0.0, labels)
 
 
 def reindexed_like(
     index: VoxelToWorldIndex, reference: VoxelToWorldIndex, atol: float | None
 ) -> VoxelToWorldIndex:
-    moved = applied(index, frame_to_frame(index.frame, reference.frame))
+    moved = apply_affine(index, frame_to_frame(index.frame, reference.frame))
     if moved.sizes != reference.sizes:
         cause = f"its sizes are {moved.sizes}, not {reference.sizes}"
     elif (gap := _widest_gap(moved, reference)) > (reference.slack if atol is None else atol):

@@ -13,7 +13,7 @@ from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS, WORLD_AXES, Floats, as
 from xvox.model.attach import canonical, geometry_of, with_index, with_spaces_of, without_geometry
 from xvox.model.frame import WorldFrame
 from xvox.model.index import VoxelToWorldIndex
-from xvox.model.labels import Labels
+from xvox.model.labels import AxisCoordinates
 from xvox.model.placement import geometry_fault
 from xvox.model.relocate import with_units
 from xvox.model.validate import require_dataarray
@@ -36,13 +36,13 @@ def index_for_affine(
     return index if units is None else with_units(index, units)
 
 
-def _whole_labels(array: xr.DataArray, dim: str) -> Labels:
+def _whole_labels(array: xr.DataArray, dim: str) -> AxisCoordinates:
     if dim not in array.dims and dim not in array.coords:
         raise ValueError(f"This array has no {dim}. Add it with expand_dims({dim!r}).")
     given = array[dim]
     if given.dtype.kind not in "iu" or given.dims not in ((), (dim,)):
         raise TypeError(f"{dim} labels must be integers along {dim}. Try vox.restore_geometry.")
-    return Labels(given.dims, given.values.astype(np.int64))
+    return AxisCoordinates(given.dims, given.values.astype(np.int64))
 
 
 def restore_geometry(array: xr.DataArray, like: xr.DataArray) -> xr.DataArray:
@@ -76,7 +76,7 @@ def restore_geometry(array: xr.DataArray, like: xr.DataArray) -> xr.DataArray:
                 values = start + step * values
             else:
                 steps[axis], starts[axis] = step, start
-        labels[dim] = Labels((dim,) if values.ndim else (), values.astype(np.int64))
+        labels[dim] = AxisCoordinates((dim,) if values.ndim else (), values.astype(np.int64))
     index = index.replace(index.voxel_to_world @ scaling(steps, starts), labels)
     return canonical(with_index(without_geometry(array), index))
 
@@ -85,7 +85,7 @@ def _unindexed_world(array: xr.DataArray) -> list[Hashable]:
     return [axis for axis in WORLD_AXES if axis in array.coords and axis not in array.xindexes]
 
 
-def _has_new_repeats(values: Floats, own: Labels) -> bool:
+def _has_new_repeats(values: Floats, own: AxisCoordinates) -> bool:
     known = values[np.isfinite(values)]
     return len(np.unique(known)) < known.size and not np.array_equal(values, own.values)
 
@@ -140,7 +140,7 @@ def _unstacked(array: xr.DataArray, index: VoxelToWorldIndex) -> xr.DataArray:
     return spread.reindex({name: index.labels[str(name)].values for name in stacked})
 
 
-def _labels_of(array: xr.DataArray, dim: str, own: Labels) -> Floats:
+def _labels_of(array: xr.DataArray, dim: str, own: AxisCoordinates) -> Floats:
     if dim in array.coords:
         return np.array(array.coords[dim], dtype=np.float64)
     if array.sizes.get(dim) == (len(own.values) if own.dims else None):

@@ -18,7 +18,7 @@ from dask.callbacks import Callback
 from dask.utils import parse_bytes
 from numpy.typing import NDArray
 
-from xvox.flow.meter import Meter, Network
+from xvox.flow.meter import Network, TrafficCounter
 from xvox.geometry.affines import Floats
 from xvox.geometry.window import Window
 from xvox.model.selection import Selection, VoxelSource, run_lengths
@@ -29,11 +29,11 @@ _OPENED = "xvox_opened"
 
 
 @dataclass(frozen=True)
-class Origin:
+class SourceInfo:
     """The file or store that was opened, and the count of its traffic."""
 
     address: str
-    meter: Meter
+    meter: TrafficCounter
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +49,7 @@ class StoredPyramid:
     """Levels of one image, finest first. They differ by a scale and a shift along each axis."""
 
     levels: tuple[StoredLevel, ...]
-    origin: Origin | None = None
+    origin: SourceInfo | None = None
     # The file's display windows: one for all, or one per index of ``window_axis``.
     windows: tuple[Window | None, ...] = ()
     window_axis: int | None = None
@@ -179,7 +179,7 @@ def without_coarser_levels(data: Any) -> Any:
     return stored_array(alone, data.selection, data.chunks)
 
 
-def origins_of(data: Any) -> set[Origin]:
+def origins_of(data: Any) -> set[SourceInfo]:
     """The files and stores that computing ``data`` would read."""
     layers = data.dask.layers.values() if isinstance(data, dask.array.Array) else ()
     notes = (layer.collection_annotations or {} for layer in layers)

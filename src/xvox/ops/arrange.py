@@ -8,7 +8,7 @@ import xarray as xr
 
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, scaling
 from xvox.model.attach import canonical, geometry_of, with_axes_from, with_index
-from xvox.model.labels import Labels
+from xvox.model.labels import AxisCoordinates
 from xvox.model.lookup import enclosing_positions, world_box
 from xvox.model.placement import index_of, orientation_of
 from xvox.model.relocate import Orientation, bounding_box
@@ -41,7 +41,7 @@ def reorient(array: xr.DataArray, orientation: Orientation) -> xr.DataArray:
         values = index.labels[old].values
         if index.labels[old].sense < 0 or (len(values) == 1 and old in flipped):
             signs[axis], shifts[axis] = -1, values[0] + values[-1]
-        labels[new] = Labels.along(new, shifts[axis] + signs[axis] * values)
+        labels[new] = AxisCoordinates.along(new, shifts[axis] + signs[axis] * values)
     columns = [*(VOXEL_DIMS.index(old) for old in sources.values()), 3]
     affines = index.voxel_to_world[..., columns] @ scaling(signs, shifts) + 0.0
     return with_axes_from(array, list(sources.values()), index.replace(affines, labels))

@@ -22,9 +22,9 @@ Box = tuple[slice, ...]
 # Returns the one value that all boxes share, such as a fill value. The first call may compute it.
 Scalar = Callable[[], Any] | None
 
-LARGEST_BLOCK = 2**24
-_SMALLEST_BLOCK = 2**21
-_LARGEST_EAGER_BYTES = 2**30
+MAX_BLOCK = 2**24
+_MIN_BLOCK = 2**21
+_MAX_EAGER_BYTES = 2**30
 
 
 class Job(Protocol):
@@ -48,7 +48,7 @@ class Job(Protocol):
 
 def block_budget(shape: Sequence[int]) -> int:
     """Voxels per block: enough blocks to share out, and few enough to keep graphs small."""
-    return min(max(math.prod(shape) // 64, _SMALLEST_BLOCK), LARGEST_BLOCK)
+    return min(max(math.prod(shape) // 64, _MIN_BLOCK), MAX_BLOCK)
 
 
 def fitted_block(shape: Sequence[int], fits: Callable[[list[int]], bool]) -> list[int]:
@@ -76,7 +76,7 @@ def boxwise(job: Job, data: Any, scalar: Any = None) -> Any:
 def like_inputs(result: Any, *inputs: Any) -> Any:
     """Computed if all inputs are in memory, as xarray would have it, unless that is too large."""
     lazy = any(isinstance(one, dask.array.Array) for one in inputs)
-    return result if lazy or result.nbytes > _LARGEST_EAGER_BYTES else np.asarray(result)
+    return result if lazy or result.nbytes > _MAX_EAGER_BYTES else np.asarray(result)
 
 
 class _ReadingJob:
@@ -132,7 +132,7 @@ def _as_graph(job: Job, data: Any, scalar: Any, chunks: tuple[tuple[int, ...], .
             key: Any = (data.name, *chunk)
             # A large chunk is cut first, so that a box never holds many of them at once.
             lengths = (along[n] for along, n in zip(data.chunks, chunk, strict=True))
-            if math.prod(lengths) > _SMALLEST_BLOCK:
+            if math.prod(lengths) > _MIN_BLOCK:
                 whole, key = key, (f"{name}-piece", *numbers, *chunk)
                 tasks[key], within = (_cut_out, whole, _Literal(within)), ()
             keys.append(key)

@@ -25,10 +25,10 @@ from xvox.ops.value_sample import (
 )
 
 PERCENTILES = (0.1, 99.9)
-FEWEST_SIGNAL = 8  # fewer voxels than this that stand out are hot pixels
+MIN_SIGNAL = 8  # fewer voxels than this that stand out are hot pixels
 _SATURATED = 0.005  # the share of sparse signal that may lie beyond each end of a window
-_MOST_VOLUMES = 64
-_LARGEST_LOADED_BYTES = 2**29
+_MAX_VOLUMES = 64
+_MAX_LOADED_BYTES = 2**29
 _TYPE_RANGES: dict[Any, tuple[float, float]] = {
     np.bool_: (0.0, 1.0),
     np.uint8: (0.0, 255.0),
@@ -46,10 +46,10 @@ def choose_window(values: Values) -> tuple[float, float]:
         return 0.0, 1.0
     ordered = sort_values(values)
     start, stop, signal = find_background(ordered)
-    if signal >= FEWEST_SIGNAL:
-        kept, beyond = ordered, max(_SATURATED * signal, FEWEST_SIGNAL / 2)
+    if signal >= MIN_SIGNAL:
+        kept, beyond = ordered, max(_SATURATED * signal, MIN_SIGNAL / 2)
     else:
-        kept, beyond = ordered[start if start < FEWEST_SIGNAL else 0 : stop], math.inf
+        kept, beyond = ordered[start if start < MIN_SIGNAL else 0 : stop], math.inf
     beyond = min(beyond, PERCENTILES[0] / 100 * (len(kept) - 1))
     low, high = _value_at(kept, beyond), _value_at(kept[::-1], beyond)
     if low >= high:
@@ -80,7 +80,7 @@ def data_range(array: xr.DataArray) -> tuple[float, float]:
         raise TypeError(f"{array.dtype} voxels have no range. Make them real, as abs(da) does.")
     if stated := _TYPE_RANGES.get(array.dtype.type) or stored_range(array.data):
         return stated
-    sample, coarse = _survey(_few_volumes(array, _MOST_VOLUMES), padding_of(array))
+    sample, coarse = _survey(_few_volumes(array, _MAX_VOLUMES), padding_of(array))
     if not (values := np.append(sample, coarse)).size:
         raise ValueError("This array has no finite value that is not padding, so it has no range.")
     if values.min() == values.max():
@@ -89,11 +89,11 @@ def data_range(array: xr.DataArray) -> tuple[float, float]:
 
 
 def _survey(array: xr.DataArray, padding: Padding) -> tuple[Values, Values]:
-    is_affordable = array.nbytes <= _LARGEST_LOADED_BYTES and len(_levels(array)) == 1
+    is_affordable = array.nbytes <= _MAX_LOADED_BYTES and len(_levels(array)) == 1
     if array.chunks is None or is_affordable or array.size <= SAMPLE_VOXELS:
         sample = sample_array(np.asarray(array.data), padding)
         return sample, sample[:0]
-    array = _few_volumes(array, _MOST_VOLUMES // 8)
+    array = _few_volumes(array, _MAX_VOLUMES // 8)
     budget = SAMPLE_VOXELS // math.prod(array.shape[:-3])
     parts = [
         sample_pyramid(BrickPyramid(_levels(array[at]), "mean", BlockCache(2**24)), padding, budget)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from xvox.geometry.affines import Floats, transform_points
 
 _POINTS = 2**17
-_FEWEST_POINTS = 32
+_MIN_POINTS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ def measure_fit(fixed: Volume, moving: Volume, fixed_to_moving: Floats, metric: 
     nearest = np.rint(points.clip(-1, moving.counts.shape)).astype(np.int64)
     inside = np.flatnonzero(((nearest >= 0) & (nearest < moving.counts.shape)).all(axis=1))
     inside = inside[moving.counts[tuple(nearest[inside].T)]]
-    if len(inside) < _FEWEST_POINTS:
+    if len(inside) < _MIN_POINTS:
         return Fit(0.0, 0.0)
     own = fixed.values.flat[numbers[inside]]
     other = map_coordinates(moving.values, points[inside].T, order=1, mode="nearest")

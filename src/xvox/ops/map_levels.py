@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from xvox.geometry.affines import VOXEL_DIMS, scaling
 from xvox.geometry.grid import Grid
 from xvox.model.attach import canonical, with_index
-from xvox.model.labels import Labels
+from xvox.model.labels import AxisCoordinates
 from xvox.model.meaning import choose_downsampling, is_labels
 from xvox.model.placement import index_of, is_regular
 from xvox.model.selection import Selection
@@ -67,7 +67,9 @@ def _require_no_use_of_labels(array: xr.DataArray, func: Function) -> None:
         line = array.isel({other: [0] for other in array.dims if other != dim})
         values = np.random.default_rng(0).choice(trial_values(array.dtype), line.shape)
         probe, index = line.copy(False, values), index_of(line)
-        doubled = {name: Labels.along(name, 2 * probe[name].values + 1) for name in VOXEL_DIMS}
+        doubled = {
+            name: AxisCoordinates.along(name, 2 * probe[name].values + 1) for name in VOXEL_DIMS
+        }
         affine = index.voxel_to_world @ scaling((0.5,) * 3, -0.5)
         relabelled = with_index(probe, index.replace(affine, index.labels | doubled))
         results = [try_on(func, block) for block in (probe, relabelled)]

@@ -18,7 +18,7 @@ from xvox.model.placement import geometry_fault, index_of
 Function = Callable[[xr.DataArray], Any]
 
 _EDGE, _PATCH = 32, 8  # of the made-up block, and of its cubes of one value
-_MOST_VOLUMES = 16
+_MAX_VOLUMES = 16
 _SCANNED = 2**14  # voxels of a real block that are searched for values not yet tried
 
 
@@ -61,7 +61,7 @@ class MixingCheck:
     def __init__(self, array: xr.DataArray) -> None:
         cuts, volumes = dict.fromkeys(array.dims[-3:], slice(_EDGE)), 1
         for dim in array.dims[:-3]:
-            cuts[dim] = slice(4 if volumes * 4 <= _MOST_VOLUMES else 2)
+            cuts[dim] = slice(4 if volumes * 4 <= _MAX_VOLUMES else 2)
             volumes *= min(array.sizes[dim], cuts[dim].stop)
         corner = array.isel(cuts)
         self._blank = corner.copy(False, np.broadcast_to(np.zeros((), array.dtype), corner.shape))

@@ -17,7 +17,7 @@ from xvox.model.placement import grid_of, index_of, is_regular
 from xvox.model.poses import consolidate_poses
 from xvox.ops.resample import resample, resample_like
 
-MOST_VOXELS = 2**30
+MAX_VOXELS = 2**30
 
 
 def as_one_volume(array: xr.DataArray, labels: bool = False) -> xr.DataArray:
@@ -61,7 +61,7 @@ def _blank_around(poses: list[xr.DataArray]) -> xr.DataArray:
     grid = Grid(
         tuple((high - low).astype(int).tolist()), first.index_to_world @ scaling((1, 1, 1), low)
     )
-    while np.prod(grid.shape, dtype=float) > MOST_VOXELS:
+    while np.prod(grid.shape, dtype=float) > MAX_VOXELS:
         grid = grid.coarsened(grid.halving_factors(1) or (2, 2, 2))
     index = regular_index(grid.shape, grid.index_to_world, index_of(poses[0]).frame)
     return assemble(xr.Variable(VOXEL_DIMS, dask.array.empty(grid.shape, dtype=bool)), index, {})

@@ -17,7 +17,7 @@ from xvox.model.frame import WorldFrame
 from xvox.ops.head import FIELD_OF_VIEW, head_values
 from xvox.orientation.vocabulary import RAS
 
-LONGEST_AXIS = 2**16
+MAX_AXIS_LENGTH = 2**16
 _BLOCK = 48
 
 
@@ -55,8 +55,10 @@ def _sizes(shape: Any) -> tuple[int, ...]:
         sizes = tuple(map(operator.index, np.broadcast_to(shape, 3)))
     except (TypeError, ValueError):
         sizes = (0,)
-    if not all(0 < size <= LONGEST_AXIS for size in sizes):
-        raise ValueError(f"shape must be three integers from 1 to {LONGEST_AXIS}, not {shape!r}.")
+    if not all(0 < size <= MAX_AXIS_LENGTH for size in sizes):
+        raise ValueError(
+            f"shape must be three integers from 1 to {MAX_AXIS_LENGTH}, not {shape!r}."
+        )
     return sizes
 
 

@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 
 from xvox.bricks.halve import halve
 from xvox.geometry.affines import Floats, scaling
-from xvox.geometry.lattice import Lattice
+from xvox.geometry.lattice import RectilinearGrid
 from xvox.geometry.padding import Padding, find_padding
 from xvox.model.patches import cannot_be_labels
-from xvox.ops.boxwise import LARGEST_BLOCK, Box, Scalar, block_budget, boxwise, fitted_block
+from xvox.ops.boxwise import MAX_BLOCK, Box, Scalar, block_budget, boxwise, fitted_block
 from xvox.ops.interpolate import REACH, Sampler, fractional_dtype, in_dtype, sampler
 
-_HAIR = 1e-6  # of a voxel: far more than rounding errors, and far less than matters
+_EPSILON = 1e-6  # of a voxel: far more than rounding errors, and far less than matters
 _SLAB = 2**16  # voxels whose temporaries stay in the processor's cache
-_LEAST_SIGMA = 0.2  # below this, a neighbour's weight is under 4e-6
+_MIN_SIGMA = 0.2  # below this, a neighbour's weight is under 4e-6
 _HALVED_FROM = 8  # so that the Gaussian stays a few voxels wide, however much is shrunk
 _SIGMAS_IN_KERNEL = 4
 
@@ -40,14 +40,14 @@ class Rule:
     label_fill: Any = 0
 
 
-def pull(data: Any, source: Lattice, target: Lattice, rule: Rule) -> Any:
+def pull(data: Any, source: RectilinearGrid, target: RectilinearGrid, rule: Rule) -> Any:
     """Lazily sample ``data`` at the voxels of ``target``. The two lattices share a world."""
     interpolation, verdict = rule.interpolation, rule.verdict
     far_edges = source.extent - 0.5
     sigmas: Floats = np.zeros(3)
     if rule.smooth and interpolation != "nearest":
         if ((_sigmas(source, target) > 0) & ~np.array(source.even)).any():
-            even = source.respaced([None] * 3, LARGEST_BLOCK)
+            even = source.respaced([None] * 3, MAX_BLOCK)
             data, source = (
                 pull(data, source, even, replace(rule, interpolation="linear", smooth=False)),
                 even,
@@ -56,7 +56,9 @@ def pull(data: Any, source: Lattice, target: Lattice, rule: Rule) -> Any:
         method = "mean" if verdict is None else np.where(verdict, "mode", "mean")
         while (factors := _halving(source, target)).max() > 1:
             marks = [m[: -(-len(m) // f)] for m, f in zip(source.marks, factors, strict=True)]
-            source = Lattice(tuple(marks), source.to_world @ scaling(factors, (factors - 1) / 2))
+            source = RectilinearGrid(
+                tuple(marks), source.to_world @ scaling(factors, (factors - 1) / 2)
+            )
             data, far_edges = (
                 halve(data, factors.tolist(), method, rule.padding),
                 (far_edges + 0.5) / factors - 0.5,
@@ -75,39 +77,39 @@ def pull(data: Any, source: Lattice, target: Lattice, rule: Rule) -> Any:
     return boxwise(_PullUnlessLabels(job, nearest, rule.fill, rule.label_fill), data, verdict)
 
 
-def _target_to_source(source: Lattice, target: Lattice) -> Floats:
+def _target_to_source(source: RectilinearGrid, target: RectilinearGrid) -> Floats:
     matrix = np.linalg.solve(source.to_world, target.to_world)
     # So that a crop, a flip or a swap of axes gives the very same values.
     return np.where(np.abs(matrix - np.rint(matrix)) < 1e-10, np.rint(matrix), matrix)
 
 
-def _shrinkage(source: Lattice, target: Lattice) -> Floats:
+def _shrinkage(source: RectilinearGrid, target: RectilinearGrid) -> Floats:
     """How many of its voxels one target voxel spans, for each source axis."""
     spans = np.linalg.norm(_target_to_source(source, target)[:3, :3], axis=1)
     return np.where(np.array(source.shape) > 1, spans, 1)
 
 
-def _sigmas(source: Lattice, target: Lattice) -> Floats:
+def _sigmas(source: RectilinearGrid, target: RectilinearGrid) -> Floats:
     sigmas = (_shrinkage(source, target) - 1) / 2
-    return np.where(sigmas < _LEAST_SIGMA, 0, sigmas)
+    return np.where(sigmas < _MIN_SIGMA, 0, sigmas)
 
 
-def _halving(source: Lattice, target: Lattice) -> NDArray[np.int64]:
-    return np.where(_shrinkage(source, target) > _HALVED_FROM + _HAIR, 2, 1)
+def _halving(source: RectilinearGrid, target: RectilinearGrid) -> NDArray[np.int64]:
+    return np.where(_shrinkage(source, target) > _HALVED_FROM + _EPSILON, 2, 1)
 
 
 def _tie_breaker(to_world: Floats) -> Floats:
     """Midway between two voxels, take the one further along the world, however it is stored."""
     linear = to_world[:3, :3]
-    return _HAIR / 2 * np.sign(linear[np.abs(linear).argmax(axis=0), range(3)])
+    return _EPSILON / 2 * np.sign(linear[np.abs(linear).argmax(axis=0), range(3)])
 
 
 @dataclass(frozen=True, eq=False)
 class _Pull:
     others: tuple[int, ...]
     dtype: np.dtype[Any]
-    source: Lattice
-    target: Lattice
+    source: RectilinearGrid
+    target: RectilinearGrid
     to_source: Floats
     far_edges: Floats
     sigmas: Floats
@@ -134,7 +136,7 @@ class _Pull:
         def load(block: list[int]) -> float:
             spans = np.abs(self.to_source[:3, :3]) @ ((np.array(block) - 1) * strides)
             read = np.minimum(spans + 2 * self._margins, self.source.shape).prod()
-            return max(math.prod(block) / budget, float(read) / (4 * LARGEST_BLOCK))
+            return max(math.prod(block) / budget, float(read) / (4 * MAX_BLOCK))
 
         block = fitted_block(self.target.shape, lambda block: load(block) <= 1)
         volumes = fitted_block(self.others, lambda counts: math.prod(counts) * load(block) <= 1)
@@ -157,12 +159,12 @@ class _Pull:
 
     def needs(self, box: Box) -> tuple[Box | None, bool]:
         span = self._span(self._marks(box))
-        before, beyond = span < -0.5 - _HAIR, span > self.far_edges + _HAIR
+        before, beyond = span < -0.5 - _EPSILON, span > self.far_edges + _EPSILON
         if before[1].any() or beyond[0].any():
             return None, True
         cuts = []
         for axis, (margin, size) in enumerate(zip(self._margins, self.source.shape, strict=True)):
-            low, high = self._position(axis, span[:, axis] + [-_HAIR, _HAIR]).tolist()
+            low, high = self._position(axis, span[:, axis] + [-_EPSILON, _EPSILON]).tolist()
             cuts.append(slice(max(int(low) + 1 - margin, 0), min(int(high) + 1 + margin, size)))
         return (*box[:-3], *cuts), bool(before.any() or beyond.any())
 
@@ -222,9 +224,11 @@ class _Pull:
             # As thin as the row allows. Along k last, since NumPy is slow on short rows.
             at = sum((row[n] * lines[n] for n in (2, 1, 0) if row[n]), row[3:].copy())
             (low, high), last = span[:, axis], len(self.source.marks[axis]) - 1
-            if not (self._even[axis] and _HAIR < low <= high < last - _HAIR):
+            if not (self._even[axis] and _EPSILON < low <= high < last - _EPSILON):
                 if fills:
-                    outside = outside | (at < -0.5 - _HAIR) | (at > self.far_edges[axis] + _HAIR)
+                    outside = (
+                        outside | (at < -0.5 - _EPSILON) | (at > self.far_edges[axis] + _EPSILON)
+                    )
                 at = self._position(axis, at)
             at -= cut.start
             positions.append(at)

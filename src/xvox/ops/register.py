@@ -22,18 +22,18 @@ from xvox.model.attach import canonical, geometry_of, with_index
 from xvox.model.frame import WorldFrame, frame_to_frame
 from xvox.model.meaning import padding_of
 from xvox.model.placement import grid_of, index_of
-from xvox.model.relocate import applied
+from xvox.model.relocate import apply_affine
 from xvox.model.validate import require_dataarray
 from xvox.model.vectors import turn_directions
 from xvox.ops.fit import Fit, Volume, measure_fit
 from xvox.ops.itk_world import ItkWorld, matrix_of, silence_warnings, simpleitk
 
-LARGEST_VOXELS = 2**29
-_MOST_SAMPLES = 2**16
-_SHORTEST_AXIS = 4  # what ITK's smoothing needs
+MAX_VOXELS = 2**29
+_MAX_SAMPLES = 2**16
+_MIN_AXIS_LENGTH = 4  # what ITK's smoothing needs
 _POOR, _SURE = 0.5, 0.95  # agreements below which a fit is poor, and above which none is better
-_LEAST_OVERLAP = 0.02
-_FEWEST_BINS = 5  # ITK pads the histogram with four
+_MIN_OVERLAP = 0.02
+_MIN_BINS = 5  # ITK pads the histogram with four
 _Levels = list[tuple[int, float]]  # (shrink factor, sigma in voxels), coarsest first
 _CHOICES = {
     "transform_type": ("translation", "rigid", "affine"),
@@ -129,8 +129,8 @@ def register_volume(
     start = initialization if isinstance(initialization, str) else "center_geometry"
     _check_choices(transform_type=transform_type, metric=metric, initialization=start)
     still, moved = _one_volume(fixed, "fixed"), _one_volume(moving, "moving")
-    if metric == "mattes_mi" and number_of_histogram_bins < _FEWEST_BINS:
-        raise ValueError(f"number_of_histogram_bins must be at least {_FEWEST_BINS}.")
+    if metric == "mattes_mi" and number_of_histogram_bins < _MIN_BINS:
+        raise ValueError(f"number_of_histogram_bins must be at least {_MIN_BINS}.")
     levels = _resolutions(shrink_factors, smoothing_sigmas, still.shape, use_multi_resolution)
     frame, world = index_of(still).frame, ItkWorld(sitk, grid_of(still))
     volumes = _load(still, fixed_mask, frame, "fixed"), _load(moved, moving_mask, frame, "moving")
@@ -242,9 +242,9 @@ def _one_volume(array: xr.DataArray, role: str) -> xr.DataArray:
         grid_of(array)  # Its refusal names the ways to merge poses.
     if several := [dim for dim, size in others.items() if size > 1]:
         raise ValueError(f"{role} has several volumes along {several}. Select or average them.")
-    if not 0 < array.size <= LARGEST_VOXELS:
+    if not 0 < array.size <= MAX_VOXELS:
         raise ValueError(
-            f"{role} has {array.size} voxels, and registration holds 1 to {LARGEST_VOXELS} in "
+            f"{role} has {array.size} voxels, and registration holds 1 to {MAX_VOXELS} in "
             "memory. Register one of da.vox.levels; the transform holds for all."
         )
     return array.isel(dict.fromkeys(others, 0))
@@ -254,9 +254,9 @@ def _load(array: xr.DataArray, mask: xr.DataArray | None, frame: WorldFrame, rol
     from xvox.ops.resample import resample_like
 
     to_world = frame_to_frame(index_of(array).frame, frame) @ grid_of(array).index_to_world
-    if min(array.shape) < _SHORTEST_AXIS:
+    if min(array.shape) < _MIN_AXIS_LENGTH:
         raise ValueError(
-            f"{role} has shape {array.shape}, but registration needs {_SHORTEST_AXIS} voxels "
+            f"{role} has shape {array.shape}, but registration needs {_MIN_AXIS_LENGTH} voxels "
             "along every axis. Single planes cannot be registered."
         )
     if array.dtype.kind not in "biuf":
@@ -365,7 +365,7 @@ class _Search:
         method, counted_voxels = self._method, np.count_nonzero(self._volumes[0].counts)
         method.SetShrinkFactorsPerLevel([int(shrink) for shrink, _ in levels])
         method.SetSmoothingSigmasPerLevel([sigma * self._world.voxel for _, sigma in levels])
-        parts = [min(1.0, _MOST_SAMPLES * shrink**3 / counted_voxels) for shrink, _ in levels]
+        parts = [min(1.0, _MAX_SAMPLES * shrink**3 / counted_voxels) for shrink, _ in levels]
         method.SetMetricSamplingStrategy(method.RANDOM if min(parts) < 1 else method.NONE)
         method.SetMetricSamplingPercentagePerLevel(parts, 1)
         try:
@@ -377,7 +377,7 @@ class _Search:
 
 
 def _describe_fault(fit: Fit, metric: str) -> str:
-    if fit.overlap < _LEAST_OVERLAP:
+    if fit.overlap < _MIN_OVERLAP:
         return f"Only {fit.overlap:.1%} of the images overlap. Give another initialization."
     if fit.agreement < _POOR:
         other = ', or metric="mattes_mi" for two modalities' if metric == "correlation" else ""
@@ -393,6 +393,6 @@ def _moved_onto(moving: xr.DataArray, frame: WorldFrame, transform: Floats) -> x
     conversion = frame_to_frame(index.frame, frame)
     matrix = np.linalg.solve(transform, conversion)
     moved = with_index(
-        moving, applied(index, matrix).replace(frame=frame.completed_by(index.frame))
+        moving, apply_affine(index, matrix).replace(frame=frame.completed_by(index.frame))
     )
     return turn_directions(moved, matrix[:3, :3], column_norms(conversion)[0])

@@ -14,11 +14,11 @@ from xvox.bricks.halve import as_dask
 from xvox.bricks.layout import BRICK
 from xvox.errors import warn
 from xvox.geometry.affines import VOXEL_DIMS, Floats, as_affine, column_norms
-from xvox.geometry.lattice import Lattice
+from xvox.geometry.lattice import RectilinearGrid
 from xvox.model.attach import canonical, drop_stale_measurement, on_index, regular_index
 from xvox.model.frame import WorldFrame, frame_to_frame
 from xvox.model.index import VoxelToWorldIndex
-from xvox.model.labels import Labels
+from xvox.model.labels import AxisCoordinates
 from xvox.model.meaning import (
     drop_marks,
     is_intensities,
@@ -42,9 +42,9 @@ from xvox.orientation.vocabulary import TERMS
 
 Spacing = float | Sequence[float | None] | Mapping[str, float | None] | None
 
-LONGEST_AXIS = 2**16
+MAX_AXIS_LENGTH = 2**16
 _WORLD_CODES = ("sform_code", "qform_code")  # NIfTI's names for a world, such as MNI
-_LARGEST_SCANNED = 2**27  # voxels that may be read just to find the fill value
+_MAX_SCANNED = 2**27  # voxels that may be read just to find the fill value
 
 
 def resample(
@@ -52,7 +52,7 @@ def resample(
 ) -> xr.DataArray:
     rule, array = _choose_rule(canonical(array), interpolation, smooth, 0)
     array, lattice = as_lattice(array)
-    target = lattice.respaced(_spacings(spacing, array), max(LONGEST_AXIS, *lattice.shape))
+    target = lattice.respaced(_spacings(spacing, array), max(MAX_AXIS_LENGTH, *lattice.shape))
     old = index_of(array)
     data = pull(array.data, *_like_ras(old.frame, lattice, target), rule)
     index = regular_index(target.shape, target.to_world, old.frame, old.spaces)
@@ -98,14 +98,16 @@ def _with_codes_of(other: xr.DataArray, attrs: Mapping[Any, Any]) -> dict[Any, A
     return kept | {name: other.attrs[name] for name in _WORLD_CODES if name in other.attrs}
 
 
-def _like_ras(frame: WorldFrame, source: Lattice, target: Lattice) -> tuple[Lattice, Lattice]:
+def _like_ras(
+    frame: WorldFrame, source: RectilinearGrid, target: RectilinearGrid
+) -> tuple[RectilinearGrid, RectilinearGrid]:
     """With each pair of terms running one way, so that ties fall alike in LPS and in RAS."""
     flips = np.diag([*(-1 if term in TERMS[1::2] else 1 for term in frame.terms), 1])
     source, target = (replace(one, to_world=flips @ one.to_world) for one in (source, target))
     return source, target
 
 
-def as_lattice(array: xr.DataArray) -> tuple[xr.DataArray, Lattice]:
+def as_lattice(array: xr.DataArray) -> tuple[xr.DataArray, RectilinearGrid]:
     """The array as one stack of planes in order, and where those are."""
     array = _with_voxels(canonical(array))
     if array.sizes.get("pose") == 1:
@@ -125,7 +127,7 @@ def as_lattice(array: xr.DataArray) -> tuple[xr.DataArray, Lattice]:
     places: list[Any] = [index.labels[dim].values for dim in VOXEL_DIMS]
     widths: list[float] = [index.labels[dim].pitch for dim in VOXEL_DIMS]
     places[sweep.axis], widths[sweep.axis] = sweep.distances, steps.min()
-    lattice = Lattice.of(places, widths, sweep.to_world)
+    lattice = RectilinearGrid.of(places, widths, sweep.to_world)
     # Only the lattice places these slices; the index carries the frame and the spaces.
     carrier = regular_index(lattice.shape, lattice.to_world, index.frame, sweep.spaces(index))
     return merged_poses(with_time_defaults(array), sweep, carrier), lattice
@@ -137,7 +139,7 @@ def _with_voxels(array: xr.DataArray) -> xr.DataArray:
     return array
 
 
-def _ordering(labels: Labels) -> Any:
+def _ordering(labels: AxisCoordinates) -> Any:
     if labels.sense:
         return slice(None)
     if not labels.pandas_index.is_unique:
@@ -145,9 +147,9 @@ def _ordering(labels: Labels) -> Any:
     return np.argsort(labels.values)
 
 
-def _lattice_of(index: VoxelToWorldIndex, affine: Floats) -> Lattice:
+def _lattice_of(index: VoxelToWorldIndex, affine: Floats) -> RectilinearGrid:
     along = [index.labels[dim] for dim in VOXEL_DIMS]
-    return Lattice.of([one.values for one in along], [one.pitch for one in along], affine)
+    return RectilinearGrid.of([one.values for one in along], [one.pitch for one in along], affine)
 
 
 def _spacings(spacing: Spacing, array: xr.DataArray) -> list[float | None]:
@@ -231,7 +233,7 @@ def _integer_fill(data: Any, may_blend: bool) -> Any:
     The scalar is lazy: only a box that reaches outside waits for it.
     """
     parts = [data]
-    if data.size > _LARGEST_SCANNED:
+    if data.size > _MAX_SCANNED:
         corners = itertools.product((slice(BRICK), slice(-BRICK, None)), repeat=3)
         parts = [data[(*(0,) * (data.ndim - 3), *corner)] for corner in corners]
     lowest = dask.array.stack([as_dask(part).min() for part in parts]).min()

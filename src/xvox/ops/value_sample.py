@@ -22,7 +22,7 @@ SAMPLE_VOXELS = 2**21
 _SPARSE = 0.01  # with a smaller share of signal than this, a sample may have missed it
 _NOISE_WIDTHS = 10  # of the densest quarter of the values; about 6 sigma of normal noise
 _BRIGHT_ROWS = 256
-_MOST_BLOCKS = 8  # in each of two rounds of requests
+_MAX_BLOCKS = 8  # in each of two rounds of requests
 _CANDIDATES = 4096
 
 Values = NDArray[Any]
@@ -118,7 +118,7 @@ def sample_blocks(
         return coarse[order]
     order = order[np.argsort(coarse[order], kind="stable")]
     size = math.prod(cut.stop - cut.start for cut in reader.block_at((0, 0, 0)))
-    count = min(max(budget // size, 2), _MOST_BLOCKS)
+    count = min(max(budget // size, 2), _MAX_BLOCKS)
     parts: dict[tuple[int, ...], Values] = {}
 
     def read(box: Box) -> None:
@@ -133,7 +133,7 @@ def sample_blocks(
                     boxes[_corner(box)] = box
                 if len(boxes) == wanted:
                     break
-        for_each(read, boxes.values(), 2 * _MOST_BLOCKS)
+        for_each(read, boxes.values(), 2 * _MAX_BLOCKS)
         return np.concatenate(list(parts.values()))
 
     spread = order[(np.linspace(0.98, 0.1, count) * len(order)).astype(int)]

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from xvox.geometry.affines import Floats
 from xvox.geometry.camera import Projection
-from xvox.render.receipt import MOST_COUNTED
+from xvox.render.receipt import MAX_COUNTED
 from xvox.render.tiles import screen_positions
 
 Tiles = NDArray[np.uint32]
@@ -25,7 +25,7 @@ _FIRST_TILES, _FIRST_SLICE_TILES = 16, 8192  # a slice takes a single sample for
 _GROWTH = 16  # a batch is at most this many times the tiles that have been timed
 _RECOVERY = 1.05  # after a drop, the limit rises by this factor with each finished batch
 _TRIES = 3  # of a single tile
-_FEWEST_RUNS = 32
+_MIN_RUNS = 32
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 # Frames are alike if the camera turns less than this, and the volume moves less than this share
 # of its own size and of the picture's.
@@ -57,7 +57,7 @@ class Workload:
 
 class Batches:
     def __init__(self) -> None:
-        self._limit = float(MOST_COUNTED)
+        self._limit = float(MAX_COUNTED)
         # The last frame of rays, with its tiles and seconds.
         self._last: tuple[Workload, int, float] | None = None
 
@@ -80,7 +80,7 @@ class Batches:
                 seconds = max(time.perf_counter() - start, 1e-6)
                 done, failures, spent = done + len(batch), 0, spent + seconds
                 size = min(len(batch) * _SECONDS / seconds, _GROWTH * done)
-                self._limit = min(self._limit * _RECOVERY, MOST_COUNTED)
+                self._limit = min(self._limit * _RECOVERY, MAX_COUNTED)
                 continue
             self._limit = max(len(batch) / 4, 1)
             if (failures := failures + (len(batch) == 1)) == _TRIES:
@@ -107,5 +107,5 @@ def _spread(count: int, first_size: int) -> NDArray[np.intp]:
 
     Large batches take runs of neighbours, which suits the device's caches.
     """
-    runs = np.arange(count) // max(first_size // _FEWEST_RUNS, 1)
+    runs = np.arange(count) // max(first_size // _MIN_RUNS, 1)
     return np.argsort(runs * _GOLDEN_RATIO % 1, kind="stable")

@@ -16,7 +16,7 @@ from xvox.render.batches import Batches, Tiles, Workload
 from xvox.render.device import announce_software
 from xvox.render.page_table import PageTable
 from xvox.render.pipeline import bindings, raymarcher
-from xvox.render.receipt import MOST_COUNTED, DroppedWorkError, Receipt
+from xvox.render.receipt import MAX_COUNTED, DroppedWorkError, Receipt
 from xvox.render.scene import Node, Scene
 from xvox.render.tiles import covered_tiles
 from xvox.render.uniforms import FRAME, frame_uniforms, ray_start, unit_of
@@ -44,7 +44,7 @@ class Marcher:
         self.skipping = True  # off only to prove that it changes nothing
         self._atlas, self._device = atlas, (device := atlas.device)
         self._batches, self._receipt = Batches(), Receipt(device)
-        self._batch = device.create_buffer(size=4 + 4 * MOST_COUNTED, usage=_STORAGE)
+        self._batch = device.create_buffer(size=4 + 4 * MAX_COUNTED, usage=_STORAGE)
         self._atlas_views = [texture.create_view() for texture in (atlas.texels, atlas.cells)]
         self._frame = device.create_buffer(size=FRAME.itemsize, usage="UNIFORM|COPY_DST")
         self._sampler = device.create_sampler(mag_filter="linear", min_filter="linear")

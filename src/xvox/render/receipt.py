@@ -7,7 +7,7 @@ leaves a number that no earlier one left, and the host reads it back.
 from collections.abc import Callable
 from typing import Any
 
-MOST_COUNTED = 2**15  # what one submission may add to its number
+MAX_COUNTED = 2**15  # what one submission may add to its number
 _HEAD = 64  # bytes before the results, which keeps them aligned
 
 
@@ -22,7 +22,7 @@ class Receipt:
 
     def next_number(self) -> int:
         """Return a number that is out of reach of counting up from the last."""
-        self._number = (self._number + 4 * MOST_COUNTED) % 2**32 or 4 * MOST_COUNTED
+        self._number = (self._number + 4 * MAX_COUNTED) % 2**32 or 4 * MAX_COUNTED
         return self._number
 
     def submit(

@@ -27,8 +27,8 @@ from xvox.render.scene import Node, Scene
 from xvox.render.search import Pages, Search, pages_of, trees_of
 
 # Rays that only scout for bricks are this many pixels apart, unless that leaves too few.
-_SCOUT_SPACING, _FEWEST_SCOUTS = 4, 48
-_MOST_FAULTS = 3  # of the device, between two settled pictures
+_SCOUT_SPACING, _MIN_SCOUTS = 4, 48
+_MAX_FAULTS = 3  # of the device, between two settled pictures
 
 Picture = NDArray[np.uint8]
 T = TypeVar("T")
@@ -78,7 +78,7 @@ class Renderer:
         if lost:
             discard_device(self._device)
         self._faults += 1
-        if self._faults < _MOST_FAULTS and (not full or self._free_memory()):
+        if self._faults < _MAX_FAULTS and (not full or self._free_memory()):
             return True
         self._faults = 0
         if full:
@@ -243,7 +243,7 @@ class Renderer:
 
 
 def _scouting_size(size: tuple[int, int]) -> tuple[int, int]:
-    factor = min(max(1 / _SCOUT_SPACING, _FEWEST_SCOUTS / min(size)), 1)
+    factor = min(max(1 / _SCOUT_SPACING, _MIN_SCOUTS / min(size)), 1)
     return math.ceil(size[0] * factor), math.ceil(size[1] * factor)
 
 

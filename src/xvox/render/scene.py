@@ -18,9 +18,9 @@ from xvox.render.transfer import ENTRIES, Transfer
 
 # As shaders/composite.wgsl numbers them. "lod" is the first, in the colours of the levels.
 SHADER_MODES = ("dvr", "mip", "minip", "mean", "iso", "plane")
-MOST_CHANNELS = 8
-MOST_PLANES = 12
-LONGEST_SIDE = 4096
+MAX_CHANNELS = 8
+MAX_PLANES = 12
+MAX_PICTURE_SIDE = 4096
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from xvox.geometry.affines import Floats
 
 ENTRIES = 4096
 TABLE_WIDTH = 64  # the table is stored as a square, which every device can hold
-_MOST_OPAQUE = 1 - 1e-12
+_MAX_OPACITY = 1 - 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +49,7 @@ def level_colors() -> Transfer:
 
 
 def extinction_of(alpha: ArrayLike) -> NDArray[np.float32]:
-    return np.asarray(-np.log2(1 - np.minimum(alpha, _MOST_OPAQUE)) + 0, np.float32)
+    return np.asarray(-np.log2(1 - np.minimum(alpha, _MAX_OPACITY)) + 0, np.float32)
 
 
 def opacity_points(opacity: ArrayLike) -> Floats:

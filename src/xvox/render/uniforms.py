@@ -6,9 +6,9 @@ from numpy.typing import NDArray
 from xvox.geometry.affines import Floats
 from xvox.geometry.camera import Projection
 from xvox.render.page_table import PageTable
-from xvox.render.scene import MOST_CHANNELS, MOST_PLANES, Scene
+from xvox.render.scene import MAX_CHANNELS, MAX_PLANES, Scene
 
-MOST_LEVELS = 64
+MAX_LEVELS = 64
 
 _LEVEL = np.dtype([("scale", "f4", 4), ("shift", "f4", 4), ("last_brick", "f4", 4)])
 _LAYER = np.dtype(
@@ -18,7 +18,7 @@ _LAYER = np.dtype(
         ("base_level", "u4"),
         ("shape", "f4", 3),
         ("coarsest_level", "u4"),
-        ("levels", _LEVEL, MOST_LEVELS),
+        ("levels", _LEVEL, MAX_LEVELS),
     ]
 )
 FRAME = np.dtype(
@@ -32,8 +32,8 @@ FRAME = np.dtype(
         ("plane_count", "u4"),
         ("floor_shows", "u4"),
         ("padding", "u4"),
-        ("thresholds", "f4", (MOST_CHANNELS, 4)),
-        ("planes", "f4", (MOST_PLANES, 4)),
+        ("thresholds", "f4", (MAX_CHANNELS, 4)),
+        ("planes", "f4", (MAX_PLANES, 4)),
         ("layers", _LAYER, 2),
     ]
 )

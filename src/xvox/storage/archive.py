@@ -8,11 +8,11 @@ import zlib
 from collections.abc import Collection
 from typing import Any
 
-from xvox.flow.cache import SharedCache, indexes
+from xvox.flow.cache import SharedCache, index_cache
 from xvox.flow.process import per_process
 from xvox.storage.transport import Part, Span, SpanFile, TooLargeError, Transport
 
-LARGEST_PACKED_MEMBER, LARGEST_DIRECTORY = 2**30, 2**28
+MAX_PACKED_MEMBER, MAX_DIRECTORY = 2**30, 2**28
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _unpacked = per_process(lambda: SharedCache(2**28))
@@ -22,9 +22,9 @@ class _DirectoryFile(SpanFile):
     """zipfile reads as much for the directory as the archive claims."""
 
     def read(self, size: int = -1) -> bytes:
-        if size > LARGEST_DIRECTORY:
+        if size > MAX_DIRECTORY:
             raise ValueError(
-                f"its directory is over the limit of {LARGEST_DIRECTORY >> 20} MiB. Unpack it."
+                f"its directory is over the limit of {MAX_DIRECTORY >> 20} MiB. Unpack it."
             )
         return super().read(size) or b""
 
@@ -49,7 +49,7 @@ class Archive(Transport):
 
     @property
     def _directory(self) -> _Directory:
-        return indexes().get(
+        return index_cache().get(
             (self.meter.token, self._path),
             lambda: _Directory(self._outer, self._path),
             lambda directory: 600 * len(directory.members),
@@ -86,7 +86,7 @@ class Archive(Transport):
         cut = span.within(member.file_size)
         if member.compress_type == zipfile.ZIP_STORED:
             return Part(self._read_stored(member, cut), member.file_size)
-        if member.file_size > LARGEST_PACKED_MEMBER:
+        if member.file_size > MAX_PACKED_MEMBER:
             raise OSError("it is compressed in the archive and over 1 GiB; unpack the archive")
         key = (self.meter.token, path)
         return Part(_unpacked().get(key, lambda: self._unpack(member), len)[cut], member.file_size)
@@ -132,7 +132,7 @@ def _decompress(packed: bytes, member: zipfile.ZipInfo) -> bytes:
         decoder = bz2.BZ2Decompressor()
     elif member.compress_type == zipfile.ZIP_LZMA:
         # A .lzma file has the same five bytes of properties, followed by a size: here "unknown".
-        decoder = lzma.LZMADecompressor(lzma.FORMAT_ALONE, memlimit=LARGEST_PACKED_MEMBER)
+        decoder = lzma.LZMADecompressor(lzma.FORMAT_ALONE, memlimit=MAX_PACKED_MEMBER)
         packed = packed[4:9] + b"\xff" * 8 + packed[9:]
     else:
         raise OSError(

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from xvox.flow.drafts import (
-    Draft,
+    StagedWrite,
     drafting,
     find_leftovers,
     flush,
@@ -29,7 +29,7 @@ _AT_FDCWD, _EXCHANGE = -100, 2
 @contextlib.contextmanager
 def replacing(
     target: Path, overwrite: bool, companions: Mapping[Path, bytes | None] | None = None
-) -> Iterator[Draft]:
+) -> Iterator[StagedWrite]:
     """What the block leaves at the draft's ``result`` takes the place of ``target``.
 
     The files ``companions`` get their new content with it, or are removed if that is None.
@@ -64,7 +64,7 @@ def has_content(path: Path, content: bytes | None) -> bool:
 
 
 def _put_in_place(
-    draft: Draft, target: Path, drafts: Mapping[Path, Path], outdated: list[Path]
+    draft: StagedWrite, target: Path, drafts: Mapping[Path, Path], outdated: list[Path]
 ) -> None:
     """``drafts`` are the new companions by their place, and ``outdated`` those that must go."""
     if target.exists():
@@ -100,7 +100,9 @@ def _move(source: Path, destination: Path) -> None:
         shutil.move(source, destination)
 
 
-def _explain_block(draft: Draft, target: Path, drafts: Mapping[Path, Path], error: OSError) -> str:
+def _explain_block(
+    draft: StagedWrite, target: Path, drafts: Mapping[Path, Path], error: OSError
+) -> str:
     old = name_leftover(target, draft.token, "old")
     others = ", ".join(new.name for new in drafts.values() if new.exists())
     return (

@@ -12,14 +12,14 @@ from xvox.storage.http_options import HttpOptions
 from xvox.storage.http_reply import RangeIgnored
 from xvox.storage.http_request import request
 from xvox.storage.http_routes import Routes
-from xvox.storage.pace import LEAST_RATE
+from xvox.storage.pace import MIN_RATE
 from xvox.storage.remote import Remote
 from xvox.storage.transport import Part, Span, TooLargeError
 from xvox.storage.versions import require_same
 
-LARGEST_UNRANGED = 2**29
+MAX_UNRANGED = 2**29
 
-_whole_files = per_process(lambda: SharedCache(LARGEST_UNRANGED))
+_whole_files = per_process(lambda: SharedCache(MAX_UNRANGED))
 
 
 class Http(Remote):
@@ -62,14 +62,14 @@ class Http(Remote):
         end = span.end if part.size is None else min(span.end, part.size)
         deadline = time.monotonic() + 2 * self._routes.options.timeout
         while pieces[-1] and start < end:
-            if len(pieces[-1]) < LEAST_RATE and time.monotonic() > deadline:
+            if len(pieces[-1]) < MIN_RATE and time.monotonic() > deadline:
                 raise ConnectionError("the request timed out: each reply holds only a few bytes")
             more = self._request(url, Span(start, end), end - start)
             if isinstance(more, RangeIgnored):
                 raise OSError("the server sent a part of it, and ignores Range for the rest")
             require_same(part.marks, more.marks)
             pieces.append(more.data)
-            start, deadline = start + len(more.data), deadline + len(more.data) / LEAST_RATE
+            start, deadline = start + len(more.data), deadline + len(more.data) / MIN_RATE
         return part._replace(data=b"".join(pieces))
 
     def size(self, path: str) -> int:
@@ -81,7 +81,7 @@ class Http(Remote):
     def _cut_from_whole(self, url: str, span: Span) -> Part:
         def download() -> Part:
             # The checksum ties a second download to the first, which the cache may drop.
-            part = self._read_whole(url, LARGEST_UNRANGED)
+            part = self._read_whole(url, MAX_UNRANGED)
             return part._replace(version={**part.version, "whole": zlib.crc32(part.data)})
 
         try:
@@ -90,7 +90,7 @@ class Http(Remote):
             )
         except TooLargeError:
             raise OSError(
-                f"the server ignores Range requests, and it is over {LARGEST_UNRANGED >> 20} MiB; "
+                f"the server ignores Range requests, and it is over {MAX_UNRANGED >> 20} MiB; "
                 "download it, or serve it with `xvox serve`"
             ) from None
         return whole._replace(data=whole.data[span.within(len(whole.data))], is_reliable=True)

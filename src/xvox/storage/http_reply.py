@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import aiohttp
 
-from xvox.flow.meter import Meter
+from xvox.flow.meter import TrafficCounter
 from xvox.storage.http_options import HttpOptions
 from xvox.storage.pace import keep_pace
 from xvox.storage.transport import FORBIDDEN_REMEDY, Part, Span, TooLargeError
@@ -30,7 +30,9 @@ class TransientError(OSError):
 
 
 class Reply:
-    def __init__(self, response: aiohttp.ClientResponse, options: HttpOptions, meter: Meter):
+    def __init__(
+        self, response: aiohttp.ClientResponse, options: HttpOptions, meter: TrafficCounter
+    ):
         self._response, self._options, self._meter = response, options, meter
         self._headers = response.headers
         self._encoding = response.headers.get("Content-Encoding", "").lower() or "identity"

@@ -5,19 +5,19 @@ import random
 
 import aiohttp
 
-from xvox.flow.meter import Meter
+from xvox.flow.meter import TrafficCounter
 from xvox.storage.http_client import client
 from xvox.storage.http_reply import RangeIgnored, Reply, TransientError
 from xvox.storage.http_routes import Routes, origin_of, parse_url
 from xvox.storage.transport import Part, Span
 from xvox.storage.urls import redact
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 30.0
-_REDIRECTS, _MOST_REDIRECTS = (301, 302, 303, 307, 308), 10
+_FIRST_PAUSE, _MAX_PAUSE = 0.05, 30.0
+_REDIRECTS, _MAX_REDIRECTS = (301, 302, 303, 307, 308), 10
 
 
 async def request(
-    url: str, span: Span | None, limit: int, routes: Routes, meter: Meter
+    url: str, span: Span | None, limit: int, routes: Routes, meter: TrafficCounter
 ) -> Part | RangeIgnored:
     """The part may stop short of what was asked for, if the server said so."""
     spent = attempts = 0
@@ -43,7 +43,7 @@ async def request(
         if spent > routes.options.retries:
             raise ConnectionError(f"{cause}, in {attempts} attempts")
         pause = max(pause, _FIRST_PAUSE * 2 ** min(attempts - 1, 10) * random.uniform(1, 1.5))
-        await asyncio.sleep(min(pause, _LONGEST_PAUSE))
+        await asyncio.sleep(min(pause, _MAX_PAUSE))
 
 
 def _describe(error: aiohttp.ClientError, url: str) -> str:
@@ -62,14 +62,14 @@ def _describe(error: aiohttp.ClientError, url: str) -> str:
 
 
 async def _attempt(
-    text: str, span: Span | None, limit: int, routes: Routes, meter: Meter
+    text: str, span: Span | None, limit: int, routes: Routes, meter: TrafficCounter
 ) -> Part | RangeIgnored:
     """Follow redirects here, since aiohttp would take the headers along to any origin."""
     url, options = routes.first_url(text), routes.options
     waits = aiohttp.ClientTimeout(sock_connect=options.timeout, sock_read=options.timeout)
     first = origin_of(url)
     meter.count(requests=1)
-    for _ in range(_MOST_REDIRECTS + 1):
+    for _ in range(_MAX_REDIRECTS + 1):
         arguments = routes.arguments_for(url)
         if span is not None:
             asked = span.start if span.end is None else f"{span.start}-{span.end - 1}"
@@ -88,4 +88,4 @@ async def _attempt(
                     return await reply.read(span, limit, origin_of(url) != first)
                 await reply.discard()
         url = parse_url(response.headers["Location"], url)
-    raise ConnectionError(f"it is redirected more than {_MOST_REDIRECTS} times")
+    raise ConnectionError(f"it is redirected more than {_MAX_REDIRECTS} times")

@@ -15,7 +15,7 @@ from xvox.storage.urls import HTTP
 from xvox.storage.urls import local_path as local_path
 from xvox.storage.urls import without_secrets as without_secrets
 
-LARGEST_METADATA = 2**26
+MAX_METADATA_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ class Location:
                 raise OSError(f"it is empty or cut short: {length} bytes at {start} are not there")
         return data
 
-    def read_json(self, limit: int = LARGEST_METADATA) -> Any:
+    def read_json(self, limit: int = MAX_METADATA_BYTES) -> Any:
         """None if the file is absent."""
         try:
             with self._naming():

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 
 # A transfer that averages fewer bytes a second than this runs out of time.
-LEAST_RATE = 512
+MIN_RATE = 512
 
 
 @contextlib.asynccontextmanager
@@ -17,7 +17,7 @@ async def keep_pace(patience: float) -> AsyncIterator[Callable[[int], None]]:
     def count(size: int) -> None:
         nonlocal end
         # Bytes buy time, but a fast start cannot be saved up for a drip.
-        end = min(end + size / LEAST_RATE, now() + patience)
+        end = min(end + size / MIN_RATE, now() + patience)
         deadline.reschedule(end)
 
     async with asyncio.timeout_at(end) as deadline:

@@ -134,7 +134,7 @@ def _application(root: Path, host: str, origins: Collection[str]) -> web.Applica
     return application
 
 
-def serve(
+def serve_folder(
     folder: str, host: str, port: int, announce: Callable[[str], None], cors: Collection[str] = ()
 ) -> None:
     """Run until interrupted. ``announce`` gets the URL once it answers.

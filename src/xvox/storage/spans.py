@@ -8,7 +8,7 @@ from xvox.storage.location import Location
 T = TypeVar("T")
 
 # Long enough to hide a request's latency, and short enough to share a file among connections.
-_LONGEST_RUN = 2**21
+_MAX_RUN = 2**21
 
 
 class Extent(NamedTuple, Generic[T]):
@@ -24,7 +24,7 @@ def runs_of(extents: Iterable[Extent[T]]) -> list[list[Extent[T]]]:
         if (
             runs
             and runs[-1][-1].offset + runs[-1][-1].size == extent.offset
-            and extent.offset + extent.size - runs[-1][0].offset <= _LONGEST_RUN
+            and extent.offset + extent.size - runs[-1][0].offset <= _MAX_RUN
         ):
             runs[-1].append(extent)
         else:

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from xvox.flow.meter import Meter
+from xvox.flow.meter import TrafficCounter
 from xvox.flow.process import CORES
 from xvox.storage.versions import CHANGED, Version, local_version, require_same
 
@@ -58,8 +58,8 @@ class Transport:
 
     threads = CORES
 
-    def __init__(self, meter: Meter | None = None) -> None:
-        self.meter = meter or Meter()
+    def __init__(self, meter: TrafficCounter | None = None) -> None:
+        self.meter = meter or TrafficCounter()
         self._versions: dict[str, Version] = {}
         self._opened: set[str] = set()
 
@@ -147,11 +147,11 @@ class Local(Transport):
 class SpanFile(io.RawIOBase):
     """A seekable file over spans, for libraries that want one."""
 
-    _LEAST_REQUEST = 2**16
+    _MIN_REQUEST_BYTES = 2**16
 
     def __init__(self, transport: Transport, path: str) -> None:
         self._transport, self._path, self._position = transport, path, 0
-        first = transport.read_start(path, self._LEAST_REQUEST)
+        first = transport.read_start(path, self._MIN_REQUEST_BYTES)
         self._size = transport.size(path) if first.size is None else first.size
         self._start, self._held = 0, first.data
 
@@ -174,8 +174,8 @@ class SpanFile(io.RawIOBase):
             return 0
         if start < self._start or end > self._start + len(self._held):
             # Near the end it reads back instead, where a zip has its directory.
-            first = max(min(start, self._size - self._LEAST_REQUEST), 0)
-            span = Span(first, max(end, first + self._LEAST_REQUEST))
+            first = max(min(start, self._size - self._MIN_REQUEST_BYTES), 0)
+            span = Span(first, max(end, first + self._MIN_REQUEST_BYTES))
             self._start, self._held = first, self._transport.read_span(self._path, span).data
             if end > first + len(self._held):
                 raise OSError("it is cut short")

@@ -14,7 +14,7 @@ from xvox.model.validate import require_dataarray
 from xvox.model.vectors import GRADIENTS, component_dim, express_in_world, has_gradients
 from xvox.testing import wording
 from xvox.testing.comparison import Closeness, Comparison, how_moved
-from xvox.testing.lattice import Lattice, Turn, turns
+from xvox.testing.lattice import AxisPermutation, VoxelPositions, turns
 from xvox.testing.storage import turn_to_frame, with_grid_dims
 
 _GRID_DIMS = ("pose", *VOXEL_DIMS)
@@ -45,14 +45,16 @@ def assert_same_grid(
         for turn in turns(mine.shape, theirs.shape)
         if mine.turned(turn).thickened().gaps(theirs.thickened()).max() <= tolerance
     )
-    if (turn := next(fitting, None)) == Turn():
+    if (turn := next(fitting, None)) == AxisPermutation():
         return
     if mine.shape == theirs.shape:
         message = f"The grid {how_moved(mine, theirs, tolerance)}"
     else:
-        message = f"The grid has {wording.extent(mine)}; expected {wording.extent(theirs)}."
+        message = f"The grid has {wording.describe_extent(mine)}; expected {wording.describe_extent(theirs)}."
     if turn is not None:
-        message += f" It has the same voxels, stored another way: {wording.storage_change(turn)}."
+        message += (
+            f" It has the same voxels, stored another way: {wording.describe_storage_change(turn)}."
+        )
     raise AssertionError(message)
 
 
@@ -116,11 +118,13 @@ def _placed(array: xr.DataArray, role: str) -> xr.DataArray:
     return with_grid_dims(array)
 
 
-def _lattices(actual: xr.DataArray, expected: xr.DataArray) -> tuple[Lattice, Lattice]:
+def _lattices(
+    actual: xr.DataArray, expected: xr.DataArray
+) -> tuple[VoxelPositions, VoxelPositions]:
     """Both in the frame of ``expected``."""
     frame = index_of(expected).frame
     try:
-        mine, theirs = (Lattice.of(index_of(array), frame) for array in (actual, expected))
+        mine, theirs = (VoxelPositions.of(index_of(array), frame) for array in (actual, expected))
     except ValueError as error:
         raise AssertionError(f"The two are in different worlds. {error}") from None
     if (count := len(mine.matrices)) != len(theirs.matrices):
@@ -128,7 +132,7 @@ def _lattices(actual: xr.DataArray, expected: xr.DataArray) -> tuple[Lattice, La
     return mine, theirs
 
 
-def _matching_poses(mine: Lattice, theirs: Lattice, tolerance: float) -> list[int]:
+def _matching_poses(mine: VoxelPositions, theirs: VoxelPositions, tolerance: float) -> list[int]:
     """The first unused pose with the same centre, for each; as stored if one has none."""
     stored, matched = list(range(len(mine.matrices))), list[int]()
     for centre, matrix in zip(theirs.centres, theirs.matrices, strict=True):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from xvox.geometry.affines import unit_columns
 from xvox.model.patches import is_whole
 from xvox.testing import wording
-from xvox.testing.lattice import Lattice, Turn, turns
+from xvox.testing.lattice import AxisPermutation, VoxelPositions, turns
 
 _SAMPLED_PLANES = 8
 # A smaller or plainer region than this may match by chance under one of the 26 shifts.
@@ -39,18 +39,18 @@ class Closeness:
         return all(self.where(actual[part], expected[part]).all() for part in [few, ...])
 
 
-def how_moved(mine: Lattice, theirs: Lattice, tolerance: float) -> str:
+def how_moved(mine: VoxelPositions, theirs: VoxelPositions, tolerance: float) -> str:
     pose = int((mine.thickened().gaps(theirs.thickened()) > tolerance).argmax())
     where = f", in the pose at position {pose}," * (len(mine.matrices) > 1)
-    return f"is{where} {wording.displacement(mine.poses([pose]), theirs.poses([pose]), tolerance)}."
+    return f"is{where} {wording.describe_displacement(mine.poses([pose]), theirs.poses([pose]), tolerance)}."
 
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
     """Values have the axes (..., pose, k, j, i)."""
 
-    mine: Lattice
-    theirs: Lattice
+    mine: VoxelPositions
+    theirs: VoxelPositions
     actual: NDArray[Any]
     expected: NDArray[Any]
     close: Closeness
@@ -59,7 +59,7 @@ class Comparison:
     def fault(self, others: list[Hashable]) -> str | None:
         possible = list(turns(self.mine.shape, self.theirs.shape))
         if not possible:
-            mine, theirs = wording.extent(self.mine), wording.extent(self.theirs)
+            mine, theirs = wording.describe_extent(self.mine), wording.describe_extent(self.theirs)
             return f"The image has {mine}; expected {theirs}."
         placed = next((turn for turn in possible if self._gap(turn) <= self.tolerance), None)
         if placed is not None and self._same_values(placed):
@@ -67,7 +67,7 @@ class Comparison:
         # The turn that pairs equal values shows where each value has gone.
         equal = [turn for turn in possible if self._same_values(turn)]
         if placed is not None and (numbers := _new_numbers(placed.of(self.actual), self.expected)):
-            return wording.renumbering(numbers, is_symmetric=bool(equal))
+            return wording.describe_renumbering(numbers, is_symmetric=bool(equal))
         if equal:
             moved = self.mine.turned(min(equal, key=self._twist))
             return f"The image {how_moved(moved, self.theirs, self.tolerance)}"
@@ -77,21 +77,21 @@ class Comparison:
             return f"The values differ, and the grid {change}"
         return self._values_fault(placed.of(self.actual), others)
 
-    def _gap(self, turn: Turn) -> float:
+    def _gap(self, turn: AxisPermutation) -> float:
         return float(self.mine.turned(turn).gaps(self.theirs).max())
 
-    def _twist(self, turn: Turn) -> float:
+    def _twist(self, turn: AxisPermutation) -> float:
         mine, theirs = (unit_columns(one.matrices) for one in (self.mine.turned(turn), self.theirs))
         return float(np.abs(mine - theirs).sum())
 
-    def _same_values(self, turn: Turn) -> bool:
+    def _same_values(self, turn: AxisPermutation) -> bool:
         return self.close.everywhere(turn.of(self.actual), self.expected)
 
     def _values_fault(self, actual: NDArray[Any], others: list[Hashable]) -> str:
         wrong = ~self.close.where(actual, self.expected)
         first = np.unravel_index(wrong.argmax(), wrong.shape)
         steps = [steps[n] for steps, n in zip(self.theirs.steps, first[-3:], strict=True)]
-        place = wording.point(self.theirs, self.theirs.matrices[first[-4], :3] @ [*steps, 1])
+        place = wording.format_point(self.theirs, self.theirs.matrices[first[-4], :3] @ [*steps, 1])
         place += "".join(f", {dim} position {n}" for dim, n in zip(others, first, strict=False))
         shifted = next(self._find_shifts(actual, wrong), None)
         return (f"The image is {shifted}. " if shifted else "") + (
@@ -111,7 +111,7 @@ class Comparison:
                 and _count_bits(self.expected[source]) >= _CONVINCING_BITS
                 and not _is_rescaled(actual, self.expected)
             ):
-                yield wording.shift(self.theirs.matrices[0, :3, :3] @ by, self.theirs, 0.5)
+                yield wording.describe_shift(self.theirs.matrices[0, :3, :3] @ by, self.theirs, 0.5)
 
 
 def _new_numbers(actual: NDArray[Any], expected: NDArray[Any]) -> dict[int, int]:

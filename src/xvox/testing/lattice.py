@@ -14,7 +14,7 @@ from xvox.model.frame import WorldFrame, frame_to_frame
 from xvox.model.index import VoxelToWorldIndex
 
 
-class Turn(NamedTuple):
+class AxisPermutation(NamedTuple):
     """Axis n of the result is axis ``order[n]``, reversed where ``signs[n]`` is -1."""
 
     order: tuple[int, ...] = (0, 1, 2)
@@ -25,16 +25,16 @@ class Turn(NamedTuple):
         return np.flip(turned, tuple(axis - 3 for axis in range(3) if self.signs[axis] < 0))
 
 
-def turns(shape: tuple[int, ...], wanted: tuple[int, ...]) -> Iterator[Turn]:
+def turns(shape: tuple[int, ...], wanted: tuple[int, ...]) -> Iterator[AxisPermutation]:
     """Those that give the wanted shape, simplest first."""
     for order in itertools.permutations(range(3)):
         if tuple(shape[axis] for axis in order) == wanted:
             for signs in sorted(itertools.product((1, -1), repeat=3), key=sum, reverse=True):
-                yield Turn(order, signs)
+                yield AxisPermutation(order, signs)
 
 
 @dataclass(frozen=True, eq=False)
-class Lattice:
+class VoxelPositions:
     """``steps`` count voxels from the first along each axis; ``matrices`` place them, by pose."""
 
     matrices: Floats
@@ -42,7 +42,7 @@ class Lattice:
     frame: WorldFrame
 
     @classmethod
-    def of(cls, index: VoxelToWorldIndex, frame: WorldFrame) -> "Lattice":
+    def of(cls, index: VoxelToWorldIndex, frame: WorldFrame) -> "VoxelPositions":
         labels = [index.labels[dim] for dim in VOXEL_DIMS]
         pitches = [one.pitch * (one.sense or 1) for one in labels]
         firsts = [one.values[0] for one in labels]
@@ -64,22 +64,22 @@ class Lattice:
     def _to_voxels(self) -> Floats:
         return np.linalg.inv(self.matrices[:, :3, :3])
 
-    def poses(self, chosen: list[int]) -> "Lattice":
-        return Lattice(self.matrices[chosen], self.steps, self.frame)
+    def poses(self, chosen: list[int]) -> "VoxelPositions":
+        return VoxelPositions(self.matrices[chosen], self.steps, self.frame)
 
-    def turned(self, turn: Turn) -> "Lattice":
+    def turned(self, turn: AxisPermutation) -> "VoxelPositions":
         steps = [self.steps[axis][::sign] for axis, sign in zip(*turn, strict=True)]
         firsts = [one[0] for one in steps]
         matrices = self.matrices[..., [*turn.order, 3]] @ scaling(turn.signs, firsts)
         counted = tuple((one - one[0]) * sign for one, sign in zip(steps, turn.signs, strict=True))
-        return Lattice(matrices, counted, self.frame)
+        return VoxelPositions(matrices, counted, self.frame)
 
-    def thickened(self) -> "Lattice":
+    def thickened(self) -> "VoxelPositions":
         """With a neighbour for a lone plane, so that its thickness and direction count."""
         steps = tuple(one if len(one) > 1 else np.arange(2) for one in self.steps)
-        return Lattice(self.matrices, steps, self.frame)
+        return VoxelPositions(self.matrices, steps, self.frame)
 
-    def gaps(self, other: "Lattice") -> Floats:
+    def gaps(self, other: "VoxelPositions") -> Floats:
         """For each pose, how far a voxel is at most from its counterpart, in the other's voxels."""
         mine = other._to_voxels @ self.matrices[:, :3]
         theirs = other._to_voxels @ other.matrices[:, :3]

@@ -12,7 +12,7 @@ from xvox.model import relocate
 from xvox.model.attach import canonical, geometry_of, with_axes_from
 from xvox.model.frame import WorldFrame, frame_to_frame
 from xvox.model.index import VoxelToWorldIndex
-from xvox.model.labels import Labels
+from xvox.model.labels import AxisCoordinates
 from xvox.model.placement import index_of
 from xvox.model.vectors import turn_directions
 from xvox.orientation.vocabulary import pair_of, parse_world_terms
@@ -79,7 +79,7 @@ class Storage:
                 "Pass orientation=None, or state the array's anatomy with da.vox.set_orientation."
             )
         matrix = frame_to_frame(index.frame, WorldFrame(index.frame.units, terms))
-        return relocate.applied(index, matrix, self.orientation)
+        return relocate.apply_affine(index, matrix, self.orientation)
 
     def __str__(self) -> str:
         return listed(list(self._changes()) or ["no change at all"])
@@ -111,7 +111,7 @@ def with_grid_dims(array: xr.DataArray) -> xr.DataArray:
     return array if indexed == {*VOXEL_DIMS, *{"pose"} & set(array.dims)} else canonical(array)
 
 
-def spaced(dim: str, counts: Any, start: int, step: int) -> Labels:
+def spaced(dim: str, counts: Any, start: int, step: int) -> AxisCoordinates:
     if not all(isinstance(one, int | np.integer) for one in (start, step)) or not step:
         raise ValueError(f"labels must be a whole start and a step but 0, not {(start, step)}.")
-    return Labels.along(dim, start + step * counts)
+    return AxisCoordinates.along(dim, start + step * counts)

@@ -7,7 +7,7 @@ import numpy as np
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, unit_columns
 from xvox.orientation.derive import nearest_world_axes
 from xvox.orientation.vocabulary import RAS, TERMS, ends, pair_of
-from xvox.testing.lattice import Lattice, Turn
+from xvox.testing.lattice import AxisPermutation, VoxelPositions
 
 _ROUNDING = 1e-5  # of a ratio; float32 headers leave less
 _AMOUNTS = {"0.5": "half a voxel", "1": "one voxel"}
@@ -19,28 +19,28 @@ def listed(words: Iterable[str]) -> str:
     return f"{', '.join(most)} and {last}" if most else last
 
 
-def point(lattice: Lattice, place: Floats) -> str:
+def format_point(lattice: VoxelPositions, place: Floats) -> str:
     parts = (f"{axis} {value + 0.0:.6g}" for axis, value in zip(WORLD_AXES, place, strict=True))
     return f"{', '.join(parts)} {lattice.frame.units or ''}".rstrip()
 
 
-def extent(lattice: Lattice) -> str:
+def describe_extent(lattice: VoxelPositions) -> str:
     reach = np.abs(lattice.matrices[:, :3, :3]) @ [np.ptp(steps) / 2 for steps in lattice.steps]
     low, high = (lattice.centres - reach).min(axis=0), (lattice.centres + reach).max(axis=0)
-    return f"{lattice.shape} voxels, from {point(lattice, low)} to {point(lattice, high)}"
+    return f"{lattice.shape} voxels, from {format_point(lattice, low)} to {format_point(lattice, high)}"
 
 
-def storage_change(turn: Turn) -> str:
+def describe_storage_change(turn: AxisPermutation) -> str:
     """Of the array that ``turn`` brings into the expected order."""
     parts = []
-    if turn.order != Turn().order:
+    if turn.order != AxisPermutation().order:
         parts.append(f"its {', '.join(VOXEL_DIMS[n] for n in turn.order)} are the expected k, j, i")
     if flipped := sorted(axis for axis, sign in zip(*turn, strict=True) if sign < 0):
         parts.append(f"it runs the other way along {listed(VOXEL_DIMS[n] for n in flipped)}")
     return ", and ".join(parts)
 
 
-def renumbering(numbers: Mapping[int, int], *, is_symmetric: bool) -> str:
+def describe_renumbering(numbers: Mapping[int, int], *, is_symmetric: bool) -> str:
     changes = [f"{new} for {old}" for old, new in numbers.items()]
     shown = changes if len(changes) <= 4 else [*changes[:3], f"{len(changes) - 3} more"]
     return (
@@ -49,7 +49,9 @@ def renumbering(numbers: Mapping[int, int], *, is_symmetric: bool) -> str:
     )
 
 
-def displacement(actual: Lattice, expected: Lattice, tolerance: float) -> str:
+def describe_displacement(
+    actual: VoxelPositions, expected: VoxelPositions, tolerance: float
+) -> str:
     """What has moved the voxels of one pose from their expected places."""
     mine, theirs = actual.matrices[0, :3, :3], expected.matrices[0, :3, :3]
     pairs = zip(VOXEL_DIMS, actual.steps, expected.steps, strict=True)
@@ -59,18 +61,18 @@ def displacement(actual: Lattice, expected: Lattice, tolerance: float) -> str:
     if drift.max() > tolerance:
         change = ", and ".join(_linear_change(mine, theirs, expected))
         if _is_shifted(actual.centres[0] - expected.centres[0], theirs, tolerance):
-            here, there = (point(one, one.centres[0]) for one in (actual, expected))
+            here, there = (format_point(one, one.centres[0]) for one in (actual, expected))
             change += f"; its centre is at {here}, not {there}"
         if change:
             return change.removeprefix("; ")
-    return shift(actual.centres[0] - expected.centres[0], expected, tolerance / 2)
+    return describe_shift(actual.centres[0] - expected.centres[0], expected, tolerance / 2)
 
 
 def _is_shifted(offset: Floats, linear: Floats, tolerance: float) -> bool:
     return bool(np.abs(np.linalg.solve(linear, offset)).max() > tolerance)
 
 
-def shift(offset: Floats, expected: Lattice, tolerance: float) -> str:
+def describe_shift(offset: Floats, expected: VoxelPositions, tolerance: float) -> str:
     voxels = np.abs(np.linalg.solve(expected.matrices[0, :3, :3], offset))
     dims_by_amount: dict[str, list[str]] = {}
     for dim, amount in zip(VOXEL_DIMS, voxels, strict=True):
@@ -81,10 +83,10 @@ def shift(offset: Floats, expected: Lattice, tolerance: float) -> str:
         for amount, dims in dims_by_amount.items()
     )
     offset = np.where(np.abs(offset) > _ROUNDING * np.abs(offset).max(), offset, 0)
-    return f"shifted by {', and '.join(parts)} ({point(expected, offset)})"
+    return f"shifted by {', and '.join(parts)} ({format_point(expected, offset)})"
 
 
-def _linear_change(mine: Floats, theirs: Floats, expected: Lattice) -> Iterator[str]:
+def _linear_change(mine: Floats, theirs: Floats, expected: VoxelPositions) -> Iterator[str]:
     in_world, in_voxels = mine @ np.linalg.inv(theirs), np.linalg.solve(theirs, mine)
     if _is_shuffle(in_voxels):
         nearest = nearest_world_axes(unit_columns(theirs))
@@ -113,7 +115,7 @@ def _is_shuffle(linear: Floats) -> bool:
 
 
 def _shuffle(
-    linear: Floats, names: Sequence[str], world_axes: Sequence[int], expected: Lattice
+    linear: Floats, names: Sequence[str], world_axes: Sequence[int], expected: VoxelPositions
 ) -> Iterator[str]:
     rows = np.abs(linear).argmax(axis=0)
     factors = linear[rows, range(3)]

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from xvox.geometry.window import Window
-from xvox.render.scene import MOST_CHANNELS, Channel
+from xvox.render.scene import MAX_CHANNELS, Channel
 from xvox.render.transfer import Transfer, opacity_points
 from xvox.viewer.presets import PRESETS
 from xvox.viewer.settings import Settings
-from xvox.viewer.subject import Subject
+from xvox.viewer.subject import VolumeLayer
 from xvox.viewer.survey import DEFAULT_OPACITY
 
 
@@ -24,7 +24,7 @@ class Appearance:
     threshold: float
 
     @classmethod
-    def of(cls, subject: Subject, settings: Settings, channel: int, flat: bool) -> "Appearance":
+    def of(cls, subject: VolumeLayer, settings: Settings, channel: int, flat: bool) -> "Appearance":
         """``flat`` pictures, such as slices, take only the window of a preset."""
         window, cmap, opacity, threshold = (
             by_channel(subject, settings, name).get(channel)
@@ -55,13 +55,13 @@ class Appearance:
     def transfer(self) -> Transfer:
         return _transfer(json.dumps([self.cmap, self.opacity]))
 
-    def channel(self, subject: Subject, time: int, number: int) -> Channel:
+    def channel(self, subject: VolumeLayer, time: int, number: int) -> Channel:
         threshold = (self.threshold - self.window.low) / self.window.width
         pyramid = subject.pyramid(time, number)
         return Channel((time, number), pyramid, self.window, self.transfer, threshold)
 
 
-def shows_labels(subject: Subject, settings: Settings) -> bool:
+def shows_labels(subject: VolumeLayer, settings: Settings) -> bool:
     """A label image is drawn in its labels' colours, unless the settings ask for its values."""
     threshold = settings.threshold if settings.mode == "iso" else None
     asked = (settings.window, settings.cmap, settings.preset, threshold)
@@ -69,7 +69,7 @@ def shows_labels(subject: Subject, settings: Settings) -> bool:
 
 
 def label_channel(
-    subject: Subject, settings: Settings, time: int, number: int, is_opaque: bool
+    subject: VolumeLayer, settings: Settings, time: int, number: int, is_opaque: bool
 ) -> Channel:
     """An opacity curve has no window to go by, so its highest alpha holds for every label."""
     curve, palette = by_channel(subject, settings, "opacity").get(number), subject.palette(number)
@@ -84,7 +84,7 @@ def _transfer(arguments: str) -> Transfer:
     return Transfer.of(*json.loads(arguments))
 
 
-def key_color(subject: Subject, settings: Settings, channel: int) -> str:
+def key_color(subject: VolumeLayer, settings: Settings, channel: int) -> str:
     """The colour that stands for a channel in a legend: the brightest that it is drawn in."""
     if shows_labels(subject, settings):
         rgb = subject.palette(channel).colors(np.array(1))[:3]
@@ -95,7 +95,7 @@ def key_color(subject: Subject, settings: Settings, channel: int) -> str:
     return "#" + bytes(colors[colors.sum(axis=1).argmax()].tolist()).hex().upper()
 
 
-def by_channel(subject: Subject, settings: Settings, name: str) -> dict[int, Any]:
+def by_channel(subject: VolumeLayer, settings: Settings, name: str) -> dict[int, Any]:
     """A setting is one for all channels, or a dict by channel. Windows may also be listed."""
     given = getattr(settings, name)
     if isinstance(given, dict):
@@ -109,7 +109,7 @@ def by_channel(subject: Subject, settings: Settings, name: str) -> dict[int, Any
     return dict.fromkeys(range(len(subject.channels)), given)
 
 
-def channel_number(subject: Subject, key: Any) -> int:
+def channel_number(subject: VolumeLayer, key: Any) -> int:
     """Where labels are numbers, a number is never a position."""
     names, positions = subject.channels, list(map(str, range(len(subject.channels))))
     numbered = any(name.isdigit() for name in names)
@@ -120,13 +120,13 @@ def channel_number(subject: Subject, key: Any) -> int:
     raise ValueError(f"There is no channel {key!r}. Give {either}one of {names}.")
 
 
-def shown_channels(subject: Subject, settings: Settings) -> list[int]:
+def shown_channels(subject: VolumeLayer, settings: Settings) -> list[int]:
     if settings.channels is None:
         parts = subject.color_parts or subject.channels
         alpha = subject.color_parts.find("A")
-        return [number for number in range(len(parts)) if number != alpha][:MOST_CHANNELS]
+        return [number for number in range(len(parts)) if number != alpha][:MAX_CHANNELS]
     keys = settings.channels if isinstance(settings.channels, list) else [settings.channels]
     numbers = sorted({channel_number(subject, key) for key in keys})
-    if not 0 < len(numbers) <= MOST_CHANNELS:
-        raise ValueError(f"channels must name 1 to {MOST_CHANNELS}, not {settings.channels!r}.")
+    if not 0 < len(numbers) <= MAX_CHANNELS:
+        raise ValueError(f"channels must name 1 to {MAX_CHANNELS}, not {settings.channels!r}.")
     return numbers

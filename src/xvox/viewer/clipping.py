@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from xvox.geometry.affines import WORLD_AXES, Floats
-from xvox.render.scene import MOST_PLANES
+from xvox.render.scene import MAX_PLANES
 
 
 def clip_parts(clip: Any) -> list[Any]:
@@ -22,13 +22,13 @@ def clip_parts(clip: Any) -> list[Any]:
 def planes_of(clip: Any) -> Floats:
     try:
         planes = np.reshape([one for part in clip_parts(clip) for one in _planes(part)], (-1, 4))
-        if np.isfinite(planes).all() and len(planes) <= MOST_PLANES:
+        if np.isfinite(planes).all() and len(planes) <= MAX_PLANES:
             return planes.astype(np.float64)
     except (LookupError, TypeError, ValueError):
         pass
     raise ValueError(
         "clip must be a box such as {'z': (0, 40)}, a plane as (point, normal), or a list of "
-        f"them with up to {MOST_PLANES} faces; not {clip!r}."
+        f"them with up to {MAX_PLANES} faces; not {clip!r}."
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from xvox.errors import XvoxWarning
 from xvox.geometry.affines import WORLD_AXES
-from xvox.render.scene import MOST_CHANNELS
+from xvox.render.scene import MAX_CHANNELS
 from xvox.render.transfer import ENTRIES
 from xvox.viewer import gestures
 from xvox.viewer.appearance import Appearance, by_channel, key_color, shown_channels
@@ -19,7 +19,7 @@ from xvox.viewer.view import View
 
 COLOR_MAPS = ("gray", "gray_r", "bone", "hot", "magma", "inferno", "viridis", "turbo", "coolwarm")
 
-_MOST_LISTED_CHANNELS = 64
+_MAX_LISTED_CHANNELS = 64
 _LOOKS = ("window", "cmap", "opacity", "threshold")
 _SETTABLE = ("preset", "perspective", "camera", "mode", "shading", "slices", "time", "size")
 
@@ -29,7 +29,7 @@ def controls_of(view: View) -> dict[str, Any]:
     settings, main, time = layout.settings, layout.panels[-1], layout.time
     shown, corners = shown_channels(subject, settings), subject.grid.corners
     boxes = [part for part in clip_parts(settings.clip) if isinstance(part, dict)]
-    listed = sorted({*range(min(len(subject.channels), _MOST_LISTED_CHANNELS)), *shown})
+    listed = sorted({*range(min(len(subject.channels), _MAX_LISTED_CHANNELS)), *shown})
     return {
         "title": subject.name,
         "size": settings.picture_size,
@@ -76,13 +76,13 @@ def _channel(view: View, number: int, shown: bool) -> dict[str, Any]:
 def apply_event(view: View, event: dict[str, Any]) -> None:
     match event:
         case {"kind": "drag", "start": start, "at": at, "by": by, "pan": panning}:
-            gestures.drag(view, start, at, by, panning)
+            gestures.handle_drag(view, start, at, by, panning)
         case {"kind": "click", "at": at}:
-            gestures.click(view, at)
+            gestures.handle_click(view, at)
         case {"kind": "focus", "at": at}:
-            gestures.focus(view, at)
+            gestures.handle_focus(view, at)
         case {"kind": "wheel", "at": at, "notches": notches, "zoom": zooming}:
-            gestures.wheel(view, at, notches, zooming)
+            gestures.handle_wheel(view, at, notches, zooming)
         case {"kind": "set", "name": name, "value": value} if name in _SETTABLE:
             _set(view, name, value)
         case {"kind": "look", "channel": number, "name": name, "value": value} if name in _LOOKS:
@@ -138,7 +138,7 @@ def _set_look(view: View, number: int, name: str, value: Any) -> None:
 
 def _toggle(view: View, number: int) -> None:
     numbers = set(shown_channels(view._subject, view._settings)) ^ {number}
-    if 0 < len(numbers) <= MOST_CHANNELS:
+    if 0 < len(numbers) <= MAX_CHANNELS:
         view.update(channels=[view._subject.channels[n] for n in sorted(numbers)])
 
 

@@ -16,7 +16,7 @@ CONVENTIONS = {"radiological": -1, "neurological": 1}
 # A plane is named after a side that it faces.
 _PLANES = {"superior": "axial", "anterior": "coronal", "left": "sagittal", "dorsal": "dorsal"}
 _PLANES |= dict.fromkeys(("caudal", "distal"), "transverse")
-_MOST_SLOPE = 2  # thicknesses that a slab may rise across its width, and still be cut upright
+_MAX_SLOPE = 2  # thicknesses that a slab may rise across its width, and still be cut upright
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +80,7 @@ def _turn_into_slab(grid: Grid) -> tuple[Floats, float]:
     normal = normals[thin] / np.linalg.norm(normals[thin])
     axis = int(np.abs(normal).round(9).argmax())
     rise = np.abs(np.delete(edges, thin, axis=0)[:, axis]).sum()
-    if rise <= _MOST_SLOPE * abs(edges[thin] @ normal):
+    if rise <= _MAX_SLOPE * abs(edges[thin] @ normal):
         return np.eye(3), 0.0
     normal, upright = normal * np.sign(normal[axis]), np.eye(3)[axis]
     # The least rotation from one to the other, by Rodrigues' formula.

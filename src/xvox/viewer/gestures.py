@@ -7,13 +7,13 @@ import numpy as np
 
 from xvox.geometry.affines import Floats
 from xvox.geometry.camera import Camera
-from xvox.viewer.panels import Layout, Panel
+from xvox.viewer.panels import Panel, PanelLayout
 from xvox.viewer.view import View
 
 _RADIANS_PER_PANEL = 1.1 * math.pi
 
 
-def drag(view: View, start: Any, at: Any, by: Any, panning: bool) -> None:
+def handle_drag(view: View, start: Any, at: Any, by: Any, panning: bool) -> None:
     """The panel under ``start`` keeps the whole drag."""
     if (panel := view._layout.panel_at(*start)) is None:
         return
@@ -22,17 +22,17 @@ def drag(view: View, start: Any, at: Any, by: Any, panning: bool) -> None:
     elif view._settings.zoom > 1:
         view.update(position=_inside(view, view._layout.position - _shift(panel, by)))
     else:
-        click(view, at, panel)
+        handle_click(view, at, panel)
 
 
-def click(view: View, at: Any, panel: Panel | None = None) -> None:
+def handle_click(view: View, at: Any, panel: Panel | None = None) -> None:
     """On a slice, it moves the point where the slices meet."""
     panel = panel or view._layout.panel_at(*at)
     if panel is not None and panel.is_slice:
         view.update(position=_inside(view, _under(panel, at)))
 
 
-def focus(view: View, at: Any) -> None:
+def handle_focus(view: View, at: Any) -> None:
     """Take the slices, or else the middle of the picture, to what is seen at a pixel."""
     layout = view._layout
     if (panel := layout.panel_at(*at)) is None or panel.is_slice:
@@ -46,7 +46,7 @@ def focus(view: View, at: Any) -> None:
         view.update(position=found.position, camera=_moved(panel.camera, shift))
 
 
-def wheel(view: View, at: Any, notches: float, zooming: bool) -> None:
+def handle_wheel(view: View, at: Any, notches: float, zooming: bool) -> None:
     """On a slice it leafs through them, unless ``zooming``."""
     layout, factor = view._layout, 1.15 ** min(max(notches, -20), 20)
     if (panel := layout.panel_at(*at)) is None:
@@ -59,7 +59,7 @@ def wheel(view: View, at: Any, notches: float, zooming: bool) -> None:
         _leaf(view, layout, panel, notches)
 
 
-def _leaf(view: View, layout: Layout, panel: Panel, notches: float) -> None:
+def _leaf(view: View, layout: PanelLayout, panel: Panel, notches: float) -> None:
     forward, grid = panel.scene.projection.forward, view._subject.grid
     voxel = 1 / np.linalg.norm(np.linalg.solve(grid.index_to_world[:3, :3], forward))
     # At least a pixel's worth, or a huge volume would never be got through.

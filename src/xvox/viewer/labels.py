@@ -18,11 +18,11 @@ from xvox.model.validate import require_dataarray
 from xvox.ops.levels import stored_levels
 from xvox.render.scene import Channel
 from xvox.viewer.palette import Palette
-from xvox.viewer.subject import Subject, as_label_volume, choose_halving, doubt_of, stamps_of
+from xvox.viewer.subject import VolumeLayer, as_label_volume, choose_halving, doubt_of, stamps_of
 
 
 class LabelLayer:
-    def __init__(self, array: xr.DataArray, subject: Subject) -> None:
+    def __init__(self, array: xr.DataArray, subject: VolumeLayer) -> None:
         require_dataarray(array)
         array = canonical(array)
         if array.sizes.get("time", 1) > 1:
@@ -78,7 +78,7 @@ class LabelLayer:
         ]
 
 
-def _at_times(array: xr.DataArray, subject: Subject) -> xr.DataArray:
+def _at_times(array: xr.DataArray, subject: VolumeLayer) -> xr.DataArray:
     (own, units), stamps = stamps_of(array), subject.stamps
     if stamps is not None and own is not None:
         if (ratio := duration_ratio_if_known(units, subject.time_units)) != 1:

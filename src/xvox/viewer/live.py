@@ -5,21 +5,21 @@ import math
 import time
 from dataclasses import dataclass, field
 
-from xvox.flow.errand import CalledOff, Errand
+from xvox.flow.errand import Cancelled, CancelScope
 from xvox.flow.process import pool
 from xvox.render.renderer import Picture, Renderer
-from xvox.render.scene import LONGEST_SIDE, Node
+from xvox.render.scene import MAX_PICTURE_SIDE, Node
 from xvox.viewer.appearance import shown_channels
 from xvox.viewer.compose import averaged, composed, phases
 from xvox.viewer.overlay import Shape
-from xvox.viewer.panels import Layout, Panel
+from xvox.viewer.panels import Panel, PanelLayout
 from xvox.viewer.view import View
 
 FRAME_SECONDS = 1 / 15
 PASSES = 8
 
 # Of the pixels along a side, while moving.
-_LEAST_SCALE, _MOST_SCALE = 0.1, 0.45
+_MIN_SCALE, _MAX_SCALE = 0.1, 0.45
 _PATIENCE = 0.12  # seconds of loading between two looks at the input
 _TIMES_AHEAD = 3
 
@@ -38,7 +38,7 @@ class Frame:
 class _Progress:
     """Of one layout at one pixel ratio."""
 
-    layout: Layout
+    layout: PanelLayout
     ratio: float
     panels: list[Panel]
     pictures: list[Picture] = field(default_factory=list)
@@ -57,12 +57,12 @@ class _Progress:
         return self.settled and (not rings or len(self.passes) == PASSES)
 
 
-class Live:
+class ProgressiveRenderer:
     def __init__(self, view: View) -> None:
-        self.view, self.scale = view, _MOST_SCALE
+        self.view, self.scale = view, _MAX_SCALE
         self._progress: _Progress | None = None
         self._finished: tuple[object, float] = None, 0.0
-        self._prefetch, self._time = Errand(), view._layout.time
+        self._prefetch, self._time = CancelScope(), view._layout.time
 
     def restart(self) -> None:
         """Give the next picture even if nothing has changed."""
@@ -76,7 +76,7 @@ class Live:
     def frame(self, ratio: float = 1.0, moving: bool = False, playing: bool = False) -> Frame:
         """``ratio`` is the screen's pixels for each of the view's."""
         settings = self.view._settings
-        ratio = min(ratio, LONGEST_SIDE / max(settings.picture_size))
+        ratio = min(ratio, MAX_PICTURE_SIDE / max(settings.picture_size))
         if not (moving or playing) and self._finished[0] is settings and self._finished[1] == ratio:
             return Frame(None, [], True, False)
         layout, self._finished = self.view._layout, (None, 0.0)
@@ -96,20 +96,20 @@ class Live:
             picture, self.view._overlay(layout), progress.settled, playing or not progress.finished
         )
 
-    def _progress_of(self, renderer: Renderer, layout: Layout, ratio: float) -> _Progress:
+    def _progress_of(self, renderer: Renderer, layout: PanelLayout, ratio: float) -> _Progress:
         if (old := self._progress) is None or (old.layout, old.ratio) != (layout, ratio):
             renderer.forget_failures()
             panels = [panel if ratio == 1 else panel.scaled(ratio) for panel in layout.panels]
             self._progress = old = _Progress(layout, ratio, panels)
         return old
 
-    def _quick(self, renderer: Renderer, layout: Layout, ratio: float) -> Picture | None:
+    def _quick(self, renderer: Renderer, layout: PanelLayout, ratio: float) -> Picture | None:
         start = time.perf_counter()
         picture = _sketched(renderer, layout, ratio * self.scale)
         if picture is not None:
             # Cost goes with the square of the scale. Half of the correction keeps it steady.
             better = self.scale * (0.8 * FRAME_SECONDS / (time.perf_counter() - start)) ** 0.25
-            self.scale = min(max(better, _LEAST_SCALE / math.sqrt(ratio)), _MOST_SCALE)
+            self.scale = min(max(better, _MIN_SCALE / math.sqrt(ratio)), _MAX_SCALE)
         return picture
 
     def _load(self, renderer: Renderer, progress: _Progress) -> Picture | None:
@@ -141,7 +141,7 @@ class Live:
             return None
         return composed(progress.panels, [*progress.pictures[:-1], averaged(progress.passes)])
 
-    def _look_ahead(self, layout: Layout, nodes: list[Node]) -> None:
+    def _look_ahead(self, layout: PanelLayout, nodes: list[Node]) -> None:
         """Read the same bricks of the next few times into the cache of chunks."""
         subject = self.view._subject
         backwards = layout.time == self._time - 1
@@ -155,7 +155,7 @@ class Live:
 
         def read(time: int, channel: int, node: Node) -> None:
             # A failure will be met again, and shown, when that time is.
-            with contextlib.suppress(Exception, CalledOff):
+            with contextlib.suppress(Exception, Cancelled):
                 errand.run(lambda: subject.pyramid(time, channel).read_brick(node.key))
 
         if not layout.panels[0].scene.channels[0].pyramid.in_memory:
@@ -166,10 +166,10 @@ class Live:
 
     def stop(self) -> None:
         self._prefetch.cancel()
-        self._prefetch = Errand()
+        self._prefetch = CancelScope()
 
 
-def _sketched(renderer: Renderer, layout: Layout, scale: float) -> Picture | None:
+def _sketched(renderer: Renderer, layout: PanelLayout, scale: float) -> Picture | None:
     panels = [panel.scaled(scale) for panel in layout.panels]
     pictures = [renderer.sketch(panel.scene) for panel in panels]
     drawn = [picture for picture in pictures if picture is not None]

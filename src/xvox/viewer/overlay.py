@@ -14,9 +14,9 @@ from xvox.orientation.vocabulary import LETTERS, WorldTerms
 from xvox.render.transfer import level_color
 from xvox.viewer.appearance import key_color, shown_channels
 from xvox.viewer.labels import LabelLayer
-from xvox.viewer.panels import Layout, Panel
-from xvox.viewer.sheet import ALARM_INK, HAIR_INK, MARKER_INK, NOTE_INK, Note, one_line
-from xvox.viewer.subject import Subject
+from xvox.viewer.panels import Panel, PanelLayout
+from xvox.viewer.sheet import ALARM_INK, CROSSHAIR_INK, MARKER_INK, NOTE_INK, Note, one_line
+from xvox.viewer.subject import VolumeLayer
 
 # Either ``text``, ``at``, ``anchor`` and ``size``; or ``line`` and ``width``. Both have ``color``.
 Shape = dict[str, Any]
@@ -24,13 +24,15 @@ Shape = dict[str, Any]
 _Bounds = tuple[float, float, float, float]
 
 # A side this near to the line of sight lies towards no edge of the picture.
-_LEAST_SIDEWAYS = 0.35
+_MIN_SIDEWAYS = 0.35
 # Parts of the way from the middle to the edge. If none is clear, the edge is best after all.
 _REACHES = (*(n / 20 for n in range(20, 9, -1)), 1)
 _BAR_UNITS = ("km", "m", "mm", "um", "nm", "pm")
 
 
-def overlay_of(subject: Subject, layout: Layout, levels: Sequence[int], alarm: str) -> list[Shape]:
+def overlay_of(
+    subject: VolumeLayer, layout: PanelLayout, levels: Sequence[int], alarm: str
+) -> list[Shape]:
     if not layout.settings.annotations:
         return []
     size = max(9, round(min(min(panel.box[2:]) for panel in layout.panels) ** 0.5 * 0.9))
@@ -48,7 +50,9 @@ def overlay_of(subject: Subject, layout: Layout, levels: Sequence[int], alarm: s
     return shapes
 
 
-def _notes(subject: Subject, layout: Layout, levels: Sequence[int], alarm: str) -> Iterator[Note]:
+def _notes(
+    subject: VolumeLayer, layout: PanelLayout, levels: Sequence[int], alarm: str
+) -> Iterator[Note]:
     if alarm:
         yield alarm, ALARM_INK
     for note, ink in ink_notes(subject, layout.labels):
@@ -65,7 +69,7 @@ def _notes(subject: Subject, layout: Layout, levels: Sequence[int], alarm: str) 
         yield from ((f"level {n}", "#{:02x}{:02x}{:02x}".format(*level_color(n))) for n in levels)
 
 
-def ink_notes(subject: Subject, labels: LabelLayer | None) -> Iterator[Note]:
+def ink_notes(subject: VolumeLayer, labels: LabelLayer | None) -> Iterator[Note]:
     """Yield the notes on the image and its labels. Those on orientation are red."""
     for note in subject.notes + (labels.notes if labels else []):
         yield note, ALARM_INK if note.startswith("orientation") else NOTE_INK
@@ -92,7 +96,7 @@ def _letters(terms: WorldTerms, panel: Panel, size: int, others: Sequence[Shape]
     ways = {side: np.array([way @ view.right, -way @ view.up]) for side, way in named_sides(terms)}
     letters, taken = [], [_bounds(shape) for shape in others]
     for side, on_screen in sorted(ways.items(), key=lambda item: -math.hypot(*item[1])):
-        if math.hypot(*on_screen) >= _LEAST_SIDEWAYS:
+        if math.hypot(*on_screen) >= _MIN_SIDEWAYS:
             label = LETTERS.get(side, side)
             height = size if len(label) == 1 else max(8, round(size * 0.75))
             room = half - (0.28 * height * len(label), height / 2) - size / 3
@@ -123,13 +127,13 @@ def _overlap(one: _Bounds, other: _Bounds) -> bool:
     return all(one[axis] < other[axis + 2] and other[axis] < one[axis + 2] for axis in (0, 1))
 
 
-def _cross_hairs(panel: Panel, layout: Layout) -> Iterator[Shape]:
+def _cross_hairs(panel: Panel, layout: PanelLayout) -> Iterator[Shape]:
     view, corner, size = panel.scene.projection, np.array(panel.box[:2]), np.array(panel.box[2:])
     at = size / 2 + view.to_view(layout.position)[:2] * (1, -1) / view.pixel
     for way in (*np.eye(2), *-np.eye(2)):
         start, end = at + way * size.min() * 0.02, at + way * size.min() * 0.07
         if ((end > 0) & (end < size)).all():
-            yield _line(corner + start, corner + end, 1, HAIR_INK)
+            yield _line(corner + start, corner + end, 1, CROSSHAIR_INK)
 
 
 def _scale_bar(panel: Panel, units: str | None, size: int) -> Iterator[Shape]:
@@ -155,7 +159,7 @@ def length_text(length: float, units: str | None) -> str:
     return f"{metres / LENGTHS[unit][1]:g} {unit}"
 
 
-def painted(
+def draw_overlay(
     picture: NDArray[np.uint8], shapes: Sequence[Shape], scale: float = 1
 ) -> NDArray[np.uint8]:
     if not shapes:

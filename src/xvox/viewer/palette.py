@@ -14,7 +14,7 @@ from xvox.model.patches import is_whole
 from xvox.render.transfer import ENTRIES, Transfer, extinction_of, level_colors
 
 # A texel holds a number in the palette, which half floats can do exactly up to 2048.
-_HUES, _MOST_STATED = 251, 1790
+_HUES, _MAX_STATED = 251, 1790
 _GOLDEN = 0.618034
 
 
@@ -26,7 +26,7 @@ class Palette:
     def __init__(self, table: Any, turn: int = 0) -> None:
         stated = _stated_colors(table)
         self.names = {label: str(name) for label, name in _listed(table, "properties", "name")}
-        self._stated = np.array(sorted(stated)[:_MOST_STATED], dtype=np.int64)
+        self._stated = np.array(sorted(stated)[:_MAX_STATED], dtype=np.int64)
         hues = [
             (*colorsys.hsv_to_rgb((0.04 + (n + turn) * _GOLDEN) % 1, 0.8, 1), 1)
             for n in range(-1, _HUES - 1)

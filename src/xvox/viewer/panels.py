@@ -14,7 +14,7 @@ from xvox.viewer.cameras import resolve_camera
 from xvox.viewer.clipping import planes_of
 from xvox.viewer.labels import LabelLayer
 from xvox.viewer.settings import Settings
-from xvox.viewer.subject import Subject
+from xvox.viewer.subject import VolumeLayer
 
 Box = tuple[int, int, int, int]
 
@@ -56,7 +56,7 @@ class Panel:
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class PanelLayout:
     """All that follows from a view's settings. ``position`` is where the slices meet."""
 
     settings: Settings
@@ -66,7 +66,9 @@ class Layout:
     time: int
 
     @classmethod
-    def of(cls, subject: Subject, settings: Settings, labels: LabelLayer | None) -> "Layout":
+    def of(
+        cls, subject: VolumeLayer, settings: Settings, labels: LabelLayer | None
+    ) -> "PanelLayout":
         width, height = settings.picture_size
         time, position = time_of(subject, settings), position_of(subject, settings)
         planes = planes_of(settings.clip)
@@ -103,7 +105,7 @@ class Layout:
 
 
 def _scene(
-    subject: Subject,
+    subject: VolumeLayer,
     settings: Settings,
     labels: LabelLayer | None,
     mode: str,
@@ -137,7 +139,7 @@ def _scene(
     )
 
 
-def time_of(subject: Subject, settings: Settings) -> int:
+def time_of(subject: VolumeLayer, settings: Settings) -> int:
     if not isinstance(settings.time, int) or not -subject.times <= settings.time < subject.times:
         raise ValueError(
             f"time must be a position from 0 to {subject.times - 1}, not {settings.time!r}."
@@ -145,7 +147,7 @@ def time_of(subject: Subject, settings: Settings) -> int:
     return settings.time % subject.times
 
 
-def position_of(subject: Subject, settings: Settings) -> Floats:
+def position_of(subject: VolumeLayer, settings: Settings) -> Floats:
     if settings.position is not None:
         return np.array(settings.position, dtype=np.float64)
     # The middle, moved onto a voxel's centre: the same one, however the array is stored.
@@ -172,7 +174,7 @@ def _boxes(width: int, height: int, count: int) -> list[Box]:
 
 
 def _slice_cameras(
-    subject: Subject, position: Floats, zoom: float, boxes: list[Box]
+    subject: VolumeLayer, position: Floats, zoom: float, boxes: list[Box]
 ) -> list[Camera]:
     """All at one scale. They show the whole volume, or if zoomed, what is around ``position``."""
     corners, axes = subject.grid.corners, subject.body.axes

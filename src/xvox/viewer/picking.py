@@ -37,7 +37,7 @@ class Pick:
     label: int | None
 
 
-def picked(scene: Scene, hit: Hit, heading: Floats, names: list[str], exact: bool) -> Pick:
+def resolve_pick(scene: Scene, hit: Hit, heading: Floats, names: list[str], exact: bool) -> Pick:
     """Unless ``exact``, it keeps to the level that was drawn, whose voxels are at hand."""
     pyramid = scene.layers[hit.layer][0].pyramid
     level, point = 0 if exact else hit.level, hit.point

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
-from PIL.Image import Image
+from PIL import Image
 
 from xvox.bricks.blocks import BoxReader
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, transform_points
 from xvox.geometry.window import Window
-from xvox.ops.data_range import FEWEST_SIGNAL, choose_sampled_window
+from xvox.ops.data_range import MIN_SIGNAL, choose_sampled_window
 from xvox.ops.levels import stored_levels
 from xvox.ops.value_sample import (
     find_background,
@@ -33,7 +33,7 @@ from xvox.viewer.panels import position_of, time_of
 from xvox.viewer.probing import find_voxels, gather, level_for, probe
 from xvox.viewer.settings import Settings
 from xvox.viewer.sheet import ALARM_INK, NOTE_INK, Note, Sheet, Tile
-from xvox.viewer.subject import Subject
+from xvox.viewer.subject import VolumeLayer
 
 PANEL_SIZES = range(160, 2049)
 _TOO_DARK = 0.1  # of the file's window; a still picture has no slider to brighten it with
@@ -46,9 +46,13 @@ def plot(
     labels: xr.DataArray | None,
     panel_size: int,
     **options: Any,
-) -> Image:
+) -> Image.Image:
     _require_sound(convention, panel_size)
-    subject, settings, sheet = Subject(array), Settings().changed(options), Sheet(int(panel_size))
+    subject, settings, sheet = (
+        VolumeLayer(array),
+        Settings().changed(options),
+        Sheet(int(panel_size)),
+    )
     layer = None if labels is None else LabelLayer(labels, subject)
     position, time = _position(subject, settings), time_of(subject, settings)
     cuts, tilt = cuts_of(subject.grid, subject.frame.terms, convention)
@@ -83,7 +87,7 @@ def _require_sound(convention: object, panel_size: object) -> None:
         )
 
 
-def _position(subject: Subject, settings: Settings) -> Floats:
+def _position(subject: VolumeLayer, settings: Settings) -> Floats:
     position, corners = position_of(subject, settings), subject.grid.corners
     low, high = corners.min(axis=0), corners.max(axis=0)
     if ((position < low) | (position > high)).any():
@@ -96,7 +100,7 @@ def _position(subject: Subject, settings: Settings) -> Floats:
     return position
 
 
-def _middle(cut: Cut, subject: Subject, position: Floats) -> Floats:
+def _middle(cut: Cut, subject: VolumeLayer, position: Floats) -> Floats:
     """The point of the plane that is nearest to the volume's middle."""
     across, down = cut.flat(subject.grid.corners.mean(axis=0) - position)
     middle: Floats = position + across * cut.right - down * cut.up
@@ -104,7 +108,7 @@ def _middle(cut: Cut, subject: Subject, position: Floats) -> Floats:
 
 
 def _painted(
-    subject: Subject, settings: Settings, time: int, points: Floats, pixel: float
+    subject: VolumeLayer, settings: Settings, time: int, points: Floats, pixel: float
 ) -> tuple[NDArray[np.float32], list[Note]]:
     """The colours of ``points``, from 0 to 255, and notes on how values became those."""
     shown = shown_channels(subject, settings)
@@ -128,7 +132,7 @@ def _painted(
 
 
 def _window_colors(
-    subject: Subject, settings: Settings, channel: int, values: NDArray[Any], window: Window
+    subject: VolumeLayer, settings: Settings, channel: int, values: NDArray[Any], window: Window
 ) -> NDArray[Any]:
     chosen = replace(settings, window=(window.center, window.width))
     table = Appearance.of(subject, chosen, channel, flat=True).transfer.colors[:, :3]
@@ -138,7 +142,7 @@ def _window_colors(
 
 
 def _windows(
-    subject: Subject,
+    subject: VolumeLayer,
     settings: Settings,
     time: int,
     planes: dict[int, NDArray[Any]],
@@ -161,7 +165,7 @@ def _windows(
 
 
 def _default_window(
-    subject: Subject, time: int, channel: int, planes: NDArray[Any], places: Floats | None
+    subject: VolumeLayer, time: int, channel: int, planes: NDArray[Any], places: Floats | None
 ) -> Window:
     stored, values = subject.stored_window(channel), keep_measured(planes, subject.padding)
     is_varied = values.size and values.min() < values.max()
@@ -184,7 +188,7 @@ def _default_window(
 
 def _has_few_outliers(values: NDArray[Any]) -> bool:
     """Only the whole volume tells a few beads in the planes from hot pixels."""
-    return 0 < find_background(sort_values(values)).signal < FEWEST_SIGNAL
+    return 0 < find_background(sort_values(values)).signal < MIN_SIGNAL
 
 
 def _tint(
@@ -209,7 +213,7 @@ def _title(cut: Cut, position: Floats, pixel: float, units: str | None) -> str:
 
 
 def _notes(
-    subject: Subject, labels: LabelLayer | None, convention: str, tilt: float, time: int
+    subject: VolumeLayer, labels: LabelLayer | None, convention: str, tilt: float, time: int
 ) -> Iterator[Note]:
     if RIGHT in subject.body.known:
         side = "right" if CONVENTIONS[convention] < 0 else "left"
@@ -226,7 +230,7 @@ def _notes(
 
 
 def _value_notes(
-    subject: Subject, settings: Settings, shown: list[int], spans: list[str]
+    subject: VolumeLayer, settings: Settings, shown: list[int], spans: list[str]
 ) -> Iterator[Note]:
     if len(subject.channels) == 1 or (subject.color_parts and len(set(spans)) == 1):
         kind = "" if shows_labels(subject, settings) else subject.color_parts or "window"

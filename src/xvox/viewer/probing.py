@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xvox.bricks.pyramid import LARGEST_DERIVED_BYTES
+from xvox.bricks.pyramid import MAX_DERIVED_BYTES
 from xvox.flow.errand import for_each
 from xvox.geometry.affines import Floats, transform_points
 from xvox.geometry.grid import Grid
@@ -80,10 +80,10 @@ def _by_chunk(
 
 
 def _require_affordable(size: int) -> None:
-    if size > LARGEST_DERIVED_BYTES:
+    if size > MAX_DERIVED_BYTES:
         raise ValueError(
             f"These planes lie in {size / 2**30:.0f} GiB of chunks, with no coarser level stored, "
-            f"and a plot reads at most {LARGEST_DERIVED_BYTES // 2**30} GiB. Change values with "
+            f"and a plot reads at most {MAX_DERIVED_BYTES // 2**30} GiB. Change values with "
             "da.vox.map_levels, which keeps stored levels; or write a pyramid with da.vox.save "
             "and open that; or crop it."
         )

@@ -9,7 +9,7 @@ import numpy as np
 from dask.utils import parse_bytes
 
 from xvox.geometry.camera import Camera
-from xvox.render.scene import LONGEST_SIDE
+from xvox.render.scene import MAX_PICTURE_SIDE
 from xvox.viewer.presets import PRESETS
 
 MODES = ("dvr", "mip", "minip", "mean", "iso", "slices", "lod")
@@ -71,9 +71,9 @@ class Settings:
             width, height = map(operator.index, self.size)
         except (TypeError, ValueError):
             width = height = 0
-        if not (0 < width <= LONGEST_SIDE and 0 < height <= LONGEST_SIDE):
+        if not (0 < width <= MAX_PICTURE_SIDE and 0 < height <= MAX_PICTURE_SIDE):
             raise ValueError(
-                f"size must be (width, height), each 1 to {LONGEST_SIDE}, not {self.size!r}."
+                f"size must be (width, height), each 1 to {MAX_PICTURE_SIDE}, not {self.size!r}."
             )
         return width, height
 

@@ -13,9 +13,9 @@ from PIL import Image, ImageDraw, ImageFont
 from xvox.flow.drafts import replace_file
 from xvox.geometry.affines import Floats
 
-MARKER_INK, NOTE_INK, ALARM_INK, HAIR_INK = "#ffd666", "#dcdcdc", "#ff8a80", "#4fc3f7"
+MARKER_INK, NOTE_INK, ALARM_INK, CROSSHAIR_INK = "#ffd666", "#dcdcdc", "#ff8a80", "#4fc3f7"
 _PAPER, _RULE_INK = "#202124", "#80848c"
-_LONGEST_NOTE = 80
+_MAX_NOTE = 80
 
 Note = tuple[str, str]  # its text and colour
 
@@ -105,14 +105,14 @@ class Sheet:
 
 
 def one_line(note: str) -> str:
-    return " ".join(note.split())[:_LONGEST_NOTE]
+    return " ".join(note.split())[:_MAX_NOTE]
 
 
 def _with_cross(tile: Tile) -> Image.Image:
     picture = Image.fromarray(tile.picture)
     for way in (*np.eye(2), *-np.eye(2)):
         ends = np.floor(tile.cross.round(6) + np.outer((0.02, 0.06), way) * picture.width)
-        ImageDraw.Draw(picture).line(ends.ravel().tolist(), HAIR_INK)
+        ImageDraw.Draw(picture).line(ends.ravel().tolist(), CROSSHAIR_INK)
     return picture
 
 

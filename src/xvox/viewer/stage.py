@@ -9,27 +9,27 @@ from collections.abc import Callable, Iterator
 from xvox.render.atlas import SLOT_BYTES
 from xvox.render.device import is_driver_inherited, require_own_driver
 from xvox.render.renderer import Renderer
-from xvox.render.scene import MOST_CHANNELS
-from xvox.viewer.panels import Layout
-from xvox.viewer.subject import Subject
+from xvox.render.scene import MAX_CHANNELS
+from xvox.viewer.panels import PanelLayout
+from xvox.viewer.subject import VolumeLayer
 
 # For all views together. The one in use keeps its own, whatever its size.
-MOST_ATLASES, MOST_ATLAS_BYTES = 4, 2**30
+MAX_ATLASES, MAX_ATLAS_BYTES = 4, 2**30
 
 # Those that have a renderer, the one used last at the end.
-_ACTIVE: "weakref.WeakKeyDictionary[Stage, None]" = weakref.WeakKeyDictionary()
+_ACTIVE: "weakref.WeakKeyDictionary[RendererLease, None]" = weakref.WeakKeyDictionary()
 _active_lock = threading.Lock()
 
 
-class Stage:
-    def __init__(self, subject: Subject, on_release: Callable[[], None]) -> None:
+class RendererLease:
+    def __init__(self, subject: VolumeLayer, on_release: Callable[[], None]) -> None:
         self._subject, self._on_release = subject, on_release
         self._lock = threading.RLock()
         self.renderer: Renderer | None = None
         self._made_for: tuple[int, int] | None = None
 
     @contextlib.contextmanager
-    def using(self, layout: Layout) -> Iterator[Renderer]:
+    def using(self, layout: PanelLayout) -> Iterator[Renderer]:
         require_own_driver()  # before the lock, which a thread of a fork's parent may hold
         with self._lock:
             slots, memory = needs = self._slots_wanted(layout), layout.settings.memory_bytes
@@ -46,9 +46,9 @@ class Stage:
             _make_room(self, self.renderer.atlas_bytes)
             yield self.renderer
 
-    def _slots_wanted(self, layout: Layout) -> int:
+    def _slots_wanted(self, layout: PanelLayout) -> int:
         subject, scene = self._subject, layout.panels[0].scene
-        channels = min(len(subject.channels), MOST_CHANNELS)
+        channels = min(len(subject.channels), MAX_CHANNELS)
         slots = scene.channels[0].pyramid.brick_count * channels * subject.times
         if layout.labels is not None and scene.labels is not None:
             slots += scene.labels.pyramid.brick_count * layout.labels.volumes
@@ -78,21 +78,21 @@ class Stage:
             self.renderer = None
 
 
-def _others(stage: Stage | None) -> list[Stage]:
+def _others(stage: RendererLease | None) -> list[RendererLease]:
     """List the other stages that have a renderer, the one used last first."""
     with _active_lock:
         return [other for other in _ACTIVE if other is not stage][::-1]
 
 
-def _make_room(stage: Stage, atlas_bytes: int) -> None:
+def _make_room(stage: RendererLease, atlas_bytes: int) -> None:
     """Release the idle stages that do not fit beside this one."""
     total = atlas_bytes
     for count, other in enumerate(_others(stage), start=2):
         total += renderer.atlas_bytes if (renderer := other.renderer) else 0
-        if count > MOST_ATLASES or total > MOST_ATLAS_BYTES:
+        if count > MAX_ATLASES or total > MAX_ATLAS_BYTES:
             other.release(wait=False)
 
 
-def _release_others(stage: "weakref.ref[Stage]") -> bool:
+def _release_others(stage: "weakref.ref[RendererLease]") -> bool:
     """Release every idle stage, and return whether there was one."""
     return sum(other.release(wait=False) for other in _others(stage())) > 0

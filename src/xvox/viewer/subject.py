@@ -37,13 +37,13 @@ from xvox.ops.mosaic import as_one_volume
 from xvox.ops.value_sample import keep_measured, sample_pyramid
 from xvox.orientation.body import Body
 from xvox.viewer.palette import Palette
-from xvox.viewer.survey import DEFAULT_OPACITY, Opacity, Survey
+from xvox.viewer.survey import DEFAULT_OPACITY, IntensityStats, Opacity
 
 _DERIVED_BYTES = 2**30
-_LEAST_PYRAMID_BYTES = 2**22  # so that the cache holds a bounded number of lazy ones
+_MIN_PYRAMID_BYTES = 2**22  # so that the cache holds a bounded number of lazy ones
 
 
-class Subject:
+class VolumeLayer:
     """``notes`` say what a picture of it cannot show by itself."""
 
     def __init__(self, array: xr.DataArray) -> None:
@@ -68,7 +68,7 @@ class Subject:
         self.times = array.sizes.get("time", 1)
         self.stamps, self.time_units = stamps_of(array)
         self._describe_channels()
-        self._surveys: dict[int, Survey] = {}
+        self._surveys: dict[int, IntensityStats] = {}
         self._palettes: dict[int, Palette] = {}
         self.release()
 
@@ -88,7 +88,7 @@ class Subject:
 
     def cached(self, name: Hashable, make: Any) -> BrickPyramid:
         pyramid: BrickPyramid = self.pyramids.get(
-            name, make, lambda one: one.nbytes + _LEAST_PYRAMID_BYTES
+            name, make, lambda one: one.nbytes + _MIN_PYRAMID_BYTES
         )
         return pyramid
 
@@ -145,7 +145,7 @@ class Subject:
     def histogram(self, channel: int) -> dict[str, Any]:
         return self._survey(channel).histogram
 
-    def _survey(self, channel: int) -> Survey:
+    def _survey(self, channel: int) -> IntensityStats:
         if channel not in self._surveys:
             # The first time may be blank, as in a subtraction.
             for time in dict.fromkeys((0, self.times // 2, self.times - 1)):
@@ -155,9 +155,9 @@ class Subject:
                     break
             pooled = math.prod(self.grid.shape) / coarsest.size
             # A weak reference lets the voxels be freed with the view.
-            read_sample = partial(Subject._read_sample, weakref.proxy(self), time, channel)
+            read_sample = partial(VolumeLayer._read_sample, weakref.proxy(self), time, channel)
             stored = self.stored_window(channel)
-            self._surveys[channel] = Survey(values, pooled, stored, read_sample)
+            self._surveys[channel] = IntensityStats(values, pooled, stored, read_sample)
         return self._surveys[channel]
 
     def _read_sample(self, time: int, channel: int) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -19,7 +19,7 @@ Opacity = list[tuple[float, float]]
 DEFAULT_OPACITY: Opacity = [(0.0, 0.0), (0.2, 0.0), (0.6, 0.05), (1.0, 0.8)]
 
 
-class Survey:
+class IntensityStats:
     """Each of the ``coarse`` values is the mean of ``pooled`` voxels.
 
     They only decide whether the file's window will do. If it will not, or there is none,

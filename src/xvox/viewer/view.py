@@ -22,14 +22,14 @@ from xvox.viewer.appearance import shown_channels
 from xvox.viewer.cameras import turntable_cameras
 from xvox.viewer.compose import averaged, composed, phases
 from xvox.viewer.labels import LabelLayer
-from xvox.viewer.overlay import Shape, overlay_of, painted
-from xvox.viewer.panels import Layout, Panel
-from xvox.viewer.picking import Pick, picked
+from xvox.viewer.overlay import Shape, draw_overlay, overlay_of
+from xvox.viewer.panels import Panel, PanelLayout
+from xvox.viewer.picking import Pick, resolve_pick
 from xvox.viewer.settings import Settings
-from xvox.viewer.stage import Stage
-from xvox.viewer.subject import Subject
+from xvox.viewer.stage import RendererLease
+from xvox.viewer.subject import VolumeLayer
 
-MOST_SAMPLES, MOST_FRAMES = 1024, 3600
+MAX_SAMPLES, MAX_FRAMES = 1024, 3600
 
 _ANIMATED = ("GIF", "PNG", "WEBP")
 _TURN_SECONDS = 6
@@ -43,11 +43,11 @@ class View:
         labels = arguments.pop("labels", None)
         self._settings = Settings().changed(arguments)
         shared_device()
-        self._open: Subject | None = Subject(array)
+        self._open: VolumeLayer | None = VolumeLayer(array)
         self._sources = [Path(origin.address) for origin in origins_of(array.data)]
         self._labels = None if labels is None else LabelLayer(labels, self._open)
-        self._cached: Layout | None = None
-        self._stage = Stage(self._open, _weakly(self._forget_layout))
+        self._cached: PanelLayout | None = None
+        self._stage = RendererLease(self._open, _weakly(self._forget_layout))
         self._listeners: list[Callable[[], None]] = []
         self._widget: Any = None
         self._live: Any = None
@@ -57,15 +57,15 @@ class View:
             pass
 
     @property
-    def _subject(self) -> Subject:
+    def _subject(self) -> VolumeLayer:
         if self._open is None:
             raise ValueError("This view is closed. Make a new one with da.vox.render().")
         return self._open
 
     @property
-    def _layout(self) -> Layout:
+    def _layout(self) -> PanelLayout:
         if (layout := self._cached) is None:
-            self._cached = layout = Layout.of(self._subject, self._settings, self._labels)
+            self._cached = layout = PanelLayout.of(self._subject, self._settings, self._labels)
         return layout
 
     def _forget_layout(self) -> None:
@@ -79,7 +79,7 @@ class View:
         if "labels" in changes:
             given = changes.pop("labels")
             labels = None if given is None else LabelLayer(given, self._subject)
-        layout = Layout.of(self._subject, self._settings.changed(changes), labels)
+        layout = PanelLayout.of(self._subject, self._settings.changed(changes), labels)
         Renderer.require_room(layout.panels[0].scene, layout.settings.memory_bytes)
         self._settings, self._labels, self._cached = layout.settings, labels, layout
         self._stage.interrupt()
@@ -96,15 +96,15 @@ class View:
 
         More ``samples`` average that many jittered passes, which removes rings.
         """
-        if not isinstance(samples, int | np.integer) or not 0 < samples <= MOST_SAMPLES:
-            raise ValueError(f"samples must be from 1 to {MOST_SAMPLES}, not {samples!r}.")
+        if not isinstance(samples, int | np.integer) or not 0 < samples <= MAX_SAMPLES:
+            raise ValueError(f"samples must be from 1 to {MAX_SAMPLES}, not {samples!r}.")
         while (picture := self._settled(layout := self._layout, int(samples))) is None:
             pass
         if self._errors:
             warn(f"Parts of the picture are coarser than they should be. {self._errors[0]}")
-        return painted(picture, self._overlay(layout))
+        return draw_overlay(picture, self._overlay(layout))
 
-    def _settled(self, layout: Layout, samples: int) -> Picture | None:
+    def _settled(self, layout: PanelLayout, samples: int) -> Picture | None:
         """None if another thread has changed or closed the view meanwhile."""
         pictures, errors, levels = [], list[OSError](), set[int]()
         with self._stage.using(layout) as renderer:
@@ -122,7 +122,7 @@ class View:
         self._errors, self._levels = errors, sorted(levels)
         return composed(layout.panels, pictures)
 
-    def _overlay(self, layout: Layout) -> list[Shape]:
+    def _overlay(self, layout: PanelLayout) -> list[Shape]:
         alarm = f"{len(self._errors)} bricks failed to load" if self._errors else ""
         return overlay_of(self._subject, layout, self._levels, alarm)
 
@@ -149,7 +149,7 @@ class View:
             return None
         subject = self._subject
         names = [subject.channels[n] for n in shown_channels(subject, self._settings)]
-        return picked(panel.scene, hit, ray.forward, names, exact)
+        return resolve_pick(panel.scene, hit, ray.forward, names, exact)
 
     def save(
         self, path: str | os.PathLike[str], samples: int = 1, *, turntable: int | None = None
@@ -183,8 +183,8 @@ class View:
         return Image.fromarray(self.snapshot(samples)).convert("RGB")
 
     def _turn(self, frames: int, samples: int) -> list[Image.Image]:
-        if not isinstance(frames, int) or not 1 < frames <= MOST_FRAMES:
-            raise ValueError(f"turntable must be 2 to {MOST_FRAMES} frames, not {frames!r}.")
+        if not isinstance(frames, int) or not 1 < frames <= MAX_FRAMES:
+            raise ValueError(f"turntable must be 2 to {MAX_FRAMES} frames, not {frames!r}.")
         if (panel := self._layout.panels[-1]).is_slice:
             raise ValueError("Slices do not turn. Choose another mode for a turntable.")
         before, images = self._settings.camera, []

@@ -19,8 +19,8 @@ from PIL import Image
 from xvox.render.device import shared_device, take_notice
 from xvox.render.renderer import Picture
 from xvox.viewer.controls import apply_event, controls_of, hover_text, status_of
-from xvox.viewer.live import Live
-from xvox.viewer.overlay import painted
+from xvox.viewer.live import ProgressiveRenderer
+from xvox.viewer.overlay import draw_overlay
 from xvox.viewer.view import View
 
 # A widget outlives its cell. Only the latest keep their views, and so their arrays, alive.
@@ -93,10 +93,10 @@ class Widget(anywidget.AnyWidget):
         return reply | {"status": status}
 
 
-def _live_of(view: View) -> Live:
+def _live_of(view: View) -> ProgressiveRenderer:
     if view._live is None:
-        view._live = Live(weakref.proxy(view))
-    live: Live = view._live
+        view._live = ProgressiveRenderer(weakref.proxy(view))
+    live: ProgressiveRenderer = view._live
     return live
 
 
@@ -120,11 +120,11 @@ def bundle_of(view: View) -> dict[str, Any]:
 
 
 def _first_picture(view: View) -> Picture:
-    live, best = Live(view), None
+    live, best = ProgressiveRenderer(view), None
     deadline = time.monotonic() + (_REMOTE_SECONDS if view.stats["requests"] else _LOCAL_SECONDS)
     while True:
         frame = live.frame()
         best = best if frame.picture is None else frame.picture
         if best is not None and (frame.settled or time.monotonic() > deadline):
             whole = Image.fromarray(best).resize(view._settings.picture_size)
-            return painted(np.asarray(whole), frame.overlay)
+            return draw_overlay(np.asarray(whole), frame.overlay)

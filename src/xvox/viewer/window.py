@@ -11,8 +11,8 @@ from PIL import Image
 from xvox.viewer import gestures
 from xvox.viewer.cameras import camera_names
 from xvox.viewer.controls import apply_event, hover_text, status_of
-from xvox.viewer.live import Live
-from xvox.viewer.overlay import painted
+from xvox.viewer.live import ProgressiveRenderer
+from xvox.viewer.overlay import draw_overlay
 from xvox.viewer.settings import MODES
 from xvox.viewer.view import View
 
@@ -24,11 +24,11 @@ KEYS = (
 _AT_REST_SECONDS = 0.15
 
 
-class Window:
+class DesktopWindow:
     """Shows a view on a canvas of rendercanvas."""
 
     def __init__(self, view: View, canvas: Any) -> None:
-        self._view, self._canvas, self._live = view, canvas, Live(view)
+        self._view, self._canvas, self._live = view, canvas, ProgressiveRenderer(view)
         self._context = canvas.get_context("bitmap")
         self._start: tuple[float, float] | None = None
         self._at, self._moved_at, self._playing, self._hover = (0.0, 0.0), -np.inf, False, False
@@ -42,16 +42,16 @@ class Window:
         at = (event["x"] - 0.5, event["y"] - 0.5) if "x" in event else self._at
         if kind == "pointer_down":
             self._start = at
-            gestures.click(view, at)
+            gestures.handle_click(view, at)
         elif kind == "pointer_up":
             self._start = None
         elif kind == "pointer_move" and self._start is not None:
             panning = "Shift" in event["modifiers"] or 1 not in event["buttons"]
-            gestures.drag(view, self._start, at, np.subtract(at, self._at), panning)
+            gestures.handle_drag(view, self._start, at, np.subtract(at, self._at), panning)
         elif kind == "double_click":
-            gestures.focus(view, at)
+            gestures.handle_focus(view, at)
         elif kind == "wheel":
-            gestures.wheel(view, at, event["dy"] / 100, "Control" in event["modifiers"])
+            gestures.handle_wheel(view, at, event["dy"] / 100, "Control" in event["modifiers"])
         elif kind == "resize":
             view.update(
                 size=[min(max(round(event[side]), 16), 4096) for side in ("width", "height")]
@@ -94,7 +94,7 @@ class Window:
             whole = Image.fromarray(frame.picture).resize(
                 (size[0], size[1]), Image.Resampling.BILINEAR
             )
-            self._shown = painted(np.asarray(whole), frame.overlay, ratio)
+            self._shown = draw_overlay(np.asarray(whole), frame.overlay, ratio)
         if self._shown is not None:
             self._context.set_bitmap(self._shown)
         about = hover_text(view, self._at) if self._hover else ""
@@ -118,7 +118,7 @@ def show(view: View, on_open: Callable[[], None]) -> None:
             raise RuntimeError("There is no display for a window. Use a notebook, or xvox render.")
     from rendercanvas.glfw import RenderCanvas, loop
 
-    window = Window(view, RenderCanvas(size=view._settings.picture_size, title="xvox"))
+    window = DesktopWindow(view, RenderCanvas(size=view._settings.picture_size, title="xvox"))
     on_open()
     loop.run()
     window._live.stop()

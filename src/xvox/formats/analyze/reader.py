@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from xvox.errors import warn
-from xvox.formats.contract import Image, require_no_image
+from xvox.formats.contract import ImageDescriptor, require_no_image
 from xvox.formats.nifti.header import (
     beside,
     open_voxels,
@@ -30,11 +30,11 @@ from xvox.orientation.report import Evidence, Finding, OrientationReport
 from xvox.orientation.vocabulary import RAS
 from xvox.storage.location import Location
 
-_LARGEST_MAT = 2**24
+_MAX_MAT = 2**24
 _MIRROR = scaling((-1, 1, 1), 0)
 
 
-def read(location: Location, image: str | None) -> Image:
+def read(location: Location, image: str | None) -> ImageDescriptor:
     header = _header(location, image)
     affine, frame = _geometry(header, location)
     sizes = sizes_of(header, "time")
@@ -48,7 +48,7 @@ def read(location: Location, image: str | None) -> Image:
     if parts:
         dims, coords["channel"] = ("channel", *dims), xr.Variable("channel", list(parts))
     pyramid = StoredPyramid((StoredLevel(source, affine),), windows=(window_of(header),))
-    return Image(pyramid, dims, frame, coords, stem_of(location.name))
+    return ImageDescriptor(pyramid, dims, frame, coords, stem_of(location.name))
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
@@ -93,7 +93,7 @@ def _matrix_beside(location: Location) -> Floats | None:
     """SPM's ``mat``, or the older ``M`` that leaves the mirror out. Both count voxels from 1."""
     file = beside(location, ".mat")
     try:
-        content = file and file.read_if_present(_LARGEST_MAT)
+        content = file and file.read_if_present(_MAX_MAT)
     except OSError as error:
         warn(f"{location} is placed by its header alone, since its .mat cannot be read ({error}).")
         return None

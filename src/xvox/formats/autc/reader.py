@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from xvox.formats.autc import PATTERN
 from xvox.formats.autc.records import DIMS, blocks_of, without_ends
-from xvox.formats.contract import Image, require_no_image
+from xvox.formats.contract import ImageDescriptor, require_no_image
 from xvox.formats.packed import PackedSource
 from xvox.formats.ultrasound import probe_frame, probe_report
 from xvox.geometry.affines import Floats, scaling
@@ -37,7 +37,7 @@ def read(
     beamforming_method: str | None = None,
     probe_n_elements: int | None = None,
     probe_pitch: float | None = None,
-) -> Image:
+) -> ImageDescriptor:
     require_no_image(image, "an AUTC recording")
     source = without_ends(blocks_of(location, dats_pattern), skip_first_blocks, skip_last_blocks)
     attrs = _positive(
@@ -57,7 +57,9 @@ def read(
     pyramid = StoredPyramid((StoredLevel(source, _matrix(spacing, origin, source.shape[-1])),))
     time = _time(source, skip_first_blocks, block_times, attrs)
     frame = probe_frame(location, "autc")
-    return Image(pyramid, DIMS, frame, {"time": time}, "iq", attrs=attrs, is_intensities=True)
+    return ImageDescriptor(
+        pyramid, DIMS, frame, {"time": time}, "iq", attrs=attrs, is_intensities=True
+    )
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:

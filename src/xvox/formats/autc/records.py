@@ -14,7 +14,7 @@ from xvox.geometry.affines import VOXEL_DIMS
 from xvox.storage.location import Location
 
 DIMS = ("time", *VOXEL_DIMS)
-MOST_BLOCKS = 2**20
+MAX_BLOCKS = 2**20
 
 # The block's number, nz, nx and the frames.
 _HEADER = struct.Struct("<i4x3i20x")
@@ -29,7 +29,7 @@ def blocks_of(location: Location, pattern: str) -> PackedSource:
     stamps = tuple(file.stamp() for file in files)
     block, places = _header(files[0], 0)[1], dict[int, tuple[int, int]]()
     for which, file in enumerate(files):
-        for number, offset in _records(file, block, MOST_BLOCKS - len(places)):
+        for number, offset in _records(file, block, MAX_BLOCKS - len(places)):
             if number in places:
                 raise ValueError(
                     f"block {number} is in {files[places[number][0]].name} and again in "
@@ -107,6 +107,6 @@ def _records(file: Location, block: _Block, limit: int) -> list[tuple[int, int]]
             f"Copy it again, or cut a copy to {size - size % length} bytes."
         )
     if size // length > limit:
-        raise ValueError(f"it has more than the limit of {MOST_BLOCKS} blocks. Open it in parts.")
+        raise ValueError(f"it has more than the limit of {MAX_BLOCKS} blocks. Open it in parts.")
     for_each(look_at, range(length, size, length), 1 if file.is_local else file.transport.threads)
     return [(number, offset + _HEADER.size) for offset, number in sorted(numbers.items())]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from xvox.formats.bruker.parameters import Parameters
-from xvox.formats.chunking import LONGEST_AXIS
+from xvox.formats.chunking import MAX_AXIS_LENGTH
 from xvox.formats.reporting import no_anatomy
 from xvox.geometry.affines import Floats, as_affine, compose, reverse_axes
 from xvox.geometry.units import short_name
@@ -18,7 +18,7 @@ QUADRUPED: WorldTerms = ("caudal-to-rostral", "dorsal-to-ventral", "left-to-righ
 
 _LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])
 _SAME = 1e-4  # in mm, and of a direction cosine
-_MOST_PACKS = 4096
+_MAX_PACKS = 4096
 _PLACE = ("VisuCorePosition", "VisuCoreOrientation")
 
 
@@ -56,8 +56,8 @@ def packs_of(visu: Parameters, axis: int | None) -> list[Pack]:
         cosines = np.tile(np.eye(3).ravel(), (count, 1))
     kinds = np.column_stack([cosines, turns])
     starts = range(count) if len(sizes) == 3 else _starts(positions, kinds)
-    if len(starts) > _MOST_PACKS:
-        raise ValueError(f"its slices lie on over {_MOST_PACKS} grids. Check VisuCorePosition.")
+    if len(starts) > _MAX_PACKS:
+        raise ValueError(f"its slices lie on over {_MAX_PACKS} grids. Check VisuCorePosition.")
     packs = []
     for first, end in itertools.pairwise([*starts, count]):
         rows = cosines[first].reshape(3, 3)
@@ -78,7 +78,10 @@ def _core(visu: Parameters) -> tuple[list[int], Floats]:
             f"its frames have {rank} axes {kinds}, so they are no 2-D or 3-D images. "
             "Open spectra with brukerapi."
         )
-    sizes, extent = visu.counts("VisuCoreSize", rank, LONGEST_AXIS), visu.numbers("VisuCoreExtent")
+    sizes, extent = (
+        visu.counts("VisuCoreSize", rank, MAX_AXIS_LENGTH),
+        visu.numbers("VisuCoreExtent"),
+    )
     if len(extent) != rank or extent.min() <= 0:
         raise visu.bad("VisuCoreExtent", f"{rank} positive lengths")
     if set(map(short_name, visu.words("VisuCoreUnits"))) - {"mm"}:
@@ -106,7 +109,7 @@ def _starts(positions: Floats, kinds: Floats) -> list[int]:
         parallel = np.abs(kinds[n] - kinds[first]).max() <= _SAME
         if not (even and parallel and abs(step @ kinds[n, 6:9]) > _SAME):
             starts.append(n)
-        if len(starts) > _MOST_PACKS:
+        if len(starts) > _MAX_PACKS:
             break
     return starts
 

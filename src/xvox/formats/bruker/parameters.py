@@ -11,10 +11,10 @@ from xvox.formats.text import check_text, decode_header
 from xvox.geometry.affines import Floats
 from xvox.storage.location import Location
 
-MOST_FRAMES = 2**20
+MAX_FRAMES = 2**20
 
-_LONGEST_FILE = 2**23
-_MOST_GROUPS = 8
+_MAX_FILE = 2**23
+_MAX_GROUPS = 8
 _REPEAT = re.compile(r"@(\d{1,18})\*\(([^()]{0,80})\)")
 
 
@@ -39,7 +39,7 @@ class Records:
                 f"{file.parent} is from ParaVision, which needs the extra xvox[bruker]. "
                 "Run: pip install brukerapi"
             ) from error
-        if (data := file.read_if_present(_LONGEST_FILE)) is None:
+        if (data := file.read_if_present(_MAX_FILE)) is None:
             raise FileNotFoundError(f"{file} does not exist. Copy it too: it describes 2dseq.")
         text = io.StringIO(decode_header(data), newline=None).read()
         records = re.split(r"(?m)^##", re.sub(r"(?m)^\$\$.*\n?", "", text))[1:]
@@ -55,8 +55,8 @@ class Records:
         if name not in self:
             raise ValueError(f"its {self._name} lacks {name}. Reconstruct the scan again.")
         record = check_text(self._records[name], self._file)
-        if sum(int(n) * (len(one) + 1) for n, one in _REPEAT.findall(record)) > _LONGEST_FILE:
-            raise self.bad(name, f"at most {_LONGEST_FILE >> 20} MiB when written out")
+        if sum(int(n) * (len(one) + 1) for n, one in _REPEAT.findall(record)) > _MAX_FILE:
+            raise self.bad(name, f"at most {_MAX_FILE >> 20} MiB when written out")
         # Here, since brukerapi writes out repeats without a limit and in quadratic time.
         record = _REPEAT.sub(lambda one: " ".join([one[2]] * int(one[1])), record)
         try:
@@ -101,7 +101,7 @@ class Parameters(Records):
 
     def __init__(self, file: Location) -> None:
         super().__init__(file, "visu_pars")
-        self.frames = self.counts("VisuCoreFrameCount", 1, MOST_FRAMES)[0]
+        self.frames = self.counts("VisuCoreFrameCount", 1, MAX_FRAMES)[0]
         self.groups = self._groups()
 
     def _structures(self, name: str) -> list[list[Any]]:
@@ -127,8 +127,8 @@ class Parameters(Records):
             raise self.bad("VisuFGOrderDesc", "a list of frame groups") from error
         groups = groups or [Group("FG_FRAME", self.frames)]
         sizes = [one.size if isinstance(one.size, int) and one.size > 0 else 0 for one in groups]
-        if len(groups) > _MOST_GROUPS or math.prod(sizes) != self.frames:
-            wanted = f"up to {_MOST_GROUPS} groups that make up its {self.frames} frames"
+        if len(groups) > _MAX_GROUPS or math.prod(sizes) != self.frames:
+            wanted = f"up to {_MAX_GROUPS} groups that make up its {self.frames} frames"
             raise self.bad("VisuFGOrderDesc", wanted)
         return groups
 

@@ -12,10 +12,10 @@ from xvox.formats.bruker.geometry import Pack, frame_of, packs_of, slice_axis
 from xvox.formats.bruker.parameters import Parameters
 from xvox.formats.bruker.source import open_frames
 from xvox.formats.bruker.volumes import NAMES, read_coordinates
-from xvox.formats.contract import ChoiceError, Image
-from xvox.formats.parts import chosen_image
+from xvox.formats.contract import ImageDescriptor, ImageSelectionError
+from xvox.formats.parts import select_image
 from xvox.formats.reporting import derived_report
-from xvox.formats.views import Rearranged
+from xvox.formats.views import RearrangedSource
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES
 from xvox.model.stored import StoredLevel, StoredPyramid
 from xvox.orientation.report import OrientationReport
@@ -39,7 +39,7 @@ class _Volume:
         return f"{self.visu.word(_TEXTS['protocol'])} {shape}".strip()
 
 
-def read(location: Location, image: str | None) -> Image:
+def read(location: Location, image: str | None) -> ImageDescriptor:
     volume = _chosen(location, image)
     visu, axis, pack = volume.visu, volume.axis, volume.pack
     frames = open_frames(volume.folder.child("2dseq"), visu, pack, axis)
@@ -47,13 +47,13 @@ def read(location: Location, image: str | None) -> Image:
         warn(f"{location}: {doubt} Check against a landmark.")
     others = [n for n, group in enumerate(visu.groups) if n != axis and group.size > 1]
     core = range(len(visu.groups), len(frames.shape))
-    source = Rearranged(frames, (*others, *[axis, *core][-3:]))
+    source = RearrangedSource(frames, (*others, *[axis, *core][-3:]))
     dims = _names(visu, others)
     pyramid = StoredPyramid((StoredLevel(source, pack.affine),))
     attrs: dict[Hashable, Any] = {key: t for key, name in _TEXTS.items() if (t := visu.word(name))}
     if len(units := set(visu.texts("VisuCoreDataUnits"))) == 1 and any(units):
         attrs["units"] = units.pop()
-    return Image(
+    return ImageDescriptor(
         pyramid,
         (*dims.values(), *VOXEL_DIMS),
         frame_of(visu, pack, str(location)),
@@ -92,7 +92,7 @@ def _paths(location: Location) -> list[str]:
                 raise ValueError("a reconstruction's file must be named 2dseq. Rename it.")
         return [""]
     if not location.is_folder:
-        raise ChoiceError(
+        raise ImageSelectionError(
             "only a local folder can be searched for reconstructions. Give the path or URL of a "
             "2dseq, or name its folder with image=, such as 'pdata/1'."
         )
@@ -119,10 +119,10 @@ def _chosen(location: Location, image: str | None) -> _Volume:
     if path is None or location.is_local or _is_file(location):
         paths = _paths(location)
         if path not in paths and (image is not None or len(paths) > 1):
-            chosen_image(list_images(location), image)
+            select_image(list_images(location), image)
         path = paths[0] if path is None else path
     volumes = _volumes(location, path)
-    return volumes[chosen_image({key: str(one) for key, one in volumes.items()}, image)]
+    return volumes[select_image({key: str(one) for key, one in volumes.items()}, image)]
 
 
 def _names(visu: Parameters, axes: list[int]) -> dict[int, str]:

@@ -13,8 +13,8 @@ SECOND = 10**6  # on the clock
 DAY = 86400 * SECOND
 
 _TIME = re.compile(r"(\d\d)(?::?(\d\d)(?::?(\d\d(?:\.\d*)?))?)?(?:([+-]\d\d)(\d\d))?")
-_SHORTEST_VOLUME = 0.25  # s
-_LONGEST_PROTOCOL = 2**16
+_MIN_VOLUME = 0.25  # s
+_MAX_PROTOCOL = 2**16
 
 
 class Moment(NamedTuple):
@@ -113,7 +113,7 @@ def _repeats_volumes(tags: Tags, repetition: float) -> bool:
         return True
     # Philips names the technique privately, and anonymisers drop the tag above.
     is_likely = "EPI" in tags.text(private.PHILIPS_TECHNIQUE) or "ScanningSequence" not in tags
-    return is_likely and repetition >= _SHORTEST_VOLUME
+    return is_likely and repetition >= _MIN_VOLUME
 
 
 def _planned_delay(tags: Tags, repetition: float) -> float | None:
@@ -121,9 +121,7 @@ def _planned_delay(tags: Tags, repetition: float) -> float | None:
     if private.GE_GROUP_DELAY not in tags or "InstanceNumber" not in tags:
         return None
     try:
-        text = zlib.decompressobj(31).decompress(
-            tags.raw(private.GE_PROTOCOL)[4:], _LONGEST_PROTOCOL
-        )
+        text = zlib.decompressobj(31).decompress(tags.raw(private.GE_PROTOCOL)[4:], _MAX_PROTOCOL)
         protocol = dict(re.findall(rb'(\w+) "(\d+)"', text))
         count, is_interleaved = int(protocol[b"NOSLC"]), int(protocol[b"SLICEORDER"])
         number = int(tags.hint("InstanceNumber") - 1) % count

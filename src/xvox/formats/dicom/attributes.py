@@ -10,7 +10,7 @@ import numpy as np
 
 from xvox.formats.dicom.planes import Plane
 from xvox.formats.dicom.tags import Tags
-from xvox.formats.nifti.sidecar import to_attrs
+from xvox.formats.nifti.sidecar import convert_to_attrs
 from xvox.model.channels import PHOTOMETRIC
 from xvox.model.meaning import PADDING
 
@@ -78,7 +78,7 @@ def describe_values(
     # In BIDS the repetition time of a time series is that of its volumes, which ``time`` holds.
     if has_time and (repetition := keys.pop("RepetitionTime", 0)) and not planes[0].timing.period:
         keys["RepetitionTimeExcitation"] = repetition
-    attrs = to_attrs(keys)
+    attrs = convert_to_attrs(keys)
     if len(units := {plane.values.units for plane in planes}) == 1 and all(units):
         attrs["units"] = units.pop()
     stated = {(plane.values.padding, plane.values.rescale) for plane in planes}

@@ -9,7 +9,7 @@ from pydicom import uid
 _JPEG_FRAME_MARKERS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
 _JPEG_2000_START = b"\xff\x4f\xff\x51"
 _SCAN, _END = b"\xff\xda", b"\xff\xd9"
-_MOST_PADDING = 1024
+_MAX_PADDING = 1024
 
 
 class Codestream(NamedTuple):
@@ -33,7 +33,7 @@ def codestream_of(data: bytes, syntax: uid.UID) -> Codestream:
         return Codestream()
     is_2000 = syntax in uid.JPEG2000TransferSyntaxes
     # Decoders fill in the rest of a frame that stops early. Writers may pad after the end.
-    if _END not in data[-_MOST_PADDING:]:
+    if _END not in data[-_MAX_PADDING:]:
         raise ValueError("a compressed frame is cut short")
     try:
         return _jpeg_2000(data) if is_2000 else _jpeg(data)
@@ -59,7 +59,7 @@ def _jpeg(data: bytes) -> Codestream:
             frames.append(struct.unpack(">BHHB", content))
         place += 1 if marker == 0xFF else 2 + int.from_bytes(data[place + 2 : place + 4])
     # A decoder stops at the first end marker, which coded data cannot hold.
-    if data.index(_END, place) < len(data) - _MOST_PADDING:
+    if data.index(_END, place) < len(data) - _MAX_PADDING:
         raise ValueError("it ends in the middle")
     return Codestream(frames[0][1:], frames[0][0])
 

@@ -16,7 +16,7 @@ Label = Callable[[Plane], Hashable]
 
 _COMPONENTS = frozenset(("M", "P", "R", "I", "MAGNITUDE", "PHASE", "REAL", "IMAGINARY"))
 # Neighbouring slabs of one scan are fewer seconds apart than this. PET's beds may take any time.
-_LONGEST_PAUSES = {"CT": 300, "MR": 480}
+_MAX_PAUSES = {"CT": 300, "MR": 480}
 # Each is the same throughout a volume.
 _KINDS: dict[str, Label] = {
     "complex component": lambda plane: _COMPONENTS.intersection(plane.contrast.type),
@@ -99,7 +99,7 @@ def _seams(volumes: Sequence[Planes], modality: str) -> Iterator[str]:
             if is_lost and (a.acquisition, a.clock) != (b.acquisition, b.clock):
                 yield f"instance numbers skip from {low:g} to {high:g} between two acquisitions"
         pauses = (abs(b.clock - a.clock) / SECOND for a, b in pairs if a.clock and b.clock)
-        long = [pause for pause in pauses if pause > _LONGEST_PAUSES.get(modality, math.inf)]
+        long = [pause for pause in pauses if pause > _MAX_PAUSES.get(modality, math.inf)]
         if len(long) == 1:
             yield f"its two parts were acquired {long[0] / 60:.0f} minutes apart"
 

@@ -14,7 +14,7 @@ PIXEL_KEYWORDS = {
     0x7FE00008: "FloatPixelData",
     0x7FE00009: "DoubleFloatPixelData",
 }
-LONGEST_DEFLATED_HEADER = 2**26
+MAX_DEFLATED_HEADER = 2**26
 
 _DEFLATED = uid.DeflatedExplicitVRLittleEndian
 _SYNTAX_ELEMENT = b"\x02\x00\x10\x00UI"
@@ -81,9 +81,9 @@ class _InflatedHeader(io.BytesIO):
     def read(self, size: int | None = -1, /) -> bytes:
         start = self.tell()
         try:
-            if size is None or not 0 <= size <= LONGEST_DEFLATED_HEADER - start:
+            if size is None or not 0 <= size <= MAX_DEFLATED_HEADER - start:
                 raise ValueError(
-                    f"its deflated header is over the limit of {LONGEST_DEFLATED_HEADER >> 20} MiB"
+                    f"its deflated header is over the limit of {MAX_DEFLATED_HEADER >> 20} MiB"
                 )
             self.seek(self._held)
             while self._held < start + size and (piece := self._next_piece()) is not None:

@@ -16,7 +16,7 @@ from pydicom.pixels.decoders.base import Decoder, get_decoder
 from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
 from pydicom.pixels.utils import pixel_array
 
-from xvox.flow.cache import indexes
+from xvox.flow.cache import index_cache
 from xvox.formats.dicom.codestream import codestream_of
 from xvox.formats.dicom.decoders import can_decode, choose_decoder
 from xvox.formats.dicom.parsing import Element, parse_header
@@ -25,7 +25,7 @@ from xvox.formats.inflating import Inflater
 from xvox.storage.location import Location
 
 PALETTE = "PALETTE COLOR"
-LARGEST_FRAME = 2**28  # pixels
+MAX_FRAME = 2**28  # pixels
 
 _UNDEFINED_LENGTH = 0xFFFFFFFF
 _ITEM, _END = b"\xfe\xff\x00\xe0", b"\xfe\xff\xdd\xe0"
@@ -86,7 +86,7 @@ class Pixels:
     def _check_sizes(self) -> None:
         if min(self.frames, self.rows, self.columns) < 1:
             raise ValueError("its Rows, Columns and NumberOfFrames are not all positive")
-        if self.rows * self.columns > LARGEST_FRAME:
+        if self.rows * self.columns > MAX_FRAME:
             raise ValueError(f"its frames of {self.rows}x{self.columns} are over 2**28 pixels")
         depths = {"PixelData": (1, 8, 16, 32, 64), "FloatPixelData": (32,)}
         if self.allocated not in depths.get(self.element.keyword, (64,)) or not (
@@ -224,7 +224,7 @@ class Pixels:
         """Where each frame starts and the last ends; None if frames cannot be read singly."""
         if self.is_compressed:
             key = ("dicom frames", self.location.key)
-            return indexes().get(key, self._find_frames, lambda _: 40 * self.frames + 400)
+            return index_cache().get(key, self._find_frames, lambda _: 40 * self.frames + 400)
         # Big-endian bytes come in swapped pairs, which may straddle two frames.
         if self.allocated == 8 and not self.syntax.is_little_endian:
             return None

@@ -7,32 +7,32 @@ import numpy as np
 import xarray as xr
 
 from xvox.errors import warn
-from xvox.formats.contract import ChoiceError, Image
+from xvox.formats.contract import ImageDescriptor, ImageSelectionError
 from xvox.formats.dicom.anatomy import GUESSED_DIRECTION, frame_of
 from xvox.formats.dicom.attributes import describe_values
 from xvox.formats.dicom.header import NOT_DICOM, Header, listed_in_index, quietly, read_header
 from xvox.formats.dicom.segmentation import dtype_of, label_table, layout_of, with_omitted_slices
-from xvox.formats.dicom.series import Series, Survey, files_under, group_files, group_headers
+from xvox.formats.dicom.series import Series, SeriesIndex, files_under, group_files, group_headers
 from xvox.formats.dicom.source import PlaneSource
 from xvox.formats.dicom.stack import Stack, normal_affine, stack_of
 from xvox.formats.dicom.surveys import known_survey
-from xvox.formats.dicom.volumes import Layout, volumes_of
+from xvox.formats.dicom.volumes import VolumeLayout, volumes_of
 from xvox.formats.registry import FORMATS, UnknownFormatError
 from xvox.formats.reporting import derived_report
 from xvox.geometry.affines import VOXEL_DIMS, as_affine
 from xvox.model.frame import WorldFrame
 from xvox.model.index import VoxelToWorldIndex
-from xvox.model.labels import Labels
+from xvox.model.labels import AxisCoordinates
 from xvox.model.meaning import LABEL_MARK, MEASURED_MODALITIES, PADDING
 from xvox.model.stored import StoredLevel, StoredPyramid
 from xvox.orientation.report import OrientationReport
 from xvox.storage.location import Location
 
 _REMEDY = "Copy or export it again."
-_MOST_LISTED = 40
+_MAX_LISTED = 40
 
 
-def read(location: Location, image: str | None) -> Image:
+def read(location: Location, image: str | None) -> ImageDescriptor:
     survey = _survey(location)
     series = _chosen(survey, image)
     stack, segmentation = _stack(series), series.header.segmentation
@@ -78,7 +78,7 @@ def _header(location: Location) -> Header:
         ) from error
 
 
-def _survey(location: Location) -> Survey:
+def _survey(location: Location) -> SeriesIndex:
     if known := known_survey(location):
         return known
     if location.is_folder:
@@ -95,7 +95,7 @@ def _survey(location: Location) -> Survey:
     return group_headers([header])
 
 
-def _chosen(survey: Survey, image: str | None) -> Series:
+def _chosen(survey: SeriesIndex, image: str | None) -> Series:
     images = survey.images
     if not images and survey.unreadable:
         raise ValueError(f"{_faults(survey.unreadable)} {_REMEDY}")
@@ -109,15 +109,17 @@ def _chosen(survey: Survey, image: str | None) -> Series:
     main = [one for one in pool if not (one.header.is_localizer or one.is_lone_plane)]
     if len(found := named or main or pool) != 1:
         cause = "choose one with image=" if found else "image= must be one of these"
-        raise ChoiceError(f"it holds {len(images)} DICOM images; {cause}: {_listing(images)}.")
+        raise ImageSelectionError(
+            f"it holds {len(images)} DICOM images; {cause}: {_listing(images)}."
+        )
     if found[0].damaged:
         raise ValueError(f"{_faults(found[0].damaged)} {_REMEDY} Or move it away, to leave a gap.")
     return found[0]
 
 
 def _listing(images: dict[str, Series]) -> str:
-    listed = [f"{name!r} ({images[name].describe()})" for name in list(images)[:_MOST_LISTED]]
-    return "; ".join([*listed, *["..."] * (len(images) > _MOST_LISTED)])
+    listed = [f"{name!r} ({images[name].describe()})" for name in list(images)[:_MAX_LISTED]]
+    return "; ".join([*listed, *["..."] * (len(images) > _MAX_LISTED)])
 
 
 def _faults(headers: list[Header]) -> str:
@@ -125,7 +127,7 @@ def _faults(headers: list[Header]) -> str:
     return f"{headers[0].location} is unusable: {headers[0].fault}.{others}"
 
 
-def _left_out(survey: Survey, series: Series, image: str | None) -> Iterator[str]:
+def _left_out(survey: SeriesIndex, series: Series, image: str | None) -> Iterator[str]:
     if survey.unreadable:
         yield f"{_faults(survey.unreadable)} Such files are left out, and may be of this series."
     if series.copies:
@@ -159,7 +161,7 @@ def _frame(series: Series, stack: Stack, location: Location) -> WorldFrame:
     return frame_of(series.header, str(location), units, is_oriented, first.is_guessed)
 
 
-def _image(series: Series, stack: Stack, found: Layout, frame: WorldFrame) -> Image:
+def _image(series: Series, stack: Stack, found: VolumeLayout, frame: WorldFrame) -> ImageDescriptor:
     poses = {"pose": len(stack.places)} if stack.has_poses else {}
     sizes = found.sizes | poses | {"k": len(stack.labels)}
     modality, segmentation = series.header.modality, series.header.segmentation
@@ -179,7 +181,9 @@ def _image(series: Series, stack: Stack, found: Layout, frame: WorldFrame) -> Im
     pyramid = StoredPyramid((level,), windows=(window,))
     along = dict(zip(VOXEL_DIMS, (stack.labels, *map(np.arange, middle.shape)), strict=True))
     along = {dim: np.arange(size) for dim, size in poses.items()} | along
-    index = VoxelToWorldIndex(affines, {dim: Labels.along(dim, along[dim]) for dim in along}, frame)
+    index = VoxelToWorldIndex(
+        affines, {dim: AxisCoordinates.along(dim, along[dim]) for dim in along}, frame
+    )
     attrs: dict[Hashable, Any] = {"modality": modality} if modality else {}
     if not segmentation:
         keys = series.header.bids_keys
@@ -189,4 +193,4 @@ def _image(series: Series, stack: Stack, found: Layout, frame: WorldFrame) -> Im
         attrs |= {PADDING: [segmentation.background] * 2} if segmentation.background else {}
     # Folders and files are often named after the patient, so the array is not named after them.
     name, is_measured = modality or None, modality in MEASURED_MODALITIES and not segmentation
-    return Image(pyramid, dims, frame, coords, name, {}, attrs, index, is_measured)
+    return ImageDescriptor(pyramid, dims, frame, coords, name, {}, attrs, index, is_measured)

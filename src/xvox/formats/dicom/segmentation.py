@@ -11,11 +11,11 @@ from pydicom.dataset import Dataset
 
 from xvox.formats.dicom.pixels import Pixels
 from xvox.formats.dicom.planes import Plane, axes_of
-from xvox.formats.dicom.stack import MOST_LABELS, Stack, place_numbers
+from xvox.formats.dicom.stack import MAX_LABELS, Stack, place_numbers
 from xvox.formats.dicom.tags import Numbers, Tags
 from xvox.formats.dicom.timing import Coords
 from xvox.formats.dicom.values import read_padding
-from xvox.formats.dicom.volumes import Layout
+from xvox.formats.dicom.volumes import VolumeLayout
 from xvox.geometry.affines import Floats
 
 _OFF_GRID = 0.1  # of a step
@@ -111,7 +111,7 @@ def with_omitted_slices(planes: list[Plane], found: Segmentation) -> list[Plane]
     gaps = np.diff(positions @ axes_of(planes[0].cosines)[0])
     if len(places) == 1:
         return [plane._replace(thickness=found.step or plane.thickness) for plane in planes]
-    if gaps.min() < 1e-3 or gaps.sum() / (step := _step(gaps, planes[0], found)) > MOST_LABELS:
+    if gaps.min() < 1e-3 or gaps.sum() / (step := _step(gaps, planes[0], found)) > MAX_LABELS:
         return planes
     omitted = [
         plane.moved(shift * n / count)._replace(frame=-1)
@@ -143,7 +143,7 @@ def _step(gaps: Floats, plane: Plane, found: Segmentation) -> float:
     )
 
 
-def layout_of(stack: Stack, found: Segmentation) -> Layout:
+def layout_of(stack: Stack, found: Segmentation) -> VolumeLayout:
     """Segments share one volume of labels, unless they may overlap or are fractions."""
     numbers = [segment.number for segment in found.segments]
     drawn = [
@@ -174,7 +174,7 @@ def layout_of(stack: Stack, found: Segmentation) -> Layout:
         "its frames repeat some positions more often than others, so the volumes follow the order "
         "of the frames. Check that each volume is whole."
     )
-    return Layout(
+    return VolumeLayout(
         list(cells.values()),
         {dim: size for dim, size in sizes.items() if size > 1},
         coords if is_split else {},

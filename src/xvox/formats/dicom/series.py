@@ -21,7 +21,7 @@ from xvox.storage.location import Location
 
 T = TypeVar("T")
 
-MOST_FILES = 500_000
+MAX_FILES = 500_000
 
 _SAME_GRID = 0.05  # pixels, at the far corner
 _WORLD_UIDS = (attrgetter("study"), attrgetter("frame_of_reference"))
@@ -56,14 +56,14 @@ class Series:
 
 
 @dataclass(frozen=True)
-class Survey:
+class SeriesIndex:
     """``images`` by their ``image=``; ``unreadable`` are DICOM files of no known series."""
 
     images: dict[str, Series]
     unreadable: list[Header]
 
 
-def group_files(files: Iterable[Location]) -> Survey:
+def group_files(files: Iterable[Location]) -> SeriesIndex:
     """Read each header once, and no pixels. What is no DICOM image is passed over.
 
     Names depend on the whole list: those for `files_under` a folder open from that folder.
@@ -81,7 +81,7 @@ def _header_or_fault(location: Location) -> Header:
         return Header(location, fault=f"it cannot be read: {error.strerror or error}")
 
 
-def group_headers(headers: list[Header]) -> Survey:
+def group_headers(headers: list[Header]) -> SeriesIndex:
     unreadable = [one for one in headers if one.fault and not one.series]
     usable = [one for one in headers if one.planes or (one.fault and one.series)]
     # Without a UID, files of one folder and number are taken for a series.
@@ -92,13 +92,13 @@ def group_headers(headers: list[Header]) -> Survey:
     for alike in _grouped(images, lambda image: image.header.number):
         for n, image in enumerate(alike, start=1):
             named[f"{image.header.number}{f'.{n}' * (len(alike) > 1)}"] = image
-    return Survey(named, unreadable)
+    return SeriesIndex(named, unreadable)
 
 
 def files_under(folder: Location) -> list[Location]:
-    names = list(itertools.islice(_walk(folder.address), MOST_FILES + 1))
-    if len(names) > MOST_FILES:
-        raise ValueError(f"it holds over {MOST_FILES} files. Open a folder inside it.")
+    names = list(itertools.islice(_walk(folder.address), MAX_FILES + 1))
+    if len(names) > MAX_FILES:
+        raise ValueError(f"it holds over {MAX_FILES} files. Open a folder inside it.")
     return [
         replace(folder, address=f"{folder.address}/{name}", shown=str(Path(folder.shown, name)))
         for name in sorted(names)

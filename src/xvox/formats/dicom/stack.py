@@ -13,7 +13,7 @@ _ROUNDING_MM = 0.025
 _ROUNDING_STEPS = 0.05
 _COARSE_DIGIT = 0.1  # mm; some scanners write no more digits than this
 _LPS_TO_WORLD = np.array([[0, 0, 1, 0], [0, -1, 0, 0], [-1, 0, 0, 0], [0, 0, 0, 1.0]])
-MOST_LABELS = 2**16
+MAX_LABELS = 2**16
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +73,7 @@ def stack_of(planes: list[Plane]) -> Stack:
 
 def _even_labels(steps: Floats) -> NDArray[np.int64] | None:
     step = float(steps[steps < 1.25 * steps.min()].mean())
-    if steps.sum() / step > max(MOST_LABELS, 2 * len(steps)):
+    if steps.sum() / step > max(MAX_LABELS, 2 * len(steps)):
         return None
     counts = np.rint(steps / step).astype(np.int64)
     wide = counts > 1

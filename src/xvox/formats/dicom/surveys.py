@@ -8,14 +8,14 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from xvox.formats.dicom.header import Header
-from xvox.formats.dicom.series import Survey, group_headers
+from xvox.formats.dicom.series import SeriesIndex, group_headers
 from xvox.storage.location import Location, local_path
 
-_KNOWN: ContextVar[tuple[Path, Survey] | None] = ContextVar("survey", default=None)
+_KNOWN: ContextVar[tuple[Path, SeriesIndex] | None] = ContextVar("survey", default=None)
 
 
 @contextmanager
-def surveyed(folder: str, survey: Survey) -> Iterator[None]:
+def surveyed(folder: str, survey: SeriesIndex) -> Iterator[None]:
     """Take ``survey`` for the folder's. Else each of its series would read every header again."""
     token = _KNOWN.set((Path(Location.of(folder).address), survey))
     try:
@@ -24,12 +24,12 @@ def surveyed(folder: str, survey: Survey) -> Iterator[None]:
         _KNOWN.reset(token)
 
 
-def known_survey(folder: Location) -> Survey | None:
+def known_survey(folder: Location) -> SeriesIndex | None:
     known = _KNOWN.get()
     return known[1] if known and known[0] == Path(folder.address) else None
 
 
-def series_in(headers: list[Header]) -> Iterator[tuple[Location, str | None, Survey]]:
+def series_in(headers: list[Header]) -> Iterator[tuple[Location, str | None, SeriesIndex]]:
     """Each image's only file or its folder, its ``image=`` if needed, and a survey of it alone."""
     homes = _homes(headers)
     below: dict[str, list[Header]] = {home: [] for home in homes.values()}
@@ -44,7 +44,7 @@ def series_in(headers: list[Header]) -> Iterator[tuple[Location, str | None, Sur
                 image = name if len(survey.images) > 1 else None
                 is_file = len(series.files) == 1 and len(series.planes) == len(series.header.planes)
                 place = (own[0], None) if is_file else (_above(own[0], home), image)
-                yield *place, Survey({name: series}, survey.unreadable)
+                yield *place, SeriesIndex({name: series}, survey.unreadable)
 
 
 def _homes(headers: list[Header]) -> dict[str, str]:

@@ -14,7 +14,7 @@ from pydicom.dataset import Dataset
 from pydicom.values import convert_SQ
 
 _BINARY = {"US": "H", "SS": "h", "US or SS": "H", "UL": "L", "SL": "l", "FL": "f", "FD": "d"}
-_LONGEST_NAME = 64
+_MAX_NAME_LENGTH = 64
 
 Numbers = tuple[float, ...]
 
@@ -97,7 +97,9 @@ class Tags:
     def name(self, key: Key) -> str:
         """Return a short ASCII text as it is spelled, or nothing if it is not such."""
         text = self._text(self._locate(key)[0])
-        return text if len(text) <= _LONGEST_NAME and text.isascii() and text.isprintable() else ""
+        return (
+            text if len(text) <= _MAX_NAME_LENGTH and text.isascii() and text.isprintable() else ""
+        )
 
     def words(self, key: Key) -> tuple[str, ...]:
         return tuple(word.strip() for word in self.text(key).split("\\"))

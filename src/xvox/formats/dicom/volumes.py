@@ -29,7 +29,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[Plane], Any]]] = {
 }
 
 
-class Layout(NamedTuple):
+class VolumeLayout(NamedTuple):
     """``cells`` has the planes of each slice, in C order over ``sizes`` and then the slices."""
 
     cells: list[list[Plane]]
@@ -38,7 +38,7 @@ class Layout(NamedTuple):
     notes: tuple[str, ...]
 
 
-def volumes_of(places: list[list[Plane]], slice_dim: str, modality: str) -> Layout:
+def volumes_of(places: list[list[Plane]], slice_dim: str, modality: str) -> VolumeLayout:
     counts = sorted(set(map(len, places)))
     if counts[1:]:
         raise ValueError(
@@ -57,7 +57,7 @@ def volumes_of(places: list[list[Plane]], slice_dim: str, modality: str) -> Layo
     if modality == "PT" and len(volumes) == len(lengths) == 1 and min(lengths) > 0:
         coords["frame_duration"] = xr.Variable((), min(lengths), {"units": "s"})
     sizes = dict(zip(dims, (len(groups), len(groups[0])), strict=True))
-    return Layout(
+    return VolumeLayout(
         [[plane] for group in groups for volume in group for plane in volume],
         {dim: size for dim, size in sizes.items() if size > 1},
         coords,

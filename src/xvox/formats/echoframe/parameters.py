@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from xvox.formats.hdf5 import hdf5_file
-from xvox.formats.ultrasound import count_at, field, numbers, optional_number
+from xvox.formats.ultrasound import count_at, numbers, optional_number, read_field
 from xvox.geometry.affines import Floats
 from xvox.storage.location import Location
 
@@ -91,10 +91,10 @@ def _attrs(top: Any) -> dict[Hashable, Any]:
     elements = optional_number(top, "ProbeSpec/nElementsX", "ProbeSpec/nElements")
     pitch = optional_number(top, "ProbeSpec/pitchX", "ProbeSpec/pitch")
     pulse = optional_number(top, "ReceiveSpec/transmitReceiveTimeMus")
-    steer = field(top, "TransmitSpec/steerX", "TransmitSpec/steer")
+    steer = read_field(top, "TransmitSpec/steerX", "TransmitSpec/steer")
     angles = steer.ravel().tolist() if steer is not None and steer.dtype.kind in "iuf" else None
     pulses = 1e6 / pulse if pulse and 1e-6 < pulse < 1e12 else None
-    method = field(top, "ReconSpec/method")
+    method = read_field(top, "ReconSpec/method")
     codes = method.astype("<u2").tobytes() if method is not None and method.dtype == "u2" else b""
     found = {
         "probe_number_of_elements": elements and int(elements),

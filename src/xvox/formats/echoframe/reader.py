@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from xvox.formats.chunking import require_sane_shape
-from xvox.formats.contract import ChoiceError, Image, require_no_image
+from xvox.formats.contract import ImageDescriptor, ImageSelectionError, require_no_image
 from xvox.formats.echoframe import PARAMETERS
 from xvox.formats.echoframe.parameters import Parameters
 from xvox.formats.echoframe.stream import Stream, holds_images
@@ -31,7 +31,7 @@ def read(
     *,
     meta_path: str | os.PathLike[str] | None = None,
     thickness: float = 0.4,
-) -> Image:
+) -> ImageDescriptor:
     if not (isinstance(thickness, Real) and 0 < thickness < np.inf):
         raise ValueError(f"thickness= must be a positive number of mm, not {thickness!r}.")
     file = _stream_file(location, image)
@@ -41,7 +41,7 @@ def read(
     source = _source(file, stamp, stream, found)
     depth, lateral = found.depth, found.lateral
     matrix = scaling((thickness, depth.step, lateral.step), (0, depth.start, lateral.start))
-    return Image(
+    return ImageDescriptor(
         StoredPyramid((StoredLevel(source, matrix),)),
         _DIMS,
         probe_frame(location, "echoframe"),
@@ -86,7 +86,7 @@ def _stream_file(location: Location, image: str | None) -> Location:
     if not names:
         raise ValueError(f"it has no stream such as {' or '.join(_USUAL_STREAMS)}. Check the path.")
     if image is not None or len(names) > 1:
-        raise ChoiceError(f"it holds the streams {names[:12]}. Choose one with image=.")
+        raise ImageSelectionError(f"it holds the streams {names[:12]}. Choose one with image=.")
     return location.child(names[0])
 
 

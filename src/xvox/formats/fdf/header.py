@@ -14,7 +14,7 @@ from xvox.formats.text import check_text, decode_header
 from xvox.geometry.affines import Floats
 from xvox.storage.location import Location
 
-LONGEST_HEADER = 2**16
+MAX_HEADER_BYTES = 2**16
 
 _TOKEN = re.compile(r'"[^"\n]*"?|/\*.*?(?:\*/|\Z)|#[^\r\n]*|[=;]|[^\s=;{},"]+', re.DOTALL)
 _KINDS = {"float": "f", "double": "f", "integer": "i", "int": "i", "short": "i"}
@@ -95,13 +95,13 @@ class Header:
 
 def read_header(location: Location) -> Header:
     with location.open() as file:
-        block, size = file.read(LONGEST_HEADER), file.seek(0, io.SEEK_END)
+        block, size = file.read(MAX_HEADER_BYTES), file.seek(0, io.SEEK_END)
     text, ended, rest = block.partition(b"\0")
     if not ended:
         hint = "" if location.is_local else " A folder of slices must be a local one."
         raise ValueError(
             f"{location.name} does not start with an FDF header, which ends with a NUL byte "
-            f"within {LONGEST_HEADER >> 10} KiB. Check that it is whole.{hint}"
+            f"within {MAX_HEADER_BYTES >> 10} KiB. Check that it is whole.{hint}"
         )
     fields = _declarations(decode_header(text))
     return Header(location, fields, len(text) + 1, rest[:8], size)

@@ -9,11 +9,11 @@ import numpy as np
 import xarray as xr
 
 from xvox.errors import warn
-from xvox.formats.contract import Image
+from xvox.formats.contract import ImageDescriptor
 from xvox.formats.fdf.geometry import affine_of, frame_of
 from xvox.formats.fdf.header import Header, open_voxels
 from xvox.formats.fdf.series import Series, images_in, placed, sorted_series, warn_if_incomplete
-from xvox.formats.parts import Joined, chosen_image
+from xvox.formats.parts import JoinedSource, select_image
 from xvox.formats.reporting import derived_report
 from xvox.geometry.affines import VOXEL_DIMS, Floats
 from xvox.model.stored import StoredLevel, StoredPyramid
@@ -24,9 +24,9 @@ from xvox.storage.location import Location
 _TIMES = {"echo_time": "TE", "inversion_time": "TI", "repetition_time": "TR"}
 
 
-def read(location: Location, image: str | None) -> Image:
+def read(location: Location, image: str | None) -> ImageDescriptor:
     images = images_in(location)
-    series = sorted_series(images[chosen_image(_described(images), image)])
+    series = sorted_series(images[select_image(_described(images), image)])
     first = series.headers[0]
     frame = frame_of(first, str(location))
     affine, index = placed(series, frame)
@@ -37,19 +37,21 @@ def read(location: Location, image: str | None) -> Image:
     else:
         k *= len(series.depths)
     parts = tuple(open_voxels(header, len(sizes)) for header in series.headers)
-    source = Joined(parts, (*sizes.values(), k, j, i), location.transport.threads)
+    source = JoinedSource(parts, (*sizes.values(), k, j, i), location.transport.threads)
     if location.is_folder:
         warn_if_incomplete(images, series, location)
     pyramid = StoredPyramid((StoredLevel(source, affine),))
     name = re.sub(r"\.(fdf|img)$", "", location.name, flags=re.IGNORECASE)
     attrs: dict[Hashable, Any] = {"sequence": t} if (t := first.word("sequence")) else {}
     dims, coords = (*sizes, *VOXEL_DIMS), _coordinates(series, location)
-    return Image(pyramid, dims, frame, coords, name, {}, attrs, index, is_intensities=True)
+    return ImageDescriptor(
+        pyramid, dims, frame, coords, name, {}, attrs, index, is_intensities=True
+    )
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
     images = images_in(location)
-    first = images[chosen_image(_described(images), image)][0]
+    first = images[select_image(_described(images), image)][0]
     return derived_report(affine_of(first), frame_of(first, str(location)), "zyx")
 
 

@@ -15,7 +15,7 @@ from xvox.formats.fdf.header import Header, read_header
 from xvox.geometry.affines import VOXEL_DIMS, Floats
 from xvox.model.frame import WorldFrame
 from xvox.model.index import VoxelToWorldIndex
-from xvox.model.labels import Labels
+from xvox.model.labels import AxisCoordinates
 from xvox.storage.location import Location
 
 COUNTERS = {"array": "array_index", "coil": "coil", "echo": "echo_no"}
@@ -84,16 +84,18 @@ def placed(series: Series, frame: WorldFrame) -> tuple[Floats, VoxelToWorldIndex
     if even and numbers[-1] == count - 1:
         return affine_of(first, step), None
     positions = zip(VOXEL_DIMS, map(np.arange, first.shape), strict=True)
-    labels = {dim: Labels((dim,), values) for dim, values in positions}
+    labels = {dim: AxisCoordinates((dim,), values) for dim, values in positions}
     if even and numbers[-1] < 16 * count:
         gap = int(numbers[np.argmax(np.diff(numbers) > 1)]) + 1
         warn(f"{source} has gaps between its slices, the first at k={gap}. The k labels show them.")
         affine = affine_of(first, step)
-        return affine, VoxelToWorldIndex(affine, labels | {"k": Labels(("k",), numbers)}, frame)
+        return affine, VoxelToWorldIndex(
+            affine, labels | {"k": AxisCoordinates(("k",), numbers)}, frame
+        )
     warn(f"{source} has unevenly spaced slices, so each is a pose. da.vox.resample() evens them.")
     affines = np.repeat(affine_of(first)[np.newaxis], count, axis=0)
     affines[:, :3, 3] += np.outer(depths - depths[0], affine_of(first, slice_step=1)[:3, 0])
-    poses = {"pose": Labels(("pose",), np.arange(count))}
+    poses = {"pose": AxisCoordinates(("pose",), np.arange(count))}
     return affines[0], VoxelToWorldIndex(affines, poses | labels, frame)
 
 

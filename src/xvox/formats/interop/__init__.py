@@ -18,9 +18,9 @@ def from_nibabel(image: Any) -> xr.DataArray:
     >>> from_nibabel(image).shape, from_nibabel(image).vox.orientation["i"]
     ((6, 5, 4), 'right-to-left')
     """
-    from xvox.formats.interop.nibabel_images import from_image
+    from xvox.formats.interop.nibabel_images import read_nibabel_image
 
-    return from_image(image)
+    return read_nibabel_image(image)
 
 
 def from_sitk(
@@ -39,6 +39,6 @@ def from_sitk(
         Whether pixels of three floats are directions, which turn with the world, or channels. By
         default they are channels if they vary and none is negative.
     """
-    from xvox.formats.interop.simpleitk import from_image
+    from xvox.formats.interop.simpleitk import read_sitk_image
 
-    return from_image(image, anatomical, units, vectors)
+    return read_sitk_image(image, anatomical, units, vectors)

@@ -17,7 +17,7 @@ from xvox.formats.interop import remarks
 from xvox.formats.interop.outgoing import on_one_grid
 from xvox.formats.nifti import components, intents, notes, writer
 from xvox.formats.nifti.forms import OWN, in_file
-from xvox.formats.nifti.header import geometry_of, spaces_of, stem_of, warn_if_mirrored
+from xvox.formats.nifti.header import read_geometry, spaces_of, stem_of, warn_if_mirrored
 from xvox.formats.nifti.reader import attrs_of, sizes_of
 from xvox.formats.nifti.scaled_labels import label_tolerance, make_whole
 from xvox.formats.nifti.timing import Coords, FourthAxis, take_coordinates
@@ -39,11 +39,11 @@ _ASSUMED = Finding(
     "Analyze does not record left and right dependably, so nibabel has assumed them. Check a "
     "landmark, and correct with da.vox.set_orientation.",
 )
-_KEPT_ATTRS = ("sform_code", "qform_code", LABEL_MARK, intents.INTENT, *notes.ATTRS)
+_KEPT_ATTRS = ("sform_code", "qform_code", LABEL_MARK, intents.INTENT, *notes.TEXT_ATTRS)
 _KEPT_COORDS = ("time", "dim3", "channel", components.FIFTH, "slice_time")
 
 
-def from_image(image: Any) -> xr.DataArray:
+def read_nibabel_image(image: Any) -> xr.DataArray:
     if not isinstance(image, SpatialImage):
         raise TypeError(
             f"from_nibabel takes a nibabel image of a volume, not {type(image).__name__}. "
@@ -73,9 +73,9 @@ def _from_nifti(image: Any) -> xr.DataArray:
     # The header as nibabel would save it: it lags behind an affine that was edited in place.
     header = type(image)(image.dataobj, image.affine, image.header).header
     location = Location.of(filename or "the nibabel image")
-    stated, frame = geometry_of(header, location)
+    stated, frame = read_geometry(header, location)
     warn_if_mirrored(frame, location)
-    ours = remarks.parse(image.extra.get(remarks.KEY))
+    ours = remarks.parse_remarks(image.extra.get(remarks.REMARKS_KEY))
     frame = remarks.add_doubts(frame, ours)
     values, coords = _values(image)
     sizes = {str(dim): len(one) for dim, one in coords.items()}
@@ -141,7 +141,7 @@ def to_image(array: xr.DataArray) -> Any:
     # The intent of a vector is written for channels too, so it does not tell what these are.
     are_channels = plan.header["intent_code"] == components.VECTOR and plan.components is None
     described = {"kind": "vector", "frame": "unknown"} if are_channels else plan.components
-    extra = {remarks.KEY: remarks.describe(array, components=described)}
+    extra = {remarks.REMARKS_KEY: remarks.describe_remarks(array, components=described)}
     return kind(values, reverse_axes(plan.forms.matrices["sform"]), plan.header, extra)
 
 
@@ -156,7 +156,7 @@ def _for_header(array: xr.DataArray) -> xr.DataArray:
             f"nibabel's world is RAS, and it will take this one for that, but its z, y, x {state}. "
             "See da.vox.set_orientation."
         )
-        index = relocate.applied(index.replace(spaces={}), matrix)
+        index = relocate.apply_affine(index.replace(spaces={}), matrix)
         index = index.replace(frame=replace(frame, terms=RAS))
         array = vectors.turn_directions(array, matrix[:3, :3])
     kinds = [dim for dim in array.dims if "kind" in array[dim].attrs]

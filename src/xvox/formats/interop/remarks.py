@@ -14,12 +14,12 @@ from xvox.model.frame import WorldFrame
 from xvox.model.meaning import LABEL_MARK, is_intensities, mark_intensities, mark_labels
 from xvox.model.placement import index_of
 
-KEY = f"{extension.KEY}_remarks"
+REMARKS_KEY = f"{extension.KEY}_remarks"
 
-_LONGEST_VALUE = 2000
+_MAX_VALUE = 2000
 
 
-def describe(array: xr.DataArray, **further: Any) -> str:
+def describe_remarks(array: xr.DataArray, **further: Any) -> str:
     """``array`` has had its marks settled."""
     remarks = {
         "doubts": extension.frame_json(index_of(array).frame).get("doubts", []),
@@ -29,24 +29,26 @@ def describe(array: xr.DataArray, **further: Any) -> str:
     return json.dumps(extension.plain_attrs(remarks | further, []), separators=(",", ":"))
 
 
-def split(text: str) -> dict[str, str]:
+def split_remarks(text: str) -> dict[str, str]:
     """Return the text under several keys, since ITK writes an unreadable .mha for a long one."""
-    pieces = [text[start : start + _LONGEST_VALUE] for start in range(0, len(text), _LONGEST_VALUE)]
+    pieces = [text[start : start + _MAX_VALUE] for start in range(0, len(text), _MAX_VALUE)]
     # The bars keep file formats from trimming blanks and colons.
-    return {f"{KEY}{number or ''}": f"|{piece}|" for number, piece in enumerate(pieces)}
+    return {f"{REMARKS_KEY}{number or ''}": f"|{piece}|" for number, piece in enumerate(pieces)}
 
 
-def join(keys: Mapping[str, str]) -> str:
-    names = (f"{KEY}{n or ''}" for n in itertools.count())
+def join_remarks(keys: Mapping[str, str]) -> str:
+    names = (f"{REMARKS_KEY}{n or ''}" for n in itertools.count())
     return "".join(keys[name][1:-1] for name in itertools.takewhile(keys.__contains__, names))
 
 
-def parse(text: str | None) -> dict[str, Any]:
+def parse_remarks(text: str | None) -> dict[str, Any]:
     try:
         return dict(json.loads(text or "{}"))
     except (TypeError, ValueError) as error:
         # A library may have cut the text short when it saved the image.
-        warn(f"The image's key {KEY!r} is damaged ({error}), so its labels and doubts are lost.")
+        warn(
+            f"The image's key {REMARKS_KEY!r} is damaged ({error}), so its labels and doubts are lost."
+        )
         return {}
 
 

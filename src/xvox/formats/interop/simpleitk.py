@@ -46,7 +46,7 @@ _ASSUMED = Finding(
 )
 
 
-def from_image(
+def read_sitk_image(
     image: Any, anatomical: bool, units: str | None, is_field: bool | None
 ) -> xr.DataArray:
     sitk = simpleitk("from_sitk")
@@ -59,7 +59,7 @@ def from_image(
     affine = as_affine(reverse_axes(compose(linear[:3, :3], origin[:3])), "The image's geometry")
     frame = WorldFrame(units and short_name(units), UNKNOWN)
     keys = {key: image.GetMetaData(key) for key in image.GetMetaDataKeys()}
-    ours = remarks.parse(remarks.join(keys))
+    ours = remarks.parse_remarks(remarks.join_remarks(keys))
     if anatomical and image.GetDimension() > 2:
         unset = not origin[:3].any() and (unit_columns(affine) == np.eye(3)).all()
         evidence = Evidence("the SimpleITK image", warnings=(_ASSUMED,) if unset else ())
@@ -124,7 +124,7 @@ def _label_table(keys: dict[str, str], ours: dict[str, Any]) -> Any:
     if ours:
         return ours.get(LABEL_MARK)
     if segments.is_segmentation(keys):
-        return segments.table_of(keys)
+        return segments.read_label_table(keys)
     return {} if _intent_of(keys) in LABEL_INTENTS else None
 
 
@@ -169,7 +169,9 @@ def to_image(array: xr.DataArray) -> Any:
     # from_sitk gives RAS, so a frame that is stated in another world would be wrong there.
     framed = marked if frame.terms == RAS else array
     attrs = None if (dim := vectors.component_dim(array)) is None else framed[dim].attrs
-    for key, text in remarks.split(remarks.describe(marked, components=attrs)).items():
+    for key, text in remarks.split_remarks(
+        remarks.describe_remarks(marked, components=attrs)
+    ).items():
         image.SetMetaData(key, text)
     return place(image, affine, *_time_axis(array))
 

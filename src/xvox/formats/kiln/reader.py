@@ -9,7 +9,7 @@ import numpy as np
 from xvox.bricks.layout import BRICK
 from xvox.formats import extension
 from xvox.formats.chunking import require_sane_shape
-from xvox.formats.contract import Image, require_no_image
+from xvox.formats.contract import ImageDescriptor, require_no_image
 from xvox.formats.kiln.source import BrickSource
 from xvox.formats.reporting import derived_report, with_level_warnings
 from xvox.geometry.affines import VOXEL_DIMS, scaling
@@ -22,13 +22,13 @@ from xvox.storage.location import Location
 HEADER = "volume.json"
 KILN_DTYPES = ("uint8", "uint16")
 DTYPES = (*KILN_DTYPES, "int16", "float32")
-LARGEST_EDGE = 512
-MOST_BRICKS = 2**24
+MAX_EDGE = 512
+MAX_BRICKS = 2**24
 _COARSEST_LOD = 30
-_LARGEST = extension.LARGEST_NUMBER
+_MAX_VALUE = extension.MAX_NUMBER
 
 
-def read(location: Location, image: str | None) -> Image:
+def read(location: Location, image: str | None) -> ImageDescriptor:
     require_no_image(image, "a folder of bricks")
     file = location if location.name == HEADER else location.child(HEADER)
     header = file.read_json()
@@ -39,7 +39,7 @@ def read(location: Location, image: str | None) -> Image:
     except (AttributeError, LookupError, TypeError) as error:
         raise ValueError(f"its {HEADER} lacks a field or has a wrong one ({error!r}).") from error
     frame = WorldFrame(evidence=Evidence(str(location), "bricks"))
-    found = Image(StoredPyramid(levels), VOXEL_DIMS, frame, name=file.parent.name)
+    found = ImageDescriptor(StoredPyramid(levels), VOXEL_DIMS, frame, name=file.parent.name)
     ours = extension.Extension.of(header.get(extension.KEY), geometry_keys(header), location)
     if ours is None:
         return found
@@ -71,10 +71,10 @@ def _levels(header: dict[str, Any], file: Location) -> tuple[StoredLevel, ...]:
     edge, spacing = _brick_edge(header), _spacing(header)
     full = header["originalDimensions"][::-1]
     require_sane_shape(full[::-1], "its originalDimensions")
-    if len(full) != 3 or math.prod(-(-size // edge) for size in full) > MOST_BRICKS:
+    if len(full) != 3 or math.prod(-(-size // edge) for size in full) > MAX_BRICKS:
         raise ValueError(
             f"its originalDimensions are {full[::-1]}, and the limit is three sizes that make "
-            f"{MOST_BRICKS} bricks. Correct them."
+            f"{MAX_BRICKS} bricks. Correct them."
         )
     lods = [level["lod"] for level in header["levels"]]
     if 0 not in lods or len(set(lods) & set(range(_COARSEST_LOD + 1))) < len(lods):
@@ -98,18 +98,18 @@ def _levels(header: dict[str, Any], file: Location) -> tuple[StoredLevel, ...]:
 
 def _brick_edge(header: dict[str, Any]) -> int:
     edge = header.get("brickSize", BRICK)
-    fits = isinstance(edge, int) and 0 < edge <= LARGEST_EDGE
+    fits = isinstance(edge, int) and 0 < edge <= MAX_EDGE
     if not fits or header.get("physicalSize", edge + 2) != edge + 2:
         raise ValueError(
             f"its brickSize is {edge!r} and its physicalSize {header.get('physicalSize')!r}. The "
-            f"limit is {LARGEST_EDGE}, and the second must be 2 more. Correct them."
+            f"limit is {MAX_EDGE}, and the second must be 2 more. Correct them."
         )
     return int(edge)
 
 
 def _spacing(header: dict[str, Any]) -> Any:
     spacing = header.get("voxelSpacing") or [1, 1, 1]
-    if len(spacing) != 3 or not all(1 / _LARGEST < step < _LARGEST for step in spacing):
+    if len(spacing) != 3 or not all(1 / _MAX_VALUE < step < _MAX_VALUE for step in spacing):
         raise ValueError(
             f"its voxelSpacing is {spacing!r}, not three positive numbers. Correct it."
         )

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xvox.flow.cache import indexes
+from xvox.flow.cache import index_cache
 from xvox.flow.errand import for_each
-from xvox.formats.chunking import Box, Piece, pieces_under, reading_voxels, shape_of
+from xvox.formats.chunking import Box, ChunkPiece, pieces_under, reading_voxels, shape_of
 from xvox.formats.decompress import ungzip
 from xvox.formats.watching import Watch
 from xvox.storage.location import Location
 from xvox.storage.spans import Extent, read_run, runs_of
 
-LARGEST_INDEX = 2**28
+MAX_INDEX = 2**28
 
 _Number = tuple[int, ...]
 
@@ -47,7 +47,7 @@ class BrickSource:
     def read(self, box: Box) -> NDArray[Any]:
         values, extents = np.empty(shape_of(box, self.shape), self.dtype), []
 
-        def read_into_place(run: list[Extent[Piece]]) -> None:
+        def read_into_place(run: list[Extent[ChunkPiece]]) -> None:
             for piece, data in read_run(self.payloads, run):
                 core = self._decoded(piece.number, data)[1:-1, 1:-1, 1:-1]
                 values[piece.place] = core[piece.within]
@@ -72,12 +72,12 @@ class BrickSource:
             return self._decoded(number, data)
 
     def _document(self) -> dict[str, Any]:
-        return indexes().get(
+        return index_cache().get(
             self.index.key, self._read_index, lambda one: 500 * len(one["entries"])
         )
 
     def _read_index(self) -> dict[str, Any]:
-        document = self.index.read_json(LARGEST_INDEX)
+        document = self.index.read_json(MAX_INDEX)
         if document is None:
             raise OSError(f"its index {self.index.name} is missing")
         if not (isinstance(document, dict) and isinstance(document.get("entries"), dict)):

@@ -17,10 +17,10 @@ from xvox.formats import extension
 from xvox.formats.kiln.pack import Number, Packer
 from xvox.formats.kiln.reader import DTYPES, HEADER, KILN_DTYPES, geometry_keys
 from xvox.formats.ome_zarr.omero import stated_windows
-from xvox.formats.one_pass import Pyramid, stored_dtype, write_levels
+from xvox.formats.one_pass import PyramidWriter, stored_dtype, write_levels
 from xvox.formats.running import Runner
 from xvox.formats.tilt import measure_tilt
-from xvox.formats.value_survey import Survey
+from xvox.formats.value_survey import ValueStats
 from xvox.formats.zarr_arrays.source import ZarrSource
 from xvox.geometry.window import Window
 from xvox.model.meaning import padding_of
@@ -29,7 +29,7 @@ from xvox.storage.atomic import remove, write_file
 from xvox.storage.location import Location
 
 # So that the finest index stays under the size that the reader takes.
-MOST_BRICKS_WRITTEN = 1_250_000
+MAX_BRICKS_WRITTEN = 1_250_000
 
 _SIZES = {"brickSize": BRICK, "physicalSize": PADDED}
 
@@ -41,8 +41,11 @@ def write(array: xr.DataArray, folder: Path, runner: Runner, name: str, downsamp
         shapes.append(tuple(-(-size // 2) for size in shapes[-1]))
     header, staged = _header(array, shapes, name), runner.scratch / "levels"
     # Borders need a brick's neighbours, so the one pass over the source goes to disk first.
-    pyramid = Pyramid(staged, 3, "zyx", [(2, 2, 2)] * max(len(shapes) - 2, 0), "mean-up")
-    [stated], survey = stated_windows(array, 1), Survey.of(array, None, runner.scratch / "survey")
+    pyramid = PyramidWriter(staged, 3, "zyx", [(2, 2, 2)] * max(len(shapes) - 2, 0), "mean-up")
+    [stated], survey = (
+        stated_windows(array, 1),
+        ValueStats.of(array, None, runner.scratch / "survey"),
+    )
     method = write_levels(array, pyramid, downsample, runner, "Reading", survey if stated else None)
     method = method.replace("mean", pyramid.mean)
     if stated:
@@ -80,8 +83,8 @@ def _one_volume(array: xr.DataArray) -> xr.DataArray:
         raise TypeError(f"Bricks hold {', '.join(DTYPES)}, not {dtype}. Convert it with astype.")
     if dtype not in KILN_DTYPES:
         warn(f"Kiln cannot read {dtype} bricks; xvox can. For Kiln, convert to uint8 or uint16.")
-    if math.prod(brick_counts(array.shape[-3:])) > MOST_BRICKS_WRITTEN:
-        raise ValueError(f"This is over the limit of {MOST_BRICKS_WRITTEN} bricks. Use OME-Zarr.")
+    if math.prod(brick_counts(array.shape[-3:])) > MAX_BRICKS_WRITTEN:
+        raise ValueError(f"This is over the limit of {MAX_BRICKS_WRITTEN} bricks. Use OME-Zarr.")
     return array.isel(dict.fromkeys(array.dims[:-3], 0))
 
 

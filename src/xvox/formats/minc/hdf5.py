@@ -21,10 +21,10 @@ _ATTRS = (
 )
 # The tools of MINC 1 put the lengths of frames here, and not with the dimensions.
 _INFO = ("info/study", "info/acquisition", "info/time-width")
-_LARGEST_CHUNK = 2**31
+_MAX_CHUNK = 2**31
 
 
-def variables_of(location: Location) -> dict[str, Variable]:
+def read_hdf5_variables(location: Location) -> dict[str, Variable]:
     with hdf5_file(location) as top:
         if ROOT not in top:
             raise ValueError(f"it is HDF5, but has no group {ROOT!r}, so it is not MINC.")
@@ -86,6 +86,6 @@ def _source(location: Location, path: str) -> _Source:
             raise ValueError(f"its {path} was never written. Make the file again.")
         dtype, shape = np.dtype(stored.dtype.str).newbyteorder("="), stored.shape
         chunks = stored.chunks or (*(1 for _ in shape[:-2]), *shape[-2:])
-        if np.prod(chunks, dtype=float) * dtype.itemsize > _LARGEST_CHUNK:
+        if np.prod(chunks, dtype=float) * dtype.itemsize > _MAX_CHUNK:
             raise ValueError(f"its chunks, {chunks}, are over the limit of 2 GiB. Use h5repack.")
         return _Source(location, path, shape, dtype, chunks, location.stamp())

@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from xvox.formats.gzipped import unpacking
 from xvox.formats.minc.stored import FILE, Variable, make_empty
 from xvox.formats.raw_source import RawSource, open_raw
-from xvox.storage.location import LARGEST_METADATA, Location
+from xvox.storage.location import MAX_METADATA_BYTES, Location
 
 _TYPES = {1: "i1", 2: "S1", 3: ">i2", 4: ">i4", 5: ">f4", 6: ">f8"}
 _DIMENSIONS, _VARIABLES, _ATTRIBUTES = 10, 11, 12
-_MOST_ENTRIES, _MOST_DIMS = 2**17, 32
+_MAX_ENTRIES, _MAX_DIMS = 2**17, 32
 
 
-def variables_of(location: Location) -> dict[str, Variable]:
+def read_netcdf_variables(location: Location) -> dict[str, Variable]:
     with location.open() as file:
         try:
             return _variables(_Header(unpacking(file)), location)
@@ -33,7 +33,7 @@ class _Header:
     """Every item is big-endian, and padded to four bytes."""
 
     def __init__(self, file: Any) -> None:
-        self._file, self._bytes_left, self._entries_left = file, LARGEST_METADATA, _MOST_ENTRIES
+        self._file, self._bytes_left, self._entries_left = file, MAX_METADATA_BYTES, _MAX_ENTRIES
 
     def take(self, count: int) -> bytes:
         padded = count + -count % 4
@@ -71,7 +71,7 @@ def _variables(header: _Header, location: Location) -> dict[str, Variable]:
     listed = []
     for _ in header.entries(_VARIABLES):
         name, count = header.name(), header.number()
-        if count > _MOST_DIMS:
+        if count > _MAX_DIMS:
             raise LookupError(f"a variable has {count} dimensions")
         own, attrs = [dims[header.number()] for _ in range(count)], header.attributes()
         dtype, _size = np.dtype(_TYPES[header.number()]), header.number()

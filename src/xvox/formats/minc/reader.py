@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from xvox.formats.contract import Image, require_no_image
+from xvox.formats.contract import ImageDescriptor, require_no_image
 from xvox.formats.gzipped import unpacked
 from xvox.formats.hdf5 import HDF5_MAGIC
 from xvox.formats.minc import NETCDF_MAGICS, hdf5, netcdf
@@ -25,7 +25,7 @@ _SPACE = ("zspace", "yspace", "xspace")
 _RESERVED = {*VOXEL_DIMS, *WORLD_AXES, "pose", "channel"}
 
 
-def read(location: Location, image: str | None) -> Image:
+def read(location: Location, image: str | None) -> ImageDescriptor:
     variables = _variables(location, image)
     stored = variables["image"]
     if stored.text("complete") == "false":
@@ -45,7 +45,7 @@ def read(location: Location, image: str | None) -> Image:
     # libminc gives this name to the displacements of a nonlinear transform.
     if sizes == {"vector_dimension": 3} and re.search(r"_grid_\d+$", name):
         coords["channel"] = component_coordinate("channel", DISPLACEMENT, 3)
-    return Image(
+    return ImageDescriptor(
         StoredPyramid((StoredLevel(source, affine),)),
         (*dims, *VOXEL_DIMS),
         frame,
@@ -66,9 +66,9 @@ def _variables(location: Location, image: str | None) -> Variables:
     with location.open() as file:
         start = file.read(4096)
     if start.startswith(HDF5_MAGIC):
-        variables = hdf5.variables_of(location)
+        variables = hdf5.read_hdf5_variables(location)
     elif unpacked(start).startswith(NETCDF_MAGICS):
-        variables = netcdf.variables_of(location)
+        variables = netcdf.read_netcdf_variables(location)
     elif unpacked(start).startswith(HDF5_MAGIC):
         raise ValueError("it is a gzipped MINC 2 file, which cannot be read in place. Unpack it.")
     else:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from xvox.formats.text import check_text
 from xvox.model.selection import VoxelSource
 
-MOST_SMALL_VALUES = 2**24  # of image-min, image-max or a dimension's own values
+MAX_SMALL_VALUES = 2**24  # of image-min, image-max or a dimension's own values
 FILE = ""  # the name under which the file's own attributes are listed among its variables
 
 
@@ -57,7 +57,7 @@ class Variable:
         )
 
     def small_values(self) -> NDArray[np.float64]:
-        if np.prod(self.shape, dtype=float) > MOST_SMALL_VALUES:
+        if np.prod(self.shape, dtype=float) > MAX_SMALL_VALUES:
             raise ValueError(f"its {self.name} has the shape {self.shape}; it must be damaged.")
         with np.errstate(invalid="ignore"):
             return self.values().astype(np.float64)

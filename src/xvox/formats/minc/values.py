@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from xvox.errors import warn
 from xvox.formats.chunking import Box
 from xvox.formats.minc.stored import FILE, Variable, Variables, list_programs, variable_of
-from xvox.formats.views import Converted, Rearranged
+from xvox.formats.views import ConvertedSource, RearrangedSource
 from xvox.geometry.affines import Floats
 from xvox.model.meaning import LABEL_MARK
 from xvox.model.patches import classify_values
@@ -26,7 +26,7 @@ _COPYING = re.compile(
     r".*(2mnc|tominc|server.*)|minc(concat|convert|copy|expand|reshape|_modify_header)"
 )
 # Each MINC tool packs its result anew, so labels may have drifted by this share of their range.
-_DRIFT, _MOST_DRIFT = 2 / 2**16, 0.01
+_DRIFT, _MAX_DRIFT = 2 / 2**16, 0.01
 
 
 def read_meaning(variables: Variables) -> str | None:
@@ -59,16 +59,16 @@ def open_values(
 ) -> VoxelSource:
     """Return the real values, with the stored axes in the order ``axes``."""
     source = _scale_integers(variables, meaning, location)
-    plain = Rearranged(source, axes)
+    plain = RearrangedSource(source, axes)
     if not isinstance(source, _Rescaled) or meaning == "intensities":
         return plain
     if meaning == "labels":
-        return Rearranged(replace(source, slack=np.inf), axes)
+        return RearrangedSource(replace(source, slack=np.inf), axes)
     ends = np.array([source.intercepts + source.slopes * end for end in source.valid])
-    drift = min(_DRIFT * float(np.ptp(ends)), _MOST_DRIFT)
+    drift = min(_DRIFT * float(np.ptp(ends)), _MAX_DRIFT)
     if np.abs(ends - np.rint(ends)).max() > drift:
         return plain
-    return _WholeIfLabels(plain, Rearranged(replace(source, slack=drift), axes))
+    return _WholeIfLabels(plain, RearrangedSource(replace(source, slack=drift), axes))
 
 
 def _scale_integers(variables: Variables, meaning: str | None, location: Location) -> VoxelSource:
@@ -115,7 +115,7 @@ def _spread(scale: Variable, stored: Variable) -> Floats:
 
 
 @dataclass(frozen=True, eq=False)
-class _Rescaled(Converted):
+class _Rescaled(ConvertedSource):
     """``slopes`` and ``intercepts`` have the image's axes, of length 1 where they do not vary.
 
     With ``slack``, a value within that, or within half a slope, of a whole number becomes it.
@@ -148,7 +148,7 @@ class _Rescaled(Converted):
 
 
 @dataclass(frozen=True, eq=False)
-class _WholeIfLabels(Converted):
+class _WholeIfLabels(ConvertedSource):
     """Most MINC atlases are unmarked and scaled slice by slice, so that 2 comes back as 1.9997.
 
     The first read takes a bounded sample of ``rounded``, and that decides for all reads.

@@ -6,23 +6,25 @@ import xarray as xr
 
 from xvox.errors import warn
 from xvox.formats.nifti.header import beside, stem_of
-from xvox.storage.location import LARGEST_METADATA, Location
+from xvox.storage.location import MAX_METADATA_BYTES, Location
 
 COORDINATE = "asl_context"
-ENDING = "context.tsv"
+ASL_CONTEXT_ENDING = "context.tsv"
 
 _COLUMN = "volume_type"
 
 
-def applies_to(stem: str) -> bool:
+def is_asl_image(stem: str) -> bool:
     return stem.rpartition("_")[2] == "asl"
 
 
-def read(location: Location, dim: str | None, count: int) -> dict[Hashable, xr.Variable]:
-    file = beside(location, ENDING)
-    if file is None or dim is None or not applies_to(stem_of(location.name)):
+def read_asl_context(
+    location: Location, dim: str | None, count: int
+) -> dict[Hashable, xr.Variable]:
+    file = beside(location, ASL_CONTEXT_ENDING)
+    if file is None or dim is None or not is_asl_image(stem_of(location.name)):
         return {}
-    if (content := file.read_if_present(LARGEST_METADATA)) is None:
+    if (content := file.read_if_present(MAX_METADATA_BYTES)) is None:
         return {}
     words = content.decode("utf-8-sig", "replace").replace('"', "").split()
     if words[:1] != [_COLUMN] or len(words) != count + 1:
@@ -34,10 +36,10 @@ def read(location: Location, dim: str | None, count: int) -> dict[Hashable, xr.V
     return {COORDINATE: xr.Variable(dim, words[1:])}
 
 
-def describe(array: xr.DataArray, fourth: list[Hashable]) -> dict[str, str]:
+def describe_asl_context(array: xr.DataArray, fourth: list[Hashable]) -> dict[str, str]:
     """Return the table's text by its ending; nothing if the volumes have no such coordinate."""
     if COORDINATE not in array.coords or not set(array[COORDINATE].dims) <= set(fourth):
         return {}
     column = array[COORDINATE].variable.set_dims({dim: array.sizes[dim] for dim in fourth})
     words = [str(word).lower() or "n/a" for word in column.values.ravel()]
-    return {ENDING: "\n".join([_COLUMN, *words, ""])}
+    return {ASL_CONTEXT_ENDING: "\n".join([_COLUMN, *words, ""])}

@@ -29,8 +29,8 @@ def plan_companions(
         raise ValueError(f"{target} needs a sidecar. Give it another name that ends with .nii.")
     texts = {".json": json.dumps(keys, indent=2, allow_nan=False) + "\n" if keys else ""}
     texts |= {ending: tables.get(ending, "") for ending in (diffusion.BVAL, diffusion.BVEC)}
-    if asl_context.applies_to(stem):
-        texts[asl_context.ENDING] = tables.get(asl_context.ENDING, "")
+    if asl_context.is_asl_image(stem):
+        texts[asl_context.ASL_CONTEXT_ENDING] = tables.get(asl_context.ASL_CONTEXT_ENDING, "")
     files: dict[Path, bytes | None] = {}
     other = find_image(target.parent, stem, besides=target)
     for ending, text in texts.items():
@@ -94,6 +94,6 @@ def _has_keys(path: Path, keys: Mapping[str, Any], is_needless: bool) -> bool:
 def _has(path: Path, text: str) -> bool:
     if not (text and path.exists()):
         return not (text or path.exists())
-    if path.name.lower().endswith(asl_context.ENDING):
+    if path.name.lower().endswith(asl_context.ASL_CONTEXT_ENDING):
         return path.read_bytes().split() == text.encode().split()
     return diffusion.has_same_numbers(path.read_bytes(), text, path.suffix.lower())

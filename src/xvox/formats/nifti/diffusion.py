@@ -16,7 +16,7 @@ from xvox.formats.nifti.header import FORMS, HUGE, beside
 from xvox.formats.nifti.sidecar import inherited
 from xvox.geometry.affines import Floats, reverse_axes, unit_columns
 from xvox.model.vectors import B_VALUE, GRADIENTS, gradient_coordinates, has_gradients
-from xvox.storage.location import LARGEST_METADATA, Location
+from xvox.storage.location import MAX_METADATA_BYTES, Location
 
 BVAL, BVEC = ".bval", ".bvec"
 
@@ -30,7 +30,7 @@ def _fsl_to_world(header: Any, affine: Floats) -> Floats:
     return axes * (-1 if is_right_handed else 1, 1, 1)
 
 
-def read(
+def read_gradients(
     location: Location, header: Any, affine: Floats, dim: str | None, count: int
 ) -> dict[Hashable, xr.Variable]:
     """Return the coordinates along ``dim``, or scalar ones for an image of one volume."""
@@ -55,7 +55,7 @@ def _read_table(location: Location, ending: str, dim: str | None, count: int) ->
         return None
     for file in [own, *(reversed(list(inherited(location, ending))) if dim else ())]:
         try:
-            content = file.read_if_present(LARGEST_METADATA)
+            content = file.read_if_present(MAX_METADATA_BYTES)
         except PermissionError:
             if file.is_local:
                 raise
@@ -109,7 +109,7 @@ def volume_dims(coords: Mapping[Hashable, xr.Variable]) -> set[Hashable]:
     return {dim for name in (B_VALUE, *GRADIENTS) if name in coords for dim in coords[name].dims}
 
 
-def describe(
+def describe_gradients(
     array: xr.DataArray, header: Any, affine: Floats, fourth: list[Hashable]
 ) -> tuple[dict[str, str], list[str]]:
     """Return the text of each file by its ending, and the coordinates that these hold."""

@@ -33,7 +33,7 @@ _UNITS = dict.fromkeys(_NUMBERS_OR_LISTS, "s") | {
     "FlipAngle": "degree",
     "VascularCrushingVENC": "cm/s",
 }
-_KEYS = {name: key for key, name in _NAMES.items()}
+_LIST_KEYS = {name: key for key, name in _NAMES.items()}
 
 
 def _is_numbers(value: Any) -> bool:
@@ -84,11 +84,13 @@ def _attrs_of(key: str) -> dict[str, str]:
     return {"units": _UNITS[key]} if key in _UNITS else {}
 
 
-def describe(array: xr.DataArray, fourth: list[Hashable]) -> tuple[dict[str, Any], list[str]]:
+def describe_frame_lists(
+    array: xr.DataArray, fourth: list[Hashable]
+) -> tuple[dict[str, Any], list[str]]:
     """Return the keys, and the coordinates that they hold whole."""
     keys, held = {}, []
     for name, coordinate in array.coords.variables.items():
-        key = _KEYS.get(str(name), str(name))
+        key = _LIST_KEYS.get(str(name), str(name))
         is_along_axis = coordinate.ndim == 1 and coordinate.dims[0] in (*fourth, *VOXEL_DIMS)
         if not (key in _NAMES or _is_unknown_key(key)) or coordinate.dtype.kind not in "iuf":
             continue

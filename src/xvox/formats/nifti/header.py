@@ -29,7 +29,7 @@ from xvox.model.spaces import Space
 from xvox.orientation.derive import derive_anatomy
 from xvox.orientation.report import Evidence, Finding
 from xvox.orientation.vocabulary import RAS, UNKNOWN
-from xvox.storage.location import LARGEST_METADATA, Location
+from xvox.storage.location import MAX_METADATA_BYTES, Location
 
 PAIR_ENDING = re.compile(r"\.(hdr|img)(\.gz)?$", re.IGNORECASE)
 FORMS = ("sform", "qform")
@@ -38,8 +38,8 @@ LABEL_INTENTS = (1002, 1003)
 HUGE = 1e38  # no true number in a header is larger, and sums of such overflow
 
 _ENDING = re.compile(r"\.(nii|hdr|img)(\.gz)?$", re.IGNORECASE)
-_LONGEST_HEADER = 540
-_LONGEST_QUATERNION = 1.01  # no rounding explains a longer one
+_MAX_HEADER_BYTES = 540
+_MAX_QUATERNION = 1.01  # no rounding explains a longer one
 _LENGTH_BITS = 0b111
 _SPM_TYPES = {130: "int8", 132: "uint16", 136: "uint32"}
 _CIFTI_INTENTS = range(3000, 3100)
@@ -91,7 +91,7 @@ def beside(location: Location, ending: str) -> Location | None:
 
 def _is_served(file: Location) -> bool:
     try:
-        return file.read_if_present(LARGEST_METADATA) is not None
+        return file.read_if_present(MAX_METADATA_BYTES) is not None
     except PermissionError:
         return False  # Buckets refuse what they do not have.
 
@@ -107,7 +107,7 @@ def read_header(location: Location, format: str = "nifti") -> Any:
         raise
     with member.open() as file:
         try:
-            block = unpacking(file).read(_LONGEST_HEADER)
+            block = unpacking(file).read(_MAX_HEADER_BYTES)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"its gzip stream is damaged ({error}). Copy it again.") from error
     found, header = _parse(block, format)
@@ -179,7 +179,7 @@ def window_of(header: Any) -> Window | None:
     return Window.between(low, high) if -math.inf < low < high < math.inf else None
 
 
-def geometry_of(header: Any, location: object, wanted: str = "auto") -> tuple[Floats, WorldFrame]:
+def read_geometry(header: Any, location: object, wanted: str = "auto") -> tuple[Floats, WorldFrame]:
     """By default the sform if it is set, else the qform, else voxel sizes without anatomy."""
     forms = [name for name in FORMS if header[f"{name}_code"] > 0]
     if wanted not in ("auto", *forms):
@@ -241,7 +241,7 @@ def _shorten_quaternion(header: Any) -> None:
     """The NIfTI library takes (b, c, d) of a length over 1 for a half turn, as rounding gives."""
     fields = [f"quatern_{part}" for part in "bcd"]
     length = math.hypot(*(float(header[field]) for field in fields))
-    for field in fields if 1 < length < _LONGEST_QUATERNION else ():
+    for field in fields if 1 < length < _MAX_QUATERNION else ():
         header[field] = float(header[field]) / length
 
 

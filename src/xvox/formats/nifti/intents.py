@@ -19,7 +19,7 @@ INTENT = "nifti_intent"
 STATISTICS = range(2, 25)
 
 _PARAMETERS = ("intent_p1", "intent_p2", "intent_p3")
-_LONGEST_NAME = 16
+_MAX_NAME_LENGTH = 16
 _TIME_SERIES = 2001
 _FIELDS = (components.DISPLACEMENT, components.VECTOR)
 # Matrices and FSL's warps, whose components most tools measure along the voxel axes.
@@ -27,7 +27,9 @@ _ALONG_VOXELS = (components.MATRIX, components.SYMMETRIC_MATRIX, 2006, 2007, 200
 _NOT_MEASURED_SUFFIXES = ("mask", "dseg")
 
 
-def to_attrs(header: Any, affine: Floats, fifth: xr.Variable | None) -> dict[Hashable, Any]:
+def read_intent_attrs(
+    header: Any, affine: Floats, fifth: xr.Variable | None
+) -> dict[Hashable, Any]:
     """Return the mark of labels, and the intent unless the array itself implies all of it."""
     code, name = int(header["intent_code"]), text_of(header, "intent_name")
     parameters = [float(str(header[field][()])) for field in _PARAMETERS]
@@ -86,7 +88,7 @@ def set_intent(header: Any, array: xr.DataArray, later: list[Hashable], affine: 
         header["intent_p1"] = 3  # the number of rows, unless the source says otherwise
     if intent is None or written != code:
         return
-    header["intent_name"] = fit_text(name, _LONGEST_NAME)
+    header["intent_name"] = fit_text(name, _MAX_NAME_LENGTH)
     for field, number in zip(_PARAMETERS, parameters, strict=False):
         header[field] = number
     if "axes" in intent and not np.allclose(intent["axes"], unit_columns(affine), atol=1e-4):

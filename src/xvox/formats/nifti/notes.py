@@ -24,10 +24,10 @@ EXTENSIONS = "nifti_extensions"
 PRIVATE_EXTENSIONS = "nifti_private_extensions"
 ENCODED_AXES = "nifti_dim_info"
 TEXTS = {"descrip": 80, "aux_file": 24}
-ATTRS = (EXTENSIONS, PRIVATE_EXTENSIONS, ENCODED_AXES, *TEXTS)
+TEXT_ATTRS = (EXTENSIONS, PRIVATE_EXTENSIONS, ENCODED_AXES, *TEXTS)
 
 _ROLES = ("freq", "phase", "slice")
-_MOST_BYTES, _MOST_EXTENSIONS = 2**23, 2**10
+_MAX_BYTES, _MAX_EXTENSIONS = 2**23, 2**10
 _DICOM_CODE = 2
 _IDENTIFIER = re.compile(rb"patient'?s?[ _]?(name|id|birth)|accession[ _]?number", re.IGNORECASE)
 _PARALLEL = 0.999  # the cosine
@@ -52,7 +52,7 @@ def read_extensions(location: Location, header: Any) -> Extensions:
         return []
     with member_of_pair(location, "hdr").open() as file:
         try:
-            block = unpacking(file).read(int(min(end, _MOST_BYTES)))
+            block = unpacking(file).read(int(min(end, _MAX_BYTES)))
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"its gzip stream is damaged ({error}). Copy it again.") from error
     found, start = Extensions(), header.sizeof_hdr + 4
@@ -61,7 +61,7 @@ def read_extensions(location: Location, header: Any) -> Extensions:
         size, code = struct.unpack_from(f"{header.endianness}ii", block, start)
         if size == 0:
             break
-        if size < 8 or start + size > len(block) or len(found) == _MOST_EXTENSIONS:
+        if size < 8 or start + size > len(block) or len(found) == _MAX_EXTENSIONS:
             warn(f"{location} has a header extension that is damaged or too large. It is ignored.")
             break
         found.append((code, block[start + 8 : start + size]))
@@ -69,7 +69,7 @@ def read_extensions(location: Location, header: Any) -> Extensions:
     return found
 
 
-def to_attrs(
+def read_text_attrs(
     header: Any, affine: Floats, extensions: Iterable[tuple[int, bytes]]
 ) -> dict[Hashable, Any]:
     attrs: dict[Hashable, Any] = {field: text_of(header, field) for field in TEXTS}
@@ -97,7 +97,7 @@ def _to_entry(code: int, content: bytes) -> dict[str, Any]:
     return {"code": code, "base64": base64.b64encode(content).decode()}
 
 
-def set_fields(header: Any, attrs: Mapping[Hashable, Any], affine: Floats) -> list[str]:
+def set_text_fields(header: Any, attrs: Mapping[Hashable, Any], affine: Floats) -> list[str]:
     """Put the attributes in the header, and return those that it holds whole."""
     held = [EXTENSIONS, PRIVATE_EXTENSIONS, ENCODED_AXES]
     for field, size in TEXTS.items():

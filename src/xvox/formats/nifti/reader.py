@@ -10,14 +10,14 @@ import xarray as xr
 
 from xvox.errors import warn
 from xvox.formats import directions
-from xvox.formats.contract import Image, require_no_image
+from xvox.formats.contract import ImageDescriptor, require_no_image
 from xvox.formats.extension import KEY, Extension
 from xvox.formats.nifti import asl_context, components, diffusion, frame_lists, intents, notes
 from xvox.formats.nifti import sidecar as sidecars
 from xvox.formats.nifti.header import (
     FORMS,
-    geometry_of,
     open_voxels,
+    read_geometry,
     read_header,
     shape_of,
     spaces_of,
@@ -50,15 +50,15 @@ def read(
     *,
     coordinate_affine: str = "auto",
     sidecar: bool = True,
-) -> Image:
+) -> ImageDescriptor:
     require_no_image(image, "a NIfTI file")
     if sidecar not in (True, False):
         raise ValueError(f"sidecar must be true or false, not {sidecar!r}.")
     header = read_header(location)
-    affine, frame = geometry_of(header, location, coordinate_affine)
+    affine, frame = read_geometry(header, location, coordinate_affine)
     if coordinate_affine == "auto":
         warn_if_mirrored(frame, location)
-    keys = sidecars.read(location) if sidecar else {}
+    keys = sidecars.read_sidecar(location) if sidecar else {}
     # Our own key has the same spaces, and knows whether they still apply.
     stated = {} if (affines := keys.pop(sidecars.AFFINES, None)) is None or KEY in keys else affines
     ours = _extension(keys.pop(KEY, None), header, location)
@@ -71,8 +71,8 @@ def read(
     coords |= _take_lists(header, sizes, keys, ours)
     if sidecar:
         volumes = next(iter(_volumes(sizes).items()), (None, 1))
-        coords |= diffusion.read(location, header, affine, *volumes)
-        coords |= asl_context.read(location, *volumes)
+        coords |= diffusion.read_gradients(location, header, affine, *volumes)
+        coords |= asl_context.read_asl_context(location, *volumes)
     dims = _take_names(sizes, keys, coords)
     implied = components.coordinate_of(header, sizes, source.dtype)
     if components.FIFTH in (dims if ours is None else ours.dims):
@@ -84,7 +84,9 @@ def read(
     name = stem_of(location.name)
     attrs = attrs_of(header, affine, keys, implied, notes.read_extensions(location, header))
     is_measured = intents.states_intensities(header, attrs, source.dtype, name)
-    found = Image(pyramid, dims, frame, coords, name, spaces, attrs, is_intensities=is_measured)
+    found = ImageDescriptor(
+        pyramid, dims, frame, coords, name, spaces, attrs, is_intensities=is_measured
+    )
     if ours is not None:
         found = _with_extension(found, ours, location)
     if (dim := directions.field_dim(found)) is not None:
@@ -93,7 +95,7 @@ def read(
     return found
 
 
-def _with_extension(found: Image, ours: Extension, location: Location) -> Image:
+def _with_extension(found: ImageDescriptor, ours: Extension, location: Location) -> ImageDescriptor:
     affine = found.pyramid.levels[0].index_to_world
     back = ours.voxel_to_world @ np.linalg.inv(affine)
     spaces = {name: Space(space.matrix @ back, space.frame) for name, space in ours.spaces.items()}
@@ -122,9 +124,11 @@ def _take_lists(
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
     require_no_image(image, "a NIfTI file")
     header = read_header(location)
-    affine, frame = geometry_of(header, location)
+    affine, frame = read_geometry(header, location)
     with contextlib.suppress(ValueError):
-        frame = _frame(frame, _extension(sidecars.read(location).get(KEY), header, location))
+        frame = _frame(
+            frame, _extension(sidecars.read_sidecar(location).get(KEY), header, location)
+        )
     return derived_report(affine, frame)
 
 
@@ -214,9 +218,9 @@ def attrs_of(
     coords: Mapping[Hashable, xr.Variable],
     extensions: notes.Extensions,
 ) -> dict[Hashable, Any]:
-    attrs = notes.to_attrs(header, affine, extensions) | sidecars.to_attrs(
+    attrs = notes.read_text_attrs(header, affine, extensions) | sidecars.convert_to_attrs(
         {key: keys[key] for key in keys if key not in (ATTRIBUTE, LABEL_MARK, intents.INTENT)}
     )
     codes = {f"{form}_code": int(header[f"{form}_code"]) for form in FORMS}
     attrs.update({name: code for name, code in codes.items() if code > 0})
-    return attrs | intents.to_attrs(header, affine, coords.get(components.FIFTH))
+    return attrs | intents.read_intent_attrs(header, affine, coords.get(components.FIFTH))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xvox.formats.views import Converted
+from xvox.formats.views import ConvertedSource
 from xvox.model.patches import classify_values, is_whole, sample_patches
 
 _ROUNDING = 1e-6  # of a value, by the header's float32 slope and intercept
@@ -79,7 +79,7 @@ def make_whole(values: NDArray[Any], tolerance: float, is_claimed: bool) -> NDAr
 
 
 @dataclass(frozen=True, eq=False)
-class WholeLabels(Converted):
+class WholeLabels(ConvertedSource):
     """The first read takes a sample, and the values are rounded only if it shows labels."""
 
     tolerance: float

@@ -55,7 +55,7 @@ _SPELLINGS = {key.lower(): key for key in (*_ATTRS, *_AXIS_KEYS, *PET_KEYS)}
 _IDENTIFIERS = {"patientname", "patientid", "patientbirthdate", "accessionnumber"}
 
 
-def read(location: Location) -> dict[str, Any]:
+def read_sidecar(location: Location) -> dict[str, Any]:
     """The keys that apply to the image. Those of a nearer file override those of a farther."""
     own, merged = beside(location, ".json"), dict[str, Any]()
     for file in [*inherited(location, ".json"), own] if own else []:
@@ -107,7 +107,7 @@ def _guess_stems(folder: Path, entities: list[str], suffix: str) -> set[str]:
     return {"_".join((*subset, suffix)) for subset in subsets}
 
 
-def to_attrs(keys: Mapping[str, Any]) -> dict[Hashable, Any]:
+def convert_to_attrs(keys: Mapping[str, Any]) -> dict[Hashable, Any]:
     return {
         _ATTRS.get(key, key): value / 1000 if _is_milliseconds(key, value) else value
         for key, value in keys.items()
@@ -115,7 +115,7 @@ def to_attrs(keys: Mapping[str, Any]) -> dict[Hashable, Any]:
     }
 
 
-def from_attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:
+def convert_from_attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:
     keys = {_KEYS.get(name, name): value for name, value in attrs.items()}
     if taken := [key for key in keys if key in (*_AXIS_KEYS, AFFINES, KEY)]:
         warn(f"The attributes {taken} are not saved: those keys are made from the coordinates.")

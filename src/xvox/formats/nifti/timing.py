@@ -23,7 +23,7 @@ PHASE = "phase_encoding"
 FRAME_DURATION = "frame_duration"
 
 _UNIT_BITS = 0b111000
-_LONGEST_PLAUSIBLE_SECONDS = 500
+_MAX_PLAUSIBLE_SECONDS = 500
 
 Coords = dict[Hashable, xr.Variable]
 
@@ -145,7 +145,7 @@ def _time(fourth: FourthAxis, count: int, keys: dict[str, Any], location: Locati
     if step is not None and step <= 0:
         raise _bad("RepetitionTime", step, "positive")
     if times is None and step is None:
-        if units == "s" and fourth.step >= _LONGEST_PLAUSIBLE_SECONDS:
+        if units == "s" and fourth.step >= _MAX_PLAUSIBLE_SECONDS:
             warn(
                 f"{location} has volumes {fourth.step:g} s apart, which may be meant as ms. The "
                 "step is kept. To settle it, state RepetitionTime in a sidecar."

@@ -20,7 +20,7 @@ _SAME_SLICE_TIME = 0.0025  # seconds, which is the tick of some scanners
 _SAME_TIME = 1e-6  # of a step
 
 
-def describe(array: xr.DataArray) -> tuple[FourthAxis, dict[str, Any], list[str]]:
+def describe_timing(array: xr.DataArray) -> tuple[FourthAxis, dict[str, Any], list[str]]:
     """The header's fourth axis, the BIDS keys, and the coordinates that these two hold."""
     coords = array.coords.variables
     starts = _seconds(coords.get("time"))

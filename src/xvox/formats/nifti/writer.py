@@ -25,7 +25,7 @@ from xvox.formats.nifti import (
 )
 from xvox.formats.nifti.companions import plan_companions
 from xvox.formats.nifti.forms import Forms, forms_of
-from xvox.formats.nifti.header import FORMS, LENGTH_UNITS, geometry_of, shape_of
+from xvox.formats.nifti.header import FORMS, LENGTH_UNITS, read_geometry, shape_of
 from xvox.formats.nifti.reader import fingerprint, sizes_of
 from xvox.formats.raw_sink import compress, write_raw
 from xvox.formats.running import Runner
@@ -39,9 +39,9 @@ from xvox.model.stored import stored_window
 from xvox.orientation.vocabulary import RAS, UNKNOWN
 from xvox.storage.atomic import has_content, replacing
 
-_LONGEST_IN_VERSION_1 = 2**15 - 1
-_MOST_ROUNDING = 0.01  # of a voxel, by version 1's float32
-_MOST_OTHER_DIMS = 3
+_MAX_IN_VERSION_1 = 2**15 - 1
+_MAX_ROUNDING = 0.01  # of a voxel, by version 1's float32
+_MAX_OTHER_DIMS = 3
 _COLOURS = (["R", "G", "B"], ["R", "G", "B", "A"])
 
 
@@ -69,7 +69,7 @@ def plan(array: xr.DataArray, version: str | None, qform: str | None, sform: str
     forms = forms_of(array, {"qform": qform, "sform": sform})
     array = vectors.sort_components(array)
     array = vectors.turn_directions(array, forms.motion[:3, :3], forms.unit_ratio)
-    fourth, keys, held = timing_keys.describe(array)
+    fourth, keys, held = timing_keys.describe_timing(array)
     colour = ["channel"] if _is_colour(array) else []
     on_fourth, others = _further_dims(array, fourth.name, colour)
     array = array.transpose(*colour, *others, *on_fourth, *VOXEL_DIMS)
@@ -78,16 +78,16 @@ def plan(array: xr.DataArray, version: str | None, qform: str | None, sform: str
     header, dtype = _header(shape, forms, fourth, version), portable_dtype(array.dtype, "NIfTI")
     header.set_data_dtype("".join(array["channel"].values) if colour else dtype)
     affine = forms.matrices["sform"]
-    in_header = notes.set_fields(header, array.attrs, affine)
+    in_header = notes.set_text_fields(header, array.attrs, affine)
     timing_keys.set_slice_fields(header, keys)
     if (window := stored_window(array.data)) is not None:
         header["cal_min"], header["cal_max"] = window.low, window.high
     intents.set_intent(header, array, others, affine)
     implied = components.coordinate_of(header, {str(n): array.sizes[n] for n in others}, dtype)
     held += [str(dim) for dim, labels in implied.items() if labels.identical(array[dim].variable)]
-    tables, in_tables = diffusion.describe(array, header, affine, on_fourth)
-    tables |= asl_context.describe(array, on_fourth)
-    lists, in_lists = frame_lists.describe(array, on_fourth)
+    tables, in_tables = diffusion.describe_gradients(array, header, affine, on_fourth)
+    tables |= asl_context.describe_asl_context(array, on_fourth)
+    lists, in_lists = frame_lists.describe_frame_lists(array, on_fourth)
     attribute_keys = _attribute_keys(array, in_header, (*shape, 1)[3])
     is_named = array.dims[len(colour) :] != tuple(sizes_of(header, fourth.name))
     is_named |= any(dim not in held and "kind" not in array[dim].attrs for dim in implied)
@@ -112,9 +112,9 @@ def _further_dims(
     volumes = weighted or [dim for dim in others if components.holds_volumes(array, dim)]
     on_fourth: list[Hashable] = [fourth] if fourth in others else volumes[-1:]
     others = [dim for dim in others if dim not in on_fourth]
-    if len(others) > _MOST_OTHER_DIMS:
+    if len(others) > _MAX_OTHER_DIMS:
         raise ValueError(
-            f"NIfTI has room for {_MOST_OTHER_DIMS} dimensions after its fourth, not for "
+            f"NIfTI has room for {_MAX_OTHER_DIMS} dimensions after its fourth, not for "
             f"{others}. Select from them, or save with format='voxeldata'."
         )
     return on_fourth, others
@@ -153,7 +153,7 @@ def _hides_doubts(header: Any, forms: Forms) -> bool:
     """Two forms that conflict show that doubt themselves."""
     if not forms.frame.evidence.doubts:
         return False
-    return not geometry_of(header, "the header")[1].has_doubts_of(forms.frame)
+    return not read_geometry(header, "the header")[1].has_doubts_of(forms.frame)
 
 
 def _is_colour(array: xr.DataArray) -> bool:
@@ -181,11 +181,11 @@ def _header(shape: list[int], forms: Forms, fourth: timing.FourthAxis, version: 
 
 
 def _beyond_version_1(shape: list[int], forms: Forms) -> str | None:
-    if max(shape) > _LONGEST_IN_VERSION_1:
+    if max(shape) > _MAX_IN_VERSION_1:
         return f"an axis of {max(shape)} voxels"
     sizes, matrix = tuple(shape[2::-1]), forms.matrices["sform"]
     exact, rounded = Grid(sizes, matrix), Grid(sizes, matrix.astype(np.float32))
-    if np.abs(exact.corners - rounded.corners).max() > _MOST_ROUNDING * exact.spacing.min():
+    if np.abs(exact.corners - rounded.corners).max() > _MAX_ROUNDING * exact.spacing.min():
         return "the place of voxels this small and this far from the origin"
     return None
 
@@ -196,7 +196,7 @@ def _attribute_keys(array: xr.DataArray, in_header: list[str], volumes: int) -> 
         {name: array.attrs[name] for name in array.attrs if name not in elsewhere},
         list[str](),
     )
-    keys = sidecar.from_attrs(extension.plain_attrs(attrs, lost))
+    keys = sidecar.convert_from_attrs(extension.plain_attrs(attrs, lost))
     if lost:
         warn(f"Not saved, being no numbers, text, lists or dicts: {', '.join(lost)}.")
     superseded = (*timing.VOLUME_KEYS, *sidecar.PET_KEYS) if "time" in array.dims else ()

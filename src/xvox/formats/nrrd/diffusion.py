@@ -25,12 +25,12 @@ _SYMMETRIC = [0, 1, 2, 1, 3, 4, 2, 4, 5]
 _ROUNDING = 2e-5  # of the nominal b-value, which gradients of five decimals leave
 
 
-def is_key(key: Hashable, value: object) -> bool:
+def is_diffusion_key(key: Hashable, value: object) -> bool:
     is_modality = key == "modality" and str(value).strip().upper() == "DWMRI"
     return is_modality or key == NOMINAL or bool(_VOLUME_KEY.fullmatch(str(key)))
 
 
-def take_coordinates(
+def take_diffusion_coordinates(
     pairs: dict[Any, Any], sizes: Mapping[str, int], source: object
 ) -> dict[Hashable, xr.Variable]:
     """Remove the keys from ``pairs``, and return coordinates in the measurement frame."""
@@ -49,7 +49,7 @@ def take_coordinates(
     else:
         matrices = table[:, _SYMMETRIC].reshape(-1, 3, 3)
         directions, weights = _main_axes(matrices), np.linalg.norm(matrices, axis=(1, 2))
-    return gradient_coordinates(dim, take_nominal(pairs, weights), directions)
+    return gradient_coordinates(dim, take_nominal_b_value(pairs, weights), directions)
 
 
 def _table(pairs: Mapping[Any, Any], count: int) -> Floats:
@@ -88,10 +88,12 @@ def _main_axes(matrices: Floats) -> Floats:
     return directions
 
 
-def take_nominal(pairs: dict[Any, Any], weights: Floats, least: float = 0.0) -> Floats | None:
+def take_nominal_b_value(
+    pairs: dict[Any, Any], weights: Floats, least: float = 0.0
+) -> Floats | None:
     """Remove the keys, and return the b-values. The nominal one is that of the largest weight."""
     text = pairs.get(NOMINAL)
-    for key in [key for key, value in pairs.items() if is_key(key, value)]:
+    for key in [key for key, value in pairs.items() if is_diffusion_key(key, value)]:
         del pairs[key]
     if text is None:
         return None
@@ -105,7 +107,7 @@ def take_nominal(pairs: dict[Any, Any], weights: Floats, least: float = 0.0) -> 
     return np.where(np.abs(b_values - whole) <= _ROUNDING * nominal, whole, b_values)
 
 
-def describe(array: xr.DataArray, linear: Floats) -> tuple[dict[str, str], list[str]]:
+def describe_diffusion(array: xr.DataArray, linear: Floats) -> tuple[dict[str, str], list[str]]:
     """Return the keys, and the coordinates that they hold exactly. ``linear`` leads to the file."""
     coords = array.coords.variables
     names = [name for name in (B_VALUE, *GRADIENTS) if name in coords]

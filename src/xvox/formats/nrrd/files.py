@@ -8,11 +8,11 @@ from pathlib import Path, PureWindowsPath
 
 from xvox.formats.nrrd.header import Header
 from xvox.formats.nrrd.source import Stored, open_data
-from xvox.formats.parts import Joined
+from xvox.formats.parts import JoinedSource
 from xvox.model.selection import VoxelSource
 from xvox.storage.location import Location
 
-MOST_FILES = 2**16
+MAX_FILES = 2**16
 
 _NUMBERED = re.compile(r"([^%]*%0?\d{0,2}[di][^%]*?) ([-+]?\d+) ([-+]?\d+) ([-+]?\d+)(?: (\d+))?")
 _LISTED = re.compile(r"LIST(?: (\d+))?")
@@ -26,7 +26,7 @@ def open_voxels(location: Location, header: Header, stored: Stored, outside: boo
     axes -= len(header.sizes) - len(stored.shape)
     part = replace(stored, shape=_shape_of_each(stored.shape, axes, len(names)))
     parts = tuple(_open_one(location, name, header, part, outside) for name in names)
-    return Joined(parts, stored.shape, location.transport.threads) if parts[1:] else parts[0]
+    return JoinedSource(parts, stored.shape, location.transport.threads) if parts[1:] else parts[0]
 
 
 def _names(header: Header) -> tuple[Sequence[str], int]:
@@ -38,12 +38,12 @@ def _names(header: Header) -> tuple[Sequence[str], int]:
         return [text], count
     first, last, step = map(int, found.group(2, 3, 4))
     numbers = range(first, last + (1 if step > 0 else -1), step) if step else range(0)
-    return [found[1] % n for n in numbers[: MOST_FILES + 1]], int(found[5] or count - 1)
+    return [found[1] % n for n in numbers[: MAX_FILES + 1]], int(found[5] or count - 1)
 
 
 def _shape_of_each(shape: tuple[int, ...], axes: int, files: int) -> tuple[int, ...]:
-    if files > MOST_FILES:
-        raise ValueError(f"it names more data files than the limit of {MOST_FILES}. Join them.")
+    if files > MAX_FILES:
+        raise ValueError(f"it names more data files than the limit of {MAX_FILES}. Join them.")
     if files and axes == len(shape) and shape[0] % files == 0:
         return (shape[0] // files, *shape[1:])
     if 0 < axes < len(shape) and math.prod(shape[:-axes]) == files:

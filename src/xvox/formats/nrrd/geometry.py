@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from xvox.errors import warn
-from xvox.formats.nrrd.header import MOST_AXES, Header
+from xvox.formats.nrrd.header import MAX_AXES, Header
 from xvox.formats.reporting import no_anatomy
 from xvox.geometry.affines import Floats, as_affine, compose, reverse_axes
 from xvox.geometry.units import length_ratio, short_name
@@ -119,8 +119,8 @@ def _space_dimension(header: Header, vectors: dict[int, Floats]) -> int:
     if len(set(widths.values())) > 1 or (width := max(widths.values(), default=3)) < 2:
         listed = ", ".join(f"{name} has {count}" for name, count in widths.items())
         raise ValueError(f"its numbers of coordinates do not fit one space: {listed}. Correct it.")
-    if width > MOST_AXES:
-        raise ValueError(f"its space has {width} coordinates, over the limit of {MOST_AXES}.")
+    if width > MAX_AXES:
+        raise ValueError(f"its space has {width} coordinates, over the limit of {MAX_AXES}.")
     return int(width)
 
 

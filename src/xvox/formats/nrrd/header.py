@@ -13,11 +13,11 @@ from xvox.formats.chunking import require_sane_shape
 from xvox.formats.text import check_text, decode_header, escape_undecoded
 from xvox.storage.location import Location
 
-LONGEST_HEADER = 2**26
-MOST_AXES = 16
-MOST_LINES = 2**18
+MAX_HEADER_BYTES = 2**26
+MAX_AXES = 16
+MAX_LINES = 2**18
 
-_LONGEST_FIELD = 2**14
+_MAX_FIELD = 2**14
 _PER_AXIS = (
     *("sizes", "space directions", "spacings", "axis mins", "axis maxs"),
     *("centerings", "kinds", "units"),
@@ -113,8 +113,8 @@ def lines_from(file: BinaryIO, start: int) -> Iterator[bytes]:
             yield b"".join([*unfinished, line, b"\n"])
             unfinished = []
         unfinished.append(rest)
-        if file.tell() - start > LONGEST_HEADER:
-            raise ValueError(f"its header is over {LONGEST_HEADER >> 20} MiB. Check the file.")
+        if file.tell() - start > MAX_HEADER_BYTES:
+            raise ValueError(f"its header is over {MAX_HEADER_BYTES >> 20} MiB. Check the file.")
     if last := b"".join(unfinished):
         yield last
 
@@ -123,8 +123,8 @@ def _lines(file: BinaryIO) -> Iterator[tuple[int, str]]:
     """Each with the offset of its end."""
     end = 0
     for number, line in enumerate(lines_from(file, 0)):
-        if number > MOST_LINES:
-            raise ValueError(f"its header has over {MOST_LINES} lines. Check the file.")
+        if number > MAX_LINES:
+            raise ValueError(f"its header has over {MAX_LINES} lines. Check the file.")
         end += len(line)
         yield end, decode_header(line).rstrip("\r\n")
 
@@ -160,8 +160,8 @@ def _require_utf8(text: str) -> str:
 
 def _parsed(field: str, text: str) -> Any:
     try:
-        if len(text) > _LONGEST_FIELD:
-            raise ValueError(f"it is over {_LONGEST_FIELD} characters")
+        if len(text) > _MAX_FIELD:
+            raise ValueError(f"it is over {_MAX_FIELD} characters")
         if field == "sizes" and not all(re.fullmatch(r"\+?\d{1,18}", n) for n in text.split()):
             raise ValueError("sizes are whole numbers")  # pynrrd would round them
         if field in ("space directions", "space origin", "measurement frame"):
@@ -176,8 +176,8 @@ def _parsed(field: str, text: str) -> Any:
 def _require_consistent(fields: dict[str, Any]) -> None:
     if absent := [n for n in ("type", "dimension", "sizes", "encoding") if n not in fields]:
         raise ValueError(f"its header lacks {', '.join(absent)}. Check that it is whole.")
-    if not 2 <= (count := fields["dimension"]) <= MOST_AXES:
-        raise ValueError(f"its dimension is {count}, but an image has 2 to {MOST_AXES} axes.")
+    if not 2 <= (count := fields["dimension"]) <= MAX_AXES:
+        raise ValueError(f"its dimension is {count}, but an image has 2 to {MAX_AXES} axes.")
     for name in _PER_AXIS:
         if name in fields and len(fields[name]) != count:
             raise ValueError(

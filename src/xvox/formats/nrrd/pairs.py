@@ -26,10 +26,10 @@ _INDEX, _FRAME_LABEL = "index_value", "frame_label"
 _FRAME_KEYS = ("MultiVolume.FrameLabels", "MultiVolume.NumberOfFrames")
 
 
-def to_attrs(pairs: Mapping[str, str]) -> dict[Hashable, Any]:
+def convert_to_attrs(pairs: Mapping[str, str]) -> dict[Hashable, Any]:
     attrs: dict[Hashable, Any] = {key: text for key, text in pairs.items() if _is_attribute(key)}
     if segments.is_segmentation(pairs):
-        attrs[LABEL_MARK] = segments.table_of(pairs)
+        attrs[LABEL_MARK] = segments.read_label_table(pairs)
     return attrs
 
 
@@ -38,14 +38,16 @@ def _is_attribute(key: str) -> bool:
     return not (is_ours or _DICOM_KEY.match(key) or _ITK_GEOMETRY.fullmatch(key))
 
 
-def from_attrs(attrs: Mapping[Hashable, Any]) -> dict[str, str]:
+def convert_from_attrs(attrs: Mapping[Hashable, Any]) -> dict[str, str]:
     """Return the text attributes that every reader parses back as they are."""
     return {
         key: text
         for key, text in attrs.items()
         if isinstance(key, str) and _PLAIN_KEY.fullmatch(key) and _is_attribute(key)
         if isinstance(text, str) and text == text.strip() and text.replace("\n", "").isprintable()
-        if not (is_field(key) or segments.is_key(key) or diffusion.is_key(key, text))
+        if not (
+            is_field(key) or segments.is_segment_key(key) or diffusion.is_diffusion_key(key, text)
+        )
     }
 
 

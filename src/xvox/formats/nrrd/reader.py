@@ -9,7 +9,7 @@ import numpy as np
 
 from xvox.errors import warn
 from xvox.formats import directions
-from xvox.formats.contract import Image, require_no_image
+from xvox.formats.contract import ImageDescriptor, require_no_image
 from xvox.formats.extension import KEY, Extension
 from xvox.formats.nrrd import axes, diffusion, segments
 from xvox.formats.nrrd import pairs as key_pairs
@@ -18,7 +18,7 @@ from xvox.formats.nrrd.geometry import Geometry, geometry_of
 from xvox.formats.nrrd.header import Header, read_header
 from xvox.formats.nrrd.source import Stored
 from xvox.formats.reporting import derived_report
-from xvox.formats.views import Rearranged
+from xvox.formats.views import RearrangedSource
 from xvox.geometry.affines import VOXEL_DIMS, Floats, as_affine, column_norms, compose, reverse_axes
 from xvox.model.frame import WorldFrame
 from xvox.model.meaning import LABEL_MARK
@@ -35,7 +35,7 @@ from xvox.orientation.report import OrientationReport
 from xvox.storage.location import Location
 
 
-def read(location: Location, image: str | None, *, data_outside: bool = False) -> Image:
+def read(location: Location, image: str | None, *, data_outside: bool = False) -> ImageDescriptor:
     require_no_image(image, "a NRRD file")
     header = read_header(location)
     geometry, sizes, dtype = geometry_of(header, str(location)), header.sizes, header.dtype
@@ -46,9 +46,9 @@ def read(location: Location, image: str | None, *, data_outside: bool = False) -
     stored = Stored(tuple(sizes[n] for n in kept), dtype, geometry.spatial[1] + 1 - paired)
     others = [n for n in kept if n not in geometry.spatial]
     order = [*map(kept.index, others), *_spatial_order(geometry, kept)]
-    source = Rearranged(open_voxels(location, header, stored, data_outside), tuple(order))
+    source = RearrangedSource(open_voxels(location, header, stored, data_outside), tuple(order))
     pairs, ours = dict(header.pairs), _extension(header, location)
-    is_weighted = any(diffusion.is_key(*pair) for pair in pairs.items())
+    is_weighted = any(diffusion.is_diffusion_key(*pair) for pair in pairs.items())
     is_directed = any(map(axes.is_directed, geometry.kinds))
     is_framed = is_weighted or is_directed or "measurement frame" in header.fields
     to_world = _measurement_to_world(header, geometry, location) if others and is_framed else None
@@ -59,15 +59,17 @@ def read(location: Location, image: str | None, *, data_outside: bool = False) -
     coords |= key_pairs.take_frame_lists(pairs, further)
     if ours is not None and LABEL_MARK in ours.attrs:
         # The segments were made from what our key holds.
-        pairs = {key: text for key, text in pairs.items() if not segments.is_key(key)}
+        pairs = {key: text for key, text in pairs.items() if not segments.is_segment_key(key)}
     coords |= segments.layer_coordinate(pairs, further)
     spaces = {}
     if to_world is not None and not has_gradients(coords):
         spaces[MEASUREMENT] = Space(np.linalg.inv(to_world) + 0.0, WorldFrame(geometry.frame.units))
     pyramid = StoredPyramid((StoredLevel(source, geometry.affine),))
     name = re.sub(r"\.(nrrd|nhdr)$", "", location.name, flags=re.IGNORECASE)
-    attrs = key_pairs.to_attrs(pairs)
-    found = Image(pyramid, (*dims, *VOXEL_DIMS), geometry.frame, coords, name, spaces, attrs)
+    attrs = key_pairs.convert_to_attrs(pairs)
+    found = ImageDescriptor(
+        pyramid, (*dims, *VOXEL_DIMS), geometry.frame, coords, name, spaces, attrs
+    )
     if ours is None:
         return found
     found = replace(ours.applied(found, location), frame=_frame(geometry, ours))
@@ -88,7 +90,7 @@ def _take_gradients(
     to_world: Floats | None,
     location: Location,
 ) -> axes.Coords:
-    coords = diffusion.take_coordinates(pairs, sizes, location)
+    coords = diffusion.take_diffusion_coordinates(pairs, sizes, location)
     if ours is not None and has_gradients(ours.coords):
         return {}
     if to_world is None:
@@ -97,11 +99,11 @@ def _take_gradients(
     return coords | turn_gradients(coords, (motion @ to_world)[:3, :3])
 
 
-def _with_segment_names(found: Image) -> Image:
+def _with_segment_names(found: ImageDescriptor) -> ImageDescriptor:
     """A copy may have Slicer's keys in our own key only, and no names made from them."""
     if found.attrs.get(LABEL_MARK) != {}:
         return found
-    return replace(found, attrs={**found.attrs, LABEL_MARK: segments.table_of(found.attrs)})
+    return replace(found, attrs={**found.attrs, LABEL_MARK: segments.read_label_table(found.attrs)})
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:

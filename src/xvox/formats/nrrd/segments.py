@@ -16,12 +16,12 @@ from xvox.model.meaning import LABEL_MARK
 LAYER = "segment_layer"
 
 _FIELD = re.compile(r"Segment(\d+)_(.+)")
-_MOST_SEGMENTS = 2**13  # more would not fit in a header
+_MAX_SEGMENTS = 2**13  # more would not fit in a header
 
 Segments = dict[tuple[int, int], dict[str, str]]  # the fields, by layer and label value
 
 
-def is_key(key: Hashable) -> bool:
+def is_segment_key(key: Hashable) -> bool:
     return bool(_FIELD.fullmatch(str(key))) or str(key).startswith("Segmentation_")
 
 
@@ -47,7 +47,7 @@ def _segments_of(pairs: Mapping[Any, Any]) -> Segments:
     return segments
 
 
-def table_of(pairs: Mapping[Any, Any]) -> dict[str, Any]:
+def read_label_table(pairs: Mapping[Any, Any]) -> dict[str, Any]:
     """Return the ``image-label`` attribute. A value that several segments share has no entry."""
     by_value: dict[int, list[dict[str, str]]] = {}
     for (_, value), fields in _segments_of(pairs).items():
@@ -78,7 +78,7 @@ def layer_coordinate(
     return {LAYER: xr.Variable(list(sizes), np.arange(*sizes.values()))}
 
 
-def describe(array: xr.DataArray) -> dict[str, str]:
+def describe_segments(array: xr.DataArray) -> dict[str, str]:
     """Return the keys for labels that have names or colours. The voxels are read for this.
 
     Slicer loads only the segments that are listed, so values without a name are listed too.
@@ -103,7 +103,7 @@ def describe(array: xr.DataArray) -> dict[str, str]:
             fields = _fields(former, names.get(value), colors.get(value), value)
             place = {"Extent": extent, "LabelValue": str(value), "Layer": str(position)}
             listed.append({"ID": f"Segment_{position}_{value}"} | fields | place)
-    if not 0 < len(listed) <= _MOST_SEGMENTS:
+    if not 0 < len(listed) <= _MAX_SEGMENTS:
         return {}
     pairs = {
         f"Segment{number}_{field}": text

@@ -12,19 +12,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xvox.errors import warn
-from xvox.flow.cache import indexes
+from xvox.flow.cache import index_cache
 from xvox.formats.chunking import Box, reading_voxels
 from xvox.formats.decompress import unbzip2, ungzip
 from xvox.formats.gzipped import BEST_DEFLATE_RATIO, GZIP_MAGIC
-from xvox.formats.nrrd.header import MOST_LINES, Header, lines_from
+from xvox.formats.nrrd.header import MAX_LINES, Header, lines_from
 from xvox.formats.raw_source import RawSource
 from xvox.model.selection import VoxelSource
 from xvox.storage.location import Location
 
-LARGEST_DECODED = 2**31
+MAX_DECODED = 2**31
 
 _MAGIC = {"gzip": GZIP_MAGIC, "bzip2": b"BZh"}
-_LONGEST_EXTRA = 2**26  # decoded bytes beside the voxels
+_MAX_EXTRA = 2**26  # decoded bytes beside the voxels
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def open_data(location: Location, start: int, header: Header, stored: Stored) ->
     """``start`` is where the lines and bytes to skip begin."""
     encoding, stamp = header.encoding, location.stamp()
     lines, skip = (header.fields.get(name, 0) for name in ("line skip", "byte skip"))
-    if not 0 <= lines <= MOST_LINES or skip < (0 if encoding in ("text", "hex") else -1):
+    if not 0 <= lines <= MAX_LINES or skip < (0 if encoding in ("text", "hex") else -1):
         raise ValueError(
             f"it cannot skip {lines} lines and {skip} bytes of {encoding}. Correct it."
         )
@@ -65,10 +65,10 @@ def open_data(location: Location, start: int, header: Header, stored: Stored) ->
     if encoding == "raw" or (encoding == "gzip" and skip >= 0):
         raw = (location, skip, stored.shape, stored.dtype, None, None, encoding == "gzip", stamp)
         return Streamed(*raw, start, stored.plane_axes)
-    if max(stored.nbytes + skip, size - start) > LARGEST_DECODED:
+    if max(stored.nbytes + skip, size - start) > MAX_DECODED:
         raise ValueError(
             f"its {encoding} data must be decoded whole, and is over the limit of "
-            f"{LARGEST_DECODED >> 30} GiB for that. Convert it to raw or gzip."
+            f"{MAX_DECODED >> 30} GiB for that. Convert it to raw or gzip."
         )
     return Decoded(location, stamp, start, size, skip, encoding, stored)
 
@@ -152,7 +152,7 @@ class Decoded:
         with reading_voxels(self.location):
             self.location.require_unchanged(self.stamp)
             key = (*self.location.key, "decoded")
-            values = indexes().get(key, self._decode, lambda values: values.nbytes)
+            values = index_cache().get(key, self._decode, lambda values: values.nbytes)
         return values[box].astype(self.dtype)
 
     def _decode(self) -> NDArray[Any]:
@@ -164,7 +164,7 @@ class Decoded:
             data = bytes.fromhex(digits.decode("latin-1"))
         else:
             decompress = ungzip if self.encoding == "gzip" else unbzip2
-            data = decompress(data, needed.nbytes + self.skip + _LONGEST_EXTRA)
+            data = decompress(data, needed.nbytes + self.skip + _MAX_EXTRA)
             data = data[self.skip :] if self.skip >= 0 else data[-needed.nbytes :]
         count = math.prod(needed.shape)
         if len(data) < needed.nbytes or (self.encoding == "text" and len(data) > needed.nbytes):

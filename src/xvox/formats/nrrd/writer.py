@@ -12,7 +12,7 @@ from xvox.formats import extension
 from xvox.formats.fitting import portable_dtype, refuse_poses, warn_of_doubts
 from xvox.formats.nrrd import axes, diffusion, segments
 from xvox.formats.nrrd import pairs as key_pairs
-from xvox.formats.nrrd.header import LONGEST_HEADER, MOST_AXES, escaped
+from xvox.formats.nrrd.header import MAX_AXES, MAX_HEADER_BYTES, escaped
 from xvox.formats.nrrd.reader import fingerprint
 from xvox.formats.raw_sink import write_raw
 from xvox.formats.running import Runner
@@ -33,35 +33,39 @@ _RAS_TO_LPS = np.diag([1.0, -1, -1, 1])
 
 def write(array: xr.DataArray, path: Path, runner: Runner) -> None:
     refuse_poses(array, "NRRD")
-    if array.ndim + (array.dtype.kind == "c") > MOST_AXES:
-        raise ValueError(f"NRRD holds {MOST_AXES} axes. Save with format='voxeldata'.")
+    if array.ndim + (array.dtype.kind == "c") > MAX_AXES:
+        raise ValueError(f"NRRD holds {MAX_AXES} axes. Save with format='voxeldata'.")
     array = _in_ras(vectors.sort_components(array))
     motion, ratio = _to_file(geometry_of(array).frame)
-    segment_pairs = segments.describe(array)
+    segment_pairs = segments.describe_segments(array)
     if not (segment_pairs or array.attrs.get(LABEL_MARK)):
-        array.attrs = {key: array.attrs[key] for key in array.attrs if not segments.is_key(key)}
+        array.attrs = {
+            key: array.attrs[key] for key in array.attrs if not segments.is_segment_key(key)
+        }
     data, measurement = _stored_components(array, motion, ratio)
     dtype = portable_dtype(data.dtype, "NRRD").newbyteorder("<")
     # 3D Slicer has the layers of a segmentation on the fastest axis.
     is_layered = bool(segment_pairs) and array.ndim == 4
     data = data.transpose(1, 2, 3, 0) if is_layered else data
-    diffusion_pairs, held = diffusion.describe(array, motion[:3, :3])
+    diffusion_pairs, held = diffusion.describe_diffusion(array, motion[:3, :3])
     fields = _fields(array, dtype, is_layered)
     if measurement is not None and array.ndim > 3:
         columns = unit_columns(reverse_axes(measurement)) + 0.0
         fields["measurement frame"] = list(map(tuple, columns.T))
     made = segment_pairs | diffusion_pairs | key_pairs.frame_list_pairs(array)
     plain = {
-        key: text for key, text in key_pairs.from_attrs(array.attrs).items() if key not in made
+        key: text
+        for key, text in key_pairs.convert_from_attrs(array.attrs).items()
+        if key not in made
     }
     array.attrs = {key: value for key, value in array.attrs.items() if key not in plain}
     pairs = plain | made | _own_pair(array, fields, held)
     lines = [f"{name}: {_text(value)}" for name, value in fields.items()]
     lines += [f"{key}:={escaped(text).replace(chr(13), ' ')}" for key, text in pairs.items()]
     header = "\n".join(["NRRD0005", *lines, "", ""]).encode(errors="replace")
-    if len(header) > LONGEST_HEADER // 2:
+    if len(header) > MAX_HEADER_BYTES // 2:
         raise ValueError(
-            f"The coordinates and attributes take over {LONGEST_HEADER >> 21} MiB, too much for a "
+            f"The coordinates and attributes take over {MAX_HEADER_BYTES >> 21} MiB, too much for a "
             "NRRD header. Drop some, or save with format='voxeldata'."
         )
     _warn_of_anatomy(geometry_of(array).frame)

@@ -26,7 +26,7 @@ from xvox.orientation.report import Finding, OrientationReport, make_report
 from xvox.orientation.rules import DeclaredAxes
 from xvox.storage.location import Location
 
-MOST_LABEL_IMAGES = 256
+MAX_LABEL_IMAGES = 256
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
@@ -163,12 +163,12 @@ def _label_warnings(image: _Pyramid, group: Group) -> Iterator[Finding]:
     except ValueError as error:
         yield Finding("labels-misaligned", None, f"Its labels cannot be listed: {error}")
         return
-    if len(names) > MOST_LABEL_IMAGES:
+    if len(names) > MAX_LABEL_IMAGES:
         message = (
-            f"Of its {len(names)} label images only the first {MOST_LABEL_IMAGES} were checked."
+            f"Of its {len(names)} label images only the first {MAX_LABEL_IMAGES} were checked."
         )
         yield Finding("labels-misaligned", None, message)
-    for name in names[:MOST_LABEL_IMAGES]:
+    for name in names[:MAX_LABEL_IMAGES]:
         try:
             cause = _label_misfit(image, group, name)
         except ValueError as error:

@@ -14,7 +14,7 @@ from xvox.geometry.affines import WORLD_AXES, Floats, unit_columns
 from xvox.model.meaning import LABEL_MARK
 from xvox.orientation.derive import nearest_world_axes
 
-ATTRIBUTE = "ome_zarr"
+FOREIGN_ATTRIBUTE = "ome_zarr"
 # A key of the xvox attribute. It lists the names that are an earlier store's, and not defaults.
 INHERITED = "inherited"
 
@@ -33,7 +33,7 @@ def as_object(value: Any) -> dict[str, Any]:
 
 def foreign_of(array: xr.DataArray) -> dict[str, Any]:
     """Return a copy of the array's attribute that the caller may change."""
-    text = json.dumps(array.attrs.get(ATTRIBUTE), default=str)
+    text = json.dumps(array.attrs.get(FOREIGN_ATTRIBUTE), default=str)
     return as_object(json.loads(text))
 
 

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from xvox.formats.contract import ChoiceError
+from xvox.formats.contract import ImageSelectionError
 from xvox.formats.extension import KEY
 from xvox.storage.location import Location
 
 ZIP_ENDINGS = (".ozx", ".zip")
-MOST_IMAGES = 2**20
+MAX_IMAGES = 2**20
 
 _VERSIONS = re.compile(r"0\.[1-6](\D.*)?|0\.9\.dev\d+")
 _METADATA_FILES: dict[str, Literal[2, 3]] = {"zarr.json": 3, ".zattrs": 2}
-_MOST_LISTED = 12
+_MAX_LISTED = 12
 
 
 @dataclass(frozen=True)
@@ -69,13 +69,15 @@ def image_group(location: Location, image: str | None) -> Group | None:
     group = read_group(location.child(path) if path else location)
     if group is None or "multiscales" in group.ome:
         return group
-    inside = images_inside(group, _MOST_LISTED)
+    inside = images_inside(group, _MAX_LISTED)
     if len(inside) == 1:
         return read_group(group.location.child(inside[0]))
     if inside:
-        listed = ", ".join(repr(f"{path}/{one}".lstrip("/")) for one in inside[:_MOST_LISTED])
-        more = " and more" if len(inside) > _MOST_LISTED else ""
-        raise ChoiceError(f"it holds several images. Choose one with image=: {listed}{more}.")
+        listed = ", ".join(repr(f"{path}/{one}".lstrip("/")) for one in inside[:_MAX_LISTED])
+        more = " and more" if len(inside) > _MAX_LISTED else ""
+        raise ImageSelectionError(
+            f"it holds several images. Choose one with image=: {listed}{more}."
+        )
     return group
 
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from xvox.errors import warn
 from xvox.formats import extension
-from xvox.formats.contract import Image
-from xvox.formats.ome_zarr.foreign import ATTRIBUTE
+from xvox.formats.contract import ImageDescriptor
+from xvox.formats.ome_zarr.foreign import FOREIGN_ATTRIBUTE
 from xvox.formats.ome_zarr.group import label_names, read_group
 from xvox.formats.ome_zarr.reader import read_image, stamp_of
 from xvox.formats.ome_zarr.tracing import Store, Trace
@@ -77,7 +77,7 @@ def _followed(image: xr.DataArray, trace: Trace, name: str) -> xr.DataArray:
     moved = grid_of(image).index_to_world @ np.linalg.solve(to_level, from_world)
     is_unmoved = np.allclose(moved, np.eye(4), rtol=0, atol=1e-9)
     index, own = index_of(label), index_of(image)
-    index = index if is_unmoved else relocate.applied(index, moved)
+    index = index if is_unmoved else relocate.apply_affine(index, moved)
     # The image's doubts may have been settled since, but not those of the label alone.
     shared = {doubt.code for doubt in store.frame.evidence.doubts}
     doubts = [doubt for doubt in found.frame.evidence.doubts if doubt.code not in shared]
@@ -88,7 +88,7 @@ def _followed(image: xr.DataArray, trace: Trace, name: str) -> xr.DataArray:
     return with_index(label, index.replace(frame=frame, spaces={**index.spaces, **own.spaces}))
 
 
-def _read_label(store: Store, name: str) -> Image:
+def _read_label(store: Store, name: str) -> ImageDescriptor:
     location = store.group.location
     if (now := read_group(location)) is None:
         raise FileNotFoundError("the store is gone")
@@ -104,7 +104,7 @@ def _read_label(store: Store, name: str) -> Image:
     return read_image(group, group.location, group.location.name)
 
 
-def _at_level(found: Image, to_level: Floats) -> xr.DataArray:
+def _at_level(found: ImageDescriptor, to_level: Floats) -> xr.DataArray:
     """Return the coarsest level whose voxels are no larger than the image's, or the finest."""
     levels = found.pyramid.levels
     sizes = [Grid((), to_level @ level.index_to_world).spacing for level in levels]
@@ -211,7 +211,7 @@ def prepare_labels(label: xr.DataArray, name: str) -> xr.DataArray:
     data, attrs = label.data, dict(label.attrs)
     if LABEL_MARK not in attrs and not is_stored(data):
         # What is computed from an image has its attributes, which are not about the labels.
-        attrs.pop(ATTRIBUTE, None)
+        attrs.pop(FOREIGN_ATTRIBUTE, None)
     if label.dtype.kind == "f" and label.chunks is None:
         data = _to_int32(data, name)
     elif label.dtype.kind == "f":

@@ -25,7 +25,7 @@ _ROUNDING = 1e-13
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class StoreLayout:
     """How tools see the image that know only its axes, positive scales and translations.
 
     ``plain`` places k, j and i along the stored axes, and ``to_world`` leads on from there.
@@ -39,7 +39,9 @@ class Layout:
     space: list[dict[str, Any]]
 
     @classmethod
-    def of(cls, array: xr.DataArray, kept: dict[str, Any], plain: Grid | None = None) -> "Layout":
+    def of(
+        cls, array: xr.DataArray, kept: dict[str, Any], plain: Grid | None = None
+    ) -> "StoreLayout":
         """``array`` has its dimensions in stored order. ``kept`` has an earlier store's axes."""
         grid, frame = grid_of(array), index_of(array).frame
         rows = nearest_world_axes(unit_columns(grid.index_to_world))
@@ -85,7 +87,7 @@ class Layout:
 
 def multiscale_entry(
     array: xr.DataArray,
-    layout: Layout,
+    layout: StoreLayout,
     halvings: Sequence[tuple[int, ...]],
     version: str,
     system: str,
@@ -113,7 +115,7 @@ def multiscale_entry(
     return entry | ({"version": version} if version == "0.4" else {})
 
 
-def _is_world(layout: Layout) -> bool:
+def _is_world(layout: StoreLayout) -> bool:
     """Return whether the stored axes are the world's, taken by name or else by position."""
     names = [WORLD_AXES[row] for row in layout.rows[-len(layout.space) :]]
     is_by_name = [str(axis["name"]).lower() for axis in layout.space] == names
@@ -121,7 +123,7 @@ def _is_world(layout: Layout) -> bool:
     return np.allclose(layout.to_world, expected, rtol=0, atol=_ROUNDING)
 
 
-def _systems(array: xr.DataArray, layout: Layout, own: str) -> dict[str, Any]:
+def _systems(array: xr.DataArray, layout: StoreLayout, own: str) -> dict[str, Any]:
     index, count = index_of(array), len(layout.others)
     targets = {} if _is_world(layout) else {_WORLD: (layout.to_world, index.frame)}
     for key, space in index.spaces.items():
@@ -186,7 +188,7 @@ def _axis_aligned(grid: Grid, rows: tuple[int, ...]) -> Grid:
     return Grid(grid.shape, scaling(grid.spacing, grid.index_to_world[rows, 3] * signs + 0.0))
 
 
-def _other_transform(array: xr.DataArray, layout: Layout) -> tuple[list[float], list[float]]:
+def _other_transform(array: xr.DataArray, layout: StoreLayout) -> tuple[list[float], list[float]]:
     steps, starts = [1.0] * (array.ndim - 3), [0.0] * (array.ndim - 3)
     for position, (dim, axis) in enumerate(zip(array.dims, layout.others, strict=False)):
         if step := _custom_step(array, dim, axis):

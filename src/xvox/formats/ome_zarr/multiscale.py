@@ -12,7 +12,7 @@ from xvox.formats.ome_zarr.group import Group
 from xvox.formats.ome_zarr.transforms import NotLinearError, chained, end_of
 from xvox.geometry.affines import Floats, scaling
 
-MOST_LEVELS = 64
+MAX_LEVELS = 64
 TRANSFORMS = "coordinateTransformations"
 
 
@@ -51,8 +51,8 @@ def level_paths(entry: Any) -> list[str]:
     datasets = objects(entry, "datasets")
     if not all("path" in dataset for dataset in datasets):
         raise ValueError("one of its datasets has no path. Correct the metadata.")
-    if len(datasets) > MOST_LEVELS:
-        raise ValueError(f"it has {len(datasets)} levels; the limit is {MOST_LEVELS}. Correct it.")
+    if len(datasets) > MAX_LEVELS:
+        raise ValueError(f"it has {len(datasets)} levels; the limit is {MAX_LEVELS}. Correct it.")
     return [str(dataset["path"]).strip("/") for dataset in datasets]
 
 

@@ -13,13 +13,13 @@ import xarray as xr
 from xvox.errors import warn
 from xvox.flow.errand import for_each
 from xvox.formats import extension
-from xvox.formats.contract import Image
+from xvox.formats.contract import ImageDescriptor
 from xvox.formats.ome_zarr import foreign, multiscale
 from xvox.formats.ome_zarr.axes import Axes
 from xvox.formats.ome_zarr.checking import check_orientation as check_orientation
 from xvox.formats.ome_zarr.checking import declared_frame, refuse_voxeldata, required_image
 from xvox.formats.ome_zarr.group import (
-    MOST_IMAGES,
+    MAX_IMAGES,
     Group,
     image_group,
     images_inside,
@@ -33,7 +33,7 @@ from xvox.formats.ome_zarr.multiscale import TRANSFORMS, Placement
 from xvox.formats.ome_zarr.omero import read_omero
 from xvox.formats.ome_zarr.systems import frame_of_system, linked_spaces, spaces_of
 from xvox.formats.ome_zarr.tracing import Store
-from xvox.formats.views import Picked, Rearranged
+from xvox.formats.views import RearrangedSource, SelectedSource
 from xvox.formats.zarr_arrays.layout import METADATA_FILES
 from xvox.formats.zarr_arrays.source import ZarrSource
 from xvox.geometry.affines import SAME_PLACE, Floats
@@ -50,7 +50,7 @@ from xvox.storage.location import Location
 _BLENDING = re.compile("mean|average|gauss|linear|cubic|lanczos|laplac|bin_shrink|area")
 
 
-def read(location: Location, image: str | None, *, fill_missing: bool = False) -> Image:
+def read(location: Location, image: str | None, *, fill_missing: bool = False) -> ImageDescriptor:
     store = store_at(location)
     name = store.name if location.name in ("zarr.json", ".zattrs") else location.name
     name = re.sub(r"(\.ome)?(\.zarr)?(\.ozx|\.zip)?$", "", name)
@@ -58,7 +58,7 @@ def read(location: Location, image: str | None, *, fill_missing: bool = False) -
     return read_image(replace(group, is_complete=False) if fill_missing else group, location, name)
 
 
-def read_image(group: Group, location: Location, name: str) -> Image:
+def read_image(group: Group, location: Location, name: str) -> ImageDescriptor:
     """``location`` is for messages."""
     ours, plain = extension_of(group), replace(_plain_image(group, location), name=name)
     parent = find_parent(group)
@@ -72,7 +72,7 @@ def read_image(group: Group, location: Location, name: str) -> Image:
         found = ours.applied(_without_default_colors(plain, group), location)
     matrix = found.pyramid.levels[0].index_to_world
     if kept := foreign.read_image_foreign(group, found.dims, matrix, ours is not None):
-        found = replace(found, attrs={**found.attrs, foreign.ATTRIBUTE: kept})
+        found = replace(found, attrs={**found.attrs, foreign.FOREIGN_ATTRIBUTE: kept})
     if parent and (link := _link(group, parent)):
         found = _in_world_of(_linked(found, plain, link), parent.group)
     elif parent and ours is None:
@@ -89,7 +89,7 @@ def stamp_of(group: Group) -> object:
     return finest.child(METADATA_FILES[group.zarr_format]).stamp()
 
 
-def _store(group: Group, image: Image, own_name: object) -> Store:
+def _store(group: Group, image: ImageDescriptor, own_name: object) -> Store:
     names: list[str] | None = [] if LABEL_MARK in image.attrs else None
     if names is None and group.location.is_local:
         # A loaded image may outlive its store, and must then know whether labels were lost.
@@ -127,10 +127,10 @@ def list_images(location: Location) -> dict[str, str]:
     if group is None or "multiscales" in group.ome:
         return {}
     refuse_voxeldata(group)
-    return dict.fromkeys(images_inside(group, MOST_IMAGES), "an OME-Zarr image")
+    return dict.fromkeys(images_inside(group, MAX_IMAGES), "an OME-Zarr image")
 
 
-def _without_default_colors(image: Image, group: Group) -> Image:
+def _without_default_colors(image: ImageDescriptor, group: Group) -> ImageDescriptor:
     """``omero`` must have colours, so the writer may have made some up."""
     made_up = group.attributes[extension.KEY].get("default_colors")
     if COLOR not in image.coords or image.coords[COLOR].values.ravel().tolist() != made_up:
@@ -138,7 +138,7 @@ def _without_default_colors(image: Image, group: Group) -> Image:
     return replace(image, coords={name: one for name, one in image.coords.items() if name != COLOR})
 
 
-def _as_labels(image: Image, group: Group) -> Image:
+def _as_labels(image: ImageDescriptor, group: Group) -> ImageDescriptor:
     """Blended levels have values that are no labels, so they show level 0's nearest voxels."""
     entry, levels = group.ome["multiscales"][0], image.pyramid.levels
     if _BLENDING.search(str(entry.get("type")).lower()):
@@ -155,7 +155,7 @@ def _nearest_voxels(finest: StoredLevel, level: StoredLevel) -> StoredLevel:
         picks.append(np.ceil(places - 0.5 - SAME_PLACE).clip(0, last).astype(int))
     others = (slice(None),) * (len(finest.source.shape) - 3)
     return replace(
-        level, source=Picked(Selection.of_all(finest.source).narrowed((*others, *picks)))
+        level, source=SelectedSource(Selection.of_all(finest.source).narrowed((*others, *picks)))
     )
 
 
@@ -168,7 +168,7 @@ def _link(group: Group, parent: Parent) -> Link | None:
         return None
 
 
-def _linked(label: Image, plain: Image, link: Link) -> Image:
+def _linked(label: ImageDescriptor, plain: ImageDescriptor, link: Link) -> ImageDescriptor:
     """Return the label image in its image's coordinates. ``plain`` has it in its own."""
     levels = tuple(
         replace(level, index_to_world=link.space.matrix @ stated.index_to_world)
@@ -186,7 +186,7 @@ def _linked(label: Image, plain: Image, link: Link) -> Image:
     return replace(label, pyramid=pyramid, frame=frame, spaces=spaces, coords=coords)
 
 
-def _in_world_of(label: Image, parent: Group) -> Image:
+def _in_world_of(label: ImageDescriptor, parent: Group) -> ImageDescriptor:
     """Another tool's labels are in the coordinates that it saw, without our attribute."""
     if ours := extension_of(parent):
         return ours.placed(label, multiscale.finest_matrix(parent))
@@ -202,7 +202,7 @@ def _in_world_of(label: Image, parent: Group) -> Image:
     return label
 
 
-def _plain_image(group: Group, location: Location) -> Image:
+def _plain_image(group: Group, location: Location) -> ImageDescriptor:
     entry, version = group.ome["multiscales"][0], group.minor_version
     axes = Axes.of(multiscale.listed_axes(entry, version))
     sources = _sources(group, multiscale.level_paths(entry), len(axes))
@@ -212,7 +212,7 @@ def _plain_image(group: Group, location: Location) -> Image:
     in_order = axes.order == tuple(range(len(axes)))
     levels = tuple(
         StoredLevel(
-            source if in_order else Rearranged(source, axes.order),
+            source if in_order else RearrangedSource(source, axes.order),
             multiscale.index_to_world(axes, placement, placements[0]),
         )
         for source, placement in zip(sources, placements, strict=True)
@@ -227,7 +227,7 @@ def _plain_image(group: Group, location: Location) -> Image:
     if extension.KEY not in group.attributes:
         coords |= _custom_coordinates(axes, placements[0], shape)
     frame = _frame(group, location, axes, levels[0].index_to_world)
-    return Image(StoredPyramid(levels, **windows), axes.dims, frame, coords)
+    return ImageDescriptor(StoredPyramid(levels, **windows), axes.dims, frame, coords)
 
 
 def _custom_coordinates(

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from xvox.formats.extension import LARGEST_NUMBER
+from xvox.formats.extension import MAX_NUMBER
 from xvox.formats.ome_zarr.axes import objects
 from xvox.formats.ome_zarr.group import Group
 from xvox.geometry.affines import Floats
 
-_MOST_NUMBERS = 2**10
+_MAX_NUMBERS = 2**10
 
 # The names of the input's axes and of the output's, where they are known.
 Names = Sequence[Sequence[Any]]
@@ -142,15 +142,13 @@ def _numbers(transform: dict[str, Any], shape: tuple[int | None, ...], group: Gr
         from xvox.formats.zarr_arrays.source import ZarrSource
 
         source = ZarrSource(group.location.child(transform["path"]), group.zarr_format)
-        if math.prod(source.shape) <= _MOST_NUMBERS:
+        if math.prod(source.shape) <= _MAX_NUMBERS:
             given = source.read((slice(None),) * len(source.shape)).tolist()
     numbers = np.array(given, dtype=object)
     if (
         numbers.ndim != len(shape)
         or any(size not in (None, found) for size, found in zip(shape, numbers.shape, strict=True))
-        or not all(
-            isinstance(one, int | float) and abs(one) < LARGEST_NUMBER for one in numbers.flat
-        )
+        or not all(isinstance(one, int | float) and abs(one) < MAX_NUMBER for one in numbers.flat)
     ):
         wanted = f"one number for each of {shape[0]} axes" if len(shape) == 1 else "its matrix"
         raise ValueError(f"its {kind} is {given!r}, not {wanted}. Correct the metadata.")

@@ -12,6 +12,7 @@ import xarray as xr
 
 from xvox.bricks.layout import BRICK
 from xvox.errors import warn
+from xvox.flow.drafts import remove
 from xvox.formats import extension
 from xvox.formats.fitting import warn_of_doubts
 from xvox.formats.ome_zarr import foreign
@@ -21,20 +22,20 @@ from xvox.formats.ome_zarr.kept import geometry_keys
 from xvox.formats.ome_zarr.label_images import (
     arrange_like,
 )
-from xvox.formats.ome_zarr.metadata import Layout, multiscale_entry
+from xvox.formats.ome_zarr.metadata import StoreLayout, multiscale_entry
 from xvox.formats.ome_zarr.omero import plan_omero
 from xvox.formats.ome_zarr.tracing import Trace, trace_array
-from xvox.formats.one_pass import Pyramid, write_levels
+from xvox.formats.one_pass import PyramidWriter, write_levels
 from xvox.formats.running import Runner
 from xvox.formats.tilt import measure_tilt
-from xvox.formats.value_survey import Survey
+from xvox.formats.value_survey import ValueStats
 from xvox.geometry.affines import VOXEL_DIMS, scaling
 from xvox.geometry.grid import Grid
 from xvox.model.channels import COLOR
 from xvox.model.meaning import LABEL_MARK
 from xvox.model.placement import grid_of, index_of
 from xvox.model.stored import is_stored
-from xvox.storage.atomic import remove, write_file
+from xvox.storage.atomic import write_file
 
 VERSIONS = ("0.4", "0.5", "0.6")
 
@@ -47,7 +48,7 @@ class _Image:
 
     array: xr.DataArray
     version: str
-    layout: Layout
+    layout: StoreLayout
     channel: Hashable | None
     halvings: list[tuple[int, ...]]
     ome: dict[str, Any]
@@ -63,12 +64,14 @@ class _Image:
         plain: Grid | None = None,
     ) -> "_Image":
         array, kept = _in_stored_order(array), foreign.foreign_of(array)
-        array.attrs = {key: value for key, value in array.attrs.items() if key != foreign.ATTRIBUTE}
+        array.attrs = {
+            key: value for key, value in array.attrs.items() if key != foreign.FOREIGN_ATTRIBUTE
+        }
         axes = as_object(kept.get("axes"))
         if parent is not None and len(axes.keys() & {"z", "y", "x"}) != 2:
             axes = {key: axes[key] for key in axes.keys() - {"z", "y", "x"}}
             axes |= parent.layout.axes_by_world
-        layout = Layout.of(array, axes, plain)
+        layout = StoreLayout.of(array, axes, plain)
         halvings = _halvings(grid_of(array), None if parent is None else len(parent.halvings))
         system = str(kept.get("system") or foreign.DEFAULT_SYSTEM)
         entry = as_object(kept.get("multiscale")) | {"name": _name(array, kept, trace)}
@@ -96,10 +99,10 @@ class _Image:
     def write_voxels(self, folder: Path, runner: Runner, what: str, downsample: str) -> None:
         """This also completes the metadata that depends on the values."""
         zarr_format: Literal[2, 3] = 2 if self.version == "0.4" else 3
-        pyramid = Pyramid(folder, zarr_format, self.layout.names, self.halvings)
+        pyramid = PyramidWriter(folder, zarr_format, self.layout.names, self.halvings)
         axis = None if self.channel is None else self.array.dims.index(self.channel)
         channels = self.ome.get("omero", {}).get("channels", ())
-        survey = Survey.of(self.array, axis, runner.scratch / "survey")
+        survey = ValueStats.of(self.array, axis, runner.scratch / "survey")
         method = write_levels(
             self.array, pyramid, downsample, runner, what, survey if channels else None
         )

@@ -59,7 +59,9 @@ class Fields:
         return ""
 
 
-def filters(fields: Fields, count: int) -> tuple[dict[Hashable, Any], dict[Hashable, list[float]]]:
+def read_filters(
+    fields: Fields, count: int
+) -> tuple[dict[Hashable, Any], dict[Hashable, list[float]]]:
     """Return the settings that one entry of the sixth dimension has, and those that several have.
 
     The latter have a value for each entry, which is NaN where it lacks the setting.
@@ -83,7 +85,7 @@ def _filter(intent: int, record: Fields) -> dict[Hashable, Any]:
     return found | record.named(svd_low_cutoff="I", svd_high_cutoff="I")
 
 
-def probe(fields: Fields) -> dict[Hashable, Any]:
+def read_probe(fields: Fields) -> dict[Hashable, Any]:
     found = fields.named(
         probe_center_frequency="d",
         probe_pitch="d",
@@ -95,7 +97,7 @@ def probe(fields: Fields) -> dict[Hashable, Any]:
     return found | {"probe_model_number": fields.text("H"), "probe_model": fields.text("H")}
 
 
-def sequence(fields: Fields) -> dict[Hashable, Any]:
+def read_sequence(fields: Fields) -> dict[Hashable, Any]:
     found: dict[Hashable, Any] = {"imaging_depth": list(fields.take("2d"))}
     found |= fields.named(
         transmit_frequency="d", pulse_repetition_frequency="d", ultrafast_sampling_frequency="d8x"
@@ -107,7 +109,7 @@ def sequence(fields: Fields) -> dict[Hashable, Any]:
     return found | fields.named(is_multiplane="?x", power_doppler_integration_duration="d")
 
 
-def study(fields: Fields) -> dict[Hashable, Any]:
+def read_study(fields: Fields) -> dict[Hashable, Any]:
     return {
         **fields.texts("sequence", "project", "project_description"),
         **fields.texts("subject", "session", "species"),

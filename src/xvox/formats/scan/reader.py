@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from xvox.errors import warn
-from xvox.formats.contract import Image, require_no_image
+from xvox.formats.contract import ImageDescriptor, require_no_image
 from xvox.formats.extension import stored_affine
 from xvox.formats.hdf5 import HDF5_MAGIC, hdf5_file
 from xvox.formats.scan import version1, version2
@@ -16,7 +16,7 @@ from xvox.formats.ultrasound import numbers, probe_frame, probe_report
 from xvox.geometry.affines import Floats, as_affine, compose
 from xvox.model.frame import WorldFrame
 from xvox.model.index import VoxelToWorldIndex
-from xvox.model.labels import Labels
+from xvox.model.labels import AxisCoordinates
 from xvox.model.spaces import Space
 from xvox.model.stored import StoredLevel, StoredPyramid
 from xvox.model.timing import DURATION, REFERENCE, default_duration, regular_time
@@ -32,7 +32,7 @@ _LATEST = 1e15
 
 def read(
     location: Location, image: str | None, *, bps_path: str | os.PathLike[str] | None = None
-) -> Image:
+) -> ImageDescriptor:
     require_no_image(image, "a SCAN file")
     found = _recording(location)
     sizes = dict(zip(found.dims, found.source.shape, strict=True))
@@ -44,7 +44,7 @@ def read(
     level = StoredLevel(found.source, index.voxel_to_world.reshape(-1, 4, 4)[0])
     name = found.attrs.get("iconeus_scan") or location.name.rpartition(".")[0] or location.name
     pyramid = StoredPyramid((level,))
-    return Image(
+    return ImageDescriptor(
         pyramid, found.dims, index.frame, coords, name, {}, found.attrs, index, is_intensities=True
     )
 
@@ -89,7 +89,7 @@ def _index(
         to_brain = np.linalg.inv(_VENDOR_TO_WORLD @ _brain_to_lab(Location.of(bps_path)))
         spaces["world_to_brain"] = Space(to_brain @ to_lab[0], WorldFrame())
     placed = (dim for dim in sizes if dim not in ("dim6", "time"))
-    labels = {dim: Labels.along(dim, np.arange(sizes[dim])) for dim in placed}
+    labels = {dim: AxisCoordinates.along(dim, np.arange(sizes[dim])) for dim in placed}
     return VoxelToWorldIndex(affines if "pose" in sizes else affines[0], labels, frame, spaces)
 
 

@@ -15,7 +15,7 @@ from xvox.formats.extension import stored_affine
 from xvox.formats.hdf5 import hdf5_file
 from xvox.formats.scan.recording import Recording
 from xvox.formats.text import check_text
-from xvox.formats.ultrasound import count_at, dataset, field, numbers, optional_number
+from xvox.formats.ultrasound import count_at, dataset, numbers, optional_number, read_field
 from xvox.geometry.affines import VOXEL_DIMS, Floats, compose
 from xvox.storage.location import Location
 
@@ -99,7 +99,7 @@ def _matrices(top: Any, name: str, count: int) -> Floats:
 
 
 def _text(top: Any, path: str) -> str:
-    found = field(top, path)
+    found = read_field(top, path)
     text = b"" if found is None else found.flat[0]
     decoded = text.decode(errors="surrogateescape") if isinstance(text, bytes) else ""
     return check_text(decoded.strip("\0 \t\r\n"), "This SCAN header")

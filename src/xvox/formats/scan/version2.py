@@ -14,8 +14,8 @@ from xvox.formats.scan.recording import Recording
 from xvox.geometry.affines import VOXEL_DIMS, Floats, compose
 from xvox.storage.location import Location
 
-LARGEST_HEADER = 2**26
-MOST_FILTERS = 2**12
+MAX_HEADER_BYTES = 2**26
+MAX_FILTERS = 2**12
 
 _FIXED = struct.Struct("<32x2Q44x6Q")
 _STORED_DIMS = ("dim6", "pose", "time", "j", "k", "i")
@@ -27,13 +27,13 @@ def read(location: Location) -> Recording:
     stamp = location.stamp()
     offset, sizes = _layout(location)
     header = fields.Fields(location.read_exactly(0, offset), _FIXED.size)
-    attrs, filters = fields.filters(header, sizes["dim6"])
+    attrs, filters = fields.read_filters(header, sizes["dim6"])
     steps, table = header.floats(6)[:3], (sizes["time"], sizes["pose"], sizes["k"])
     times = header.floats(math.prod(table)).reshape(table)
     header.raw(4 * times.size)
     probe_to_lab = _poses(*header.floats(6 * sizes["pose"]).reshape(2, -1, 3))
     mode, probe = header.take("4xI4xI")
-    attrs |= fields.probe(header) | fields.sequence(header) | fields.study(header)
+    attrs |= fields.read_probe(header) | fields.read_sequence(header) | fields.read_study(header)
     attrs |= {"iconeus_scan_format": "v2", "iconeus_scan_mode": _mode_name(mode, sizes["time"])}
     voxel_to_probe = _voxel_to_probe(steps, attrs["imaging_depth"][0], sizes)
     if probe == _PHASED_PROBE:
@@ -60,10 +60,10 @@ def _layout(location: Location) -> tuple[int, dict[str, int]]:
     offset, stated, *counts = _FIXED.unpack(location.read_exactly(0, _FIXED.size))
     require_sane_shape(counts, "its shape")
     sizes = dict(zip(("i", "k", "j", "time", "pose", "dim6"), counts, strict=True))
-    if not _FIXED.size <= offset <= LARGEST_HEADER or sizes["dim6"] > MOST_FILTERS:
+    if not _FIXED.size <= offset <= MAX_HEADER_BYTES or sizes["dim6"] > MAX_FILTERS:
         raise ValueError(
             f"its header claims {offset} bytes and {sizes['dim6']} filters, and the limits are "
-            f"{LARGEST_HEADER >> 20} MiB and {MOST_FILTERS}. Export it again."
+            f"{MAX_HEADER_BYTES >> 20} MiB and {MAX_FILTERS}. Export it again."
         )
     needed = 8 * math.prod(counts)
     if stated in (0, needed) and size < offset + needed:

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xvox.flow.cache import indexes
+from xvox.flow.cache import index_cache
 from xvox.formats.chunking import require_sane_shape
 from xvox.storage.location import Location
 
-MOST_PAGES = 1024
-LARGEST_TILE = 2**26
+MAX_PAGES = 1024
+MAX_TILE = 2**26
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +33,7 @@ class Page:
 
 def pages_of(location: Location) -> list[Page]:
     """Without the thumbnail, the label and the overview, which are not tiled."""
-    return indexes().get(
+    return index_cache().get(
         (*location.key, "pages"),
         partial(_read_pages, location),
         lambda pages: sum(8 * page.extents.nbytes + 2**14 for page in pages),
@@ -53,7 +53,7 @@ def _read_pages(location: Location) -> list[Page]:
         file.seek(0)
         try:
             with tifffile.TiffFile(file, name=location.name) as tiff:
-                found: list[Any] = list(itertools.islice(tiff.pages, MOST_PAGES + 1))
+                found: list[Any] = list(itertools.islice(tiff.pages, MAX_PAGES + 1))
                 _require_whole(tiff, len(found))
                 if not (found[0].is_tiled and found[0].description.startswith("Aperio")):
                     raise ValueError("its first image is not tiled, or not marked as Aperio's")
@@ -68,8 +68,8 @@ def _read_pages(location: Location) -> list[Page]:
 
 def _require_whole(tiff: Any, count: int) -> None:
     """tifffile only logs a chain of images that leads past the end."""
-    if count > MOST_PAGES:
-        raise ValueError(f"it has over {MOST_PAGES} images, the limit")
+    if count > MAX_PAGES:
+        raise ValueError(f"it has over {MAX_PAGES} images, the limit")
     if not count:
         raise ValueError("it is cut short before its first image")
     tiff.filehandle.seek(tiff.pages.next_page_offset)
@@ -83,8 +83,8 @@ def _page(page: Any, file_size: int) -> Page:
     require_sane_shape([*shape, *tile], "an image, with its tile,")
     if (planes, depth) != (1, 1) or shape[2] not in (1, 3, 4) or page.dtype is None:
         raise ValueError(f"an image has the shape {page.shape}, so it is no grey or colour plane")
-    if math.prod(tile) * page.dtype.itemsize > LARGEST_TILE:
-        raise ValueError(f"its tiles of {tile} are over the limit of {LARGEST_TILE >> 20} MiB")
+    if math.prod(tile) * page.dtype.itemsize > MAX_TILE:
+        raise ValueError(f"its tiles of {tile} are over the limit of {MAX_TILE >> 20} MiB")
     counts = [-(-shape[n] // tile[n]) for n in (0, 1)]
     if not len(page.dataoffsets) == len(page.databytecounts) == math.prod(counts):
         raise ValueError(f"an image lists {len(page.dataoffsets)} tiles, not {math.prod(counts)}")

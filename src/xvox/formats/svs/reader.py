@@ -10,11 +10,11 @@ import numpy as np
 import xarray as xr
 
 from xvox.errors import warn
-from xvox.formats.contract import Image, require_no_image
+from xvox.formats.contract import ImageDescriptor, require_no_image
 from xvox.formats.reporting import derived_report, no_anatomy
 from xvox.formats.svs.pages import Page, pages_of
 from xvox.formats.svs.source import Tiles, blank
-from xvox.formats.views import Rearranged
+from xvox.formats.views import RearrangedSource
 from xvox.geometry.affines import VOXEL_DIMS, Floats, scaling
 from xvox.model.frame import WorldFrame
 from xvox.model.stored import StoredLevel, StoredPyramid
@@ -24,7 +24,7 @@ from xvox.storage.location import Location
 _NO_ANATOMY = no_anatomy("A slide does not record how its section lay in the body.")
 
 
-def read(location: Location, image: str | None) -> Image:
+def read(location: Location, image: str | None) -> ImageDescriptor:
     require_no_image(image, "a slide")
     stamp, pages = location.stamp(), pages_of(location)
     sources, first = _levels(location, stamp, pages), pages[0]
@@ -36,7 +36,7 @@ def read(location: Location, image: str | None) -> Image:
     others = {dim: n for dim, n in {"focus": 0, "channel": 3}.items() if sources[0].shape[n] > 1}
     levels = tuple(
         StoredLevel(
-            Rearranged(one, (*others.values(), None, 1, 2)),
+            RearrangedSource(one, (*others.values(), None, 1, 2)),
             scaling([pixel] * 3, 0) @ _level_to_finest(first.shape[:2], one.shape[1:3]),
         )
         for one in sources
@@ -49,7 +49,9 @@ def read(location: Location, image: str | None) -> Image:
     name = re.sub(r"\.svs$", "", location.name, flags=re.IGNORECASE)
     frame = _frame(location, units)
     dims = (*others, *VOXEL_DIMS)
-    return Image(StoredPyramid(levels), dims, frame, coords, name, {}, attrs, is_intensities=True)
+    return ImageDescriptor(
+        StoredPyramid(levels), dims, frame, coords, name, {}, attrs, is_intensities=True
+    )
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xvox.flow.errand import for_each
-from xvox.formats.chunking import Box, Piece, pieces_under, reading_voxels, shape_of
+from xvox.formats.chunking import Box, ChunkPiece, pieces_under, reading_voxels, shape_of
 from xvox.formats.dicom.codestream import count_claimed_values
 from xvox.formats.svs.pages import Page, pages_of
 from xvox.storage.location import Location
 from xvox.storage.spans import Extent, read_run, runs_of
 
-_MOST_EXCESS = 4  # a tile may have another number of samples
+_MAX_EXCESS = 4  # a tile may have another number of samples
 _ANY_TILE = 2**22  # values; a tile may be larger than a small level
 
 
@@ -42,7 +42,7 @@ class Tiles:
                 else:
                     values[piece.place] = blank(self.dtype, self.shape[-1])
 
-            def put(run: list[Extent[Piece]]) -> None:
+            def put(run: list[Extent[ChunkPiece]]) -> None:
                 for piece, data in read_run(self.location, run):
                     tile = _decoded(pages[piece.number[0]], piece, bytes(data), self.chunks)
                     values[piece.place] = tile[piece.within]
@@ -56,13 +56,11 @@ def blank(dtype: np.dtype[Any], samples: int) -> int:
     return 255 if dtype == np.uint8 and samples > 1 else 0
 
 
-def _decoded(page: Page, piece: Piece, data: bytes, shape: tuple[int, ...]) -> NDArray[Any]:
+def _decoded(page: Page, piece: ChunkPiece, data: bytes, shape: tuple[int, ...]) -> NDArray[Any]:
     row, column = piece.number[1:3]
     try:
         # A decoder allocates whatever the tile's own header claims.
-        if (claimed := count_claimed_values(data)) > max(
-            _MOST_EXCESS * math.prod(shape), _ANY_TILE
-        ):
+        if (claimed := count_claimed_values(data)) > max(_MAX_EXCESS * math.prod(shape), _ANY_TILE):
             raise ValueError(f"it claims {claimed} values, for a tile of {math.prod(shape)}")
         tile: NDArray[Any] = page.decode(data, row * page.extents.shape[1] + column)[0]
     except Exception as error:  # each codec has its own class

@@ -12,14 +12,14 @@ from xvox.geometry.affines import Floats
 from xvox.geometry.units import short_name
 from xvox.model.frame import WorldFrame
 from xvox.model.index import VoxelToWorldIndex
-from xvox.model.labels import Labels
+from xvox.model.labels import AxisCoordinates
 from xvox.model.spaces import ATTRIBUTE, Space
 from xvox.orientation.report import Evidence, Finding
 
 UNITS = "voxel_to_world_units"
 # Those of the voxeldata package.
 _NAMED, _STACKED_ALONG = "voxel_to_world_named_affines", "voxel_to_world_geometry_dims"
-KEYS = (AFFINE, UNITS, ATTRIBUTE, _NAMED, _STACKED_ALONG)
+GEOMETRY_KEYS = (AFFINE, UNITS, ATTRIBUTE, _NAMED, _STACKED_ALONG)
 
 # Other readers take a missing unit for millimetres.
 _UNKNOWN = "unknown"
@@ -31,7 +31,7 @@ _NO_ANATOMY = Finding(
 )
 
 
-def attrs_of(index: VoxelToWorldIndex) -> dict[str, Any]:
+def describe_geometry(index: VoxelToWorldIndex) -> dict[str, Any]:
     spaces = {name: one.matrix.tolist() for name, one in index.spaces.items()}
     placed = {AFFINE: index.voxel_to_world.tolist(), UNITS: index.frame.units or _UNKNOWN}
     return placed | ({ATTRIBUTE: spaces} if spaces else {})
@@ -44,12 +44,15 @@ def frames_of(index: VoxelToWorldIndex) -> dict[str, Any]:
         # The world's entry is always there, and has the source's lesser warnings too.
         "doubts": [[found.code, found.axis, found.message] for found in warnings],
         "spaces": {name: frame_json(one.frame) for name, one in index.spaces.items()},
-        "written_with": attrs_of(index),
+        "written_with": describe_geometry(index),
     }
 
 
-def index_from(
-    attrs: Mapping[Any, Any], labels: dict[str, Labels], ours: Mapping[str, Any] | None, source: str
+def read_index(
+    attrs: Mapping[Any, Any],
+    labels: dict[str, AxisCoordinates],
+    ours: Mapping[str, Any] | None,
+    source: str,
 ) -> VoxelToWorldIndex:
     poses = len(labels["pose"].values) if "pose" in labels and labels["pose"].dims else None
     along = attrs.get(_STACKED_ALONG) or ["pose"]

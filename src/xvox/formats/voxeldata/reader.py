@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xvox.formats.contract import ChoiceError, Image
+from xvox.formats.contract import ImageDescriptor, ImageSelectionError
 from xvox.formats.extension import KEY
 from xvox.formats.ome_zarr.group import Group, read_group, store_at
-from xvox.formats.views import Rearranged
+from xvox.formats.views import RearrangedSource
 from xvox.formats.voxeldata import geometry
 from xvox.formats.voxeldata.store import AFFINE, UNNAMED, Member, members_of
 from xvox.formats.voxeldata.variables import decoded
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES
 from xvox.model.attach import assemble, canonical_order
-from xvox.model.labels import Labels
+from xvox.model.labels import AxisCoordinates
 from xvox.model.placement import orientation_report
 from xvox.model.stored import StoredLevel, StoredPyramid, stored_array
 from xvox.model.validate import ensure_voxeldata
@@ -24,10 +24,10 @@ from xvox.orientation.report import OrientationReport
 from xvox.storage.location import Location
 
 VERSION = 1
-_LARGEST_LABEL = 2**53
+_MAX_LABEL = 2**53
 
 
-def read(location: Location, image: str | None, *, fill_missing: bool = False) -> Image:
+def read(location: Location, image: str | None, *, fill_missing: bool = False) -> ImageDescriptor:
     return _read(location, image, fill_missing)[0]
 
 
@@ -46,7 +46,7 @@ def list_images(location: Location) -> dict[str, str]:
 
 def _read(
     location: Location, image: str | None, fill_missing: bool = False
-) -> tuple[Image, xr.DataArray]:
+) -> tuple[ImageDescriptor, xr.DataArray]:
     group, members, name = _chosen(store_at(location), image)
     ours = group.attributes.get(KEY)
     if ours is not None and not (isinstance(ours, dict) and ours.get("version") == VERSION):
@@ -88,7 +88,7 @@ def _chosen(store: Location, image: str | None) -> tuple[Group, dict[str, Member
             "a URL without consolidated metadata, give its path as image=."
         )
     if group is None or (name is None and len(images) > 1):
-        raise ChoiceError(f"it holds the images {images[:12]}. Choose one with image=.")
+        raise ImageSelectionError(f"it holds the images {images[:12]}. Choose one with image=.")
     name = name or images[0]
     listed = str(members[name].attrs.get("coordinates", "")).split()
     needed = [*listed, *(dim for dim in VOXEL_DIMS if dim in members[name].dims)]
@@ -100,21 +100,21 @@ def _chosen(store: Location, image: str | None) -> tuple[Group, dict[str, Member
 
 def _image(
     members: dict[str, Member], name: str, ours: Mapping[str, Any] | None, location: Location
-) -> Image:
+) -> ImageDescriptor:
     described, source, coords = decoded(members, name)
     stored_attrs, names = dict(described.attrs), {} if ours is None else ours["names"]
-    attrs = {key: one for key, one in stored_attrs.items() if key not in geometry.KEYS}
+    attrs = {key: one for key, one in stored_attrs.items() if key not in geometry.GEOMETRY_KEYS}
     for key, kept in ({} if ours is None else ours["attrs"]).items():
         if key == name or key in coords:
             (attrs if key == name else coords[key].attrs).update(kept)
     coords = {names.get(key, key): one for key, one in coords.items()}
-    index = geometry.index_from(stored_attrs, _labels(coords, described), ours, str(location))
+    index = geometry.read_index(stored_attrs, _labels(coords, described), ours, str(location))
     dims = canonical_order([*described.dims, *(d for d in VOXEL_DIMS if d not in described.dims)])
     if dims != described.dims:
         order = tuple(described.dims.index(d) if d in described.dims else None for d in dims)
-        source = Rearranged(source, order)
+        source = RearrangedSource(source, order)
     level = StoredLevel(source, index.voxel_to_world.reshape(-1, 4, 4)[0])
-    return Image(
+    return ImageDescriptor(
         StoredPyramid((level,)),
         tuple(map(str, dims)),
         index.frame,
@@ -126,20 +126,24 @@ def _image(
     )
 
 
-def _labels(coords: Mapping[Hashable, xr.Variable], array: xr.Variable) -> dict[str, Labels]:
+def _labels(
+    coords: Mapping[Hashable, xr.Variable], array: xr.Variable
+) -> dict[str, AxisCoordinates]:
     """The matrix maps these, not positions. Only poses can do without."""
     labels = {}
     if "pose" in array.dims and "pose" not in coords:
-        labels["pose"] = Labels.along("pose", np.arange(array.sizes["pose"]))
+        labels["pose"] = AxisCoordinates.along("pose", np.arange(array.sizes["pose"]))
     for dim in ("pose", *VOXEL_DIMS) if "pose" in coords else VOXEL_DIMS:
         if dim not in coords or coords[dim].dims != ((dim,) if dim in array.dims else ()):
             raise ValueError(f"it has no labels along {dim!r}. Check that it was copied whole.")
         values = coords[dim].values
-        are_numbers = values.dtype.kind in "iuf" and (abs(values * 1.0) < _LARGEST_LABEL).all()
+        are_numbers = values.dtype.kind in "iuf" and (abs(values * 1.0) < _MAX_LABEL).all()
         if not are_numbers or (values % 1).any():
             raise ValueError(f"its {dim} labels are lost, or no whole numbers. Restore them.")
         is_scalar_pose = dim == "pose" and not values.ndim
         labels[dim] = (
-            Labels((), values.astype(np.int64)) if is_scalar_pose else Labels.along(dim, values)
+            AxisCoordinates((), values.astype(np.int64))
+            if is_scalar_pose
+            else AxisCoordinates.along(dim, values)
         )
     return labels

@@ -12,7 +12,7 @@ from xvox.storage.location import Location
 
 AFFINE = "voxel_to_world"
 UNNAMED = "__xarray_dataarray_variable__"
-MOST_ARRAYS = 2**12
+MAX_ARRAYS = 2**12
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +53,8 @@ def members_of(group: Group, also: str | None = None) -> dict[str, Member]:
     """Consolidated metadata goes stale when an array is edited, so it only supplies names."""
     found: dict[str, Member | None] = {}
     names = sorted({*_listed(group), *filter(None, [also])})
-    if len(names) > MOST_ARRAYS:
-        raise ValueError(f"it has over {MOST_ARRAYS} arrays. Save the one that you need by itself.")
+    if len(names) > MAX_ARRAYS:
+        raise ValueError(f"it has over {MAX_ARRAYS} arrays. Save the one that you need by itself.")
 
     def fetch(name: str) -> None:
         found[name] = _member(group, name)
@@ -62,7 +62,7 @@ def members_of(group: Group, also: str | None = None) -> dict[str, Member]:
     threads = 1 if group.location.is_local else group.location.transport.threads
     for_each(fetch, names, threads)
     named = found.get(also) if also else None
-    for_each(fetch, set(named.coordinates[:MOST_ARRAYS] if named else ()) - set(found), threads)
+    for_each(fetch, set(named.coordinates[:MAX_ARRAYS] if named else ()) - set(found), threads)
     return {name: one for name in sorted(found) if (one := found[name]) is not None}
 
 

@@ -16,17 +16,17 @@ from zarr.storage import MemoryStore
 from xvox.flow.errand import for_each
 from xvox.formats.chunking import Box, require_sane_shape
 from xvox.formats.extension import KEY
-from xvox.formats.views import Converted
+from xvox.formats.views import ConvertedSource
 from xvox.formats.voxeldata.store import Member
 from xvox.formats.zarr_arrays.decode import require_within
-from xvox.formats.zarr_arrays.layout import METADATA_FILES, Layout, refuse_code
+from xvox.formats.zarr_arrays.layout import METADATA_FILES, ChunkLayout, refuse_code
 from xvox.formats.zarr_arrays.source import ZarrSource, describe_loss
 from xvox.geometry.affines import VOXEL_DIMS
 from xvox.model.selection import VoxelSource
 from xvox.model.stored import StoredLevel, StoredPyramid, stored_array
 
-LARGEST_COORDINATE_BYTES = 2**28
-_MOST_COORDINATE_CHUNKS = 2**16
+MAX_COORDINATE_BYTES = 2**28
+_MAX_COORDINATE_CHUNKS = 2**16
 _PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 # A time in "seconds" stays a number.
 _TIMEDELTAS = xr.coders.CFTimedeltaCoder(decode_via_units=False)
@@ -117,19 +117,17 @@ def _loaded(
 
 
 def _fetch_chunks(name: str, member: Member, files: dict[str, Buffer]) -> None:
-    layout, group = Layout.of(member.document), member.group
+    layout, group = ChunkLayout.of(member.document), member.group
     counts = [-(-size // edge) for size, edge in zip(layout.shape, layout.file.shape, strict=True)]
     size = math.prod(counts) * layout.file.nbytes
-    if size > LARGEST_COORDINATE_BYTES or math.prod(counts) > _MOST_COORDINATE_CHUNKS:
-        raise ValueError(f"it is over the limit of 256 MiB or {_MOST_COORDINATE_CHUNKS} chunks")
+    if size > MAX_COORDINATE_BYTES or math.prod(counts) > _MAX_COORDINATE_CHUNKS:
+        raise ValueError(f"it is over the limit of 256 MiB or {_MAX_COORDINATE_CHUNKS} chunks")
 
     # Stores without this list left out the chunks that hold only the fill value.
     is_complete = group.is_complete and name in group.attributes[KEY].get("complete", ())
     # Text has no fixed size, so its chunks share the limit.
     is_text = layout.file.dtype.kind in "OT"
-    limit = (
-        LARGEST_COORDINATE_BYTES // math.prod(counts) if is_text else layout.file.largest_encoded
-    )
+    limit = MAX_COORDINATE_BYTES // math.prod(counts) if is_text else layout.file.largest_encoded
 
     def fetch(number: tuple[int, ...]) -> None:
         key = layout.key(number, layout.separators[0])
@@ -144,7 +142,7 @@ def _fetch_chunks(name: str, member: Member, files: dict[str, Buffer]) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class _Unpacked(Converted):
+class _Unpacked(ConvertedSource):
     packing: dict[str, Any]
     dtype: np.dtype[Any]
 

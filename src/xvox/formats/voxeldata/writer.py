@@ -19,11 +19,11 @@ from xvox.bricks.halve import as_dask
 from xvox.bricks.layout import BRICK
 from xvox.errors import warn
 from xvox.formats.extension import KEY, plain_attrs
-from xvox.formats.running import Runner, as_declared
+from xvox.formats.running import Runner, check_block
 from xvox.formats.voxeldata import geometry
 from xvox.formats.voxeldata.reader import VERSION
 from xvox.formats.voxeldata.store import UNNAMED
-from xvox.formats.voxeldata.variables import LARGEST_COORDINATE_BYTES, is_image_like
+from xvox.formats.voxeldata.variables import MAX_COORDINATE_BYTES, is_image_like
 from xvox.formats.zarr_arrays.sink import ZarrSink
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES
 from xvox.model.meaning import is_intensities
@@ -36,7 +36,7 @@ _CHUNK_VOXELS = BRICK**3
 _SHARD_BYTES = 2**26
 # xarray or another reader would act on these, and change the values or their places.
 _RESERVED = (
-    *geometry.KEYS,
+    *geometry.GEOMETRY_KEYS,
     *("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned", "_Encoding"),
     *("coordinates", "bounds", "calendar", "dtype", "_ARRAY_DIMENSIONS"),
 )
@@ -58,7 +58,7 @@ def write(array: xr.DataArray, folder: Path, runner: Runner) -> None:
         names[name] = array.name if type(array.name) is int else str(array.name)
     if lost:
         warn(f"Not saved, being too large or no numbers, text, lists or dicts: {', '.join(lost)}.")
-    attrs[name] |= geometry.attrs_of(index)
+    attrs[name] |= geometry.describe_geometry(index)
     if listed := [key for key in stored.values() if key not in array.dims]:
         attrs[name]["coordinates"] = " ".join(listed)
     _write_values(variables, folder, runner)
@@ -76,7 +76,7 @@ def _coordinates(array: xr.DataArray, lost: list[str]) -> dict[Hashable, xr.Vari
         if isinstance(one.dtype, np.dtype) and is_image_like(one.dims, one.dtype):
             coords[name] = one
             continue
-        values = np.asarray(one.values if one.nbytes <= LARGEST_COORDINATE_BYTES else None)
+        values = np.asarray(one.values if one.nbytes <= MAX_COORDINATE_BYTES else None)
         if values.dtype.kind in "UOT" and all(isinstance(text, str) for text in values.flat):
             values = values.astype(object)  # Zarr has no settled type for text of a fixed length.
         elif values.dtype.kind not in "biufcMm":
@@ -201,7 +201,7 @@ class _Step:
 
     def __call__(self, values: Any, block_id: tuple[int, ...] = ()) -> NDArray[np.bool_]:
         start = np.multiply(block_id, self.sink.shards)
-        values = as_declared(values, np.minimum(self.sink.shards, self.shape - start), self.dtype)
+        values = check_block(values, np.minimum(self.sink.shards, self.shape - start), self.dtype)
         self.sink.write(start.tolist(), values)
         self.runner.tick()
         return np.ones((1,) * values.ndim, bool)

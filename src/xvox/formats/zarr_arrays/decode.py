@@ -27,7 +27,7 @@ from xvox.formats.zarr_arrays.encoding import (
     name_of,
     split_transposes,
 )
-from xvox.formats.zarr_arrays.layout import Layout, array_in_memory, with_chunks
+from xvox.formats.zarr_arrays.layout import ChunkLayout, array_in_memory, with_chunks
 
 ABSENT = 2**64 - 1
 
@@ -40,7 +40,7 @@ _DECOMPRESSORS: dict[str, Callable[[Bytes, int], bytes]] = {
 }
 
 
-def decode_chunk(layout: Layout, data: Bytes) -> NDArray[Any]:
+def decode_chunk(layout: ChunkLayout, data: Bytes) -> NDArray[Any]:
     block = layout.chunk
     if block.sharding is None:
         return _to_values(layout, block, *_unpack(block, data, block.largest_encoded))
@@ -56,7 +56,7 @@ def decode_index(sharding: Sharding, data: Bytes) -> NDArray[np.uint64]:
     return _from_bytes(index, *_unpack(index, data, index.largest_encoded))
 
 
-def require_within(layout: Layout, data: Bytes, limit: int) -> None:
+def require_within(layout: ChunkLayout, data: Bytes, limit: int) -> None:
     """Raise if a file unpacks to over ``limit`` bytes, before zarr decodes it without a limit."""
     total, stand_in = 0, np.broadcast_to(0, layout.file.shape)
     for _, chunk, codecs, raw in _unpack_nested(layout.file, data, stand_in, limit):
@@ -126,7 +126,9 @@ def _without_checksum(data: Bytes) -> Bytes:
     return data[:-4]
 
 
-def _to_values(layout: Layout, chunk: Encoding, codecs: list[Codec], data: Bytes) -> NDArray[Any]:
+def _to_values(
+    layout: ChunkLayout, chunk: Encoding, codecs: list[Codec], data: Bytes
+) -> NDArray[Any]:
     if {*map(name_of, codecs)} <= {"transpose", "bytes"}:
         return _from_bytes(chunk, codecs, data)
     document = with_chunks(layout.document, chunk.shape, codecs) | {"shape": chunk.shape}

@@ -9,7 +9,7 @@ import numpy as np
 
 Codec = dict[str, Any]
 
-MOST_CHUNKS_IN_SHARD = 2**22
+MAX_CHUNKS_IN_SHARD = 2**22
 NUMCODECS = "numcodecs."
 
 # The codecs of fixed size, which alone may encode a shard's index, and the bytes that they add.
@@ -108,10 +108,10 @@ def _sharding(
     counts, remainders = zip(*map(divmod, shape, blocks), strict=True)
     if any(remainders):
         raise ValueError(f"its shards of {shape} do not divide into chunks of {inner.shape}")
-    if math.prod(shape) // math.prod(inner.innermost.shape) > MOST_CHUNKS_IN_SHARD:
+    if math.prod(shape) // math.prod(inner.innermost.shape) > MAX_CHUNKS_IN_SHARD:
         raise ValueError(
             f"its shards of {shape} have chunks of {inner.innermost.shape}, and the limit is "
-            f"{MOST_CHUNKS_IN_SHARD} a shard"
+            f"{MAX_CHUNKS_IN_SHARD} a shard"
         )
     listed = [transposition([*order, ndim]), *settings["index_codecs"]]
     index = Encoding.of((*counts, 2), np.dtype(np.uint64), listed)

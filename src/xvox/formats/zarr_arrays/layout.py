@@ -12,7 +12,7 @@ from xvox.formats.chunking import require_sane_shape
 from xvox.formats.zarr_arrays.encoding import NUMCODECS, Codec, Encoding, Sharding, transposition
 
 METADATA_FILES = {2: ".zarray", 3: "zarr.json"}
-LARGEST_CHUNK_BYTES = 2**31
+MAX_CHUNK_BYTES = 2**31
 
 
 def array_in_memory(document: dict[str, Any], chunks: dict[str, Any] | None = None) -> Any:
@@ -32,7 +32,7 @@ def with_chunks(document: dict[str, Any], shape: Sequence[int], codecs: list[Cod
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class ChunkLayout:
     """``file`` is the encoding of one file. ``separators`` has two if none is stated."""
 
     document: dict[str, Any]
@@ -43,7 +43,7 @@ class Layout:
     separators: tuple[str, ...]
 
     @classmethod
-    def of(cls, document: Any) -> "Layout":
+    def of(cls, document: Any) -> "ChunkLayout":
         try:
             require_sane_shape(document["shape"], "its shape")
             refuse_code(document)
@@ -62,7 +62,7 @@ class Layout:
             raise ValueError(f"its metadata cannot be used: {error!r}") from error
         fill = 0 if array.fill_value is None else array.fill_value
         layout = cls(document, array.shape, fill, file, prefix, separators)
-        if len(file.shape) != len(array.shape) or layout.chunk.nbytes > LARGEST_CHUNK_BYTES:
+        if len(file.shape) != len(array.shape) or layout.chunk.nbytes > MAX_CHUNK_BYTES:
             raise ValueError(f"its chunks are {layout.chunk.shape}, and the limit is 2 GiB a chunk")
         return layout
 

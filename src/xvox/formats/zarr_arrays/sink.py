@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from xvox.flow.errand import for_each
 from xvox.flow.process import CORES
 from xvox.formats.zarr_arrays.decode import ABSENT
-from xvox.formats.zarr_arrays.layout import METADATA_FILES, Layout
+from xvox.formats.zarr_arrays.layout import METADATA_FILES, ChunkLayout
 from xvox.storage.atomic import write_file
 
 ZSTD_LEVEL = 1
@@ -25,7 +25,7 @@ _ZSTD = {"name": "zstd", "configuration": {"level": ZSTD_LEVEL, "checksum": True
 _COMPRESSOR = {"id": "zstd", "level": ZSTD_LEVEL}
 
 
-def has_own_encoding(layout: Layout) -> bool:
+def has_own_encoding(layout: ChunkLayout) -> bool:
     """Whether the array is encoded as a `ZarrSink` of any release encodes it."""
     if layout.document["zarr_format"] == 2:
         return layout.document.get("compressor") in (_COMPRESSOR, _COMPRESSOR | {"checksum": False})

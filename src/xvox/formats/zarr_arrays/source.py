@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xvox.flow.cache import indexes
+from xvox.flow.cache import index_cache
 from xvox.flow.errand import for_each
-from xvox.formats.chunking import Box, Piece, pieces_under, reading_voxels, shape_of
+from xvox.formats.chunking import Box, ChunkPiece, pieces_under, reading_voxels, shape_of
 from xvox.formats.decompress import Bytes
 from xvox.formats.watching import Watch
 from xvox.formats.zarr_arrays.decode import ABSENT, decode_chunk, decode_index
 from xvox.formats.zarr_arrays.encoding import Sharding
-from xvox.formats.zarr_arrays.layout import METADATA_FILES, Layout
+from xvox.formats.zarr_arrays.layout import METADATA_FILES, ChunkLayout
 from xvox.formats.zarr_arrays.sink import has_own_encoding
 from xvox.storage.location import Location
 from xvox.storage.spans import Extent, read_run, runs_of
 
 _Number = tuple[int, ...]
 # Takes a piece's values, or None for an absent chunk.
-_Put = Callable[[Piece, NDArray[Any] | None], None]
+_Put = Callable[[ChunkPiece, NDArray[Any] | None], None]
 
 
 def describe_loss(file: Location) -> str:
@@ -53,7 +53,7 @@ class ZarrSource:
         if (document := metadata.read_json()) is None:
             raise ValueError(f"it has no {metadata.name}")
         watched = (metadata,) if group_file is None else (metadata, group_file)
-        self._watch, self._layout = Watch(watched, metadata.stamp()), Layout.of(document)
+        self._watch, self._layout = Watch(watched, metadata.stamp()), ChunkLayout.of(document)
         self._separators = self._layout.separators[:: -1 if nested else 1]
         # A tool that has encoded the array anew may have left out what it liked.
         self._is_complete = is_complete and has_own_encoding(self._layout)
@@ -67,7 +67,7 @@ class ZarrSource:
     def read(self, box: Box) -> NDArray[Any]:
         values, absences = np.empty(shape_of(box, self.shape), self.dtype), list[float]()
 
-        def put(piece: Piece, chunk: NDArray[Any] | None) -> None:
+        def put(piece: ChunkPiece, chunk: NDArray[Any] | None) -> None:
             values[piece.place] = self._layout.fill if chunk is None else chunk[piece.within]
 
         pieces, threads = (
@@ -85,7 +85,7 @@ class ZarrSource:
                 self._watch.require_unchanged(max(absences))
         return values
 
-    def _read_file(self, put: _Put, absences: list[float], piece: Piece) -> None:
+    def _read_file(self, put: _Put, absences: list[float], piece: ChunkPiece) -> None:
         for separator in self._separators:
             file = self._location.child(self._layout.key(piece.number, separator))
             if (data := file.read_if_present(self._layout.chunk.largest_encoded)) is not None:
@@ -96,17 +96,17 @@ class ZarrSource:
         return put(piece, None)
 
     def _runs(
-        self, sharding: Sharding, pieces: list[Piece], put: _Put, absences: list[float]
-    ) -> list[tuple[Location, list[Extent[Piece]]]]:
-        shards: dict[_Number, list[tuple[_Number, Piece]]] = defaultdict(list)
+        self, sharding: Sharding, pieces: list[ChunkPiece], put: _Put, absences: list[float]
+    ) -> list[tuple[Location, list[Extent[ChunkPiece]]]]:
+        shards: dict[_Number, list[tuple[_Number, ChunkPiece]]] = defaultdict(list)
         for piece in pieces:
             shard, inner = zip(*map(divmod, piece.number, sharding.counts), strict=True)
             shards[shard].append((inner, piece))
-        runs: list[tuple[Location, list[Extent[Piece]]]] = []
+        runs: list[tuple[Location, list[Extent[ChunkPiece]]]] = []
 
         def look_up(shard: _Number) -> None:
             file = self._location.child(self._layout.key(shard, self._separators[0]))
-            index, read_at = indexes().get(
+            index, read_at = index_cache().get(
                 file.key,
                 lambda: (self._read_index(file, sharding), time.monotonic()),
                 lambda _: sharding.index_bytes + 2**9,
@@ -130,7 +130,7 @@ class ZarrSource:
         for_each(look_up, shards, self._location.transport.threads)
         return runs
 
-    def _read_run(self, put: _Put, file: Location, run: list[Extent[Piece]]) -> None:
+    def _read_run(self, put: _Put, file: Location, run: list[Extent[ChunkPiece]]) -> None:
         for piece, data in read_run(file, run):
             put(piece, self._decoded(file, data))
 

@@ -11,8 +11,8 @@ const PLANE = 5u;
 
 // For each channel of a projection: its peak or its sum, and how much of it has been seen.
 // A minimum is kept as the peak of 1 minus the value.
-var<private> tally: array<f32, MOST_CHANNELS>;
-var<private> seen: array<f32, MOST_CHANNELS>;
+var<private> tally: array<f32, MAX_CHANNELS>;
+var<private> seen: array<f32, MAX_CHANNELS>;
 // The first sample inside an isosurface, and the step before it.
 var<private> hit = vec2f(FAR, 0.0);
 
@@ -74,7 +74,7 @@ fn peak_so_far() -> f32 {
 
 fn is_spent() -> bool {
     if MODE == DVR {
-        return transmitted < SPENT;
+        return transmitted < MIN_TRANSMITTANCE;
     }
     return (hit.x < FAR) | (!PICKING & (peak_so_far() >= 1.0));
 }

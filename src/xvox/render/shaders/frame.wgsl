@@ -5,9 +5,9 @@
 
 const IMAGE = 0u;
 const LABELS = 1u;
-const MOST_LEVELS = 64;
-const MOST_PLANES = 12;
-const MOST_CHANNELS = 8;
+const MAX_LEVELS = 64;
+const MAX_PLANES = 12;
+const MAX_CHANNELS = 8;
 const FAR = 1e30;
 
 // A point of voxel space is `point * scale + shift` in the level's own voxels.
@@ -23,7 +23,7 @@ struct Layer {
     base_level: u32,  // every point has a page of this level, or of none finer
     shape: vec3f,
     coarsest_level: u32,
-    levels: array<Level, MOST_LEVELS>,
+    levels: array<Level, MAX_LEVELS>,
 }
 
 struct Frame {
@@ -35,8 +35,8 @@ struct Frame {
     page_mask: u32,
     plane_count: u32,
     floor_shows: u32,   // whether a projection's skipped voxels have the colour map's end
-    thresholds: array<vec4f, MOST_CHANNELS>,
-    planes: array<vec4f, MOST_PLANES>,  // what is kept has `dot(plane, vec4f(point, 1)) >= 0`
+    thresholds: array<vec4f, MAX_CHANNELS>,
+    planes: array<vec4f, MAX_PLANES>,  // what is kept has `dot(plane, vec4f(point, 1)) >= 0`
     layers: array<Layer, 2>,
 }
 

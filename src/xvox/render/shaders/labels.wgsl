@@ -42,7 +42,7 @@ fn add_labels_until(t: f32) {
             label_at = seek(label_at, LABELS, label_ray, label_leave, LABEL_STEP, label_phase, -1.0);
         }
         let at = label_at;
-        if at.n >= at.count || t_of(at, at.n) >= t || transmitted < SPENT {
+        if at.n >= at.count || t_of(at, at.n) >= t || transmitted < MIN_TRANSMITTANCE {
             break;
         }
         let point = point_of(at, at.n);

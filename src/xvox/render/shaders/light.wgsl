@@ -3,7 +3,7 @@
 override SHADING: bool;
 override PICKING: bool;
 
-const SPENT = 1.0 / 255.0;  // light below this cannot change an 8-bit pixel by more than 1
+const MIN_TRANSMITTANCE = 1.0 / 255.0;  // light below this cannot change an 8-bit pixel by more than 1
 
 // In view space: a lamp above the viewer's left shoulder, and halfway between it and the eye.
 const TO_LAMP = vec3f(-0.32, 0.48, -0.8168);
@@ -28,7 +28,7 @@ fn lit(color: vec3f, gradient: vec3f, page: Page, layer: u32) -> vec3f {
 
 // `depth` is how often the slab halves the light. It returns the part that the slab takes.
 fn absorb(color: vec3f, depth: f32) -> f32 {
-    let absorbed = transmitted * (1.0 - exp2(-select(depth, 0.0, transmitted < SPENT)));
+    let absorbed = transmitted * (1.0 - exp2(-select(depth, 0.0, transmitted < MIN_TRANSMITTANCE)));
     light += color * absorbed;
     transmitted -= absorbed;
     return absorbed;

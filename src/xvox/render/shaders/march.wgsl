@@ -62,7 +62,7 @@ fn color_of(pixel: vec2u) -> vec3f {
     }
     if LABELLED {
         add_labels_until(hit.x);
-        cut_short |= (hit.x == FAR) & (transmitted >= SPENT) & (label_at.next < label_at.end);
+        cut_short |= (hit.x == FAR) & (transmitted >= MIN_TRANSMITTANCE) & (label_at.next < label_at.end);
     }
     return light + transmitted * behind;
 }

@@ -16,9 +16,9 @@ from xvox.testing.storage import Storage
 from xvox.testing.strategies.arrays import LABELS
 from xvox.testing.strategies.parts import chunkings, part
 
-_ORDERS = st.sampled_from(["".join(order) for order in itertools.permutations(VOXEL_DIMS)])
+_DIM_ORDERS = st.sampled_from(["".join(order) for order in itertools.permutations(VOXEL_DIMS)])
 _FLIPS = st.sampled_from(["", "i", "j", "k", "ji", "ki", "kj", "kji"])
-_UNITS = ("mm", "um", "m")
+_LENGTH_UNITS = ("mm", "um", "m")
 _RECHUNK = st.sampled_from([False, False, True])
 
 
@@ -68,9 +68,9 @@ def storages(
     chunks: Any = ...,
 ) -> Storage:
     frame = index_of(array).frame
-    other_units = [one for one in _UNITS if one != frame.units and frame.units in LENGTHS]
+    other_units = [one for one in _LENGTH_UNITS if one != frame.units and frame.units in LENGTHS]
     storage = Storage(
-        draw(part(order, _ORDERS)),
+        draw(part(order, _DIM_ORDERS)),
         draw(part(flips, _FLIPS)),
         draw(part(labels, st.none() | LABELS)),
         draw(part(units, st.sampled_from([None, *other_units]))),
