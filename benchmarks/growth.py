@@ -1,10 +1,10 @@
-"""Time and memory at ten times the voxels."""
+"""Measure how time and memory grow when a volume has ten times as many voxels."""
 
 import tempfile
 from pathlib import Path
 
 import samples
-from table import Row
+from table import GrowthRow
 from timing import median_costs
 from write import with_xvox as converted
 
@@ -28,15 +28,18 @@ def rendered(store):
 
 
 def compared(work, modules, func, stores):
-    small, large = median_costs({one: (modules, func, one) for one in stores}, rounds=3).values()
-    yield Row(f"{work}, time", "512³", large.seconds, small.seconds)
-    yield Row(f"{work}, peak memory", "512³", large.mebibytes, small.mebibytes, unit="MiB")
+    jobs = {store: (modules, func, store) for store in stores}
+    small, large = median_costs(jobs, rounds=3).values()
+    yield GrowthRow(f"{work}, time", small.seconds, large.seconds)
+    yield GrowthRow(f"{work}, peak memory", small.mebibytes, large.mebibytes, unit="MiB")
     return small.result, large.result
 
 
 def rows():
     with tempfile.TemporaryDirectory() as folder:
-        sources = [samples.one_level(Path(folder, f"{n}.zarr"), n) for n in (1, 10)]
+        sources = [
+            samples.one_level(Path(folder, f"{repeats}.zarr"), repeats) for repeats in (1, 10)
+        ]
         pyramids = yield from compared("Converting", samples.XVOX, converted, sources)
         yield from compared("Opening", samples.XVOX, opened, pyramids)
         yield from compared("Opening and a 100³ crop", samples.XVOX, cropped, pyramids)

@@ -1,15 +1,15 @@
-"""Frames during a drag and after a change, beside our own steady frame."""
+"""Compare frames during a drag or after a change of settings with a full frame of xvox."""
 
 import itertools
 
 import scene
 from renderers import xvox_camera, xvox_view
-from table import Row
+from table import Row, SoloRow
 from timing import median_seconds
 
 from xvox.viewer.live import FRAME_SECONDS, Live
 
-STEADY = "a full frame after a turn"
+STEADY = "xvox's full frame after a rotation"
 
 
 def rows():
@@ -26,21 +26,21 @@ def rows():
         view.snapshot()
 
     def nudge():
-        """Never the same, so that no table is cached, and small, so that the work is the same."""
+        """Return a new, tiny offset, which defeats cached tables without changing the work."""
         return next(count) / 1e5
 
     ways = {
         STEADY: lambda: turned(view.snapshot),
-        "A dragged frame": lambda: turned(lambda: live.frame(moving=True)),
+        "A frame while dragging": lambda: turned(lambda: live.frame(moving=True)),
         "A frame after changing the window": lambda: changed(window=(127.5 + nudge(), 255)),
         "A frame after changing the opacity": lambda: changed(
             opacity=[(0, 0), (60 / 255 + next(count) % 7 / 4000, 0), (1, 0.3 + nudge())]
         ),
     }
     steady, *others = median_seconds(ways, rounds=25).items()
-    for (work, seconds), target in zip(others, (0.333, 1.5, 1.5), strict=True):
-        yield Row(work, STEADY, seconds, steady[1], at_most=target)
+    for (work, seconds), target in zip(others, (1 / 0.333, 1 / 1.5, 1 / 1.5), strict=True):
+        yield Row(work, STEADY, seconds, steady[1], target=target)
     view.update(shading=True, size=(1280, 1280))
-    dragged = median_seconds({"": ways["A dragged frame"]}, rounds=31)[""]
-    work = f"A dragged frame, shaded, 1280² (adapts to a scale of {live.scale:.2f})"
-    yield Row(work, "15 frames a second", dragged, FRAME_SECONDS, at_most=1)
+    dragged = median_seconds({"": ways["A frame while dragging"]}, rounds=31)[""]
+    work = f"A shaded 1280² frame while dragging (resolution scaled by {live.scale:.2f})"
+    yield SoloRow(work, dragged, limit=FRAME_SECONDS)

@@ -1,4 +1,4 @@
-"""What geometry costs beside a plain DataArray, and resampling beside SimpleITK."""
+"""Compare indexing with a plain DataArray, and resampling with SimpleITK and SciPy."""
 
 import dask.array
 import numpy as np
@@ -13,7 +13,7 @@ import xvox
 
 
 def pair(data):
-    """The same voxels with geometry, and with plain k, j, i labels."""
+    """Return the voxels as an array with geometry, and as a plain array with k, j, i labels."""
     labels = {dim: np.arange(size) for dim, size in zip("kji", data.shape, strict=True)}
     ours = xvox.create_voxeldata(data, dims="kji", spacing=(2, 1, 0.5))
     return ours, xr.DataArray(data, labels)
@@ -29,7 +29,7 @@ def overheads(data):
         "`a + b`": (lambda: ours + ours_too, lambda: plain + plain_too),
     }
     for name, (mine, theirs) in jobs.items():
-        np.testing.assert_array_equal(*(one().data[:3, :3] for one in (mine, theirs)))
+        np.testing.assert_array_equal(*(job().data[:3, :3] for job in (mine, theirs)))
         yield name, median_seconds({"xvox": mine, "peer": theirs}, rounds=21, calls=20)
 
 
@@ -57,12 +57,12 @@ def resampling():
 def rows():
     work = "Linear `resample_like`, 256³ oblique"
     ours, with_itk, with_scipy = resampling().values()
-    yield Row(work, "SimpleITK", ours, with_itk, at_most=1.5)
-    yield Row(work, "SciPy", ours, with_scipy, at_most=1)
+    yield Row(work, "SimpleITK", ours, with_itk, target=1 / 1.5)
+    yield Row(work, "SciPy", ours, with_scipy, target=1)
     arrays = {
         "NumPy 32³": np.random.default_rng(0).random((32, 32, 32)),
         "dask 4096³": dask.array.ones((4096,) * 3, dtype="u1", chunks=256),
     }
     for kind, data in arrays.items():
         for name, seconds in overheads(data):
-            yield Row(f"{name}, {kind}", "a plain DataArray", *seconds.values(), at_most=2)
+            yield Row(f"{name}, {kind}", "a plain DataArray", *seconds.values(), target=1 / 2)

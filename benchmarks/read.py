@@ -1,4 +1,4 @@
-"""Reading voxels, beside the libraries that people use for each format."""
+"""Compare reading voxels with the libraries that are commonly used for each format."""
 
 import sys
 import tempfile
@@ -13,7 +13,7 @@ import SimpleITK as sitk
 import tensorstore
 from pydicom import dcmread, uid
 from pydicom.data import get_testdata_file
-from table import Row
+from table import Row, SoloRow
 from timing import median_seconds
 
 import xvox
@@ -34,8 +34,8 @@ def whole_store(folder):
         "tensorstore": lambda: tensorstore.open(spec).result().read().result(),
     }
     ours, with_dask, with_tensorstore = agreeing(ways, samples.noisy_head())
-    yield Row("512³ OME-Zarr, whole", "`dask.array.from_zarr`", ours, with_dask, faster=4)
-    yield Row("512³ OME-Zarr, whole", "tensorstore", ours, with_tensorstore, at_most=2)
+    yield Row("512³ OME-Zarr, whole", "`dask.array.from_zarr`", ours, with_dask, target=4)
+    yield Row("512³ OME-Zarr, whole", "tensorstore", ours, with_tensorstore, target=1 / 2)
 
 
 def crop(folder):
@@ -46,23 +46,24 @@ def crop(folder):
         "ngff-zarr": lambda: ngff_zarr.from_ngff_zarr(store).images[0].data[box].compute(),
     }
     work = "Opening a store of a million chunks, and a 100³ world crop"
-    yield Row(work, "ngff-zarr through dask", *agreeing(ways, truth, 3), faster=20)
+    yield Row(work, "ngff-zarr through dask", *agreeing(ways, truth, 3), target=20)
 
 
 def nifti(folder):
     nibabel.Nifti1Image(samples.noisy_head().T, np.eye(4)).to_filename(path := folder / "a.nii.gz")
     assert np.array_equal(xvox.open(path), sitk.GetArrayFromImage(sitk.ReadImage(path)))
     ways = {"xvox": lambda: xvox.open(path).values, "itk": lambda: sitk.ReadImage(path)}
-    yield Row("512³ `.nii.gz`", "SimpleITK", *median_seconds(ways, 5).values(), at_most=1.2)
+    yield Row("512³ `.nii.gz`", "SimpleITK", *median_seconds(ways, 5).values(), target=1 / 1.2)
     frames = samples.noisy_head().reshape(-1, 64, 128, 128)
     nibabel.Nifti1Image(frames.T, np.eye(4)).to_filename(path)
     ways["itk"] = lambda: [frame.values for frame in xvox.open(path)]
     at_once, one_by_one = median_seconds(ways, 3).values()
-    yield Row("128 frames of a `.nii.gz`, one by one", "all at once", one_by_one, at_once)
+    work = "128 frames of a `.nii.gz`, one by one"
+    yield Row(work, "xvox, all frames at once", one_by_one, at_once)
 
 
 def write_series(folder):
-    """With the header of a real CT slice, private tags included, and names out of order."""
+    """Write 500 slices with a real CT header, including private tags, and shuffled file names."""
     dataset, rng = dcmread(get_testdata_file("CT_small.dcm")), np.random.default_rng(0)
     dataset.Rows = dataset.Columns = 512
     for k, name in enumerate(rng.permutation(500)):
@@ -80,12 +81,12 @@ def dicom(folder):
     series = xvox.open(folder)
     assert np.array_equal(series, sitk.GetArrayFromImage(with_simpleitk()))
     ways = {"xvox": lambda: xvox.open(folder).values, "itk": with_simpleitk}
-    yield Row("500 DICOM slices", "SimpleITK", *median_seconds(ways, 5).values(), at_most=1.2)
+    yield Row("500 DICOM slices", "SimpleITK", *median_seconds(ways, 5).values(), target=1 / 1.2)
     opened = set()
     sys.addaudithook(lambda event, details: event == "open" and opened.add(str(details[0])))
     series[250].compute()
     files = sum(name.endswith(".dcm") for name in opened)
-    yield Row("Files opened for one of them", "one", files, 1, at_most=1, unit="")
+    yield SoloRow("Files opened to read one of those slices", files, limit=1, unit="")
 
 
 def rows():

@@ -1,4 +1,4 @@
-"""Frames beside VTK and pygfx, whose pictures must agree with ours."""
+"""Compare frame times with VTK and pygfx, and check that their pictures match xvox's."""
 
 import importlib
 import statistics
@@ -13,7 +13,7 @@ from timing import new_process
 
 DEGREES_PER_FRAME = 14
 ANGLES = range(0, 12 * DEGREES_PER_FRAME, DEGREES_PER_FRAME)
-# In grey levels. Each renderer estimates gradients in its own way.
+# In grey levels. Shaded pictures get more tolerance, since renderers differ in their gradients.
 LARGEST_DIFFERENCE, LARGEST_LIT_DIFFERENCE = 3, 12
 
 CPU, GPU, FASTER = "VTK CPU ray caster", "VTK GPU mapper", "the faster"
@@ -23,6 +23,7 @@ RENDERERS = {
     GPU: renderers.with_vtk_gpu,
     "pygfx": renderers.with_pygfx,
 }
+# Each task has a scene, a rendering mode, and a target ratio for each peer.
 WORK = {
     "DVR, reference scene": (scene.reference, "dvr", {CPU: 2, GPU: 10}),
     "MIP, reference scene": (scene.reference, "mip", {CPU: 2, "pygfx": 5}),
@@ -51,11 +52,13 @@ def _timed_frame(degrees):
 
 
 def frames_of(shown, names, only_the_faster):
-    """Each renderer has a process of its own, and they take turns frame by frame."""
+    """Return each renderer's times and pictures. Each has its own process, and they take turns."""
     with ExitStack() as stack:
         workers = {name: stack.enter_context(new_process()) for name in names}
-        warm = {name: one.submit(_prepare, name, shown).result() for name, one in workers.items()}
-        # A mapper that is far behind would only make the run long.
+        warm = {
+            name: worker.submit(_prepare, name, shown).result() for name, worker in workers.items()
+        }
+        # Skip the GPU mapper if it is clearly the slower peer, to shorten the run.
         if only_the_faster and warm[GPU] > 3 * warm[CPU]:
             del workers[GPU]
         frames = {name: [] for name in workers}
@@ -68,7 +71,7 @@ def frames_of(shown, names, only_the_faster):
 def rows():
     for work, (make, mode, targets) in WORK.items():
         if make in (scene.skull, scene.vessels) and not scene.CORPUS.is_dir():
-            print(f"Skipped, since the reference data is not here: {work}")
+            print(f"Skipped, because the reference data is missing: {work}")
             continue
         peers = [CPU, GPU] if FASTER in targets else list(targets)
         frames = frames_of(shown := make(mode), ["xvox", *peers], FASTER in targets)
@@ -77,9 +80,9 @@ def rows():
             name = min(seconds.keys() - {"xvox"}, key=seconds.get) if name == FASTER else name
             ours = frames["xvox"][1]
             if name == CPU and make is scene.vessels:
-                # Vessels are so thin that the peer's half-pixel shift outweighs all else.
+                # On thin vessels, the peer's half-pixel shift would dominate the difference.
                 ours = map(partial(renderers.stretched, shown), ANGLES, ours)
             worst = max(map(renderers.difference, ours, frames[name][1]))
             limit = LARGEST_LIT_DIFFERENCE if shown.shaded else LARGEST_DIFFERENCE
             assert worst <= limit, f"{work}: the pictures of xvox and {name} differ by {worst:.1f}"
-            yield Row(work, f"{name} ({worst:.1f})", seconds["xvox"], seconds[name], faster=target)
+            yield Row(work, f"{name} ({worst:.1f})", seconds["xvox"], seconds[name], target=target)

@@ -1,7 +1,7 @@
-"""A way to draw a scene with each renderer.
+"""Draw a scene with each renderer.
 
-Each gives ``draw(degrees)``, which renders one frame from that angle, reads it back and returns its
-grey values as a (height, width) array.
+Each ``with_*`` function returns ``draw(degrees)``, which renders one frame from that angle, reads
+it back and returns its grey values as a (height, width) array.
 """
 
 import numpy as np
@@ -66,7 +66,7 @@ def _vtk_property(scene, has_isosurfaces):
 
     greys, points = zip(scene.window, (0, 1), strict=True), scene.opacity
     if scene.mode != "dvr":
-        # VTK multiplies a maximum by its opacity, so the plain maximum needs an opacity of 1.
+        # VTK multiplies the maximum by its opacity, so a plain MIP needs an opacity of 1.
         points = [(end, 1) for end in scene.window]
     if scene.mode == "iso":
         greys = [(end, 0.85) for end in scene.window]
@@ -129,7 +129,7 @@ def _with_vtk(scene, mapper, has_isosurfaces):
 
 
 def with_pygfx(scene):
-    """pygfx has no DVR material, and picks its own step: 0.8 mm for the reference scene."""
+    """Draw a MIP. pygfx has no DVR, and chooses its own step (0.8 mm in the reference scene)."""
     import pygfx
     from rendercanvas.offscreen import RenderCanvas
 
@@ -152,7 +152,7 @@ def with_pygfx(scene):
 
 
 def stretched(scene, degrees, picture):
-    """As VTK's CPU ray caster shows it: one pixel larger across the volume's outline."""
+    """Enlarge the volume's outline in a picture by one pixel, as VTK's CPU ray caster does."""
     from scipy.ndimage import affine_transform
 
     tall, deep, wide = np.multiply(scene.values.shape, scene.spacing) * SIZE / scene.height
@@ -162,6 +162,6 @@ def stretched(scene, degrees, picture):
 
 
 def difference(ours, theirs):
-    """The mean, in grey levels, over the pixels that either picture lights."""
+    """Return the mean difference in grey levels, ignoring pixels that are black in both."""
     lit = (ours > 0) | (theirs > 0)
     return np.abs(ours.astype(float) - theirs)[lit].mean() if lit.any() else np.inf

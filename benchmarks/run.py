@@ -1,6 +1,7 @@
-"""Run the benchmarks, each beside its peers, and write their tables into docs/performance.md.
+"""Run the benchmarks, print their tables, and write the tables into docs/performance.md.
 
-Outputs that disagree end the run. The exit code is 1 if a target is missed.
+The run stops if the outputs of xvox and a peer disagree. Otherwise it ends by printing whether each
+target is met, and the exit code is 1 if any target is missed.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from table import HEADER
+from table import format_header, format_table
 from timing import in_new_process
 
 NAMES = ("render", "live", "stream", "read", "write", "model", "startup", "growth")
@@ -23,15 +24,18 @@ PACKAGES = (
 )
 
 
-def measured(name):
+def run_benchmark(name):
+    """Return the benchmark's rows, and print each row as soon as it is measured."""
     rows = []
     for row in importlib.import_module(name).rows():
+        if not rows:
+            print(f"\n{name}\n\n{format_header(row.columns)}")
         print(row, flush=True)
         rows.append(row)
     return rows
 
 
-def machine():
+def describe_machine():
     from xvox.render.device import find_adapter
 
     about, info = Path("/proc/cpuinfo"), find_adapter().info
@@ -51,14 +55,28 @@ def write_section(name, text):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(NAMES)}; by default all")
-    missed = []
-    for name in parser.parse_args().names or NAMES:
-        rows = in_new_process(measured, name)
-        write_section(name, "\n".join([HEADER, *map(str, rows)]))
-        missed += [f"Missed: {row.work}, beside {row.peer}" for row in rows if not row.met]
-    write_section("machine", in_new_process(machine))
-    sys.exit("\n".join(missed) or 0)
+    parser.add_argument(
+        "names", nargs="*", help=f"the benchmarks to run: {', '.join(NAMES)} (default: all)"
+    )
+    parser.add_argument(
+        "--print-only", action="store_true", help="do not change docs/performance.md"
+    )
+    options = parser.parse_args()
+    if unknown := [name for name in options.names if name not in NAMES]:
+        parser.error(f"unknown benchmarks: {', '.join(unknown)}. Choose from {', '.join(NAMES)}.")
+    verdicts = []
+    for name in options.names or NAMES:
+        rows = in_new_process(run_benchmark, name)
+        if not options.print_only:
+            write_section(name, format_table(rows))
+        verdicts += [verdict for row in rows if (verdict := row.check()) is not None]
+    machine = in_new_process(describe_machine)
+    if not options.print_only:
+        write_section("machine", machine)
+    print(f"\n{machine}\n")
+    for verdict in verdicts:
+        print(f"{'met   ' if verdict.is_met else 'MISSED'}  {verdict.description}")
+    sys.exit(0 if all(verdict.is_met for verdict in verdicts) else 1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The volume and the stores that several benchmarks use."""
+"""Create the volume and the stores that several benchmarks share."""
 
 import functools
 import sys
@@ -6,11 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-# For the tests' servers.
+# The benchmarks use the test suite's HTTP servers.
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 EDGE = 512
-# What xvox imports on first use, and peers when they are imported.
+# xvox imports these modules on first use, whereas its peers load everything at import time.
+# Importing them beforehand keeps import time out of both measurements.
 XVOX = (
     *("xvox.formats.ome_zarr.reader", "xvox.formats.ome_zarr.writer", "xvox.formats.saving"),
     "xvox.model.stored",
@@ -20,7 +21,7 @@ XVOX_VIEWER = ("xvox.formats.ome_zarr.reader", "xvox.viewer.live", "cmap", "wgpu
 
 @functools.cache
 def noisy_head():
-    """512³ uint16, with six bits of noise."""
+    """Return the phantom as 512³ uint16 voxels, with six bits of noise."""
     import xvox
 
     return xvox.phantom(EDGE).values + np.random.default_rng(0).integers(0, 64, (EDGE,) * 3, "u2")
@@ -33,7 +34,7 @@ def codec():
 
 
 def empty_store(path, shape):
-    """The array of an OME-Zarr of one level, in 64³ zstd chunks, as zarr writes it."""
+    """Create a single-level OME-Zarr in 64³ zstd chunks with zarr, and return its array."""
     import zarr
 
     axes = [{"name": name, "type": "space", "unit": "millimeter"} for name in "zyx"]

@@ -1,4 +1,4 @@
-"""What the renderers draw. A scene's volume is indexed (z, y, x), and has its origin at 0."""
+"""Define the scenes to render. Each volume is indexed (z, y, x) and has its origin at 0."""
 
 import math
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ _TEMPLATE = "nilearn/datasets/data/mni_icbm152_t1_tal_nlin_sym_09a_converted.nii
 
 @dataclass(frozen=True, eq=False)
 class Scene:
-    """Grey runs from black to white over ``window``, and ``opacity`` is by value."""
+    """``window`` is the values of black and white. ``opacity`` lists (value, opacity) points."""
 
     values: np.ndarray
     spacing: tuple
@@ -26,13 +26,13 @@ class Scene:
     height: float = 250.0
 
     def aim(self, degrees):
-        """The eye and the target as (x, y, z)."""
+        """Return the camera's position and target, each as (x, y, z)."""
         target = ((np.array(self.values.shape) - 1) / 2 * self.spacing)[::-1]
         turn = math.radians(degrees)
         return target + 2 * self.height * np.array([math.sin(turn), math.cos(turn), 0]), target
 
     def step(self, degrees):
-        """The world length between samples: a voxel along the ray, or half of one if lit."""
+        """Return the world distance between samples: one voxel along the ray, or half if shaded."""
         eye, target = self.aim(degrees)
         voxels = np.linalg.norm((eye - target) / self.spacing[::-1]) / math.dist(eye, target)
         return (0.5 if self.shaded else 1.0) / voxels
@@ -54,7 +54,7 @@ def reference(mode):
 def skull(mode):
     values, spacing = _stored(CORPUS / "ct_skull_hu.nii.gz", True)
     opacity = ((-500, 0), (150, 0), (400, 0.3), (1000, 0.9))
-    # The thin head holder peaks near 300 HU; a surface there is hit or missed by chance.
+    # The threshold is above the thin head holder (300 HU), which rays would hit or miss by chance.
     return Scene(values.astype("i2"), spacing, (-500, 1000), opacity, mode, True, 400)
 
 
@@ -64,7 +64,7 @@ def vessels(mode):
 
 
 def fog(mode):
-    """No voxel is invisible, and no ray turns opaque."""
+    """Return a scene in which every voxel is visible and no ray becomes opaque."""
     from scipy.ndimage import gaussian_filter
 
     scene = reference(mode)

@@ -1,4 +1,4 @@
-"""Whole processes: importing, and checking one store."""
+"""Time whole processes that import xvox or check one store for conformance."""
 
 import json
 import subprocess
@@ -22,7 +22,8 @@ def rows():
     ways = {
         name: partial(output_of, "python", "-c", f"import {name}") for name in ("xvox", "xarray")
     }
-    yield Row("`import xvox`", "`import xarray`", *median_seconds(ways, 15).values(), at_most=1.15)
+    seconds = median_seconds(ways, 15).values()
+    yield Row("`import xvox`", "`import xarray`", *seconds, target=1 / 1.15)
     with tempfile.TemporaryDirectory() as folder:
         xvox.phantom(16).vox.save(store := Path(folder, "a.ome.zarr"))
         ways = {
@@ -31,4 +32,4 @@ def rows():
         ours, theirs = (json.loads(way()) for way in ways.values())
         assert (ours["axes"], ours["rfc4_valid"]) == (theirs["axes"], theirs["rfc4_valid"])
         seconds = median_seconds(ways, 7).values()
-        yield Row("`xvox conformance`", "`ngff-zarr conformance`", *seconds, at_most=1)
+        yield Row("`xvox conformance`", "`ngff-zarr conformance`", *seconds, target=1)

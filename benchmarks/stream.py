@@ -1,4 +1,4 @@
-"""From `open` to a picture: from a local pyramid beside VTK, and over a slow link."""
+"""Measure the time from `open` to a picture, locally (against VTK) and over a slow link."""
 
 import asyncio
 import collections
@@ -11,7 +11,7 @@ import numpy as np
 import renderers
 import samples
 from scene import Scene
-from table import Row
+from table import Row, SoloRow
 from timing import in_new_process, median_costs
 
 LATENCY, BYTES_A_SECOND = 0.05, 100e6 / 8
@@ -49,13 +49,15 @@ def local(store):
     assert first.result.std() > 10
     assert renderers.difference(settled.result, vtk.result) < 3
     work, peer = "`open` to the first picture", "tensorstore and VTK's CPU ray caster"
-    yield Row(work, peer, first.seconds, vtk.seconds, faster=3)
-    yield Row("Memory that this adds", "the same", first.adds, vtk.adds, at_most=0.25, unit="MiB")
-    yield Row("`open` to the picture at full detail", "the same", settled.seconds, vtk.seconds)
+    yield Row(work, peer, first.seconds, vtk.seconds, target=3)
+    yield Row(
+        "Memory added up to the first picture", peer, first.adds, vtk.adds, target=4, unit="MiB"
+    )
+    yield Row("`open` to the picture at full detail", peer, settled.seconds, vtk.seconds)
 
 
 class Link:
-    """Answers each request after the latency, and one at a time at the link's speed."""
+    """Simulate a slow link: delay each response, and send one at a time at the link's speed."""
 
     def __init__(self, root):
         self.root, self.free_at, self.sent = root, 0.0, collections.Counter()
@@ -71,10 +73,10 @@ class Link:
             await asyncio.sleep(LATENCY)
 
     def total_bytes(self):
-        # Metadata is fetched again after reads, to notice a replaced store.
+        # Ignore metadata, which xvox refetches after reads to detect a replaced store.
         chunks = {key: count for key, count in self.sent.items() if key[0].suffix != ".json"}
         for file in {file for file, _ in chunks}:
-            spans = sorted((span.start, span.stop) for one, span in self.sent if one == file)
+            spans = sorted((span.start, span.stop) for path, span in self.sent if path == file)
             assert (np.diff(np.ravel(spans)) >= 0).all(), f"a part of {file} was fetched twice"
         assert set(chunks.values()) == {1}, "a chunk was fetched twice"
         return sum(len(span) for _, span in self.sent)
@@ -93,12 +95,12 @@ def remote(store):
             runs.append((cost.seconds, link.total_bytes() / BYTES_A_SECOND))
         assert np.array_equal(cost.result, in_new_process(with_xvox, store, True))
         seconds, at_link_speed = map(statistics.median, zip(*runs, strict=True))
-        peer = f"its {at_link_speed * BYTES_A_SECOND / 1e6:.0f} MB at link speed"
-        yield Row("Settling over a slow link", peer, seconds, at_link_speed, at_most=1.5)
+        peer = f"transferring the same {at_link_speed * BYTES_A_SECOND / 1e6:.0f} MB at link speed"
+        yield Row("Full detail over a slow link", peer, seconds, at_link_speed, target=1 / 1.5)
         server.fault, trips = terabytes.in_rounds()
         in_new_process(with_xvox, f"{server.url}/huge.zarr", False)
-        work = "Sequential round trips to the first picture of 4 TB"
-        yield Row(work, "the limit", max(trips), 8, at_most=1, unit="")
+        work = "Sequential round trips to the first picture of a 4 TB store"
+        yield SoloRow(work, max(trips), limit=8, unit="")
 
 
 def rows():

@@ -1,4 +1,4 @@
-"""Measure several ways of doing one job, interleaved, so that a noisy machine treats them alike."""
+"""Time several implementations of a task in turns, so that machine noise affects all equally."""
 
 import importlib
 import multiprocessing
@@ -12,7 +12,10 @@ from typing import Any, NamedTuple
 
 
 class Cost(NamedTuple):
-    """Imports count for the peak of memory, but not for the time or for what the job ``adds``."""
+    """The cost of a job. ``mebibytes`` is its peak memory, including imports.
+
+    ``seconds`` and ``adds`` (the MiB by which the job raises that peak) exclude imports.
+    """
 
     seconds: float
     mebibytes: float
@@ -21,7 +24,7 @@ class Cost(NamedTuple):
 
 
 def median_seconds(ways, rounds, calls=1):
-    """``ways`` maps names to functions. Each is run once before the clock starts."""
+    """Return the median time of each function in ``ways``, by name, after one warm-up call."""
     taken = {name: [] for name in ways}
     for way in ways.values():
         way()
@@ -44,7 +47,10 @@ def in_new_process(func, *arguments):
 
 
 def median_costs(jobs, rounds):
-    """Each job is (modules to import, function, *arguments), and each run has a new process."""
+    """Return the median `Cost` of each job, by name. Every run uses a new process.
+
+    A job is a tuple of (modules to import, function, *arguments).
+    """
     runs = [[in_new_process(_cost, *job) for job in jobs.values()] for _ in range(rounds)]
     return {
         name: Cost(*map(statistics.median, list(zip(*costs, strict=True))[:3]), costs[-1].result)
@@ -55,14 +61,14 @@ def median_costs(jobs, rounds):
 def _cost(modules, func, *arguments):
     for module in modules:
         importlib.import_module(module)
-    os.sync()  # so that no run pays for the writes of the one before
+    os.sync()  # Flush the previous run's writes, so that they do not slow this run.
     before, start = _peak_mebibytes(), time.perf_counter()
     result = func(*arguments)
     return Cost(time.perf_counter() - start, _peak_mebibytes(), _peak_mebibytes() - before, result)
 
 
 def _peak_mebibytes():
-    # On Linux, ru_maxrss includes what the parent had before it started this program.
+    # On Linux, ru_maxrss includes the parent's memory from before it started this process.
     if (status := Path("/proc/self/status")).exists():
         return int(status.read_text().split("VmHWM:")[1].split()[0]) / 2**10
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

@@ -1,4 +1,4 @@
-"""Writing a pyramid, beside ngff-zarr and ome-zarr-py."""
+"""Compare writing a pyramid with ngff-zarr and ome-zarr-py."""
 
 import tempfile
 import warnings
@@ -56,7 +56,8 @@ def levels_of(store):
     import zarr
 
     group = zarr.open_group(store, mode="r")
-    return [group[one["path"]][:] for one in group.attrs["ome"]["multiscales"][0]["datasets"]]
+    datasets = group.attrs["ome"]["multiscales"][0]["datasets"]
+    return [group[dataset["path"]][:] for dataset in datasets]
 
 
 def rows():
@@ -65,19 +66,19 @@ def rows():
         jobs = {
             "xvox": (samples.XVOX, with_xvox, source),
             **{
-                one: (("dask.array", "ngff_zarr"), with_ngff_zarr, source, one)
-                for one in NGFF_METHODS
+                method: (("dask.array", "ngff_zarr"), with_ngff_zarr, source, method)
+                for method in NGFF_METHODS
             },
             "ome-zarr-py": (("ome_zarr.writer",), with_ome_zarr_py, source),
         }
         costs = median_costs(jobs, rounds=3)
         ours = levels_of((mine := costs.pop("xvox")).result)
         for name, cost in costs.items():
-            for number, (one, other) in enumerate(zip(ours, levels_of(cost.result), strict=True)):
-                # Each level may round once more.
-                assert np.abs(one.astype("i4") - other).max() <= number, (name, number)
+            for number, (level, other) in enumerate(zip(ours, levels_of(cost.result), strict=True)):
+                # Each level may add a rounding error of 1.
+                assert np.abs(level.astype("i4") - other).max() <= number, (name, number)
     best = min(NGFF_METHODS, key=lambda name: costs[name].seconds)
     work, peer = "Writing a 512³ pyramid", f"ngff-zarr, `{best}`"
-    yield Row(work, peer, mine.seconds, costs[best].seconds, faster=3)
-    yield Row(work, "ome-zarr-py", mine.seconds, costs["ome-zarr-py"].seconds, faster=6)
-    yield Row("Its peak memory", peer, mine.mebibytes, costs[best].mebibytes, unit="MiB")
+    yield Row(work, peer, mine.seconds, costs[best].seconds, target=3)
+    yield Row(work, "ome-zarr-py", mine.seconds, costs["ome-zarr-py"].seconds, target=6)
+    yield Row("Peak memory while writing", peer, mine.mebibytes, costs[best].mebibytes, unit="MiB")
