@@ -43,7 +43,7 @@ else:
     print("adapter:", "fallback" if fallback else "found")
 """
 # Prints where xvox is imported from, once its widget has found its script.
-LOCATION_PROBE = "import xvox, xvox.viewer.widget; print(xvox.__path__[0])"
+LOCATION_PROBE = "import xvox, xvox.viewer.notebook; print(xvox.__path__[0])"
 
 
 def install(session, *groups):

@@ -2,17 +2,15 @@ import contextlib
 import json
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from support.paths import SHARED_DATA
 from support.servers import RangeServer, running_nginx
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
-
-SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
 @pytest.fixture(scope="session")

@@ -9,10 +9,10 @@ import typing as _typing
 
 from xvox.accessor import vox as _vox  # noqa: F401
 from xvox.errors import XvoxWarning
-from xvox.formats.autc.convert import convert_autc_dats_to_zarr
-from xvox.formats.interop import from_nibabel, from_sitk
 from xvox.formats.opening import open, validate_orientation
+from xvox.formats.ultrasound.convert import convert_autc_dats_to_zarr
 from xvox.geometry.camera import Camera
+from xvox.interop import from_nibabel, from_sitk
 from xvox.model.create import create_voxeldata
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.poses import consolidate_poses, stack_poses

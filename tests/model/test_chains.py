@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose
 
 import xvox
 from support.volumes import affine, dense_world, places, volume
-from xvox.model.stored import StoredLevel, StoredPyramid, stored_array
+from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, stored_array
 
 SHAPE = (6, 8, 72)  # long enough for levels to be derived
 SLOPE = np.array([3.0, -7, 0.5])

@@ -12,7 +12,7 @@ from scipy import ndimage
 import xvox
 from support.volumes import affine, numbered, posed, shifted, volume, write_nifti, write_ome_zarr
 from xvox.model.meaning import mark_intensities
-from xvox.model.patches import classify_values
+from xvox.multiscale.sampling import classify_values
 
 RANDOM = np.random.default_rng(0)
 NAMES = np.array([0, 17, 53, 1001])

@@ -1,7 +1,6 @@
 """The cases that ConfUSIus 0.8.0 recorded, and the example of the model's description."""
 
 import json
-from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -10,9 +9,10 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import xvox
+from support.paths import SHARED_DATA
 from support.volumes import swap_order
 
-LISTING = Path(__file__).parents[3] / "shared/data/voxeldata/model-cases.json"
+LISTING = SHARED_DATA / "voxeldata/model-cases.json"
 CASES = json.loads(LISTING.read_text())["cases"] if LISTING.exists() else [{"id": "absent"}]
 
 

@@ -23,7 +23,7 @@ from support.volumes import (
     volume,
     write_ome_zarr,
 )
-from xvox.ops import boxwise
+from xvox.multiscale import blockwise as boxwise
 
 RAS_TO_LPS_UM = np.diag([1000.0, -1000, -1000, 1])
 NOISE = np.random.default_rng(0).normal(size=(20, 44, 30))

@@ -18,14 +18,13 @@ import xarray as xr
 
 import xvox
 from xvox.cli.main import _parser
-from xvox.flow.meter import Network
 from xvox.formats import registry, saving
-from xvox.formats.ome_zarr.writer import VERSIONS
+from xvox.formats.microscopy.ome_zarr.writer import VERSIONS
 from xvox.orientation.report import Finding
-from xvox.storage.http_options import _OF_A_REQUEST, HttpOptions
-from xvox.viewer.picking import Pick
-from xvox.viewer.presets import PRESETS
-from xvox.viewer.settings import MODES, Settings
+from xvox.scene.picking import Pick
+from xvox.scene.settings import MODES, PRESETS, Settings
+from xvox.storage.http_routing import _OF_A_REQUEST, HttpOptions
+from xvox.storage.stats import Network
 from xvox.viewer.view import View
 
 RECORD = Path(__file__).with_name("api.json")
@@ -114,7 +113,7 @@ def _format_options():
     return {
         f"xvox.open(format={format!r})": {
             name: facts
-            for name, facts in parameters(registry.reader_of(format).read).items()
+            for name, facts in parameters(registry.FORMATS[format].load_reader().read).items()
             if "position" not in facts
         }
         for format in registry.FORMATS

@@ -12,10 +12,10 @@ from wgpu.backends import wgpu_native as native
 
 import xvox
 from support.processes import python
-from xvox.render import batches
+from xvox.render import tiles as batches
 from xvox.render.atlas import SLOT_BYTES, slot_counts
 from xvox.render.device import shared_device
-from xvox.viewer import stage
+from xvox.viewer import renderer_pool as stage
 
 HEAD = xvox.phantom(32).compute()
 PLAIN = {"size": (96, 96), "shading": False, "annotations": False}

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 import xvox
 from support import terabytes
 from support.volumes import volume
-from xvox.viewer.stage import MAX_ATLASES
+from xvox.viewer.renderer_pool import MAX_ATLASES
 
 PLAIN = {"annotations": False, "shading": False}
 

@@ -12,9 +12,9 @@ import xvox
 from support.volumes import block_means, volume, write_ome_zarr
 from xvox.model.meaning import as_labels
 from xvox.render.encode import encode
-from xvox.viewer.controls import apply_event, controls_of, hover_text
-from xvox.viewer.palette import Palette
-from xvox.viewer.settings import MODES
+from xvox.scene.palette import Palette
+from xvox.scene.settings import MODES
+from xvox.viewer.interaction import apply_event, controls_of, hover_text
 
 PLAIN = {"size": (64, 64), "annotations": False, "shading": False}
 FRONT = xvox.Camera((7.5, 99, 7.5), (7.5, 0, 7.5), (1, 0, 0), height=16)

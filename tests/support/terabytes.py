@@ -6,7 +6,7 @@ import numpy as np
 from aiohttp import web
 
 from support.volumes import space_axes
-from xvox.viewer.live import ProgressiveRenderer
+from xvox.viewer.progressive import ProgressiveRenderer
 
 EDGE, LEVELS, CHUNK = 16384, 9, 64
 

@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from types import SimpleNamespace
 
-from xvox.flow import drafts
-from xvox.storage import atomic
+from xvox.storage import staging as drafts
+from xvox.storage import target as atomic
 
 
 def denied():

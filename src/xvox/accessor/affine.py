@@ -6,12 +6,12 @@ from numpy.typing import ArrayLike
 
 from xvox.geometry.affines import Floats
 from xvox.geometry.units import LENGTHS, length_ratio
-from xvox.model import relocate, vectors
-from xvox.model.attach import drop_stale_measurement, geometry_of, shown_spaces, with_index
+from xvox.model import affine_ops, vectors
+from xvox.model.assemble import drop_stale_measurement, geometry_of, shown_spaces, with_index
+from xvox.model.assign_geometry import index_for_affine
 from xvox.model.frame import frame_to_frame
 from xvox.model.index import VoxelToWorldIndex
-from xvox.model.placement import geometry_fault, index_of
-from xvox.model.restore import index_for_affine
+from xvox.model.properties import geometry_fault, index_of
 from xvox.model.validate import require_dataarray
 
 
@@ -81,7 +81,7 @@ class AffineAccessor:
 
     def set_units(self, units: str | None, *, inplace: bool = False) -> xr.DataArray:
         """Correct the name of the unit. No number changes."""
-        return self._with(relocate.with_units(geometry_of(self._array), units), inplace)
+        return self._with(affine_ops.with_units(geometry_of(self._array), units), inplace)
 
     def convert_units(self, units: str, *, inplace: bool = False) -> xr.DataArray:
         """Express the same places, and displacements, in another unit.
@@ -92,7 +92,7 @@ class AffineAccessor:
         >>> xvox.phantom(8).vox.affine.convert_units("cm").vox.spacing
         {'k': 3.0, 'j': 3.0, 'i': 3.0}
         """
-        return self._moved(relocate.in_units(geometry_of(self._array), units), inplace)
+        return self._moved(affine_ops.in_units(geometry_of(self._array), units), inplace)
 
     @property
     def spaces(self) -> dict[str, Floats]:
@@ -104,7 +104,7 @@ class AffineAccessor:
         affine: ArrayLike | str,
         inplace: bool = False,
         *,
-        orientation: relocate.Orientation | None = None,
+        orientation: affine_ops.Orientation | None = None,
         units: str | None = None,
     ) -> xr.DataArray:
         """Move every voxel by a matrix, or make a reference space the world.
@@ -120,17 +120,17 @@ class AffineAccessor:
         orientation, units : optional
             Describe the new world, as in `create_voxeldata`.
         """
-        index = relocate.apply_affine(geometry_of(self._array), affine, orientation, units)
+        index = affine_ops.apply_affine(geometry_of(self._array), affine, orientation, units)
         return self._moved(index, inplace, to_world=True)
 
     def to(self, other: xr.DataArray, via: str) -> Floats:
         """The matrix from this world to that of ``other``, through a space that both have."""
         require_dataarray(other)
-        return relocate.world_to_world(geometry_of(self._array), geometry_of(other), via)
+        return affine_ops.world_to_world(geometry_of(self._array), geometry_of(other), via)
 
     def reindex_voxels(self, *, inplace: bool = False) -> xr.DataArray:
         """Restart the labels at 0, so that ``voxel_to_world`` maps array positions."""
-        return self._with(relocate.reindexed(geometry_of(self._array)), inplace)
+        return self._with(affine_ops.reindexed(geometry_of(self._array)), inplace)
 
     def reindex_voxels_like(
         self, reference: xr.DataArray, *, atol: float | None = None, inplace: bool = False
@@ -140,11 +140,11 @@ class AffineAccessor:
         ``atol`` is in the reference's unit; by default a thousandth of a voxel.
         """
         require_dataarray(reference)
-        index = relocate.reindexed_like(geometry_of(self._array), index_of(reference), atol)
+        index = affine_ops.reindexed_like(geometry_of(self._array), index_of(reference), atol)
         motion = frame_to_frame(index_of(self._array).frame, index_of(reference).frame)
         return self._with(index, inplace, motion)
 
     @property
     def bounding_box(self) -> xr.DataArray:
         """The lowest and highest z, y and x of the voxels' outer edges, for each pose."""
-        return relocate.bounding_box(index_of(self._array))
+        return affine_ops.bounding_box(index_of(self._array))

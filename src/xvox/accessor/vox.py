@@ -8,17 +8,16 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from xvox.accessor.affine import AffineAccessor
-from xvox.flow.meter import Network
 from xvox.geometry.affines import Floats
 from xvox.geometry.camera import Camera
 from xvox.geometry.window import Window
-from xvox.model import meaning, placement, relocate
-from xvox.model.attach import geometry_of, with_index
-from xvox.model.restore import restore_geometry
-from xvox.ops import arrange
-from xvox.ops.window import apply_window
-from xvox.orientation.expecting import Expected
-from xvox.orientation.report import OrientationReport
+from xvox.model import meaning, properties
+from xvox.model.affine_ops import Orientation, with_terms
+from xvox.model.assemble import geometry_of, with_index
+from xvox.model.assign_geometry import restore_geometry
+from xvox.ops.crop_reorient import crop, reorient
+from xvox.orientation.report import Expected, OrientationReport
+from xvox.storage.stats import Network
 
 _Span = tuple[float | None, float | None] | slice | None
 
@@ -43,17 +42,17 @@ class VoxAccessor:
     @property
     def origin(self) -> dict[Hashable, float]:
         """The z, y and x of the first voxel's centre, and the first value of other dimensions."""
-        return placement.origin_of(self._array)
+        return properties.origin_of(self._array)
 
     @property
     def spacing(self) -> dict[Hashable, float | None]:
         """The distance between neighbours along each dimension; None where it is uneven."""
-        return placement.spacing_of(self._array)
+        return properties.spacing_of(self._array)
 
     @property
     def direction(self) -> Floats:
         """The unit vectors along which positions in k, j and i grow, as (z, y, x) columns."""
-        return placement.direction_of(self._array)
+        return properties.direction_of(self._array)
 
     @property
     def orientation(self) -> dict[str, str]:
@@ -66,7 +65,7 @@ class VoxAccessor:
         >>> head.vox.orientation["i"], head[:, :, ::-1].vox.orientation["i"]
         ('left-to-right', 'right-to-left')
         """
-        return placement.orientation_of(self._array)
+        return properties.orientation_of(self._array)
 
     def set_orientation(self, **terms: str | None) -> xr.DataArray:
         """State which way voxel axes run, as in ``set_orientation(k="rostral-to-caudal")``.
@@ -75,11 +74,9 @@ class VoxAccessor:
         one unknown. ``z``, ``y`` and ``x`` name the world's axes instead. Naming the left-right
         axis settles an orientation that was assumed or conflicting.
         """
-        return with_index(self._array, relocate.with_terms(geometry_of(self._array), terms))
+        return with_index(self._array, with_terms(geometry_of(self._array), terms))
 
-    def reorient(
-        self, orientation: relocate.Orientation | None = None, **terms: str
-    ) -> xr.DataArray:
+    def reorient(self, orientation: Orientation | None = None, **terms: str) -> xr.DataArray:
         """Swap and flip k, j and i so that they run as asked. Every voxel keeps its place.
 
         Give a code for where i, j and k point, such as ``"RAS"``, or terms by voxel axis. Axes
@@ -93,7 +90,7 @@ class VoxAccessor:
         """
         if (orientation is None) == (not terms):
             raise TypeError("reorient takes either a code such as 'RAS', or terms by voxel axis.")
-        return arrange.reorient(self._array, terms if orientation is None else orientation)
+        return reorient(self._array, terms if orientation is None else orientation)
 
     def validate_orientation(self, expect: Expected | None = None) -> OrientationReport:
         """Check the orientation against RFC-4, including what was wrong in the array's file.
@@ -108,7 +105,7 @@ class VoxAccessor:
         >>> xvox.phantom(8).vox.validate_orientation(expect="LAS").ok
         False
         """
-        return placement.orientation_report(self._array, expect)
+        return properties.orientation_report(self._array, expect)
 
     @property
     def is_labels(self) -> bool:
@@ -171,7 +168,7 @@ class VoxAccessor:
         >>> xvox.phantom(8)[:, :, ::-1].vox.crop(x=(0, None)).i.values.tolist()
         [7, 6, 5, 4]
         """
-        return arrange.crop(self._array, {"z": z, "y": y, "x": x})
+        return crop(self._array, {"z": z, "y": y, "x": x})
 
     def resample_like(
         self,
@@ -264,7 +261,7 @@ class VoxAccessor:
         For uint8, uint16 and bool, the type's range. Otherwise the file's ``omero`` min and max,
         or else the range of a sample of full-resolution values, without outliers and padding.
         """
-        from xvox.ops.data_range import data_range
+        from xvox.ops.intensity import data_range
 
         return data_range(self._array)
 
@@ -280,12 +277,14 @@ class VoxAccessor:
         >>> ct.vox.window(center=40, width=400).values.tolist()
         [0.0, 0.5, 0.75, 1.0]
         """
+        from xvox.ops.intensity import apply_window
+
         return apply_window(self._array, Window.of(center if width is None else (center, width)))
 
     @property
     def network(self) -> Network:
         """``requests``, ``total_bytes`` and ``throughput`` of this array's remote sources."""
-        from xvox.model.stored import network_of
+        from xvox.multiscale.dask_array import network_of
 
         return network_of(self._array.data)
 
@@ -341,7 +340,7 @@ class VoxAccessor:
 
         Its axes are (i, j, k, time, ...). Lazy values are computed, and NumPy's may be shared.
         """
-        from xvox.formats.interop.nibabel_images import to_image
+        from xvox.interop.nibabel import to_image
 
         return to_image(self._array)
 
@@ -350,7 +349,7 @@ class VoxAccessor:
 
         ``time`` becomes a fourth axis, and one other dimension the components of a pixel.
         """
-        from xvox.formats.interop.simpleitk import to_image
+        from xvox.interop.simpleitk import to_image
 
         return to_image(self._array)
 
@@ -383,7 +382,7 @@ class VoxAccessor:
             The width of each panel, in pixels.
         """
         arguments = {name: value for name, value in locals().items() if name != "self"}
-        from xvox.viewer.plot import plot
+        from xvox.plot.figure import plot
 
         return plot(self._array, **arguments)
 

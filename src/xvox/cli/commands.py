@@ -1,9 +1,11 @@
-"""The commands. Results go to stdout, and progress to stderr."""
+"""The commands. Results go to stdout, and progress to stderr.
+The commands that report and repair one source's orientation.
+"""
 
 import inspect
 import json
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import fields
@@ -13,13 +15,13 @@ from typing import Any
 import xarray as xr
 
 import xvox
-from xvox.cli.paths import require_output, require_state_output
-from xvox.cli.printing import say
-from xvox.errors import warn
-from xvox.flow.drafts import replace_file
+from xvox.cli.io import require_output, require_state_output, say
+from xvox.errors import require_extra, warn
+from xvox.formats.registry import detect_format
 from xvox.geometry.affines import VOXEL_DIMS
-from xvox.model.placement import is_regular
-from xvox.storage.location import without_secrets
+from xvox.model.properties import is_regular
+from xvox.storage.location import Location, without_secrets
+from xvox.storage.staging import replace_file
 
 DEMO_STORE = "xvox-demo.ome.zarr"
 DEMO_PICTURE = "xvox-demo.png"
@@ -46,7 +48,7 @@ def render(arguments: Namespace) -> None:
 
 def view(arguments: Namespace) -> None:
     """Show a volume in a window."""
-    from xvox.viewer.window import KEYS, show
+    from xvox.viewer.desktop import KEYS, show
 
     if arguments.save_state is not None:
         require_state_output(arguments.save_state)
@@ -56,7 +58,7 @@ def view(arguments: Namespace) -> None:
 
 
 def _view_of(volume: xr.DataArray, arguments: Namespace) -> Any:
-    from xvox.viewer.settings import Settings
+    from xvox.scene.settings import Settings
 
     options: dict[str, Any] = {}
     if arguments.state is not None:
@@ -152,10 +154,8 @@ def _label_images(arguments: Namespace) -> dict[str, str]:
 def _cluster(address: str | None) -> AbstractContextManager[object]:
     if address is None:
         return nullcontext()
-    try:
+    with require_extra("cluster", "--scheduler"):
         from distributed import Client
-    except ImportError as error:
-        raise ImportError("--scheduler needs a package. Run: pip install distributed") from error
     try:
         client: AbstractContextManager[object] = Client(address, timeout=10)
     except OSError as error:
@@ -212,3 +212,52 @@ def _describe(volume: xr.DataArray, labels: Iterable[str] = ()) -> None:
     }
     lines = [f"{name:<11}{text}" for name, text in rows.items() if text]
     say("\n".join([*lines, repr(volume.vox.validate_orientation())]))
+
+
+def conformance(arguments: Namespace) -> None:
+    """Print the canonical JSON of the RFC-4 conformance suite. Invalid data exits with 0 too."""
+    options = dict(arguments.storage_option)
+    report = xvox.validate_orientation(arguments.source, arguments.format, arguments.image, options)
+    print(json.dumps(report.to_dict(), indent=2))
+    # The JSON has only codes, and not all of them.
+    for found in (*report.violations, *report.warnings):
+        say(f"{found.code}: {' '.join(found.message.split())}", sys.stderr)
+
+
+def orient(arguments: Namespace) -> None:
+    """Write or correct the anatomical terms of a local OME-Zarr. No voxel changes."""
+    from xvox.formats.microscopy.ome_zarr.repair import write_terms
+
+    location, terms = Location.of(arguments.store), dict(arguments.terms)
+    try:
+        if len(terms) < len(arguments.terms):
+            raise ValueError("an axis is named twice. Name each once.")
+        if not location.is_local:
+            raise ValueError("only a local store can be changed in one step. Download it first.")
+        if detect_format(location) != "ome-zarr":
+            raise ValueError("it is not an OME-Zarr. Make one with xvox convert.")
+        write_terms(location, terms, arguments.image, arguments.system)
+    except ValueError as error:
+        raise ValueError(f"{location} is left as it was: {error}") from error
+    say(repr(xvox.validate_orientation(arguments.store, image=arguments.image)))
+
+
+def add_orient_options(command: ArgumentParser) -> None:
+    option = command.add_argument
+    option("store", help="a folder, an .ozx or a .zip")
+    option(
+        "terms",
+        type=_term,
+        nargs="+",
+        metavar="AXIS=TERM",
+        help="such as z=inferior-to-superior; the term none removes one",
+    )
+    option("--image", help="the image's path in a store that holds several")
+    option("--system", help="in 0.6, a coordinate system other than the arrays' own")
+
+
+def _term(text: str) -> tuple[str, str | None]:
+    axis, _, term = text.rpartition("=")
+    if not (axis and term):
+        raise ArgumentTypeError(f"{text!r} is not AXIS=TERM, as in z=inferior-to-superior")
+    return axis, None if term.lower() == "none" else term

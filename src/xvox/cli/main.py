@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import xvox
-from xvox.cli import anatomy, audit, commands
-from xvox.cli.paths import expand_inputs
-from xvox.cli.printing import say
+from xvox.cli import audit, commands
+from xvox.cli.commands import add_orient_options, conformance, orient
+from xvox.cli.io import expand_inputs, say
 from xvox.storage.urls import redact
 
 _MISTAKES = (OSError, ValueError, TypeError, LookupError, RuntimeError, MemoryError, ImportError)
@@ -69,8 +69,8 @@ def _parser() -> argparse.ArgumentParser:
     _add_source(add(commands.demo), "?")
     _add_source(add(commands.info))
     _add_audit_options(add(audit.validate))
-    _add_source(add(anatomy.conformance), has_options=False)
-    anatomy.add_orient_options(add(anatomy.orient))
+    _add_source(add(conformance), has_options=False)
+    add_orient_options(add(orient))
     _add_convert_options(_add_source(add(commands.convert)))
     option = _add_view_options(_add_source(add(commands.render))).add_argument
     option("-o", "--output", help="the file to write (default: named after the source)")

@@ -9,13 +9,12 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from xvox.formats.contract import ImageDescriptor
-from xvox.formats.nrrd import diffusion
-from xvox.formats.views import ConvertedSource
+from xvox.formats.base import ImageDescriptor
+from xvox.formats.medical.nrrd.key_values import take_diffusion_coordinates, take_nominal_b_value
 from xvox.geometry.affines import Floats, unit_columns
 from xvox.model import vectors
-from xvox.model.frame import WorldFrame, frame_to_frame
-from xvox.model.spaces import ATTRIBUTE
+from xvox.model.frame import ATTRIBUTE, WorldFrame, frame_to_frame
+from xvox.multiscale.adapters import ConvertedSource
 from xvox.orientation.vocabulary import parse_world_terms
 
 # ITK's vectors are in LPS. This matrix leads there from RAS, and back.
@@ -118,7 +117,7 @@ def _upgrade_gradients(image: ImageDescriptor, linear: Floats) -> ImageDescripto
     if vectors.has_gradients(coords):
         parts = [coords[name] for name in vectors.GRADIENTS]
         table = np.column_stack([part.values.ravel() for part in parts])
-        b_values = diffusion.take_nominal_b_value(attrs, np.square(table).sum(axis=1), least=1.0)
+        b_values = take_nominal_b_value(attrs, np.square(table).sum(axis=1), least=1.0)
         listed = vectors.gradient_coordinates("volume", b_values, table)
         found = {
             name: xr.Variable(parts[0].dims, column.values.reshape(parts[0].shape), column.attrs)
@@ -128,7 +127,7 @@ def _upgrade_gradients(image: ImageDescriptor, linear: Floats) -> ImageDescripto
         sizes = dict(zip(image.dims[:-3], image.pyramid.levels[0].source.shape, strict=False))
         # Keys that make no table were reported when their own file was opened.
         with warnings.catch_warnings(action="ignore"):
-            found = diffusion.take_diffusion_coordinates(attrs, sizes, image.name)
+            found = take_diffusion_coordinates(attrs, sizes, image.name)
     if not found:
         return None
     coords |= found | vectors.turn_gradients(found, linear)

@@ -9,14 +9,13 @@ import numpy as np
 import xarray as xr
 
 from xvox.errors import warn
-from xvox.formats.contract import ImageDescriptor
-from xvox.formats.views import BoolSource
+from xvox.formats.base import ImageDescriptor
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine, column_norms
-from xvox.model.frame import WorldFrame
+from xvox.model.frame import ATTRIBUTE, Space, WorldFrame
 from xvox.model.meaning import LABEL_MARK, is_intensities
-from xvox.model.placement import grid_of, index_of
-from xvox.model.spaces import ATTRIBUTE, Space
-from xvox.model.time_checks import time_faults
+from xvox.model.properties import grid_of, index_of
+from xvox.model.time import time_faults
+from xvox.multiscale.adapters import BoolSource
 from xvox.orientation.report import Evidence, Finding
 from xvox.orientation.vocabulary import parse_world_terms
 

@@ -1,7 +1,6 @@
 """Open a source of any format."""
 
 import contextlib
-import inspect
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -11,24 +10,29 @@ import numpy as np
 import xarray as xr
 
 from xvox.errors import warn
+from xvox.formats.base import ImageSelectionError, OtherFormatError, with_level_warnings
 from xvox.formats.registry import (
+    FORMATS,
     UnknownFormatError,
-    checker_of,
-    format_by_content,
-    format_of,
-    reader_of,
+    detect_by_content,
+    detect_format,
 )
-from xvox.formats.reporting import with_level_warnings
 from xvox.geometry.affines import VOXEL_DIMS, transform_points
 from xvox.geometry.grid import Grid
-from xvox.model.attach import assemble, canonical, regular_index
+from xvox.model.assemble import assemble, canonical, regular_index
 from xvox.model.meaning import LABEL_MARK, mark_intensities, mark_stated_labels
-from xvox.orientation.expecting import Expected, expecting
-from xvox.orientation.report import Evidence, Finding, OrientationReport, make_report
+from xvox.orientation.report import (
+    Evidence,
+    Expected,
+    Finding,
+    OrientationReport,
+    expecting,
+    make_report,
+)
 from xvox.storage.location import Location
 
 if TYPE_CHECKING:
-    from xvox.model.stored import StoredLevel
+    from xvox.multiscale.dask_array import StoredLevel
 
 T = TypeVar("T")
 
@@ -69,13 +73,18 @@ def open(
         Those of one format, such as NIfTI's ``coordinate_affine``. The manual lists them.
     """
     from xvox.formats.directions import upgrade_directions
-    from xvox.model.stored import SourceInfo, encoding_of, stored_array
+    from xvox.multiscale.dask_array import SourceInfo, encoding_of, stored_array
 
     location = Location.of(source, storage_options)
 
     def read(format: str) -> Any:
-        _require_options(format, options, location)
-        return reader_of(format).read(location, image, **options)
+        reader = FORMATS[format].load_reader()
+        if unknown := sorted(set(options) - set(reader.options)):
+            raise TypeError(
+                f"Cannot open {location}: the format {format!r} has no option {unknown[0]!r}. "
+                f"It has {', '.join(reader.options) or 'none'}."
+            )
+        return reader.read(location, image, **options)
 
     found = upgrade_directions(with_format(location, format, read))
     levels = found.pyramid.levels
@@ -130,7 +139,7 @@ def validate_orientation(
 
     def check(format: str) -> OrientationReport:
         tried.append(format)
-        return checker_of(format)(location, image)
+        return FORMATS[format].check_orientation(location, image)
 
     try:
         report = with_format(location, format, check)
@@ -147,8 +156,6 @@ def validate_orientation(
 
 def _code_of(error: Exception, location: Location, was_read: bool) -> str | None:
     """The violation for an error that the file's content caused; None for any other."""
-    from xvox.formats.contract import ImageSelectionError
-
     causes = (error, error.__cause__)
     if any(isinstance(one, UnknownFormatError) for one in causes):
         return "unknown-format"
@@ -168,17 +175,14 @@ def label_images(
     location = Location.of(source, storage_options)
 
     def listed(format: str) -> dict[str, str]:
-        listing = getattr(reader_of(format), "label_images", None)
-        return {} if listing is None else dict(listing(location, image))
+        return dict(FORMATS[format].load_reader().list_label_images(location, image))
 
     return with_format(location, format, listed)
 
 
 def with_format(location: Location, format: str | None, job: Callable[[str], T]) -> T:
     """Run ``job`` with the source's format, and name the source in what it complains of."""
-    from xvox.formats.contract import OtherFormatError
-
-    chosen = format_of(location, format)
+    chosen = detect_format(location, format)
     try:
         try:
             return job(chosen)
@@ -194,19 +198,9 @@ def with_format(location: Location, format: str | None, job: Callable[[str], T])
 
 def _hint(location: Location, tried: str) -> str:
     with contextlib.suppress(OSError):
-        if location.is_local and (found := format_by_content(location)) not in (None, tried):
+        if location.is_local and (found := detect_by_content(location)) not in (None, tried):
             return f" Its content looks like {found}: pass format={found!r}, or rename it."
     return ""
-
-
-def _require_options(format: str, options: Mapping[str, Any], location: Location) -> None:
-    parameters = inspect.signature(reader_of(format).read).parameters.values()
-    known = [one.name for one in parameters if one.kind is one.KEYWORD_ONLY]
-    if unknown := sorted(set(options) - set(known)):
-        raise TypeError(
-            f"Cannot open {location}: the format {format!r} has no option {unknown[0]!r}. "
-            f"It has {', '.join(known) or 'none'}."
-        )
 
 
 def _consistent_levels(

@@ -1,26 +1,37 @@
-"""Check what is to be saved, and choose its writer."""
+"""Check what is to be saved, and choose its writer.
+Refuse a save that would destroy its source, or anything else that the caller cannot mean.
+"""
 
 import contextlib
 import importlib
 import os
+import unicodedata
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import xarray as xr
 
+from xvox.concurrency.runner import Runner
 from xvox.errors import warn
-from xvox.flow.drafts import naming_disk_errors
-from xvox.formats import targets
-from xvox.formats.kiln import writer as kiln
-from xvox.formats.ome_zarr import writer as ome_zarr
-from xvox.formats.ome_zarr.label_images import follow_labels, list_labels, prepare_labels
-from xvox.formats.ome_zarr.tracing import trace_array
-from xvox.formats.ome_zarr.zipped import pack
-from xvox.formats.running import Runner
+from xvox.formats.microscopy.ome_zarr import writer as ome_zarr
+from xvox.formats.microscopy.ome_zarr.group import read_group
+from xvox.formats.microscopy.ome_zarr.label_images import (
+    follow_labels,
+    list_labels,
+    prepare_labels,
+    require_portable_name,
+)
+from xvox.formats.microscopy.ome_zarr.provenance import trace_array
+from xvox.formats.microscopy.ome_zarr.writer import pack
+from xvox.formats.native.kiln import writer as kiln
+from xvox.formats.native.voxeldata.store import holds_one_array
+from xvox.formats.registry import detect_by_content, detect_by_name
 from xvox.model.meaning import drop_marks, is_labels, mark_labels, require_whole, settle_marks
 from xvox.model.validate import ensure_voxeldata
-from xvox.storage.atomic import replacing
-from xvox.storage.location import local_path, without_secrets
+from xvox.multiscale.dask_array import origins_of
+from xvox.storage.location import Location, local_path, without_secrets
+from xvox.storage.staging import find_leftovers, is_within, naming_disk_errors
+from xvox.storage.target import replacing
 
 FORMATS = ("ome-zarr", "bricks", "nifti", "nrrd", "voxeldata")
 
@@ -32,6 +43,10 @@ _FORMATS_OF_OPTION = {
     "qform": ("nifti",),
     "sform": ("nifti",),
 }
+
+_STORE_MARKS = ("zarr.json", ".zgroup", ".zarray", "volume.json")
+_STORES = ("ome-zarr", "voxeldata", "bricks")
+_SAVED_FILES = ("nifti", "nrrd", "ome-zarr")
 
 
 def save(
@@ -64,21 +79,21 @@ def save(
     if format in _FILE_FORMATS and path.is_dir():
         raise FileExistsError(f"{name} is a folder, so it is not replaced. Name a file.")
     is_file = zipped or format in _FILE_FORMATS
-    sources = targets.find_sources([array, *added.values()])
-    targets.require_replaceable(sources, path, name, overwrite)
-    targets.require_saved_volume(path, name, is_file)
+    sources = find_sources([array, *added.values()])
+    require_replaceable(sources, path, name, overwrite)
+    require_saved_volume(path, name, is_file)
     stored = list_labels(array, trace.store) if trace and labels != {} else []
     inherited = [key for key in stored if key not in dict(labels or {})]
     if inherited and format != "ome-zarr":
         warn(f"Only OME-Zarr holds label images, so {inherited} are left out.")
     elif format == "ome-zarr":
-        targets.require_distinct_labels([*inherited, *added])
+        require_distinct_labels([*inherited, *added])
     with naming_disk_errors(name):
         if format == "nifti":
-            from xvox.formats.nifti import writer as nifti
+            from xvox.formats.medical.nifti import writer as nifti
 
             def require_harmless(file: Path) -> None:
-                targets.require_replaceable(sources, file.resolve(), str(file), overwrite)
+                require_replaceable(sources, file.resolve(), str(file), overwrite)
 
             plan = nifti.plan(array, version, qform, sform)
             nifti.save(plan, given, overwrite, progress, require_harmless)
@@ -97,7 +112,9 @@ def save(
                 if zipped:
                     pack(folder, draft.result, version)
             else:
-                writer = importlib.import_module(f"xvox.formats.{format}.writer")
+                writer = importlib.import_module(
+                    f"xvox.formats.{'medical' if format == 'nrrd' else 'native'}.{format}.writer"
+                )
                 writer.write(array, draft.result, runner)
 
 
@@ -147,3 +164,72 @@ def _marked(array: xr.DataArray, downsample: str) -> xr.DataArray:
             require_whole(array, "A label image")
             return mark_labels(array)
     return drop_marks(array) if downsample == "mean" and is_labels(array) else array
+
+
+def find_sources(arrays: Iterable[xr.DataArray]) -> list[Path]:
+    """Return the local files and folders that the arrays are read from."""
+    paths = {Path(origin.address) for array in arrays for origin in origins_of(array.data)}
+    local = filter(Path.is_absolute, paths)
+    return [path.parent if path.name in _STORE_MARKS else path for path in local]
+
+
+def require_replaceable(sources: list[Path], path: Path, name: str, overwrite: bool) -> None:
+    """Refuse to replace a file or a folder unasked, or while an array is read from it."""
+    if path.exists() and not overwrite:
+        raise FileExistsError(f"{name} exists. Pass overwrite=True (--overwrite) to replace it.")
+    olds = find_leftovers(path.parent, [path.name], "old") if overwrite and sources else ()
+    for doomed in [path] * path.exists() + [old for old, _ in olds]:
+        if any(_is_read(doomed, source) for source in sources):
+            shown = name if doomed == path else doomed
+            raise ValueError(f"This array is read from {shown}. Save it under another name.")
+
+
+def _is_read(path: Path, source: Path) -> bool:
+    """All of a store is read. A folder of DICOM or raw files may hold other things too."""
+    if is_within(source, path):
+        return True
+    return is_within(path, source) and detect_by_content(Location.of(source)) in _STORES
+
+
+def require_saved_volume(path: Path, name: str, is_file: bool) -> None:
+    """Refuse to replace anything but what a save could have written."""
+    if is_file and path.is_file():
+        file, named = Location.of(path), Location.of(name)
+        format = detect_by_content(file) or detect_by_name(named)
+        if path.stat().st_size and format not in _SAVED_FILES:
+            raise FileExistsError(
+                f"{name} is not a NIfTI, a NRRD or a zipped store, so it is not replaced. Save "
+                "under another name."
+            )
+    elif path.exists() and (not path.is_dir() or (any(path.iterdir()) and not _is_one_image(path))):
+        raise FileExistsError(
+            f"{name} is not a Zarr store of one image, or bricks, so it is not replaced. Remove "
+            "it first."
+        )
+
+
+def _is_one_image(folder: Path) -> bool:
+    """A plate, or a group of anything else, holds more than the caller can have meant."""
+    location = Location.of(folder)
+    with contextlib.suppress(ValueError):
+        # The sidecar of a volume.nii has that name too.
+        index = location.child("volume.json").read_json()
+        if (isinstance(index, dict) and "levels" in index) or holds_one_array(location):
+            return True
+        group = read_group(location)
+        return group is not None and "multiscales" in group.ome
+    return False
+
+
+def require_distinct_labels(names: Iterable[str]) -> None:
+    """Windows and macOS ignore letter case, macOS the Unicode form, and Windows a final dot."""
+    seen: dict[str, str] = {}
+    for name in names:
+        for part in name.split("/"):
+            require_portable_name(part)
+        folded = unicodedata.normalize("NFD", unicodedata.normalize("NFD", name).casefold())
+        if (other := seen.setdefault(folded.rstrip(". "), name)) != name:
+            raise ValueError(
+                f"The label images {other!r} and {name!r} would be one folder on Windows or macOS. "
+                f"Rename one, or leave it out with labels={{{other!r}: None}}."
+            )

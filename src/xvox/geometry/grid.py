@@ -1,14 +1,21 @@
-"""A regular block of voxels, placed in the world."""
+"""A regular block of voxels, placed in the world.
+A block of voxels whose planes may be unevenly spaced.
+Which voxels of a grid have their centres in a box of the world.
+"""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
-from xvox.geometry.affines import Floats, column_norms, scaling, transform_points
+from xvox.geometry.affines import SAME_PLACE, Floats, column_norms, scaling, transform_points
 
 UNIT_CUBE_CORNERS = np.array(list(itertools.product((0.0, 1.0), repeat=3)))
+
+_TRIPLES_OF_FACES = np.array(list(itertools.combinations(range(12), 3)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,3 +54,103 @@ class Grid:
         halvable = np.array(self.shape) > 1
         fine = self.spacing < self.spacing[halvable].min() * np.sqrt(2)
         return tuple(2 if halve else 1 for halve in halvable & fine)
+
+
+@dataclass(frozen=True, eq=False)
+class RectilinearGrid:
+    """Plane n of an axis is at ``marks[axis][n]``, which ascend from 0. A voxel is 1 wide."""
+
+    marks: tuple[Floats, ...]
+    to_world: Floats
+
+    @classmethod
+    def of(
+        cls, places: Sequence[ArrayLike], widths: ArrayLike, to_world: Floats
+    ) -> "RectilinearGrid":
+        """From monotonic ``places`` along each axis, and the voxel width in the same terms."""
+        given = [np.asarray(one, dtype=np.float64) for one in places]
+        steps = np.copysign(widths, [one[-1] - one[0] for one in given])
+        marks = []
+        for one, step in zip(given, steps, strict=True):
+            own, even = (one - one[0]) / step, np.arange(len(one), dtype=np.float64)
+            marks.append(even if np.abs(own - even).max() <= SAME_PLACE else own)
+        return cls(tuple(marks), to_world @ scaling(steps, [one[0] for one in given]))
+
+    @classmethod
+    def regular(cls, shape: Sequence[int], to_world: Floats) -> "RectilinearGrid":
+        return cls(tuple(np.arange(size, dtype=np.float64) for size in shape), to_world)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.marks))
+
+    @property
+    def even(self) -> list[bool]:
+        return [bool((one == np.arange(len(one))).all()) for one in self.marks]
+
+    @property
+    def extent(self) -> Floats:
+        """From outer edge to outer edge, in voxel widths."""
+        return np.array([one[-1] + 1 for one in self.marks])
+
+    def respaced(self, spacing: Sequence[float | None], longest: int) -> "RectilinearGrid":
+        """A regular one with the same outer edges. None keeps an axis's voxel width."""
+        widths = column_norms(self.to_world)
+        wanted = np.array([new or old for new, old in zip(spacing, widths, strict=True)])
+        shape = np.maximum(np.floor(self.extent * widths / wanted + 0.5), 1)
+        if shape.max() > longest:
+            raise ValueError(
+                f"A spacing of {wanted.tolist()} needs {shape.max():g} voxels along one axis, and "
+                f"the limit is {longest}. Check its unit: the voxels are {widths.tolist()} wide."
+            )
+        steps = self.extent / shape
+        return RectilinearGrid.regular(
+            shape.astype(int), self.to_world @ scaling(steps, (steps - 1) / 2)
+        )
+
+
+def label_ranges(affine: Floats, labels: Sequence[NDArray[Any]], box: Floats) -> Floats | None:
+    """The lowest and highest label, as (2, 3), of the voxels in ``box``; None if there are none.
+
+    ``labels`` ascend along each axis. ``box`` is (low, high) by (z, y, x) and may be infinite.
+    """
+    if not all(map(len, labels)):
+        return None
+    scale = column_norms(affine).min()
+    linear = affine[:3, :3] / scale
+    bounds = (box - affine[:3, 3]) / scale + [[-SAME_PLACE], [SAME_PLACE]]
+    hull = _hull(linear, np.array([(one[0], one[-1]) for one in labels]).T, bounds)
+    if hull is None:
+        return None
+    near = [one[(low <= one) & (one <= high)] for one, low, high in zip(labels, *hull, strict=True)]
+    ranges = np.empty((2, 3))
+    for axis, (end, order) in itertools.product(range(3), enumerate((1, -1))):
+        planes = (one for one in near[axis][::order] if _is_hit(linear, near, bounds, axis, one))
+        if (label := next(planes, None)) is None:
+            return None
+        ranges[end, axis] = label
+    return ranges
+
+
+def _hull(linear: Floats, ends: Floats, bounds: Floats) -> Floats | None:
+    """The extent in labels of the solid that the grid and the box share, from its corners."""
+    farthest = np.abs(linear).sum() * np.abs(ends).max() + 1
+    normals = np.concatenate([-np.eye(3), np.eye(3), -linear, linear])
+    limits = np.concatenate([-ends[0], ends[1], -bounds[0], bounds[1]]).clip(-farthest, farthest)
+    triples = _TRIPLES_OF_FACES[np.abs(np.linalg.det(normals[_TRIPLES_OF_FACES])) > 1e-12]
+    corners = np.linalg.solve(normals[triples], limits[triples, np.newaxis])[..., 0]
+    corners = corners[(corners @ normals.T <= limits + 1e-9 * farthest).all(axis=1)]
+    return np.array([corners.min(0) - 0.01, corners.max(0) + 0.01]) if len(corners) else None
+
+
+def _is_hit(
+    linear: Floats, labels: Sequence[NDArray[Any]], bounds: Floats, axis: int, label: int
+) -> bool:
+    """Whether one plane of voxels has a centre within ``bounds``: each line does in one span."""
+    across, along = (other for other in range(3) if other != axis)
+    starts = linear[:, axis] * label + np.outer(labels[across], linear[:, across])
+    # A slope of zero would divide zero by zero; a tiny one gives the same answer.
+    slopes = np.where(linear[:, along] == 0, 1e-30, linear[:, along])
+    spans = (bounds[:, np.newaxis] - starts) / slopes
+    first = labels[along].searchsorted(spans.min(axis=0).max(axis=1), "left")
+    return bool((first < labels[along].searchsorted(spans.max(axis=0).min(axis=1), "right")).any())

@@ -1,9 +1,15 @@
-"""A range of values that is mapped onto [0, 1]."""
+"""A range of values that is mapped onto [0, 1].
+Pixel padding: values that only fill the space around an image, as outside a CT's circle.
+"""
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 # In Hounsfield units, as (center, width).
 CT_PRESETS = {
@@ -18,6 +24,8 @@ CT_PRESETS = {
     "subdural": (75, 215),
     "vessels": (300, 600),
 }
+
+Padding = Sequence[float] | None  # the lowest and the highest such value
 
 
 @dataclass(frozen=True)
@@ -57,3 +65,20 @@ class Window:
     @property
     def high(self) -> float:
         return self.center + self.width / 2
+
+
+def find_padding(values: NDArray[Any], padding: Padding) -> NDArray[np.bool_] | None:
+    """Return where the values are padding, or None if none is."""
+    if padding is None or values.dtype.kind not in "iuf":
+        return None
+    # Float32 voxels hold the ends rounded.
+    low, high = np.array(padding, values.dtype if values.dtype.kind == "f" else None)
+    found: NDArray[np.bool_] = (low <= values) & (values <= high)
+    return found if found.any() else None
+
+
+def is_measured(values: NDArray[Any], padding: Padding) -> NDArray[np.bool_]:
+    """Return where the values are finite and are not padding."""
+    measured: NDArray[np.bool_] = np.isfinite(values)
+    found = find_padding(values, padding)
+    return measured if found is None else measured & ~found

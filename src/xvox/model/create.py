@@ -9,13 +9,13 @@ from numpy.typing import ArrayLike
 
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine, compose
 from xvox.geometry.units import short_name
-from xvox.model.attach import CORE_DIMS, assemble, canonical_order, with_spaces_of
+from xvox.model.assemble import CORE_DIMS, assemble, canonical_order, with_spaces_of
 from xvox.model.frame import WorldFrame
 from xvox.model.index import VoxelToWorldIndex
-from xvox.model.labels import AxisCoordinates
-from xvox.model.on_disk import keep_lazy
-from xvox.model.timing import DURATION, REFERENCE, time_coordinate
+from xvox.model.indexing import AxisCoordinates
+from xvox.model.time import DURATION, REFERENCE, time_coordinate
 from xvox.model.validate import validate_voxeldata
+from xvox.multiscale.on_disk import keep_lazy
 from xvox.orientation.vocabulary import parse_world_terms
 
 _Triple = ArrayLike | Mapping[str, float]

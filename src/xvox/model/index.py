@@ -10,12 +10,10 @@ import pandas as pd
 import xarray as xr
 
 from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS, WORLD_AXES, Floats, column_norms
-from xvox.model import meeting
+from xvox.model import alignment
 from xvox.model.coordinates import WorldCoordinate
-from xvox.model.frame import WorldFrame
-from xvox.model.labels import AxisCoordinates
-from xvox.model.lookup import find_positions
-from xvox.model.spaces import Space
+from xvox.model.frame import Space, WorldFrame
+from xvox.model.indexing import AxisCoordinates, find_positions
 from xvox.model.variables import GRID_AXIS, GridAxis, WorldVariable
 
 
@@ -146,14 +144,14 @@ class VoxelToWorldIndex(xr.Index):
         if not isinstance(other, VoxelToWorldIndex):
             return False
         if exclude is None:
-            return meeting.can_merge(self, other)
-        return meeting.are_aligned(self, other, exclude)
+            return alignment.can_merge(self, other)
+        return alignment.are_aligned(self, other, exclude)
 
     def join(self, other: Self, how: str = "inner") -> "VoxelToWorldIndex":
-        return meeting.join(self, other, how)
+        return alignment.join(self, other, how)
 
     def reindex_like(self, other: Self, **options: Any) -> dict[Hashable, Any]:
-        return meeting.positions_of(other, self, **options)
+        return alignment.positions_of(other, self, **options)
 
     @classmethod
     def concat(
@@ -162,7 +160,7 @@ class VoxelToWorldIndex(xr.Index):
         dim: Hashable,
         positions: Iterable[Iterable[int]] | None = None,
     ) -> "VoxelToWorldIndex":
-        joined = meeting.concatenate(indexes, dim)
+        joined = alignment.concatenate(indexes, dim)
         if positions is None or dim not in joined.labels:
             return joined
         return joined.isel({dim: np.argsort(np.concatenate([list(one) for one in positions]))})

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xvox.geometry.padding import Padding
-from xvox.model.patches import classify_values, is_whole, sample_patches
+from xvox.geometry.window import Padding
 from xvox.model.vectors import component_dim
+from xvox.multiscale.sampling import classify_values, is_whole, sample_patches
 
 # The attribute with the labels' names and colours. Its name and layout are OME-Zarr's.
 LABEL_MARK = "image-label"
@@ -114,7 +114,7 @@ def is_labels(array: xr.DataArray) -> bool:
 
 def is_intensities(array: xr.DataArray) -> bool:
     """Return whether the values are those that a file called intensities."""
-    from xvox.model.stored import is_stored
+    from xvox.multiscale.dask_array import is_stored
 
     if not _is_marked(array, "intensities"):
         return False
@@ -143,7 +143,7 @@ def choose_downsampling(array: xr.DataArray) -> str:
 
     Unless the values are bool or stated intensities, this reads a sample of them.
     """
-    from xvox.model.stored import without_coarser_levels
+    from xvox.multiscale.dask_array import without_coarser_levels
 
     if array.dtype == bool:
         return "max"
@@ -159,7 +159,7 @@ def choose_downsampling(array: xr.DataArray) -> str:
 def as_labels(
     array: xr.DataArray, names: Mapping[int, str] | None, colors: Mapping[int, Any] | None
 ) -> xr.DataArray:
-    from xvox.model.stored import without_coarser_levels
+    from xvox.multiscale.dask_array import without_coarser_levels
 
     require_whole(array, "as_labels")
     was_labels = is_labels(array)

@@ -8,10 +8,16 @@ import xarray as xr
 from numpy.typing import DTypeLike
 
 from xvox.geometry.affines import VOXEL_DIMS, column_norms
-from xvox.model.attach import CORE_DIMS, canonical, canonical_order, geometry_of
+from xvox.model.assemble import CORE_DIMS, canonical, canonical_order, geometry_of
 from xvox.model.index import VoxelToWorldIndex
-from xvox.model.placement import MAKE_REGULAR, geometry_fault, index_of, numbers_along, uniform_step
-from xvox.model.time_checks import time_faults, with_time_defaults
+from xvox.model.properties import (
+    MAKE_REGULAR,
+    geometry_fault,
+    index_of,
+    numbers_along,
+    uniform_step,
+)
+from xvox.model.time import time_faults, with_time_defaults
 
 _VELOCITY_ATTRS = ("transmit_frequency", "beamforming_sound_velocity")
 

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xvox.bricks.halve import halve
-from xvox.bricks.layout import BRICK
 from xvox.geometry.affines import Floats, scaling
 from xvox.geometry.grid import Grid
-from xvox.model.attach import canonical, on_index, regular_index
+from xvox.model.assemble import canonical, on_index, regular_index
 from xvox.model.meaning import choose_downsampling, padding_of
-from xvox.model.patches import decide_lazily
-from xvox.model.placement import grid_of, index_of
-from xvox.model.stored import StoredArray, is_stored, stored_array
+from xvox.model.properties import grid_of, index_of
+from xvox.multiscale.chunks import BRICK
+from xvox.multiscale.dask_array import StoredArray, is_stored, stored_array
+from xvox.multiscale.downsample import halve
+from xvox.multiscale.sampling import decide_lazily
 
 
 def levels_of(array: xr.DataArray) -> list[xr.DataArray]:

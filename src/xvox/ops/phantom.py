@@ -1,24 +1,31 @@
-"""A synthetic head of any size, computed where it is read."""
+"""A synthetic head of any size, computed where it is read.
+The anatomy of the phantom, as signed distances in RAS millimetres: negative means inside.
+"""
 
+import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from xvox.bricks.layout import BRICK
 from xvox.geometry.affines import VOXEL_DIMS, scaling
 from xvox.geometry.grid import Grid
-from xvox.model.attach import assemble, regular_index
+from xvox.model.assemble import assemble, regular_index
 from xvox.model.frame import WorldFrame
-from xvox.ops.head import FIELD_OF_VIEW, head_values
+from xvox.multiscale.chunks import BRICK
 from xvox.orientation.vocabulary import RAS
 
 MAX_AXIS_LENGTH = 2**16
 _BLOCK = 48
+
+Field: TypeAlias = NDArray[np.float32]
+
+FIELD_OF_VIEW = 240.0
+SOFT_TISSUE, FLUID, BRAIN, BONE, LESION, METAL = 1150, 300, 2100, 2800, 3600, 4000
 
 
 def phantom(shape: int | Sequence[int] = (256, 256, 256)) -> xr.DataArray:
@@ -37,7 +44,7 @@ def phantom(shape: int | Sequence[int] = (256, 256, 256)) -> xr.DataArray:
     >>> phantom((120, 240, 480)).vox.spacing
     {'k': 2.0, 'j': 1.0, 'i': 0.5}
     """
-    from xvox.model.stored import StoredLevel, StoredPyramid, stored_array
+    from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, stored_array
 
     sizes = _sizes(shape)
     spacing = FIELD_OF_VIEW / np.array(sizes)
@@ -84,3 +91,102 @@ class _HeadSource:
             k, j, i = (slice(n * _BLOCK, (n + 1) * _BLOCK) for n in corner)
             values[k, j, i] = head_values(z[k], y[j], x[i], float(self.grid.spacing.max()))
         return values
+
+
+class _Points(NamedTuple):
+    """Three coordinates that broadcast against each other."""
+
+    x: Field
+    y: Field
+    z: Field
+
+    @property
+    def both_sides(self) -> "_Points":
+        return self._replace(x=np.abs(self.x))
+
+    def ellipsoid(self, center: tuple[float, ...], radii: tuple[float, ...]) -> Field:
+        x, y, z = (((p - c) / r) ** 2 for p, c, r in zip(self, center, radii, strict=True))
+        distance: Field = (np.sqrt(y + z + x) - 1) * min(radii)
+        return distance
+
+
+def head_values(z: Field, y: Field, x: Field, voxel: float) -> Field:
+    """The values on the grid of three 1-D coordinates, with edges a few voxels wide."""
+    at = _Points(x[None, None, :], y[None, :, None], z[:, None, None])
+    values = np.zeros((len(z), len(y), len(x)), np.float32)
+
+    def paint(distance: Field, value: float) -> None:
+        inside = np.clip(0.5 - distance / (3.5 * voxel), 0, 1)
+        values[...] += (value - values) * (inside * inside * (3 - 2 * inside))
+
+    vault = at.ellipsoid((0, -8, 32), (68, 86, 72))
+    opening = at.ellipsoid((-62, 8, 74), (58, 62, 52))
+    paint(np.maximum(_skin(at, vault), -np.maximum(opening, -vault - 12)), SOFT_TISSUE)
+    paint(np.maximum(_skull(at, vault), -opening), BONE)
+    paint(np.maximum(vault + 7, -opening), FLUID)
+    paint(_brain(at, vault), BRAIN)
+    paint(at.both_sides.ellipsoid((11, -8, 42), (6, 28, 9)), FLUID)
+    paint(at.ellipsoid((-34, 14, 58), (10, 10, 10)), LESION)
+    paint(_teeth(at), LESION)
+    paint(_spine(at), BONE)
+    paint(np.hypot(np.hypot(at.y + 8, at.z + 36) - 11, at.x + 76) - 2.2, METAL)
+    return np.rint(values)
+
+
+def _blend(softness: float, *parts: Field) -> Field:
+    """The union of shapes, with fillets where they meet."""
+
+    def union(a: Field, b: Field) -> Field:
+        overlap = np.maximum(softness - np.abs(a - b), 0)
+        joined: Field = np.minimum(a, b) - overlap * overlap / (4 * softness)
+        return joined
+
+    return functools.reduce(union, parts)
+
+
+def _skin(at: _Points, vault: Field) -> Field:
+    face = at.ellipsoid((0, 32, -30), (54, 54, 66))
+    neck = np.hypot(at.x, at.y + 18) - 42 + np.maximum(at.z + 20, 0)
+    nose = at.ellipsoid((0, 86, -16), (10, 15, 19))
+    ears = at.both_sides.ellipsoid((73, -10, -4), (5, 14, 23))
+    return _blend(8, _blend(16, vault - 5, face, neck), nose, ears)
+
+
+def _skull(at: _Points, vault: Field) -> Field:
+    pair = at.both_sides
+    face = at.ellipsoid((0, 46, -16), (40, 34, 36))
+    cheeks = pair.ellipsoid((46, 36, -14), (9, 28, 7))
+    ramus = pair.ellipsoid((41, 14, -42), (5, 12, 30))
+    jaw = np.hypot((_arch(at, 41, 58) * 1.5), at.z + 66 + 0.17 * at.y) - 10
+    solid = _blend(9, vault, face, cheeks, ramus, np.maximum(jaw, 6 - at.y))
+    sockets = pair.ellipsoid((26, 72, 6), (17, 24, 15))
+    nostril = pair.ellipsoid((3, 80, -19), (7, 20, 13))
+    return -_blend(4, -solid, sockets, nostril)
+
+
+def _arch(at: _Points, half_width: float, depth: float) -> Field:
+    """The distance from the curve that a jaw follows, seen from above."""
+    distance: Field = (np.hypot(at.x / half_width, (at.y - 16) / depth) - 1) * half_width
+    return distance
+
+
+def _teeth(at: _Points) -> Field:
+    thickness = 4.5 * np.sqrt(np.abs(np.sin(9 * np.arctan2(at.x, at.y - 36)))) - 0.5
+    rows = np.abs(np.abs(at.z + 57) - 7) - 6
+    distance: Field = np.maximum(np.abs(_arch(at, 30, 57)) - thickness, np.maximum(rows, 36 - at.y))
+    return distance
+
+
+def _brain(at: _Points, vault: Field) -> Field:
+    x, y, z = (p / 4.2 + 0.9 * np.sin(p / 11 + n) for n, p in enumerate(at))
+    gyroid = np.sin(x) * np.cos(y) + np.sin(y) * np.cos(z) + np.sin(z) * np.cos(x)
+    sulci = 9 * np.maximum(1 - np.abs(gyroid) / 0.55, 0) ** 2
+    fissure = np.minimum(1.5 - np.abs(at.x), at.z - 30)
+    distance: Field = np.maximum(vault + 9 + sulci, fissure)
+    return distance
+
+
+def _spine(at: _Points) -> Field:
+    discs = np.abs((at.z % 17) - 8.5) - 6
+    body = np.hypot(at.x / 1.3, at.y + 12) - 12
+    return np.maximum(-_blend(3, -body, -discs), at.z + 40)

@@ -17,16 +17,16 @@ from xvox.geometry.affines import (
     scaling,
     transform_points,
 )
-from xvox.geometry.padding import is_measured
-from xvox.model.attach import canonical, geometry_of, with_index
+from xvox.geometry.window import is_measured
+from xvox.model.affine_ops import apply_affine
+from xvox.model.assemble import canonical, geometry_of, with_index
 from xvox.model.frame import WorldFrame, frame_to_frame
 from xvox.model.meaning import padding_of
-from xvox.model.placement import grid_of, index_of
-from xvox.model.relocate import apply_affine
+from xvox.model.properties import grid_of, index_of
 from xvox.model.validate import require_dataarray
 from xvox.model.vectors import turn_directions
-from xvox.ops.fit import Fit, Volume, measure_fit
-from xvox.ops.itk_world import ItkWorld, matrix_of, silence_warnings, simpleitk
+from xvox.ops.register_itk import ItkWorld, matrix_of, silence_warnings, simpleitk
+from xvox.ops.similarity import Fit, Volume, measure_fit
 
 MAX_VOXELS = 2**29
 _MAX_SAMPLES = 2**16

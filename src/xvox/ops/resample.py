@@ -1,6 +1,11 @@
-"""Resample an array onto another's grid, or to another spacing."""
+"""Resample an array onto another's grid, or to another spacing.
+One regular volume from poses or uneven slices, for whatever needs such.
+"""
 
+import contextlib
+import functools
 import itertools
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,16 +15,22 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from xvox.bricks.halve import as_dask
-from xvox.bricks.layout import BRICK
 from xvox.errors import warn
-from xvox.geometry.affines import VOXEL_DIMS, Floats, as_affine, column_norms
-from xvox.geometry.lattice import RectilinearGrid
-from xvox.model.attach import canonical, drop_stale_measurement, on_index, regular_index
+from xvox.geometry.affines import (
+    VOXEL_DIMS,
+    Floats,
+    as_affine,
+    column_norms,
+    scaling,
+    transform_points,
+)
+from xvox.geometry.grid import Grid, RectilinearGrid
+from xvox.model.assemble import assemble, canonical, drop_stale_measurement, on_index, regular_index
 from xvox.model.frame import WorldFrame, frame_to_frame
 from xvox.model.index import VoxelToWorldIndex
-from xvox.model.labels import AxisCoordinates
+from xvox.model.indexing import AxisCoordinates
 from xvox.model.meaning import (
+    choose_downsampling,
     drop_marks,
     is_intensities,
     is_labels,
@@ -28,16 +39,17 @@ from xvox.model.meaning import (
     settle_marks,
     spatial_data,
 )
-from xvox.model.patches import decide_lazily, looks_like_labels
-from xvox.model.placement import index_of
-from xvox.model.poses import merged_poses
-from xvox.model.sweep import Sweep
-from xvox.model.time_checks import with_time_defaults
+from xvox.model.poses import Sweep, consolidate_poses, merged_poses
+from xvox.model.properties import grid_of, index_of, is_regular
+from xvox.model.time import with_time_defaults
 from xvox.model.validate import require_dataarray
 from xvox.model.vectors import turn_directions
-from xvox.ops.boxwise import like_inputs
+from xvox.multiscale.blockwise import like_inputs
+from xvox.multiscale.chunks import BRICK
+from xvox.multiscale.downsample import as_dask
+from xvox.multiscale.sampling import decide_lazily, looks_like_labels
 from xvox.ops.interpolate import REACH
-from xvox.ops.pull import Rule, pull
+from xvox.ops.warp import Rule, pull
 from xvox.orientation.vocabulary import TERMS
 
 Spacing = float | Sequence[float | None] | Mapping[str, float | None] | None
@@ -45,6 +57,8 @@ Spacing = float | Sequence[float | None] | Mapping[str, float | None] | None
 MAX_AXIS_LENGTH = 2**16
 _WORLD_CODES = ("sform_code", "qform_code")  # NIfTI's names for a world, such as MNI
 _MAX_SCANNED = 2**27  # voxels that may be read just to find the fill value
+
+MAX_VOXELS = 2**30
 
 
 def resample(
@@ -243,3 +257,50 @@ def _integer_fill(data: Any, may_blend: bool) -> Any:
     if not may_blend:
         is_zero = is_zero | decide_lazily(looks_like_labels, as_dask(data), bool)
     return dask.array.where(is_zero, data.dtype.type(0), lowest)
+
+
+def as_one_volume(array: xr.DataArray, labels: bool = False) -> xr.DataArray:
+    """Slices are interpolated across. Between slabs there is NaN, or for labels 0."""
+    if array.sizes.get("pose") == 1:
+        array = array.isel(pose=0)
+    if is_regular(array):
+        return array
+    labels = labels or choose_downsampling(array) != "mean"
+    method = "nearest" if labels else "linear"
+    if "pose" not in array.dims:
+        return resample(array, None, method, False)
+    # What these warn of, such as the timing of slices, is no concern of a picture.
+    with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
+        if array.sizes["k"] == 1:
+            return resample(array, None, method, False)
+        return consolidate_poses(array)
+    poses = [as_one_volume(array.isel(pose=n), labels) for n in range(array.sizes["pose"])]
+    around = _blank_around(poses)
+    fill: Any = 0 if labels else np.nan
+    parts = [
+        resample_like(
+            pose if labels else pose.astype(np.float32), around, None, method, fill, False
+        )
+        for pose in poses
+    ]
+    merge = _first_label if labels else np.fmax
+    return parts[0].copy(data=functools.reduce(merge, (part.data for part in parts)))
+
+
+def _first_label(one: Any, other: Any) -> Any:
+    return np.where((one > 0) | (one < 0), one, other)  # NaN is no label
+
+
+def _blank_around(poses: list[xr.DataArray]) -> xr.DataArray:
+    """On the first pose's grid, made coarser if it would have too many voxels."""
+    first = grid_of(poses[0])
+    corners = np.concatenate([grid_of(pose).corners for pose in poses])
+    edges = transform_points(np.linalg.inv(first.edge_to_world), corners)
+    low, high = np.floor(edges.min(axis=0) + 1e-6), np.ceil(edges.max(axis=0) - 1e-6)
+    grid = Grid(
+        tuple((high - low).astype(int).tolist()), first.index_to_world @ scaling((1, 1, 1), low)
+    )
+    while np.prod(grid.shape, dtype=float) > MAX_VOXELS:
+        grid = grid.coarsened(grid.halving_factors(1) or (2, 2, 2))
+    index = regular_index(grid.shape, grid.index_to_world, index_of(poses[0]).frame)
+    return assemble(xr.Variable(VOXEL_DIMS, dask.array.empty(grid.shape, dtype=bool)), index, {})

@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from xvox.errors import warn
 from xvox.geometry.affines import Floats
 from xvox.model.meaning import is_labels
-from xvox.model.patches import is_whole
-from xvox.model.timing import in_units_of, volume_time
+from xvox.model.time import in_units_of, volume_time
 from xvox.model.validate import ensure_voxeldata
 from xvox.model.vectors import B_VALUE, GRADIENTS
+from xvox.multiscale.sampling import is_whole
 from xvox.ops.interpolate import fractional_dtype
 
 if TYPE_CHECKING:
-    from xvox.ops.boxwise import Box
+    from xvox.multiscale.blockwise import Box
 
 _PICKING = ("nearest", "nearest-up", "zero", "previous", "next")
 _LOCAL = ("linear", "slinear", *_PICKING)
@@ -52,7 +52,7 @@ def correct_slice_timings(
     xarray.DataArray
         With the same dimensions, a 1-D ``time`` and no ``slice_time``.
     """
-    from xvox.ops.boxwise import boxwise, like_inputs
+    from xvox.multiscale.blockwise import boxwise, like_inputs
 
     da = ensure_voxeldata(da, require_time=True)
     stamps, time = _timestamps(da)
@@ -139,7 +139,7 @@ class _Retiming:
 
     @cached_property
     def block(self) -> tuple[int, ...]:
-        from xvox.ops.boxwise import block_budget, fitted_block
+        from xvox.multiscale.blockwise import block_budget, fitted_block
 
         volumes = min(self.shape[self.axis], _VOLUMES_IN_BLOCK)
         # A quarter, because SciPy works on several float64 copies.

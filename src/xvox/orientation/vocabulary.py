@@ -1,9 +1,16 @@
-"""The 24 anatomical terms of RFC-4. ``A-to-B`` grows from A towards B."""
+"""The 24 anatomical terms of RFC-4. ``A-to-B`` grows from A towards B.
+The terms of voxel axes, derived from the terms of the world that they lie in.
+How a body lies in a world: its handedness, and the way to each of its sides.
+"""
 
-from collections.abc import Mapping
-from typing import TypeAlias
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
-from xvox.geometry.affines import WORLD_AXES
+import numpy as np
+
+from xvox.geometry.affines import WORLD_AXES, Floats
 
 # The terms of the world's z, y and x; None where unknown.
 WorldTerms: TypeAlias = tuple[str | None, ...]
@@ -26,6 +33,19 @@ TERMS = tuple(f"{a}-to-{b}" for pair in _PAIRS for a, b in (pair, pair[::-1]))
 LETTERS = {side: side[0].upper() for pair in _PAIRS[:3] for side in pair}
 UNKNOWN: WorldTerms = (None, None, None)
 RAS: WorldTerms = ("inferior-to-superior", "posterior-to-anterior", "left-to-right")
+
+UP, FRONT, RIGHT = range(3)
+
+# Where a term may point on the body, as (axis, sign), likeliest first. A quadruped's head is in
+# front and its back is up; beside human terms that take those places, they turn upright.
+_PLACES = {
+    "left-to-right": [(RIGHT, 1)],
+    "posterior-to-anterior": [(FRONT, 1)],
+    "inferior-to-superior": [(UP, 1)],
+    "caudal-to-rostral": [(FRONT, 1), (UP, 1)],
+    "caudal-to-cranial": [(FRONT, 1), (UP, 1)],
+    "ventral-to-dorsal": [(UP, 1), (FRONT, -1)],
+}
 
 
 def ends(term: str) -> tuple[str, str]:
@@ -73,3 +93,79 @@ def _parse_code(code: str) -> Mapping[str, str | None]:
             "for where x, y and z point, such as 'RAS', or a dict of terms by axis."
         )
     return {axis: _TERM_OF_LETTER[letter] for axis, letter in zip("xyz", code.upper(), strict=True)}
+
+
+class AxisAnatomy(NamedTuple):
+    term: str
+    degrees_off: float
+
+
+def nearest_world_axes(direction: Floats) -> tuple[int, ...]:
+    """The world axis of each unit column. No world axis serves twice, however oblique."""
+    return max(
+        itertools.permutations(range(3)),
+        key=lambda rows: float((direction[rows, range(3)] ** 2).sum()),
+    )
+
+
+def derive_anatomy(
+    direction: Floats, world_terms: WorldTerms, names: Sequence[str]
+) -> dict[str, AxisAnatomy]:
+    """Name each unit column of ``direction`` after its world axis, where that has a term."""
+    anatomy = {}
+    for column, row in enumerate(nearest_world_axes(direction)):
+        term, cosine = world_terms[row], direction[row, column]
+        if term is not None:
+            degrees = float(np.degrees(np.arccos(min(abs(cosine), 1.0))))
+            anatomy[names[column]] = AxisAnatomy(term if cosine > 0 else opposite(term), degrees)
+    return anatomy
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """Rows of ``axes`` are the world directions (z, y, x) of up, front and right.
+
+    Rows missing from ``known`` are filled in as near to RAS as a right-handed world allows.
+    """
+
+    axes: Floats
+    known: frozenset[int]
+
+    @classmethod
+    def of(cls, terms: WorldTerms) -> "Body":
+        axes = np.zeros((3, 3))
+        ways: dict[str, Floats] = {}
+        for term, way in zip(terms, np.eye(3), strict=True):
+            if term is not None:
+                ways |= {term: way, opposite(term): -way}
+        for term, places in _PLACES.items():
+            free = [(axis, sign) for axis, sign in places if not axes[axis].any()]
+            if term in ways and free:
+                axis, sign = free[0]
+                axes[axis] = sign * ways[term]
+        known = frozenset(axis for axis in range(3) if axes[axis].any())
+        return cls(_completed(axes), known)
+
+    @property
+    def handedness(self) -> int:
+        """+1 where the world's (x, y, z) is right-handed, -1 where it is a mirror image."""
+        return 1 if np.linalg.det(self.axes) > 0 else -1
+
+
+def named_sides(terms: WorldTerms) -> list[tuple[str, Floats]]:
+    """Each side that the terms name, with the world direction that leads to it."""
+    return [
+        (side, sign * np.eye(3)[axis])
+        for axis, term in enumerate(terms)
+        if term is not None
+        for side, sign in zip(ends(term), (-1, 1), strict=True)
+    ]
+
+
+def _completed(axes: Floats) -> Floats:
+    missing = [axis for axis in range(3) if not axes[axis].any()]
+    unused = [axis for axis in range(3) if not axes[:, axis].any()]
+    axes[missing, unused] = 1
+    if missing and np.linalg.det(axes) < 0:
+        axes[missing[-1]] *= -1
+    return axes

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xvox.geometry.affines import Floats
+from xvox.render.refinement import Pages
 from xvox.render.residency import Residency, Resident
 from xvox.render.scene import Node, Scene
-from xvox.render.search import Pages
 
 TABLE_WIDTH = 64  # pages in a row of the texture
 

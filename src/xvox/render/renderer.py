@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from xvox.geometry.camera import Projection
 from xvox.render.atlas import SLOT_BYTES, Atlas
 from xvox.render.device import (
+    DroppedWorkError,
     discard_device,
     is_lost,
     reports_loss,
@@ -19,12 +20,11 @@ from xvox.render.device import (
     require_own_driver,
     shared_device,
 )
-from xvox.render.marcher import Hit, Marcher, Trace
 from xvox.render.page_table import PageTable
-from xvox.render.receipt import DroppedWorkError
+from xvox.render.raycast import Hit, Marcher, Trace
+from xvox.render.refinement import Pages, Search, pages_of, trees_of
 from xvox.render.residency import Residency
 from xvox.render.scene import Node, Scene
-from xvox.render.search import Pages, Search, pages_of, trees_of
 
 # Rays that only scout for bricks are this many pixels apart, unless that leaves too few.
 _SCOUT_SPACING, _MIN_SCOUTS = 4, 48

@@ -8,8 +8,8 @@ import zlib
 from collections.abc import Collection
 from typing import Any
 
-from xvox.flow.cache import SharedCache, index_cache
-from xvox.flow.process import per_process
+from xvox.concurrency.cache import SharedCache, index_cache
+from xvox.concurrency.pools import per_process
 from xvox.storage.transport import Part, Span, SpanFile, TooLargeError, Transport
 
 MAX_PACKED_MEMBER, MAX_DIRECTORY = 2**30, 2**28

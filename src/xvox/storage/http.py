@@ -1,25 +1,310 @@
-"""HTTP, with servers that honour all of ``Range``, some of it, or none."""
+"""One event loop and its kept-alive connections, on a thread of their own.
+Check what a server really sent, and read it within a limit and a deadline.
+One HTTP request with its redirects, retries and deadline.
+HTTP, with servers that honour all of ``Range``, some of it, or none.
+"""
 
+import asyncio
+import atexit
+import contextlib
+import email.utils
+import os
+import random
+import re
+import threading
 import time
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Coroutine, Hashable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
-from xvox.flow.cache import SharedCache
-from xvox.flow.process import per_process
-from xvox.storage.http_client import client
-from xvox.storage.http_options import HttpOptions
-from xvox.storage.http_reply import RangeIgnored
-from xvox.storage.http_request import request
-from xvox.storage.http_routes import Routes
-from xvox.storage.pace import MIN_RATE
-from xvox.storage.remote import Remote
-from xvox.storage.transport import Part, Span, TooLargeError
-from xvox.storage.versions import require_same
+import aiohttp
+
+from xvox.concurrency.cache import SharedCache
+from xvox.concurrency.cancellation import result_of
+from xvox.concurrency.pools import per_process
+from xvox.storage.http_routing import HttpOptions, Routes, origin_of, parse_url
+from xvox.storage.stats import TrafficCounter
+from xvox.storage.transport import (
+    FORBIDDEN_REMEDY,
+    MIN_RATE,
+    Part,
+    Remote,
+    Span,
+    TooLargeError,
+    keep_pace,
+    require_same,
+)
+from xvox.storage.urls import redact
+
+T = TypeVar("T")
+
+_TRANSIENT = (408, 425, 429, 500, 502, 503, 504, *range(520, 530))
+_SUFFIX_REFUSALS = (400, 416, 501)
+
+_FIRST_PAUSE, _MAX_PAUSE = 0.05, 30.0
+_REDIRECTS, _MAX_REDIRECTS = (301, 302, 303, 307, 308), 10
 
 MAX_UNRANGED = 2**29
 
 _whole_files = per_process(lambda: SharedCache(MAX_UNRANGED))
+
+
+class Client:
+    """The caller's own loop, if it has one, is never touched."""
+
+    def __init__(self) -> None:
+        self._loop, self._pid = asyncio.new_event_loop(), os.getpid()
+        self._session: aiohttp.ClientSession | None = None
+        self._slots: dict[Hashable, asyncio.Semaphore] = {}
+        threading.Thread(target=self._loop.run_forever, name="xvox-http", daemon=True).start()
+        atexit.register(self._close)
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return result_of(future)
+        finally:
+            future.cancel()
+
+    @property
+    def session(self) -> aiohttp.ClientSession:
+        """Use this on the loop. All openings share it, so it keeps no cookies."""
+        if self._session is None:
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0),
+                cookie_jar=aiohttp.DummyCookieJar(),
+                read_bufsize=2**20,
+            )
+        return self._session
+
+    def slots(self, origin: Hashable, connections: int) -> asyncio.Semaphore:
+        return self._slots.setdefault((origin, connections), asyncio.Semaphore(connections))
+
+    def _close(self) -> None:
+        if os.getpid() == self._pid and self._session is not None:
+            self.run(self._session.close())
+
+
+client = per_process(Client)
+
+
+class RangeIgnored(NamedTuple):
+    """The reply was not read. It was not the range, but the file has ``size`` if it said so."""
+
+    size: int | None
+
+
+class TransientError(OSError):
+    def __init__(self, cause: str, pause: float = 0.0) -> None:
+        super().__init__(cause)
+        self.pause = pause
+
+
+class Reply:
+    def __init__(
+        self, response: aiohttp.ClientResponse, options: HttpOptions, meter: TrafficCounter
+    ):
+        self._response, self._options, self._meter = response, options, meter
+        self._headers = response.headers
+        self._encoding = response.headers.get("Content-Encoding", "").lower() or "identity"
+
+    async def read(self, span: Span | None, limit: int, is_elsewhere: bool) -> Part | RangeIgnored:
+        """``is_elsewhere`` tells that a redirect has led to another origin."""
+        status = self._response.status
+        # Some servers and proxies send a part with 200.
+        is_part = status == 200 and "Content-Range" in self._headers
+        if status == 206 or (is_part and (span is not None or self._encoding == "identity")):
+            return await self._read_range(span, limit)
+        if span is not None and span.end is None and status in _SUFFIX_REFUSALS:
+            return RangeIgnored(None)
+        if span is not None and status == 416:
+            # The validators of an error page are not the file's.
+            return Part(b"", self._size_stated(span))
+        if status != 200:
+            await self.discard()
+            raise self._refusal(is_elsewhere)
+        if span is not None:
+            size = self._response.content_length if self._encoding == "identity" else None
+            # A file no longer than the span may rightly come whole.
+            if size is None or size > span.length or span.start > 0:
+                return RangeIgnored(size)
+        body = await self._read_body(limit)
+        return self._part(body, len(body))
+
+    async def discard(self) -> None:
+        """Read a short page to its end, so that the connection can be used again."""
+        with contextlib.suppress(OSError, aiohttp.ClientError):
+            await self._read_body(2**16)
+
+    def _part(self, data: bytes, size: int | None) -> Part:
+        if not self._options.check_etags:
+            return Part(data, size)
+        tag, modified = self._headers.get("ETag"), self._date("Last-Modified")
+        # Each encoding has validators of its own.
+        own = "" if self._encoding == "identity" else f" of {self._encoding}"
+        marks = {f"etag{own}": tag and tag.removeprefix("W/"), f"modified{own}": modified}
+        # A date has whole seconds, so a file of this very second may change again under it.
+        is_settled = modified is not None and modified + 1 < self._now()
+        version = {mark: value for mark, value in marks.items() if value is not None}
+        # nginx makes its ETag of that date.
+        is_precise = tag is not None and f'"{int(modified or 0):x}-' not in tag
+        return Part(data, size, version, is_reliable=is_precise or is_settled)
+
+    def _now(self) -> float:
+        """Use the server's clock, since ours may differ."""
+        now = self._date("Date")
+        return time.time() if now is None else now
+
+    def _date(self, header: str) -> float | None:
+        try:
+            parts = email.utils.parsedate_tz(self._headers.get(header, ""))
+            return None if parts is None else email.utils.mktime_tz(parts)
+        except (ValueError, OverflowError):
+            return None
+
+    async def _read_range(self, span: Span | None, limit: int) -> Part | RangeIgnored:
+        if self._encoding != "identity":
+            raise OSError(
+                f"the server sends it with Content-Encoding: {self._encoding}, so a Range counts "
+                "other bytes than the file's; serve it unencoded"
+            )
+        stated = self._headers.get("Content-Range", "").strip()
+        found = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", stated, re.IGNORECASE)
+        if found is None:
+            raise OSError("the server sent a part without saying which (no Content-Range)")
+        first, end = int(found[1]), int(found[2]) + 1
+        size = None if found[3] == "*" else int(found[3])
+        if span is None:
+            if (size or end) > limit:
+                raise TooLargeError(limit)
+            if size is None:
+                raise OSError("the server sent a part of it, and does not tell its size")
+            span = Span(0, size)
+        wanted = span.within(end if size is None else size)
+        if span.end is None and (first > wanted.start or end < wanted.stop):
+            return RangeIgnored(size)
+        start = wanted.start if span.end is None else span.start
+        if not first <= start < end or end - first > span.length + 2**24:
+            raise TransientError(f"the server sent the wrong Range, {stated}")
+        body = await self._read_body(end - first)
+        if len(body) != end - first:
+            raise TransientError(f"the reply was cut short, at {len(body)} of {end - first} bytes")
+        return self._part(body[start - first : wanted.stop - first], size)
+
+    def _size_stated(self, span: Span) -> int | None:
+        if found := re.search(r"/(\d+)", self._headers.get("Content-Range", "")):
+            return int(found[1])
+        return None if span.start else 0
+
+    async def _read_body(self, limit: int) -> bytes:
+        if (self._response.content_length or 0) > limit:
+            raise TooLargeError(limit)
+        content, pieces, size, counted = self._response.content, [], 0, 0
+        async with keep_pace(self._options.timeout) as count:
+            async for piece in content.iter_any():
+                arrived, counted = content.total_raw_bytes - counted, content.total_raw_bytes
+                self._meter.count(size=arrived)
+                if (size := size + len(piece)) > limit:
+                    raise TooLargeError(limit)
+                pieces.append(piece)
+                count(arrived)
+        return b"".join(pieces)
+
+    def _refusal(self, is_elsewhere: bool) -> OSError:
+        status = self._response.status
+        if status == 404 or (status == 403 and self._options.forbidden_is_absent):
+            return FileNotFoundError(f"it does not exist (HTTP {status})")
+        if status in (401, 403):
+            remedy = "pass credentials in storage_options={'headers': ...}"
+            if is_elsewhere:
+                origin = self._response.url.origin()
+                remedy = f"credentials do not follow its redirect to {origin}; open it there"
+            absent = f"; or {FORBIDDEN_REMEDY}" if status == 403 else ""
+            return PermissionError(f"HTTP {status}: {remedy}{absent}")
+        # A reason that is more than words may repeat the query.
+        reason = re.fullmatch(r"[A-Za-z ,.'-]{1,80}", self._response.reason or "")
+        cause = f"the server answered HTTP {status} {reason[0] if reason else ''}".strip()
+        return TransientError(cause, self._pause()) if status in _TRANSIENT else OSError(cause)
+
+    def _pause(self) -> float:
+        if re.fullmatch(r"\d+(\.\d+)?", after := self._headers.get("Retry-After", "")):
+            return float(after)
+        return (self._date("Retry-After") or 0) - self._now()
+
+
+async def request(
+    url: str, span: Span | None, limit: int, routes: Routes, meter: TrafficCounter
+) -> Part | RangeIgnored:
+    """The part may stop short of what was asked for, if the server said so."""
+    spent = attempts = 0
+    while True:
+        spent, attempts, pause = spent + 1, attempts + 1, 0.0
+        try:
+            return await _attempt(url, span, limit, routes, meter)
+        except (aiohttp.ClientSSLError, aiohttp.InvalidURL) as error:
+            raise ConnectionError(_describe(error, url)) from None
+        except TimeoutError:
+            # It counts twice, since each has already cost a long wait.
+            spent += 1
+            cause = f"the request timed out, with next to no data for {routes.options.timeout:g} s"
+        except aiohttp.ClientError as error:
+            cause = _describe(error, url)
+        except TransientError as error:
+            cause, pause = str(error), error.pause
+        except ValueError as error:
+            raise ConnectionError(
+                f"the request is not valid ({type(error).__name__}); check storage_options, such "
+                "as for a line break in a header"
+            ) from None
+        if spent > routes.options.retries:
+            raise ConnectionError(f"{cause}, in {attempts} attempts")
+        pause = max(pause, _FIRST_PAUSE * 2 ** min(attempts - 1, 10) * random.uniform(1, 1.5))
+        await asyncio.sleep(min(pause, _MAX_PAUSE))
+
+
+def _describe(error: aiohttp.ClientError, url: str) -> str:
+    if isinstance(error, aiohttp.ClientPayloadError):
+        return "the reply was cut short or its encoding is corrupt"
+    if isinstance(error, aiohttp.ServerDisconnectedError):
+        return "the server closed or reset the connection"
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return f"the proxy answered HTTP {error.status}"
+    if isinstance(error, aiohttp.ClientProxyConnectionError):
+        return f"the proxy {error.host}:{error.port} cannot be reached; correct it, or set no_proxy"
+    # aiohttp's own text for these has the URL, with its secrets.
+    if isinstance(error, aiohttp.ClientResponseError | aiohttp.InvalidURL):
+        return f"the URL or the reply is not valid ({type(error).__name__})"
+    return f"the connection failed ({redact(str(error), url)})"
+
+
+async def _attempt(
+    text: str, span: Span | None, limit: int, routes: Routes, meter: TrafficCounter
+) -> Part | RangeIgnored:
+    """Follow redirects here, since aiohttp would take the headers along to any origin."""
+    url, options = routes.first_url(text), routes.options
+    waits = aiohttp.ClientTimeout(sock_connect=options.timeout, sock_read=options.timeout)
+    first = origin_of(url)
+    meter.count(requests=1)
+    for _ in range(_MAX_REDIRECTS + 1):
+        arguments = routes.arguments_for(url)
+        if span is not None:
+            asked = span.start if span.end is None else f"{span.start}-{span.end - 1}"
+            # A range counts encoded bytes, so the server must not compress the reply.
+            arguments["headers"] |= {"Range": f"bytes={asked}", "Accept-Encoding": "identity"}
+        # The wait for a free connection does not count towards the deadline.
+        async with client().slots(origin_of(url), int(options.connections)):
+            async with asyncio.timeout(2 * options.timeout):
+                response = await client().session.get(
+                    url.with_user(None), allow_redirects=False, timeout=waits, **arguments
+                )
+            async with response:
+                routes.keep_cookies(url, response)
+                reply = Reply(response, options, meter)
+                if response.status not in _REDIRECTS or "Location" not in response.headers:
+                    return await reply.read(span, limit, origin_of(url) != first)
+                await reply.discard()
+        url = parse_url(response.headers["Location"], url)
+    raise ConnectionError(f"it is redirected more than {_MAX_REDIRECTS} times")
 
 
 class Http(Remote):

@@ -1,13 +1,15 @@
-"""A place that holds bytes: a local path, a URL, or a path in an archive."""
+"""A place that holds bytes: a local path, a URL, or a path in an archive.
+Join neighbouring byte ranges into one request.
+"""
 
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar, cast
 from urllib.parse import unquote
 
 from xvox.storage.transport import Local, Span, SpanFile, TooLargeError, Transport
@@ -16,6 +18,11 @@ from xvox.storage.urls import local_path as local_path
 from xvox.storage.urls import without_secrets as without_secrets
 
 MAX_METADATA_BYTES = 2**26
+
+T = TypeVar("T")
+
+# Long enough to hide a request's latency, and short enough to share a file among connections.
+_MAX_RUN = 2**21
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,7 @@ class Location:
             is_bare_url = re.match("(?i)file:(?!//)", text)
             return cls(str(path), str(path) if is_bare_url else text, Local())
         if text.startswith(("s3://", "s3a://")):
-            from xvox.storage.s3 import S3
+            from xvox.storage.filesystems import S3
 
             bucket = S3(text, options or {})
             return cls(bucket.root, without_secrets(text), bucket)
@@ -197,3 +204,31 @@ def _folder_of(path: str) -> str:
     folder = re.sub(r"[^/\\]+[/\\]*$", "", path)
     is_root = folder in ("/", "\\") or folder.endswith("://")
     return folder if is_root else re.sub(r"[/\\]$", "", folder) or "."
+
+
+class Extent(NamedTuple, Generic[T]):
+    offset: int
+    size: int
+    item: T
+
+
+def runs_of(extents: Iterable[Extent[T]]) -> list[list[Extent[T]]]:
+    """Only extents that touch are joined, so that no byte is fetched in vain."""
+    runs: list[list[Extent[T]]] = []
+    for extent in sorted(extents, key=lambda one: one.offset):
+        if (
+            runs
+            and runs[-1][-1].offset + runs[-1][-1].size == extent.offset
+            and extent.offset + extent.size - runs[-1][0].offset <= _MAX_RUN
+        ):
+            runs[-1].append(extent)
+        else:
+            runs.append([extent])
+    return runs
+
+
+def read_run(file: Location, run: list[Extent[T]]) -> Iterator[tuple[T, memoryview]]:
+    start = run[0].offset
+    data = memoryview(file.read_exactly(start, run[-1].offset + run[-1].size - start))
+    for offset, size, item in run:
+        yield item, data[offset - start : offset - start + size]

@@ -1,14 +1,30 @@
-"""What every way of getting bytes provides, and the way for local files."""
+"""What tells one version of a file from another.
+What every way of getting bytes provides, and the way for local files.
+Notice that a remote file has been replaced, also if its server tells no reliable version.
+A deadline that a dripping server misses and a slow, honest one does not.
+"""
 
+import asyncio
+import contextlib
 import io
 import itertools
 import os
+import socket
+import zlib
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from xvox.flow.meter import TrafficCounter
-from xvox.flow.process import CORES
-from xvox.storage.versions import CHANGED, Version, local_version, require_same
+from xvox.concurrency.pools import CORES
+from xvox.storage.stats import TrafficCounter
+
+CHANGED = "it has changed since it was opened; open it again"
+
+# Marks by name, such as "size" and "etag". A reply need not have them all.
+Version = Mapping[str, object]
+
+_HOST = socket.gethostname()
 
 FORBIDDEN_REMEDY = (
     "if it is absent and the server will not say so, as buckets without listing rights do, pass "
@@ -16,6 +32,48 @@ FORBIDDEN_REMEDY = (
 )
 
 _VERSIONS_PICKLED = 16
+
+_HEADER_BYTES = 2**14
+
+# A transfer that averages fewer bytes a second than this runs out of time.
+MIN_RATE = 512
+
+
+def require_same(old: Version, new: Version, strict: bool = False) -> None:
+    """Raise if a mark that both have differs.
+
+    Mirrors give one content several dates, so equal ETags outweigh dates unless ``strict``.
+    """
+    shared = old.keys() & new.keys()
+    if "etag" in shared and not strict:
+        shared -= {"modified"}
+    if any(old[mark] != new[mark] for mark in shared):
+        raise OSError(CHANGED)
+
+
+@dataclass(frozen=True, eq=False)
+class _Inode:
+    """It tells a file from a replacement that was given the same size and date.
+
+    Both numbers must differ: chmod changes the ctime alone, and FAT renumbers its inodes.
+    """
+
+    host: str
+    number: int
+    ctime: int
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Inode) and (
+            self.host != other.host or self.number == other.number or self.ctime == other.ctime
+        )
+
+    def __hash__(self) -> int:
+        return 0
+
+
+def local_version(status: os.stat_result) -> Version:
+    inode = _Inode(_HOST, status.st_ino, status.st_ctime_ns)
+    return {"size": status.st_size, "modified": status.st_mtime_ns, "inode": inode}
 
 
 class Span(NamedTuple):
@@ -182,3 +240,68 @@ class SpanFile(io.RawIOBase):
         buffer[: end - start] = self._held[start - self._start : end - self._start]
         self._position = end
         return end - start
+
+
+class Remote(Transport):
+    def __init__(self) -> None:
+        super().__init__()
+        self._documents: dict[str, Version] = {}
+        # The first bytes of files whose version may stay the same when they are replaced.
+        self._headers: dict[str, tuple[Span, Version]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {"_documents": self._documents.copy(), "_headers": self._headers.copy()}
+        return super().__getstate__() | own
+
+    def _read_whole(self, path: str, limit: int) -> Part:
+        raise NotImplementedError
+
+    def _read_document(self, path: str, limit: int) -> Part:
+        return self._read_whole(path, limit)
+
+    def read_whole(self, path: str, limit: int) -> bytes:
+        return self._read_whole(path, limit).data
+
+    def read_document(self, path: str, limit: int) -> bytes:
+        part = self._read_document(path, limit)
+        version = _add_checksum(part)
+        # Two stores may have the same document, and buckets then give it the same ETag.
+        try:
+            require_same(self._documents.setdefault(path, version), version, strict=True)
+        except OSError as error:
+            remedy = "If its server gives unchanged files new dates or tags, pass check_etags=False"
+            raise OSError(f"{error}. {remedy} in storage_options") from None
+        return part.data
+
+    def read_start(self, path: str, length: int) -> Part:
+        part = super().read_start(path, length)
+        if not part.is_reliable and part.data:
+            header = part._replace(data=part.data[:_HEADER_BYTES])
+            seen = Span(0, len(header.data)), _add_checksum(header)
+            require_same(self._headers.setdefault(path, seen)[1], seen[1])
+        return part
+
+    def require_unchanged(self, path: str, stamp: object) -> None:
+        if path in self._headers:
+            span, version = self._headers[path]
+            require_same(version, _add_checksum(self.read_span(path, span)))
+
+
+def _add_checksum(part: Part) -> Version:
+    return {**part.marks, "checksum": zlib.crc32(part.data)}
+
+
+@contextlib.asynccontextmanager
+async def keep_pace(patience: float) -> AsyncIterator[Callable[[int], None]]:
+    """Raise TimeoutError on falling ``patience`` seconds behind. It yields a counter of bytes."""
+    now = asyncio.get_running_loop().time
+    end = now() + patience
+
+    def count(size: int) -> None:
+        nonlocal end
+        # Bytes buy time, but a fast start cannot be saved up for a drip.
+        end = min(end + size / MIN_RATE, now() + patience)
+        deadline.reschedule(end)
+
+    async with asyncio.timeout_at(end) as deadline:
+        yield count

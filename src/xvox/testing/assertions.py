@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS
 from xvox.geometry.units import duration_ratio_if_known
-from xvox.model.placement import geometry_fault, index_of
+from xvox.model.properties import geometry_fault, index_of
 from xvox.model.validate import require_dataarray
 from xvox.model.vectors import GRADIENTS, component_dim, express_in_world, has_gradients
-from xvox.testing import wording
 from xvox.testing.comparison import Closeness, Comparison, how_moved
-from xvox.testing.lattice import AxisPermutation, VoxelPositions, turns
+from xvox.testing.messages import describe_extent, describe_storage_change
+from xvox.testing.positions import AxisPermutation, VoxelPositions, turns
 from xvox.testing.storage import turn_to_frame, with_grid_dims
 
 _GRID_DIMS = ("pose", *VOXEL_DIMS)
@@ -50,11 +50,9 @@ def assert_same_grid(
     if mine.shape == theirs.shape:
         message = f"The grid {how_moved(mine, theirs, tolerance)}"
     else:
-        message = f"The grid has {wording.describe_extent(mine)}; expected {wording.describe_extent(theirs)}."
+        message = f"The grid has {describe_extent(mine)}; expected {describe_extent(theirs)}."
     if turn is not None:
-        message += (
-            f" It has the same voxels, stored another way: {wording.describe_storage_change(turn)}."
-        )
+        message += f" It has the same voxels, stored another way: {describe_storage_change(turn)}."
     raise AssertionError(message)
 
 

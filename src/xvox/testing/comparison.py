@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xvox.geometry.affines import unit_columns
-from xvox.model.patches import is_whole
-from xvox.testing import wording
-from xvox.testing.lattice import AxisPermutation, VoxelPositions, turns
+from xvox.multiscale.sampling import is_whole
+from xvox.testing import messages
+from xvox.testing.positions import AxisPermutation, VoxelPositions, turns
 
 _SAMPLED_PLANES = 8
 # A smaller or plainer region than this may match by chance under one of the 26 shifts.
@@ -42,7 +42,8 @@ class Closeness:
 def how_moved(mine: VoxelPositions, theirs: VoxelPositions, tolerance: float) -> str:
     pose = int((mine.thickened().gaps(theirs.thickened()) > tolerance).argmax())
     where = f", in the pose at position {pose}," * (len(mine.matrices) > 1)
-    return f"is{where} {wording.describe_displacement(mine.poses([pose]), theirs.poses([pose]), tolerance)}."
+    moved = messages.describe_displacement(mine.poses([pose]), theirs.poses([pose]), tolerance)
+    return f"is{where} {moved}."
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +60,10 @@ class Comparison:
     def fault(self, others: list[Hashable]) -> str | None:
         possible = list(turns(self.mine.shape, self.theirs.shape))
         if not possible:
-            mine, theirs = wording.describe_extent(self.mine), wording.describe_extent(self.theirs)
+            mine, theirs = (
+                messages.describe_extent(self.mine),
+                messages.describe_extent(self.theirs),
+            )
             return f"The image has {mine}; expected {theirs}."
         placed = next((turn for turn in possible if self._gap(turn) <= self.tolerance), None)
         if placed is not None and self._same_values(placed):
@@ -67,7 +71,7 @@ class Comparison:
         # The turn that pairs equal values shows where each value has gone.
         equal = [turn for turn in possible if self._same_values(turn)]
         if placed is not None and (numbers := _new_numbers(placed.of(self.actual), self.expected)):
-            return wording.describe_renumbering(numbers, is_symmetric=bool(equal))
+            return messages.describe_renumbering(numbers, is_symmetric=bool(equal))
         if equal:
             moved = self.mine.turned(min(equal, key=self._twist))
             return f"The image {how_moved(moved, self.theirs, self.tolerance)}"
@@ -91,7 +95,9 @@ class Comparison:
         wrong = ~self.close.where(actual, self.expected)
         first = np.unravel_index(wrong.argmax(), wrong.shape)
         steps = [steps[n] for steps, n in zip(self.theirs.steps, first[-3:], strict=True)]
-        place = wording.format_point(self.theirs, self.theirs.matrices[first[-4], :3] @ [*steps, 1])
+        place = messages.format_point(
+            self.theirs, self.theirs.matrices[first[-4], :3] @ [*steps, 1]
+        )
         place += "".join(f", {dim} position {n}" for dim, n in zip(others, first, strict=False))
         shifted = next(self._find_shifts(actual, wrong), None)
         return (f"The image is {shifted}. " if shifted else "") + (
@@ -111,7 +117,9 @@ class Comparison:
                 and _count_bits(self.expected[source]) >= _CONVINCING_BITS
                 and not _is_rescaled(actual, self.expected)
             ):
-                yield wording.describe_shift(self.theirs.matrices[0, :3, :3] @ by, self.theirs, 0.5)
+                yield messages.describe_shift(
+                    self.theirs.matrices[0, :3, :3] @ by, self.theirs, 0.5
+                )
 
 
 def _new_numbers(actual: NDArray[Any], expected: NDArray[Any]) -> dict[int, int]:

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from xvox.geometry.affines import VOXEL_DIMS
-from xvox.model.placement import geometry_fault, index_of
+from xvox.model.properties import geometry_fault, index_of
 from xvox.testing.assertions import assert_same_place
 from xvox.testing.comparison import Closeness
 from xvox.testing.storage import Storage
@@ -50,7 +50,7 @@ def check_storage_invariance(
     """
     __tracebackhide__ = True
     # First, since it knows what to say if hypothesis is missing.
-    from xvox.testing.strategies.search import smallest_case
+    from xvox.testing.search import smallest_case
 
     def fails(array: xr.DataArray, other: Storage) -> Exception | None:
         return _failure(func, array, other, Closeness(rtol, atol))

@@ -8,15 +8,15 @@ import numpy as np
 import xarray as xr
 
 from xvox.geometry.affines import VOXEL_DIMS, scaling
-from xvox.model import relocate
-from xvox.model.attach import canonical, geometry_of, with_axes_from
+from xvox.model.affine_ops import apply_affine, in_units
+from xvox.model.assemble import canonical, geometry_of, with_axes_from
 from xvox.model.frame import WorldFrame, frame_to_frame
 from xvox.model.index import VoxelToWorldIndex
-from xvox.model.labels import AxisCoordinates
-from xvox.model.placement import index_of
+from xvox.model.indexing import AxisCoordinates
+from xvox.model.properties import index_of
 from xvox.model.vectors import turn_directions
 from xvox.orientation.vocabulary import pair_of, parse_world_terms
-from xvox.testing.wording import listed
+from xvox.testing.messages import listed
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Storage:
 
     def _in_frame(self, index: VoxelToWorldIndex) -> VoxelToWorldIndex:
         if self.units is not None:
-            index = relocate.in_units(index, self.units)
+            index = in_units(index, self.units)
         if self.orientation is None:
             return index
         own, terms = index.frame.terms, parse_world_terms(self.orientation)
@@ -79,7 +79,7 @@ class Storage:
                 "Pass orientation=None, or state the array's anatomy with da.vox.set_orientation."
             )
         matrix = frame_to_frame(index.frame, WorldFrame(index.frame.units, terms))
-        return relocate.apply_affine(index, matrix, self.orientation)
+        return apply_affine(index, matrix, self.orientation)
 
     def __str__(self) -> str:
         return listed(list(self._changes()) or ["no change at all"])

@@ -14,20 +14,19 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from xvox.errors import warn
-from xvox.flow.drafts import is_within, replace_file
-from xvox.model.stored import origins_of
+from xvox.multiscale.dask_array import origins_of
 from xvox.render.device import shared_device
 from xvox.render.renderer import Picture, Renderer
-from xvox.viewer.appearance import shown_channels
-from xvox.viewer.cameras import turntable_cameras
-from xvox.viewer.compose import averaged, composed, phases
-from xvox.viewer.labels import LabelLayer
-from xvox.viewer.overlay import Shape, draw_overlay, overlay_of
-from xvox.viewer.panels import Panel, PanelLayout
-from xvox.viewer.picking import Pick, resolve_pick
-from xvox.viewer.settings import Settings
-from xvox.viewer.stage import RendererLease
-from xvox.viewer.subject import VolumeLayer
+from xvox.scene.annotations import Shape, draw_overlay, overlay_of
+from xvox.scene.appearance import shown_channels
+from xvox.scene.cameras import turntable_cameras
+from xvox.scene.labels import LabelLayer
+from xvox.scene.panels import Panel, PanelLayout, averaged, composed, phases
+from xvox.scene.picking import Pick, resolve_pick
+from xvox.scene.settings import Settings
+from xvox.scene.volume import VolumeLayer
+from xvox.storage.staging import is_within, replace_file
+from xvox.viewer.renderer_pool import RendererLease
 
 MAX_SAMPLES, MAX_FRAMES = 1024, 3600
 
@@ -230,7 +229,7 @@ class View:
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         if self._open is None:
             return {"text/plain": repr(self)}
-        from xvox.viewer.widget import bundle_of
+        from xvox.viewer.notebook import bundle_of
 
         return bundle_of(self)
 

@@ -1,0 +1,1 @@
+"""Every use of another library's private internals. Each has a test in ``tests/_compat``."""

@@ -1,1 +1,0 @@
-"""Which bricks a view needs, and where their voxels come from."""

@@ -1,0 +1,94 @@
+"""Expand the wildcards of a command's inputs, and keep its outputs off the user's files.
+Print any name to any stream.
+"""
+
+import contextlib
+import glob
+import json
+import os
+import sys
+from argparse import Namespace
+from dataclasses import fields
+from pathlib import Path
+from typing import TextIO
+
+from xvox.formats.registry import detect_by_content
+from xvox.storage.location import MAX_METADATA_BYTES, Location
+from xvox.storage.staging import is_within
+
+_SINGLE_INPUTS = ("source", "store", "labels", "state")
+
+
+def expand_inputs(arguments: Namespace) -> None:
+    """The shells of Windows leave wildcards to the program."""
+    if hasattr(arguments, "paths"):
+        arguments.paths = [path for pattern in arguments.paths for path in _expand(pattern)]
+    for name in _SINGLE_INPUTS:
+        if (pattern := getattr(arguments, name, None)) is not None:
+            first, *others = _expand(pattern)
+            if others:
+                raise ValueError(
+                    f"{pattern} matches {len(others) + 1} paths, such as {first} and {others[0]}, "
+                    "and this command takes one. Name it."
+                )
+            setattr(arguments, name, first)
+
+
+def _expand(pattern: str) -> list[str]:
+    """A path that exists is never a pattern, and brackets are first taken as part of a name."""
+    text = os.path.expanduser(pattern)  # noqa: PTH111
+    if "://" in text or os.path.lexists(text):
+        return [pattern]
+    for spelling in dict.fromkeys([text.replace("[", "[[]"), text]):
+        if matches := glob.glob(spelling, recursive=True):  # noqa: PTH207
+            return sorted(matches)
+    return [pattern]
+
+
+def require_output(path: Path) -> None:
+    """A picture, a page or a state never replaces a volume, whatever its name or link."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save {path}: there is no such folder. Make it first.")
+    if path.is_dir():
+        raise FileExistsError(f"{path} is a folder, so it is not replaced. Name a file.")
+    if path.is_file() and (format := detect_by_content(Location.of(path.absolute()))):
+        raise FileExistsError(f"{path} is {format} data, so it is not replaced. Name another file.")
+
+
+def require_state_output(path: Path, picture: Path | None = None) -> None:
+    """Only an earlier state is replaced, since JSON files of any name may be metadata."""
+    from xvox.formats.medical.nifti.companions import find_image
+
+    require_output(path)
+    remedy = "Name another file for --save-state."
+    if picture and (path.resolve() == picture.resolve() or is_within(path.absolute(), picture)):
+        raise ValueError(f"{path} is the picture's name too. {remedy}")
+    if path.suffix.lower() == ".json" and (image := find_image(path.parent, path.stem)):
+        raise FileExistsError(f"{path} is the name of the sidecar of {image.name}. {remedy}")
+    if path.is_file() and path.stat().st_size and not _is_state(path):
+        raise FileExistsError(f"{path} is not a view's state, so it is not replaced. {remedy}")
+
+
+def _is_state(path: Path) -> bool:
+    from xvox.scene.settings import Settings
+
+    with contextlib.suppress(ValueError, RecursionError):
+        state = json.loads(path.read_bytes()) if path.stat().st_size < MAX_METADATA_BYTES else None
+        keys = set(state) if isinstance(state, dict) else set()
+        return bool(keys) and keys <= {field.name for field in fields(Settings)}
+    return False
+
+
+def printable(text: str) -> str:
+    """Names come from files, and must not be able to steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def say(text: str, stream: TextIO | None = None) -> None:
+    """Escape what the stream cannot encode. On Windows, a redirected one lacks most letters."""
+    stream, text = stream or sys.stdout, printable(text)
+    try:
+        print(text, file=stream, flush=True)
+    except UnicodeEncodeError:
+        encoding = getattr(stream, "encoding", None) or "ascii"
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)

@@ -1,0 +1,1 @@
+"""Thread pools, cancellation and caches, all safe to use after a fork."""

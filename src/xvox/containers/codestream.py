@@ -1,0 +1,78 @@
+"""Read the size from a JPEG or JPEG 2000 header, since a decoder allocates whatever it claims."""
+
+import math
+import struct
+from typing import NamedTuple
+
+from pydicom import uid
+
+_JPEG_FRAME_MARKERS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
+_JPEG_2000_START = b"\xff\x4f\xff\x51"
+_SCAN, _END = b"\xff\xda", b"\xff\xd9"
+_MAX_PADDING = 1024
+
+
+class Codestream(NamedTuple):
+    """``shape`` is (rows, columns, samples), or empty where the stream does not say."""
+
+    shape: tuple[int, ...] = ()
+    bits: int = 1
+    is_signed: bool = False
+    is_wrapped: bool = False
+
+    def require(self, shape: tuple[int, ...], allocated: int) -> None:
+        if self.shape not in ((), shape) or not 0 < self.bits <= allocated:
+            raise ValueError(
+                f"a compressed frame has {self.shape} values of {self.bits} bits, but the header "
+                f"says {shape} of up to {allocated}"
+            )
+
+
+def codestream_of(data: bytes, syntax: uid.UID) -> Codestream:
+    if syntax == uid.RLELossless:
+        return Codestream()
+    is_2000 = syntax in uid.JPEG2000TransferSyntaxes
+    # Decoders fill in the rest of a frame that stops early. Writers may pad after the end.
+    if _END not in data[-_MAX_PADDING:]:
+        raise ValueError("a compressed frame is cut short")
+    try:
+        return _jpeg_2000(data) if is_2000 else _jpeg(data)
+    except (IndexError, ValueError, struct.error):
+        raise ValueError(f"a frame is damaged, or is not {syntax.name}") from None
+
+
+def count_claimed_values(data: bytes) -> int:
+    """Return how many values a JPEG or JPEG 2000 stream claims; 0 for any other bytes."""
+    if data.startswith(b"\xff\xd8"):
+        return math.prod(_jpeg(data).shape)
+    is_2000 = data.startswith(_JPEG_2000_START) or data.startswith(b"jP  ", 4)
+    return math.prod(_jpeg_2000(data).shape) if is_2000 else 0
+
+
+def _jpeg(data: bytes) -> Codestream:
+    place, frames = data.index(b"\xff\xd8", 0, 2) + 2, []
+    while data[place : place + 2] != _SCAN:
+        marker, content = data[place + 1], data[place + 4 : place + 10]
+        if data[place] != 0xFF or not marker:
+            raise ValueError
+        if marker in _JPEG_FRAME_MARKERS:
+            frames.append(struct.unpack(">BHHB", content))
+        place += 1 if marker == 0xFF else 2 + int.from_bytes(data[place + 2 : place + 4])
+    # A decoder stops at the first end marker, which coded data cannot hold.
+    if data.index(_END, place) < len(data) - _MAX_PADDING:
+        raise ValueError("it ends in the middle")
+    return Codestream(frames[0][1:], frames[0][0])
+
+
+def _jpeg_2000(data: bytes) -> Codestream:
+    """The boxes of a JP2 wrapper are checked, since pydicom loops for ever on an empty one."""
+    box = 0
+    while data.startswith(b"jP  ", 4) and data[box + 4 : box + 8] != b"jp2c":
+        if (length := struct.unpack_from(">L", data, box)[0]) < 8:
+            raise ValueError
+        box += length
+    start = data.index(_JPEG_2000_START, box)
+    right, bottom, left, top, samples, depth = struct.unpack_from(">8x4L16xHB", data, start)
+    return Codestream(
+        (bottom - top, right - left, samples), depth % 128 + 1, depth >= 128, start > 0
+    )

@@ -1,0 +1,229 @@
+"""How a block of an array is encoded: as one chunk, or as a shard of further blocks.
+Where an array keeps its chunks, from its metadata.
+"""
+
+import functools
+import json
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xvox.containers.checks import require_sane_shape
+
+Codec = dict[str, Any]
+
+MAX_CHUNKS_IN_SHARD = 2**22
+NUMCODECS = "numcodecs."
+
+# The codecs of fixed size, which alone may encode a shard's index, and the bytes that they add.
+_ADDED_BYTES = {"bytes": 0, "transpose": 0, "shuffle": 0} | dict.fromkeys(
+    ("crc32c", "crc32", "adler32", "fletcher32", "jenkins_lookup3"), 4
+)
+
+METADATA_FILES = {2: ".zarray", 3: "zarr.json"}
+MAX_CHUNK_BYTES = 2**31
+
+
+def name_of(codec: Codec) -> str:
+    name = str(codec["name"]).removeprefix(NUMCODECS)
+    return "bytes" if name == "endian" else name
+
+
+def transposition(order: Any) -> Codec:
+    return {"name": "transpose", "configuration": {"order": list(order)}}
+
+
+@dataclass(frozen=True, eq=False)
+class Sharding:
+    """``counts`` are the blocks in a shard along each axis of the array."""
+
+    counts: tuple[int, ...]
+    index_first: bool
+    index: "Encoding"
+    inner: "Encoding"
+
+    @property
+    def index_bytes(self) -> int:
+        return self.index.nbytes + sum(_ADDED_BYTES[name_of(codec)] for codec in self.index.codecs)
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """``codecs`` are spelled as in Zarr 3. Those of a shard are the ones applied to its bytes."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    codecs: list[Codec]
+    sharding: Sharding | None = None
+
+    @classmethod
+    def of(cls, shape: Any, dtype: np.dtype[Any], listed: list[Any]) -> "Encoding":
+        if not all(type(size) is int and size > 0 for size in shape):
+            raise ValueError(f"its chunks are {shape}, not whole numbers above 0")
+        codecs = [{"name": codec} if isinstance(codec, str) else codec for codec in listed]
+        order, rest = split_transposes(codecs, len(shape))
+        if name_of(rest[0]) != "sharding_indexed":
+            return cls(tuple(shape), dtype, codecs)
+        sharding = _sharding(tuple(shape), dtype, order, rest[0]["configuration"])
+        return cls(tuple(shape), dtype, rest[1:], sharding)
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def innermost(self) -> "Encoding":
+        return self if self.sharding is None else self.sharding.inner.innermost
+
+    @functools.cached_property
+    def largest_encoded(self) -> int:
+        """Far more than any codec makes of noise."""
+        return self._largest_without_margin + 2**16
+
+    @property
+    def _largest_without_margin(self) -> int:
+        if (sharding := self.sharding) is not None:
+            each = sharding.inner._largest_without_margin + 2**7
+            return sharding.index_bytes + math.prod(sharding.counts) * each
+        # Some filters store a wider type than the array's.
+        widens = {"astype", "delta", "fixedscaleoffset", "quantize"} & {*map(name_of, self.codecs)}
+        return 2 * max(self.nbytes, 8 * math.prod(self.shape) if widens else 0)
+
+
+def split_transposes(codecs: list[Codec], ndim: int) -> tuple[list[int], list[Codec]]:
+    """Return the order of axes that the leading transposes make, and the other codecs."""
+    order, rest = list(range(ndim)), list(codecs)
+    while name_of(rest[0]) == "transpose":
+        stated = rest.pop(0)["configuration"]["order"]
+        if sorted(stated) != list(range(ndim)):
+            raise ValueError(f"it transposes {ndim} axes to the order {stated}")
+        order = [order[axis] for axis in stated]
+    return order, rest
+
+
+def _sharding(
+    shape: tuple[int, ...], dtype: np.dtype[Any], order: list[int], settings: dict[str, Any]
+) -> Sharding:
+    """A transposed shard is a plain one whose index and blocks are each transposed."""
+    ndim, stated = len(shape), settings["chunk_shape"]
+    if len(stated) != ndim:
+        raise ValueError(f"its shards of {shape} have chunks of {stated}")
+    blocks = [stated[order.index(axis)] for axis in range(ndim)]
+    is_turned = order != sorted(order)
+    inner = Encoding.of(blocks, dtype, [transposition(order)] * is_turned + settings["codecs"])
+    counts, remainders = zip(*map(divmod, shape, blocks), strict=True)
+    if any(remainders):
+        raise ValueError(f"its shards of {shape} do not divide into chunks of {inner.shape}")
+    if math.prod(shape) // math.prod(inner.innermost.shape) > MAX_CHUNKS_IN_SHARD:
+        raise ValueError(
+            f"its shards of {shape} have chunks of {inner.innermost.shape}, and the limit is "
+            f"{MAX_CHUNKS_IN_SHARD} a shard"
+        )
+    listed = [transposition([*order, ndim]), *settings["index_codecs"]]
+    index = Encoding.of((*counts, 2), np.dtype(np.uint64), listed)
+    if index.sharding or not _ADDED_BYTES.keys() >= {*map(name_of, index.codecs)}:
+        raise ValueError(f"the codecs {listed[1:]} of its shard indexes have no fixed size")
+    if (location := settings.get("index_location", "end")) not in ("start", "end"):
+        raise ValueError(f"its shards have their index at {location!r}")
+    return Sharding(counts, location == "start", index, inner)
+
+
+def array_in_memory(document: dict[str, Any], chunks: dict[str, Any] | None = None) -> Any:
+    import zarr
+    from zarr.core.buffer.cpu import Buffer
+    from zarr.storage import MemoryStore
+
+    files = {METADATA_FILES[document["zarr_format"]]: json.dumps(document).encode()}
+    store = MemoryStore({k: Buffer.from_bytes(v) for k, v in (files | (chunks or {})).items()})
+    return zarr.open_array(store, mode="r", zarr_format=document["zarr_format"])
+
+
+def with_chunks(document: dict[str, Any], shape: Sequence[int], codecs: list[Codec]) -> Any:
+    """Return Zarr 3 metadata with other chunks."""
+    grid = {"name": "regular", "configuration": {"chunk_shape": list(shape)}}
+    return document | {"chunk_grid": grid, "codecs": codecs}
+
+
+@dataclass(frozen=True, eq=False)
+class ChunkLayout:
+    """``file`` is the encoding of one file. ``separators`` has two if none is stated."""
+
+    document: dict[str, Any]
+    shape: tuple[int, ...]
+    fill: Any
+    file: Encoding
+    prefix: tuple[str, ...]
+    separators: tuple[str, ...]
+
+    @classmethod
+    def of(cls, document: Any) -> "ChunkLayout":
+        try:
+            require_sane_shape(document["shape"], "its shape")
+            refuse_code(document)
+            # Such as that a codec is not in the specification, which is the writer's affair.
+            with warnings.catch_warnings(action="ignore"):
+                parse = _version_2_parts if document["zarr_format"] == 2 else _version_3_parts
+                array, file, prefix, separators = parse(document)
+        except (
+            ArithmeticError,
+            AttributeError,
+            LookupError,
+            NotImplementedError,
+            RecursionError,
+            TypeError,
+        ) as error:
+            raise ValueError(f"its metadata cannot be used: {error!r}") from error
+        fill = 0 if array.fill_value is None else array.fill_value
+        layout = cls(document, array.shape, fill, file, prefix, separators)
+        if len(file.shape) != len(array.shape) or layout.chunk.nbytes > MAX_CHUNK_BYTES:
+            raise ValueError(f"its chunks are {layout.chunk.shape}, and the limit is 2 GiB a chunk")
+        return layout
+
+    @property
+    def sharding(self) -> Sharding | None:
+        """None unless parts of a file can be read. A shard may be compressed as a whole."""
+        return None if self.file.codecs else self.file.sharding
+
+    @property
+    def chunk(self) -> Encoding:
+        """The encoding of the least that can be read."""
+        return self.file if self.sharding is None else self.sharding.inner
+
+    def key(self, number: Sequence[int], separator: str) -> str:
+        return separator.join([*self.prefix, *map(str, number)]) or "0"
+
+
+def refuse_code(document: dict[str, Any]) -> None:
+    codecs = [document.get(key) for key in ("compressor", "filters", "codecs")]
+    if "pickle" in json.dumps(codecs):
+        raise ValueError("its chunks are pickles, which could run any code")
+
+
+_Parts = tuple[Any, Encoding, tuple[str, ...], tuple[str, ...]]
+
+
+def _version_2_parts(document: dict[str, Any]) -> _Parts:
+    array, stated = array_in_memory(document), document.get("dimension_separator")
+    codecs = [transposition(range(array.ndim)[::-1])] * (document.get("order") == "F")
+    endian = "big" if array.dtype.str.startswith(">") else "little"
+    codecs.append({"name": "bytes", "configuration": {"endian": endian}})
+    for codec in filter(None, [*(document.get("filters") or ()), document.get("compressor")]):
+        codecs.append({"name": NUMCODECS + codec["id"], "configuration": codec})
+    file = Encoding.of(array.chunks, array.dtype, codecs)
+    return array, file, (), (stated,) if stated else (".", "/")
+
+
+def _version_3_parts(document: dict[str, Any]) -> _Parts:
+    if (grid := document["chunk_grid"])["name"] != "regular":
+        raise ValueError(f"its chunk grid is {grid['name']!r}, not regular")
+    shape, codecs = grid["configuration"]["chunk_shape"], document["codecs"]
+    # zarr refuses some valid shards, so it checks only the chunks in them. It tells the dtype.
+    chunk = Encoding.of(shape, np.dtype(np.uint8), codecs).innermost
+    array = array_in_memory(with_chunks(document, chunk.shape, chunk.codecs))
+    keys = array.metadata.chunk_key_encoding
+    prefix = ("c",) if keys.name == "default" else ()
+    return array, Encoding.of(shape, array.dtype, codecs), prefix, (keys.separator,)

@@ -1,0 +1,161 @@
+"""The voxels of one Zarr array, read on demand."""
+
+import functools
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xvox.concurrency.cache import index_cache
+from xvox.concurrency.cancellation import for_each
+from xvox.containers.checks import reading_voxels
+from xvox.containers.compression import Bytes
+from xvox.containers.zarr.decode import ABSENT, decode_chunk, decode_index
+from xvox.containers.zarr.layout import METADATA_FILES, ChunkLayout, Sharding
+from xvox.containers.zarr.sink import has_own_encoding
+from xvox.multiscale.chunks import Box, ChunkPiece, pieces_under, shape_of
+from xvox.storage.location import Extent, Location, read_run, runs_of
+from xvox.storage.watching import Watch
+
+_Number = tuple[int, ...]
+# Takes a piece's values, or None for an absent chunk.
+_Put = Callable[[ChunkPiece, NDArray[Any] | None], None]
+
+
+def describe_loss(file: Location) -> str:
+    return (
+        f"{file} is missing, though xvox writes every such file. If a copy was interrupted, copy "
+        "the store again. If another tool has removed its empty chunks, open it with "
+        "fill_missing=True"
+    )
+
+
+class ZarrSource:
+    def __init__(
+        self,
+        location: Location,
+        zarr_format: int,
+        nested: bool = False,
+        group_file: Location | None = None,
+        is_complete: bool = False,
+    ) -> None:
+        """``nested`` makes ``/`` the first guess, if the metadata does not state the separator.
+
+        ``group_file`` is the metadata that places the array. ``is_complete`` says that xvox wrote
+        the group, and so every file of its arrays.
+        """
+        self._location = location
+        metadata = location.child(METADATA_FILES[zarr_format])
+        if (document := metadata.read_json()) is None:
+            raise ValueError(f"it has no {metadata.name}")
+        watched = (metadata,) if group_file is None else (metadata, group_file)
+        self._watch, self._layout = Watch(watched, metadata.stamp()), ChunkLayout.of(document)
+        self._separators = self._layout.separators[:: -1 if nested else 1]
+        # A tool that has encoded the array anew may have left out what it liked.
+        self._is_complete = is_complete and has_own_encoding(self._layout)
+        self.shape, self.chunks = self._layout.shape, self._layout.chunk.shape
+        self.dtype: np.dtype[Any] = self._layout.chunk.dtype
+        if self.dtype.kind not in "biufc":
+            raise ValueError(f"it holds {self.dtype}, not numbers")
+        self.dtype = self.dtype.newbyteorder("=")
+        self.is_threaded = location.transport.threads > 1
+
+    def read(self, box: Box) -> NDArray[Any]:
+        values, absences = np.empty(shape_of(box, self.shape), self.dtype), list[float]()
+
+        def put(piece: ChunkPiece, chunk: NDArray[Any] | None) -> None:
+            values[piece.place] = self._layout.fill if chunk is None else chunk[piece.within]
+
+        pieces, threads = (
+            pieces_under(box, self.shape, self.chunks),
+            self._location.transport.threads,
+        )
+        with reading_voxels(self._location), self._watch.reading():
+            if self._layout.sharding is None:
+                for_each(functools.partial(self._read_file, put, absences), pieces, threads)
+            else:
+                runs = self._runs(self._layout.sharding, pieces, put, absences)
+                for_each(lambda run: self._read_run(put, *run), runs, threads)
+            if absences:
+                # In a store that has gone, every chunk is absent.
+                self._watch.require_unchanged(max(absences))
+        return values
+
+    def _read_file(self, put: _Put, absences: list[float], piece: ChunkPiece) -> None:
+        for separator in self._separators:
+            file = self._location.child(self._layout.key(piece.number, separator))
+            if (data := file.read_if_present(self._layout.chunk.largest_encoded)) is not None:
+                self._separators = (separator,)
+                return put(piece, self._decoded(file, data))
+        self._require_optional(file)
+        absences.append(time.monotonic())
+        return put(piece, None)
+
+    def _runs(
+        self, sharding: Sharding, pieces: list[ChunkPiece], put: _Put, absences: list[float]
+    ) -> list[tuple[Location, list[Extent[ChunkPiece]]]]:
+        shards: dict[_Number, list[tuple[_Number, ChunkPiece]]] = defaultdict(list)
+        for piece in pieces:
+            shard, inner = zip(*map(divmod, piece.number, sharding.counts), strict=True)
+            shards[shard].append((inner, piece))
+        runs: list[tuple[Location, list[Extent[ChunkPiece]]]] = []
+
+        def look_up(shard: _Number) -> None:
+            file = self._location.child(self._layout.key(shard, self._separators[0]))
+            index, read_at = index_cache().get(
+                file.key,
+                lambda: (self._read_index(file, sharding), time.monotonic()),
+                lambda _: sharding.index_bytes + 2**9,
+            )
+            if index is None:
+                absences.append(read_at)
+            extents = []
+            for inner, piece in shards[shard]:
+                offset, size = (ABSENT, ABSENT) if index is None else index[inner].tolist()
+                if offset == size == ABSENT:
+                    put(piece, None)
+                elif 0 < size <= sharding.inner.largest_encoded and offset < 2**62:
+                    extents.append(Extent(offset, size, piece))
+                else:
+                    raise ValueError(
+                        f"the index of {file} claims {size} bytes at {offset} for a chunk of "
+                        f"{sharding.inner.nbytes}, past the limit of twice that"
+                    )
+            runs.extend([(file, run) for run in runs_of(extents)])
+
+        for_each(look_up, shards, self._location.transport.threads)
+        return runs
+
+    def _read_run(self, put: _Put, file: Location, run: list[Extent[ChunkPiece]]) -> None:
+        for piece, data in read_run(file, run):
+            put(piece, self._decoded(file, data))
+
+    def _decoded(self, file: Location, data: Bytes) -> NDArray[Any]:
+        if not len(data):
+            raise OSError(f"{file} is empty or cut short")
+        try:
+            return decode_chunk(self._layout, data)
+        except MemoryError:
+            raise
+        except Exception as error:  # each codec has its own class
+            raise OSError(f"{file} has a corrupt chunk: {error}") from error
+
+    def _read_index(self, file: Location, sharding: Sharding) -> NDArray[np.uint64] | None:
+        length = sharding.index_bytes
+        try:
+            data = file.read_exactly(0 if sharding.index_first else -length, length)
+        except FileNotFoundError:
+            self._require_optional(file)
+            return None
+        try:
+            return decode_index(sharding, data)
+        except (RuntimeError, ValueError) as error:
+            raise ValueError(f"the index of {file} is corrupt or cut short: {error}") from error
+
+    def _require_optional(self, absent: Location) -> None:
+        if self._is_complete:
+            self._watch.require_unchanged(time.monotonic())
+            raise OSError(describe_loss(absent))

@@ -1,1 +1,0 @@
-"""Threads, cancellation, caches and traffic counts, all of which survive a fork."""

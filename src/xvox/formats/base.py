@@ -1,0 +1,126 @@
+"""What every format provides: `Signs` in its package, and `Reader` in its ``reader`` module.
+The orientation report of a header that states a matrix.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from inspect import Parameter, signature
+from typing import TYPE_CHECKING, Any
+
+import xarray as xr
+
+from xvox.geometry.affines import VOXEL_DIMS, Floats, unit_columns
+from xvox.model.frame import Space, WorldFrame
+from xvox.model.index import VoxelToWorldIndex
+from xvox.orientation.report import Finding, OrientationReport, make_report
+from xvox.orientation.rules import check_alignment, check_levels, check_shear, check_units
+from xvox.orientation.vocabulary import derive_anatomy
+from xvox.storage.location import Location
+
+if TYPE_CHECKING:
+    from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
+
+_MAX_LISTED = 30
+
+
+@dataclass(frozen=True)
+class ImageDescriptor:
+    """All that the headers say. ``dims`` names each level's axes, and ends with k, j, i.
+
+    An image with poses, or with labels that are not its positions, has one level and an
+    ``index``, which stands for that level's matrix, ``frame`` and ``spaces``.
+
+    The attribute ``image-label`` marks labels. ``is_intensities`` is for a file that says that
+    its values were measured, as a CT does: they are then interpolated, whatever their dtype.
+    """
+
+    pyramid: "StoredPyramid"
+    dims: tuple[str, ...]
+    frame: WorldFrame
+    coords: Mapping[Hashable, xr.Variable] = field(default_factory=dict)
+    name: str | None = None
+    spaces: Mapping[str, Space] = field(default_factory=dict)
+    attrs: Mapping[Hashable, Any] = field(default_factory=dict)
+    index: VoxelToWorldIndex | None = None
+    is_intensities: bool = False
+
+
+class ImageSelectionError(ValueError):
+    """The caller must choose, or chose wrongly. The file is not at fault."""
+
+
+class OtherFormatError(ImageSelectionError):
+    """A reader has found a format that shares its name ending."""
+
+    def __init__(self, format: str) -> None:
+        super().__init__(f"it is of the format {format!r}. Pass that, or leave format= out.")
+        self.format = format
+
+
+@dataclass(frozen=True)
+class Reader:
+    """The functions that read one format. Most take the source's location and ``image=``.
+
+    ``read`` reads headers only. For a bad file it raises ValueError with the cause and the remedy.
+    Its keyword-only parameters are the format's options, which `xvox.open` passes on.
+
+    ``check_orientation`` reports on the file's orientation, using the format's own axis names.
+
+    ``list_images`` maps each value of ``image=`` to a description, if a source can hold several
+    images. ``list_label_images`` maps the name of each label image to the ``image=`` that opens it.
+    """
+
+    read: Callable[..., ImageDescriptor]
+    check_orientation: Callable[[Location, str | None], OrientationReport]
+    list_images: Callable[[Location], Mapping[str, str]] = lambda location: {}
+    list_label_images: Callable[[Location, str | None], Mapping[str, str]] = lambda *source: {}
+
+    @property
+    def options(self) -> list[str]:
+        parameters = signature(self.read).parameters
+        return [name for name in parameters if parameters[name].kind is Parameter.KEYWORD_ONLY]
+
+
+def require_no_image(image: str | None, what: str) -> None:
+    if image is not None:
+        raise ImageSelectionError(f"{what} holds one image, so image={image!r} does not apply.")
+
+
+def derived_report(
+    affine: Floats, frame: WorldFrame, names: Sequence[str] = VOXEL_DIMS, order: Sequence[str] = ()
+) -> OrientationReport:
+    """``names`` are the format's own for k, j and i. An axis that the file lacks has "".
+
+    They are listed in ``order``, or else alphabetically.
+    """
+    direction = unit_columns(affine)
+    found = derive_anatomy(direction, frame.terms, names)
+    order = tuple(order or sorted(filter(None, names)))
+    anatomy = {name: found[name] for name in order if name in found}
+    axes = {name: one.term for name, one in anatomy.items()}
+    further = [*check_alignment(anatomy), *check_shear(direction, names), *check_units(frame.units)]
+    by_dim = zip(VOXEL_DIMS, names, strict=True)
+    voxel_terms = {dim: found[name].term for dim, name in by_dim if name in found}
+    return make_report(axes, frame.evidence, order, further, voxel_terms)
+
+
+def with_level_warnings(frame: WorldFrame, levels: Sequence["StoredLevel"]) -> WorldFrame:
+    found = check_levels(
+        [one.source.shape for one in levels], [one.index_to_world for one in levels]
+    )
+    return replace(frame, evidence=replace(frame.evidence, layout=tuple(found)))
+
+
+def no_anatomy(cause: str) -> Finding:
+    remedy = "If you know which way the axes run, state it with da.vox.set_orientation."
+    return Finding("orientation-absent", None, f"{cause} {remedy}")
+
+
+def select_image(images: Mapping[str, str], image: str | None) -> str:
+    """``images`` has a description for each value of ``image=``."""
+    if image in images or (image is None and len(images) == 1):
+        return next(iter(images)) if image is None else image
+    listed = [f"\n  {key!r}: {text}" for key, text in images.items()]
+    more = f"\n  and {len(listed) - _MAX_LISTED} more" if len(listed) > _MAX_LISTED else ""
+    cause = f"it holds {len(images)} images" if image is None else f"it has no image {image!r}"
+    raise ImageSelectionError(f"{cause}. Choose with image=:{''.join(listed[:_MAX_LISTED])}{more}")

@@ -1,0 +1,170 @@
+"""Find the images in a tree of folders, whatever their formats."""
+
+import contextlib
+import os
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from xvox.formats.opening import with_format
+from xvox.formats.registry import FORMATS, detect_by_content, detect_by_name
+from xvox.storage.location import Location, local_path, without_secrets
+from xvox.storage.staging import LEFTOVER
+
+if TYPE_CHECKING:
+    from xvox.formats.medical.dicom.header import Header
+    from xvox.formats.medical.dicom.series import SeriesIndex
+
+_ZIPPED_STORES = (".ozx", ".zarr.zip")
+_PAIR = re.compile(r"(.*)\.(hdr|img)(\.gz)?", re.IGNORECASE | re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What may be an image. ``fault`` says why nothing can be known of it.
+
+    A file that ``is_loose`` may be anything, or one slice of many.
+    """
+
+    source: str
+    format: str | None = None
+    image: str | None = None
+    fault: str | None = None
+    is_loose: bool = False
+    survey: "SeriesIndex | None" = None
+
+    @property
+    def shown(self) -> str:
+        return self.source if local_path(self.source) else without_secrets(self.source)
+
+
+def entries_under(source: str, seen: set[str]) -> Iterator[Entry]:
+    """From names alone. Links are followed, and ``seen`` keeps a folder from being taken twice."""
+    if local_path(source) is None or not os.path.isdir(Location.of(source).address):  # noqa: PTH112
+        yield Entry(source)
+        return
+    waiting = [Location.of(source)]
+    while waiting:
+        folder = waiting.pop()
+        if (real := folder.resolved) in seen:
+            continue
+        seen.add(real)
+        try:
+            if _is_store(folder):
+                yield Entry(folder.shown)
+                continue
+            folders, files = _listed(folder)
+        except OSError as error:
+            yield Entry(folder.shown, fault=_cannot_read(error))
+            continue
+        yield from _entries_in(folder, files)
+        waiting += [Location.of(_inside(folder, name)) for name in reversed(folders)]
+
+
+def _cannot_read(error: OSError) -> str:
+    cause = error.strerror or error
+    return f"It cannot be read: {cause}. Check its permissions or, for a link, its target."
+
+
+def _is_store(folder: Location) -> bool:
+    is_named = folder.name.lower().endswith(".zarr")
+    return is_named or any(
+        FORMATS[name].sniffer.folder(folder) for name in ("ome-zarr", "voxeldata")
+    )
+
+
+def _listed(folder: Location) -> tuple[list[str], list[str]]:
+    """Broken links count as files. Pipes and devices do not, since a read might never end."""
+    folders, files = [], []
+    with os.scandir(folder.address) as entries:
+        for path in map(Path, entries):
+            if path.name.startswith((".", "__MACOSX")) or LEFTOVER.fullmatch(path.name):
+                continue
+            if path.is_dir():
+                folders.append(path.name)
+            elif path.is_file() or not path.exists():
+                files.append(path.name)
+    return sorted(folders), sorted(files)
+
+
+def _inside(folder: Location, name: str) -> str:
+    """As the user spelled the folder, unless that would now be read as a URL or a home folder."""
+    path = str(Path(folder.shown, name))
+    is_misread = "://" in folder.shown or (path.startswith("~") and path[0] != folder.shown[:1])
+    return str(Path(folder.address, name)) if is_misread else path
+
+
+def _entries_in(folder: Location, files: list[str]) -> Iterator[Entry]:
+    taken: set[str] = set()
+    for format in sorted(FORMATS):
+        if members := FORMATS[format].sniffer.members(folder, files):
+            taken.update(members)
+            is_lone = format == "fdf" and len(members) == 1
+            yield Entry(_inside(folder, members[0]) if is_lone else folder.shown, format)
+    pairs = [found for name in files if (found := _PAIR.fullmatch(name))]
+    headed = {pair[1] for pair in pairs if pair[2].lower() == "hdr"}
+    taken.update(pair[0] for pair in pairs if pair[2].lower() == "img" and pair[1] in headed)
+    yield from (Entry(_inside(folder, name), is_loose=True) for name in files if name not in taken)
+
+
+def identified(entry: Entry, storage_options: Mapping[str, Any]) -> "list[Entry] | Header":
+    """Its images, which may be none; or the header of a DICOM file, to be grouped with others."""
+    # What is suppressed here goes wrong again when the entry is checked, and is reported then.
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        location = Location.of(entry.source, storage_options)
+        try:
+            if entry.is_loose and (format := _format_of_loose(location)) in (None, "dicom"):
+                return [] if format is None else _dicom_file(location)
+        except OSError as error:
+            return [replace(entry, fault=_cannot_read(error))]
+        if entry.fault is None and len(names := _image_names(location, entry.format)) > 1:
+            return [replace(entry, image=name) for name in names]
+    return [entry]
+
+
+def _format_of_loose(file: Location) -> str | None:
+    named, found = detect_by_name(file), detect_by_content(file)
+    if found == "dicom" or named == "dicom":
+        return found or named
+    if (named and FORMATS[named].trusts_ending) or file.name.lower().endswith(_ZIPPED_STORES):
+        return named
+    # Many files are zips, and most netCDF is not MINC.
+    if (found == "ome-zarr" and not _zips_a_store(file)) or file.name.lower().endswith(".nc"):
+        return None
+    return found
+
+
+def _zips_a_store(file: Location) -> bool:
+    try:
+        file.inside_zip(("zarr.json", ".zattrs"))
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def _dicom_file(file: Location) -> "list[Entry] | Header":
+    from xvox.formats.medical.dicom.header import read_header
+
+    header = read_header(file)
+    return header if header.planes or header.fault else []
+
+
+def _image_names(location: Location, format: str | None) -> list[str]:
+    def listed(format: str) -> list[str]:
+        return list(FORMATS[format].load_reader().list_images(location))
+
+    return with_format(location, format, listed)
+
+
+def dicom_entries(headers: "list[Header]") -> Iterator[Entry]:
+    from xvox.formats.medical.dicom.series import series_in
+
+    for header in headers:
+        if header.fault and not header.series:
+            fault = f"It is unusable: {header.fault}. Copy or export it again."
+            yield Entry(header.location.shown, "dicom", fault=fault)
+    for place, image, survey in series_in(headers):
+        yield Entry(place.shown, "dicom", image, survey=survey)

@@ -1,0 +1,1 @@
+"""Formats of clinical and preclinical scanners."""

@@ -1,0 +1,119 @@
+"""The reader contract for Analyze 7.5, with SPM's origin, scaling and ``.mat`` file."""
+
+import io
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from xvox.errors import warn
+from xvox.formats.base import ImageDescriptor, Reader, derived_report, require_no_image
+from xvox.formats.medical.nifti.header import (
+    beside,
+    open_voxels,
+    read_header,
+    shape_of,
+    stem_of,
+    voxel_sizes,
+    warn_of_voxel_sizes,
+    window_of,
+)
+from xvox.formats.medical.nifti.reader import sizes_of
+from xvox.geometry.affines import Floats, as_affine, reverse_axes, scaling
+from xvox.geometry.units import LENGTHS, short_name
+from xvox.model.frame import WorldFrame
+from xvox.model.time import regular_time
+from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
+from xvox.orientation.report import Evidence, Finding, OrientationReport
+from xvox.orientation.vocabulary import RAS
+from xvox.storage.location import Location
+
+_MAX_MAT = 2**24
+_MIRROR = scaling((-1, 1, 1), 0)
+
+
+def read(location: Location, image: str | None) -> ImageDescriptor:
+    header = _header(location, image)
+    affine, frame = _geometry(header, location)
+    sizes = sizes_of(header, "time")
+    with np.errstate(all="ignore"):
+        slope, intercept = (float(one or 0) for one in header.get_slope_inter())
+    source, parts = open_voxels(location, header, tuple(sizes.values()), slope, intercept)
+    dims, coords = tuple(sizes), dict[Hashable, xr.Variable]()
+    if "time" in sizes:
+        step = float(str(header["pixdim"][4]))
+        coords["time"] = regular_time(sizes["time"], 0.0, step if 0 < step < np.inf else 1.0, None)
+    if parts:
+        dims, coords["channel"] = ("channel", *dims), xr.Variable("channel", list(parts))
+    pyramid = StoredPyramid((StoredLevel(source, affine),), windows=(window_of(header),))
+    return ImageDescriptor(pyramid, dims, frame, coords, stem_of(location.name))
+
+
+def check_orientation(location: Location, image: str | None) -> OrientationReport:
+    return derived_report(*_geometry(_header(location, image), location))
+
+
+def _header(location: Location, image: str | None) -> Any:
+    require_no_image(image, "an Analyze file")
+    return read_header(location, "analyze")
+
+
+def _geometry(header: Any, location: Location) -> tuple[Floats, WorldFrame]:
+    affine, basis = _matrix_beside(location), "The .mat file beside it is followed."
+    if affine is None:
+        # A minus on the first size is FSL's way to say what the convention assumes.
+        header["pixdim"][1] = abs(header["pixdim"][1])
+        warn_of_voxel_sizes(header, location)
+        affine = _by_convention(header)
+        basis = "As in SPM, i is taken to run right to left, j to the front and k upwards."
+        if (orient := header["orient"].item().strip(b"\0 0")) != b"":
+            basis += f" Its orient field, {orient[0]}, says otherwise, but few programs set it."
+    message = (
+        f"Analyze does not record left and right dependably. {basis} Check against a known "
+        "landmark, and correct with da.vox.set_orientation."
+    )
+    finding = Finding("orientation-assumed", None, message)
+    units = short_name(header["vox_units"].item().decode("latin-1").strip("\0 ."))
+    evidence = Evidence(str(location), "analyze", warnings=(finding,))
+    return affine, WorldFrame(units if units in LENGTHS else "mm", RAS, evidence)
+
+
+def _by_convention(header: Any) -> Floats:
+    """The world's zero is at SPM's origin, which counts from 1, or else in the middle."""
+    sizes, origin = np.array((*shape_of(header), 1, 1)[:3]), header["origin"][:3].astype(int)
+    # To other programs the field is text, which gives numbers far outside the volume.
+    usable = origin.any() and ((-sizes < origin) & (origin < 2 * sizes)).all()
+    steps, zero = voxel_sizes(header), origin - 1 if usable else (sizes - 1) / 2
+    return reverse_axes(_MIRROR @ scaling(steps, -zero * steps)) + 0.0
+
+
+def _matrix_beside(location: Location) -> Floats | None:
+    """SPM's ``mat``, or the older ``M`` that leaves the mirror out. Both count voxels from 1."""
+    file = beside(location, ".mat")
+    try:
+        content = file and file.read_if_present(_MAX_MAT)
+    except OSError as error:
+        warn(f"{location} is placed by its header alone, since its .mat cannot be read ({error}).")
+        return None
+    if not content:
+        return None
+    from scipy.io import loadmat
+
+    try:
+        found = loadmat(io.BytesIO(content), variable_names=["mat", "M"])
+        matrices, mirror = (found["mat"], np.eye(4)) if "mat" in found else (found["M"], _MIRROR)
+        stack = mirror @ np.moveaxis(np.atleast_3d(matrices), 2, 0) @ scaling((1, 1, 1), 1)
+        affine = as_affine(reverse_axes(stack[0]), "the matrix")
+    except Exception as error:  # SciPy raises every kind, and FSL names its text matrices .mat
+        warn(
+            f"{location} is placed by its header alone, since {file} holds no matrix of SPM's "
+            f"({error!r:.100}). Repair or move that file."
+        )
+        return None
+    if not np.allclose(stack, stack[0]):
+        warn(f"{file} has a matrix for each volume. All are placed by the first.")
+    return affine
+
+
+READER = Reader(read, check_orientation)

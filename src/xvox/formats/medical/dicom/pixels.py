@@ -1,0 +1,317 @@
+"""How one file stores its frames, and their stored values."""
+
+import itertools
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pydicom
+from numpy.typing import NDArray
+from pydicom import uid
+from pydicom.encaps import encapsulate, generate_fragments, get_frame
+from pydicom.pixels.decoders.base import Decoder, get_decoder
+from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
+from pydicom.pixels.utils import pixel_array
+
+from xvox.concurrency.cache import index_cache
+from xvox.containers.codestream import codestream_of
+from xvox.containers.compression import Inflater
+from xvox.errors import describe_missing_extra
+from xvox.formats.medical.dicom.decoders import can_decode, choose_decoder
+from xvox.formats.medical.dicom.tags import Element, Tags, parse_header
+from xvox.storage.location import Location
+
+PALETTE = "PALETTE COLOR"
+MAX_FRAME = 2**28  # pixels
+
+_UNDEFINED_LENGTH = 0xFFFFFFFF
+_ITEM, _END = b"\xfe\xff\x00\xe0", b"\xfe\xff\xdd\xe0"
+_CUT_SHORT = "its pixel data is cut short"
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """``table_bits`` is the depth of a palette or modality table, or 0 without one."""
+
+    location: Location
+    stamp: object
+    syntax: uid.UID
+    element: Element
+    frames: int
+    rows: int
+    columns: int
+    samples: int
+    allocated: int
+    bits: int
+    signed: bool
+    planar: int
+    photometric: str
+    table_bits: int
+
+    @classmethod
+    def of(cls, location: Location, syntax: uid.UID, element: Element, tags: Tags) -> "Pixels":
+        def whole(keyword: str, default: float = 0) -> int:
+            return int(tags.number(keyword, default))
+
+        samples, allocated = whole("SamplesPerPixel", 1), whole("BitsAllocated")
+        bits = whole("BitsStored", allocated)
+        photometric = tags.text("PhotometricInterpretation")
+        if photometric == PALETTE and tags.text("SegmentationType") == "LABELMAP":
+            photometric = "MONOCHROME2"  # the palette only suggests colours for the numbers
+        if element.keyword == "PixelData" and whole("HighBit") >= bits > 0:
+            raise ValueError("its HighBit is not below BitsStored, and readers disagree on such")
+        pixels = cls(
+            location=location,
+            stamp=location.stamp(),
+            syntax=syntax,
+            element=element,
+            frames=whole("NumberOfFrames") or 1,
+            rows=whole("Rows"),
+            columns=whole("Columns"),
+            samples=samples,
+            allocated=allocated,
+            bits=bits,
+            signed=bool(whole("PixelRepresentation")),
+            planar=whole("PlanarConfiguration"),
+            photometric=photometric or ("MONOCHROME2" if samples == 1 else "RGB"),
+            table_bits=_table_bits(tags, photometric),
+        )
+        pixels._check_sizes()
+        pixels._check_length()
+        return pixels
+
+    def _check_sizes(self) -> None:
+        if min(self.frames, self.rows, self.columns) < 1:
+            raise ValueError("its Rows, Columns and NumberOfFrames are not all positive")
+        if self.rows * self.columns > MAX_FRAME:
+            raise ValueError(f"its frames of {self.rows}x{self.columns} are over 2**28 pixels")
+        depths = {"PixelData": (1, 8, 16, 32, 64), "FloatPixelData": (32,)}
+        if self.allocated not in depths.get(self.element.keyword, (64,)) or not (
+            0 < self.bits <= self.allocated
+        ):
+            raise ValueError(f"its BitsStored and BitsAllocated are {self.bits}, {self.allocated}")
+        colored = self.photometric == "RGB" or self.photometric.startswith("YBR")
+        known = colored or self.photometric in ("MONOCHROME1", "MONOCHROME2", PALETTE)
+        if not known or self.samples != (3 if colored else 1):
+            raise ValueError(
+                f"its PhotometricInterpretation is not one for SamplesPerPixel {self.samples}"
+            )
+
+    def _check_length(self) -> None:
+        _, start, length, size, _ = self.element
+        if self.syntax.is_transfer_syntax and self.syntax.is_encapsulated != self.is_compressed:
+            raise ValueError("its transfer syntax and its pixel data disagree on compression")
+        if self.is_compressed:
+            if 8 * self.frames > size - start:
+                raise ValueError(f"{_CUT_SHORT}: it cannot hold {self.frames} frames")
+            if self.location.is_local and not self.is_video:
+                self._find_frames()
+            return
+        needed = -(-self.frames * self._frame_bits // 8)
+        if (held := min(length, size - start)) < needed:
+            raise ValueError(f"{_CUT_SHORT}: it has {held} bytes of {needed}")
+        # Some writers pad to a block. More than that means that the stated shape is wrong.
+        if length - needed >= min(max(needed // self.frames, 2), 512):
+            raise ValueError(f"its pixel data has {length} bytes, but its sizes call for {needed}")
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.element.length == _UNDEFINED_LENGTH
+
+    @property
+    def is_video(self) -> bool:
+        return self.syntax in uid.MPEGTransferSyntaxes
+
+    @property
+    def _frame_bits(self) -> int:
+        samples = 2 if self.photometric == "YBR_FULL_422" else self.samples
+        return self.rows * self.columns * samples * self.allocated
+
+    @property
+    def channels(self) -> int:
+        return 3 if self.photometric == PALETTE else self.samples
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self.table_bits:
+            return np.dtype(np.uint8 if self.table_bits <= 8 else np.uint16)
+        kind = "f" if self.element.keyword != "PixelData" else "i" if self.signed else "u"
+        return np.dtype(f"{kind}{max(self.allocated // 8, 1)}")
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """Of integers."""
+        if self.signed and not self.table_bits:
+            return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
+        return 0, 2 ** (self.table_bits or self.bits) - 1
+
+    def require_decoder(self) -> None:
+        try:
+            available = get_decoder(self.syntax).is_native or can_decode(self.syntax)
+        except NotImplementedError:
+            name = self.syntax.name if self.syntax.is_transfer_syntax else "a private one"
+            raise ValueError(
+                f"its transfer syntax ({name}) cannot be decoded. Export it uncompressed."
+            ) from None
+        if not available:
+            needed_by = f"{self.location} is stored as {self.syntax.name}, which"
+            raise ImportError(describe_missing_extra("dicom-codecs", needed_by))
+
+    def decode(self, frames: Iterable[int]) -> Iterator[NDArray[Any]]:
+        """Each as (rows, columns), or (rows, columns, 3) in RGB."""
+        self.location.require_unchanged(self.stamp)
+        try:
+            yield from map(self._lookup(), self._stored_frames(frames))
+        except (OSError, ValueError):
+            raise
+        except Exception as error:
+            raise ValueError(f"its pixel data cannot be decoded: {error}") from error
+
+    def _lookup(self) -> Callable[[NDArray[Any]], NDArray[Any]]:
+        """Return the function that applies the file's palette or modality table."""
+        if not self.table_bits:
+            return np.asarray
+        with self.location.open() as file:
+            dataset, _ = parse_header(file)
+        dataset.file_meta.TransferSyntaxUID = self.syntax
+        if self.photometric == PALETTE:
+            return lambda values: apply_color_lut(values, dataset)[..., :3]
+        return lambda values: apply_modality_lut(values, dataset)
+
+    def _stored_frames(self, frames: Iterable[int]) -> Iterator[NDArray[Any]]:
+        with self._reader() as read:
+            if self.allocated == 1 and not self.is_compressed:
+                yield from (self._unpacked(read, frame) for frame in frames)
+            elif (spans := self._spans()) is None:
+                yield from self._from_whole_file(frames)
+            else:
+                for start, stop in (spans[frame : frame + 2] for frame in frames):
+                    self._check_encoded(stop - start)
+                    data = read(start, stop - start)
+                    yield self._decoded(
+                        b"".join(generate_fragments(data)) if self.is_compressed else data
+                    )
+
+    @contextmanager
+    def _reader(self) -> Iterator[Callable[[int, int], bytes]]:
+        """Yield the function that reads a number of bytes from a start."""
+        if self.element.deflated_at is None:
+            yield self.location.read_exactly
+            return
+        inflater = Inflater(self.element.size, self.element.deflated_at, raw=True)
+
+        def read(start: int, length: int) -> bytes:
+            inflater.fill(file, start, buffer := memoryview(bytearray(length)))
+            return bytes(buffer)
+
+        with self.location.open() as file:
+            yield read
+
+    def _check_encoded(self, length: int) -> None:
+        """JPEG may carry colour profiles and comments. RLE has none, and may grow 64-fold."""
+        margin = 2**16 if self.syntax == uid.RLELossless else 2**24
+        if length > (
+            limit := 2 * self.rows * self.columns * self.samples * -(-self.allocated // 8) + margin
+        ):
+            raise ValueError(f"a compressed frame has {length} bytes, over the limit of {limit}")
+
+    def _spans(self) -> range | list[int] | None:
+        """Where each frame starts and the last ends; None if frames cannot be read singly."""
+        if self.is_compressed:
+            key = ("dicom frames", self.location.key)
+            return index_cache().get(key, self._find_frames, lambda _: 40 * self.frames + 400)
+        # Big-endian bytes come in swapped pairs, which may straddle two frames.
+        if self.allocated == 8 and not self.syntax.is_little_endian:
+            return None
+        start, step = self.element.start, self._frame_bits // 8
+        return range(start, start + step * self.frames + 1, step)
+
+    def _find_frames(self) -> list[int] | None:
+        table, items = self._walk_items()
+        if len(items) - 1 < self.frames:
+            raise ValueError(
+                f"{_CUT_SHORT}: it has {len(items) - 1} parts for {self.frames} frames"
+            )
+        if self.frames == 1:
+            return [items[0], items[-1]]
+        if len(items) - 1 == self.frames:
+            return items
+        starts = [items[0] + offset for offset in table]
+        usable = len(starts) == self.frames and starts == sorted(set(starts) & set(items))
+        return [*starts, items[-1]] if usable else None
+
+    def _walk_items(self) -> tuple[list[int], list[int]]:
+        """The table of offsets, and where each fragment starts and the last ends."""
+        places = [self.element.start]
+        with self.location.open() as file:
+            while True:
+                file.seek(places[-1])
+                if len(head := file.read(8)) < 8 or head[:4] not in (_ITEM, _END):
+                    raise ValueError(f"{_CUT_SHORT} or damaged")
+                if head[:4] == _END:
+                    break
+                places.append(places[-1] + 8 + int.from_bytes(head[4:], "little"))
+            count = sum(b - a - 8 for a, b in itertools.pairwise(places[:2])) // 4
+            file.seek(places[0] + 8)
+            return list(struct.unpack(f"<{count}L", file.read(4 * count))), places[1:] or places
+
+    def _decoded(self, data: bytes) -> NDArray[Any]:
+        if not self.is_compressed:
+            return self._by_pydicom(data, get_decoder(self.syntax), "")
+        stream = codestream_of(data, self.syntax)
+        stream.require((self.rows, self.columns, self.samples), self.allocated)
+        decoder, plugin = choose_decoder(self.syntax, stream, self.allocated)
+        values = self._by_pydicom(encapsulate([data]), decoder, plugin)
+        if self.signed and not stream.is_signed:
+            # pydicom takes the sign from the stream's top bit, which may be above BitsStored.
+            unused = 8 * values.itemsize - self.bits
+            values = values << unused >> unused
+        return values
+
+    def _by_pydicom(self, data: bytes, decoder: Decoder, plugin: str) -> NDArray[Any]:
+        layout: dict[str, Any] = {
+            "pixel_keyword": self.element.keyword,
+            "number_of_frames": 1,
+            "rows": self.rows,
+            "columns": self.columns,
+            "samples_per_pixel": self.samples,
+            "bits_allocated": self.allocated,
+            "bits_stored": self.bits,
+            "pixel_representation": int(self.signed),
+            "planar_configuration": self.planar,
+            "photometric_interpretation": self.photometric,
+        }
+        return decoder.as_array(data, index=0, decoding_plugin=plugin, **layout)[0]
+
+    def _from_whole_file(self, frames: Iterable[int]) -> Iterator[NDArray[Any]]:
+        with self.location.open() as file:
+            dataset = pydicom.dcmread(file, force=True)
+        dataset.file_meta.TransferSyntaxUID = self.syntax
+        for frame in frames:
+            if self.is_compressed:
+                data = get_frame(dataset.PixelData, frame, number_of_frames=self.frames)
+                self._check_encoded(len(data))
+                yield self._decoded(data)
+            else:
+                yield pixel_array(dataset, index=frame)
+
+    def _unpacked(self, read: Callable[[int, int], bytes], frame: int) -> NDArray[np.uint8]:
+        """pydicom loses a bit of a frame that starts inside a byte."""
+        start, skipped = divmod(frame * self._frame_bits, 8)
+        packed = np.frombuffer(
+            read(self.element.start + start, -(-(skipped + self._frame_bits) // 8)), np.uint8
+        )
+        bits = np.unpackbits(packed, bitorder="little")[skipped : skipped + self._frame_bits]
+        return bits.reshape(self.rows, self.columns)
+
+
+def _table_bits(tags: Tags, photometric: str) -> int:
+    if photometric == PALETTE:
+        descriptor = tags.raw(0x00281101)
+        if len(descriptor) != 6:
+            raise ValueError("its colour palette is missing")
+        return max(descriptor[4:])
+    return 16 if "ModalityLUTSequence" in tags else 0

@@ -1,0 +1,1 @@
+"""MINC 1 (netCDF) and MINC 2 (HDF5)."""

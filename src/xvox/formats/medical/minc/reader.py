@@ -1,0 +1,224 @@
+"""The reader contract for MINC.
+The coordinates that describe a MINC file's volumes: times, frame lengths and diffusion.
+"""
+
+import re
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+import xarray as xr
+
+from xvox.containers.compression import unpacked
+from xvox.containers.hdf5 import HDF5_MAGIC
+from xvox.errors import warn
+from xvox.formats.base import ImageDescriptor, Reader, derived_report, require_no_image
+from xvox.formats.medical.minc.values import open_values, read_attrs, read_meaning
+from xvox.formats.medical.minc.variables import (
+    Variable,
+    Variables,
+    list_programs,
+    read_hdf5_variables,
+    read_netcdf_variables,
+    variable_of,
+)
+from xvox.formats.registry import NETCDF_MAGICS
+from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine, compose
+from xvox.geometry.units import (
+    DURATIONS,
+    duration_ratio,
+    duration_ratio_if_known,
+    length_ratio,
+    short_name,
+)
+from xvox.model.frame import WorldFrame
+from xvox.model.time import DURATION, REFERENCE, default_duration, onsets, regular_time
+from xvox.model.vectors import DISPLACEMENT, component_coordinate, gradient_coordinates
+from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
+from xvox.orientation.report import Evidence, OrientationReport
+from xvox.orientation.vocabulary import RAS
+from xvox.storage.location import Location
+
+_SPACE = ("zspace", "yspace", "xspace")
+_RESERVED = {*VOXEL_DIMS, *WORLD_AXES, "pose", "channel"}
+
+_REFERENCES = {"centre": "center", "center": "center", "end": "end"}
+_DIRECTIONS = ("direction_x", "direction_y", "direction_z")
+# netCDF fills what was never written with about 1e37.
+_UNWRITTEN = 1e30
+
+Coords = dict[Hashable, xr.Variable]
+
+
+def read(location: Location, image: str | None) -> ImageDescriptor:
+    variables = _variables(location, image)
+    stored = variables["image"]
+    if stored.text("complete") == "false":
+        raise ValueError(
+            "its image is marked as incomplete: writing it was cut off. Make it again."
+        )
+    affine, frame = _geometry(variables, location)
+    others = sorted(set(stored.dims) - set(_SPACE), key=lambda dim: (dim == "time", dim))
+    order = [*others, *_spatial(stored)]
+    axes = tuple(stored.dims.index(dim) if dim in stored.dims else None for dim in order)
+    meaning = read_meaning(variables)
+    source = open_values(variables, axes, meaning, location)
+    sizes = dict(zip(others, source.shape, strict=False))
+    dims = ("channel" if dim == "vector_dimension" else dim for dim in others)
+    coords = read_coordinates(variables, sizes, location)
+    name = re.sub(r"\.mnc2?(\.gz)?$", "", location.name, flags=re.IGNORECASE)
+    # libminc gives this name to the displacements of a nonlinear transform.
+    if sizes == {"vector_dimension": 3} and re.search(r"_grid_\d+$", name):
+        coords["channel"] = component_coordinate("channel", DISPLACEMENT, 3)
+    return ImageDescriptor(
+        StoredPyramid((StoredLevel(source, affine),)),
+        (*dims, *VOXEL_DIMS),
+        frame,
+        coords,
+        name,
+        attrs=read_attrs(variables, meaning),
+        is_intensities=meaning == "intensities",
+    )
+
+
+def check_orientation(location: Location, image: str | None) -> OrientationReport:
+    """The RFC-4 suite calls the slowest axis of a MINC file i."""
+    return derived_report(*_geometry(_variables(location, image), location), names="ijk")
+
+
+def _variables(location: Location, image: str | None) -> Variables:
+    require_no_image(image, "a MINC file")
+    with location.open() as file:
+        start = file.read(4096)
+    if start.startswith(HDF5_MAGIC):
+        variables = read_hdf5_variables(location)
+    elif unpacked(start).startswith(NETCDF_MAGICS):
+        variables = read_netcdf_variables(location)
+    elif unpacked(start).startswith(HDF5_MAGIC):
+        raise ValueError("it is a gzipped MINC 2 file, which cannot be read in place. Unpack it.")
+    else:
+        raise ValueError("it starts as neither MINC 1 nor MINC 2. Check that it is complete.")
+    if (stored := variables.get("image")) is None:
+        raise ValueError("it has no variable 'image', so it is not MINC.")
+    dims = set(stored.dims)
+    if len(dims) != len(stored.shape) or len(dims & set(_SPACE)) < 2 or dims & _RESERVED:
+        raise ValueError(
+            f"its image of shape {stored.shape} has the dimensions {stored.dims}, which must each "
+            f"have a name of their own, and two or more of {_SPACE}. Check it with mincinfo."
+        )
+    return variables
+
+
+def _spatial(stored: Variable) -> list[str]:
+    """The dimensions for k, j and i. A single plane gets the one that it lacks as its k."""
+    absent = [dim for dim in _SPACE if dim not in stored.dims]
+    return absent + [dim for dim in stored.dims if dim in _SPACE]
+
+
+def _geometry(variables: Variables, location: Location) -> tuple[Floats, WorldFrame]:
+    dims = [variable_of(variables, name) for name in _spatial(variables["image"])]
+    stated = [short_name(dim.text("units")) or "mm" for dim in dims]
+    columns, origin = [], np.zeros(3)
+    for dim, units in zip(dims, stated, strict=True):
+        if dim.text("spacing") == "irregular":
+            raise ValueError(
+                f"its {dim.name} has irregular spacing. Make it regular with mincresample."
+            )
+        axis = np.eye(3)[::-1][_SPACE.index(dim.name)]
+        cosines = dim.numbers("direction_cosines", *axis)[::-1]
+        with np.errstate(all="ignore"):
+            way = cosines / np.linalg.norm(cosines) * length_ratio(units, stated[-1])
+            columns.append(way * dim.numbers("step", 1.0))
+            origin += way * dim.numbers("start", 0.0)
+    with np.errstate(all="ignore"):
+        matrix = compose(np.transpose(columns), origin) + 0.0
+        affine = as_affine(matrix, "the matrix of its steps and direction cosines")
+    return affine, WorldFrame(stated[-1], RAS, Evidence(str(location), "minc"))
+
+
+def read_coordinates(variables: Variables, sizes: Mapping[str, int], location: Location) -> Coords:
+    """``sizes`` has the dimensions beside space, by MINC's names."""
+    coords = Coords()
+    for name, count in sizes.items():
+        dim = variable_of(variables, name)
+        if name == "time":
+            coords |= _read_times(dim, variable_of(variables, "time-width"), count)
+        elif name != "vector_dimension" and _is_listed(dim, count):
+            attrs = {"units": dim.string("units")} if dim.string("units") else {}
+            coords[name] = xr.Variable(name, dim.small_values(), attrs)
+    return coords | _read_diffusion(variables, sizes, location)
+
+
+def _is_listed(dim: Variable, count: int) -> bool:
+    return dim.text("spacing") == "irregular" and dim.shape == (count,)
+
+
+def _read_times(dim: Variable, width: Variable, count: int) -> Coords:
+    widths = _read_widths(width, count)
+    # MINC's times are in seconds. But without lengths, an axis with no unit may count volumes.
+    units = short_name(dim.text("units") or width.text("units") or ("" if widths is None else "s"))
+    start, step = dim.numbers("start", 0.0)[0], dim.numbers("step", 1.0)[0]
+    time = regular_time(count, start, float(step), units if units in DURATIONS else None)
+    if _is_listed(dim, count):
+        times = dim.small_values()
+        time = xr.Variable("time", times, time.attrs | {DURATION: default_duration(times) or 1.0})
+    time.attrs[DURATION] = abs(time.attrs[DURATION]) or 1.0
+    time.attrs[REFERENCE] = _REFERENCES.get(dim.text("alignment"), "start")
+    coords: Coords = {"time": time}
+    if widths is not None:
+        coords = _with_lengths(time, widths / duration_ratio_if_known(units, width.text("units")))
+    times = coords["time"].values
+    if not (np.isfinite(times).all() and (np.diff(times) > 0).all()):
+        raise ValueError("its times do not increase. Correct them with minc_modify_header.")
+    return coords
+
+
+def _read_widths(width: Variable, count: int) -> Floats | None:
+    """Converters leave zeros, or nothing, where they knew no length."""
+    listed = width.shape == (count,)
+    widths = width.small_values() if listed else np.repeat(width.numbers("width", 0.0), count)
+    return widths if ((widths > 0) & (widths < _UNWRITTEN)).all() else None
+
+
+def _with_lengths(time: xr.Variable, widths: Floats) -> Coords:
+    if np.ptp(widths):
+        # One duration cannot lead from the middle of each frame to its start.
+        starts = onsets(xr.Variable("time", time.values, time.attrs | {DURATION: widths}))
+        time = xr.Variable("time", starts.values, time.attrs | {REFERENCE: "start"})
+    time.attrs[DURATION] = float(widths.min())
+    if time.attrs["units"] not in DURATIONS:
+        return {"time": time, "frame_duration": xr.Variable("time", widths)}
+    seconds = widths * duration_ratio(time.attrs["units"], "s")
+    return {"time": time, "frame_duration": xr.Variable("time", seconds, {"units": "s"})}
+
+
+def _read_diffusion(variables: Variables, sizes: Mapping[str, int], location: Location) -> Coords:
+    acquisition = variable_of(variables, "acquisition")
+    b_values, *parts = map(acquisition.listed, ("bvalues", *_DIRECTIONS))
+    if not sizes or not (b_values > 0).any():
+        return {}
+    fitting = [name for name, count in sizes.items() if count == len(b_values)]
+    if not fitting or {len(part) for part in parts} not in ({0}, {len(b_values)}):
+        warn(
+            f"{location} has the volumes {dict(sizes)}, but {len(b_values)} b-values and "
+            f"{len(parts[0])} directions, so these are left out. mincreshape and mincconcat do "
+            "not update them; correct them with minc_modify_header."
+        )
+        return {}
+    directions = np.column_stack(parts) * _signs_to_world(variables) if len(parts[0]) else None
+    dim = "channel" if fitting[-1] == "vector_dimension" else fitting[-1]
+    # dcm2mnc writes -1 for an unweighted volume that has no b-value.
+    return gradient_coordinates(dim, b_values.clip(0), directions)
+
+
+def _signs_to_world(variables: Variables) -> tuple[int, int, int]:
+    """dcm2mnc copies DICOM's LPS directions. It negates z in those from Siemens's private tags."""
+    if "dcm2mnc" not in list_programs(variables):
+        return 1, 1, 1
+    study = variable_of(variables, "study")
+    is_private = "siemens" in study.text("manufacturer") and "xa" not in study.text(
+        "software_version"
+    )
+    return -1, -1, -1 if is_private else 1
+
+
+READER = Reader(read, check_orientation)

@@ -1,0 +1,396 @@
+"""From an array's world to the qform and sform, which are RAS in m, mm or um.
+Write a NIfTI file and its sidecar.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import nibabel
+import numpy as np
+import xarray as xr
+
+from xvox.concurrency.runner import Runner
+from xvox.containers.raw import compress, write_raw
+from xvox.errors import warn
+from xvox.formats import extension
+from xvox.formats.medical.nifti import timing
+from xvox.formats.medical.nifti.companions import (
+    describe_asl_context,
+    describe_gradients,
+    plan_companions,
+    volume_dims,
+)
+from xvox.formats.medical.nifti.header import FORMS, LENGTH_UNITS, read_geometry, shape_of
+from xvox.formats.medical.nifti.metadata import (
+    INTENT,
+    Extensions,
+    coordinate_of,
+    extensions_of,
+    holds_volumes,
+    pack_extensions,
+    set_intent,
+    set_text_fields,
+    states_intensities,
+    world_to_stored,
+)
+from xvox.formats.medical.nifti.reader import fingerprint, sizes_of
+from xvox.formats.medical.nifti.sidecar import (
+    AFFINES,
+    PET_KEYS,
+    add_bids_twins,
+    convert_from_attrs,
+    describe_frame_lists,
+    drop_misfits,
+    is_mistakable,
+)
+from xvox.formats.medical.nifti.timing import describe_timing, set_slice_fields
+from xvox.formats.writing import is_sheared, portable_dtype, refuse_poses, warn_of_doubts
+from xvox.geometry.affines import VOXEL_DIMS, Floats, column_norms, compose, reverse_axes
+from xvox.geometry.grid import Grid
+from xvox.geometry.units import LENGTHS, length_ratio, short_name
+from xvox.model import vectors
+from xvox.model.assemble import geometry_of, regular_index, with_index
+from xvox.model.frame import ATTRIBUTE, Space, WorldFrame, same_matrices
+from xvox.model.meaning import LABEL_MARK
+from xvox.model.properties import grid_of
+from xvox.model.vectors import is_displacement
+from xvox.multiscale.dask_array import stored_window
+from xvox.orientation.vocabulary import RAS, UNKNOWN, opposite, pair_of
+from xvox.storage.target import has_content, replacing
+
+OWN = "world"
+
+_ALIGNED, _CODES = 2, range(1, 6)
+
+_MAX_IN_VERSION_1 = 2**15 - 1
+_MAX_ROUNDING = 0.01  # of a voxel, by version 1's float32
+_MAX_OTHER_DIMS = 3
+_COLOURS = (["R", "G", "B"], ["R", "G", "B", "A"])
+
+
+@dataclass(frozen=True, eq=False)
+class Forms:
+    """``frame`` describes the sform's world, and ``spaces`` lead on from there.
+
+    ``motion`` leads there from the array's world, and ``unit_ratio`` is its change of unit.
+    """
+
+    matrices: dict[str, Floats]
+    codes: dict[str, int]
+    frame: WorldFrame
+    spaces: dict[str, Space]
+    motion: Floats
+    unit_ratio: float
+
+
+def forms_of(array: xr.DataArray, asked: dict[str, str | None]) -> Forms:
+    index, to_world = geometry_of(array), grid_of(array).index_to_world
+    spaces = {OWN: Space(np.eye(4), index.frame)} | dict(index.spaces)
+    for form, name in asked.items():
+        if name is not None and name not in spaces:
+            raise ValueError(f"{form}={name!r} is no space of this array. It has {list(spaces)}.")
+    units = _file_units(index.frame.units)
+    # ITK converts the unit of a file's positions to mm, but not that of its displacements.
+    if units in LENGTHS and is_displacement(array):
+        units = "mm"
+    placed = {name: in_file(space, units, to_world) for name, space in spaces.items()}
+    defaults = {form: f"world_to_{form}" for form in FORMS if f"world_to_{form}" in spaces}
+    if not index.frame.evidence.doubts:
+        # set_orientation has settled a conflict, and the form that lost must not bring it back.
+        defaults = {form: n for form, n in defaults.items() if not spaces[n].frame.evidence.doubts}
+    opened = [
+        name
+        for form, name in defaults.items()
+        if spaces[name].frame.evidence.format == "nifti" or f"{form}_code" in array.attrs
+    ]
+    # A registration has left the forms of the source behind, and saving must not undo it.
+    moved = opened and not any(same_matrices(placed[n][0], placed[OWN][0]) for n in opened)
+    chosen = {form: asked[form] or (OWN if moved else defaults.get(form, OWN)) for form in FORMS}
+    sform, frame = placed[chosen["sform"]]
+    elsewhere = not same_matrices(sform, placed[OWN][0])
+    if elsewhere and not asked["sform"] and opened:
+        warn(
+            "The sform, which most tools prefer, keeps the space 'world_to_sform' and not this "
+            f"array's world. To have the array's, pass sform={OWN!r} (--sform {OWN})."
+        )
+    matrices = {form: placed[chosen[form]][0] for form in FORMS}
+    lost = {form for form in FORMS if f"world_to_{form}" in spaces and form not in defaults}
+    codes = {form: _code(array, form, chosen[form], bool(moved) or form in lost) for form in FORMS}
+    if "qform_code" not in array.attrs and chosen["qform"] == OWN and not elsewhere:
+        codes["qform"] = codes["sform"]
+    codes = _truthful_codes(codes, matrices, frame)
+    used = {chosen[form] for form in FORMS if codes[form]} & {OWN, *defaults.values()}
+    back = to_world @ np.linalg.inv(sform)
+    kept = {
+        _kept_name(name): Space(space.matrix @ back, space.frame)
+        for name, space in spaces.items()
+        if name not in used and (name != OWN or elsewhere)
+        if name not in defaults.values() or not same_matrices(placed[name][0], sform)
+    }
+    if same_matrices(matrices["qform"], placed[OWN][0]) and codes["qform"]:
+        kept.pop(_kept_name(OWN), None)
+    frame, ratio = frame.with_doubts_of(index.frame), _ratio(index.frame.units, units)
+    return Forms(matrices, codes, frame, kept, sform @ np.linalg.inv(to_world), ratio)
+
+
+def _truthful_codes(
+    codes: dict[str, int], matrices: dict[str, Floats], frame: WorldFrame
+) -> dict[str, int]:
+    """0 for a form that would claim an anatomy without need, or that cannot hold its matrix."""
+    sform, qform = matrices["sform"], matrices["qform"]
+    if not any(frame.terms) and _is_plain(sform) and (qform == sform).all():
+        codes = dict.fromkeys(FORMS, 0)
+    _warn_of_anatomy(frame, codes)
+    if not is_sheared(qform):
+        return codes
+    warn(
+        "A qform cannot hold shear, so only the sform is written. Tools built on ITK refuse a "
+        "sheared sform; for them, resample onto a grid with right angles."
+    )
+    return codes | {"qform": 0}
+
+
+def _kept_name(name: str) -> str:
+    former = {OWN: "world", **{f"world_to_{form}": form for form in FORMS}}
+    return f"world_to_former_{former[name]}" if name in former else name
+
+
+def _code(array: xr.DataArray, form: str, space: str, moved: bool) -> int:
+    """The source's code names the source's space, such as MNI, and no other."""
+    code = array.attrs.get(f"{form}_code", _ALIGNED)
+    if not isinstance(code, int | np.integer) or code not in (0, *_CODES):
+        raise ValueError(f"attrs['{form}_code'] is {code!r}. NIfTI has the codes 1 to 5.")
+    kept = space == f"world_to_{form}" or (space == OWN and not moved)
+    return int(code) if code and kept else _ALIGNED
+
+
+def _file_units(units: str | None) -> str | None:
+    short = units and short_name(units)
+    if short is None or short in LENGTH_UNITS.values():
+        return short
+    if short not in LENGTHS:
+        warn(f"NIfTI has no unit {units!r}, so other tools will see none, or take it for mm.")
+        return units
+    return "um" if LENGTHS[short][1] < 1e-6 else "mm"
+
+
+def in_file(space: Space, units: str | None, to_world: Floats) -> tuple[Floats, WorldFrame]:
+    """Axes with the terms of RAS or their opposites go to their rows, and others fill the rest."""
+    terms, pairs = space.frame.terms, [pair_of(str(term)) for term in RAS]
+    rows = {n: pairs.index(pair_of(t)) for n, t in enumerate(terms) if t and pair_of(t) in pairs}
+    for column in sorted(set(range(3)) - set(rows), key=lambda column: column in rows.values()):
+        free = set(range(3)) - set(rows.values())
+        rows[column] = column if column in free else min(free)
+    ratio = _ratio(space.frame.units, units)
+    linear, new_terms = np.zeros((3, 3)), list(terms)
+    for column, row in rows.items():
+        flipped = terms[column] == opposite(str(RAS[row]))
+        linear[row, column] = -ratio if flipped else ratio
+        new_terms[row] = RAS[row] if flipped else terms[column]
+    matrix = compose(linear, 0) @ space.matrix @ to_world + 0.0
+    return matrix, WorldFrame(units, tuple(new_terms), space.frame.evidence)
+
+
+def _ratio(own: str | None, units: str | None) -> float:
+    is_known = own and units and short_name(own) in LENGTHS and units in LENGTHS
+    return length_ratio(str(own), str(units)) if is_known else 1.0
+
+
+def _is_plain(matrix: Floats) -> bool:
+    """Whether voxel sizes alone can say it."""
+    return bool((matrix == np.diag(np.abs(np.diag(matrix)))).all())
+
+
+def _warn_of_anatomy(frame: WorldFrame, codes: dict[str, int]) -> None:
+    if codes["sform"] and frame.terms != RAS:
+        state = f"run {frame.terms}" if any(frame.terms) else "have no known anatomy"
+        warn(
+            f"NIfTI's world is RAS, and other tools will take this one for that, but its z, y, x "
+            f"{state}. The sidecar keeps the truth for xvox. See da.vox.set_orientation."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """``data`` is in the file's order, and ``dtype`` that of one of its values there.
+
+    ``tables`` has the text of further files by their ending. ``components`` has the attributes
+    of a field's coordinate, in the sform's world.
+    """
+
+    data: Any
+    dtype: np.dtype[Any]
+    header: Any
+    extensions: Extensions
+    sidecar: dict[str, Any]
+    tables: dict[str, str]
+    forms: Forms
+    components: dict[Any, Any] | None
+
+
+def plan(array: xr.DataArray, version: str | None, qform: str | None, sform: str | None) -> Plan:
+    """Everything but the voxels, so that a refusal comes before any of them is read."""
+    refuse_poses(array, "NIfTI")
+    forms = forms_of(array, {"qform": qform, "sform": sform})
+    array = vectors.sort_components(array)
+    array = vectors.turn_directions(array, forms.motion[:3, :3], forms.unit_ratio)
+    fourth, keys, held = describe_timing(array)
+    colour = ["channel"] if _is_colour(array) else []
+    on_fourth, others = _further_dims(array, fourth.name, colour)
+    array = array.transpose(*colour, *others, *on_fourth, *VOXEL_DIMS)
+    shape = list(array.shape[len(colour) :])[::-1]
+    shape[3:3] = [1] if others and not on_fourth else []
+    header, dtype = _header(shape, forms, fourth, version), portable_dtype(array.dtype, "NIfTI")
+    header.set_data_dtype("".join(array["channel"].values) if colour else dtype)
+    affine = forms.matrices["sform"]
+    in_header = set_text_fields(header, array.attrs, affine)
+    set_slice_fields(header, keys)
+    if (window := stored_window(array.data)) is not None:
+        header["cal_min"], header["cal_max"] = window.low, window.high
+    set_intent(header, array, others, affine)
+    implied = coordinate_of(header, {str(n): array.sizes[n] for n in others}, dtype)
+    held += [str(dim) for dim, labels in implied.items() if labels.identical(array[dim].variable)]
+    tables, in_tables = describe_gradients(array, header, affine, on_fourth)
+    tables |= describe_asl_context(array, on_fourth)
+    lists, in_lists = describe_frame_lists(array, on_fourth)
+    attribute_keys = _attribute_keys(array, in_header, (*shape, 1)[3])
+    is_named = array.dims[len(colour) :] != tuple(sizes_of(header, fourth.name))
+    is_named |= any(dim not in held and "kind" not in array[dim].attrs for dim in implied)
+    held += [*colour, *in_tables, *in_lists]
+    own_keys = _own_keys(array, forms, header, held, is_named, attribute_keys)
+    if (dim := vectors.component_dim(array)) is not None:
+        array = vectors.mix_along(array, dim, world_to_stored(header, array[dim].variable))
+    data, extensions = array.transpose(..., *colour).data, extensions_of(array)
+    document = attribute_keys | lists | keys | own_keys
+    field = None if dim is None else array[dim].attrs
+    return Plan(data, dtype, header, extensions, document, tables, forms, field)
+
+
+def _further_dims(
+    array: xr.DataArray, fourth: str, colour: list[str]
+) -> tuple[list[Hashable], list[Hashable]]:
+    """Return the dimension for the fourth axis, if there is one, and those for later axes."""
+    others = [dim for dim in array.dims if dim not in (*colour, *VOXEL_DIMS)]
+    weighted = [dim for dim in others if dim in volume_dims(array.coords.variables)]
+    volumes = weighted or [dim for dim in others if holds_volumes(array, dim)]
+    on_fourth: list[Hashable] = [fourth] if fourth in others else volumes[-1:]
+    others = [dim for dim in others if dim not in on_fourth]
+    if len(others) > _MAX_OTHER_DIMS:
+        raise ValueError(
+            f"NIfTI has room for {_MAX_OTHER_DIMS} dimensions after its fourth, not for "
+            f"{others}. Select from them, or save with format='voxeldata'."
+        )
+    return on_fourth, others
+
+
+def save(
+    plan: Plan,
+    target: Path,
+    overwrite: bool,
+    progress: bool,
+    require_harmless: Callable[[Path], None],
+) -> None:
+    """Write the image, and replace or remove the files that go with it."""
+    companions = plan_companions(target, plan.sidecar, plan.tables, bool(plan.header["slice_code"]))
+    for path, content in companions.items():
+        if not has_content(path, content):
+            require_harmless(path)
+    warn_of_hidden_doubts(plan)
+    header, after = plan.header.copy(), pack_extensions(plan.extensions)
+    header["vox_offset"] = header.sizeof_hdr + len(after)
+    is_gzipped = target.name.lower().endswith(".gz")
+    with replacing(target.resolve(), overwrite, companions) as draft:
+        raw = draft.scratch / "raw" if is_gzipped else draft.result
+        runner = Runner(draft.scratch, progress)
+        write_raw(raw, header.binaryblock + after, plan.data, plan.dtype, runner)
+        if is_gzipped:
+            compress(raw, draft.result, runner)
+
+
+def warn_of_hidden_doubts(plan: Plan) -> None:
+    if plan.forms.frame.terms == RAS and _hides_doubts(plan.header, plan.forms):
+        warn_of_doubts(plan.forms.frame, "NIfTI")
+
+
+def _hides_doubts(header: Any, forms: Forms) -> bool:
+    """Two forms that conflict show that doubt themselves."""
+    if not forms.frame.evidence.doubts:
+        return False
+    return not read_geometry(header, "the header")[1].has_doubts_of(forms.frame)
+
+
+def _is_colour(array: xr.DataArray) -> bool:
+    fits = array.dtype == np.uint8 and "channel" in array.dims
+    return fits and array["channel"].values.tolist() in _COLOURS
+
+
+def _header(shape: list[int], forms: Forms, fourth: timing.FourthAxis, version: str | None) -> Any:
+    if version != "2" and (cause := _beyond_version_1(shape, forms)):
+        if version:
+            raise ValueError(f"NIfTI-1 cannot hold {cause}. Leave version= out, for NIfTI-2.")
+        version = "2"
+    header: Any = nibabel.Nifti2Header() if version == "2" else nibabel.Nifti1Header()
+    header.set_data_shape(shape)
+    header["vox_offset"] = header.single_vox_offset
+    header["pixdim"][1:4] = column_norms(forms.matrices["sform"])[::-1]
+    for form in FORMS:
+        if forms.codes[form]:
+            getattr(header, f"set_{form}")(reverse_axes(forms.matrices[form]), forms.codes[form])
+    length = next((code for code in LENGTH_UNITS if LENGTH_UNITS[code] == forms.frame.units), 0)
+    header["xyzt_units"], header["toffset"] = length | fourth.code, fourth.start
+    if fourth != timing.FourthAxis():
+        header["pixdim"][4] = fourth.step
+    return header
+
+
+def _beyond_version_1(shape: list[int], forms: Forms) -> str | None:
+    if max(shape) > _MAX_IN_VERSION_1:
+        return f"an axis of {max(shape)} voxels"
+    sizes, matrix = tuple(shape[2::-1]), forms.matrices["sform"]
+    exact, rounded = Grid(sizes, matrix), Grid(sizes, matrix.astype(np.float32))
+    if np.abs(exact.corners - rounded.corners).max() > _MAX_ROUNDING * exact.spacing.min():
+        return "the place of voxels this small and this far from the origin"
+    return None
+
+
+def _attribute_keys(array: xr.DataArray, in_header: list[str], volumes: int) -> dict[str, Any]:
+    elsewhere = (ATTRIBUTE, LABEL_MARK, "qform_code", "sform_code", INTENT, *in_header)
+    attrs, lost = (
+        {name: array.attrs[name] for name in array.attrs if name not in elsewhere},
+        list[str](),
+    )
+    keys = convert_from_attrs(extension.plain_attrs(attrs, lost))
+    if lost:
+        warn(f"Not saved, being no numbers, text, lists or dicts: {', '.join(lost)}.")
+    superseded = (*timing.VOLUME_KEYS, *PET_KEYS) if "time" in array.dims else ()
+    keys = {key: value for key, value in keys.items() if key not in superseded}
+    return drop_misfits(keys, volumes, array.sizes["k"])
+
+
+def _own_keys(
+    array: xr.DataArray,
+    forms: Forms,
+    header: Any,
+    held: list[str],
+    is_named: bool,
+    keys: dict[str, Any],
+) -> dict[str, Any]:
+    """Return what neither the header nor BIDS has a place for, and complete ``keys``."""
+    index = regular_index(array.shape[-3:], forms.matrices["sform"], forms.frame, forms.spaces)
+    bare = with_index(array, index)
+    bare.attrs = {LABEL_MARK: labels} if (labels := array.attrs.get(LABEL_MARK)) else {}
+    # An attribute that looks like a list by volume stays an attribute.
+    along = {"time": (*shape_of(header), 0)[3]}, {"k": array.sizes["k"]}
+    listed = [key for key in keys if is_mistakable(key, keys[key], *along)]
+    bare = bare.assign_attrs({key: keys[key] for key in listed} | add_bids_twins(keys))
+    ours = extension.describe(bare, fingerprint(header), held)
+    stated = states_intensities(header, array.attrs | keys, array.dtype)
+    implied = forms.frame.terms == (RAS if forms.codes["sform"] else UNKNOWN)
+    implied &= forms.frame.units in (None, *LENGTH_UNITS.values())
+    implied &= stated == ours.get("intensities", False) and not _hides_doubts(header, forms)
+    if implied and not is_named and not any(ours[k] for k in ("spaces", "coords", "attrs", "bool")):
+        return {}
+    matrices = {name: space["matrix"] for name, space in ours["spaces"].items()}
+    return ({AFFINES: matrices} if matrices else {}) | {extension.KEY: ours}

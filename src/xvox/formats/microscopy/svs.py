@@ -1,0 +1,109 @@
+"""The reader contract for Aperio slides."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from xvox.containers.tiff import Page, Tiles, blank, pages_of
+from xvox.errors import warn
+from xvox.formats.base import ImageDescriptor, Reader, derived_report, no_anatomy, require_no_image
+from xvox.geometry.affines import VOXEL_DIMS, Floats, scaling
+from xvox.model.frame import WorldFrame
+from xvox.multiscale.adapters import RearrangedSource
+from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
+from xvox.orientation.report import Evidence, OrientationReport
+from xvox.storage.location import Location
+
+_NO_ANATOMY = no_anatomy("A slide does not record how its section lay in the body.")
+
+
+def read(location: Location, image: str | None) -> ImageDescriptor:
+    require_no_image(image, "a slide")
+    stamp, pages = location.stamp(), pages_of(location)
+    sources, first = _levels(location, stamp, pages), pages[0]
+    micrometres = _stated(first.description, "MPP")
+    if micrometres is None:
+        warn(f"{location} states no usable MPP, so its pixel size is unknown. The spacing is 1.")
+    pixel, units = (1.0, None) if micrometres is None else (micrometres / 1000, "mm")
+    samples = first.shape[2]
+    others = {dim: n for dim, n in {"focus": 0, "channel": 3}.items() if sources[0].shape[n] > 1}
+    levels = tuple(
+        StoredLevel(
+            RearrangedSource(one, (*others.values(), None, 1, 2)),
+            scaling([pixel] * 3, 0) @ _level_to_finest(first.shape[:2], one.shape[1:3]),
+        )
+        for one in sources
+    )
+    coords: dict[Hashable, xr.Variable] = {}
+    if samples > 1:
+        coords["channel"] = xr.Variable("channel", list("RGBA"[:samples]))
+    magnification = _stated(first.description, "AppMag")
+    attrs: dict[Hashable, Any] = {"magnification": magnification} if magnification else {}
+    name = re.sub(r"\.svs$", "", location.name, flags=re.IGNORECASE)
+    frame = _frame(location, units)
+    dims = (*others, *VOXEL_DIMS)
+    return ImageDescriptor(
+        StoredPyramid(levels), dims, frame, coords, name, {}, attrs, is_intensities=True
+    )
+
+
+def check_orientation(location: Location, image: str | None) -> OrientationReport:
+    require_no_image(image, "a slide")
+    units = None if _stated(pages_of(location)[0].description, "MPP") is None else "mm"
+    return derived_report(np.eye(4), _frame(location, units), "zyx")
+
+
+def _frame(location: Location, units: str | None) -> WorldFrame:
+    return WorldFrame(units, evidence=Evidence(str(location), "svs", warnings=(_NO_ANATOMY,)))
+
+
+def _stated(description: str, key: str) -> float | None:
+    """The scanner writes numbers as its computer's locale does."""
+    pairs = (part.partition("=") for part in description.split("|")[1:])
+    texts = [text for name, _, text in pairs if name.strip().lower() == key.lower()]
+    try:
+        number = float(texts[-1].replace(",", "."))
+    except (IndexError, ValueError):
+        return None
+    return number if 1e-9 < number < 1e9 else None
+
+
+def _levels(location: Location, stamp: object, pages: list[Page]) -> list[Tiles]:
+    """Pages of one size are the focal planes of a level."""
+    alike, levels, first = defaultdict(list), list[Tiles](), pages[0]
+    for number, page in enumerate(pages):
+        alike[page.shape].append(number)
+    for shape in sorted(alike, key=lambda shape: (shape != first.shape, -math.prod(shape))):
+        planes = [pages[number] for number in alike[shape]]
+        kinds = {(len(planes), one.dtype, one.shape[2], one.tile) for one in planes}
+        fits = kinds == {(len(alike[first.shape]), first.dtype, first.shape[2], planes[0].tile)}
+        if shape == first.shape and not fits:
+            raise ValueError("its focal planes differ in their type or tiles. Export it again.")
+        if not fits or shape[0] > first.shape[0] or shape[1] > first.shape[1]:
+            warn(f"{location}: the image of {shape} is no level of the first, so it is left out.")
+            continue
+        if absent := sum(int((one.extents[..., 1] == 0).sum()) for one in planes):
+            value = blank(first.dtype, shape[2])
+            warn(f"{location} stores nothing for {absent} tiles of {shape}; they read as {value}.")
+        sizes = (len(planes), *shape), (1, *planes[0].tile)
+        levels.append(Tiles(location, stamp, tuple(alike[shape]), *sizes, first.dtype))
+    return levels
+
+
+def _level_to_finest(fine: tuple[int, ...], coarse: tuple[int, ...]) -> Floats:
+    """Levels share their first corner. Their sizes are rounded, so a whole factor comes first."""
+    ratios = np.divide(fine, coarse)
+    power = 2.0 ** np.rint(np.log2(ratios[np.argmax(coarse)]))
+    for whole in (power, np.rint(ratios[np.argmax(coarse)])):
+        if np.abs(np.divide(fine, whole) - coarse).max() < 1:
+            ratios[:] = whole
+            break
+    return scaling([1, *ratios], [0, *(ratios - 1) / 2])
+
+
+READER = Reader(read, check_orientation)

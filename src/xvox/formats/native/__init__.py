@@ -1,0 +1,1 @@
+"""Formats made for the VoxelData model and for streaming to a renderer."""

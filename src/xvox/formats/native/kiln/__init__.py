@@ -1,0 +1,1 @@
+"""The sharded bricks of the Kiln viewer."""

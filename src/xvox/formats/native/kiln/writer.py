@@ -1,0 +1,231 @@
+"""Cut a block of bricks, with ghost borders, from levels that are already on disk.
+Write bricks that Kiln's viewer can stream.
+"""
+
+import datetime
+import itertools
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from dask.delayed import delayed
+from numpy.typing import NDArray
+from zlib_ng import zlib_ng
+
+from xvox.concurrency.runner import Runner
+from xvox.containers.compression import GZIP
+from xvox.containers.zarr.source import ZarrSource
+from xvox.errors import warn
+from xvox.formats import extension
+from xvox.formats.microscopy.ome_zarr.omero import stated_windows
+from xvox.formats.native.kiln.reader import DTYPES, HEADER, KILN_DTYPES, geometry_keys
+from xvox.formats.pyramid_writer import PyramidWriter, stored_dtype, write_levels
+from xvox.formats.writing import ValueStats, measure_tilt
+from xvox.geometry.window import Padding, Window
+from xvox.model.meaning import padding_of
+from xvox.model.properties import grid_of
+from xvox.multiscale.chunks import BORDER, BRICK, PADDED, brick_counts
+from xvox.multiscale.downsample import halve_block
+from xvox.multiscale.source import VoxelSource
+from xvox.storage.location import Location
+from xvox.storage.target import remove, write_file
+
+_GZIP_LEVEL = 6
+
+Number = tuple[int, ...]
+
+# So that the finest index stays under the size that the reader takes.
+MAX_BRICKS_WRITTEN = 1_250_000
+
+_SIZES = {"brickSize": BRICK, "physicalSize": PADDED}
+
+
+@dataclass(frozen=True, eq=False)
+class Packer:
+    """Beyond the volume, a coarse brick repeats the *parent's* edge, so it is cut from that."""
+
+    source: VoxelSource
+    lod: int
+    counts: tuple[int, ...]
+    method: str
+    runner: Runner
+    padding: Padding
+
+    @property
+    def span(self) -> int:
+        """Bricks along a block's edge."""
+        return 2 if self.lod else 4
+
+    def blocks(self) -> list[Number]:
+        return list(np.ndindex(*(-(-count // self.span) for count in self.counts)))
+
+    def file(self, block: Number) -> Path:
+        return self.runner.scratch / "bricks" / "_".join(map(str, (self.lod, *block)))
+
+    def __call__(self, block: Number) -> dict[Number, dict[str, Any]]:
+        """Write the block's file, and return index entries with offsets in it."""
+        numbers = [
+            range(n * self.span, min((n + 1) * self.span, count))
+            for n, count in zip(block, self.counts, strict=True)
+        ]
+        values, entries, payloads, offset = self._values(numbers), {}, [], 0
+        for number in itertools.product(*numbers):
+            starts = (n % self.span * BRICK for n in number)
+            cuts = tuple(slice(start, start + PADDED) for start in starts)
+            brick = np.ascontiguousarray(values[cuts], values.dtype.newbyteorder("<"))
+            payloads.append(zlib_ng.compress(brick.data.cast("B"), _GZIP_LEVEL, GZIP))
+            core = brick[(slice(BORDER, -BORDER),) * 3]
+            entries[number] = {"offset": offset, "size": len(payloads[-1]), **_statistics(core)}
+            offset += len(payloads[-1])
+        write_file(self.file(block), self.runner.scratch, payloads)
+        self.runner.tick()
+        return entries
+
+    def _values(self, numbers: list[range]) -> NDArray[Any]:
+        factor, box, margins = 2 if self.lod else 1, [], []
+        for along, size in zip(numbers, self.source.shape, strict=True):
+            start = (along.start * BRICK - BORDER) * factor
+            stop = (along.stop * BRICK + BORDER) * factor
+            box.append(slice(max(start, 0), min(stop, size)))
+            margins.append((max(-start, 0), max(stop - size, 0)))
+        values = np.pad(self.source.read(tuple(box)), margins, "edge")
+        return halve_block(values, (2, 2, 2), self.method, self.padding) if self.lod else values
+
+
+def _statistics(core: NDArray[Any]) -> dict[str, Any]:
+    if core.dtype.kind != "f":
+        mean = (2 * int(core.sum(dtype=np.int64)) + core.size) // (2 * core.size)
+        return {"min": int(core.min()), "max": int(core.max()), "avg": mean}
+    if not np.isfinite(core).all():
+        return dict.fromkeys(("min", "max", "avg"))
+    return {
+        "min": float(core.min()),
+        "max": float(core.max()),
+        "avg": float(core.mean(dtype=float)),
+    }
+
+
+def write(array: xr.DataArray, folder: Path, runner: Runner, name: str, downsample: str) -> None:
+    array = _one_volume(array)
+    shapes = [array.shape]
+    while max(shapes[-1]) > BRICK:
+        shapes.append(tuple(-(-size // 2) for size in shapes[-1]))
+    header, staged = _header(array, shapes, name), runner.scratch / "levels"
+    # Borders need a brick's neighbours, so the one pass over the source goes to disk first.
+    pyramid = PyramidWriter(staged, 3, "zyx", [(2, 2, 2)] * max(len(shapes) - 2, 0), "mean-up")
+    [stated], survey = (
+        stated_windows(array, 1),
+        ValueStats.of(array, None, runner.scratch / "survey"),
+    )
+    method = write_levels(array, pyramid, downsample, runner, "Reading", survey if stated else None)
+    method = method.replace("mean", pyramid.mean)
+    if stated:
+        ends = survey.complete(0, stated)
+        for key, low, high in (("window", "start", "end"), ("range", "min", "max")):
+            window = Window.between(ends[low], ends[high])
+            header[extension.KEY][key] = [window.center, window.width]
+    packers = []
+    for lod, shape in enumerate(shapes):
+        parent = ZarrSource(Location.of(staged / str(max(lod - 1, 0))), 3)
+        packers.append(Packer(parent, lod, brick_counts(shape), method, runner, padding_of(array)))
+    tasks = []
+    for packer in packers:
+        call = delayed(packer, name=f"xvox-packer-{packer.lod}-{runner.scratch}")
+        tasks.append([call(block) for block in packer.blocks()])
+    entries = runner.compute(tasks, "Writing bricks", sum(map(len, tasks)))
+    remove(staged)
+    folder.mkdir()
+    for packer, level, parts in zip(packers, header["levels"], entries, strict=True):
+        index = _joined(packer, parts, folder / level["binFile"])
+        write_file(folder / level["indexFile"], runner.scratch, [_json(index)])
+    # Last, so that an interrupted write leaves nothing that opens.
+    write_file(folder / HEADER, runner.scratch, [_json(header)])
+
+
+def _one_volume(array: xr.DataArray) -> xr.DataArray:
+    grid_of(array)  # Its refusal of poses names the remedies.
+    if several := [dim for dim in array.dims[:-3] if array.sizes[dim] > 1]:
+        raise ValueError(
+            f"Bricks hold one volume. Select one first, as in isel({several[0]}=0), or with "
+            f"xvox convert --select {several[0]}=0."
+        )
+    dtype = stored_dtype(array.dtype).name
+    if dtype not in DTYPES:
+        raise TypeError(f"Bricks hold {', '.join(DTYPES)}, not {dtype}. Convert it with astype.")
+    if dtype not in KILN_DTYPES:
+        warn(f"Kiln cannot read {dtype} bricks; xvox can. For Kiln, convert to uint8 or uint16.")
+    if math.prod(brick_counts(array.shape[-3:])) > MAX_BRICKS_WRITTEN:
+        raise ValueError(f"This is over the limit of {MAX_BRICKS_WRITTEN} bricks. Use OME-Zarr.")
+    return array.isel(dict.fromkeys(array.dims[:-3], 0))
+
+
+def _header(array: xr.DataArray, shapes: list[tuple[int, ...]], name: str) -> dict[str, Any]:
+    if ".zarr" in name:
+        warn(f"Kiln's viewer takes a URL with '.zarr' for OME-Zarr. Rename {name} for it.")
+    if degrees := measure_tilt(grid_of(array)):
+        warn(
+            f"Kiln will see this image without its tilt or shear of {degrees:.2g} degrees; xvox "
+            'keeps it. OME-Zarr can state it, with version="0.6" (--ome-version 0.6).'
+        )
+    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+    spacing = grid_of(array).spacing[::-1].tolist()
+    header = {
+        "name": name,
+        "originalDimensions": list(array.shape[::-1]),
+        "voxelSpacing": [int(step) if step.is_integer() else step for step in spacing],
+        **_SIZES,
+        "maxLod": len(shapes) - 1,
+        "levels": [
+            {
+                "lod": lod,
+                "dimensions": shape[::-1],
+                "bricks": brick_counts(shape[::-1]),
+                "brickCount": math.prod(brick_counts(shape)),
+                "binFile": f"lod{lod}.bin",
+                "indexFile": f"lod{lod}_index.json",
+            }
+            for lod, shape in enumerate(shapes)
+        ],
+        "format": stored_dtype(array.dtype).name,
+        "packed": True,
+        "compressed": True,
+        "createdAt": now.replace("+00:00", "Z"),
+    }
+    return header | {extension.KEY: extension.describe(array, geometry_keys(header))}
+
+
+def _joined(
+    packer: Packer, parts: list[dict[Number, dict[str, Any]]], target: Path
+) -> dict[str, Any]:
+    """Copy the bricks from their blocks' files into one, x fastest, and return its index."""
+    found = {number: entry for part in parts for number, entry in part.items()}
+    entries = {}
+    with target.open("wb") as joined:
+        for block, numbers in itertools.groupby(
+            np.ndindex(*packer.counts), lambda number: tuple(n // packer.span for n in number)
+        ):
+            with packer.file(block).open("rb") as file:
+                for number in numbers:
+                    file.seek((entry := found[number])["offset"])
+                    entries["/".join(map(str, number[::-1]))] = entry | {"offset": joined.tell()}
+                    joined.write(file.read(entry["size"]))
+                was_last = not file.read(1)
+            if was_last:
+                remove(packer.file(block))
+        return {
+            "lod": packer.lod,
+            **_SIZES,
+            "bricks": packer.counts[::-1],
+            "totalBricks": len(entries),
+            "totalBytes": joined.tell(),
+            "compressed": True,
+            "entries": entries,
+        }
+
+
+def _json(document: dict[str, Any]) -> bytes:
+    return json.dumps(document, indent=2).encode()

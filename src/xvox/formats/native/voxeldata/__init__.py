@@ -1,0 +1,1 @@
+"""A VoxelData array in a Zarr store, laid out as xarray does."""

@@ -1,0 +1,229 @@
+"""Find the blocks of a recording. Each is a record: ten integers, and then its frames.
+The reader contract for AUTC. Its files have no geometry or timing, so the caller gives them.
+"""
+
+import struct
+from collections.abc import Hashable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from xvox.concurrency.cancellation import for_each
+from xvox.containers.checks import require_sane_shape
+from xvox.containers.strided import PackedSource, size_of, strides_of
+from xvox.errors import warn
+from xvox.formats.base import ImageDescriptor, Reader, require_no_image
+from xvox.formats.registry import AUTC_PATTERN
+from xvox.formats.ultrasound.common import probe_frame, probe_report
+from xvox.geometry.affines import VOXEL_DIMS, Floats, scaling
+from xvox.model.time import DURATION, REFERENCE, UNKNOWN_UNITS
+from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
+from xvox.orientation.report import OrientationReport
+from xvox.storage.location import Location
+
+DIMS = ("time", *VOXEL_DIMS)
+MAX_BLOCKS = 2**20
+
+# The block's number, nz, nx and the frames.
+_HEADER = struct.Struct("<i4x3i20x")
+_DTYPE = np.dtype(np.complex64)
+
+_Block = tuple[int, ...]
+
+
+def blocks_of(location: Location, pattern: str) -> PackedSource:
+    """In the order of their numbers."""
+    files = _files(location, pattern)
+    stamps = tuple(file.stamp() for file in files)
+    block, places = _header(files[0], 0)[1], dict[int, tuple[int, int]]()
+    for which, file in enumerate(files):
+        for number, offset in _records(file, block, MAX_BLOCKS - len(places)):
+            if number in places:
+                raise ValueError(
+                    f"block {number} is in {files[places[number][0]].name} and again in "
+                    f"{file.name}. Keep one recording to a folder, or pass dats_pattern=."
+                )
+            places[number] = which, offset
+    require_sane_shape((len(places) * block[0], *block[1:]), "its shape")
+    if missing := max(places) - min(places) + 1 - len(places):
+        warn(
+            f"{location} lacks {missing} of the blocks {min(places)} to {max(places)}. Time has no "
+            "gap for them, unless you pass block_times=."
+        )
+    starts = np.array([places[number] for number in sorted(places)])
+    sizes = dict(zip(DIMS, block, strict=True))
+    strides = strides_of(("k", "i", "j", "time"), sizes, DIMS, _DTYPE.itemsize)
+    return PackedSource(files, stamps, starts, block, strides, _DTYPE, block)
+
+
+def without_ends(source: PackedSource, first: int, last: int) -> PackedSource:
+    count = len(source.starts)
+    whole = all(isinstance(skip, int | np.integer) and skip >= 0 for skip in (first, last))
+    if not whole or first + last >= count:
+        raise ValueError(
+            f"it has {count} blocks, so the first {first!r} and the last {last!r} cannot be "
+            "skipped. Give counts that leave one."
+        )
+    return replace(source, starts=source.starts[first : count - last])
+
+
+def _files(location: Location, pattern: str) -> tuple[Location, ...]:
+    if location.is_folder:
+        paths = sorted(filter(Path.is_file, Path(location.address).glob(pattern)))
+        files = [location.child(path.relative_to(location.address).as_posix()) for path in paths]
+    elif location.is_local or location.name.lower().endswith(".dat"):
+        files = [location]
+    else:
+        raise ValueError("a folder of AUTC files cannot be listed at a URL. Download it first.")
+    empty = [file for file in files if not size_of(file)]
+    if len(empty) == len(files):
+        raise ValueError(f"it is empty: there is no record in a file {pattern}. Check the path.")
+    if empty:
+        warn(f"{location}: {', '.join(file.name for file in empty)} is empty, and is skipped.")
+    return tuple(file for file in files if file not in empty)
+
+
+def _header(file: Location, offset: int) -> tuple[int, _Block]:
+    if not offset and size_of(file) < _HEADER.size:
+        raise ValueError(f"{file.name} is cut short: it holds no record. Copy it again.")
+    number, depth, width, frames = _HEADER.unpack(file.read_exactly(offset, _HEADER.size))
+    if number < 0 or min(depth, width, frames) < 1:
+        raise ValueError(
+            f"{file.name} has at byte {offset} a block {number} of {frames} frames of {depth} by "
+            f"{width}. It is damaged, or no AUTC file."
+        )
+    return number, (frames, 1, depth, width)
+
+
+def _records(file: Location, block: _Block, limit: int) -> list[tuple[int, int]]:
+    """Each block's number, and where its frames start."""
+    size, length = size_of(file), _HEADER.size + _DTYPE.itemsize * block[0] * block[2] * block[3]
+    numbers = {}
+
+    def look_at(offset: int) -> None:
+        numbers[offset], shape = _header(file, offset)
+        if shape != block:
+            raise ValueError(
+                f"{file.name} has at byte {offset} a block of shape {shape}, after one of "
+                f"{block}. Keep one recording to a folder, or pass dats_pattern=."
+            )
+
+    look_at(0)
+    if size % length:
+        raise ValueError(
+            f"{file.name} is cut short or damaged: {size} bytes are not whole records of {length}. "
+            f"Copy it again, or cut a copy to {size - size % length} bytes."
+        )
+    if size // length > limit:
+        raise ValueError(f"it has more than the limit of {MAX_BLOCKS} blocks. Open it in parts.")
+    for_each(look_at, range(length, size, length), 1 if file.is_local else file.transport.threads)
+    return [(number, offset + _HEADER.size) for offset, number in sorted(numbers.items())]
+
+
+def read(
+    location: Location,
+    image: str | None,
+    *,
+    spacing: ArrayLike | None = None,
+    origin: ArrayLike | None = None,
+    dats_pattern: str = AUTC_PATTERN,
+    skip_first_blocks: int = 0,
+    skip_last_blocks: int = 0,
+    block_times: ArrayLike | None = None,
+    compound_sampling_frequency: float | None = None,
+    pulse_repetition_frequency: float | None = None,
+    plane_wave_angles: ArrayLike | None = None,
+    transmit_frequency: float | None = None,
+    beamforming_sound_velocity: float | None = None,
+    beamforming_method: str | None = None,
+    probe_n_elements: int | None = None,
+    probe_pitch: float | None = None,
+) -> ImageDescriptor:
+    require_no_image(image, "an AUTC recording")
+    source = without_ends(blocks_of(location, dats_pattern), skip_first_blocks, skip_last_blocks)
+    attrs = _positive(
+        compound_sampling_frequency=compound_sampling_frequency,
+        pulse_repetition_frequency=pulse_repetition_frequency,
+        transmit_frequency=transmit_frequency,
+        beamforming_sound_velocity=beamforming_sound_velocity,
+        probe_pitch=probe_pitch,
+    )
+    if probe_n_elements is not None:
+        attrs["probe_number_of_elements"] = int(_numbers(probe_n_elements, "probe_n_elements", ()))
+    if plane_wave_angles is not None:
+        angles = np.ravel(plane_wave_angles)
+        attrs["plane_wave_angles"] = _numbers(angles, "plane_wave_angles", angles.shape).tolist()
+    if beamforming_method is not None:
+        attrs["beamforming_method"] = beamforming_method
+    pyramid = StoredPyramid((StoredLevel(source, _matrix(spacing, origin, source.shape[-1])),))
+    time = _time(source, skip_first_blocks, block_times, attrs)
+    frame = probe_frame(location, "autc")
+    return ImageDescriptor(
+        pyramid, DIMS, frame, {"time": time}, "iq", attrs=attrs, is_intensities=True
+    )
+
+
+def check_orientation(location: Location, image: str | None) -> OrientationReport:
+    require_no_image(image, "an AUTC recording")
+    blocks_of(location, AUTC_PATTERN)
+    return probe_report(location, "autc")
+
+
+def _numbers(given: Any, name: str, shape: tuple[int, ...]) -> Floats:
+    values = np.asarray(given)
+    if values.dtype.kind not in "iuf" or values.shape != shape or not np.isfinite(values).all():
+        wanted = f"{shape[0]} numbers" if shape else "a number"
+        raise ValueError(f"{name}= must be {wanted}, not {np.array2string(values, threshold=6)}.")
+    return values.astype(np.float64)
+
+
+def _positive(**given: Any) -> dict[Hashable, Any]:
+    found: dict[Hashable, Any] = {
+        key: float(_numbers(one, key, ())) for key, one in given.items() if one is not None
+    }
+    for key, value in found.items():
+        if value <= 0:
+            raise ValueError(f"{key}= must be positive, not {value}.")
+    return found
+
+
+def _matrix(spacing: ArrayLike | None, origin: ArrayLike | None, width: int) -> Floats:
+    if spacing is None:
+        raise ValueError(
+            "AUTC files do not record their voxel size. Pass spacing=(elevation, depth, lateral), "
+            "in mm."
+        )
+    if not ((steps := _numbers(spacing, "spacing", (3,))) > 0).all():
+        raise ValueError(f"spacing= must be positive, not {steps.tolist()}.")
+    if origin is None:
+        origin = (0, steps[1] / 2, -steps[2] * (width - 1) / 2)
+    return scaling(steps, _numbers(origin, "origin", (3,)))
+
+
+def _time(
+    source: PackedSource, skipped: int, block_times: ArrayLike | None, attrs: dict[Hashable, Any]
+) -> xr.Variable:
+    """Without a frame rate it counts frames."""
+    rate, frames = attrs.get("compound_sampling_frequency"), source.block[0]
+    if block_times is None:
+        times = (skipped * frames + np.arange(source.shape[0])) / (rate or 1)
+    elif rate is None:
+        raise ValueError("block_times= needs compound_sampling_frequency= too, to time each frame.")
+    else:
+        starts = _numbers(block_times, "block_times", (len(source.starts),))
+        times = np.add.outer(starts, np.arange(frames) / rate).ravel()
+        if not (np.diff(times) > 0).all():
+            raise ValueError(
+                f"block_times= must rise by about {frames / rate:g} s a block or more."
+            )
+    angles, pulses = attrs.get("plane_wave_angles"), attrs.get("pulse_repetition_frequency")
+    duration = len(angles) / pulses if rate and angles and pulses else 1 / (rate or 1)
+    described = {"units": "s" if rate else UNKNOWN_UNITS, "long_name": "Time", REFERENCE: "start"}
+    return xr.Variable("time", times, described | {DURATION: duration})
+
+
+READER = Reader(read, check_orientation)

@@ -1,0 +1,1 @@
+"""Iconeus SCAN, versions 1 and 2."""

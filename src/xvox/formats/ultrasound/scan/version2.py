@@ -1,0 +1,246 @@
+"""The fields of a version 2 header, which follow each other with no padding.
+SCAN version 2: a binary header, and then float64 voxels.
+"""
+
+import contextlib
+import math
+import struct
+from collections import Counter
+from collections.abc import Hashable
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from xvox.containers.checks import require_sane_shape
+from xvox.containers.strided import PackedSource, size_of, strides_of
+from xvox.errors import warn
+from xvox.formats.ultrasound.common import Recording
+from xvox.geometry.affines import VOXEL_DIMS, Floats, compose
+from xvox.storage.location import Location
+
+_CLUTTER_FILTER, _VELOCITY_BAND, _BUTTERWORTH = 0, 2, 2
+
+MAX_HEADER_BYTES = 2**26
+MAX_FILTERS = 2**12
+
+_FIXED = struct.Struct("<32x2Q44x6Q")
+_STORED_DIMS = ("dim6", "pose", "time", "j", "k", "i")
+_PLANE_MODE, _CUSTOM_MODE, _LAST_MODE = 0, 3, 5
+_PHASED_PROBE = 3
+
+
+class Fields:
+    def __init__(self, header: bytes, start: int) -> None:
+        self._header, self._position = memoryview(header), start
+
+    def raw(self, size: int) -> memoryview:
+        start, self._position = self._position, self._position + size
+        if self._position > len(self._header):
+            raise ValueError(
+                f"a field of {size} bytes at {start} runs past its header of {len(self._header)}. "
+                "It is damaged, or of a later version: export it again."
+            )
+        return self._header[start : self._position]
+
+    def take(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack(f"<{layout}", self.raw(struct.calcsize(f"<{layout}")))
+
+    def one(self, layout: str) -> Any:
+        return self.take(layout)[0]
+
+    def named(self, **layouts: str) -> dict[Hashable, Any]:
+        return {name: self.one(layout) for name, layout in layouts.items()}
+
+    def floats(self, count: int, dtype: str = "<f8") -> Floats:
+        with np.errstate(invalid="ignore"):
+            return np.frombuffer(self.raw(count * int(dtype[-1])), dtype).astype(np.float64)
+
+    def text(self, layout: str = "I") -> str:
+        return str(self.raw(self.one(layout)), "utf-8", "replace").strip("\0 ")
+
+    def texts(self, *names: str) -> dict[Hashable, Any]:
+        return {f"iconeus_{name}": self.text() for name in names}
+
+    def hex_text(self) -> str:
+        text = self.text()
+        with contextlib.suppress(ValueError):
+            return bytes.fromhex(text).decode("ascii").strip("\0 ")
+        return text
+
+    def date(self) -> str:
+        seconds = self.one("q")
+        with contextlib.suppress(OverflowError):
+            return (datetime.fromtimestamp(0, UTC) + timedelta(seconds=seconds)).isoformat()
+        return ""
+
+
+def read_filters(
+    fields: Fields, count: int
+) -> tuple[dict[Hashable, Any], dict[Hashable, list[float]]]:
+    """Return the settings that one entry of the sixth dimension has, and those that several have.
+
+    The latter have a value for each entry, which is NaN where it lacks the setting.
+    """
+    intents = fields.take(f"{count}I")
+    entries = [_filter(intent, Fields(bytes(fields.raw(20)), 0)) for intent in intents]
+    uses = Counter(name for entry in entries for name in entry)
+    single = {name: entry[name] for entry in entries for name in entry if uses[name] == 1}
+    shared = [name for name in uses if name not in single]
+    return single, {name: [entry.get(name, np.nan) for entry in entries] for name in shared}
+
+
+def _filter(intent: int, record: Fields) -> dict[Hashable, Any]:
+    if intent == _VELOCITY_BAND:
+        return record.named(velocity_min="f", velocity_max="f")
+    if intent != _CLUTTER_FILTER:
+        return {}
+    found = record.named(clutter_filter_type="I", clutter_filter_window_duration="d")
+    if found["clutter_filter_type"] == _BUTTERWORTH:
+        return found | record.named(butterworth_low_cutoff="f", butterworth_high_cutoff="f")
+    return found | record.named(svd_low_cutoff="I", svd_high_cutoff="I")
+
+
+def read_probe(fields: Fields) -> dict[Hashable, Any]:
+    found = fields.named(
+        probe_center_frequency="d",
+        probe_pitch="d",
+        probe_aperture="d",
+        probe_focal_depth="d",
+        probe_radius_of_curvature="d",
+        probe_number_of_elements="H",
+    )
+    return found | {"probe_model_number": fields.text("H"), "probe_model": fields.text("H")}
+
+
+def read_sequence(fields: Fields) -> dict[Hashable, Any]:
+    found: dict[Hashable, Any] = {"imaging_depth": list(fields.take("2d"))}
+    found |= fields.named(
+        transmit_frequency="d", pulse_repetition_frequency="d", ultrafast_sampling_frequency="d8x"
+    )
+    found["plane_wave_angles"] = fields.floats(fields.one("I")).tolist()
+    fields.raw(24 * fields.one("I") + 8)
+    found |= fields.named(transmit_voltage="d4x", delay_after_trigger="d")
+    fields.raw(8 * fields.one("I"))
+    return found | fields.named(is_multiplane="?x", power_doppler_integration_duration="d")
+
+
+def read_study(fields: Fields) -> dict[Hashable, Any]:
+    return {
+        **fields.texts("sequence", "project", "project_description"),
+        **fields.texts("subject", "session", "species"),
+        "iconeus_gender": fields.one("I"),
+        "iconeus_transfer_datetime": fields.date(),
+        "iconeus_age_at_transfer": fields.one("Q"),
+        **fields.texts("subject_description"),
+        **fields.named(iconeus_weight_unit="I", iconeus_weight="f"),
+        **fields.texts("treatment", "scan", "study_type"),
+        **fields.texts("task_name", "task_description", "experimenter"),
+        "device_serial_number": fields.hex_text(),
+        "iconeus_hardware": fields.hex_text(),
+        "iconeus_datetime": fields.date(),
+        "iconeus_scan_type": fields.one("I"),
+        "stimulation_toggle_times": fields.floats(fields.one("I"), "<f4").tolist(),
+        "software_version": ".".join(map(str, fields.take("3I"))),
+    }
+
+
+def read(location: Location) -> Recording:
+    stamp = location.stamp()
+    offset, sizes = _layout(location)
+    header = Fields(location.read_exactly(0, offset), _FIXED.size)
+    attrs, filters = read_filters(header, sizes["dim6"])
+    steps, table = header.floats(6)[:3], (sizes["time"], sizes["pose"], sizes["k"])
+    times = header.floats(math.prod(table)).reshape(table)
+    header.raw(4 * times.size)
+    probe_to_lab = _poses(*header.floats(6 * sizes["pose"]).reshape(2, -1, 3))
+    mode, probe = header.take("4xI4xI")
+    attrs |= read_probe(header) | read_sequence(header) | read_study(header)
+    attrs |= {"iconeus_scan_format": "v2", "iconeus_scan_mode": _mode_name(mode, sizes["time"])}
+    voxel_to_probe = _voxel_to_probe(steps, attrs["imaging_depth"][0], sizes)
+    if probe == _PHASED_PROBE:
+        warn(f"{location} is from a phased array. Its grid is taken to be Cartesian; check that.")
+    always = {*VOXEL_DIMS, "time"} if mode == _PLANE_MODE else {*VOXEL_DIMS}
+    dims = tuple(d for d in ("dim6", "time", "pose", *VOXEL_DIMS) if sizes[d] > 1 or d in always)
+    window = attrs["power_doppler_integration_duration"]
+    return Recording(
+        _source(location, stamp, offset, sizes, dims),
+        dims,
+        voxel_to_probe,
+        probe_to_lab,
+        times,
+        window if 0 < window < np.inf else None,
+        {key: value for key, value in attrs.items() if value != ""},
+        filters,
+    )
+
+
+def _layout(location: Location) -> tuple[int, dict[str, int]]:
+    """Where the voxels start, and the size of each dimension."""
+    if (size := size_of(location)) < _FIXED.size:
+        raise ValueError(f"it is cut short: {size} bytes hold no header. Copy it again.")
+    offset, stated, *counts = _FIXED.unpack(location.read_exactly(0, _FIXED.size))
+    require_sane_shape(counts, "its shape")
+    sizes = dict(zip(("i", "k", "j", "time", "pose", "dim6"), counts, strict=True))
+    if not _FIXED.size <= offset <= MAX_HEADER_BYTES or sizes["dim6"] > MAX_FILTERS:
+        raise ValueError(
+            f"its header claims {offset} bytes and {sizes['dim6']} filters, and the limits are "
+            f"{MAX_HEADER_BYTES >> 20} MiB and {MAX_FILTERS}. Export it again."
+        )
+    needed = 8 * math.prod(counts)
+    if stated in (0, needed) and size < offset + needed:
+        raise ValueError(f"it is cut short: {size} of {offset + needed} bytes. Copy it again.")
+    if (stated := stated or size - offset) != needed:
+        raise ValueError(
+            f"it has {stated} bytes of voxels, where its shape {sizes} needs {needed}. Export it "
+            "again."
+        )
+    return offset, sizes
+
+
+def _poses(translations: Floats, angles: Floats) -> Floats:
+    if not ((np.abs(translations) < 1).all() and (np.abs(angles) <= 2 * np.pi).all()):
+        raise ValueError(
+            "a pose has a translation of 1 m or more, or an angle beyond a full turn, so its "
+            "header is damaged. Export it again."
+        )
+    matrices = np.tile(np.eye(4), (len(angles), 1, 1))
+    matrices[:, :3, :3] = Rotation.from_euler("xyz", angles).as_matrix()
+    matrices[:, :3, 3] = translations
+    return matrices
+
+
+def _voxel_to_probe(steps: Floats, near_mm: float, sizes: dict[str, int]) -> Floats:
+    if not (((steps > 1e-9) & (steps < 1)).all() and abs(near_mm) < 1000):
+        raise ValueError(
+            f"its voxel size is {steps.tolist()} m and its near depth {near_mm} mm, so its header "
+            "is damaged. Export it again."
+        )
+    dx, dy, dz = steps
+    corner = (-dx * (sizes["i"] - 1) / 2, -dy * (sizes["k"] - 1) / 2, -near_mm / 1000)
+    return compose([[0, 0, dx], [dy, 0, 0], [0, -dz, 0]], corner)
+
+
+def _mode_name(code: int, volumes: int) -> str:
+    if code > _LAST_MODE:
+        raise ValueError(
+            f"its mode is {code}, and xvox reads 0 to {_LAST_MODE}. Export it as NIfTI."
+        )
+    if code == _PLANE_MODE:
+        return "2Dscan"
+    return "3Dscan" if volumes == 1 else "4DscanCustom" if code == _CUSTOM_MODE else "4Dscan"
+
+
+def _source(
+    location: Location, stamp: object, offset: int, sizes: dict[str, int], dims: tuple[str, ...]
+) -> PackedSource:
+    return PackedSource(
+        (location,),
+        (stamp,),
+        np.array([[0, offset]]),
+        tuple(sizes[dim] for dim in dims),
+        strides_of(_STORED_DIMS, sizes, dims, 8),
+        np.dtype(np.float64),
+        tuple(sizes[dim] if dim in VOXEL_DIMS else 1 for dim in dims),
+    )

@@ -1,0 +1,138 @@
+"""What the writers of formats with one affine share: what fits them, and what is lost.
+Tell whether a grid is more than a scale and a shift, which is all that some formats hold.
+Gather the range of an array's values, and a sample of them, while its blocks are written.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from xvox.errors import warn
+from xvox.geometry.affines import Floats, unit_columns
+from xvox.geometry.grid import Grid
+from xvox.geometry.window import Padding, is_measured
+from xvox.model.frame import WorldFrame
+from xvox.model.meaning import padding_of
+from xvox.model.properties import MAKE_REGULAR
+from xvox.ops.intensity import SAMPLE_VOXELS, choose_window, keep_measured
+from xvox.orientation.rules import SHEAR_DEGREES
+from xvox.orientation.vocabulary import nearest_world_axes
+from xvox.storage.target import write_file
+
+_SLIGHTEST_SHEAR = 1e-5  # the cosine between two axes; float32 headers leave less
+
+_MIN_SAMPLED = 2**17  # of each channel
+_PEAKS = 128
+
+
+def refuse_poses(array: xr.DataArray, format: str) -> None:
+    if "pose" in array.dims:
+        raise ValueError(
+            f"{format} has one affine for all voxels, so it cannot hold poses. Select one, merge "
+            f"them with xvox.consolidate_poses, or save with format='voxeldata'. {MAKE_REGULAR}"
+        )
+
+
+def portable_dtype(dtype: np.dtype[Any], format: str) -> np.dtype[Any]:
+    """In native byte order, with booleans and half floats widened."""
+    if dtype.itemsize > (16 if dtype.kind == "c" else 8):
+        raise TypeError(f"{format} has no portable {dtype}. Convert the voxels with astype.")
+    code = f"{dtype.kind}{dtype.itemsize}"
+    return np.dtype({"b1": "u1", "f2": "f4"}.get(code, code))
+
+
+def is_sheared(affine: Floats) -> bool:
+    directions = unit_columns(affine)
+    return bool(np.abs(directions.T @ directions - np.eye(3)).max() > _SLIGHTEST_SHEAR)
+
+
+def warn_of_doubts(frame: WorldFrame, format: str) -> None:
+    """The copy keeps the doubt for xvox, but the format has no field for it."""
+    if doubts := frame.evidence.doubts:
+        is_assumed = all(found.code == "orientation-assumed" for found in doubts)
+        warn(
+            f"The orientation of {frame.evidence.source or 'this array'} was "
+            f"{'assumed' if is_assumed else 'conflicting'}, and other tools will take that of the "
+            f"{format} file as known. Check left and right, then call da.vox.set_orientation."
+        )
+
+
+def measure_tilt(grid: Grid) -> float:
+    """Return by how many degrees the worst axis is off its world axis, or 0 if that is rounding.
+
+    A smaller angle than rounding can cause still counts if it moves a voxel by half its size.
+    """
+    aside = unit_columns(grid.index_to_world)
+    aside[nearest_world_axes(aside), range(3)] = 0
+    sines = np.linalg.norm(aside, axis=0) * np.greater(grid.shape, 1)
+    degrees = float(np.degrees(np.arcsin(min(sines.max(), 1))))
+    moves = np.linalg.solve(grid.index_to_world[:3, :3], aside * grid.spacing)
+    voxels = np.abs(moves) @ np.subtract(grid.shape, 1)
+    return degrees if degrees > SHEAR_DEGREES or voxels.max() > 0.5 else 0.0
+
+
+@dataclass(frozen=True)
+class ValueStats:
+    """Workers may be other machines, so each block leaves a file for each of its channels."""
+
+    folder: Path
+    channel_axis: int | None
+    channels: int
+    stride: int
+    padding: Padding
+
+    @classmethod
+    def of(cls, array: xr.DataArray, channel_axis: int | None, folder: Path) -> "ValueStats":
+        channels = 1 if channel_axis is None else array.shape[channel_axis]
+        budget = max(SAMPLE_VOXELS // channels, _MIN_SAMPLED)
+        stride = -(-array.size // channels // budget)
+        return cls(folder, channel_axis, channels, stride, padding_of(array))
+
+    def add(self, start: Sequence[int], block: NDArray[Any]) -> None:
+        axis, name = self.channel_axis, "_".join(map(str, start))
+        parts = [block] if axis is None else np.moveaxis(block, axis, 0)
+        for channel, values in enumerate(parts, 0 if axis is None else start[axis]):
+            if (found := self._summarise(np.real(values))).size:
+                file = self.folder / str(channel) / name
+                write_file(file, self.folder.parent, [found.tobytes()])
+
+    def _summarise(self, values: NDArray[Any]) -> NDArray[np.float64]:
+        """Return the lowest value, the peaks of the brightest rows, and then the sample."""
+        # A stride that divides the length of a row would see only some columns.
+        stride = next(n for n in itertools.count(self.stride) if math.gcd(n, values.size) == 1)
+        sample = keep_measured(values.flat[::stride], self.padding)
+        low, peaks = np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=-1).ravel()
+        if not (
+            is_measured(np.array(low), self.padding) and is_measured(peaks, self.padding).all()
+        ):
+            measured = is_measured(values, self.padding)
+            if not measured.any():
+                return np.zeros(0)
+            low = values[measured].min()
+            peaks = np.where(measured, values, low).max(axis=-1).ravel()
+        brightest = np.sort(peaks.astype(np.float64))[-_PEAKS:]
+        return np.concatenate(
+            [[float(low)], np.full(_PEAKS - len(brightest), np.nan), brightest, sample]
+        )
+
+    def complete(self, channel: int, stated: dict[str, Any]) -> dict[str, Any]:
+        """Return a window with all four ends. A stated range is widened to hold the values."""
+        parts = [np.fromfile(file) for file in (self.folder / str(channel)).glob("*")]
+        parts = parts or [np.zeros(_PEAKS + 2)]
+        peaks = np.concatenate([part[1 : _PEAKS + 1] for part in parts])
+        peaks = np.sort(peaks[~np.isnan(peaks)])[-_PEAKS:]
+        low, high = float(min(part[0] for part in parts)), float(peaks[-1])
+        window = dict(stated)
+        if "start" not in window:
+            # A sample alone may miss sparse signal.
+            found = [part[_PEAKS + 1 :] for part in parts] + [peaks] * (self.stride > 1)
+            window["start"], window["end"] = choose_window(np.concatenate(found))
+        ends = [window[key] for key in (("min", "max") if "min" in window else ("start", "end"))]
+        return window | {"min": min(*ends, low), "max": max(*ends, high)}

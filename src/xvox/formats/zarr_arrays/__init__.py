@@ -1,1 +1,0 @@
-"""Zarr arrays, chunk by chunk. zarr itself reads and writes their metadata."""

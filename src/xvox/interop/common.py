@@ -1,0 +1,102 @@
+"""What both libraries' images can hold: one regular grid, and even times.
+What another library's image has no field for, as JSON among its own free metadata.
+"""
+
+import itertools
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from xvox.errors import warn
+from xvox.formats import extension
+from xvox.formats.medical.nifti.timing import even_step
+from xvox.model.frame import WorldFrame
+from xvox.model.meaning import (
+    LABEL_MARK,
+    is_intensities,
+    mark_intensities,
+    mark_labels,
+    settle_marks,
+)
+from xvox.model.properties import MAKE_REGULAR, grid_of, index_of
+from xvox.model.time import DURATION, onsets, regular_time
+from xvox.model.validate import ensure_voxeldata
+
+REMARKS_KEY = f"{extension.KEY}_remarks"
+
+_MAX_VALUE = 2000
+
+
+def on_one_grid(array: xr.DataArray, library: str) -> xr.DataArray:
+    array = ensure_voxeldata(array)
+    if array.dtype.kind not in "biufc":
+        raise TypeError(f"{library} cannot hold {array.dtype} voxels. Convert them to numbers.")
+    if array.sizes.get("pose", 1) > 1:
+        raise ValueError(
+            f"A {library} image has one affine for all voxels, so it cannot hold poses. Select "
+            f"one, or merge them with xvox.consolidate_poses. {MAKE_REGULAR}"
+        )
+    array = settle_marks(array.isel(pose=0) if "pose" in array.dims else array)
+    grid_of(array)
+    if "time" not in array.dims:
+        return array
+    return array.assign_coords(time=_even_onsets(array["time"].variable, library))
+
+
+def _even_onsets(time: xr.Variable, library: str) -> xr.Variable:
+    """The duration of the result is its step."""
+    starts = np.asarray(onsets(time))
+    if step := even_step(starts) if len(starts) > 1 else time.attrs[DURATION]:
+        return regular_time(len(starts), starts[0], step, time.attrs["units"])
+    warn(f"A {library} image cannot hold uneven times, so its volumes are counted from 0 instead.")
+    return regular_time(len(starts), 0.0, 1.0, None)
+
+
+def describe_remarks(array: xr.DataArray, **further: Any) -> str:
+    """``array`` has had its marks settled."""
+    remarks = {
+        "doubts": extension.frame_json(index_of(array).frame).get("doubts", []),
+        "intensities": is_intensities(array),
+        LABEL_MARK: array.attrs.get(LABEL_MARK),
+    }
+    return json.dumps(extension.plain_attrs(remarks | further, []), separators=(",", ":"))
+
+
+def split_remarks(text: str) -> dict[str, str]:
+    """Return the text under several keys, since ITK writes an unreadable .mha for a long one."""
+    pieces = [text[start : start + _MAX_VALUE] for start in range(0, len(text), _MAX_VALUE)]
+    # The bars keep file formats from trimming blanks and colons.
+    return {f"{REMARKS_KEY}{number or ''}": f"|{piece}|" for number, piece in enumerate(pieces)}
+
+
+def join_remarks(keys: Mapping[str, str]) -> str:
+    names = (f"{REMARKS_KEY}{n or ''}" for n in itertools.count())
+    return "".join(keys[name][1:-1] for name in itertools.takewhile(keys.__contains__, names))
+
+
+def parse_remarks(text: str | None) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text or "{}"))
+    except (TypeError, ValueError) as error:
+        # A library may have cut the text short when it saved the image.
+        warn(
+            f"The image's key {REMARKS_KEY!r} is damaged ({error}), so its labels and doubts "
+            "are lost."
+        )
+        return {}
+
+
+def add_doubts(frame: WorldFrame, remarks: dict[str, Any]) -> WorldFrame:
+    stated = {"units": None, "orientation": {}, "doubts": remarks.get("doubts", ())}
+    doubts = extension.frame_from_json(stated).evidence.doubts if any(frame.terms) else ()
+    return replace(frame, evidence=frame.evidence.with_doubts(doubts))
+
+
+def add_marks(array: xr.DataArray, table: Any, has_intensities: bool) -> xr.DataArray:
+    if table is not None:
+        return mark_labels(array, table)
+    return mark_intensities(array) if has_intensities else array

@@ -1,0 +1,183 @@
+"""Change where an index says voxels are, or what its world is called. No voxel is touched."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine, scaling, unit_columns
+from xvox.geometry.units import length_ratio, short_name
+from xvox.model.frame import ATTRIBUTE, Space, WorldFrame, frame_to_frame
+from xvox.model.index import VoxelToWorldIndex
+from xvox.model.indexing import AxisCoordinates
+from xvox.model.properties import directions_of, label_steps
+from xvox.orientation.vocabulary import WorldTerms, nearest_world_axes, opposite, parse_world_terms
+
+Orientation = str | Mapping[str, str | None]
+
+
+def space_named(index: VoxelToWorldIndex, name: str) -> Space:
+    if name not in index.spaces:
+        raise KeyError(
+            f"This array has no space named {name!r}; it has {sorted(index.spaces) or 'none'}. "
+            f"Store a matrix in attrs[{ATTRIBUTE!r}][{name!r}]."
+        )
+    return index.spaces[name]
+
+
+def apply_affine(
+    index: VoxelToWorldIndex,
+    matrix_or_key: ArrayLike | str,
+    orientation: Orientation | None = None,
+    units: str | None = None,
+) -> VoxelToWorldIndex:
+    spaces, frame = dict(index.spaces), index.frame
+    if isinstance(matrix_or_key, str):
+        space = space_named(index, matrix_or_key)
+        matrix, frame = space.matrix, space.frame
+        del spaces[matrix_or_key]
+    else:
+        matrix = as_affine(matrix_or_key, "The matrix")
+    if matrix.ndim == 3 and matrix.shape != index.voxel_to_world.shape:
+        raise ValueError(f"A stack of {len(matrix)} matrices needs as many poses. Give one (4, 4).")
+    if orientation is not None:
+        frame = WorldFrame(frame.units, parse_world_terms(orientation))
+    if units is not None:
+        frame = replace(frame, units=short_name(units))
+    frame = frame.with_doubts_of(index.frame)
+    back = np.linalg.inv(matrix)
+    spaces = {name: Space(one.matrix @ back + 0.0, one.frame) for name, one in spaces.items()}
+    return index.replace(matrix @ index.voxel_to_world + 0.0, None, frame, spaces)
+
+
+def world_to_world(source: VoxelToWorldIndex, target: VoxelToWorldIndex, via: str) -> Floats:
+    mine, theirs = space_named(source, via), space_named(target, via)
+    if mine.matrix.ndim == theirs.matrix.ndim == 3 and len(mine.matrix) != len(theirs.matrix):
+        raise ValueError(f"The two have {via!r} for different numbers of poses. Select one pose.")
+    return np.linalg.inv(theirs.matrix) @ frame_to_frame(mine.frame, theirs.frame) @ mine.matrix
+
+
+def with_units(index: VoxelToWorldIndex, units: str | None) -> VoxelToWorldIndex:
+    """Spaces that had the same, mistaken, unit are relabelled too."""
+    old, new = index.frame.units, None if units is None else short_name(units) or None
+    spaces = {
+        name: Space(one.matrix, replace(one.frame, units=new)) if one.frame.units == old else one
+        for name, one in index.spaces.items()
+    }
+    return index.replace(frame=replace(index.frame, units=new), spaces=spaces)
+
+
+def in_units(index: VoxelToWorldIndex, units: str) -> VoxelToWorldIndex:
+    if index.frame.units is None:
+        raise ValueError("This array's unit is unknown. State it first, with affine.set_units.")
+    return apply_affine(
+        index, scaling([length_ratio(index.frame.units, units)] * 3, 0), units=units
+    )
+
+
+def with_terms(index: VoxelToWorldIndex, terms: Mapping[str, str | None]) -> VoxelToWorldIndex:
+    """Name the world's axes so that the given voxel axes, or world axes, get these terms."""
+    if strangers := [name for name in terms if name not in (*VOXEL_DIMS, *WORLD_AXES)]:
+        raise TypeError(f"set_orientation takes terms for k, j, i or z, y, x, not {strangers}.")
+    changed: dict[str, str | None] = {}
+    for name, term in terms.items():
+        parse_world_terms({"z": term})
+        axis, sign = (name, 1) if name in WORLD_AXES else _followed_axis(index, name)
+        if axis in changed:
+            raise ValueError(f"{list(terms)} describes the world's {axis} twice; name it once.")
+        changed[axis] = opposite(term) if term and sign < 0 else term
+    new = _checked(dict(zip(WORLD_AXES, index.frame.terms, strict=True)), changed)
+    frame = WorldFrame(index.frame.units, new)
+    # Doubt is mostly about left and right, so naming only another axis does not settle it.
+    unstated = [term for axis, term in zip(WORLD_AXES, new, strict=True) if axis not in changed]
+    if not changed or {"left-to-right", "right-to-left"}.intersection(unstated):
+        return index.replace(frame=frame.with_doubts_of(index.frame))
+    spaces = {name: _settle_space(space, frame) for name, space in index.spaces.items()}
+    return index.replace(frame=frame, spaces=spaces)
+
+
+def _settle_space(space: Space, world: WorldFrame) -> Space:
+    """A space stays doubtful unless it puts each side of the body where the world does."""
+    if not space.frame.evidence.doubts:
+        return space
+    try:
+        expected = frame_to_frame(world, space.frame)
+    except ValueError:
+        return space
+    difference = unit_columns(np.linalg.solve(expected, space.matrix))
+    if (np.diagonal(difference, axis1=-2, axis2=-1) <= np.sqrt(0.5)).any():
+        return space
+    evidence = replace(space.frame.evidence, warnings=())
+    return replace(space, frame=replace(space.frame, evidence=evidence))
+
+
+def _checked(old: dict[str, str | None], changed: dict[str, str | None]) -> WorldTerms:
+    try:
+        return parse_world_terms(old | changed)
+    except ValueError:
+        raise ValueError(
+            f"Two axes would run along one anatomical axis: {old | changed}. "
+            "Give the other one a new term too, or None."
+        ) from None
+
+
+def _followed_axis(index: VoxelToWorldIndex, dim: str) -> tuple[str, float]:
+    column = VOXEL_DIMS.index(dim)
+    if not index.labels[dim].sense:
+        raise ValueError(f"{dim} has no direction: its labels are shuffled. Use sortby.")
+    found = set()
+    for direction in directions_of(index).reshape(-1, 3, 3):
+        row = nearest_world_axes(direction)[column]
+        found.add((WORLD_AXES[row], float(np.sign(direction[row, column]))))
+    if len(found) != 1:
+        raise ValueError(f"{dim} points differently in each pose. Give terms for z, y, x instead.")
+    return found.pop()
+
+
+def reindexed(index: VoxelToWorldIndex) -> VoxelToWorldIndex:
+    steps, firsts = label_steps(index)
+    labels = dict(index.labels)
+    for dim in VOXEL_DIMS:
+        old = labels[dim]
+        labels[dim] = AxisCoordinates(
+            old.dims, np.arange(old.values.size).reshape(old.values.shape)
+        )
+    return index.replace(index.voxel_to_world @ scaling(steps, firsts) + 0.0, labels)
+
+
+def reindexed_like(
+    index: VoxelToWorldIndex, reference: VoxelToWorldIndex, atol: float | None
+) -> VoxelToWorldIndex:
+    moved = apply_affine(index, frame_to_frame(index.frame, reference.frame))
+    if moved.sizes != reference.sizes:
+        cause = f"its sizes are {moved.sizes}, not {reference.sizes}"
+    elif (gap := _widest_gap(moved, reference)) > (reference.slack if atol is None else atol):
+        cause = f"its voxels are up to {gap:.3g} from the reference's"
+    else:
+        frame = reference.frame.completed_by(index.frame)
+        return reference.replace(frame=frame, spaces=moved.spaces)
+    raise ValueError(f"This array is not on the reference's grid: {cause}. Use resample_like.")
+
+
+def _widest_gap(first: VoxelToWorldIndex, second: VoxelToWorldIndex) -> float:
+    mine, theirs = first.create_variables(), second.create_variables()
+    if not first.sizes:
+        return max(abs(float(mine[axis] - theirs[axis])) for axis in WORLD_AXES)
+    return max(float(mine[axis].data.distance_to(theirs[axis].data)) for axis in WORLD_AXES)
+
+
+def bounding_box(index: VoxelToWorldIndex) -> xr.DataArray:
+    along = [index.labels[dim] for dim in VOXEL_DIMS]
+    if not all(one.values.size for one in along):
+        raise ValueError("This array has no voxels, so it has no bounds. Widen the selection.")
+    ends = np.array([(one.values.min(), one.values.max()) for one in along]).T
+    edges = ends + np.outer([-0.5, 0.5], [one.pitch for one in along])
+    affines = index.voxel_to_world
+    reach = affines[..., np.newaxis, :3, :3] * edges[:, np.newaxis, :]
+    sides = [end(reach, axis=-3).sum(axis=-1) + affines[..., :3, 3] for end in (np.min, np.max)]
+    poses = {"pose": index.labels["pose"].values} if affines.ndim == 3 else {}
+    coords = {**poses, "bound": ["min", "max"], "component": list(WORLD_AXES)}
+    attrs = {"units": index.frame.units} if index.frame.units else {}
+    return xr.DataArray(np.stack(sides, axis=-2), coords, tuple(coords), attrs=attrs)

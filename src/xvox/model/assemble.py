@@ -1,0 +1,164 @@
+"""Put an index on an array, and keep ``attrs["affines"]`` and the index in step."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from xvox.errors import warn
+from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine
+from xvox.model.extra_coordinates import keep_with_volumes, shift_slice_times
+from xvox.model.frame import ATTRIBUTE, ShownSpaces, Space, WorldFrame
+from xvox.model.index import VoxelToWorldIndex
+from xvox.model.indexing import GEOMETRY_NAMES, AxisCoordinates
+from xvox.model.meaning import marks_of
+from xvox.model.properties import index_of
+from xvox.model.time import with_pose_time_index
+from xvox.model.vectors import MEASUREMENT, component_dim, with_component_index
+
+CORE_DIMS = ("time", "pose", *VOXEL_DIMS)
+
+
+def canonical_order(dims: Sequence[Hashable]) -> tuple[Hashable, ...]:
+    return tuple(sorted(dims, key=lambda dim: CORE_DIMS.index(dim) if dim in CORE_DIMS else -1))
+
+
+def regular_index(
+    shape: Sequence[int],
+    affine: Floats,
+    frame: WorldFrame,
+    spaces: Mapping[str, Space] | None = None,
+) -> VoxelToWorldIndex:
+    """An index whose labels are the array positions."""
+    labels = {
+        dim: AxisCoordinates((dim,), np.arange(n)) for dim, n in zip(VOXEL_DIMS, shape, strict=True)
+    }
+    return VoxelToWorldIndex(affine, labels, frame, spaces)
+
+
+def assemble(
+    variable: xr.Variable,
+    index: VoxelToWorldIndex,
+    coords: Mapping[Hashable, Any],
+    name: Hashable | None = None,
+    attrs: Mapping[Hashable, Any] | None = None,
+) -> xr.DataArray:
+    array = xr.DataArray(variable.data, dims=variable.dims, coords=coords, attrs=attrs)
+    # Set afterwards, since xarray would take a dask array's key for a missing name.
+    array.name = name
+    array.encoding = dict(variable.encoding)
+    return with_index(array, index)
+
+
+def on_index(array: xr.DataArray, data: Any, index: VoxelToWorldIndex) -> xr.DataArray:
+    """An array like the canonical ``array``, but for its voxels and their places."""
+    gone = set(GEOMETRY_NAMES)
+    coords = {
+        name: coordinate
+        for name, coordinate in array.coords.variables.items()
+        if name not in gone and gone.isdisjoint(coordinate.dims)
+    }
+    dims = (*(dim for dim in array.dims if dim not in gone), *index.sizes)
+    variable = xr.Variable(dims, data, encoding=marks_of(array))
+    return assemble(variable, index, coords, array.name, array.attrs)
+
+
+def without_geometry(array: xr.DataArray) -> xr.DataArray:
+    return array.drop_vars(GEOMETRY_NAMES, errors="ignore")
+
+
+def with_index(array: xr.DataArray, index: VoxelToWorldIndex) -> xr.DataArray:
+    """``index`` replaces the array's geometry, and its spaces those in attrs."""
+    index = index.replace(spaces={n: Space(s.matrix, s.frame) for n, s in index.spaces.items()})
+    # The old index may have a selected pose that the new one lacks.
+    old = array.xindexes.get("z")
+    former = old.labels if isinstance(old, VoxelToWorldIndex) else {}
+    bare = array.drop_vars([*(former | index.labels), *WORLD_AXES], errors="ignore")
+    bare = with_component_index(with_pose_time_index(bare))
+    bare = shift_slice_times(keep_with_volumes(bare))
+    placed = bare.assign_coords(xr.Coordinates.from_xindex(index))
+    if index.spaces or ATTRIBUTE in array.attrs:
+        placed.attrs = {**array.attrs, ATTRIBUTE: shown_spaces(index)}
+    return placed
+
+
+def drop_stale_measurement(array: xr.DataArray) -> xr.DataArray:
+    """A NRRD file's space of its components no longer holds them once they are in the world."""
+    dim = component_dim(array)
+    if dim is None or str(array[dim].attrs.get("frame")) != "world":
+        return array
+    index = geometry_of(array)
+    spaces = {name: space for name, space in index.spaces.items() if name != MEASUREMENT}
+    return with_index(array, index.replace(spaces=spaces))
+
+
+def with_axes_from(
+    array: xr.DataArray, order: Sequence[str], index: VoxelToWorldIndex
+) -> xr.DataArray:
+    """The axes named in ``order`` become k, j and i, which ``index`` then places."""
+    bare = array.drop_vars([*index.labels, *WORLD_AXES])
+    bare = bare.rename({old: new for old, new in zip(order, VOXEL_DIMS, strict=True) if old != new})
+    return with_index(bare.transpose(*canonical_order(bare.dims)), index)
+
+
+def shown_spaces(index: VoxelToWorldIndex) -> ShownSpaces:
+    return ShownSpaces({name: space.matrix.copy() for name, space in index.spaces.items()})
+
+
+def geometry_of(array: xr.DataArray) -> VoxelToWorldIndex:
+    """The array's index, with the spaces that the user has put in attrs."""
+    return with_spaces_of(array.attrs, index_of(array))
+
+
+def with_spaces_of(attrs: Mapping[Hashable, Any], index: VoxelToWorldIndex) -> VoxelToWorldIndex:
+    entries = attrs.get(ATTRIBUTE, {})
+    if not isinstance(entries, Mapping):
+        raise TypeError(f"attrs[{ATTRIBUTE!r}] must be a dict of matrices by name.")
+    spaces = dict(index.spaces)
+    for name, entry in entries.items():
+        if name in spaces and spaces[name].was(entry):
+            continue
+        if name in spaces and isinstance(entries, ShownSpaces) and entries.is_untouched(name):
+            warn(
+                f"attrs[{ATTRIBUTE!r}] was copied from an array that has another matrix for "
+                f"{name!r}. This array keeps its own; to replace it, assign a plain dict."
+            )
+            continue
+        frame = spaces[name].frame if name in spaces else WorldFrame(index.frame.units)
+        spaces[name] = Space(_users_matrix(f"attrs[{ATTRIBUTE!r}][{name!r}]", entry, index), frame)
+    return index.replace(spaces=spaces)
+
+
+def _users_matrix(name: str, entry: Any, index: VoxelToWorldIndex) -> Floats:
+    """A stack may have been put there before or after poses were selected."""
+    matrix = as_affine(entry, name)
+    if matrix.ndim == 2:
+        return matrix
+    readings = [matrix] if matrix.shape == index.voxel_to_world.shape else []
+    if index.pose_rows is not None and len(matrix) == index.poses_before_selection:
+        readings.append(matrix[index.pose_rows.values])
+    if not readings or not np.array_equal(readings[0], readings[-1]):
+        raise ValueError(
+            f"{name} has {len(matrix)} matrices, and it is not clear which pose each is for. Set "
+            "it on an array from ensure_voxeldata, with one per pose, and call that again."
+        )
+    return readings[0]
+
+
+def canonical(array: xr.DataArray) -> xr.DataArray:
+    """``array`` with all of k, j and i, its dimensions in order, and its spaces in step."""
+    index = geometry_of(array)
+    scalars = [dim for dim in VOXEL_DIMS if not index.labels[dim].dims]
+    index = index.with_labels(
+        {dim: AxisCoordinates.along(dim, index.labels[dim].values) for dim in scalars}
+    )
+    bare = array.drop_vars([*index.labels, *WORLD_AXES])
+    # expand_dims has made a dimension of a scalar pose, which the index does not hear of.
+    if "pose" in array.dims and "pose" in index.labels and not index.labels["pose"].dims:
+        labels = index.labels | {"pose": AxisCoordinates.along("pose", index.labels["pose"].values)}
+        index = index.replace(index.voxel_to_world[np.newaxis], labels)
+    if missing := [dim for dim in scalars if dim not in bare.dims]:
+        bare = bare.expand_dims(missing)
+    order = canonical_order(bare.dims)
+    return with_index(bare if bare.dims == order else bare.transpose(*order), index)

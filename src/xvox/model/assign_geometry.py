@@ -1,0 +1,169 @@
+"""Give geometry to an array that has lost it, or never had it."""
+
+import itertools
+import warnings
+from collections.abc import Hashable
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS, WORLD_AXES, Floats, as_affine, scaling
+from xvox.model.affine_ops import with_units
+from xvox.model.assemble import canonical, geometry_of, with_index, with_spaces_of, without_geometry
+from xvox.model.frame import WorldFrame
+from xvox.model.index import VoxelToWorldIndex
+from xvox.model.indexing import AxisCoordinates
+from xvox.model.properties import geometry_fault
+from xvox.model.validate import require_dataarray
+from xvox.model.variables import GRID_AXIS
+
+
+def index_for_affine(
+    array: xr.DataArray, matrix: ArrayLike, units: str | None
+) -> VoxelToWorldIndex:
+    affines = as_affine(matrix, "voxel_to_world")
+    expected = (array.sizes["pose"], 4, 4) if "pose" in array.dims else (4, 4)
+    if affines.shape != expected:
+        raise ValueError(f"voxel_to_world has shape {affines.shape}, but this needs {expected}.")
+    if geometry_fault(array) is None and geometry_of(array).voxel_to_world.shape == expected:
+        index = geometry_of(array).replace(affines)
+    else:
+        dims = ("pose", *VOXEL_DIMS) if "pose" in array.dims else VOXEL_DIMS
+        labels = {dim: _whole_labels(array, dim) for dim in dims}
+        index = with_spaces_of(array.attrs, VoxelToWorldIndex(affines, labels, WorldFrame("mm")))
+    return index if units is None else with_units(index, units)
+
+
+def _whole_labels(array: xr.DataArray, dim: str) -> AxisCoordinates:
+    if dim not in array.dims and dim not in array.coords:
+        raise ValueError(f"This array has no {dim}. Add it with expand_dims({dim!r}).")
+    given = array[dim]
+    if given.dtype.kind not in "iu" or given.dims not in ((), (dim,)):
+        raise TypeError(f"{dim} labels must be integers along {dim}. Try vox.restore_geometry.")
+    return AxisCoordinates(given.dims, given.values.astype(np.int64))
+
+
+def restore_geometry(array: xr.DataArray, like: xr.DataArray) -> xr.DataArray:
+    require_dataarray(like)
+    index = geometry_of(like)
+    for coordinate in array.coords.variables.values():
+        if former := coordinate.encoding.get(GRID_AXIS):
+            index = index.replace(frame=index.frame.with_doubts_of(former.frame))
+    leftover = _unindexed_world(array)
+    _require_same_world(array, leftover, index)
+    array = _unstacked(array.drop_vars(leftover), index)
+    array = _with_timing_of(array, like)
+    if index.voxel_to_world.ndim == 3:
+        poses = _labels_of(array, "pose", index.labels["pose"])
+        rows = index.labels["pose"].pandas_index.get_indexer(pd.Index(poses.ravel()))
+        if (rows < 0).any():
+            raise ValueError(f"The reference has no pose {poses.ravel()[rows < 0][0]:g}.")
+        index = index.isel({"pose": rows if poses.ndim else int(rows[0])})
+    labels, steps, starts = dict(index.labels), np.ones(3), np.zeros(3)
+    for axis, dim in enumerate(VOXEL_DIMS):
+        values = _labels_of(array, dim, index.labels[dim])
+        if _has_new_repeats(values, index.labels[dim]):
+            raise ValueError(
+                f"Some {dim} labels repeat, as pad leaves them in modes such as 'edge', so they "
+                f"do not tell where the voxels are. Give new ones with assign_coords({dim}=...)."
+            )
+        if not (values == np.rint(values)).all():
+            step, start = _line_through(values, dim, index.labels[dim].pitch)
+            values = np.arange(values.size, dtype=np.float64).reshape(values.shape)
+            if step.is_integer() and start.is_integer():
+                values = start + step * values
+            else:
+                steps[axis], starts[axis] = step, start
+        labels[dim] = AxisCoordinates((dim,) if values.ndim else (), values.astype(np.int64))
+    index = index.replace(index.voxel_to_world @ scaling(steps, starts), labels)
+    return canonical(with_index(without_geometry(array), index))
+
+
+def _unindexed_world(array: xr.DataArray) -> list[Hashable]:
+    return [axis for axis in WORLD_AXES if axis in array.coords and axis not in array.xindexes]
+
+
+def _has_new_repeats(values: Floats, own: AxisCoordinates) -> bool:
+    known = values[np.isfinite(values)]
+    return len(np.unique(known)) < known.size and not np.array_equal(values, own.values)
+
+
+def _require_same_world(
+    array: xr.DataArray, leftover: list[Hashable], index: VoxelToWorldIndex
+) -> None:
+    """Coordinates that outlived the index can show that the reference is the wrong one."""
+    if index.voxel_to_world.ndim == 3 or not all(dim in array.coords for dim in VOXEL_DIMS):
+        return
+    for axis in leftover:
+        variables = [array.coords.variables[name] for name in (axis, *VOXEL_DIMS)]
+        if not array.size or any(set(one.dims) - set(variables[0].dims) for one in variables):
+            continue
+        for corner in itertools.product((0, -1), repeat=variables[0].ndim):
+            at = dict(zip(variables[0].dims, corner, strict=True))
+            found, *labels = (
+                float(one.isel(at, missing_dims="ignore").values) for one in variables
+            )
+            expected = index.voxel_to_world[WORLD_AXES.index(axis)] @ [*labels, 1]
+            if abs(found - expected) > index.slack:
+                raise ValueError(
+                    f"This array has {axis}={found:g} where the reference has {expected:g}. Give "
+                    "the array that it came from, or drop its z, y and x if they are stale."
+                )
+
+
+def _with_timing_of(array: xr.DataArray, like: xr.DataArray) -> xr.DataArray:
+    """Unstacking spreads the timing over every axis that was stacked."""
+    for name in {"time", "slice_time"} & set(array.coords) & set(like.coords):
+        variable = array.coords.variables[name]
+        if spread := [dim for dim in variable.dims if dim not in like[name].dims]:
+            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+                array = array.assign_coords({name: variable.max(spread, keep_attrs=True)})
+    return array
+
+
+def _unstacked(array: xr.DataArray, index: VoxelToWorldIndex) -> xr.DataArray:
+    """Voxels that were left out of the stack become NaN."""
+    stacked = {
+        name: coordinate.dims[0]
+        for name, coordinate in array.coords.variables.items()
+        if name in index.labels and coordinate.dims not in ((), (name,))
+    }
+    if not stacked:
+        return array
+    if not all(dim in array.xindexes for dim in stacked.values()):
+        raise ValueError(
+            f"These are scattered points. If none repeats, use set_index({{dim: {list(stacked)}}})."
+        )
+    spread = array.unstack(list(set(stacked.values())))
+    return spread.reindex({name: index.labels[str(name)].values for name in stacked})
+
+
+def _labels_of(array: xr.DataArray, dim: str, own: AxisCoordinates) -> Floats:
+    if dim in array.coords:
+        return np.array(array.coords[dim], dtype=np.float64)
+    if array.sizes.get(dim) == (len(own.values) if own.dims else None):
+        return own.values.astype(np.float64)
+    if dim in array.dims:
+        raise ValueError(f"{dim} has no labels, and not the reference's length. Give it labels.")
+    raise ValueError(
+        f"This array has no {dim}, so it lies in no one plane. Choose one, as in "
+        f"expand_dims({dim}=[0])."
+    )
+
+
+def _line_through(values: Floats, dim: str, pitch: int) -> tuple[float, float]:
+    """The step and start of labels that coarsen or interp made fractional, or pad made NaN."""
+    flat = values.ravel()
+    known = np.flatnonzero(np.isfinite(flat))
+    if len(known):
+        first, last = known[0], known[-1]
+        step = (flat[last] - flat[first]) / (last - first) if last > first else pitch
+        start = flat[first] - step * first
+        if step and (np.abs(start + step * known - flat[known]) <= SAME_PLACE * abs(step)).all():
+            return float(step), float(start)
+    raise ValueError(
+        f"The {dim} labels are neither whole nor evenly spaced, so they form no grid. Make this "
+        "array from the original with vox.resample or vox.resample_like instead."
+    )

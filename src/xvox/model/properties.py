@@ -1,0 +1,182 @@
+"""Where an array's voxels are, as its index tells it."""
+
+from collections.abc import Hashable
+
+import numpy as np
+import xarray as xr
+
+from xvox.geometry.affines import (
+    VOXEL_DIMS,
+    WORLD_AXES,
+    Floats,
+    column_norms,
+    scaling,
+    transform_points,
+    unit_columns,
+)
+from xvox.geometry.grid import Grid
+from xvox.model.index import VoxelToWorldIndex
+from xvox.orientation.report import (
+    Expected,
+    OrientationReport,
+    expected_terms,
+    expecting,
+    make_report,
+)
+from xvox.orientation.rules import check_alignment, check_shear, check_units
+from xvox.orientation.vocabulary import AxisAnatomy, derive_anatomy
+
+MAKE_REGULAR = "da.vox.resample() makes the grid regular."
+_REBUILD = (
+    "If an operation dropped the geometry, result.vox.restore_geometry(original) brings it back. "
+    "Otherwise use xvox.open or xvox.create_voxeldata."
+)
+
+
+def geometry_fault(array: xr.DataArray) -> str | None:
+    """Why the array's voxels cannot be placed, or None if they can."""
+    indexes = array.xindexes
+    index = indexes.get("z")
+    if not isinstance(index, VoxelToWorldIndex):
+        return f"It has no VoxelToWorldIndex, so its voxels have no place. {_REBUILD}"
+    for name, labels in index.labels.items():
+        if labels.dims not in ((), (name,)):
+            return f"It holds scattered points along {labels.dims}, not a grid. Use its z, y, x."
+        if name not in array.coords or (
+            indexes.get(name) is not index
+            and not np.array_equal(array[name].values.ravel(), labels.values.ravel())
+        ):
+            return f"Its {name} labels are not those that its geometry was made for. {_REBUILD}"
+    return None
+
+
+def index_of(array: xr.DataArray) -> VoxelToWorldIndex:
+    if fault := geometry_fault(array):
+        raise ValueError(f"This is not a VoxelData array. {fault}")
+    index = array.xindexes["z"]
+    assert isinstance(index, VoxelToWorldIndex)
+    return index
+
+
+def single_affine(index: VoxelToWorldIndex, wanted: str) -> Floats:
+    if index.voxel_to_world.ndim > 2:
+        raise ValueError(
+            f"Each pose has its own {wanted}. Select one first, as in isel(pose=0), or merge them "
+            "with xvox.consolidate_poses or, if their steps are uneven, da.vox.resample()."
+        )
+    return index.voxel_to_world
+
+
+def _first_labels(index: VoxelToWorldIndex) -> list[int]:
+    if empty := [dim for dim in VOXEL_DIMS if not index.labels[dim].values.size]:
+        raise ValueError(f"This array has no voxels: {empty[0]} is empty. Widen the selection.")
+    return [int(index.labels[dim].values.flat[0]) for dim in VOXEL_DIMS]
+
+
+def label_steps(index: VoxelToWorldIndex) -> tuple[list[int], list[int]]:
+    """The step and the first of each axis's labels."""
+    steps = []
+    for dim in VOXEL_DIMS:
+        if (step := index.labels[dim].step) is None:
+            raise ValueError(
+                f"This needs a regular grid, but the {dim} labels are unevenly spaced. "
+                f"{MAKE_REGULAR}"
+            )
+        steps.append(step)
+    return steps, _first_labels(index)
+
+
+def is_regular(array: xr.DataArray) -> bool:
+    index = index_of(array)
+    return index.voxel_to_world.ndim == 2 and all(index.labels[dim].step for dim in VOXEL_DIMS)
+
+
+def grid_of(array: xr.DataArray) -> Grid:
+    """The regular grid of array positions, whatever the labels."""
+    index = index_of(array)
+    shape = tuple(index.labels[dim].values.size for dim in VOXEL_DIMS)
+    return Grid(shape, single_affine(index, "grid") @ scaling(*label_steps(index)))
+
+
+def _other_dims(array: xr.DataArray) -> list[Hashable]:
+    return [dim for dim in array.dims if dim not in VOXEL_DIMS]
+
+
+def numbers_along(array: xr.DataArray, dim: Hashable) -> list[Floats]:
+    """The coordinate of ``dim``, once per pose if it has poses; none if it is not numbers."""
+    coordinate = array[dim].variable
+    if coordinate.dtype.kind not in "iuf" or not coordinate.size:
+        return []
+    return list(coordinate.transpose(..., dim).values.astype(float).reshape(-1, array.sizes[dim]))
+
+
+def origin_of(array: xr.DataArray) -> dict[Hashable, float]:
+    index = index_of(array)
+    world = transform_points(single_affine(index, "origin"), _first_labels(index))
+    others = {dim: numbers_along(array, dim) for dim in _other_dims(array)}
+    firsts = {dim: float(values[0][0]) for dim, values in others.items() if values}
+    return firsts | dict(zip(WORLD_AXES, world.tolist(), strict=True))
+
+
+def uniform_step(values: Floats | None, tolerance: float = 0.01) -> float | None:
+    """The median step, if every step is within ``tolerance`` of it as a fraction."""
+    if values is None or len(values) < 2:
+        return None
+    steps = np.diff(values)
+    median = float(np.median(steps))
+    return median if (np.abs(steps - median) <= tolerance * abs(median)).all() else None
+
+
+def spacing_of(array: xr.DataArray) -> dict[Hashable, float | None]:
+    index = index_of(array)
+    spacing = {
+        dim: uniform_step(next(iter(numbers_along(array, dim)), None)) for dim in _other_dims(array)
+    }
+    norms = column_norms(index.voxel_to_world).reshape(-1, 3)[0]
+    for dim, norm in zip(VOXEL_DIMS, norms.tolist(), strict=True):
+        step = index.labels[dim].step
+        spacing[dim] = None if step is None else abs(step) * norm
+    return spacing
+
+
+def directions_of(index: VoxelToWorldIndex) -> Floats:
+    senses = [index.labels[dim].sense or 1 for dim in VOXEL_DIMS]
+    return unit_columns(index.voxel_to_world) * senses + 0.0
+
+
+def direction_of(array: xr.DataArray) -> Floats:
+    index = index_of(array)
+    if shuffled := [dim for dim in VOXEL_DIMS if not index.labels[dim].sense]:
+        raise ValueError(f"{shuffled[0]} has no direction: its labels are shuffled. Use sortby.")
+    single_affine(index, "direction")
+    return directions_of(index)
+
+
+def _anatomy_of(index: VoxelToWorldIndex) -> dict[str, AxisAnatomy]:
+    """An axis has a term if all poses agree on it; its angle is that of the worst pose."""
+    directions = directions_of(index).reshape(-1, 3, 3)
+    poses = [derive_anatomy(direction, index.frame.terms, VOXEL_DIMS) for direction in directions]
+    return {
+        dim: max(pose[dim] for pose in poses)
+        for dim in VOXEL_DIMS
+        if index.labels[dim].sense
+        and all(dim in pose for pose in poses)
+        and len({pose[dim].term for pose in poses}) == 1
+    }
+
+
+def orientation_of(array: xr.DataArray) -> dict[str, str]:
+    return {dim: found.term for dim, found in _anatomy_of(index_of(array)).items()}
+
+
+def orientation_report(array: xr.DataArray, expect: Expected | None = None) -> OrientationReport:
+    if expect is not None and (others := expected_terms(expect).keys() - VOXEL_DIMS):
+        raise ValueError(f"expect takes terms for the voxel axes k, j, i, not {sorted(others)}.")
+    index = index_of(array)
+    further = [
+        *check_alignment(_anatomy_of(index)),
+        *check_shear(directions_of(index), VOXEL_DIMS),
+        *check_units(index.frame.units),
+    ]
+    report = make_report(orientation_of(array), index.frame.evidence, VOXEL_DIMS, further)
+    return expecting(report, expect)

@@ -1,0 +1,66 @@
+"""Crop and reorient: the same voxels in the same places, fewer or stored another way."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, scaling
+from xvox.model.affine_ops import Orientation, bounding_box
+from xvox.model.assemble import canonical, geometry_of, with_axes_from, with_index
+from xvox.model.indexing import AxisCoordinates, enclosing_positions, world_box
+from xvox.model.properties import index_of, orientation_of
+from xvox.orientation.vocabulary import opposite, parse_world_terms
+
+
+def crop(array: xr.DataArray, spans: Mapping[str, Any]) -> xr.DataArray:
+    index = geometry_of(array)
+    given = {axis: span for axis, span in spans.items() if span is not None}
+    positions = enclosing_positions(index.labels, index.voxel_to_world, world_box(given))
+    if positions is None:
+        edges = bounding_box(index).values.reshape(-1, 3)
+        ends = zip(WORLD_AXES, edges.min(axis=0), edges.max(axis=0), strict=True)
+        extent = ", ".join(f"{axis} {low:g} to {high:g}" for axis, low, high in ends)
+        raise ValueError(f"No voxel centre is in the box {given}. The array spans {extent}.")
+    return with_index(array.isel(positions), index.isel(positions))
+
+
+def reorient(array: xr.DataArray, orientation: Orientation) -> xr.DataArray:
+    array = canonical(array)
+    current, wanted = orientation_of(array), _voxel_terms(orientation)
+    sources = {new: _axis_with(term, current) for new, term in wanted.items()}
+    spare = iter(dim for dim in VOXEL_DIMS if dim not in sources.values())
+    sources = {new: sources.get(new) or next(spare) for new in VOXEL_DIMS}
+    flipped = [sources[new] for new, term in wanted.items() if current[sources[new]] != term]
+    array = array.isel(dict.fromkeys(flipped, slice(None, None, -1)))
+    index = index_of(array)
+    labels, signs, shifts = dict(index.labels), np.ones(3), np.zeros(3)
+    for axis, (new, old) in enumerate(sources.items()):
+        values = index.labels[old].values
+        if index.labels[old].sense < 0 or (len(values) == 1 and old in flipped):
+            signs[axis], shifts[axis] = -1, values[0] + values[-1]
+        labels[new] = AxisCoordinates.along(new, shifts[axis] + signs[axis] * values)
+    columns = [*(VOXEL_DIMS.index(old) for old in sources.values()), 3]
+    affines = index.voxel_to_world[..., columns] @ scaling(signs, shifts) + 0.0
+    return with_axes_from(array, list(sources.values()), index.replace(affines, labels))
+
+
+def _voxel_terms(orientation: Orientation) -> dict[str, str]:
+    """A code names i, j, k as it would x, y, z."""
+    if not isinstance(orientation, str):
+        if not isinstance(orientation, Mapping) or not orientation.keys() <= set(VOXEL_DIMS):
+            raise ValueError(f"Give a code such as 'RAS', or terms for k, j, i: {orientation!r}.")
+        orientation = {WORLD_AXES[VOXEL_DIMS.index(dim)]: one for dim, one in orientation.items()}
+    terms = zip(VOXEL_DIMS, parse_world_terms(orientation), strict=True)
+    return {dim: term for dim, term in terms if term}
+
+
+def _axis_with(term: str, current: Mapping[str, str]) -> str:
+    for dim, own in current.items():
+        if own in (term, opposite(term)):
+            return dim
+    raise ValueError(
+        f"No axis of this array is known to run {term} or back; it has {current or 'no terms'}. "
+        "State its anatomy first, with da.vox.set_orientation."
+    )

@@ -1,0 +1,1 @@
+"""Draw three planes through a point, without a GPU."""

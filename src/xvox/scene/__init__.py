@@ -1,0 +1,1 @@
+"""Describe what a picture shows: layers, colours, cameras and panels. No GUI here."""

@@ -1,0 +1,140 @@
+"""How tissues look in a CT. Each preset also has the window of its name.
+The arguments of ``render`` and ``update``, as plain values that JSON can hold.
+"""
+
+import operator
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.utils import parse_bytes
+
+from xvox.geometry.camera import Camera
+from xvox.render.scene import MAX_PICTURE_SIDE
+
+MODES = ("dvr", "mip", "minip", "mean", "iso", "slices", "lod")
+
+
+class Preset(NamedTuple):
+    cmap: list[str]
+    opacity: list[tuple[float, float]]
+    threshold: float
+
+
+PRESETS = {
+    "bone": Preset(
+        ["#000000", "#7a3b1e", "#e3c9a0", "#fff6e0", "#ffffff"],
+        [(0, 0), (0.36, 0), (0.5, 0.3), (1, 0.9)],
+        300,
+    ),
+    "soft-tissue": Preset(
+        ["#e8b48c", "#dca078", "#b8483c", "#e08868", "#fff4e0"],
+        [(0, 0), (0.1, 0), (0.3, 0.04), (0.55, 0.25), (1, 0.7)],
+        -100,
+    ),
+    "lung": Preset(
+        ["#000000", "#4a78b4", "#dca0a8", "#ffe4dc", "#ffffff"],
+        [(0, 0), (0.28, 0), (0.36, 0.006), (0.55, 0.06), (0.7, 0.06), (0.78, 0), (1, 0)],
+        -500,
+    ),
+    "vessels": Preset(
+        ["#400000", "#b01810", "#f04828", "#ffb890", "#fff8ec"],
+        [(0, 0), (0.22, 0), (0.42, 0.35), (1, 0.9)],
+        180,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`VoxAccessor.render` documents each."""
+
+    mode: str = "dvr"
+    window: Any = None
+    cmap: Any = None
+    opacity: Any = None
+    threshold: Any = None
+    preset: str | None = None
+    camera: Any = None
+    perspective: bool = False
+    size: Any = (640, 640)
+    shading: bool = True
+    annotations: bool = True
+    background: Any = "black"
+    channels: Any = None
+    time: int = 0
+    label_opacity: float = 0.5
+    clip: Any = None
+    slices: bool = False
+    position: Any = None
+    zoom: float = 1.0
+    level: int | None = None
+    memory: int | str = "512MiB"
+
+    def changed(self, changes: Mapping[str, Any]) -> "Settings":
+        known = [field.name for field in fields(self)]
+        if strangers := [name for name in changes if name not in known]:
+            raise TypeError(f"update takes {[*known, 'labels']}, not {strangers}.")
+        settings = replace(self, **{name: _plain(value) for name, value in changes.items()})
+        settings._check()
+        return settings
+
+    def _check(self) -> None:
+        if self.mode not in MODES:
+            raise ValueError(f"mode must be one of {list(MODES)}, not {self.mode!r}.")
+        if self.preset not in (None, *PRESETS):
+            raise ValueError(f"preset must be one of {list(PRESETS)}, not {self.preset!r}.")
+        if not _is_number(self.label_opacity, 0, 1):
+            raise ValueError(f"label_opacity must be from 0 to 1, not {self.label_opacity!r}.")
+        if not _is_number(self.zoom, 1e-3, 1e9):
+            raise ValueError(f"zoom must be a positive number, not {self.zoom!r}.")
+        if self.position is not None and not (
+            isinstance(self.position, list)
+            and len(self.position) == 3
+            and all(_is_number(one, -1e300, 1e300) for one in self.position)
+        ):
+            raise ValueError(f"position must be three numbers (z, y, x), not {self.position!r}.")
+
+    @property
+    def picture_size(self) -> tuple[int, int]:
+        try:
+            width, height = map(operator.index, self.size)
+        except (TypeError, ValueError):
+            width = height = 0
+        if not (0 < width <= MAX_PICTURE_SIDE and 0 < height <= MAX_PICTURE_SIDE):
+            raise ValueError(
+                f"size must be (width, height), each 1 to {MAX_PICTURE_SIDE}, not {self.size!r}."
+            )
+        return width, height
+
+    @property
+    def memory_bytes(self) -> int:
+        try:
+            return parse_bytes(self.memory)
+        except (AttributeError, OverflowError, ValueError):
+            raise ValueError(
+                f"memory must be bytes, or text such as '512MiB', not {self.memory!r}."
+            ) from None
+
+
+def _is_number(value: Any, low: float, high: float) -> bool:
+    return isinstance(value, int | float) and low <= value <= high
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Camera):
+        value = asdict(value)
+    elif isinstance(value, slice):
+        value = value.start, value.stop
+    elif hasattr(value, "color_stops") or hasattr(value, "get_under"):  # of cmap or matplotlib
+        value = value(np.linspace(0, 1, 256))
+    if hasattr(value, "__array__"):
+        return np.asarray(value).tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(one) for key, one in value.items()}
+    if isinstance(value, list | tuple | range):
+        return list(map(_plain, value))
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise TypeError(f"A view's settings are numbers, text, lists and dicts; not {value!r}.")
