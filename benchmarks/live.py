@@ -7,7 +7,7 @@ from renderers import xvox_camera, xvox_view
 from table import Row, SoloRow
 from timing import median_seconds
 
-from xvox.viewer.live import FRAME_SECONDS, Live
+from xvox.viewer.progressive import FRAME_SECONDS, ProgressiveRenderer
 
 STEADY = "xvox's full frame after a rotation"
 
@@ -15,7 +15,7 @@ STEADY = "xvox's full frame after a rotation"
 def rows():
     shown = scene.reference("dvr")
     view, count = xvox_view(shown), itertools.count()
-    live = Live(view)
+    live = ProgressiveRenderer(view)
 
     def turned(draw):
         view.update(camera=xvox_camera(shown, 1.7 * next(count)))

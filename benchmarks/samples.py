@@ -13,10 +13,19 @@ EDGE = 512
 # xvox imports these modules on first use, whereas its peers load everything at import time.
 # Importing them beforehand keeps import time out of both measurements.
 XVOX = (
-    *("xvox.formats.ome_zarr.reader", "xvox.formats.ome_zarr.writer", "xvox.formats.saving"),
-    "xvox.model.stored",
+    *(
+        "xvox.formats.microscopy.ome_zarr.reader",
+        "xvox.formats.microscopy.ome_zarr.writer",
+        "xvox.formats.saving",
+    ),
+    "xvox.multiscale.dask_array",
 )
-XVOX_VIEWER = ("xvox.formats.ome_zarr.reader", "xvox.viewer.live", "cmap", "wgpu.backends.auto")
+XVOX_VIEWER = (
+    "xvox.formats.microscopy.ome_zarr.reader",
+    "xvox.viewer.progressive",
+    "cmap",
+    "wgpu.backends.auto",
+)
 
 
 @functools.cache

@@ -52,7 +52,7 @@ def opened(source):
 def agreed(source):
     """The file's report, which the array's must equal but for the names of axes."""
     report, other = xvox.validate_orientation(source), opened(source).vox.validate_orientation()
-    assert (codes(other), other._basis, other.ok) == (codes(report), report._basis, report.ok)
+    assert (codes(other), other.basis, other.ok) == (codes(report), report.basis, report.ok)
     return report
 
 
@@ -218,12 +218,12 @@ def test_labels_must_lie_on_their_image(path, level, axes, fits):
 def test_a_term_edited_after_saving_contradicts_the_kept_affine(path, version):
     array = volume(*restored(VALUES, affine(degrees=(5, 0, 0)), (1, 2, 0), (1, -1, -1)))
     array.vox.save(path, version=version, labels={"cells": array})
-    assert (codes(agreed(path)), agreed(path)._basis) == ([], "stated")
+    assert (codes(agreed(path)), agreed(path).basis) == ([], "stated")
     with editing(path) as attributes:
         own_axes(attributes)[1]["orientation"]["value"] = "left-to-right"
     report = xvox.validate_orientation(path)
     assert (report.warnings[0].code, report.warnings[0].axis) == (CONTRADICTION, "y")
-    assert report._basis == opened(path).vox.validate_orientation()._basis == "conflicting"
+    assert report.basis == opened(path).vox.validate_orientation().basis == "conflicting"
 
 
 @pytest.mark.parametrize(
@@ -259,7 +259,7 @@ def test_what_the_terms_rest_on(tmp_path):
         "conflicting": write_nifti(tmp_path / "b.nii", VALUES, np.eye(4), **mirrored),
         "unknown": write_nifti(tmp_path / "c.nii", VALUES, sform_code=0),
     }
-    assert [agreed(source)._basis for source in sources.values()] == list(sources)
+    assert [agreed(source).basis for source in sources.values()] == list(sources)
 
 
 def test_expect_fails_for_each_axis_that_is_wrong_or_unknown(path):

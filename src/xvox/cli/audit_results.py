@@ -138,7 +138,7 @@ def _take_report(verdict: AuditResult, source: str, given: dict[str, Any]) -> No
     with warnings.catch_warnings(action="ignore"):
         report = xvox.validate_orientation(source, **given)
     verdict.format = report.to_dict()["format"] or verdict.format
-    verdict.basis, verdict.rfc4_valid, verdict.axes = report._basis, report.rfc4_valid, report.axes
+    verdict.basis, verdict.rfc4_valid, verdict.axes = report.basis, report.rfc4_valid, report.axes
     verdict.violations, verdict.warnings = list(report.violations), list(report.warnings)
 
 

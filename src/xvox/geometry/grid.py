@@ -60,7 +60,7 @@ class Grid:
 class RectilinearGrid:
     """Plane n of an axis is at ``marks[axis][n]``, which ascend from 0. A voxel is 1 wide."""
 
-    marks: tuple[Floats, ...]
+    positions: tuple[Floats, ...]
     to_world: Floats
 
     @classmethod
@@ -82,16 +82,16 @@ class RectilinearGrid:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(map(len, self.marks))
+        return tuple(map(len, self.positions))
 
     @property
     def even(self) -> list[bool]:
-        return [bool((one == np.arange(len(one))).all()) for one in self.marks]
+        return [bool((one == np.arange(len(one))).all()) for one in self.positions]
 
     @property
     def extent(self) -> Floats:
         """From outer edge to outer edge, in voxel widths."""
-        return np.array([one[-1] + 1 for one in self.marks])
+        return np.array([one[-1] + 1 for one in self.positions])
 
     def respaced(self, spacing: Sequence[float | None], longest: int) -> "RectilinearGrid":
         """A regular one with the same outer edges. None keeps an axis's voxel width."""

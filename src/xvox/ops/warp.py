@@ -55,7 +55,7 @@ def pull(data: Any, source: RectilinearGrid, target: RectilinearGrid, rule: Rule
             far_edges = source.extent - 0.5
         method = "mean" if verdict is None else np.where(verdict, "mode", "mean")
         while (factors := _halving(source, target)).max() > 1:
-            marks = [m[: -(-len(m) // f)] for m, f in zip(source.marks, factors, strict=True)]
+            marks = [m[: -(-len(m) // f)] for m, f in zip(source.positions, factors, strict=True)]
             source = RectilinearGrid(
                 tuple(marks), source.to_world @ scaling(factors, (factors - 1) / 2)
             )
@@ -143,13 +143,13 @@ class _Pull:
         return (*volumes, *block)
 
     def _position(self, axis: int, marks: Floats) -> Floats:
-        own = self.source.marks[axis]
+        own = self.source.positions[axis]
         if self._even[axis]:
             return marks.clip(0, len(own) - 1)
         return np.interp(marks, own, np.arange(len(own)))
 
     def _marks(self, box: Box) -> list[Floats]:
-        return [own[cut] for own, cut in zip(self.target.marks, box[-3:], strict=True)]
+        return [own[cut] for own, cut in zip(self.target.positions, box[-3:], strict=True)]
 
     def _span(self, marks: list[Floats]) -> Floats:
         """The lowest and highest source mark under the target's ``marks``, as (2, 3)."""
@@ -223,7 +223,7 @@ class _Pull:
         for axis, (row, cut) in enumerate(zip(self.to_source, source, strict=False)):
             # As thin as the row allows. Along k last, since NumPy is slow on short rows.
             at = sum((row[n] * lines[n] for n in (2, 1, 0) if row[n]), row[3:].copy())
-            (low, high), last = span[:, axis], len(self.source.marks[axis]) - 1
+            (low, high), last = span[:, axis], len(self.source.positions[axis]) - 1
             if not (self._even[axis] and _EPSILON < low <= high < last - _EPSILON):
                 if fills:
                     outside = (

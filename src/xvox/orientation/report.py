@@ -127,7 +127,7 @@ class OrientationReport:
         return self._evidence.source or "this array"
 
     @property
-    def _basis(self) -> Literal["stated", "derived", "assumed", "conflicting", "unknown"]:
+    def basis(self) -> Literal["stated", "derived", "assumed", "conflicting", "unknown"]:
         """What the terms rest on. Those of a source that breaks a rule count as unknown."""
         codes = {found.code for found in (*self.violations, *self.warnings)}
         if codes & _CONFLICTS:
@@ -144,7 +144,7 @@ class OrientationReport:
         if not self.axes:
             return "unknown"
         basis = {"stated": "declared, valid RFC-4", "derived": "derived from the affine"}.get(
-            self._basis, self._basis
+            self.basis, self.basis
         )
         return f"{basis}, with warnings" if self.warnings else basis
 
@@ -213,7 +213,7 @@ def expecting(report: OrientationReport, expect: Expected | None) -> Orientation
         found |= dict.fromkeys(report._axis_names) | report.axes
     is_doubted = bool(report._evidence.doubts)
     faults = [
-        Finding("wrong-orientation", axis, _why(axis, term, found, report._basis))
+        Finding("wrong-orientation", axis, _why(axis, term, found, report.basis))
         for axis, term in expected_terms(expect).items()
         if is_doubted or found.get(axis) != term
     ]

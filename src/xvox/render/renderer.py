@@ -6,9 +6,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from xvox.geometry.camera import Projection
 from xvox.render.atlas import SLOT_BYTES, Atlas
 from xvox.render.device import (
@@ -24,13 +21,12 @@ from xvox.render.page_table import PageTable
 from xvox.render.raycast import Hit, Marcher, Trace
 from xvox.render.refinement import Pages, Search, pages_of, trees_of
 from xvox.render.residency import Residency
-from xvox.render.scene import Node, Scene
+from xvox.render.scene import Node, Picture, Scene
 
 # Rays that only scout for bricks are this many pixels apart, unless that leaves too few.
 _SCOUT_SPACING, _MIN_SCOUTS = 4, 48
 _MAX_FAULTS = 3  # of the device, between two settled pictures
 
-Picture = NDArray[np.uint8]
 T = TypeVar("T")
 
 
@@ -92,7 +88,7 @@ class Renderer:
             "Update its driver, or choose another adapter with WGPUPY_WGPU_ADAPTER_NAME."
         ) from error
 
-    def settle(self, scene: Scene, deadline: float | None = None) -> Picture | None:
+    def render_final(self, scene: Scene, deadline: float | None = None) -> Picture | None:
         """Load what the scene needs and draw it. None if interrupted or out of time; call again."""
         picture = self._recovering(lambda: self._settle(scene, deadline))
         if picture is not None:
@@ -150,7 +146,7 @@ class Renderer:
 
         return self._redrawing(scene, draw)
 
-    def sketch(self, scene: Scene) -> Picture | None:
+    def render_preview(self, scene: Scene) -> Picture | None:
         """A picture from the bricks that are resident. None if not even the coarsest are."""
         trace = self._recovering(lambda: self._trace_resident(scene, scene.projection, False))
         return None if trace is None else trace.picture

@@ -39,7 +39,7 @@ class Loader(Generic[K, T]):
         self._arrived: dict[K, T | BaseException] = {}
         self._interrupted = False
 
-    def want(self, keys: Sequence[K], load: Callable[[K], T]) -> None:
+    def request(self, keys: Sequence[K], load: Callable[[K], T]) -> None:
         """Bricks that were wanted before and are not now are called off, with their requests."""
         wanted = set(keys)
         with self._changed:
@@ -177,7 +177,7 @@ class Residency:
             voxels = voxels if channel.recode is None else channel.recode(voxels)
             return *encode(voxels, visibility.window, norm16), None if exact else visibility
 
-        self.loader.want(list(jobs), load)
+        self.loader.request(list(jobs), load)
 
     def receive(self, deadline: float | None) -> dict[_Name, OSError]:
         """Take in bricks until all have come or the time is up. Returns those that failed."""

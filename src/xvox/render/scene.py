@@ -19,6 +19,8 @@ from xvox.multiscale.chunks import BrickKey
 from xvox.multiscale.pyramid import BrickPyramid
 from xvox.render.encode import Visibility
 
+Picture = NDArray[np.uint8]
+
 ENTRIES = 4096
 TABLE_WIDTH = 64  # the table is stored as a square, which every device can hold
 _MAX_OPACITY = 1 - 1e-12

@@ -11,8 +11,7 @@ from PIL import Image
 from xvox.geometry.affines import Floats, transform_points
 from xvox.geometry.camera import Camera, Projection, framing_camera
 from xvox.orientation.vocabulary import FRONT, RIGHT, UP
-from xvox.render.renderer import Picture
-from xvox.render.scene import Scene, parse_color
+from xvox.render.scene import Picture, Scene, parse_color
 from xvox.scene.appearance import Appearance, label_channel, shown_channels, shows_labels
 from xvox.scene.cameras import planes_of, resolve_camera
 from xvox.scene.labels import LabelLayer

@@ -317,5 +317,5 @@ def _orientation_notes(array: xr.DataArray) -> list[str]:
 
 def doubt_of(array: xr.DataArray) -> str:
     """Return "assumed", "conflicting" or nothing."""
-    basis = orientation_report(array)._basis
+    basis = orientation_report(array).basis
     return basis if basis in ("assumed", "conflicting") else ""

@@ -17,7 +17,7 @@ import numpy as np
 from PIL import Image
 
 from xvox.render.device import shared_device, take_notice
-from xvox.render.renderer import Picture
+from xvox.render.scene import Picture
 from xvox.scene.annotations import draw_overlay
 from xvox.viewer.interaction import apply_event, controls_of, hover_text, status_of
 from xvox.viewer.progressive import ProgressiveRenderer

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from xvox.concurrency.cancellation import Cancelled, CancelScope
 from xvox.concurrency.pools import pool
-from xvox.render.renderer import Picture, Renderer
-from xvox.render.scene import MAX_PICTURE_SIDE, Node
+from xvox.render.renderer import Renderer
+from xvox.render.scene import MAX_PICTURE_SIDE, Node, Picture
 from xvox.scene.annotations import Shape
 from xvox.scene.appearance import shown_channels
 from xvox.scene.panels import Panel, PanelLayout, averaged, composed, phases
@@ -114,7 +114,7 @@ class ProgressiveRenderer:
     def _load(self, renderer: Renderer, progress: _Progress) -> Picture | None:
         deadline = time.monotonic() + _PATIENCE
         for panel in progress.panels[len(progress.pictures) :]:
-            if (picture := renderer.settle(panel.scene, deadline)) is None:
+            if (picture := renderer.render_final(panel.scene, deadline)) is None:
                 if progress.loads_shown == renderer.loads:
                     return None
                 progress.loads_shown = renderer.loads
@@ -133,7 +133,7 @@ class ProgressiveRenderer:
         if progress.finished:
             return None
         if not renderer.is_settled(scene):
-            renderer.settle(scene, time.monotonic() + _PATIENCE)
+            renderer.render_final(scene, time.monotonic() + _PATIENCE)
             return None
         progress.passes.append(renderer.jittered(scene, phases(PASSES)[len(progress.passes)]))
         if not progress.finished:
@@ -170,6 +170,6 @@ class ProgressiveRenderer:
 
 def _sketched(renderer: Renderer, layout: PanelLayout, scale: float) -> Picture | None:
     panels = [panel.scaled(scale) for panel in layout.panels]
-    pictures = [renderer.sketch(panel.scene) for panel in panels]
+    pictures = [renderer.render_preview(panel.scene) for panel in panels]
     drawn = [picture for picture in pictures if picture is not None]
     return composed(panels, drawn) if len(drawn) == len(panels) else None

@@ -16,7 +16,8 @@ from PIL import Image
 from xvox.errors import warn
 from xvox.multiscale.dask_array import origins_of
 from xvox.render.device import shared_device
-from xvox.render.renderer import Picture, Renderer
+from xvox.render.renderer import Renderer
+from xvox.render.scene import Picture
 from xvox.scene.annotations import Shape, draw_overlay, overlay_of
 from xvox.scene.appearance import shown_channels
 from xvox.scene.cameras import turntable_cameras
@@ -109,7 +110,7 @@ class View:
         with self._stage.using(layout) as renderer:
             renderer.forget_failures()
             for panel in layout.panels:
-                while (picture := renderer.settle(panel.scene)) is None:
+                while (picture := renderer.render_final(panel.scene)) is None:
                     if self._settings is not layout.settings or self._open is None:
                         return None
                 if samples > 1 and not panel.is_slice:
@@ -137,7 +138,7 @@ class View:
             raise IndexError(f"({column}, {row}) is outside a picture of {width} by {height}.")
         with self._stage.using(self._layout) as renderer:
             while not renderer.is_settled(panel.scene):
-                renderer.settle(panel.scene)
+                renderer.render_final(panel.scene)
             return self._pick(renderer, panel, column, row, exact=True)
 
     def _pick(
