@@ -134,7 +134,7 @@ def _sharding(
 
 def array_in_memory(document: dict[str, Any], chunks: dict[str, Any] | None = None) -> Any:
     import zarr
-    from zarr.core.buffer.cpu import Buffer
+    from zarr.buffer.cpu import Buffer
     from zarr.storage import MemoryStore
 
     files = {METADATA_FILES[document["zarr_format"]]: json.dumps(document).encode()}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
-from zarr.core.buffer.cpu import Buffer
+from zarr.buffer.cpu import Buffer
 from zarr.storage import MemoryStore
 
 from xvox.concurrency.cancellation import for_each
