@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from xvox.geometry.affines import Floats
 from xvox.geometry.window import Window
-from xvox.multiscale.source import Selection, VoxelSource, run_lengths
+from xvox.multiscale.source import Selection, VoxelSource, count_runs
 from xvox.storage.stats import Network, TrafficCounter
 
 Chunks = tuple[tuple[int, ...], ...]
@@ -71,7 +71,7 @@ class StoredArray(dask.array.Array):
             return super().__getitem__(key)
         selection = self.selection.narrowed(parts)
         chunks = tuple(
-            lengths if _is_whole(part) else run_lengths(_chunk_numbers(lengths)[part])
+            lengths if _is_whole(part) else count_runs(_chunk_numbers(lengths)[part])
             for lengths, part in zip(self.chunks, parts, strict=True)
             if isinstance(part, slice) or np.ndim(part)
         )

@@ -1,4 +1,4 @@
-"""A lazy selection from stored voxels."""
+"""`VoxelSource`, through which every format supplies voxels, and a lazy `Selection` from one."""
 
 import operator
 from dataclasses import dataclass, replace
@@ -7,14 +7,16 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-# The stored indices that an axis takes: evenly stepped, or listed.
+from xvox.multiscale.chunks import Box
+
+# The stored indices that are selected along one axis: a range if their steps are even.
 Pick: TypeAlias = range | tuple[int, ...]
 
 
 class VoxelSource(Protocol):
-    """Voxels that are read on demand, from any thread. It can be pickled.
+    """Voxels that are read on demand, from any thread. A source must be picklable.
 
-    One that spreads a large read over threads itself says so with ``is_threaded = True``.
+    A source that spreads a large read over threads by itself sets ``is_threaded = True``.
     """
 
     @property
@@ -22,19 +24,22 @@ class VoxelSource(Protocol):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """In native byte order."""
+        """The type of the values, in native byte order."""
 
     @property
     def chunks(self) -> tuple[int, ...]:
-        """The shape of the blocks that must be read whole."""
+        """The shape of the parts that must be read whole."""
 
-    def read(self, box: tuple[slice, ...]) -> NDArray[Any]:
-        """Read one non-empty, ascending slice per axis, or raise. Never fill in for a failure."""
+    def read(self, box: Box) -> NDArray[Any]:
+        """Read one non-empty, ascending slice per axis. A failure raises, and is never filled."""
 
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """``picks`` has one entry per stored axis; ``axes`` lists those that are left, in order."""
+    """An indexed and transposed view of a source, which reads nothing until it is asked to.
+
+    ``picks`` has one entry per stored axis. ``axes`` lists the stored axes that remain, in order.
+    """
 
     source: VoxelSource
     picks: tuple[Pick, ...]
@@ -56,14 +61,19 @@ class Selection:
     def dtype(self) -> np.dtype[Any]:
         return self.source.dtype
 
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        """The most voxels that the selection takes from one stored chunk, along each axis."""
+        return tuple(map(max, self.block_lengths(self.source.chunks)))
+
     def narrowed(self, key: tuple[Any, ...]) -> "Selection":
-        """Apply an integer, a slice or a list of integers to each axis by itself."""
+        """Apply an integer, a slice or a list of integers to each axis independently."""
         picks, kept = list(self.picks), []
         for axis, part in zip(self.axes, key, strict=True):
             if isinstance(part, slice):
                 picks[axis] = picks[axis][part]
             else:
-                picks[axis] = _as_pick([picks[axis][operator.index(n)] for n in np.ravel(part)])
+                picks[axis] = _to_pick([picks[axis][operator.index(n)] for n in np.ravel(part)])
             if isinstance(part, slice) or np.ndim(part):
                 kept.append(axis)
         return replace(self, picks=tuple(picks), axes=tuple(kept))
@@ -79,22 +89,23 @@ class Selection:
         return values.transpose(*dropped, *self.axes).reshape(self.shape)
 
     def block_lengths(self, block: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
-        """Chunks for this selection that break where stored blocks of shape ``block`` do."""
-        return tuple(run_lengths(as_indices(self.picks[axis]) // block[axis]) for axis in self.axes)
+        """Return dask chunks that break where the source's blocks of shape ``block`` do."""
+        return tuple(count_runs(_to_indices(self.picks[axis]) // block[axis]) for axis in self.axes)
 
 
-def as_indices(pick: Pick) -> NDArray[np.int64]:
+def count_runs(values: NDArray[Any]) -> tuple[int, ...]:
+    """Return the length of each run of equal values."""
+    changes = np.flatnonzero(values[1:] != values[:-1]) + 1
+    return tuple(np.diff([0, *changes, len(values)]).tolist())
+
+
+def _to_indices(pick: Pick) -> NDArray[np.int64]:
     if isinstance(pick, range):
         return np.arange(pick.start, pick.stop, pick.step)
     return np.array(pick, dtype=np.int64)
 
 
-def run_lengths(values: NDArray[Any]) -> tuple[int, ...]:
-    changes = np.flatnonzero(values[1:] != values[:-1]) + 1
-    return tuple(np.diff([0, *changes, len(values)]).tolist())
-
-
-def _as_pick(indices: list[int]) -> Pick:
+def _to_pick(indices: list[int]) -> Pick:
     steps = set(np.diff(indices).tolist()) or {1}
     if not indices or len(steps) > 1 or 0 in steps:
         return tuple(indices)
@@ -114,10 +125,10 @@ def _read_picks(source: VoxelSource, picks: tuple[Pick, ...]) -> NDArray[Any]:
 
 
 def _read_listed(source: VoxelSource, picks: tuple[Pick, ...], axis: int) -> NDArray[Any]:
-    """One read for each stored chunk along ``axis``, however often the list comes back to it."""
-    listed = as_indices(picks[axis])
+    """Read each stored chunk along ``axis`` once, however often the list returns to it."""
+    listed = _to_indices(picks[axis])
     order = np.argsort(listed, kind="stable")
-    ends = np.cumsum(run_lengths(listed[order] // source.chunks[axis]))
+    ends = np.cumsum(count_runs(listed[order] // source.chunks[axis]))
     parts = []
     for indices in np.split(listed[order], ends[:-1]):
         step = int(np.gcd.reduce(np.diff(indices))) or 1
