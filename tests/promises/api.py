@@ -18,8 +18,7 @@ import xarray as xr
 
 import xvox
 from xvox.cli.main import _parser
-from xvox.formats import registry, saving
-from xvox.formats.microscopy.ome_zarr.writer import VERSIONS
+from xvox.formats import registry
 from xvox.orientation.report import Finding
 from xvox.scene.picking import Pick
 from xvox.scene.settings import MODES, PRESETS, Settings
@@ -124,8 +123,8 @@ def _values():
     project = tomllib.loads((RECORD.parents[2] / "pyproject.toml").read_text("utf-8"))["project"]
     http = [field.name for field in dataclasses.fields(HttpOptions) if field.name != "request"]
     values = {
-        "da.vox.save(format=)": saving.FORMATS,
-        "da.vox.save(version=)": VERSIONS,
+        "da.vox.save(format=)": registry.WRITERS,
+        "da.vox.save(version=)": registry.WRITERS["ome-zarr"].versions,
         "da.vox.render(mode=)": MODES,
         "da.vox.render(preset=)": PRESETS,
         "view.state": [field.name for field in dataclasses.fields(Settings)],

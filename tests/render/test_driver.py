@@ -13,7 +13,7 @@ from wgpu.backends import wgpu_native as native
 import xvox
 from support.processes import python
 from xvox.render import tiles as batches
-from xvox.render.atlas import SLOT_BYTES, slot_counts
+from xvox.render.atlas import SLOT_BYTES, choose_slot_counts
 from xvox.render.device import shared_device
 from xvox.viewer import renderer_pool as stage
 
@@ -90,7 +90,7 @@ def test_batches_stay_short_after_a_change_that_makes_rays_dear(driver, change):
 def test_the_first_batches_sample_the_whole_picture():
     rows, batch_rows = np.arange(4096, dtype=np.uint32) // 64, []
     view = SimpleNamespace(outline=None)
-    batches.Batches().run(rows, view, lambda batch, *_: batch_rows.append(batch) or True)
+    batches.BatchScheduler().run(rows, view, lambda batch, *_: batch_rows.append(batch) or True)
     assert set(batch_rows[0] // 8) == set(range(8))
     assert_array_equal(np.sort(np.concatenate(batch_rows)), rows)
 
@@ -243,8 +243,8 @@ def test_a_full_device_is_an_error_with_the_remedy_and_leaks_nothing(memory):
 
 @pytest.mark.parametrize("slots", [1, 47, 57, 241, 920, 7919])
 def test_the_atlas_is_compact_where_textures_may_be_long(slots):
-    fitted = slot_counts(slots, 2**40, 16384)
-    filled = slot_counts(10**9, slots * SLOT_BYTES, 16384)
+    fitted = choose_slot_counts(slots, 2**40, 16384)
+    filled = choose_slot_counts(10**9, slots * SLOT_BYTES, 16384)
     assert slots <= math.prod(fitted) <= 1.1 * slots
     assert 0.95 * slots <= math.prod(filled) <= slots
     assert max(*fitted, *filled) <= 2.5 * slots ** (1 / 3)

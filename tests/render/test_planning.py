@@ -8,12 +8,12 @@ from numpy.testing import assert_array_equal
 from scipy.ndimage import distance_transform_cdt
 
 import xvox
-from xvox.render.atlas import SLOT_BYTES, Slots, slot_counts
-from xvox.render.encode import chebyshev_distances
+from xvox.render.atlas import SLOT_BYTES, SlotAllocator, choose_slot_counts
+from xvox.render.encode import compute_distance_maps
 
 
 def test_the_least_recently_used_brick_leaves_and_before_it_one_never_used():
-    slots = Slots(3)
+    slots = SlotAllocator(3)
     assert sorted(map(slots.take, "ab")) == [0, 1]
     slots.reserve("xy")
     assert [slots.get(name) for name in "xy"] == [2, None]
@@ -24,7 +24,7 @@ def test_the_least_recently_used_brick_leaves_and_before_it_one_never_used():
 
 @pytest.mark.parametrize(("wanted", "allowed"), [(1, 900), (57, 900), (5000, 7), (10**9, 927)])
 def test_the_atlas_is_no_larger_than_the_budget_or_much_larger_than_needed(wanted, allowed):
-    counts = slot_counts(wanted, allowed * SLOT_BYTES, longest_side=2048)
+    counts = choose_slot_counts(wanted, allowed * SLOT_BYTES, longest_side=2048)
     assert max(counts) * 66 <= 2048
     assert 0.98 * min(wanted, allowed) <= math.prod(counts) <= min(1.1 * wanted, allowed)
 
@@ -32,8 +32,8 @@ def test_the_atlas_is_no_larger_than_the_budget_or_much_larger_than_needed(wante
 def test_distance_maps_are_scipys_chessboard_distances():
     visible = np.random.default_rng(0).random((5, 16, 16, 16)) < 0.001
     expected = [distance_transform_cdt(~brick, "chessboard") for brick in visible]
-    assert_array_equal(chebyshev_distances(visible), expected)
-    assert (chebyshev_distances(np.zeros((1, 16, 16, 16), bool)) == 16).all()
+    assert_array_equal(compute_distance_maps(visible), expected)
+    assert (compute_distance_maps(np.zeros((1, 16, 16, 16), bool)) == 16).all()
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from pydicom import uid
 
 _JPEG_FRAME_MARKERS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
 _JPEG_2000_START = b"\xff\x4f\xff\x51"
-_SCAN, _END = b"\xff\xda", b"\xff\xd9"
-_MAX_PADDING = 1024
+_START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
+_MAX_PADDING_BYTES = 1024
 
 
 class Codestream(NamedTuple):
@@ -33,10 +33,10 @@ def codestream_of(data: bytes, syntax: uid.UID) -> Codestream:
         return Codestream()
     is_2000 = syntax in uid.JPEG2000TransferSyntaxes
     # Decoders fill in the rest of a frame that stops early. Writers may pad after the end.
-    if _END not in data[-_MAX_PADDING:]:
+    if _END_OF_IMAGE not in data[-_MAX_PADDING_BYTES:]:
         raise ValueError("a compressed frame is cut short")
     try:
-        return _jpeg_2000(data) if is_2000 else _jpeg(data)
+        return _parse_jpeg_2000(data) if is_2000 else _parse_jpeg(data)
     except (IndexError, ValueError, struct.error):
         raise ValueError(f"a frame is damaged, or is not {syntax.name}") from None
 
@@ -44,14 +44,14 @@ def codestream_of(data: bytes, syntax: uid.UID) -> Codestream:
 def count_claimed_values(data: bytes) -> int:
     """Return how many values a JPEG or JPEG 2000 stream claims; 0 for any other bytes."""
     if data.startswith(b"\xff\xd8"):
-        return math.prod(_jpeg(data).shape)
+        return math.prod(_parse_jpeg(data).shape)
     is_2000 = data.startswith(_JPEG_2000_START) or data.startswith(b"jP  ", 4)
-    return math.prod(_jpeg_2000(data).shape) if is_2000 else 0
+    return math.prod(_parse_jpeg_2000(data).shape) if is_2000 else 0
 
 
-def _jpeg(data: bytes) -> Codestream:
+def _parse_jpeg(data: bytes) -> Codestream:
     place, frames = data.index(b"\xff\xd8", 0, 2) + 2, []
-    while data[place : place + 2] != _SCAN:
+    while data[place : place + 2] != _START_OF_SCAN:
         marker, content = data[place + 1], data[place + 4 : place + 10]
         if data[place] != 0xFF or not marker:
             raise ValueError
@@ -59,12 +59,12 @@ def _jpeg(data: bytes) -> Codestream:
             frames.append(struct.unpack(">BHHB", content))
         place += 1 if marker == 0xFF else 2 + int.from_bytes(data[place + 2 : place + 4])
     # A decoder stops at the first end marker, which coded data cannot hold.
-    if data.index(_END, place) < len(data) - _MAX_PADDING:
+    if data.index(_END_OF_IMAGE, place) < len(data) - _MAX_PADDING_BYTES:
         raise ValueError("it ends in the middle")
     return Codestream(frames[0][1:], frames[0][0])
 
 
-def _jpeg_2000(data: bytes) -> Codestream:
+def _parse_jpeg_2000(data: bytes) -> Codestream:
     """The boxes of a JP2 wrapper are checked, since pydicom loops for ever on an empty one."""
     box = 0
     while data.startswith(b"jP  ", 4) and data[box + 4 : box + 8] != b"jp2c":

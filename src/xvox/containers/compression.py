@@ -33,7 +33,7 @@ Bytes = bytes | memoryview
 _NOT_PADDING = re.compile(rb"[^\0]")
 _MAX_ZSTD_BLOCK = 2**17
 
-GZIP, ZLIB = 31, 15
+GZIP, _ZLIB_WBITS = 31, 15
 
 
 def unpacking(file: BinaryIO) -> BinaryIO | gzip.GzipFile:
@@ -59,7 +59,7 @@ def unpacked(start: bytes) -> bytes:
     return content or start
 
 
-class _Mark(NamedTuple):
+class _Checkpoint(NamedTuple):
     position: int
     consumed: int
     stream: Any
@@ -72,11 +72,13 @@ class Inflater:
         """The stream is at ``start`` in the file. Without its ``length``, no copies are kept."""
         self._gap = math.inf if length is None else max(_MIN_GAP, length // _MAX_MARKS)
         self._raw, self._name = raw, "deflate" if raw else "gzip"
-        self._marks = [_Mark(0, start, zlib_ng.decompressobj(-zlib_ng.MAX_WBITS if raw else GZIP))]
+        self._marks = [
+            _Checkpoint(0, start, zlib_ng.decompressobj(-zlib_ng.MAX_WBITS if raw else GZIP))
+        ]
         self._held_from, self._held = 0, memoryview(b"")
         self._resume(self._marks[0])
 
-    def _resume(self, mark: _Mark) -> None:
+    def _resume(self, mark: _Checkpoint) -> None:
         self._position, self._consumed = mark.position, mark.consumed
         self._stream = mark.stream.copy()
 
@@ -126,7 +128,7 @@ class Inflater:
         if self._stream.eof:
             self._start_member(file)
         if self._position >= self._marks[-1].position + self._gap:
-            self._marks.append(_Mark(self._position, self._consumed, self._stream.copy()))
+            self._marks.append(_Checkpoint(self._position, self._consumed, self._stream.copy()))
         fed = self._input(file)
         try:
             piece: bytes = self._stream.decompress(fed, min(most, _MAX_STEP))
@@ -140,7 +142,9 @@ class Inflater:
         return piece
 
 
-def _streams(name: str, start: Callable[[], Any], magic: bytes, data: Bytes, limit: int) -> bytes:
+def _decompress_streams(
+    name: str, start: Callable[[], Any], magic: bytes, data: Bytes, limit: int
+) -> bytes:
     """Join the streams that follow one another, with any zeros between them."""
     view, place, pieces, room = memoryview(data), 0, list[bytes](), limit
     stream, step = start(), len(view)
@@ -162,14 +166,18 @@ def _streams(name: str, start: Callable[[], Any], magic: bytes, data: Bytes, lim
             stream, place, step = start(), found.start(), 2**14
 
 
-ungzip = functools.partial(_streams, "gzip", lambda: zlib_ng.decompressobj(GZIP), GZIP_MAGIC)
-unzlib = functools.partial(_streams, "zlib", lambda: zlib_ng.decompressobj(ZLIB), b"")
-unbzip2 = functools.partial(_streams, "bzip2", bz2.BZ2Decompressor, b"BZh")
+ungzip = functools.partial(
+    _decompress_streams, "gzip", lambda: zlib_ng.decompressobj(GZIP), GZIP_MAGIC
+)
+unzlib = functools.partial(
+    _decompress_streams, "zlib", lambda: zlib_ng.decompressobj(_ZLIB_WBITS), b""
+)
+unbzip2 = functools.partial(_decompress_streams, "bzip2", bz2.BZ2Decompressor, b"BZh")
 
 
 def unlzma(data: Bytes, limit: int, format: int = lzma.FORMAT_XZ, filters: Any = None) -> bytes:
     filters = filters if format == lzma.FORMAT_RAW else None
-    return _streams(
+    return _decompress_streams(
         "LZMA", lambda: lzma.LZMADecompressor(format, None, filters), b"\xfd7zXZ", data, limit
     )
 

@@ -19,7 +19,7 @@ _MAX_GAP = 2**15
 _MAX_READ = 2**23
 
 
-def strides_of(
+def compute_strides(
     stored: Sequence[str], sizes: dict[str, int], dims: Sequence[str], itemsize: int
 ) -> tuple[int, ...]:
     """In bytes, along ``dims``, for voxels that are in C order of ``stored``."""
@@ -33,7 +33,7 @@ def size_of(location: Location) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class PackedSource:
+class StridedSource:
     """Blocks are joined along the first axis. ``starts`` has each one's file number and offset."""
 
     files: tuple[Location, ...]

@@ -21,8 +21,8 @@ from xvox.errors import require_extra
 from xvox.multiscale.chunks import Box, ChunkPiece, pieces_under, shape_of
 from xvox.storage.location import Extent, Location, read_run, runs_of
 
-MAX_PAGES = 1024
-MAX_TILE = 2**26
+_MAX_PAGES = 1024
+_MAX_TILE_BYTES = 2**26
 
 _MAX_EXCESS = 4  # a tile may have another number of samples
 _ANY_TILE = 2**22  # values; a tile may be larger than a small level
@@ -40,16 +40,16 @@ class Page:
     decode: Callable[[bytes, int], Any]
 
 
-def pages_of(location: Location) -> list[Page]:
+def read_pages(location: Location) -> list[Page]:
     """Without the thumbnail, the label and the overview, which are not tiled."""
     return index_cache().get(
         (*location.key, "pages"),
-        partial(_read_pages, location),
+        partial(_parse_pages, location),
         lambda pages: sum(8 * page.extents.nbytes + 2**14 for page in pages),
     )
 
 
-def _read_pages(location: Location) -> list[Page]:
+def _parse_pages(location: Location) -> list[Page]:
     with require_extra("slides", location):
         import imagecodecs  # noqa: F401
         import tifffile
@@ -58,7 +58,7 @@ def _read_pages(location: Location) -> list[Page]:
         file.seek(0)
         try:
             with tifffile.TiffFile(file, name=location.name) as tiff:
-                found: list[Any] = list(itertools.islice(tiff.pages, MAX_PAGES + 1))
+                found: list[Any] = list(itertools.islice(tiff.pages, _MAX_PAGES + 1))
                 _require_whole(tiff, len(found))
                 if not (found[0].is_tiled and found[0].description.startswith("Aperio")):
                     raise ValueError("its first image is not tiled, or not marked as Aperio's")
@@ -73,8 +73,8 @@ def _read_pages(location: Location) -> list[Page]:
 
 def _require_whole(tiff: Any, count: int) -> None:
     """tifffile only logs a chain of images that leads past the end."""
-    if count > MAX_PAGES:
-        raise ValueError(f"it has over {MAX_PAGES} images, the limit")
+    if count > _MAX_PAGES:
+        raise ValueError(f"it has over {_MAX_PAGES} images, the limit")
     if not count:
         raise ValueError("it is cut short before its first image")
     tiff.filehandle.seek(tiff.pages.next_page_offset)
@@ -88,8 +88,8 @@ def _page(page: Any, file_size: int) -> Page:
     require_sane_shape([*shape, *tile], "an image, with its tile,")
     if (planes, depth) != (1, 1) or shape[2] not in (1, 3, 4) or page.dtype is None:
         raise ValueError(f"an image has the shape {page.shape}, so it is no grey or colour plane")
-    if math.prod(tile) * page.dtype.itemsize > MAX_TILE:
-        raise ValueError(f"its tiles of {tile} are over the limit of {MAX_TILE >> 20} MiB")
+    if math.prod(tile) * page.dtype.itemsize > _MAX_TILE_BYTES:
+        raise ValueError(f"its tiles of {tile} are over the limit of {_MAX_TILE_BYTES >> 20} MiB")
     counts = [-(-shape[n] // tile[n]) for n in (0, 1)]
     if not len(page.dataoffsets) == len(page.databytecounts) == math.prod(counts):
         raise ValueError(f"an image lists {len(page.dataoffsets)} tiles, not {math.prod(counts)}")
@@ -102,7 +102,7 @@ def _page(page: Any, file_size: int) -> Page:
 
 
 @dataclass(frozen=True, eq=False)
-class Tiles:
+class TiledSource:
     """The axes are focal plane, row, column and sample. Each plane is one of ``pages``."""
 
     location: Location
@@ -116,14 +116,14 @@ class Tiles:
         values = np.empty(shape_of(box, self.shape), self.dtype)
         with reading_voxels(self.location):
             self.location.require_unchanged(self.stamp)
-            everything = pages_of(self.location)
+            everything = read_pages(self.location)
             pages, extents = [everything[n] for n in self.pages], []
             for piece in pieces_under(box, self.shape, self.chunks):
                 offset, size = pages[piece.number[0]].extents[piece.number[1:3]].tolist()
                 if size:
                     extents.append(Extent(offset, size, piece))
                 else:
-                    values[piece.place] = blank(self.dtype, self.shape[-1])
+                    values[piece.place] = get_fill_value(self.dtype, self.shape[-1])
 
             def put(run: list[Extent[ChunkPiece]]) -> None:
                 for piece, data in read_run(self.location, run):
@@ -134,7 +134,7 @@ class Tiles:
         return values
 
 
-def blank(dtype: np.dtype[Any], samples: int) -> int:
+def get_fill_value(dtype: np.dtype[Any], samples: int) -> int:
     """Where no tile was stored: bare glass, which is white in a colour picture."""
     return 255 if dtype == np.uint8 and samples > 1 else 0
 

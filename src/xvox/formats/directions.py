@@ -52,12 +52,12 @@ def mix_components(image: ImageDescriptor, dim: str, matrix: Floats) -> ImageDes
     return replace(image, pyramid=replace(image.pyramid, levels=levels, ranges=()))
 
 
-def field_dim(image: ImageDescriptor) -> str | None:
+def find_field_dim(image: ImageDescriptor) -> str | None:
     """Return the dimension that holds a whole vector or tensor, if there is one."""
     return vectors.find_components(image.dims, image.coords, image.pyramid.levels[0].source.dtype)
 
 
-def stored_coordinate(
+def make_stored_coordinate(
     dim: str, kind: str, size: int, dtype: np.dtype[Any], to_world: Floats | None
 ) -> xr.Variable:
     """Return the coordinate for a file's components. ``to_world`` is None for an unknown frame.
@@ -103,7 +103,7 @@ def _upgrade_field(image: ImageDescriptor, to_world: Floats) -> ImageDescriptor:
     for dim, old in image.coords.items():
         kind = old.attrs.get("kind", vectors.DISPLACEMENT)
         if dim in image.dims and kind != vectors.DISPLACEMENT and "frame" not in old.attrs:
-            stated = stored_coordinate(str(dim), str(kind), old.size, dtype, to_world)
+            stated = make_stored_coordinate(str(dim), str(kind), old.size, dtype, to_world)
             if vectors.has_frame(stated):
                 coords[dim] = xr.Variable(old.dims, old.values, old.attrs | stated.attrs)
     return replace(image, coords=coords)

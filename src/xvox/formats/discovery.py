@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from xvox.formats.medical.dicom.header import Header
     from xvox.formats.medical.dicom.series import SeriesIndex
 
+_HIDDEN = (".", "__MACOSX")
 _ZIPPED_STORES = (".ozx", ".zarr.zip")
 _PAIR = re.compile(r"(.*)\.(hdr|img)(\.gz)?", re.IGNORECASE | re.DOTALL)
 
@@ -56,7 +57,7 @@ def entries_under(source: str, seen: set[str]) -> Iterator[Entry]:
             if _is_store(folder):
                 yield Entry(folder.shown)
                 continue
-            folders, files = _listed(folder)
+            folders, files = _list_visible(folder)
         except OSError as error:
             yield Entry(folder.shown, fault=_cannot_read(error))
             continue
@@ -65,7 +66,7 @@ def entries_under(source: str, seen: set[str]) -> Iterator[Entry]:
 
 
 def _cannot_read(error: OSError) -> str:
-    cause = error.strerror or error
+    cause = error.strerror or getattr(error.__cause__, "strerror", None) or error
     return f"It cannot be read: {cause}. Check its permissions or, for a link, its target."
 
 
@@ -76,18 +77,12 @@ def _is_store(folder: Location) -> bool:
     )
 
 
-def _listed(folder: Location) -> tuple[list[str], list[str]]:
-    """Broken links count as files. Pipes and devices do not, since a read might never end."""
-    folders, files = [], []
-    with os.scandir(folder.address) as entries:
-        for path in map(Path, entries):
-            if path.name.startswith((".", "__MACOSX")) or LEFTOVER.fullmatch(path.name):
-                continue
-            if path.is_dir():
-                folders.append(path.name)
-            elif path.is_file() or not path.exists():
-                files.append(path.name)
-    return sorted(folders), sorted(files)
+def _list_visible(folder: Location) -> list[list[str]]:
+    """Return the folders and the files, without hidden ones and the leftovers of saves."""
+    return [
+        [name for name in names if not (name.startswith(_HIDDEN) or LEFTOVER.fullmatch(name))]
+        for names in folder.list_folder()
+    ]
 
 
 def _inside(folder: Location, name: str) -> str:

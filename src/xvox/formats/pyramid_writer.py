@@ -6,16 +6,14 @@ a block of the next level, so only a few blocks of each level are in memory at a
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any, Literal
 
-import dask.array
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from xvox.concurrency.runner import Runner, check_block
+from xvox.concurrency.tasks import map_writes, run_tasks
 from xvox.containers.zarr.sink import ZarrSink
 from xvox.containers.zarr.source import ZarrSource
 from xvox.formats.writing import ValueStats
@@ -27,8 +25,7 @@ from xvox.multiscale.chunks import BRICK
 from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, is_stored, stored_array
 from xvox.multiscale.downsample import as_dask, halve_block, halved_chunks
 from xvox.multiscale.source import VoxelSource
-from xvox.storage.location import Location
-from xvox.storage.target import remove
+from xvox.storage.target import Target
 
 _SHARD_VOXELS = (4 * BRICK) ** 3
 _MAX_BLOCK_BYTES = 2**29
@@ -36,94 +33,114 @@ _MAX_BLOCK_BYTES = 2**29
 
 @dataclass(frozen=True)
 class PyramidWriter:
-    """``halvings`` has the factors from each level to the next. Levels are named by number.
+    """Write levels as Zarr arrays named "0", "1" and so on.
 
-    If ``names`` is one short, the arrays are stored without k. ``mean`` says how means round.
+    ``halvings`` has the downsampling factors from each level to the next. ``names`` are the stored
+    axes; if there is one too few, the arrays are 2-D images, stored without k. ``mean`` is the
+    downsampling method that stands for "mean", which decides how means are rounded.
     """
 
-    folder: Path
+    target: Target
     zarr_format: Literal[2, 3]
     names: Sequence[str]
     halvings: Sequence[tuple[int, ...]]
+    progress: bool
     mean: str = "mean"
-    padding: Padding = None
 
-    def stored(self, per_axis: Sequence[int]) -> tuple[int, ...]:
+    def write(
+        self, array: xr.DataArray, downsample: str, title: str, stats: ValueStats | None
+    ) -> str:
+        """Write all levels, and return the downsampling method that was used.
+
+        Choosing a method for "auto" takes a sample of the values. To read a lazy source only once,
+        the method is guessed first, and then checked against the level 0 that was written.
+        """
+        method, padding = downsample, padding_of(array)
+        is_guess = method == "auto" and array.chunks is not None and array.dtype != bool
+        if is_guess:
+            method = "mode" if LABEL_MARK in array.attrs else "mean"
+        elif method == "auto":
+            method = choose_downsampling(canonical(array))
+        run_tasks(self._plan(array.data, method, padding, stats), title, self.progress)
+        if not is_guess:
+            return method
+        source: VoxelSource = ZarrSource(self.target.location.child("0"), self.zarr_format)
+        if (count := len(source.shape)) < array.ndim:
+            source = RearrangedSource(source, (*range(count - 2), None, count - 2, count - 1))
+        written = stored_array(StoredPyramid((StoredLevel(source, np.eye(4)),)))
+        chosen = choose_downsampling(canonical(array.copy(deep=False, data=written)))
+        if chosen != method and self.halvings:
+            for number in range(len(self.halvings)):
+                self.target.remove(str(number + 1))
+            tasks = self._plan(written, chosen, padding, None, has_finest=True)
+            run_tasks(tasks, "Remaking levels", self.progress)
+        return chosen
+
+    def drop_unstored_axis(self, per_axis: Sequence[int]) -> tuple[int, ...]:
         is_plane = len(per_axis) > len(self.names)
         return (*per_axis[:-3], *per_axis[-2:]) if is_plane else tuple(per_axis)
 
+    def _plan(
+        self,
+        data: Any,
+        method: str,
+        padding: Padding,
+        stats: ValueStats | None,
+        has_finest: bool = False,
+    ) -> Any:
+        """Return a dask array whose computation writes every level."""
+        block, shard = _choose_block_and_shard(data)
+        level, method = as_dask(data, block), method.replace("mean", self.mean)
+        for number, factors in enumerate([*self.halvings, None]):
+            level = rechunk_for_writing(level, block)
+            sink = None if has_finest and not number else self._create_sink(number, level, shard)
+            task = _LevelTask(self, sink, stats if number == 0 else None, factors, method, padding)
+            if factors is None:
+                break
+            chunks = halved_chunks(level.chunks, factors)
+            level = map_writes(task, level, chunks, stored_dtype(level.dtype))
+            per_axis = (*(1 for _ in shard[:-3]), *factors)
+            block = tuple(map(max, np.floor_divide(block, per_axis).tolist(), shard))
+        return map_writes(task, level)
 
-def write_levels(
-    array: xr.DataArray,
-    pyramid: PyramidWriter,
-    downsample: str,
-    runner: Runner,
-    what: str,
-    survey: ValueStats | None,
-) -> str:
-    """Return the method that made the coarser levels. ``array`` has its marks settled.
-
-    To choose one takes a sample of the values. So that a lazy source is still read only once, the
-    method is guessed, and then chosen from the level 0 that was written.
-    """
-    method, pyramid = downsample, replace(pyramid, padding=padding_of(array))
-    is_guess = method == "auto" and array.chunks is not None and array.dtype != bool
-    if is_guess:
-        method = "mode" if LABEL_MARK in array.attrs else "mean"
-    elif method == "auto":
-        method = choose_downsampling(canonical(array))
-    _write(array.data, pyramid, method, runner, what, survey)
-    if not is_guess:
-        return method
-    source: VoxelSource = ZarrSource(Location.of(pyramid.folder / "0"), pyramid.zarr_format)
-    if (count := len(source.shape)) < array.ndim:
-        source = RearrangedSource(source, (*range(count - 2), None, count - 2, count - 1))
-    written = stored_array(StoredPyramid((StoredLevel(source, np.eye(4)),)))
-    chosen = choose_downsampling(canonical(array.copy(deep=False, data=written)))
-    if chosen != method and pyramid.halvings:
-        for number in range(len(pyramid.halvings)):
-            remove(pyramid.folder / str(number + 1))
-        _write(written, pyramid, chosen, runner, "Remaking levels", None, has_finest=True)
-    return chosen
-
-
-def _write(
-    data: Any,
-    pyramid: PyramidWriter,
-    method: str,
-    runner: Runner,
-    what: str,
-    survey: ValueStats | None,
-    has_finest: bool = False,
-) -> None:
-    block, shard = _block_and_shard(data)
-    level, ticks, method = as_dask(data, block), 0, method.replace("mean", pyramid.mean)
-    for number, factors in enumerate([*pyramid.halvings, None]):
-        # A stored array takes new chunks for free; a cluster would choose a shuffle for others.
-        level = level.rechunk(block, method=None if is_stored(level) else "tasks")
-        sink = None if has_finest and not number else _sink(pyramid, number, level, shard, runner)
-        ticks += level.npartitions
-        step = _Step(
-            pyramid, sink, survey, level.shape, level.dtype, block, factors, method, runner
-        )
-        level, survey = _written(level, step), None
-        every = (*(1 for _ in shard[:-3]), *(factors or (1, 1, 1)))
-        block = tuple(max(b // f, s) for b, f, s in zip(block, every, shard, strict=True))
-    runner.compute(level, what, ticks)
+    def _create_sink(self, number: int, level: Any, shard: tuple[int, ...]) -> ZarrSink:
+        chunks = tuple(map(min, (*(1 for _ in shard[:-3]), *(BRICK,) * 3), level.shape))
+        shards = [
+            min(edge, -(-size // chunk) * chunk)
+            for edge, size, chunk in zip(shard, level.shape, chunks, strict=True)
+        ]
+        shape, *sizes = map(self.drop_unstored_axis, (level.shape, chunks, shards))
+        sink = ZarrSink(self.target.child(str(number)), self.zarr_format, *sizes)
+        sink.create(shape, stored_dtype(level.dtype), self.names)
+        return sink
 
 
-def _sink(
-    pyramid: PyramidWriter, number: int, level: Any, shard: tuple[int, ...], runner: Runner
-) -> ZarrSink:
-    chunks = tuple(map(min, (*(1 for _ in shard[:-3]), *(BRICK,) * 3), level.shape))
-    shards = [
-        min(edge, -(-size // chunk) * chunk)
-        for edge, size, chunk in zip(shard, level.shape, chunks, strict=True)
-    ]
-    folder, sizes = pyramid.folder / str(number), map(pyramid.stored, (chunks, shards))
-    sink = ZarrSink(folder, runner.scratch, pyramid.zarr_format, *sizes)
-    sink.create(pyramid.stored(level.shape), stored_dtype(level.dtype), pyramid.names)
-    return sink
+@dataclass(frozen=True)
+class _LevelTask:
+    """Write one block of a level, and return its downsampled copy for the next level."""
+
+    pyramid: PyramidWriter
+    sink: ZarrSink | None
+    stats: ValueStats | None
+    factors: tuple[int, ...] | None
+    method: str
+    padding: Padding
+
+    def __call__(self, start: list[int], values: NDArray[Any]) -> NDArray[Any] | None:
+        values = values.astype(stored_dtype(values.dtype), copy=False)
+        if self.sink is not None:
+            stored_start, shape = map(self.pyramid.drop_unstored_axis, (start, values.shape))
+            self.sink.write(stored_start, values.reshape(shape))
+        if self.stats is not None:
+            self.stats.add(start, values)
+        if self.factors is None:
+            return None
+        return halve_block(values, self.factors, self.method, self.padding)
+
+
+def rechunk_for_writing(data: Any, chunks: tuple[int, ...]) -> Any:
+    """A stored array takes new chunks for free. For others, keep a cluster from shuffling."""
+    return data.rechunk(chunks, method=None if is_stored(data) else "tasks")
 
 
 def stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -131,7 +148,7 @@ def stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(np.uint8) if dtype.kind == "b" else dtype.newbyteorder("=")
 
 
-def _block_and_shard(data: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _choose_block_and_shard(data: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """A block covers a chunk of the source, so that no chunk is decoded again and again."""
     chunk: Sequence[int] = getattr(data, "chunksize", (1,) * data.ndim)
     if is_stored(data):
@@ -162,38 +179,3 @@ def _grown(edges: list[int], sizes: Sequence[int], voxels: int) -> list[int]:
             break
         edges = larger
     return edges
-
-
-@dataclass(frozen=True)
-class _Step:
-    pyramid: PyramidWriter
-    sink: ZarrSink | None
-    survey: ValueStats | None
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    block: tuple[int, ...]
-    factors: tuple[int, ...] | None
-    method: str
-    runner: Runner
-
-    def __call__(self, values: Any, block_id: tuple[int, ...] = ()) -> NDArray[Any]:
-        start = np.multiply(block_id, self.block)
-        values = check_block(values, np.minimum(self.block, self.shape - start), self.dtype)
-        values = values.astype(stored_dtype(self.dtype), copy=False)
-        if self.sink is not None:
-            stored = self.pyramid.stored
-            self.sink.write(stored(start.tolist()), values.reshape(stored(values.shape)))
-        if self.survey is not None:
-            self.survey.add(start.tolist(), values)
-        self.runner.tick()
-        if self.factors is None:
-            return np.zeros((1,) * values.ndim, values.dtype)
-        return halve_block(values, self.factors, self.method, self.pyramid.padding)
-
-
-def _written(level: Any, step: _Step) -> Any:
-    chunks = tuple((1,) * count for count in level.numblocks)
-    if step.factors is not None:
-        chunks = halved_chunks(level.chunks, step.factors)
-    meta = np.empty((0,) * level.ndim, stored_dtype(level.dtype))
-    return dask.array.map_blocks(step, level, chunks=chunks, meta=meta, token="xvox-write")

@@ -14,12 +14,15 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+import xarray as xr
+
 from xvox.containers.compression import unpacked
 from xvox.containers.hdf5 import HDF5_MAGIC, has_group
 from xvox.formats.base import Reader
 from xvox.orientation.report import OrientationReport
 from xvox.storage.location import MAX_METADATA_BYTES, Location
 from xvox.storage.staging import find_leftovers
+from xvox.storage.target import Target
 
 AUTC_PATTERN = "bf*part*.dat"
 # The path to the voxels from a reconstruction, from `pdata`, from a scan and from a study.
@@ -28,6 +31,7 @@ ECHOFRAME_PARAMETERS = "ScanParameters.mat"
 FDF_PATTERN = "[!.]*.[fF][dD][fF]"  # macOS leaves a hidden ._ file beside each one.
 MINC2_ROOT = "minc-2.0"
 NETCDF_MAGICS = (b"CDF\x01", b"CDF\x02")
+ZIP_ENDINGS = (".ozx", ".zip")
 
 _SNIFFED_BYTES = 4096
 _ANALYZE_HEADER_SIZES = ((348).to_bytes(4, "little"), (348).to_bytes(4, "big"))
@@ -55,6 +59,27 @@ class FormatSniffer:
 
 
 @dataclass(frozen=True)
+class Writer:
+    """How a format is saved. ``module`` defines ``write``, as ``formats/writing.py`` describes.
+
+    A target with one of the ``endings`` is saved in this format by default. ``options`` names the
+    format's own arguments of ``save``, besides ``version``. ``zip_versions`` are the versions that
+    can be saved as one zip file.
+    """
+
+    module: str
+    endings: tuple[str, ...] = ()
+    is_file: bool = False
+    options: tuple[str, ...] = ()
+    versions: tuple[str, ...] = ()
+    zip_versions: tuple[str, ...] = ()
+    holds_poses: bool = False
+
+    def write(self, array: xr.DataArray, target: Target, options: Any) -> None:
+        _import(self.module).write(array, target, options)
+
+
+@dataclass(frozen=True)
 class Format:
     """Everything that xvox knows of one format. Modules are named relative to ``xvox.formats``.
 
@@ -69,6 +94,7 @@ class Format:
     endings: tuple[str, ...]
     sniffer: FormatSniffer
     reader: str
+    writer: Writer | None = None
     checker: str | None = None
     trusts_ending: bool = False
 
@@ -217,6 +243,13 @@ _FORMATS = (
         (".nii", ".hdr", ".img"),
         FormatSniffer(_is_nifti),
         "medical.nifti.reader",
+        Writer(
+            "medical.nifti.writer",
+            (".nii", ".nii.gz"),
+            is_file=True,
+            options=("qform", "sform"),
+            versions=("1", "2"),
+        ),
         trusts_ending=True,
     ),
     Format("analyze", (".hdr", ".img"), FormatSniffer(_is_analyze), "medical.analyze"),
@@ -225,15 +258,29 @@ _FORMATS = (
         (".zarr", ".ozx", ".zip", "zarr.json", ".zattrs"),
         _OME_ZARR,
         "microscopy.ome_zarr.reader",
+        Writer(
+            "microscopy.ome_zarr.writer",
+            (".zarr", ".ozx"),
+            options=("labels",),
+            versions=("0.4", "0.5", "0.6"),
+            zip_versions=("0.5", "0.6"),
+        ),
         checker="microscopy.ome_zarr.validation",
     ),
-    Format("voxeldata", (".zarr",), FormatSniffer(folder=_is_voxeldata), "native.voxeldata.reader"),
-    Format("bricks", ("volume.json",), _BRICKS, "native.kiln.reader"),
+    Format(
+        "voxeldata",
+        (".zarr",),
+        FormatSniffer(folder=_is_voxeldata),
+        "native.voxeldata.reader",
+        Writer("native.voxeldata.writer", holds_poses=True),
+    ),
+    Format("bricks", ("volume.json",), _BRICKS, "native.kiln.reader", Writer("native.kiln.writer")),
     Format(
         "nrrd",
         (".nrrd", ".nhdr"),
         FormatSniffer(sniff_magic(b"NRRD000")),
         "medical.nrrd.reader",
+        Writer("medical.nrrd.writer", (".nrrd",), is_file=True),
         trusts_ending=True,
     ),
     Format(
@@ -254,6 +301,7 @@ _FORMATS = (
     Format("dicom", (".dcm", ".dicom", ".ima", "dicomdir"), _DICOM, "medical.dicom.reader"),
 )
 FORMATS = {format.name: format for format in _FORMATS}
+WRITERS = {format.name: format.writer for format in _FORMATS if format.writer}
 
 
 def detect_format(location: Location, format: str | None = None) -> str:

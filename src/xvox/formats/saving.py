@@ -1,9 +1,6 @@
-"""Check what is to be saved, and choose its writer.
-Refuse a save that would destroy its source, or anything else that the caller cannot mean.
-"""
+"""Check what is to be saved and what it would replace, and then call the format's writer."""
 
 import contextlib
-import importlib
 import os
 import unicodedata
 from collections.abc import Iterable, Mapping
@@ -11,9 +8,7 @@ from pathlib import Path
 
 import xarray as xr
 
-from xvox.concurrency.runner import Runner
 from xvox.errors import warn
-from xvox.formats.microscopy.ome_zarr import writer as ome_zarr
 from xvox.formats.microscopy.ome_zarr.group import read_group
 from xvox.formats.microscopy.ome_zarr.label_images import (
     follow_labels,
@@ -22,31 +17,19 @@ from xvox.formats.microscopy.ome_zarr.label_images import (
     require_portable_name,
 )
 from xvox.formats.microscopy.ome_zarr.provenance import trace_array
-from xvox.formats.microscopy.ome_zarr.writer import pack
-from xvox.formats.native.kiln import writer as kiln
 from xvox.formats.native.voxeldata.store import holds_one_array
-from xvox.formats.registry import detect_by_content, detect_by_name
+from xvox.formats.registry import WRITERS, ZIP_ENDINGS, detect_by_content, detect_by_name
+from xvox.formats.writing import SaveOptions
 from xvox.model.meaning import drop_marks, is_labels, mark_labels, require_whole, settle_marks
 from xvox.model.validate import ensure_voxeldata
 from xvox.multiscale.dask_array import origins_of
 from xvox.storage.location import Location, local_path, without_secrets
 from xvox.storage.staging import find_leftovers, is_within, naming_disk_errors
-from xvox.storage.target import replacing
+from xvox.storage.target import open_target
 
-FORMATS = ("ome-zarr", "bricks", "nifti", "nrrd", "voxeldata")
-
-_ENDINGS = {"ome-zarr": (".zarr", ".ozx"), "nifti": (".nii", ".nii.gz"), "nrrd": (".nrrd",)}
-_FILE_FORMATS = ("nifti", "nrrd")
-_FORMATS_OF_OPTION = {
-    "version": ("ome-zarr", "nifti"),
-    "labels": ("ome-zarr",),
-    "qform": ("nifti",),
-    "sform": ("nifti",),
-}
-
-_STORE_MARKS = ("zarr.json", ".zgroup", ".zarray", "volume.json")
-_STORES = ("ome-zarr", "voxeldata", "bricks")
-_SAVED_FILES = ("nifti", "nrrd", "ome-zarr")
+_STORE_FILES = ("zarr.json", ".zgroup", ".zarray", "volume.json")
+# A file with one of these endings is taken for a part of another image.
+_PART_ENDINGS = (".hdr", ".img", ".nhdr", ".json")
 
 
 def save(
@@ -65,96 +48,95 @@ def save(
     name = without_secrets(os.fspath(target)) if "://" in str(target) else os.fspath(target)
     if (given := local_path(target)) is None:
         raise ValueError(f"Cannot save to the URL {name}. Save to a folder, and upload that.")
-    format, zipped = format_for(target, format), given.name.lower().endswith((".ozx", ".zip"))
-    options = {"version": version, "labels": labels, "qform": qform, "sform": sform}
-    _require_fitting(format, given, name, [option for option in options if options[option]])
-    allowed = ("1", "2") if format == "nifti" else ome_zarr.VERSIONS[zipped:]
-    if version and (version := str(version)) not in allowed:
-        raise ValueError(f"Cannot save {name} as version {version}. Choose one of {allowed}.")
-    checked = _marked(_checked(array, name, format == "voxeldata"), downsample)
-    array, trace = checked, trace_array(array)
-    added = {key: _checked(new, name) for key, new in dict(labels or {}).items() if new is not None}
-    added = {key: prepare_labels(label, key) for key, label in added.items()}
+    format = format_for(target, format)
+    writer, version = WRITERS[format], str(version) if version else None
+    is_zipped = given.name.lower().endswith(ZIP_ENDINGS)
+    _check_options(format, name, {"labels": labels, "qform": qform, "sform": sform})
+    _check_ending(format, given, name)
+    _check_version(format, name, version, is_zipped)
+    prepared = _apply_downsample_option(_check_array(array, name, writer.holds_poses), downsample)
+    trace = trace_array(array)
+    added = {
+        key: prepare_labels(_check_array(label, name), key)
+        for key, label in dict(labels or {}).items()
+        if label is not None
+    }
     path = given.resolve()
-    if format in _FILE_FORMATS and path.is_dir():
+    if writer.is_file and path.is_dir():
         raise FileExistsError(f"{name} is a folder, so it is not replaced. Name a file.")
-    is_file = zipped or format in _FILE_FORMATS
-    sources = find_sources([array, *added.values()])
-    require_replaceable(sources, path, name, overwrite)
-    require_saved_volume(path, name, is_file)
-    stored = list_labels(array, trace.store) if trace and labels != {} else []
+    sources = _find_sources([prepared, *added.values()])
+    _check_overwrite(sources, overwrite, path, name)
+    _require_saved_volume(path, name, is_zipped or writer.is_file)
+    stored = list_labels(prepared, trace.store) if trace and labels != {} else []
     inherited = [key for key in stored if key not in dict(labels or {})]
-    if inherited and format != "ome-zarr":
+    if "labels" in writer.options:
+        _require_distinct_labels([*inherited, *added])
+        added = (follow_labels(prepared, trace, inherited) if trace else {}) | added
+    elif inherited:
         warn(f"Only OME-Zarr holds label images, so {inherited} are left out.")
-    elif format == "ome-zarr":
-        require_distinct_labels([*inherited, *added])
-    with naming_disk_errors(name):
-        if format == "nifti":
-            from xvox.formats.medical.nifti import writer as nifti
 
-            def require_harmless(file: Path) -> None:
-                require_replaceable(sources, file.resolve(), str(file), overwrite)
+    def check_overwrite(file: Path) -> None:
+        _check_overwrite(sources, overwrite, file.resolve(), str(file))
 
-            plan = nifti.plan(array, version, qform, sform)
-            nifti.save(plan, given, overwrite, progress, require_harmless)
-            return
-        with replacing(path, overwrite) as draft:
-            runner = Runner(draft.scratch, progress)
-            if format == "bricks":
-                kiln.write(array, draft.result, runner, given.name, downsample)
-            elif format == "ome-zarr":
-                folder, version = (
-                    draft.scratch / "store" if zipped else draft.result,
-                    version or "0.5",
-                )
-                added = (follow_labels(array, trace, inherited) if trace else {}) | added
-                ome_zarr.write(array, trace, folder, runner, version, added, downsample)
-                if zipped:
-                    pack(folder, draft.result, version)
-            else:
-                writer = importlib.import_module(
-                    f"xvox.formats.{'medical' if format == 'nrrd' else 'native'}.{format}.writer"
-                )
-                writer.write(array, draft.result, runner)
+    options = SaveOptions(
+        given, version, added, downsample, qform, sform, progress, trace, check_overwrite
+    )
+    with naming_disk_errors(name), open_target(path, overwrite) as staged:
+        writer.write(prepared, staged, options)
 
 
 def format_for(target: str | os.PathLike[str], format: str | None) -> str:
-    format = format or _format_by_name(Path(target))
-    if format not in FORMATS:
+    """Return ``format`` if it is given, or else the format that the target's ending stands for."""
+    format = format or _detect_by_ending(Path(target))
+    if format not in WRITERS:
+        endings = ", ".join(ending for writer in WRITERS.values() for ending in writer.endings)
         raise ValueError(
-            f"Cannot tell how to save {without_secrets(str(target))}. End the name with .ome.zarr, "
-            f".ozx, .nii, .nii.gz or .nrrd, or pass a format, one of {FORMATS}."
+            f"Cannot tell how to save {without_secrets(str(target))}. End the name with one of "
+            f"{endings.replace('.zarr', '.ome.zarr')}, or pass a format, one of {tuple(WRITERS)}."
         )
     return format
 
 
-def _format_by_name(path: Path) -> str | None:
-    return next((one for one in _ENDINGS if path.name.lower().endswith(_ENDINGS[one])), None)
+def _detect_by_ending(path: Path) -> str | None:
+    name = path.name.lower()
+    return next((key for key, writer in WRITERS.items() if name.endswith(writer.endings)), None)
 
 
-def _require_fitting(format: str, path: Path, name: str, options: Iterable[str]) -> None:
-    for option in options:
-        if format not in (formats := _FORMATS_OF_OPTION[option]):
-            raise ValueError(f"Cannot save {name}: {option}= is for {' and '.join(formats)} only.")
-    ending = path.name.lower()
-    if format != "ome-zarr" and ending.endswith((".ozx", ".zip")):
+def _check_options(format: str, name: str, options: Mapping[str, object]) -> None:
+    for option, value in options.items():
+        if value and option not in WRITERS[format].options:
+            formats = " and ".join(key for key in WRITERS if option in WRITERS[key].options)
+            raise ValueError(f"Cannot save {name}: {option}= is for {formats} only.")
+
+
+def _check_version(format: str, name: str, version: str | None, is_zipped: bool) -> None:
+    allowed = WRITERS[format].zip_versions if is_zipped else WRITERS[format].versions
+    if version and not allowed:
+        formats = " and ".join(key for key in WRITERS if WRITERS[key].versions)
+        raise ValueError(f"Cannot save {name}: version= is for {formats} only.")
+    if version and version not in allowed:
+        raise ValueError(f"Cannot save {name} as version {version}. Choose one of {allowed}.")
+
+
+def _check_ending(format: str, path: Path, name: str) -> None:
+    writer, ending = WRITERS[format], path.name.lower()
+    if ending.endswith(ZIP_ENDINGS) and not writer.zip_versions:
         raise ValueError(f"Cannot save {name}: .ozx and .zip are for OME-Zarr only.")
-    # A file is opened by its name first, a folder by its content.
-    other = _format_by_name(path) not in (None, format)
-    halves = ending.removesuffix(".gz").endswith((".hdr", ".img", ".nhdr", ".json"))
-    if format in _FILE_FORMATS and (other or halves):
-        endings = " or ".join(_ENDINGS[format])
+    # `open` goes by a file's name first, so the name must not mislead. Folders go by content.
+    is_misleading = _detect_by_ending(path) not in (None, format)
+    if writer.is_file and (is_misleading or ending.removesuffix(".gz").endswith(_PART_ENDINGS)):
+        endings = " or ".join(writer.endings)
         raise ValueError(f"Cannot save {name} as {format}. End the name with {endings}.")
 
 
-def _checked(array: xr.DataArray, name: str, keeps_poses: bool = False) -> xr.DataArray:
+def _check_array(array: xr.DataArray, name: str, keeps_poses: bool = False) -> xr.DataArray:
     array = ensure_voxeldata(array)
     if array.dtype.kind not in "biufc":
         raise TypeError(f"Cannot save {array.dtype} voxels to {name}. Convert them to numbers.")
     return array.isel(pose=0) if array.sizes.get("pose") == 1 and not keeps_poses else array
 
 
-def _marked(array: xr.DataArray, downsample: str) -> xr.DataArray:
+def _apply_downsample_option(array: xr.DataArray, downsample: str) -> xr.DataArray:
     if downsample not in ("auto", "mean", "mode"):
         raise ValueError(f"downsample must be 'auto', 'mean' or 'mode', not {downsample!r}.")
     array = settle_marks(array)
@@ -166,14 +148,14 @@ def _marked(array: xr.DataArray, downsample: str) -> xr.DataArray:
     return drop_marks(array) if downsample == "mean" and is_labels(array) else array
 
 
-def find_sources(arrays: Iterable[xr.DataArray]) -> list[Path]:
+def _find_sources(arrays: Iterable[xr.DataArray]) -> list[Path]:
     """Return the local files and folders that the arrays are read from."""
     paths = {Path(origin.address) for array in arrays for origin in origins_of(array.data)}
     local = filter(Path.is_absolute, paths)
-    return [path.parent if path.name in _STORE_MARKS else path for path in local]
+    return [path.parent if path.name in _STORE_FILES else path for path in local]
 
 
-def require_replaceable(sources: list[Path], path: Path, name: str, overwrite: bool) -> None:
+def _check_overwrite(sources: list[Path], overwrite: bool, path: Path, name: str) -> None:
     """Refuse to replace a file or a folder unasked, or while an array is read from it."""
     if path.exists() and not overwrite:
         raise FileExistsError(f"{name} exists. Pass overwrite=True (--overwrite) to replace it.")
@@ -188,15 +170,16 @@ def _is_read(path: Path, source: Path) -> bool:
     """All of a store is read. A folder of DICOM or raw files may hold other things too."""
     if is_within(source, path):
         return True
-    return is_within(path, source) and detect_by_content(Location.of(source)) in _STORES
+    stores = [format for format in WRITERS if not WRITERS[format].is_file]
+    return is_within(path, source) and detect_by_content(Location.of(source)) in stores
 
 
-def require_saved_volume(path: Path, name: str, is_file: bool) -> None:
+def _require_saved_volume(path: Path, name: str, is_file: bool) -> None:
     """Refuse to replace anything but what a save could have written."""
     if is_file and path.is_file():
         file, named = Location.of(path), Location.of(name)
-        format = detect_by_content(file) or detect_by_name(named)
-        if path.stat().st_size and format not in _SAVED_FILES:
+        writer = WRITERS.get(detect_by_content(file) or detect_by_name(named) or "")
+        if path.stat().st_size and not (writer and (writer.is_file or writer.zip_versions)):
             raise FileExistsError(
                 f"{name} is not a NIfTI, a NRRD or a zipped store, so it is not replaced. Save "
                 "under another name."
@@ -221,7 +204,7 @@ def _is_one_image(folder: Path) -> bool:
     return False
 
 
-def require_distinct_labels(names: Iterable[str]) -> None:
+def _require_distinct_labels(names: Iterable[str]) -> None:
     """Windows and macOS ignore letter case, macOS the Unicode form, and Windows a final dot."""
     seen: dict[str, str] = {}
     for name in names:

@@ -1,11 +1,12 @@
-"""What the writers of formats with one affine share: what fits them, and what is lost.
-Tell whether a grid is more than a scale and a shift, which is all that some formats hold.
-Gather the range of an array's values, and a sample of them, while its blocks are written.
+"""What writers share: their options, checks that an array fits a format, and value statistics.
+
+A writer is a function ``write(array, target, options)``. It puts its files into the `Target`,
+with the metadata that makes them open last, and then commits the target.
 """
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from xvox.errors import warn
+from xvox.formats.microscopy.ome_zarr.provenance import Trace
 from xvox.geometry.affines import Floats, unit_columns
 from xvox.geometry.grid import Grid
 from xvox.geometry.window import Padding, is_measured
@@ -24,12 +26,32 @@ from xvox.model.properties import MAKE_REGULAR
 from xvox.ops.intensity import SAMPLE_VOXELS, choose_window, keep_measured
 from xvox.orientation.rules import SHEAR_DEGREES
 from xvox.orientation.vocabulary import nearest_world_axes
-from xvox.storage.target import write_file
+from xvox.storage.target import Target
 
 _SLIGHTEST_SHEAR = 1e-5  # the cosine between two axes; float32 headers leave less
 
 _MIN_SAMPLED = 2**17  # of each channel
 _PEAKS = 128
+
+
+@dataclass(frozen=True)
+class SaveOptions:
+    """The arguments of ``save``, already checked against the format's `Writer` record.
+
+    ``path`` is the target with its links unresolved. ``labels`` includes the label images that the
+    array inherits, and ``trace`` leads back to the OME-Zarr store that it was opened from, if any.
+    A writer calls ``check_overwrite`` before it changes any file other than the target.
+    """
+
+    path: Path
+    version: str | None
+    labels: Mapping[str, xr.DataArray]
+    downsample: str
+    qform: str | None
+    sform: str | None
+    progress: bool
+    trace: Trace | None
+    check_overwrite: Callable[[Path], None]
 
 
 def refuse_poses(array: xr.DataArray, format: str) -> None:
@@ -82,26 +104,25 @@ def measure_tilt(grid: Grid) -> float:
 class ValueStats:
     """Workers may be other machines, so each block leaves a file for each of its channels."""
 
-    folder: Path
+    target: Target
     channel_axis: int | None
     channels: int
     stride: int
     padding: Padding
 
     @classmethod
-    def of(cls, array: xr.DataArray, channel_axis: int | None, folder: Path) -> "ValueStats":
+    def of(cls, array: xr.DataArray, channel_axis: int | None, target: Target) -> "ValueStats":
         channels = 1 if channel_axis is None else array.shape[channel_axis]
         budget = max(SAMPLE_VOXELS // channels, _MIN_SAMPLED)
         stride = -(-array.size // channels // budget)
-        return cls(folder, channel_axis, channels, stride, padding_of(array))
+        return cls(target, channel_axis, channels, stride, padding_of(array))
 
     def add(self, start: Sequence[int], block: NDArray[Any]) -> None:
         axis, name = self.channel_axis, "_".join(map(str, start))
         parts = [block] if axis is None else np.moveaxis(block, axis, 0)
         for channel, values in enumerate(parts, 0 if axis is None else start[axis]):
             if (found := self._summarise(np.real(values))).size:
-                file = self.folder / str(channel) / name
-                write_file(file, self.folder.parent, [found.tobytes()])
+                self.target.put(f"{channel}/{name}", found.tobytes())
 
     def _summarise(self, values: NDArray[Any]) -> NDArray[np.float64]:
         """Return the lowest value, the peaks of the brightest rows, and then the sample."""
@@ -124,7 +145,9 @@ class ValueStats:
 
     def complete(self, channel: int, stated: dict[str, Any]) -> dict[str, Any]:
         """Return a window with all four ends. A stated range is widened to hold the values."""
-        parts = [np.fromfile(file) for file in (self.folder / str(channel)).glob("*")]
+        folder = self.target.location.child(str(channel))
+        names = folder.list_folder().files if folder.is_folder else []
+        parts = [np.fromfile(folder.child(name).address) for name in names]
         parts = parts or [np.zeros(_PEAKS + 2)]
         peaks = np.concatenate([part[1 : _PEAKS + 1] for part in parts])
         peaks = np.sort(peaks[~np.isnan(peaks)])[-_PEAKS:]

@@ -12,13 +12,13 @@ from xvox.geometry.units import length_ratio, short_name
 from xvox.model.frame import ATTRIBUTE, Space, WorldFrame, frame_to_frame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.indexing import AxisCoordinates
-from xvox.model.properties import directions_of, label_steps
+from xvox.model.properties import get_pose_directions, label_steps
 from xvox.orientation.vocabulary import WorldTerms, nearest_world_axes, opposite, parse_world_terms
 
 Orientation = str | Mapping[str, str | None]
 
 
-def space_named(index: VoxelToWorldIndex, name: str) -> Space:
+def _get_space(index: VoxelToWorldIndex, name: str) -> Space:
     if name not in index.spaces:
         raise KeyError(
             f"This array has no space named {name!r}; it has {sorted(index.spaces) or 'none'}. "
@@ -35,7 +35,7 @@ def apply_affine(
 ) -> VoxelToWorldIndex:
     spaces, frame = dict(index.spaces), index.frame
     if isinstance(matrix_or_key, str):
-        space = space_named(index, matrix_or_key)
+        space = _get_space(index, matrix_or_key)
         matrix, frame = space.matrix, space.frame
         del spaces[matrix_or_key]
     else:
@@ -53,7 +53,7 @@ def apply_affine(
 
 
 def world_to_world(source: VoxelToWorldIndex, target: VoxelToWorldIndex, via: str) -> Floats:
-    mine, theirs = space_named(source, via), space_named(target, via)
+    mine, theirs = _get_space(source, via), _get_space(target, via)
     if mine.matrix.ndim == theirs.matrix.ndim == 3 and len(mine.matrix) != len(theirs.matrix):
         raise ValueError(f"The two have {via!r} for different numbers of poses. Select one pose.")
     return np.linalg.inv(theirs.matrix) @ frame_to_frame(mine.frame, theirs.frame) @ mine.matrix
@@ -84,21 +84,21 @@ def with_terms(index: VoxelToWorldIndex, terms: Mapping[str, str | None]) -> Vox
     changed: dict[str, str | None] = {}
     for name, term in terms.items():
         parse_world_terms({"z": term})
-        axis, sign = (name, 1) if name in WORLD_AXES else _followed_axis(index, name)
+        axis, sign = (name, 1) if name in WORLD_AXES else _find_world_axis(index, name)
         if axis in changed:
             raise ValueError(f"{list(terms)} describes the world's {axis} twice; name it once.")
         changed[axis] = opposite(term) if term and sign < 0 else term
-    new = _checked(dict(zip(WORLD_AXES, index.frame.terms, strict=True)), changed)
+    new = _merge_terms(dict(zip(WORLD_AXES, index.frame.terms, strict=True)), changed)
     frame = WorldFrame(index.frame.units, new)
     # Doubt is mostly about left and right, so naming only another axis does not settle it.
     unstated = [term for axis, term in zip(WORLD_AXES, new, strict=True) if axis not in changed]
     if not changed or {"left-to-right", "right-to-left"}.intersection(unstated):
         return index.replace(frame=frame.with_doubts_of(index.frame))
-    spaces = {name: _settle_space(space, frame) for name, space in index.spaces.items()}
+    spaces = {name: _resolve_space_doubts(space, frame) for name, space in index.spaces.items()}
     return index.replace(frame=frame, spaces=spaces)
 
 
-def _settle_space(space: Space, world: WorldFrame) -> Space:
+def _resolve_space_doubts(space: Space, world: WorldFrame) -> Space:
     """A space stays doubtful unless it puts each side of the body where the world does."""
     if not space.frame.evidence.doubts:
         return space
@@ -113,7 +113,7 @@ def _settle_space(space: Space, world: WorldFrame) -> Space:
     return replace(space, frame=replace(space.frame, evidence=evidence))
 
 
-def _checked(old: dict[str, str | None], changed: dict[str, str | None]) -> WorldTerms:
+def _merge_terms(old: dict[str, str | None], changed: dict[str, str | None]) -> WorldTerms:
     try:
         return parse_world_terms(old | changed)
     except ValueError:
@@ -123,12 +123,12 @@ def _checked(old: dict[str, str | None], changed: dict[str, str | None]) -> Worl
         ) from None
 
 
-def _followed_axis(index: VoxelToWorldIndex, dim: str) -> tuple[str, float]:
+def _find_world_axis(index: VoxelToWorldIndex, dim: str) -> tuple[str, float]:
     column = VOXEL_DIMS.index(dim)
     if not index.labels[dim].sense:
         raise ValueError(f"{dim} has no direction: its labels are shuffled. Use sortby.")
     found = set()
-    for direction in directions_of(index).reshape(-1, 3, 3):
+    for direction in get_pose_directions(index).reshape(-1, 3, 3):
         row = nearest_world_axes(direction)[column]
         found.add((WORLD_AXES[row], float(np.sign(direction[row, column]))))
     if len(found) != 1:
@@ -153,7 +153,9 @@ def reindexed_like(
     moved = apply_affine(index, frame_to_frame(index.frame, reference.frame))
     if moved.sizes != reference.sizes:
         cause = f"its sizes are {moved.sizes}, not {reference.sizes}"
-    elif (gap := _widest_gap(moved, reference)) > (reference.slack if atol is None else atol):
+    elif (gap := _compute_max_distance(moved, reference)) > (
+        reference.slack if atol is None else atol
+    ):
         cause = f"its voxels are up to {gap:.3g} from the reference's"
     else:
         frame = reference.frame.completed_by(index.frame)
@@ -161,7 +163,7 @@ def reindexed_like(
     raise ValueError(f"This array is not on the reference's grid: {cause}. Use resample_like.")
 
 
-def _widest_gap(first: VoxelToWorldIndex, second: VoxelToWorldIndex) -> float:
+def _compute_max_distance(first: VoxelToWorldIndex, second: VoxelToWorldIndex) -> float:
     mine, theirs = first.create_variables(), second.create_variables()
     if not first.sizes:
         return max(abs(float(mine[axis] - theirs[axis])) for axis in WORLD_AXES)

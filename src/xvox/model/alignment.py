@@ -11,7 +11,7 @@ import numpy as np
 
 from xvox.errors import warn
 from xvox.geometry.affines import VOXEL_DIMS
-from xvox.model.frame import DOUBT_LOST, Space, WorldFrame, stacked_spaces
+from xvox.model.frame import UNCERTAINTY_LOST, Space, WorldFrame, stack_spaces
 from xvox.model.indexing import AxisCoordinates
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def are_aligned(first: Index, second: Index, exclude: Collection[Hashable]) -> b
         return False
     if not first.frame.has_doubts_of(second.frame):
         if _is_exact_join():
-            raise ValueError(DOUBT_LOST)
+            raise ValueError(UNCERTAINTY_LOST)
         return False
     _report_disputed_spaces(first, second)
     return True
@@ -88,7 +88,7 @@ def positions_of(wanted: Index, within: Index, **options: Any) -> dict[Hashable,
     """Where each voxel of ``wanted`` is in ``within``; -1 where it is missing."""
     _require_one_grid(within, wanted)
     if not wanted.frame.has_doubts_of(within.frame):
-        raise ValueError(DOUBT_LOST)
+        raise ValueError(UNCERTAINTY_LOST)
     # Dimensions that stay as they are count too: without any, xarray keeps the old index.
     return {
         name: np.arange(len(labels.values))
@@ -134,7 +134,7 @@ def _end_to_end(parts: Sequence[AxisCoordinates], dim: Hashable) -> AxisCoordina
 def _with_poses_of(indexes: Sequence[Index], frame: WorldFrame) -> Index:
     affines = [one.voxel_to_world.reshape(-1, 4, 4) for one in indexes]
     poses = _end_to_end([one.labels["pose"] for one in indexes], "pose")
-    spaces = stacked_spaces(zip((one.spaces for one in indexes), map(len, affines), strict=True))
+    spaces = stack_spaces(zip((one.spaces for one in indexes), map(len, affines), strict=True))
     labels = indexes[0].labels | {"pose": poses}
     return indexes[0].replace(np.concatenate(affines), labels, frame, spaces)
 

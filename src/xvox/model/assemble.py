@@ -8,11 +8,11 @@ import xarray as xr
 
 from xvox.errors import warn
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine
-from xvox.model.extra_coordinates import keep_with_volumes, shift_slice_times
-from xvox.model.frame import ATTRIBUTE, ShownSpaces, Space, WorldFrame
+from xvox.model.extra_coordinates import mark_volume_coordinates, shift_slice_times
+from xvox.model.frame import ATTRIBUTE, Space, SpaceMatrices, WorldFrame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.indexing import GEOMETRY_NAMES, AxisCoordinates
-from xvox.model.meaning import marks_of
+from xvox.model.meaning import get_marks
 from xvox.model.properties import index_of
 from xvox.model.time import with_pose_time_index
 from xvox.model.vectors import MEASUREMENT, component_dim, with_component_index
@@ -60,11 +60,11 @@ def on_index(array: xr.DataArray, data: Any, index: VoxelToWorldIndex) -> xr.Dat
         if name not in gone and gone.isdisjoint(coordinate.dims)
     }
     dims = (*(dim for dim in array.dims if dim not in gone), *index.sizes)
-    variable = xr.Variable(dims, data, encoding=marks_of(array))
+    variable = xr.Variable(dims, data, encoding=get_marks(array))
     return assemble(variable, index, coords, array.name, array.attrs)
 
 
-def without_geometry(array: xr.DataArray) -> xr.DataArray:
+def drop_geometry(array: xr.DataArray) -> xr.DataArray:
     return array.drop_vars(GEOMETRY_NAMES, errors="ignore")
 
 
@@ -76,7 +76,7 @@ def with_index(array: xr.DataArray, index: VoxelToWorldIndex) -> xr.DataArray:
     former = old.labels if isinstance(old, VoxelToWorldIndex) else {}
     bare = array.drop_vars([*(former | index.labels), *WORLD_AXES], errors="ignore")
     bare = with_component_index(with_pose_time_index(bare))
-    bare = shift_slice_times(keep_with_volumes(bare))
+    bare = shift_slice_times(mark_volume_coordinates(bare))
     placed = bare.assign_coords(xr.Coordinates.from_xindex(index))
     if index.spaces or ATTRIBUTE in array.attrs:
         placed.attrs = {**array.attrs, ATTRIBUTE: shown_spaces(index)}
@@ -102,16 +102,16 @@ def with_axes_from(
     return with_index(bare.transpose(*canonical_order(bare.dims)), index)
 
 
-def shown_spaces(index: VoxelToWorldIndex) -> ShownSpaces:
-    return ShownSpaces({name: space.matrix.copy() for name, space in index.spaces.items()})
+def shown_spaces(index: VoxelToWorldIndex) -> SpaceMatrices:
+    return SpaceMatrices({name: space.matrix.copy() for name, space in index.spaces.items()})
 
 
 def geometry_of(array: xr.DataArray) -> VoxelToWorldIndex:
     """The array's index, with the spaces that the user has put in attrs."""
-    return with_spaces_of(array.attrs, index_of(array))
+    return merge_attr_spaces(array.attrs, index_of(array))
 
 
-def with_spaces_of(attrs: Mapping[Hashable, Any], index: VoxelToWorldIndex) -> VoxelToWorldIndex:
+def merge_attr_spaces(attrs: Mapping[Hashable, Any], index: VoxelToWorldIndex) -> VoxelToWorldIndex:
     entries = attrs.get(ATTRIBUTE, {})
     if not isinstance(entries, Mapping):
         raise TypeError(f"attrs[{ATTRIBUTE!r}] must be a dict of matrices by name.")
@@ -119,18 +119,20 @@ def with_spaces_of(attrs: Mapping[Hashable, Any], index: VoxelToWorldIndex) -> V
     for name, entry in entries.items():
         if name in spaces and spaces[name].was(entry):
             continue
-        if name in spaces and isinstance(entries, ShownSpaces) and entries.is_untouched(name):
+        if name in spaces and isinstance(entries, SpaceMatrices) and entries.is_untouched(name):
             warn(
                 f"attrs[{ATTRIBUTE!r}] was copied from an array that has another matrix for "
                 f"{name!r}. This array keeps its own; to replace it, assign a plain dict."
             )
             continue
         frame = spaces[name].frame if name in spaces else WorldFrame(index.frame.units)
-        spaces[name] = Space(_users_matrix(f"attrs[{ATTRIBUTE!r}][{name!r}]", entry, index), frame)
+        spaces[name] = Space(
+            _parse_space_matrix(f"attrs[{ATTRIBUTE!r}][{name!r}]", entry, index), frame
+        )
     return index.replace(spaces=spaces)
 
 
-def _users_matrix(name: str, entry: Any, index: VoxelToWorldIndex) -> Floats:
+def _parse_space_matrix(name: str, entry: Any, index: VoxelToWorldIndex) -> Floats:
     """A stack may have been put there before or after poses were selected."""
     matrix = as_affine(entry, name)
     if matrix.ndim == 2:

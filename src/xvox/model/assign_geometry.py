@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS, WORLD_AXES, Floats, as_affine, scaling
 from xvox.model.affine_ops import with_units
-from xvox.model.assemble import canonical, geometry_of, with_index, with_spaces_of, without_geometry
+from xvox.model.assemble import canonical, drop_geometry, geometry_of, merge_attr_spaces, with_index
 from xvox.model.frame import WorldFrame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.indexing import AxisCoordinates
@@ -31,12 +31,12 @@ def index_for_affine(
         index = geometry_of(array).replace(affines)
     else:
         dims = ("pose", *VOXEL_DIMS) if "pose" in array.dims else VOXEL_DIMS
-        labels = {dim: _whole_labels(array, dim) for dim in dims}
-        index = with_spaces_of(array.attrs, VoxelToWorldIndex(affines, labels, WorldFrame("mm")))
+        labels = {dim: _get_integer_labels(array, dim) for dim in dims}
+        index = merge_attr_spaces(array.attrs, VoxelToWorldIndex(affines, labels, WorldFrame("mm")))
     return index if units is None else with_units(index, units)
 
 
-def _whole_labels(array: xr.DataArray, dim: str) -> AxisCoordinates:
+def _get_integer_labels(array: xr.DataArray, dim: str) -> AxisCoordinates:
     if dim not in array.dims and dim not in array.coords:
         raise ValueError(f"This array has no {dim}. Add it with expand_dims({dim!r}).")
     given = array[dim]
@@ -51,26 +51,26 @@ def restore_geometry(array: xr.DataArray, like: xr.DataArray) -> xr.DataArray:
     for coordinate in array.coords.variables.values():
         if former := coordinate.encoding.get(GRID_AXIS):
             index = index.replace(frame=index.frame.with_doubts_of(former.frame))
-    leftover = _unindexed_world(array)
+    leftover = _find_unindexed_axes(array)
     _require_same_world(array, leftover, index)
-    array = _unstacked(array.drop_vars(leftover), index)
-    array = _with_timing_of(array, like)
+    array = _unstack(array.drop_vars(leftover), index)
+    array = _collapse_times(array, like)
     if index.voxel_to_world.ndim == 3:
-        poses = _labels_of(array, "pose", index.labels["pose"])
+        poses = _get_labels(array, "pose", index.labels["pose"])
         rows = index.labels["pose"].pandas_index.get_indexer(pd.Index(poses.ravel()))
         if (rows < 0).any():
             raise ValueError(f"The reference has no pose {poses.ravel()[rows < 0][0]:g}.")
         index = index.isel({"pose": rows if poses.ndim else int(rows[0])})
     labels, steps, starts = dict(index.labels), np.ones(3), np.zeros(3)
     for axis, dim in enumerate(VOXEL_DIMS):
-        values = _labels_of(array, dim, index.labels[dim])
+        values = _get_labels(array, dim, index.labels[dim])
         if _has_new_repeats(values, index.labels[dim]):
             raise ValueError(
                 f"Some {dim} labels repeat, as pad leaves them in modes such as 'edge', so they "
                 f"do not tell where the voxels are. Give new ones with assign_coords({dim}=...)."
             )
         if not (values == np.rint(values)).all():
-            step, start = _line_through(values, dim, index.labels[dim].pitch)
+            step, start = _fit_line(values, dim, index.labels[dim].pitch)
             values = np.arange(values.size, dtype=np.float64).reshape(values.shape)
             if step.is_integer() and start.is_integer():
                 values = start + step * values
@@ -78,10 +78,10 @@ def restore_geometry(array: xr.DataArray, like: xr.DataArray) -> xr.DataArray:
                 steps[axis], starts[axis] = step, start
         labels[dim] = AxisCoordinates((dim,) if values.ndim else (), values.astype(np.int64))
     index = index.replace(index.voxel_to_world @ scaling(steps, starts), labels)
-    return canonical(with_index(without_geometry(array), index))
+    return canonical(with_index(drop_geometry(array), index))
 
 
-def _unindexed_world(array: xr.DataArray) -> list[Hashable]:
+def _find_unindexed_axes(array: xr.DataArray) -> list[Hashable]:
     return [axis for axis in WORLD_AXES if axis in array.coords and axis not in array.xindexes]
 
 
@@ -113,7 +113,7 @@ def _require_same_world(
                 )
 
 
-def _with_timing_of(array: xr.DataArray, like: xr.DataArray) -> xr.DataArray:
+def _collapse_times(array: xr.DataArray, like: xr.DataArray) -> xr.DataArray:
     """Unstacking spreads the timing over every axis that was stacked."""
     for name in {"time", "slice_time"} & set(array.coords) & set(like.coords):
         variable = array.coords.variables[name]
@@ -123,7 +123,7 @@ def _with_timing_of(array: xr.DataArray, like: xr.DataArray) -> xr.DataArray:
     return array
 
 
-def _unstacked(array: xr.DataArray, index: VoxelToWorldIndex) -> xr.DataArray:
+def _unstack(array: xr.DataArray, index: VoxelToWorldIndex) -> xr.DataArray:
     """Voxels that were left out of the stack become NaN."""
     stacked = {
         name: coordinate.dims[0]
@@ -140,7 +140,7 @@ def _unstacked(array: xr.DataArray, index: VoxelToWorldIndex) -> xr.DataArray:
     return spread.reindex({name: index.labels[str(name)].values for name in stacked})
 
 
-def _labels_of(array: xr.DataArray, dim: str, own: AxisCoordinates) -> Floats:
+def _get_labels(array: xr.DataArray, dim: str, own: AxisCoordinates) -> Floats:
     if dim in array.coords:
         return np.array(array.coords[dim], dtype=np.float64)
     if array.sizes.get(dim) == (len(own.values) if own.dims else None):
@@ -153,7 +153,7 @@ def _labels_of(array: xr.DataArray, dim: str, own: AxisCoordinates) -> Floats:
     )
 
 
-def _line_through(values: Floats, dim: str, pitch: int) -> tuple[float, float]:
+def _fit_line(values: Floats, dim: str, pitch: int) -> tuple[float, float]:
     """The step and start of labels that coarsen or interp made fractional, or pad made NaN."""
     flat = values.ravel()
     known = np.flatnonzero(np.isfinite(flat))

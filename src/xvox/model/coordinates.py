@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # Arithmetic on a coordinate with more voxels than this gives a dask array.
 MAX_EAGER_VALUES = 2**24
-_SLAB = 2**16
+_SLAB_VALUES = 2**16
 
 # Reductions that can be taken addend by addend. A coordinate holds no NaN.
 _SEPARABLE: dict[Any, Any] = {
@@ -70,7 +70,7 @@ class WorldCoordinate(NDArrayOperatorsMixin):
         parts = key if isinstance(key, tuple) else (key,)
         picked = [np.broadcast_to(addend, self.shape)[key] for addend in self.addends]
         if picked[0].ndim and not any(isinstance(part, np.ndarray | list) for part in parts):
-            return self._part(map(_without_repeats, picked), picked[0].shape)
+            return self._part(map(_unbroadcast, picked), picked[0].shape)
         return np.array(functools.reduce(np.add, picked))
 
     def transpose(self, order: Sequence[int]) -> "WorldCoordinate":
@@ -78,15 +78,15 @@ class WorldCoordinate(NDArrayOperatorsMixin):
         return self._part((addend.transpose(order) for addend in self.addends), shape)
 
     def astype(self, dtype: Any, **options: Any) -> Any:
-        return _evaluated(self).astype(dtype, **options)
+        return _evaluate(self).astype(dtype, **options)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if any(isinstance(target, WorldCoordinate) for target in options.get("out", ())):
             raise TypeError("World coordinates follow from the affine and cannot be assigned to.")
         plain = method == "__call__" and ufunc.nout == 1 and not (options or ufunc.signature)
-        if plain and _SLAB < self.size <= MAX_EAGER_VALUES and all(map(self._fits, inputs)):
-            return _slab_by_slab(ufunc, inputs, self.shape)
-        return getattr(ufunc, method)(*_evaluated(inputs), **options)
+        if plain and _SLAB_VALUES < self.size <= MAX_EAGER_VALUES and all(map(self._fits, inputs)):
+            return _apply_in_slabs(ufunc, inputs, self.shape)
+        return getattr(ufunc, method)(*_evaluate(inputs), **options)
 
     def _fits(self, operand: Any) -> bool:
         in_memory = isinstance(operand, WorldCoordinate | np.ndarray)
@@ -99,8 +99,8 @@ class WorldCoordinate(NDArrayOperatorsMixin):
             return func(*(getattr(arg, "dtype", arg) if arg is self else arg for arg in args))
         given = {key for key, option in options.items() if option is not None}
         if func in _SEPARABLE and len(args) == 1 and given <= {"axis"} and self.size:
-            return _reduced(_SEPARABLE[func], self.addends, self.shape, options.get("axis"))
-        return func(*_evaluated(args), **{key: _evaluated(arg) for key, arg in options.items()})
+            return _reduce_sum(_SEPARABLE[func], self.addends, self.shape, options.get("axis"))
+        return func(*_evaluate(args), **{key: _evaluate(arg) for key, arg in options.items()})
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
@@ -121,7 +121,7 @@ class WorldCoordinate(NDArrayOperatorsMixin):
         if not self.size:
             return 0.0
         gaps = [*self.addends, *(-addend for addend in other.addends)]
-        return max(abs(float(_reduced(end, gaps, self.shape, None))) for end in (np.min, np.max))
+        return max(abs(float(_reduce_sum(end, gaps, self.shape, None))) for end in (np.min, np.max))
 
     def _repr_inline_(self, max_width: int) -> str:
         if not self.size:
@@ -132,11 +132,11 @@ class WorldCoordinate(NDArrayOperatorsMixin):
         return f"WorldCoordinate({self._repr_inline_(80)}, shape={self.shape})"
 
 
-def _without_repeats(view: Floats) -> Floats:
+def _unbroadcast(view: Floats) -> Floats:
     return view[tuple(slice(None) if stride else slice(1) for stride in view.strides)]
 
 
-def _reduced(reduce: Any, addends: list[Floats], shape: tuple[int, ...], axis: Any) -> Any:
+def _reduce_sum(reduce: Any, addends: list[Floats], shape: tuple[int, ...], axis: Any) -> Any:
     """The minimum, maximum or mean of a sum. Only addends that share an axis are added up."""
     axes = np.arange(len(shape)) if axis is None else np.arange(len(shape))[np.ravel(axis)]
     for one in sorted(axes, key=lambda n: sum(addend.shape[n] > 1 for addend in addends)):
@@ -147,23 +147,23 @@ def _reduced(reduce: Any, addends: list[Floats], shape: tuple[int, ...], axis: A
     return np.broadcast_to(functools.reduce(np.add, addends), kept).squeeze(tuple(axes)).copy()
 
 
-def _slab_by_slab(ufunc: np.ufunc, inputs: Sequence[Any], shape: tuple[int, ...]) -> Any:
+def _apply_in_slabs(ufunc: np.ufunc, inputs: Sequence[Any], shape: tuple[int, ...]) -> Any:
     def slab(cut: Any) -> Any:
         return ufunc(*(np.asarray(one[cut]) if getattr(one, "ndim", 0) else one for one in inputs))
 
     result = np.empty(shape, slab(slice(0)).dtype)
     axis = int(np.argmax(shape))
-    step = max(1, _SLAB * shape[axis] // result.size)
+    step = max(1, _SLAB_VALUES * shape[axis] // result.size)
     for start in range(0, shape[axis], step):
         cut = (*(slice(None),) * axis, slice(start, start + step))
         result[cut] = slab(cut)
     return result
 
 
-def _evaluated(value: Any) -> Any:
+def _evaluate(value: Any) -> Any:
     """``value`` with each WorldCoordinate in it made a NumPy array, or a dask one if large."""
     if isinstance(value, list | tuple):
-        return type(value)(map(_evaluated, value))
+        return type(value)(map(_evaluate, value))
     if not isinstance(value, WorldCoordinate):
         return value
     if value.size <= MAX_EAGER_VALUES:
@@ -171,8 +171,10 @@ def _evaluated(value: Any) -> Any:
     import dask.array
 
     meta = np.empty((0,) * value.ndim)
-    return dask.array.from_array(value, asarray=False, getitem=_block, meta=meta, inline_array=True)
+    return dask.array.from_array(
+        value, asarray=False, getitem=_compute_block, meta=meta, inline_array=True
+    )
 
 
-def _block(coordinate: WorldCoordinate, key: Any) -> Floats:
+def _compute_block(coordinate: WorldCoordinate, key: Any) -> Floats:
     return np.asarray(coordinate[key])

@@ -9,11 +9,11 @@ from numpy.typing import ArrayLike
 
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine, compose
 from xvox.geometry.units import short_name
-from xvox.model.assemble import CORE_DIMS, assemble, canonical_order, with_spaces_of
+from xvox.model.assemble import CORE_DIMS, assemble, canonical_order, merge_attr_spaces
 from xvox.model.frame import WorldFrame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.indexing import AxisCoordinates
-from xvox.model.time import DURATION, REFERENCE, time_coordinate
+from xvox.model.time import DURATION, REFERENCE, make_time_coordinate
 from xvox.model.validate import validate_voxeldata
 from xvox.multiscale.on_disk import keep_lazy
 from xvox.orientation.vocabulary import parse_world_terms
@@ -84,26 +84,26 @@ def create_voxeldata(
     >>> da.x.values[0, 0].tolist()
     [0.0, 0.5, 1.0, 1.5]
     """
-    variable = _canonical_variable(data, tuple(dims))
+    variable = _make_variable(data, tuple(dims))
     sizes = dict(variable.sizes)
-    affines = _affines(voxel_to_world, spacing, origin, direction, sizes.get("pose"))
-    labels = _labels({"pose": pose, "k": k, "j": j, "i": i}, sizes)
+    affines = _parse_affines(voxel_to_world, spacing, origin, direction, sizes.get("pose"))
+    labels = _parse_labels({"pose": pose, "k": k, "j": j, "i": i}, sizes)
     frame = WorldFrame(units and short_name(units), parse_world_terms(orientation))
     coords = dict(extra_coords or {})
     if taken := [key for key in coords if key in (*CORE_DIMS, *WORLD_AXES)]:
         raise ValueError(f"extra_coords may not name {taken}; they have their own arguments.")
     if "time" in sizes:
         timing = {REFERENCE: volume_acquisition_reference, DURATION: volume_acquisition_duration}
-        coords["time"] = time_coordinate(sizes, time, dt, t0, {"units": "s", **timing})
+        coords["time"] = make_time_coordinate(sizes, time, dt, t0, {"units": "s", **timing})
     elif time is not None or dt is not None:
         raise ValueError(f"time= and dt= need a 'time' dimension, but dims is {tuple(dims)}.")
-    index = with_spaces_of(attrs or {}, VoxelToWorldIndex(affines, labels, frame))
+    index = merge_attr_spaces(attrs or {}, VoxelToWorldIndex(affines, labels, frame))
     array = assemble(variable, index, coords, name, attrs)
     validate_voxeldata(array)
     return array
 
 
-def _canonical_variable(data: Any, dims: tuple[Hashable, ...]) -> xr.Variable:
+def _make_variable(data: Any, dims: tuple[Hashable, ...]) -> xr.Variable:
     if world := [dim for dim in dims if dim in WORLD_AXES]:
         raise ValueError(f"{world} are world coordinates. Name the voxel dimensions k, j and i.")
     if len(set(dims)) != len(dims) or len(dims) != np.ndim(data):
@@ -115,7 +115,7 @@ def _canonical_variable(data: Any, dims: tuple[Hashable, ...]) -> xr.Variable:
     return xr.Variable(missing + dims, values).transpose(*canonical_order(missing + dims))
 
 
-def _affines(
+def _parse_affines(
     voxel_to_world: ArrayLike | None,
     spacing: _Triple | None,
     origin: _Triple | None,
@@ -124,7 +124,7 @@ def _affines(
 ) -> Floats:
     parts_given = any(part is not None for part in (spacing, origin, direction))
     if voxel_to_world is None and spacing is not None:
-        voxel_to_world = _from_parts(spacing, origin, direction)
+        voxel_to_world = _compose_affine(spacing, origin, direction)
     elif voxel_to_world is None or parts_given:
         raise ValueError("Give either voxel_to_world, or spacing (with origin and direction).")
     affines = as_affine(voxel_to_world, "voxel_to_world")
@@ -137,17 +137,21 @@ def _affines(
     return affines
 
 
-def _from_parts(spacing: _Triple, origin: _Triple | None, direction: ArrayLike | None) -> Floats:
-    steps = _triple(spacing, "spacing", VOXEL_DIMS)
+def _compose_affine(
+    spacing: _Triple, origin: _Triple | None, direction: ArrayLike | None
+) -> Floats:
+    steps = _parse_triple(spacing, "spacing", VOXEL_DIMS)
     if not (steps > 0).all():
         raise ValueError(f"spacing must be positive, not {steps.tolist()}. Flip with direction=.")
     columns = np.eye(3) if direction is None else np.asarray(direction, dtype=np.float64)
     if columns.shape != (3, 3) or not np.allclose(np.linalg.norm(columns, axis=0), 1, atol=1e-3):
         raise ValueError(f"direction must be (3, 3) with unit columns, not {columns.tolist()}.")
-    return compose(columns * steps, 0 if origin is None else _triple(origin, "origin", WORLD_AXES))
+    return compose(
+        columns * steps, 0 if origin is None else _parse_triple(origin, "origin", WORLD_AXES)
+    )
 
 
-def _triple(values: _Triple, name: str, keys: Sequence[str]) -> Floats:
+def _parse_triple(values: _Triple, name: str, keys: Sequence[str]) -> Floats:
     ordered = [values.get(key) for key in keys] if isinstance(values, Mapping) else values
     triple = np.asarray(ordered, dtype=np.float64)
     if triple.shape != (3,) or not np.isfinite(triple).all():
@@ -155,7 +159,7 @@ def _triple(values: _Triple, name: str, keys: Sequence[str]) -> Floats:
     return triple
 
 
-def _labels(
+def _parse_labels(
     given: Mapping[str, ArrayLike | None], sizes: Mapping[Any, int]
 ) -> dict[str, AxisCoordinates]:
     labels = {}

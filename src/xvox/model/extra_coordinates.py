@@ -19,7 +19,7 @@ from xvox.model.variables import is_merging
 _SERIES_DIMS = "xvox_series_dims"  # in the encoding: the dimensions that the volumes lay along
 _OWN_DIMS = "xvox_own_dims"  # in the encoding: the dimensions before xarray broadcast it
 _VOLUME_STARTS = "xvox_volume_starts"  # in the encoding: the times that slice_time was made for
-_ROUNDING = 1e-9
+_TIME_TOLERANCE = 1e-9
 
 COLOR = "color"
 # An attribute. "MONOCHROME1" asks for the lowest value to be shown as white.
@@ -57,7 +57,7 @@ class PerVolumeVariable(xr.Variable):
         return super().broadcast_equals(other, *args, **options)
 
 
-def keep_with_volumes(array: xr.DataArray) -> xr.DataArray:
+def mark_volume_coordinates(array: xr.DataArray) -> xr.DataArray:
     """Mark the coordinates of volumes, and drop any that a series got from a single volume."""
     marked: dict[Hashable, xr.Variable] = {}
     stale = []
@@ -99,9 +99,9 @@ def shift_slice_times(array: xr.DataArray) -> xr.DataArray:
         # Each volume began at the last of the former times that is not after its first slice.
         firsts = stamps.transpose("time", ...).values.reshape(time.size, -1).min(axis=1)
         starts = np.sort(starts)
-        former = starts[(starts.searchsorted(firsts + _ROUNDING, "right") - 1).clip(0)]
+        former = starts[(starts.searchsorted(firsts + _TIME_TOLERANCE, "right") - 1).clip(0)]
         # Volumes that concat added are not among those, and have their own times.
-        is_known = firsts - former < time.attrs.get(DURATION, np.inf) - _ROUNDING
+        is_known = firsts - former < time.attrs.get(DURATION, np.inf) - _TIME_TOLERANCE
         shifts = np.where(is_known, time.values - former, 0)
         result.data = (stamps + xr.Variable("time", shifts)).data
     result.encoding[_VOLUME_STARTS] = time.values
@@ -129,7 +129,7 @@ def channel_colors(array: xr.DataArray, dim: Hashable | None) -> list[str]:
     """As ``#RRGGBB``, one for each entry of ``dim``, or one in all without it."""
     count = 1 if dim is None else array.sizes[dim]
     if COLOR in array.coords and set(array[COLOR].dims) <= {dim}:
-        stated = [_hexadecimal(color) for color in array[COLOR].values.ravel().tolist()]
+        stated = [_to_hex(color) for color in array[COLOR].values.ravel().tolist()]
         return stated * (count // len(stated))
     if dim is not None and (parts := color_parts(array, dim)):
         return [_RGB[part] for part in parts]
@@ -137,10 +137,10 @@ def channel_colors(array: xr.DataArray, dim: Hashable | None) -> list[str]:
         return list(_RGB.values())[:3]
     if count <= len(_PALETTE):
         return ["#FFFFFF"] if count == 1 else list(_PALETTE[:count])
-    return [_hexadecimal(colorsys.hsv_to_rgb(n / count, 1.0, 1.0)) for n in range(count)]
+    return [_to_hex(colorsys.hsv_to_rgb(n / count, 1.0, 1.0)) for n in range(count)]
 
 
-def _hexadecimal(color: Any) -> str:
+def _to_hex(color: Any) -> str:
     from cmap import Color
 
     try:

@@ -13,7 +13,7 @@ from xvox.geometry.units import length_ratio
 from xvox.orientation.report import Evidence
 from xvox.orientation.vocabulary import UNKNOWN, WorldTerms, opposite, pair_of
 
-DOUBT_LOST = (
+UNCERTAINTY_LOST = (
     "One of these arrays has an assumed or conflicting orientation, and here xarray would pass "
     "the result off as certain. Settle it with da.vox.set_orientation, or let the two share the "
     "doubt with a, b = xr.align(a, b) while both have their geometry."
@@ -114,7 +114,7 @@ def same_matrices(first: Floats, second: Floats) -> bool:
     return bool((np.abs(ends[0] - ends[1]) <= slack).all())
 
 
-def stacked_spaces(parts: Iterable[tuple[Mapping[str, Space], int]]) -> dict[str, Space]:
+def stack_spaces(parts: Iterable[tuple[Mapping[str, Space], int]]) -> dict[str, Space]:
     """The spaces of poses put end to end; each part comes with its number of poses."""
     parts = list(parts)
     stacked = {}
@@ -135,7 +135,7 @@ def stacked_spaces(parts: Iterable[tuple[Mapping[str, Space], int]]) -> dict[str
     return stacked
 
 
-class ShownSpaces(dict[str, Floats]):
+class SpaceMatrices(dict[str, Floats]):
     """A plain dict of arrays cannot be compared, which xarray does with attrs."""
 
     def __init__(self, *args: Any) -> None:

@@ -20,8 +20,8 @@ from xvox.model.variables import GRID_AXIS, GridAxis, LabelVariable
 # The coordinates that a VoxelToWorldIndex may own.
 GEOMETRY_NAMES = ("pose", *VOXEL_DIMS, *WORLD_AXES)
 
-_OFF_AXIS = 1e-9
-_TIE = 5e-7  # of a voxel: more than rounding errors
+_MIN_AXIS_COMPONENT = 1e-9
+_TIE_BREAK = 5e-7  # of a voxel: more than rounding errors
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +117,7 @@ def find_positions(
 ) -> dict[Hashable, Any]:
     """The indexers for ``isel`` that pick what ``sel`` was asked for."""
     world = {name: value for name, value in wanted.items() if name in WORLD_AXES}
-    found = _in_world(labels, voxel_to_world, world, method, tolerance) if world else []
+    found = _select_in_world(labels, voxel_to_world, world, method, tolerance) if world else []
     for name in wanted.keys() - world.keys():
         if len(labels[name].dims) != 1:
             raise ValueError(f"Cannot select along {name!r}: an earlier selection removed it.")
@@ -131,7 +131,7 @@ def find_positions(
     return positions
 
 
-def _in_world(
+def _select_in_world(
     labels: Mapping[str, AxisCoordinates],
     affine: Floats,
     wanted: Mapping[str, Any],
@@ -148,30 +148,30 @@ def _in_world(
     if method not in (None, "nearest"):
         raise ValueError(f"World coordinates are selected exactly or by 'nearest', not {method!r}.")
     sizes = np.abs(affine[:3, :3])
-    moves = (sizes > _OFF_AXIS * sizes.max(axis=0)).tolist()
+    moves = (sizes > _MIN_AXIS_COMPONENT * sizes.max(axis=0)).tolist()
     found, oblique = [], {}
     for name, value in wanted.items():
         row = WORLD_AXES.index(name)
         if sum(moves[row]) > 1:
             oblique[name] = value
         elif isinstance(value, slice):
-            found.append(_aligned_slice(labels, affine, row, moves[row].index(True), value))
+            found.append(_slice_aligned_axis(labels, affine, row, moves[row].index(True), value))
     points = {name: value for name, value in wanted.items() if not isinstance(value, slice)}
     if oblique and oblique.keys() <= points.keys():
-        return [*found, _at_points(labels, affine, moves, points, method, tolerance)]
+        return [*found, _select_points(labels, affine, moves, points, method, tolerance)]
     if oblique:
         if oblique.keys() & points.keys():
             raise ValueError(f"{list(oblique)} are oblique here: give all numbers or all slices.")
         # A slice of an aligned axis narrows the others too, so the box takes them all.
         spans = {name: value for name, value in wanted.items() if name not in points}
-        found = [_enclosing_slices(labels, affine, spans)]
+        found = [_slice_oblique_axes(labels, affine, spans)]
     for name, value in points.items():
         exact = 0.0 if method is None and tolerance is None else tolerance
-        found.append(_at_points(labels, affine, moves, {name: value}, method, exact))
+        found.append(_select_points(labels, affine, moves, {name: value}, method, exact))
     return found
 
 
-def _aligned_slice(
+def _slice_aligned_axis(
     labels: Mapping[str, AxisCoordinates], affine: Floats, row: int, column: int, span: slice
 ) -> dict[Hashable, Any]:
     """Select the same region in any storage order. Both ends are included."""
@@ -194,7 +194,7 @@ def _aligned_slice(
     return {dim: slice(first, last + 1, span.step)}
 
 
-def _enclosing_slices(
+def _slice_oblique_axes(
     labels: Mapping[str, AxisCoordinates], affine: Floats, spans: Mapping[str, slice]
 ) -> dict[Hashable, Any]:
     if any(span.step is not None for span in spans.values()):
@@ -240,15 +240,15 @@ def enclosing_positions(
     }
     if affines.ndim == 3:
         kept["pose"] = np.array([one is not None for one in ranges])
-    return {dim: _slice_if_unbroken(np.flatnonzero(mask)) for dim, mask in kept.items()}
+    return {dim: _to_slice_if_contiguous(np.flatnonzero(mask)) for dim, mask in kept.items()}
 
 
-def _slice_if_unbroken(positions: Any) -> Any:
+def _to_slice_if_contiguous(positions: Any) -> Any:
     first, last = int(positions[0]), int(positions[-1])
     return slice(first, last + 1) if last - first + 1 == len(positions) else positions
 
 
-def _at_points(
+def _select_points(
     labels: Mapping[str, AxisCoordinates],
     affine: Floats,
     moves: list[list[bool]],
@@ -264,28 +264,33 @@ def _at_points(
             f"{', '.join(wanted)} is oblique to the voxel axes here, so it picks no plane of "
             "voxels. Give z, y and x for a point, or slices for a box."
         )
-    points, like = _stacked_points(wanted)
+    points, like = _stack_points(wanted)
     linear, shift = affine[rows][:, columns], affine[rows, 3]
     exact = (points - shift) @ np.linalg.inv(linear).T
     found, centres = {}, np.empty_like(exact)
     for n, column in enumerate(columns):
         along = labels[dim := VOXEL_DIMS[column]]
         rises = linear[np.abs(linear[:, n]).argmax(), n] > 0
-        found[dim], held = _nearest(along, exact[..., n], rises, across_gaps=method is not None)
+        found[dim], held = _find_nearest(
+            along, exact[..., n], rises, across_gaps=method is not None
+        )
         if not held.all():
-            raise KeyError(_outside(wanted, points[~held][0], along, dim, linear, shift))
+            raise KeyError(_describe_miss(wanted, points[~held][0], along, dim, linear, shift))
         centres[..., n] = along.values.ravel()[found[dim]]
     if tolerance is not None:
         reach = tolerance + SAME_PLACE * column_norms(affine)[columns].min()
         if (missed := np.linalg.norm((centres - exact) @ linear.T, axis=-1) > reach).any():
+            point = _format_point(wanted, points[missed][0])
             raise KeyError(
-                f"No voxel centre is within {reach:.3g} of {_named(wanted, points[missed][0])}. "
+                f"No voxel centre is within {reach:.3g} of {point}. "
                 "Without a tolerance, method='nearest' takes the voxel that holds the point."
             )
-    return {dim: _shaped(like, positions) for dim, positions in found.items() if labels[dim].dims}
+    return {
+        dim: _to_indexer(like, positions) for dim, positions in found.items() if labels[dim].dims
+    }
 
 
-def _stacked_points(wanted: Mapping[str, Any]) -> tuple[Floats, xr.DataArray | None]:
+def _stack_points(wanted: Mapping[str, Any]) -> tuple[Floats, xr.DataArray | None]:
     """The points as (..., axis), and an array with their dimensions if these have names."""
     named = [one for one in wanted.values() if isinstance(one, xr.DataArray | xr.Variable)]
     plain = [one for one in wanted.values() if not isinstance(one, xr.DataArray | xr.Variable)]
@@ -301,13 +306,13 @@ def _stacked_points(wanted: Mapping[str, Any]) -> tuple[Floats, xr.DataArray | N
     return np.stack([one.values for one in spread], axis=-1).astype(np.float64), spread[0]
 
 
-def _shaped(like: xr.DataArray | None, positions: Any) -> Any:
+def _to_indexer(like: xr.DataArray | None, positions: Any) -> Any:
     if like is not None:
         return like.copy(data=positions)
     return positions if positions.ndim else int(positions)
 
 
-def _nearest(
+def _find_nearest(
     labels: AxisCoordinates, exact: Floats, rises: bool, across_gaps: bool
 ) -> tuple[Any, Any]:
     """Return the position of the nearest label, and whether the volume is there.
@@ -321,17 +326,17 @@ def _nearest(
     order = np.argsort(values)
     ascending, reach = values[order], labels.pitch / 2 + SAME_PLACE
     midpoints = (ascending[1:] + ascending[:-1]) / 2
-    found = order[midpoints.searchsorted(exact + (_TIE if rises else -_TIE))]
+    found = order[midpoints.searchsorted(exact + (_TIE_BREAK if rises else -_TIE_BREAK))]
     if across_gaps:
         return found, (ascending[0] - reach <= exact) & (exact <= ascending[-1] + reach)
     return found, np.abs(values[found] - exact) <= reach
 
 
-def _named(wanted: Mapping[str, Any], point: Floats) -> str:
+def _format_point(wanted: Mapping[str, Any], point: Floats) -> str:
     return ", ".join(f"{name}={value:g}" for name, value in zip(wanted, point, strict=True))
 
 
-def _outside(
+def _describe_miss(
     wanted: Mapping[str, Any],
     point: Floats,
     along: AxisCoordinates,
@@ -339,7 +344,7 @@ def _outside(
     linear: Floats,
     shift: Floats,
 ) -> str:
-    message = f"No voxel holds {_named(wanted, point)}"
+    message = f"No voxel holds {_format_point(wanted, point)}"
     if len(wanted) > 1 or not along.values.size:
         return f"{message}: it misses the array along {dim}. See da.vox.affine.bounding_box."
     world = along.values * linear[0, 0] + shift[0]

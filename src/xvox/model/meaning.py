@@ -73,7 +73,7 @@ def _is_marked(array: xr.DataArray, meaning: str) -> bool:
     return array.encoding.get(_MEANING) == f"{meaning} {array.dtype.name}"
 
 
-def marks_of(array: xr.DataArray) -> dict[Hashable, Any]:
+def get_marks(array: xr.DataArray) -> dict[Hashable, Any]:
     """Return the encoding for a new array whose values mean what these do."""
     return {key: value for key, value in array.encoding.items() if key == _MEANING}
 
@@ -95,7 +95,7 @@ def padding_of(array: xr.DataArray) -> Padding:
     if len(ends) != 2 or ends.dtype.kind not in "iuf":
         return None
     # xarray copies the attribute onto results, and in a mask or a difference 0 is a value.
-    is_stale = not marks_of(array) and ends.min() <= 0 <= ends.max()
+    is_stale = not get_marks(array) and ends.min() <= 0 <= ends.max()
     return None if is_stale else sorted(ends.tolist())
 
 

@@ -15,18 +15,18 @@ from xvox.errors import warn
 from xvox.geometry.affines import VOXEL_DIMS, Floats, column_norms, scaling, unit_columns
 from xvox.geometry.units import LENGTHS, length_ratio
 from xvox.model.alignment import concatenate
-from xvox.model.assemble import assemble, canonical, with_index, without_geometry
+from xvox.model.assemble import assemble, canonical, drop_geometry, with_index
 from xvox.model.frame import Space, same_matrices
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.indexing import GEOMETRY_NAMES, AxisCoordinates
-from xvox.model.meaning import marks_of
+from xvox.model.meaning import get_marks
 from xvox.model.properties import MAKE_REGULAR, index_of
 from xvox.model.time import TIME_ATTRS, volume_time, with_time_defaults
 from xvox.model.validate import ensure_voxeldata, require_dataarray
 
-_NOTICEABLE = 0.1  # of a voxel
+_MAX_SILENT_SHIFT_VOXELS = 0.1  # of a voxel
 
-_GAP_SLACK_MM = 0.005
+_GAP_TOLERANCE_MM = 0.005
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,10 +56,10 @@ class Sweep:
                 "A sweep needs poses in two places or more. Select one with isel(pose=0), or "
                 "first apply the space in which they differ, with affine.apply."
             )
-        axis = int(np.abs(_main_direction(shifts) @ unit_columns(linear)).argmax())
+        axis = int(np.abs(_fit_direction(shifts) @ unit_columns(linear)).argmax())
         labels = index.labels[VOXEL_DIMS[axis]].values
         points = (shifts[:, np.newaxis] + np.outer(labels, linear[:, axis])).reshape(-1, 3)
-        way = _main_direction(points)
+        way = _fit_direction(points)
         order = np.argsort(points @ way, kind="stable")
         to_world = affines[0].copy()
         to_world[:3, axis], to_world[:3, 3] = way, points[order[0]]
@@ -95,7 +95,7 @@ class Sweep:
     def report_moved_slices(self, index: VoxelToWorldIndex) -> None:
         given, placed = self._corners(index)
         moved = np.linalg.norm(given - placed, axis=1).max()
-        if moved > _NOTICEABLE * column_norms(index.voxel_to_world).min():
+        if moved > _MAX_SILENT_SHIFT_VOXELS * column_norms(index.voxel_to_world).min():
             warn(
                 "These poses do not step evenly along one straight line. Stacking them moves "
                 f"slices by up to {moved:.3g} {index.frame.units or 'units'}."
@@ -132,25 +132,27 @@ class Sweep:
             return variable.isel(along)
         others = tuple(dim for dim in variable.dims if dim != "pose")
         if variable.sizes[self.dim] == 1:
-            planes = variable.isel({self.dim: 0}).isel(pose=_as_slice(self.poses))
+            planes = variable.isel({self.dim: 0}).isel(pose=_to_slice_if_even(self.poses))
             dims = [self.dim if dim == "pose" else dim for dim in planes.dims]
             return xr.Variable(dims, planes.data, variable.attrs).transpose(*others)
         breaks = [0, *(np.flatnonzero(np.diff(self.poses)) + 1), len(self.poses)]
         runs = [
-            variable.isel({"pose": self.poses[start], self.dim: _as_slice(self.slices[start:stop])})
+            variable.isel(
+                {"pose": self.poses[start], self.dim: _to_slice_if_even(self.slices[start:stop])}
+            )
             for start, stop in itertools.pairwise(breaks)
         ]
         joined: xr.Variable = xr.Variable.concat(runs, self.dim)
         return joined
 
 
-def _main_direction(points: Floats) -> Floats:
+def _fit_direction(points: Floats) -> Floats:
     way: Floats = np.linalg.svd(points - points.mean(axis=0), full_matrices=False)[2][0]
     way = np.where(np.abs(way) < 1e-12, 0, way)
     return way * float(np.sign(way[np.abs(way).argmax()])) + 0.0
 
 
-def _as_slice(positions: NDArray[np.int64]) -> Any:
+def _to_slice_if_even(positions: NDArray[np.int64]) -> Any:
     steps = set(np.diff(positions).tolist()) or {1}
     if len(steps) > 1:
         return positions
@@ -183,9 +185,10 @@ def stack_poses(poses: Iterable[xr.DataArray], pose: ArrayLike | None = None) ->
         _require_alike(arrays[0], one)
     first = index_of(arrays[0])
     indexes = [
-        _as_pose(index_of(one), n, first) for one, n in zip(arrays, labels.tolist(), strict=True)
+        _to_pose_index(index_of(one), n, first)
+        for one, n in zip(arrays, labels.tolist(), strict=True)
     ]
-    bare = [without_geometry(one) for one in arrays]
+    bare = [drop_geometry(one) for one in arrays]
     bare = [one.drop_indexes("time") if "time" in one.xindexes else one for one in bare]
     stacked = xr.concat(bare, "pose", coords="different", compat="equals", join="exact")
     return ensure_voxeldata(with_index(stacked, concatenate(indexes, "pose")))
@@ -202,7 +205,9 @@ def _require_alike(first: xr.DataArray, other: xr.DataArray) -> None:
         raise ValueError(f"Poses need the same {', '.join(TIME_ATTRS)}, not {mine} and {theirs}.")
 
 
-def _as_pose(index: VoxelToWorldIndex, label: int, first: VoxelToWorldIndex) -> VoxelToWorldIndex:
+def _to_pose_index(
+    index: VoxelToWorldIndex, label: int, first: VoxelToWorldIndex
+) -> VoxelToWorldIndex:
     """The same places under the labels of ``first``."""
     steps, shifts = [], []
     for dim in VOXEL_DIMS:
@@ -242,7 +247,7 @@ def consolidate_poses(
     gap, gaps = float(sweep.distances[1]), np.diff(found.distances)
     if atol is None:
         known = index.frame.units in LENGTHS
-        slack = _GAP_SLACK_MM * length_ratio("mm", str(index.frame.units)) if known else 0
+        slack = _GAP_TOLERANCE_MM * length_ratio("mm", str(index.frame.units)) if known else 0
         atol = min(slack, gap / 20)
     if np.abs(gaps - gap).max() > atol + rtol * gap:
         raise ValueError(
@@ -250,10 +255,10 @@ def consolidate_poses(
             f"form no regular grid. {MAKE_REGULAR}"
         )
     sweep.report_moved_slices(index)
-    return merged_poses(da, sweep, _even_index(index, sweep, gap))
+    return merged_poses(da, sweep, _make_even_index(index, sweep, gap))
 
 
-def _even_index(index: VoxelToWorldIndex, sweep: Sweep, gap: float) -> VoxelToWorldIndex:
+def _make_even_index(index: VoxelToWorldIndex, sweep: Sweep, gap: float) -> VoxelToWorldIndex:
     labels, steps, starts = {}, [], []
     for dim in VOXEL_DIMS:
         old = index.labels[dim]
@@ -277,5 +282,5 @@ def merged_poses(array: xr.DataArray, sweep: Sweep, index: VoxelToWorldIndex) ->
         coords.setdefault("slice_time", coords["time"])
         coords["time"] = volume_time(given["time"])
     merged = sweep.gather(array.variable)
-    merged.encoding = marks_of(array)
+    merged.encoding = get_marks(array)
     return assemble(merged, index, coords, array.name, array.attrs)

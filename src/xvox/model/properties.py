@@ -58,7 +58,7 @@ def index_of(array: xr.DataArray) -> VoxelToWorldIndex:
     return index
 
 
-def single_affine(index: VoxelToWorldIndex, wanted: str) -> Floats:
+def _get_single_affine(index: VoxelToWorldIndex, wanted: str) -> Floats:
     if index.voxel_to_world.ndim > 2:
         raise ValueError(
             f"Each pose has its own {wanted}. Select one first, as in isel(pose=0), or merge them "
@@ -67,7 +67,7 @@ def single_affine(index: VoxelToWorldIndex, wanted: str) -> Floats:
     return index.voxel_to_world
 
 
-def _first_labels(index: VoxelToWorldIndex) -> list[int]:
+def _get_first_labels(index: VoxelToWorldIndex) -> list[int]:
     if empty := [dim for dim in VOXEL_DIMS if not index.labels[dim].values.size]:
         raise ValueError(f"This array has no voxels: {empty[0]} is empty. Widen the selection.")
     return [int(index.labels[dim].values.flat[0]) for dim in VOXEL_DIMS]
@@ -83,7 +83,7 @@ def label_steps(index: VoxelToWorldIndex) -> tuple[list[int], list[int]]:
                 f"{MAKE_REGULAR}"
             )
         steps.append(step)
-    return steps, _first_labels(index)
+    return steps, _get_first_labels(index)
 
 
 def is_regular(array: xr.DataArray) -> bool:
@@ -95,14 +95,14 @@ def grid_of(array: xr.DataArray) -> Grid:
     """The regular grid of array positions, whatever the labels."""
     index = index_of(array)
     shape = tuple(index.labels[dim].values.size for dim in VOXEL_DIMS)
-    return Grid(shape, single_affine(index, "grid") @ scaling(*label_steps(index)))
+    return Grid(shape, _get_single_affine(index, "grid") @ scaling(*label_steps(index)))
 
 
-def _other_dims(array: xr.DataArray) -> list[Hashable]:
+def _get_other_dims(array: xr.DataArray) -> list[Hashable]:
     return [dim for dim in array.dims if dim not in VOXEL_DIMS]
 
 
-def numbers_along(array: xr.DataArray, dim: Hashable) -> list[Floats]:
+def get_numeric_coords(array: xr.DataArray, dim: Hashable) -> list[Floats]:
     """The coordinate of ``dim``, once per pose if it has poses; none if it is not numbers."""
     coordinate = array[dim].variable
     if coordinate.dtype.kind not in "iuf" or not coordinate.size:
@@ -112,8 +112,8 @@ def numbers_along(array: xr.DataArray, dim: Hashable) -> list[Floats]:
 
 def origin_of(array: xr.DataArray) -> dict[Hashable, float]:
     index = index_of(array)
-    world = transform_points(single_affine(index, "origin"), _first_labels(index))
-    others = {dim: numbers_along(array, dim) for dim in _other_dims(array)}
+    world = transform_points(_get_single_affine(index, "origin"), _get_first_labels(index))
+    others = {dim: get_numeric_coords(array, dim) for dim in _get_other_dims(array)}
     firsts = {dim: float(values[0][0]) for dim, values in others.items() if values}
     return firsts | dict(zip(WORLD_AXES, world.tolist(), strict=True))
 
@@ -130,7 +130,8 @@ def uniform_step(values: Floats | None, tolerance: float = 0.01) -> float | None
 def spacing_of(array: xr.DataArray) -> dict[Hashable, float | None]:
     index = index_of(array)
     spacing = {
-        dim: uniform_step(next(iter(numbers_along(array, dim)), None)) for dim in _other_dims(array)
+        dim: uniform_step(next(iter(get_numeric_coords(array, dim)), None))
+        for dim in _get_other_dims(array)
     }
     norms = column_norms(index.voxel_to_world).reshape(-1, 3)[0]
     for dim, norm in zip(VOXEL_DIMS, norms.tolist(), strict=True):
@@ -139,7 +140,7 @@ def spacing_of(array: xr.DataArray) -> dict[Hashable, float | None]:
     return spacing
 
 
-def directions_of(index: VoxelToWorldIndex) -> Floats:
+def get_pose_directions(index: VoxelToWorldIndex) -> Floats:
     senses = [index.labels[dim].sense or 1 for dim in VOXEL_DIMS]
     return unit_columns(index.voxel_to_world) * senses + 0.0
 
@@ -148,13 +149,13 @@ def direction_of(array: xr.DataArray) -> Floats:
     index = index_of(array)
     if shuffled := [dim for dim in VOXEL_DIMS if not index.labels[dim].sense]:
         raise ValueError(f"{shuffled[0]} has no direction: its labels are shuffled. Use sortby.")
-    single_affine(index, "direction")
-    return directions_of(index)
+    _get_single_affine(index, "direction")
+    return get_pose_directions(index)
 
 
-def _anatomy_of(index: VoxelToWorldIndex) -> dict[str, AxisAnatomy]:
+def _derive_axis_anatomy(index: VoxelToWorldIndex) -> dict[str, AxisAnatomy]:
     """An axis has a term if all poses agree on it; its angle is that of the worst pose."""
-    directions = directions_of(index).reshape(-1, 3, 3)
+    directions = get_pose_directions(index).reshape(-1, 3, 3)
     poses = [derive_anatomy(direction, index.frame.terms, VOXEL_DIMS) for direction in directions]
     return {
         dim: max(pose[dim] for pose in poses)
@@ -166,7 +167,7 @@ def _anatomy_of(index: VoxelToWorldIndex) -> dict[str, AxisAnatomy]:
 
 
 def orientation_of(array: xr.DataArray) -> dict[str, str]:
-    return {dim: found.term for dim, found in _anatomy_of(index_of(array)).items()}
+    return {dim: found.term for dim, found in _derive_axis_anatomy(index_of(array)).items()}
 
 
 def orientation_report(array: xr.DataArray, expect: Expected | None = None) -> OrientationReport:
@@ -174,8 +175,8 @@ def orientation_report(array: xr.DataArray, expect: Expected | None = None) -> O
         raise ValueError(f"expect takes terms for the voxel axes k, j, i, not {sorted(others)}.")
     index = index_of(array)
     further = [
-        *check_alignment(_anatomy_of(index)),
-        *check_shear(directions_of(index), VOXEL_DIMS),
+        *check_alignment(_derive_axis_anatomy(index)),
+        *check_shear(get_pose_directions(index), VOXEL_DIMS),
         *check_units(index.frame.units),
     ]
     report = make_report(orientation_of(array), index.frame.evidence, VOXEL_DIMS, further)

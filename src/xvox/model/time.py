@@ -18,8 +18,8 @@ from xvox.geometry.units import DURATIONS, duration_ratio, short_name
 REFERENCE = "volume_acquisition_reference"
 DURATION = "volume_acquisition_duration"
 TIME_ATTRS = ("units", REFERENCE, DURATION)
-_PART_BEFORE = {"start": 0.0, "center": 0.5, "end": 1.0}
-REFERENCES = tuple(_PART_BEFORE)
+_ELAPSED_FRACTION = {"start": 0.0, "center": 0.5, "end": 1.0}
+_REFERENCES = tuple(_ELAPSED_FRACTION)
 UNKNOWN_UNITS = "unknown"
 
 
@@ -82,7 +82,7 @@ def default_duration(times: Floats) -> float | None:
     return float(np.median(np.diff(times))) if times.size > 1 else None
 
 
-def time_coordinate(
+def make_time_coordinate(
     sizes: dict[Any, int],
     time: ArrayLike | None,
     dt: float | None,
@@ -128,7 +128,7 @@ def in_units_of(time: xr.Variable, other: xr.Variable) -> xr.Variable:
 
 def onsets(time: xr.Variable) -> xr.Variable:
     """When each acquisition began."""
-    before: float = _PART_BEFORE[time.attrs[REFERENCE]] * time.attrs[DURATION]
+    before: float = _ELAPSED_FRACTION[time.attrs[REFERENCE]] * time.attrs[DURATION]
     return xr.Variable(time.dims, time.values - before)
 
 
@@ -140,7 +140,7 @@ def volume_time(time: xr.Variable) -> xr.Variable:
     if not np.allclose(spans, duration, rtol=1e-5, atol=0):
         warn(f"Sweeps last from {spans.min():g} to {duration:g}. All get the longest duration.")
     first = starts.min("pose")
-    stamps = first.values + _PART_BEFORE[time.attrs[REFERENCE]] * duration
+    stamps = first.values + _ELAPSED_FRACTION[time.attrs[REFERENCE]] * duration
     return xr.Variable(first.dims, stamps, time.attrs | {DURATION: duration})
 
 
@@ -156,52 +156,52 @@ def time_faults(array: xr.DataArray) -> Iterator[str]:
     time, slice_time = (array.coords.variables.get(name) for name in ("time", "slice_time"))
     faults: list[str] = []
     if "time" in array.dims:
-        faults += _volume_faults(array, time)
+        faults += _find_volume_faults(array, time)
     if slice_time is not None:
-        faults += _slice_faults(array, slice_time)
+        faults += _find_slice_faults(array, slice_time)
     yield from faults
     if not faults and slice_time is not None and time is not None:
-        yield from _window_faults(time, slice_time)
+        yield from _find_window_faults(time, slice_time)
 
 
-def _volume_faults(array: xr.DataArray, time: xr.Variable | None) -> Iterator[str]:
+def _find_volume_faults(array: xr.DataArray, time: xr.Variable | None) -> Iterator[str]:
     if time is None:
         yield "Its time dimension has no coordinate."
         return
     if time.dims != (dims := ("time", "pose") if "pose" in array.dims else ("time",)):
         yield f"Its time coordinate has dimensions {time.dims}, not {dims}. Try ensure_voxeldata."
-    elif _are_numbers(time) and not (time.values[1:] > time.values[:-1]).all():
+    elif _is_finite(time) and not (time.values[1:] > time.values[:-1]).all():
         yield "Its timestamps do not strictly increase."
-    yield from _stamp_faults("time", time)
+    yield from _find_stamp_faults("time", time)
 
 
-def _slice_faults(array: xr.DataArray, slice_time: xr.Variable) -> Iterator[str]:
+def _find_slice_faults(array: xr.DataArray, slice_time: xr.Variable) -> Iterator[str]:
     along = [dim for dim in slice_time.dims if dim not in ("time", "pose")]
     if len(along) > 1 or not set(along) <= set(VOXEL_DIMS):
         yield f"Its slice_time has dimensions {slice_time.dims}, not time and one of k, j, i."
     elif "time" in array.dims and "time" not in slice_time.dims:
         yield "Its slice_time lacks the time dimension: it holds timestamps, not offsets."
-    yield from _stamp_faults("slice_time", slice_time)
+    yield from _find_stamp_faults("slice_time", slice_time)
 
 
-def _are_numbers(time: xr.Variable) -> bool:
+def _is_finite(time: xr.Variable) -> bool:
     return time.dtype.kind in "iuf" and bool(np.isfinite(time.values).all())
 
 
-def _stamp_faults(name: str, time: xr.Variable) -> Iterator[str]:
-    if not _are_numbers(time):
+def _find_stamp_faults(name: str, time: xr.Variable) -> Iterator[str]:
+    if not _is_finite(time):
         yield f"Its {name} values are not all finite numbers."
     if missing := [key for key in TIME_ATTRS if key not in time.attrs]:
         yield f"Its {name} coordinate lacks the attributes {missing}."
-    if (reference := time.attrs.get(REFERENCE, "start")) not in REFERENCES:
-        yield f"Its {name} has the {REFERENCE} {reference!r}, not one of {REFERENCES}."
+    if (reference := time.attrs.get(REFERENCE, "start")) not in _REFERENCES:
+        yield f"Its {name} has the {REFERENCE} {reference!r}, not one of {_REFERENCES}."
     duration = time.attrs.get(DURATION, 1.0)
     if not (isinstance(duration, Real) and 0 < float(duration) < np.inf):
         yield f"Its {name} has the {DURATION} {duration!r}, not a positive number."
 
 
-def _window_faults(time: xr.Variable, slice_time: xr.Variable) -> Iterator[str]:
-    if faults := list(_stamp_faults("time", time)):
+def _find_window_faults(time: xr.Variable, slice_time: xr.Variable) -> Iterator[str]:
+    if faults := list(_find_stamp_faults("time", time)):
         yield from faults
         return
     try:
@@ -222,23 +222,23 @@ def _window_faults(time: xr.Variable, slice_time: xr.Variable) -> Iterator[str]:
 
 def with_time_defaults(array: xr.DataArray) -> xr.DataArray:
     coords = array.coords.variables
-    if "time" in array.dims and "time" in coords and _are_numbers(time := coords["time"]):
+    if "time" in array.dims and "time" in coords and _is_finite(time := coords["time"]):
         if "pose" in array.dims and time.dims == ("time",):
             shared = np.repeat(time.values[:, np.newaxis], array.sizes["pose"], axis=1)
             time = xr.Variable(("time", "pose"), shared, time.attrs)
         duration = default_duration(time.transpose("time", ...).values)
-        array = _completed(array, "time", time, {"units": "s", DURATION: duration})
-    if "slice_time" in coords and _are_numbers(slices := coords["slice_time"]):
+        array = _fill_attrs(array, "time", time, {"units": "s", DURATION: duration})
+    if "slice_time" in coords and _is_finite(slices := coords["slice_time"]):
         given = array.coords.variables["time"].attrs if "time" in coords else {}
         stamps = np.sort(np.atleast_1d(slices.transpose("time", ..., missing_dims="ignore").values))
         gaps = np.diff(stamps) if set(slices.dims) & set(VOXEL_DIMS) else np.empty(0)
         duration = float(np.median(gaps[gaps > 0])) if gaps.any() else given.get(DURATION)
         defaults = {"units": given.get("units", "s"), DURATION: duration}
-        array = _completed(array, "slice_time", slices, defaults)
+        array = _fill_attrs(array, "slice_time", slices, defaults)
     return array
 
 
-def _completed(
+def _fill_attrs(
     array: xr.DataArray, name: str, time: xr.Variable, defaults: dict[str, object]
 ) -> xr.DataArray:
     offered = {REFERENCE: "start", **defaults}

@@ -13,8 +13,8 @@ from xvox.model.index import VoxelToWorldIndex
 from xvox.model.properties import (
     MAKE_REGULAR,
     geometry_fault,
+    get_numeric_coords,
     index_of,
-    numbers_along,
     uniform_step,
 )
 from xvox.model.time import time_faults, with_time_defaults
@@ -62,15 +62,17 @@ def validate_voxeldata(
     - It has no VoxelToWorldIndex, ...
     """
     require_dataarray(data)
-    faults = [*_dimension_faults(data), *_geometry_faults(data), *time_faults(data)]
+    faults = [*_find_dimension_faults(data), *_find_geometry_faults(data), *time_faults(data)]
     if (require_time or require_unchunked_time or require_uniform_time) and "time" not in data.dims:
         faults.append("It has no time dimension.")
     if require_unchunked_time and len(data.variable.chunksizes.get("time", ())) > 1:
         faults.append("Its time is split into chunks. Use chunk(time=-1).")
     if require_uniform_time:
-        faults += _uneven(data, ["time"], uniformity_tolerance)
+        faults += _find_uneven_steps(data, ["time"], uniformity_tolerance)
     if require_regular_spacing:
-        faults += _uneven(data, _named_dims(data, regular_spacing_dims), regular_spacing_tolerance)
+        faults += _find_uneven_steps(
+            data, _parse_dims(data, regular_spacing_dims), regular_spacing_tolerance
+        )
     if not allow_pose and "pose" in data.dims:
         faults.append("It has a pose dimension. Select a pose, or use consolidate_poses.")
     if not allow_extra_dims and (extra := [dim for dim in data.dims if dim not in CORE_DIMS]):
@@ -93,7 +95,7 @@ def ensure_voxeldata(data: xr.DataArray, **requirements: Any) -> xr.DataArray:
     """
     require_dataarray(data)
     data = with_time_defaults(data)
-    if geometry_fault(data) is None and not any(_space_faults(data)):
+    if geometry_fault(data) is None and not any(_find_space_faults(data)):
         data = canonical(data)
     validate_voxeldata(data, **requirements)
     return data
@@ -107,7 +109,7 @@ def require_dataarray(data: object) -> None:
         )
 
 
-def _dimension_faults(array: xr.DataArray) -> Iterator[str]:
+def _find_dimension_faults(array: xr.DataArray) -> Iterator[str]:
     if missing := [dim for dim in VOXEL_DIMS if dim not in array.dims]:
         yield f"It lacks the dimensions {missing}. ensure_voxeldata restores scalar ones."
     if array.dims != (order := canonical_order(array.dims)):
@@ -116,7 +118,7 @@ def _dimension_faults(array: xr.DataArray) -> Iterator[str]:
         yield f"Its dimensions {empty} are empty."
 
 
-def _geometry_faults(array: xr.DataArray) -> Iterator[str]:
+def _find_geometry_faults(array: xr.DataArray) -> Iterator[str]:
     if fault := geometry_fault(array):
         yield fault
         return
@@ -125,18 +127,18 @@ def _geometry_faults(array: xr.DataArray) -> Iterator[str]:
         if not index.labels[dim].sense:
             yield f"Its {dim} labels neither strictly ascend nor descend. Use sortby({dim!r})."
     if "pose" in array.dims:
-        yield from _pose_faults(index)
-    yield from _space_faults(array)
+        yield from _find_pose_faults(index)
+    yield from _find_space_faults(array)
 
 
-def _space_faults(array: xr.DataArray) -> Iterator[str]:
+def _find_space_faults(array: xr.DataArray) -> Iterator[str]:
     try:
         geometry_of(array)
     except (TypeError, ValueError) as error:
         yield str(error)
 
 
-def _pose_faults(index: VoxelToWorldIndex) -> Iterator[str]:
+def _find_pose_faults(index: VoxelToWorldIndex) -> Iterator[str]:
     if index.voxel_to_world.ndim != 3:
         yield "It has a pose dimension, but not one affine per pose. Build it with stack_poses."
         return
@@ -148,7 +150,7 @@ def _pose_faults(index: VoxelToWorldIndex) -> Iterator[str]:
         yield f"Its poses have different voxel sizes, {sizes}. Resample them first."
 
 
-def _named_dims(array: xr.DataArray, names: str | Sequence[Hashable]) -> Sequence[Hashable]:
+def _parse_dims(array: xr.DataArray, names: str | Sequence[Hashable]) -> Sequence[Hashable]:
     groups: dict[str, Sequence[Hashable]] = {"space": VOXEL_DIMS, "core": CORE_DIMS}
     groups["all"] = array.dims
     if isinstance(names, str) and names in groups:
@@ -159,11 +161,13 @@ def _named_dims(array: xr.DataArray, names: str | Sequence[Hashable]) -> Sequenc
     return dims
 
 
-def _uneven(array: xr.DataArray, dims: Sequence[Hashable], tolerance: float) -> Iterator[str]:
+def _find_uneven_steps(
+    array: xr.DataArray, dims: Sequence[Hashable], tolerance: float
+) -> Iterator[str]:
     for dim in dims:
         if array.sizes.get(dim, 0) < 2:
             continue
-        columns = numbers_along(array, dim)
+        columns = get_numeric_coords(array, dim)
         if any(uniform_step(column, tolerance) is None for column in columns):
             remedy = MAKE_REGULAR if dim in VOXEL_DIMS else "Select an even run, or use interp."
             yield f"Its {dim} steps differ by more than {100 * tolerance:g}%. {remedy}"

@@ -11,7 +11,7 @@ import xarray as xr
 
 from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS, Floats, column_norms
 from xvox.model.coordinates import WorldCoordinate
-from xvox.model.frame import DOUBT_LOST, WorldFrame
+from xvox.model.frame import UNCERTAINTY_LOST, WorldFrame
 
 GRID_AXIS = "xvox_grid_axis"
 _PAIRING_REMEDY = (
@@ -62,7 +62,7 @@ def _require_no_lost_doubt(first: xr.Variable, second: xr.Variable) -> None:
     """The result of a merge gets the first array's coordinates."""
     mine, theirs = first.encoding.get(GRID_AXIS), second.encoding.get(GRID_AXIS)
     if mine and theirs and not mine.frame.has_doubts_of(theirs.frame):
-        raise ValueError(DOUBT_LOST)
+        raise ValueError(UNCERTAINTY_LOST)
 
 
 class LabelVariable(xr.IndexVariable):

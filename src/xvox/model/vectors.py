@@ -36,7 +36,7 @@ _SIZES = dict.fromkeys((DISPLACEMENT, "vector", "3-vector", *_COVARIANT, *_NORMA
     "3D-matrix": 9,
     "3D-masked-matrix": 10,
 }
-_DUST = 1e-12
+_EPSILON = 1e-12
 
 Dim = TypeVar("Dim", bound=Hashable)
 
@@ -96,7 +96,7 @@ def turn_directions(array: xr.DataArray, linear: Floats, unit_ratio: float = 1.0
     if (dim := component_dim(array)) is None:
         return forget_components(array)
     # A field that this change does not concern keeps its numbers, in whatever frame.
-    if is_identity(_component_matrix(array[dim].attrs["kind"], linear, unit_ratio)):
+    if is_identity(_compute_kind_matrix(array[dim].attrs["kind"], linear, unit_ratio)):
         return array
     return express_in_world(array, linear, unit_ratio)
 
@@ -125,7 +125,7 @@ def sort_components(array: xr.DataArray) -> xr.DataArray:
     """Return a field with its components in the order that files have them in, x first."""
     if (dim := component_dim(array)) is None:
         return array
-    order = np.argsort(component_order(array[dim].variable))
+    order = np.argsort(_get_component_order(array[dim].variable))
     return array if (order == np.arange(len(order))).all() else array.isel({dim: order})
 
 
@@ -139,7 +139,7 @@ def has_gradients(coords: Mapping[Hashable, xr.Variable]) -> bool:
 
 
 def is_identity(matrix: Floats) -> bool:
-    return bool(np.abs(matrix - np.eye(matrix.shape[-1])).max() <= _DUST)
+    return bool(np.abs(matrix - np.eye(matrix.shape[-1])).max() <= _EPSILON)
 
 
 def can_turn(kind: object, size: int) -> bool:
@@ -175,7 +175,7 @@ def has_frame(coordinate: xr.Variable) -> bool:
     return frame_to_world(coordinate) is not None
 
 
-def component_order(coordinate: xr.Variable) -> list[Any]:
+def _get_component_order(coordinate: xr.Variable) -> list[Any]:
     """Return the number of each component. The labels "x", "y" and "z" stand for 0, 1 and 2."""
     return [{"x": 0, "y": 1, "z": 2}.get(label, label) for label in coordinate.values.tolist()]
 
@@ -184,7 +184,7 @@ def is_whole_field(coordinate: xr.Variable) -> bool:
     """Return whether the coordinate has a frame, and every component in any order."""
     if coordinate.ndim != 1 or not has_frame(coordinate):
         return False
-    is_each_once = set(component_order(coordinate)) == set(range(coordinate.size))
+    is_each_once = set(_get_component_order(coordinate)) == set(range(coordinate.size))
     return is_each_once and can_turn(coordinate.attrs["kind"], coordinate.size)
 
 
@@ -217,41 +217,41 @@ def forget_components(array: xr.DataArray) -> xr.DataArray:
 
 def matrix_for(coordinate: xr.Variable, linear: Floats, unit_ratio: float = 1.0) -> Floats:
     """Return the matrix from a whole field's components in the old world to those in the new."""
-    order = component_order(coordinate)
+    order = _get_component_order(coordinate)
     kind, to_world = coordinate.attrs["kind"], frame_to_world(coordinate)
-    matrix = _component_matrix(kind, linear, unit_ratio)
+    matrix = _compute_kind_matrix(kind, linear, unit_ratio)
     if to_world is not None:
-        matrix = _tidy(matrix @ _component_matrix(kind, to_world, 1.0))
+        matrix = _snap(matrix @ _compute_kind_matrix(kind, to_world, 1.0))
     return matrix.take(order, 0).take(order, 1)
 
 
-def _component_matrix(kind: str, linear: Floats, unit_ratio: float) -> Floats:
+def _compute_kind_matrix(kind: str, linear: Floats, unit_ratio: float) -> Floats:
     xyz = linear[::-1, ::-1] / (1.0 if kind == DISPLACEMENT else unit_ratio)
     if kind in _COVARIANT or kind in _NORMALS:
         scale = np.cbrt(abs(np.linalg.det(xyz))) if kind in _NORMALS else 1.0
-        return _tidy(np.linalg.inv(xyz).T * scale)
+        return _snap(np.linalg.inv(xyz).T * scale)
     if not kind.endswith("matrix"):
-        return _tidy(xyz)
+        return _snap(xyz)
     # A tensor describes the tissue, which is turned and not stretched.
-    turn, (rows, columns) = _rotation_of(xyz), _TENSORS[kind.replace("masked-", "")]
+    turn, (rows, columns) = _find_nearest_rotation(xyz), _TENSORS[kind.replace("masked-", "")]
     weights = turn[np.ix_(rows, rows)] * turn[np.ix_(columns, columns)]
     if "symmetric" in kind:
         weights += turn[np.ix_(rows, columns)] * turn[np.ix_(columns, rows)] * (rows != columns)
     matrix = np.eye(_SIZES[kind])
     matrix[-len(rows) :, -len(rows) :] = weights
-    return _tidy(matrix)
+    return _snap(matrix)
 
 
-def _rotation_of(linear: Floats) -> Floats:
+def _find_nearest_rotation(linear: Floats) -> Floats:
     """Return the nearest rotation or mirroring."""
     left, _, right = np.linalg.svd(linear)
-    return _tidy(left @ right)
+    return _snap(left @ right)
 
 
-def _tidy(matrix: Floats) -> Floats:
+def _snap(matrix: Floats) -> Floats:
     """Remove rounding errors from 0 and 1, so that a flip changes signs and nothing else."""
-    matrix = np.where(np.abs(matrix) <= _DUST * np.abs(matrix).max(), 0.0, matrix)
-    return np.where(np.abs(np.abs(matrix) - 1) <= _DUST, np.sign(matrix), matrix)
+    matrix = np.where(np.abs(matrix) <= _EPSILON * np.abs(matrix).max(), 0.0, matrix)
+    return np.where(np.abs(np.abs(matrix) - 1) <= _EPSILON, np.sign(matrix), matrix)
 
 
 def mixed_dtype(dtype: np.dtype[Any], matrix: Floats) -> np.dtype[Any]:
@@ -292,7 +292,7 @@ def turn_gradients(
     """Return the gradient coordinates in the new world; none if there are none."""
     if not has_gradients(coords):
         return {}
-    old, turn = [coords[name] for name in GRADIENTS], _rotation_of(linear[::-1, ::-1])
+    old, turn = [coords[name] for name in GRADIENTS], _find_nearest_rotation(linear[::-1, ::-1])
     new = [row[0] * old[0] + row[1] * old[1] + row[2] * old[2] + 0.0 for row in turn]
     return {
         name: xr.Variable(turned.dims, turned.data, coords[name].attrs)

@@ -24,7 +24,7 @@ _DOUBTS = _CONFLICTS | {"orientation-assumed"}
 # This one swaps left and right, so it is a violation. The RFC-4 suite's JSON has it as a warning.
 _MIRRORED = "qform-sform-mirrored"
 # These say nothing of which way an axis runs, so the canonical JSON has no place for them.
-GEOMETRY_CODES = frozenset(
+_GEOMETRY_CODES = frozenset(
     {
         "geometry-unreadable",
         "labels-misaligned",
@@ -112,7 +112,7 @@ class OrientationReport:
         ``qform-sform-mirrored`` as a warning, so it is listed as one.
         """
         codes = [found.code for found in self.violations]
-        warnings = [found.code for found in self.warnings if found.code not in GEOMETRY_CODES]
+        warnings = [found.code for found in self.warnings if found.code not in _GEOMETRY_CODES]
         return {
             "input": self._evidence.source,
             "format": self._evidence.format,

@@ -14,7 +14,7 @@ from xvox.geometry.grid import Grid
 from xvox.orientation.report import Finding
 from xvox.orientation.vocabulary import TERMS, AxisAnatomy, pair_of
 
-ROUGHLY_ALIGNED_DEGREES = 15.0
+_MAX_OBLIQUE_DEGREES = 15.0
 # A turn of exactly 15 degrees must pass after a header has rounded it to float32.
 _ROUNDING_DEGREES = 1e-4
 
@@ -88,10 +88,10 @@ def check_alignment(anatomy: Mapping[str, AxisAnatomy]) -> list[Finding]:
             "not-roughly-aligned",
             name,
             f"Axis {name!r} is {degrees:.1f} degrees off {term}, more than "
-            f"{ROUGHLY_ALIGNED_DEGREES:g}; rely on world coordinates, not on the term.",
+            f"{_MAX_OBLIQUE_DEGREES:g}; rely on world coordinates, not on the term.",
         )
         for name, (term, degrees) in anatomy.items()
-        if degrees > ROUGHLY_ALIGNED_DEGREES + _ROUNDING_DEGREES
+        if degrees > _MAX_OBLIQUE_DEGREES + _ROUNDING_DEGREES
     ]
 
 

@@ -14,7 +14,7 @@ import wgpu
 from numpy.typing import NDArray
 
 from xvox.multiscale.chunks import PADDED
-from xvox.render.device import NORM16, DroppedWorkError, Receipt
+from xvox.render.device import NORM16, DroppedWorkError, Fence
 from xvox.render.encode import CELLS
 
 SLOT_BYTES = 2 * PADDED**3 + 2 * CELLS**3
@@ -23,7 +23,7 @@ _STAGED_ROWS = 64 * PADDED**2  # that one submission uploads: those of 64 bricks
 _MODEST_SIDE = 4096  # texels
 
 
-class Slots:
+class SlotAllocator:
     """When the atlas is full, the least recently used brick goes."""
 
     def __init__(self, capacity: int) -> None:
@@ -55,7 +55,7 @@ class Slots:
         return self._taken[brick]
 
 
-def slot_counts(wanted: int, budget: int, longest_side: int) -> tuple[int, int, int]:
+def choose_slot_counts(wanted: int, budget: int, longest_side: int) -> tuple[int, int, int]:
     """Slots along x, y and z: the fewest that hold ``wanted``, or the most within ``budget``."""
     allowed, longest = budget // SLOT_BYTES, longest_side // PADDED
     if longest_side > _MODEST_SIDE:
@@ -72,11 +72,11 @@ def slot_counts(wanted: int, budget: int, longest_side: int) -> tuple[int, int, 
 
 class Atlas:
     def __init__(self, device: Any, wanted: int, budget: int) -> None:
-        self.device, self._receipt, self._staged_rows = device, Receipt(device), 0
+        self.device, self._receipt, self._staged_rows = device, Fence(device), 0
         self.writes = 0
         self._mark = device.create_buffer(size=4, usage="COPY_SRC|COPY_DST")
         self.norm16 = NORM16 in device.features
-        self.counts = slot_counts(wanted, budget, device.limits["max-texture-dimension-3d"])
+        self.counts = choose_slot_counts(wanted, budget, device.limits["max-texture-dimension-3d"])
         self.capacity = math.prod(self.counts)
         self.texels = self._texture(PADDED, "r16unorm" if self.norm16 else "r16float")
         try:

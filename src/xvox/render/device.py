@@ -38,7 +38,7 @@ _device: Any = None
 _is_announced = False
 _driver_process: int | None = None  # the process that started the driver
 
-MAX_COUNTED = 2**15  # what one submission may add to its number
+MAX_FENCE_INCREMENT = 2**15  # what one submission may add to its number
 _HEAD = 64  # bytes before the results, which keeps them aligned
 
 
@@ -129,7 +129,7 @@ def take_notice(device: Any) -> str:
     )
 
 
-def announce_software(device: Any) -> None:
+def log_software_notice(device: Any) -> None:
     """This is no warning, since a program that makes warnings fatal must still draw."""
     if notice := take_notice(device):
         logging.getLogger("xvox").warning(notice)
@@ -152,14 +152,14 @@ class DroppedWorkError(RuntimeError):
     """The driver did not run what was submitted."""
 
 
-class Receipt:
+class Fence:
     def __init__(self, device: Any) -> None:
         self._device, self._number = device, 0
         self._readable: Any = None
 
     def next_number(self) -> int:
         """Return a number that is out of reach of counting up from the last."""
-        self._number = (self._number + 4 * MAX_COUNTED) % 2**32 or 4 * MAX_COUNTED
+        self._number = (self._number + 4 * MAX_FENCE_INCREMENT) % 2**32 or 4 * MAX_FENCE_INCREMENT
         return self._number
 
     def submit(

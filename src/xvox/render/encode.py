@@ -153,7 +153,7 @@ class Visibility:
         return bool(self.any_between(ends[0], ends[1]))
 
 
-def cell_maps(
+def compute_cell_maps(
     bricks: Sequence[Sequence[Encoding]], visibilities: Sequence[Visibility]
 ) -> Iterator[tuple[NDArray[np.uint8], NDArray[np.int64] | None]]:
     """For each brick of channels: the cells of shaders/cursor.wgsl, and a box round the visible."""
@@ -168,11 +168,11 @@ def cell_maps(
         visible |= visibility.any_between(lows, highs) & numbers
         peaks = np.maximum(peaks, 1 - lows if visibility.seeks_minimum else highs)
     ceilings = np.ceil(np.minimum(peaks, 1) * 255 + _ROUNDING / 16).clip(max=255).astype(np.uint8)
-    cells = np.stack([chebyshev_distances(visible), ceilings], axis=-1)
+    cells = np.stack([compute_distance_maps(visible), ceilings], axis=-1)
     return zip(cells, _spans(visible), strict=True)
 
 
-def chebyshev_distances(visible: NDArray[np.bool_]) -> NDArray[np.uint8]:
+def compute_distance_maps(visible: NDArray[np.bool_]) -> NDArray[np.uint8]:
     """Cells to the nearest visible one of the same brick; ``CELLS`` if there is none."""
     # Bricks go last, so that every step below runs over long contiguous rows.
     empty = np.ascontiguousarray(np.moveaxis(~visible, 0, -1))

@@ -18,11 +18,17 @@ from xvox.geometry.camera import Projection
 from xvox.multiscale.chunks import BORDER, BRICK
 from xvox.render import page_table
 from xvox.render.atlas import Atlas
-from xvox.render.device import MAX_COUNTED, NORM16, DroppedWorkError, Receipt, announce_software
+from xvox.render.device import (
+    MAX_FENCE_INCREMENT,
+    NORM16,
+    DroppedWorkError,
+    Fence,
+    log_software_notice,
+)
 from xvox.render.encode import CELL
 from xvox.render.page_table import PageTable
 from xvox.render.scene import MAX_CHANNELS, MAX_PLANES, SHADER_MODES, Node, Scene, level_colors
-from xvox.render.tiles import Batches, Tiles, Workload, covered_tiles
+from xvox.render.tiles import BatchScheduler, Tiles, Workload, find_covered_tiles
 
 _NOTES = 4  # words before the pages' flags, as in shaders/page_table.wgsl
 _STORAGE = "STORAGE|COPY_SRC|COPY_DST"
@@ -91,8 +97,8 @@ class Marcher:
     def __init__(self, atlas: Atlas) -> None:
         self.skipping = True  # off only to prove that it changes nothing
         self._atlas, self._device = atlas, (device := atlas.device)
-        self._batches, self._receipt = Batches(), Receipt(device)
-        self._batch = device.create_buffer(size=4 + 4 * MAX_COUNTED, usage=_STORAGE)
+        self._batches, self._receipt = BatchScheduler(), Fence(device)
+        self._batch = device.create_buffer(size=4 + 4 * MAX_FENCE_INCREMENT, usage=_STORAGE)
         self._atlas_views = [texture.create_view() for texture in (atlas.texels, atlas.cells)]
         self._frame = device.create_buffer(size=FRAME.itemsize, usage="UNIFORM|COPY_DST")
         self._sampler = device.create_sampler(mag_filter="linear", min_filter="linear")
@@ -111,11 +117,11 @@ class Marcher:
         """For picking, ``view`` is of one pixel."""
         volumes = np.array([layer[0].pyramid.grids[0].corners for layer in scene.layers])
         corners = table.boxes if self.skipping and scene.empty_looks_like_background else volumes
-        tiles, first_pixel = covered_tiles(view, corners), _NOTES + len(table.texels)
+        tiles, first_pixel = find_covered_tiles(view, corners), _NOTES + len(table.texels)
         background, pixel_count = scene.background_bytes.view(np.uint32), math.prod(view.size)
         words, pixels = np.zeros(first_pixel, np.uint32), np.empty(pixel_count, np.uint32)
         if len(tiles):
-            announce_software(self._device)
+            log_software_notice(self._device)
             self._atlas.flush()
             frame = frame_uniforms(scene, view, table, jitter)
             self._device.queue.write_buffer(self._frame, 0, frame.tobytes())

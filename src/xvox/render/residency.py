@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from xvox.concurrency.cancellation import Cancelled, CancelScope
 from xvox.concurrency.pools import pool
 from xvox.multiscale.chunks import BrickKey
-from xvox.render.atlas import Atlas, Slots
-from xvox.render.encode import Encoding, Visibility, cell_maps, encode
+from xvox.render.atlas import Atlas, SlotAllocator
+from xvox.render.encode import Encoding, Visibility, compute_cell_maps, encode
 from xvox.render.scene import Channel, Node, Scene
 
 K = TypeVar("K", bound=Hashable)
@@ -126,7 +126,7 @@ _Arrival = tuple[NDArray[Any], Encoding, Visibility | None]
 
 class Residency:
     def __init__(self, atlas: Atlas) -> None:
-        self.atlas, self.slots = atlas, Slots(atlas.capacity)
+        self.atlas, self.slots = atlas, SlotAllocator(atlas.capacity)
         self.loader = Loader[_Name, _Arrival]()
         self.loads = 0
         self._residents: dict[int, Resident] = {}
@@ -200,7 +200,7 @@ class Residency:
         stale = [channels for channels in bricks if channels[0].mapped_for != purpose(channels)]
         for start in range(0, len(stale), _BATCH):
             batch = stale[start : start + _BATCH]
-            maps = cell_maps(
+            maps = compute_cell_maps(
                 [[one.encoding for one in channels] for channels in batch], visibilities
             )
             for channels, (cells, visible) in zip(batch, maps, strict=True):

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from xvox.geometry.affines import Floats
 from xvox.geometry.camera import Projection
-from xvox.render.device import MAX_COUNTED
+from xvox.render.device import MAX_FENCE_INCREMENT
 
 TILE = 8  # pixels along the edge of the square that one workgroup draws
 _DEALT_ROWS = 8
@@ -46,7 +46,7 @@ def screen_positions(projection: Projection, corners: Floats) -> tuple[Floats, N
     return np.array(projection.size) / 2 + from_center, np.asarray((pixel <= 0).any(axis=1))
 
 
-def covered_tiles(projection: Projection, corners: Floats) -> NDArray[np.uint32]:
+def find_covered_tiles(projection: Projection, corners: Floats) -> NDArray[np.uint32]:
     """The tiles under boxes of (box, 8, 3) world corners, packed as ``row << 16 | column``."""
     counts = -(-np.array(projection.size) // TILE)
     on_screen, around_eye = screen_positions(projection, corners)
@@ -84,9 +84,9 @@ class Workload:
         return bool(moved < _SMALL_MOVE and self.forward @ other.forward > math.cos(_SMALL_TURN))
 
 
-class Batches:
+class BatchScheduler:
     def __init__(self) -> None:
-        self._limit = float(MAX_COUNTED)
+        self._limit = float(MAX_FENCE_INCREMENT)
         # The last frame of rays, with its tiles and seconds.
         self._last: tuple[Workload, int, float] | None = None
 
@@ -109,7 +109,7 @@ class Batches:
                 seconds = max(time.perf_counter() - start, 1e-6)
                 done, failures, spent = done + len(batch), 0, spent + seconds
                 size = min(len(batch) * _SECONDS / seconds, _GROWTH * done)
-                self._limit = min(self._limit * _RECOVERY, MAX_COUNTED)
+                self._limit = min(self._limit * _RECOVERY, MAX_FENCE_INCREMENT)
                 continue
             self._limit = max(len(batch) / 4, 1)
             if (failures := failures + (len(batch) == 1)) == _TRIES:

@@ -18,6 +18,7 @@ from fsspec.core import url_to_fs
 from xvox.concurrency.pools import per_process
 from xvox.storage.transport import (
     FORBIDDEN_REMEDY,
+    Listing,
     Part,
     Remote,
     Span,
@@ -101,6 +102,19 @@ class Filesystem(Remote):
         if (size := self._look_up(path).size) is None:
             raise OSError("its server does not tell its size; download it")
         return size
+
+    def list_folder(self, path: str) -> Listing:
+        with self._request() as filesystem:
+            filesystem.invalidate_cache()
+            entries = filesystem.ls(path, detail=True)
+        # A bucket may hold an empty object that marks the folder itself.
+        kinds = {entry["name"].rstrip("/"): entry["type"] for entry in entries}
+        kinds.pop(path.rstrip("/"), None)
+        names = sorted((name.rpartition("/")[2], kind) for name, kind in kinds.items())
+        return Listing(
+            [name for name, kind in names if kind == "directory"],
+            [name for name, kind in names if kind != "directory"],
+        )
 
     def _look_up(self, path: str) -> Part:
         """Return the file's size and version, without bytes."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar, cast
 from urllib.parse import unquote
 
-from xvox.storage.transport import Local, Span, SpanFile, TooLargeError, Transport
+from xvox.storage.transport import Listing, Local, Span, SpanFile, TooLargeError, Transport
 from xvox.storage.urls import HTTP
 from xvox.storage.urls import local_path as local_path
 from xvox.storage.urls import without_secrets as without_secrets
@@ -73,6 +73,18 @@ class Location:
     def has(self, *names: str) -> bool:
         """Whether this local folder holds an entry that matches one of the glob patterns."""
         return any(next(Path(self.address).glob(name), None) for name in names)
+
+    def list_folder(self) -> Listing:
+        """List a local folder, or one in any file system of fsspec. HTTP has no listings."""
+        with self._naming():
+            return self.transport.list_folder(self.address)
+
+    def list_files(self) -> Iterator[str]:
+        """Yield the path of every file in or below this folder, relative to it."""
+        folders, files = self.list_folder()
+        yield from files
+        for folder in folders:
+            yield from (f"{folder}/{path}" for path in self.child(folder).list_files())
 
     @property
     def is_http(self) -> bool:

@@ -103,6 +103,13 @@ class Part(NamedTuple):
         return self.version if self.size is None else {**self.version, "size": self.size}
 
 
+class Listing(NamedTuple):
+    """The sorted names of the entries in a folder."""
+
+    folders: list[str]
+    files: list[str]
+
+
 class TooLargeError(OSError):
     def __init__(self, limit: int) -> None:
         super().__init__(f"it is larger than {limit} bytes, the most that it could rightly be")
@@ -137,6 +144,9 @@ class Transport:
     def read_document(self, path: str, limit: int) -> bytes:
         """Read metadata. A remote transport raises if it has changed since it was first read."""
         return self.read_whole(path, limit)
+
+    def list_folder(self, path: str) -> Listing:
+        raise OSError("its files cannot be listed; use a local folder or a bucket")
 
     def _read_span(self, path: str, span: Span) -> Part:
         raise NotImplementedError
@@ -189,6 +199,14 @@ class Local(Transport):
             file.seek(cut.start)
             data = file.read(max(cut.stop - cut.start, 0))
             return Part(data, status.st_size, local_version(status))
+
+    def list_folder(self, path: str) -> Listing:
+        """List a broken link as a file. Skip pipes and devices, since a read might never end."""
+        entries = sorted(Path(path).iterdir(), key=lambda entry: entry.name)
+        return Listing(
+            [entry.name for entry in entries if entry.is_dir()],
+            [entry.name for entry in entries if entry.is_file() or not entry.exists()],
+        )
 
     def stamp(self, path: str) -> object:
         return tuple(local_version(Path(path).stat()).values())

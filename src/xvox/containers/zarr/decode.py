@@ -19,13 +19,13 @@ from numpy.typing import NDArray
 from xvox.containers import compression
 from xvox.containers.compression import Bytes
 from xvox.containers.zarr.layout import (
-    NUMCODECS,
+    NUMCODECS_PREFIX,
     ChunkLayout,
     Codec,
     Encoding,
     Sharding,
-    array_in_memory,
-    name_of,
+    get_codec_name,
+    open_in_memory,
     split_transposes,
     with_chunks,
 )
@@ -65,7 +65,7 @@ def require_within(layout: ChunkLayout, data: Bytes, limit: int) -> None:
         if (total := total + len(raw)) > limit:
             raise ValueError(f"it unpacks to over {limit} bytes")
         # Text starts with its number of entries, for which room is made at once.
-        is_text = name_of(codecs[-1]).startswith("vlen")
+        is_text = get_codec_name(codecs[-1]).startswith("vlen")
         if is_text and (count := int.from_bytes(raw[:4], "little")) > math.prod(chunk.shape):
             raise ValueError(f"a chunk of {chunk.shape} claims {count} entries")
 
@@ -95,7 +95,7 @@ def _unpack(block: Encoding, data: Bytes, limit: int) -> tuple[list[Codec], Byte
     """Undo the codecs that make bytes of bytes, and return the others with their data."""
     codecs = list(block.codecs)
     while codecs:
-        name, settings = name_of(codecs[-1]), codecs[-1].get("configuration") or {}
+        name, settings = get_codec_name(codecs[-1]), codecs[-1].get("configuration") or {}
         if name == "zstd":
             data = compression.unzstd(data, limit, block.nbytes)
         elif name in _DECOMPRESSORS:
@@ -118,8 +118,8 @@ def _unpack(block: Encoding, data: Bytes, limit: int) -> tuple[list[Codec], Byte
 
 
 def _is_numcodecs_of_bytes(block: Encoding, codecs: list[Codec]) -> bool:
-    follows_bytes = block.sharding is not None or "bytes" in map(name_of, codecs)
-    return follows_bytes and codecs[-1]["name"].startswith(NUMCODECS)
+    follows_bytes = block.sharding is not None or "bytes" in map(get_codec_name, codecs)
+    return follows_bytes and codecs[-1]["name"].startswith(NUMCODECS_PREFIX)
 
 
 def _without_checksum(data: Bytes) -> Bytes:
@@ -131,11 +131,11 @@ def _without_checksum(data: Bytes) -> Bytes:
 def _to_values(
     layout: ChunkLayout, chunk: Encoding, codecs: list[Codec], data: Bytes
 ) -> NDArray[Any]:
-    if {*map(name_of, codecs)} <= {"transpose", "bytes"}:
+    if {*map(get_codec_name, codecs)} <= {"transpose", "bytes"}:
         return _from_bytes(chunk, codecs, data)
     document = with_chunks(layout.document, chunk.shape, codecs) | {"shape": chunk.shape}
     key = layout.key([0] * len(chunk.shape), layout.separators[0])
-    return np.asarray(array_in_memory(document, {key: bytes(data)})[...])
+    return np.asarray(open_in_memory(document, {key: bytes(data)})[...])
 
 
 def _from_bytes(chunk: Encoding, codecs: list[Codec], data: Bytes) -> NDArray[Any]:

@@ -17,7 +17,7 @@ from xvox.containers.checks import require_sane_shape
 Codec = dict[str, Any]
 
 MAX_CHUNKS_IN_SHARD = 2**22
-NUMCODECS = "numcodecs."
+NUMCODECS_PREFIX = "numcodecs."
 
 # The codecs of fixed size, which alone may encode a shard's index, and the bytes that they add.
 _ADDED_BYTES = {"bytes": 0, "transpose": 0, "shuffle": 0} | dict.fromkeys(
@@ -28,12 +28,12 @@ METADATA_FILES = {2: ".zarray", 3: "zarr.json"}
 MAX_CHUNK_BYTES = 2**31
 
 
-def name_of(codec: Codec) -> str:
-    name = str(codec["name"]).removeprefix(NUMCODECS)
+def get_codec_name(codec: Codec) -> str:
+    name = str(codec["name"]).removeprefix(NUMCODECS_PREFIX)
     return "bytes" if name == "endian" else name
 
 
-def transposition(order: Any) -> Codec:
+def _make_transpose(order: Any) -> Codec:
     return {"name": "transpose", "configuration": {"order": list(order)}}
 
 
@@ -48,7 +48,9 @@ class Sharding:
 
     @property
     def index_bytes(self) -> int:
-        return self.index.nbytes + sum(_ADDED_BYTES[name_of(codec)] for codec in self.index.codecs)
+        return self.index.nbytes + sum(
+            _ADDED_BYTES[get_codec_name(codec)] for codec in self.index.codecs
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +68,7 @@ class Encoding:
             raise ValueError(f"its chunks are {shape}, not whole numbers above 0")
         codecs = [{"name": codec} if isinstance(codec, str) else codec for codec in listed]
         order, rest = split_transposes(codecs, len(shape))
-        if name_of(rest[0]) != "sharding_indexed":
+        if get_codec_name(rest[0]) != "sharding_indexed":
             return cls(tuple(shape), dtype, codecs)
         sharding = _sharding(tuple(shape), dtype, order, rest[0]["configuration"])
         return cls(tuple(shape), dtype, rest[1:], sharding)
@@ -90,14 +92,16 @@ class Encoding:
             each = sharding.inner._largest_without_margin + 2**7
             return sharding.index_bytes + math.prod(sharding.counts) * each
         # Some filters store a wider type than the array's.
-        widens = {"astype", "delta", "fixedscaleoffset", "quantize"} & {*map(name_of, self.codecs)}
+        widens = {"astype", "delta", "fixedscaleoffset", "quantize"} & {
+            *map(get_codec_name, self.codecs)
+        }
         return 2 * max(self.nbytes, 8 * math.prod(self.shape) if widens else 0)
 
 
 def split_transposes(codecs: list[Codec], ndim: int) -> tuple[list[int], list[Codec]]:
     """Return the order of axes that the leading transposes make, and the other codecs."""
     order, rest = list(range(ndim)), list(codecs)
-    while name_of(rest[0]) == "transpose":
+    while get_codec_name(rest[0]) == "transpose":
         stated = rest.pop(0)["configuration"]["order"]
         if sorted(stated) != list(range(ndim)):
             raise ValueError(f"it transposes {ndim} axes to the order {stated}")
@@ -114,7 +118,7 @@ def _sharding(
         raise ValueError(f"its shards of {shape} have chunks of {stated}")
     blocks = [stated[order.index(axis)] for axis in range(ndim)]
     is_turned = order != sorted(order)
-    inner = Encoding.of(blocks, dtype, [transposition(order)] * is_turned + settings["codecs"])
+    inner = Encoding.of(blocks, dtype, [_make_transpose(order)] * is_turned + settings["codecs"])
     counts, remainders = zip(*map(divmod, shape, blocks), strict=True)
     if any(remainders):
         raise ValueError(f"its shards of {shape} do not divide into chunks of {inner.shape}")
@@ -123,16 +127,16 @@ def _sharding(
             f"its shards of {shape} have chunks of {inner.innermost.shape}, and the limit is "
             f"{MAX_CHUNKS_IN_SHARD} a shard"
         )
-    listed = [transposition([*order, ndim]), *settings["index_codecs"]]
+    listed = [_make_transpose([*order, ndim]), *settings["index_codecs"]]
     index = Encoding.of((*counts, 2), np.dtype(np.uint64), listed)
-    if index.sharding or not _ADDED_BYTES.keys() >= {*map(name_of, index.codecs)}:
+    if index.sharding or not _ADDED_BYTES.keys() >= {*map(get_codec_name, index.codecs)}:
         raise ValueError(f"the codecs {listed[1:]} of its shard indexes have no fixed size")
     if (location := settings.get("index_location", "end")) not in ("start", "end"):
         raise ValueError(f"its shards have their index at {location!r}")
     return Sharding(counts, location == "start", index, inner)
 
 
-def array_in_memory(document: dict[str, Any], chunks: dict[str, Any] | None = None) -> Any:
+def open_in_memory(document: dict[str, Any], chunks: dict[str, Any] | None = None) -> Any:
     import zarr
     from zarr.buffer.cpu import Buffer
     from zarr.storage import MemoryStore
@@ -207,12 +211,12 @@ _Parts = tuple[Any, Encoding, tuple[str, ...], tuple[str, ...]]
 
 
 def _version_2_parts(document: dict[str, Any]) -> _Parts:
-    array, stated = array_in_memory(document), document.get("dimension_separator")
-    codecs = [transposition(range(array.ndim)[::-1])] * (document.get("order") == "F")
+    array, stated = open_in_memory(document), document.get("dimension_separator")
+    codecs = [_make_transpose(range(array.ndim)[::-1])] * (document.get("order") == "F")
     endian = "big" if array.dtype.str.startswith(">") else "little"
     codecs.append({"name": "bytes", "configuration": {"endian": endian}})
     for codec in filter(None, [*(document.get("filters") or ()), document.get("compressor")]):
-        codecs.append({"name": NUMCODECS + codec["id"], "configuration": codec})
+        codecs.append({"name": NUMCODECS_PREFIX + codec["id"], "configuration": codec})
     file = Encoding.of(array.chunks, array.dtype, codecs)
     return array, file, (), (stated,) if stated else (".", "/")
 
@@ -223,7 +227,7 @@ def _version_3_parts(document: dict[str, Any]) -> _Parts:
     shape, codecs = grid["configuration"]["chunk_shape"], document["codecs"]
     # zarr refuses some valid shards, so it checks only the chunks in them. It tells the dtype.
     chunk = Encoding.of(shape, np.dtype(np.uint8), codecs).innermost
-    array = array_in_memory(with_chunks(document, chunk.shape, chunk.codecs))
+    array = open_in_memory(with_chunks(document, chunk.shape, chunk.codecs))
     keys = array.metadata.chunk_key_encoding
     prefix = ("c",) if keys.name == "default" else ()
     return array, Encoding.of(shape, array.dtype, codecs), prefix, (keys.separator,)

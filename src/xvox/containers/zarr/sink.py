@@ -4,7 +4,6 @@ import json
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import google_crc32c
@@ -16,7 +15,7 @@ from xvox.concurrency.cancellation import for_each
 from xvox.concurrency.pools import CORES
 from xvox.containers.zarr.decode import ABSENT
 from xvox.containers.zarr.layout import METADATA_FILES, ChunkLayout
-from xvox.storage.target import write_file
+from xvox.storage.target import Target
 
 ZSTD_LEVEL = 1
 
@@ -36,8 +35,7 @@ def has_own_encoding(layout: ChunkLayout) -> bool:
 class ZarrSink:
     """Zarr 2 has no shards, so there a shard is written as a file for each chunk."""
 
-    folder: Path
-    scratch: Path
+    target: Target
     zarr_format: Literal[2, 3]
     chunks: tuple[int, ...]
     shards: tuple[int, ...]
@@ -59,9 +57,9 @@ class ZarrSink:
                 "dimension_separator": "/",
                 "compressor": _COMPRESSOR,
             }
-            write_file(self.folder / ".zattrs", self.scratch, [b"{}"])
+            self.target.put(".zattrs", b"{}")
         text = json.dumps(document, indent=2, default=int).encode()
-        write_file(self.folder / METADATA_FILES[self.zarr_format], self.scratch, [text])
+        self.target.put(METADATA_FILES[self.zarr_format], text)
 
     def _version_3_keys(self, dtype: np.dtype[Any], names: Sequence[str]) -> dict[str, Any]:
         sharding = {
@@ -87,8 +85,7 @@ class ZarrSink:
         counts = [-(-length // size) for length, size in zip(values.shape, files, strict=True)]
         for number, part in _tiles(values, files, counts):
             pieces = self._shard(part) if self.zarr_format == 3 else [self._encoded(part)]
-            path = self.folder.joinpath(*prefix, *map(str, first + number))
-            write_file(path, self.scratch, pieces)
+            self.target.put("/".join([*prefix, *map(str, first + number)]), *pieces)
 
     def _shard(self, values: NDArray[Any]) -> list[bytes]:
         """Even an empty shard is written, so that a reader knows an absent one to be lost."""

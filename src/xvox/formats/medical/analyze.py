@@ -29,13 +29,13 @@ from xvox.orientation.report import Evidence, Finding, OrientationReport
 from xvox.orientation.vocabulary import RAS
 from xvox.storage.location import Location
 
-_MAX_MAT = 2**24
+_MAX_MAT_BYTES = 2**24
 _MIRROR = scaling((-1, 1, 1), 0)
 
 
 def read(location: Location, image: str | None) -> ImageDescriptor:
-    header = _header(location, image)
-    affine, frame = _geometry(header, location)
+    header = _read_header(location, image)
+    affine, frame = _read_geometry(header, location)
     sizes = sizes_of(header, "time")
     with np.errstate(all="ignore"):
         slope, intercept = (float(one or 0) for one in header.get_slope_inter())
@@ -51,21 +51,21 @@ def read(location: Location, image: str | None) -> ImageDescriptor:
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
-    return derived_report(*_geometry(_header(location, image), location))
+    return derived_report(*_read_geometry(_read_header(location, image), location))
 
 
-def _header(location: Location, image: str | None) -> Any:
+def _read_header(location: Location, image: str | None) -> Any:
     require_no_image(image, "an Analyze file")
     return read_header(location, "analyze")
 
 
-def _geometry(header: Any, location: Location) -> tuple[Floats, WorldFrame]:
-    affine, basis = _matrix_beside(location), "The .mat file beside it is followed."
+def _read_geometry(header: Any, location: Location) -> tuple[Floats, WorldFrame]:
+    affine, basis = _read_mat_affine(location), "The .mat file beside it is followed."
     if affine is None:
         # A minus on the first size is FSL's way to say what the convention assumes.
         header["pixdim"][1] = abs(header["pixdim"][1])
         warn_of_voxel_sizes(header, location)
-        affine = _by_convention(header)
+        affine = _make_default_affine(header)
         basis = "As in SPM, i is taken to run right to left, j to the front and k upwards."
         if (orient := header["orient"].item().strip(b"\0 0")) != b"":
             basis += f" Its orient field, {orient[0]}, says otherwise, but few programs set it."
@@ -79,7 +79,7 @@ def _geometry(header: Any, location: Location) -> tuple[Floats, WorldFrame]:
     return affine, WorldFrame(units if units in LENGTHS else "mm", RAS, evidence)
 
 
-def _by_convention(header: Any) -> Floats:
+def _make_default_affine(header: Any) -> Floats:
     """The world's zero is at SPM's origin, which counts from 1, or else in the middle."""
     sizes, origin = np.array((*shape_of(header), 1, 1)[:3]), header["origin"][:3].astype(int)
     # To other programs the field is text, which gives numbers far outside the volume.
@@ -88,11 +88,11 @@ def _by_convention(header: Any) -> Floats:
     return reverse_axes(_MIRROR @ scaling(steps, -zero * steps)) + 0.0
 
 
-def _matrix_beside(location: Location) -> Floats | None:
+def _read_mat_affine(location: Location) -> Floats | None:
     """SPM's ``mat``, or the older ``M`` that leaves the mirror out. Both count voxels from 1."""
     file = beside(location, ".mat")
     try:
-        content = file and file.read_if_present(_MAX_MAT)
+        content = file and file.read_if_present(_MAX_MAT_BYTES)
     except OSError as error:
         warn(f"{location} is placed by its header alone, since its .mat cannot be read ({error}).")
         return None

@@ -33,23 +33,23 @@ from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
 from xvox.orientation.report import Evidence, OrientationReport
 from xvox.storage.location import Location
 
-MAX_HEADER_BYTES = 2**16
+_MAX_HEADER_BYTES = 2**16
 
 _TOKEN = re.compile(r'"[^"\n]*"?|/\*.*?(?:\*/|\Z)|#[^\r\n]*|[=;]|[^\s=;{},"]+', re.DOTALL)
 _KINDS = {"float": "f", "double": "f", "integer": "i", "int": "i", "short": "i"}
-_CODES = {"f32": "f4", "f64": "f8", "i8": "u1", "i16": "i2", "i32": "i4"}
+_DTYPES = {"f32": "f4", "f64": "f8", "i8": "u1", "i16": "i2", "i32": "i4"}
 
-MM_PER_CM = 10
+_MM_PER_CM = 10
 
-COUNTERS = {"array": "array_index", "coil": "coil", "echo": "echo_no"}
+_COUNTERS = {"array": "array_index", "coil": "coil", "echo": "echo_no"}
 
-_SAME_MM = 1e-3
+_TOLERANCE_MM = 1e-3
 
 _TIMES = {"echo_time": "TE", "inversion_time": "TI", "repetition_time": "TR"}
 
 
 @dataclass(frozen=True, eq=False)
-class Header:
+class _Header:
     """``fields`` has the words of each declaration, as often as it was made."""
 
     location: Location
@@ -106,7 +106,7 @@ class Header:
     @property
     def dtype(self) -> np.dtype[Any]:
         storage, (bits,) = self.word("storage"), self.whole("bits")
-        code = _CODES.get(f"{_KINDS.get(storage)}{bits}")
+        code = _DTYPES.get(f"{_KINDS.get(storage)}{bits}")
         if self.word("type") == "complex":
             code = {"f4": "c8", "f8": "c16"}.get(str(code))
         if code is None:
@@ -120,21 +120,21 @@ class Header:
         return np.dtype("<>"[big] + code)
 
 
-def read_header(location: Location) -> Header:
+def _read_header(location: Location) -> _Header:
     with location.open() as file:
-        block, size = file.read(MAX_HEADER_BYTES), file.seek(0, io.SEEK_END)
+        block, size = file.read(_MAX_HEADER_BYTES), file.seek(0, io.SEEK_END)
     text, ended, rest = block.partition(b"\0")
     if not ended:
         hint = "" if location.is_local else " A folder of slices must be a local one."
         raise ValueError(
             f"{location.name} does not start with an FDF header, which ends with a NUL byte "
-            f"within {MAX_HEADER_BYTES >> 10} KiB. Check that it is whole.{hint}"
+            f"within {_MAX_HEADER_BYTES >> 10} KiB. Check that it is whole.{hint}"
         )
-    fields = _declarations(decode_header(text))
-    return Header(location, fields, len(text) + 1, rest[:8], size)
+    fields = _parse_declarations(decode_header(text))
+    return _Header(location, fields, len(text) + 1, rest[:8], size)
 
 
-def _declarations(text: str) -> dict[str, set[tuple[str, ...]]]:
+def _parse_declarations(text: str) -> dict[str, set[tuple[str, ...]]]:
     fields: dict[str, set[tuple[str, ...]]] = {}
     tokens: list[str] = []
     for token in _TOKEN.findall(text):
@@ -154,7 +154,7 @@ def _declarations(text: str) -> dict[str, set[tuple[str, ...]]]:
     return fields
 
 
-def open_voxels(header: Header, leading: int) -> RawSource:
+def _open_voxels(header: _Header, leading: int) -> RawSource:
     """With ``leading`` axes of length 1 before k."""
     shape, dtype, file = header.shape, header.dtype, header.location
     needed = math.prod(shape) * dtype.itemsize
@@ -169,35 +169,35 @@ def open_voxels(header: Header, leading: int) -> RawSource:
     return RawSource(file, header.length + spare, shape, dtype, None, None, False, file.stamp())
 
 
-def centre_of(header: Header) -> Floats:
+def _read_center(header: _Header) -> Floats:
     """In mm along the image's own i, j and k."""
-    return MM_PER_CM * header.numbers("location", 3, np.zeros(3))
+    return _MM_PER_CM * header.numbers("location", 3, np.zeros(3))
 
 
-def affine_of(header: Header, slice_step: float | None = None) -> Floats:
+def _make_affine(header: _Header, slice_step: float | None = None) -> Floats:
     sizes, rows = np.array(header.shape[::-1]), header.numbers("orientation", 9, np.eye(3))
     rows = rows.reshape(3, 3)
     if np.abs(rows @ rows.T - np.eye(3)).max() > 0.01:
         raise header.bad("orientation", "three unit vectors at right angles")
     columns = rows.T / np.linalg.norm(rows, axis=1)  # they have four decimals
-    steps = _extent(header) / sizes
+    steps = _read_extent(header) / sizes
     steps[2] = slice_step or steps[2]
-    first = centre_of(header) - steps * (sizes - 1) / 2
+    first = _read_center(header) - steps * (sizes - 1) / 2
     matrix = reverse_axes(compose(columns * steps, columns @ first)) + 0.0
     return as_affine(matrix, f"the matrix from the span and roi of {header.location.name}")
 
 
-def _extent(header: Header) -> Floats:
+def _read_extent(header: _Header) -> Floats:
     """Signed, in mm. ``span`` covers the stored axes, and ``roi`` the slice's thickness too."""
     (rank,), name = header.whole("rank"), header.location
     units = [short_name(unit).lower() for unit in header.words("abscissa")] or ["cm"] * rank
     if len(units) != rank or not set(units) <= set(LENGTHS):
         raise header.bad("abscissa", f"{rank} units of length, as an image has")
     if "span" not in header.fields:
-        return MM_PER_CM * header.numbers("roi", 3)
+        return _MM_PER_CM * header.numbers("roi", 3)
     span = header.numbers("span", rank) * [length_ratio(unit, "mm") for unit in units]
     finest = np.abs(span / header.shape[::-1][:rank]).min()
-    roi = MM_PER_CM * header.numbers("roi", 3, np.abs([*span, finest][:3]) / MM_PER_CM)
+    roi = _MM_PER_CM * header.numbers("roi", 3, np.abs([*span, finest][:3]) / _MM_PER_CM)
     if not np.allclose(np.abs(span), np.abs(roi[:rank]), rtol=1e-3):
         warn(
             f"{name} has a span of {span.tolist()} mm, but a roi of {roi.tolist()} mm. xvox takes "
@@ -206,7 +206,7 @@ def _extent(header: Header) -> Floats:
     return np.array([*span, *roi[rank:]])
 
 
-def frame_of(header: Header, source: str) -> WorldFrame:
+def _make_frame(header: _Header, source: str) -> WorldFrame:
     lay = ", ".join(filter(None, (header.word(f"position{n}") for n in (1, 2))))
     cause = (
         f"The header says that the subject lay {lay!r}, but FDF does not say how that turns the "
@@ -218,40 +218,40 @@ def frame_of(header: Header, source: str) -> WorldFrame:
 
 
 @dataclass(frozen=True, eq=False)
-class Series:
+class _Series:
     """``headers`` are in C order over ``counters`` and then ``depths``, in mm along k."""
 
-    headers: list[Header]
+    headers: list[_Header]
     counters: dict[str, list[int]]
     depths: list[float]
 
 
-def images_in(location: Location) -> dict[str, list[Header]]:
+def _find_images(location: Location) -> dict[str, list[_Header]]:
     """Files that differ only in their counters and slice, by the name of the first."""
     if not location.is_folder:
-        return {location.name: [read_header(location)]}
+        return {location.name: [_read_header(location)]}
     names = sorted(path.name for path in Path(location.address).glob(FDF_PATTERN))
     if not names:
         raise ValueError("it holds no .fdf file. Open the .img folder of a scan.")
     groups = defaultdict(list)
-    for header in (read_header(location.child(name)) for name in names):
-        groups[_kind(header)].append(header)
+    for header in (_read_header(location.child(name)) for name in names):
+        groups[_get_layout(header)].append(header)
     return {group[0].location.name: group for group in groups.values()}
 
 
-def _kind(header: Header) -> tuple[Any, ...]:
+def _get_layout(header: _Header) -> tuple[Any, ...]:
     (rank,) = header.whole("rank")
     extent = header.numbers("span", rank, 0), header.numbers("roi", 3, 0)
-    numbers = [*extent, header.numbers("orientation", 9, 0), centre_of(header)[:rank]]
+    numbers = [*extent, header.numbers("orientation", 9, 0), _read_center(header)[:rank]]
     rounded = tuple(np.concatenate(numbers).round(4).tolist())
     return header.shape, header.dtype.newbyteorder("="), header.word("type"), rounded
 
 
-def sorted_series(headers: list[Header]) -> Series:
-    files: dict[tuple[Any, ...], Header] = {}
+def _sort_series(headers: list[_Header]) -> _Series:
+    files: dict[tuple[Any, ...], _Header] = {}
     for header in headers:
-        counters = (header.whole(name, default=1)[0] for name in COUNTERS.values())
-        key = (*counters, round(float(centre_of(header)[2]), 4))
+        counters = (header.whole(name, default=1)[0] for name in _COUNTERS.values())
+        key = (*counters, round(float(_read_center(header)[2]), 4))
         if (other := files.setdefault(key, header)) is not header:
             raise ValueError(
                 f"{other.location.name} and {header.location.name} have the same place, echo and "
@@ -260,40 +260,40 @@ def sorted_series(headers: list[Header]) -> Series:
     along = [sorted(set(values)) for values in zip(*files, strict=True)]
     for key in itertools.product(*along):
         if key not in files:
-            where = ", ".join(f"{name} {n}" for name, n in zip(COUNTERS, key, strict=False))
+            where = ", ".join(f"{name} {n}" for name, n in zip(_COUNTERS, key, strict=False))
             raise ValueError(f"it lacks the file of {where}, at {key[-1]} mm. Copy it again.")
-    varying = {name: found for name, found in zip(COUNTERS, along, strict=False) if found[1:]}
-    return Series([files[key] for key in sorted(files)], varying, along[-1])
+    varying = {name: found for name, found in zip(_COUNTERS, along, strict=False) if found[1:]}
+    return _Series([files[key] for key in sorted(files)], varying, along[-1])
 
 
-def placed(series: Series, frame: WorldFrame) -> tuple[Floats, VoxelToWorldIndex | None]:
+def _place_slices(series: _Series, frame: WorldFrame) -> tuple[Floats, VoxelToWorldIndex | None]:
     """The first slice's matrix; with an index if slices are missing or uneven."""
     first, count, source = series.headers[0], len(series.depths), frame.evidence.source
     if count == 1:
-        return affine_of(first), None
-    depths = np.array([centre_of(header)[2] for header in series.headers[:count]])
+        return _make_affine(first), None
+    depths = np.array([_read_center(header)[2] for header in series.headers[:count]])
     numbers = np.rint((depths - depths[0]) / np.diff(depths).min()).astype(np.int64)
     step = float(depths[-1] - depths[0]) / int(numbers[-1])
-    even = np.abs(depths[0] + numbers * step - depths).max() <= _SAME_MM
+    even = np.abs(depths[0] + numbers * step - depths).max() <= _TOLERANCE_MM
     if even and numbers[-1] == count - 1:
-        return affine_of(first, step), None
+        return _make_affine(first, step), None
     positions = zip(VOXEL_DIMS, map(np.arange, first.shape), strict=True)
     labels = {dim: AxisCoordinates((dim,), values) for dim, values in positions}
     if even and numbers[-1] < 16 * count:
         gap = int(numbers[np.argmax(np.diff(numbers) > 1)]) + 1
         warn(f"{source} has gaps between its slices, the first at k={gap}. The k labels show them.")
-        affine = affine_of(first, step)
+        affine = _make_affine(first, step)
         return affine, VoxelToWorldIndex(
             affine, labels | {"k": AxisCoordinates(("k",), numbers)}, frame
         )
     warn(f"{source} has unevenly spaced slices, so each is a pose. da.vox.resample() evens them.")
-    affines = np.repeat(affine_of(first)[np.newaxis], count, axis=0)
-    affines[:, :3, 3] += np.outer(depths - depths[0], affine_of(first, slice_step=1)[:3, 0])
+    affines = np.repeat(_make_affine(first)[np.newaxis], count, axis=0)
+    affines[:, :3, 3] += np.outer(depths - depths[0], _make_affine(first, slice_step=1)[:3, 0])
     poses = {"pose": AxisCoordinates(("pose",), np.arange(count))}
     return affines[0], VoxelToWorldIndex(affines, poses | labels, frame)
 
 
-def warn_if_incomplete(images: dict[str, list[Header]], series: Series, source: object) -> None:
+def _warn_if_incomplete(images: dict[str, list[_Header]], series: _Series, source: object) -> None:
     """The totals in a header count over the whole folder."""
     first, everything = series.headers[0], list(itertools.chain(*images.values()))
     totals = {"slices": "slice_no"} if first.whole("rank") == (2,) else {}
@@ -305,46 +305,46 @@ def warn_if_incomplete(images: dict[str, list[Header]], series: Series, source: 
 
 
 def read(location: Location, image: str | None) -> ImageDescriptor:
-    images = images_in(location)
-    series = sorted_series(images[select_image(_described(images), image)])
+    images = _find_images(location)
+    series = _sort_series(images[select_image(_describe_images(images), image)])
     first = series.headers[0]
-    frame = frame_of(first, str(location))
-    affine, index = placed(series, frame)
+    frame = _make_frame(first, str(location))
+    affine, index = _place_slices(series, frame)
     sizes = {dim: len(numbers) for dim, numbers in series.counters.items()}
     k, j, i = first.shape
     if index is not None and "pose" in index.labels:
         sizes["pose"] = len(series.depths)
     else:
         k *= len(series.depths)
-    parts = tuple(open_voxels(header, len(sizes)) for header in series.headers)
+    parts = tuple(_open_voxels(header, len(sizes)) for header in series.headers)
     source = JoinedSource(parts, (*sizes.values(), k, j, i), location.transport.threads)
     if location.is_folder:
-        warn_if_incomplete(images, series, location)
+        _warn_if_incomplete(images, series, location)
     pyramid = StoredPyramid((StoredLevel(source, affine),))
     name = re.sub(r"\.(fdf|img)$", "", location.name, flags=re.IGNORECASE)
     attrs: dict[Hashable, Any] = {"sequence": t} if (t := first.word("sequence")) else {}
-    dims, coords = (*sizes, *VOXEL_DIMS), _coordinates(series, location)
+    dims, coords = (*sizes, *VOXEL_DIMS), _read_coords(series, location)
     return ImageDescriptor(
         pyramid, dims, frame, coords, name, {}, attrs, index, is_intensities=True
     )
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
-    images = images_in(location)
-    first = images[select_image(_described(images), image)][0]
-    return derived_report(affine_of(first), frame_of(first, str(location)), "zyx")
+    images = _find_images(location)
+    first = images[select_image(_describe_images(images), image)][0]
+    return derived_report(_make_affine(first), _make_frame(first, str(location)), "zyx")
 
 
 def list_images(location: Location) -> dict[str, str]:
-    return _described(images_in(location))
+    return _describe_images(_find_images(location))
 
 
-def _described(images: dict[str, list[Header]]) -> dict[str, str]:
+def _describe_images(images: dict[str, list[_Header]]) -> dict[str, str]:
     shapes = {name: " x ".join(map(str, headers[0].shape)) for name, headers in images.items()}
     return {name: f"{len(images[name])} of {shape}" for name, shape in shapes.items()}
 
 
-def _coordinates(series: Series, location: Location) -> dict[Hashable, xr.Variable]:
+def _read_coords(series: _Series, location: Location) -> dict[Hashable, xr.Variable]:
     coords: dict[Hashable, xr.Variable] = {
         dim: xr.Variable(dim, numbers) for dim, numbers in series.counters.items()
     }
@@ -363,7 +363,7 @@ def _coordinates(series: Series, location: Location) -> dict[Hashable, xr.Variab
     return coords
 
 
-def _read_by_volume(series: Series, name: str) -> Floats | None:
+def _read_by_volume(series: _Series, name: str) -> Floats | None:
     """Return a field of every volume, with an axis for each counter."""
     if not all(len(header.fields.get(name, ())) == 1 for header in series.headers):
         return None

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xvox.containers.tiff import Page, Tiles, blank, pages_of
+from xvox.containers.tiff import Page, TiledSource, get_fill_value, read_pages
 from xvox.errors import warn
 from xvox.formats.base import ImageDescriptor, Reader, derived_report, no_anatomy, require_no_image
 from xvox.geometry.affines import VOXEL_DIMS, Floats, scaling
@@ -24,7 +24,7 @@ _NO_ANATOMY = no_anatomy("A slide does not record how its section lay in the bod
 
 def read(location: Location, image: str | None) -> ImageDescriptor:
     require_no_image(image, "a slide")
-    stamp, pages = location.stamp(), pages_of(location)
+    stamp, pages = location.stamp(), read_pages(location)
     sources, first = _levels(location, stamp, pages), pages[0]
     micrometres = _stated(first.description, "MPP")
     if micrometres is None:
@@ -54,7 +54,7 @@ def read(location: Location, image: str | None) -> ImageDescriptor:
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
     require_no_image(image, "a slide")
-    units = None if _stated(pages_of(location)[0].description, "MPP") is None else "mm"
+    units = None if _stated(read_pages(location)[0].description, "MPP") is None else "mm"
     return derived_report(np.eye(4), _frame(location, units), "zyx")
 
 
@@ -73,9 +73,9 @@ def _stated(description: str, key: str) -> float | None:
     return number if 1e-9 < number < 1e9 else None
 
 
-def _levels(location: Location, stamp: object, pages: list[Page]) -> list[Tiles]:
+def _levels(location: Location, stamp: object, pages: list[Page]) -> list[TiledSource]:
     """Pages of one size are the focal planes of a level."""
-    alike, levels, first = defaultdict(list), list[Tiles](), pages[0]
+    alike, levels, first = defaultdict(list), list[TiledSource](), pages[0]
     for number, page in enumerate(pages):
         alike[page.shape].append(number)
     for shape in sorted(alike, key=lambda shape: (shape != first.shape, -math.prod(shape))):
@@ -88,10 +88,10 @@ def _levels(location: Location, stamp: object, pages: list[Page]) -> list[Tiles]
             warn(f"{location}: the image of {shape} is no level of the first, so it is left out.")
             continue
         if absent := sum(int((one.extents[..., 1] == 0).sum()) for one in planes):
-            value = blank(first.dtype, shape[2])
+            value = get_fill_value(first.dtype, shape[2])
             warn(f"{location} stores nothing for {absent} tiles of {shape}; they read as {value}.")
         sizes = (len(planes), *shape), (1, *planes[0].tile)
-        levels.append(Tiles(location, stamp, tuple(alike[shape]), *sizes, first.dtype))
+        levels.append(TiledSource(location, stamp, tuple(alike[shape]), *sizes, first.dtype))
     return levels
 
 

@@ -14,11 +14,11 @@ from numpy.typing import ArrayLike
 
 from xvox.concurrency.cancellation import for_each
 from xvox.containers.checks import require_sane_shape
-from xvox.containers.strided import PackedSource, size_of, strides_of
+from xvox.containers.strided import StridedSource, compute_strides, size_of
 from xvox.errors import warn
 from xvox.formats.base import ImageDescriptor, Reader, require_no_image
 from xvox.formats.registry import AUTC_PATTERN
-from xvox.formats.ultrasound.common import probe_frame, probe_report
+from xvox.formats.ultrasound.common import make_probe_frame, make_probe_report
 from xvox.geometry.affines import VOXEL_DIMS, Floats, scaling
 from xvox.model.time import DURATION, REFERENCE, UNKNOWN_UNITS
 from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
@@ -35,7 +35,7 @@ _DTYPE = np.dtype(np.complex64)
 _Block = tuple[int, ...]
 
 
-def blocks_of(location: Location, pattern: str) -> PackedSource:
+def blocks_of(location: Location, pattern: str) -> StridedSource:
     """In the order of their numbers."""
     files = _files(location, pattern)
     stamps = tuple(file.stamp() for file in files)
@@ -56,11 +56,11 @@ def blocks_of(location: Location, pattern: str) -> PackedSource:
         )
     starts = np.array([places[number] for number in sorted(places)])
     sizes = dict(zip(DIMS, block, strict=True))
-    strides = strides_of(("k", "i", "j", "time"), sizes, DIMS, _DTYPE.itemsize)
-    return PackedSource(files, stamps, starts, block, strides, _DTYPE, block)
+    strides = compute_strides(("k", "i", "j", "time"), sizes, DIMS, _DTYPE.itemsize)
+    return StridedSource(files, stamps, starts, block, strides, _DTYPE, block)
 
 
-def without_ends(source: PackedSource, first: int, last: int) -> PackedSource:
+def without_ends(source: StridedSource, first: int, last: int) -> StridedSource:
     count = len(source.starts)
     whole = all(isinstance(skip, int | np.integer) and skip >= 0 for skip in (first, last))
     if not whole or first + last >= count:
@@ -161,7 +161,7 @@ def read(
         attrs["beamforming_method"] = beamforming_method
     pyramid = StoredPyramid((StoredLevel(source, _matrix(spacing, origin, source.shape[-1])),))
     time = _time(source, skip_first_blocks, block_times, attrs)
-    frame = probe_frame(location, "autc")
+    frame = make_probe_frame(location, "autc")
     return ImageDescriptor(
         pyramid, DIMS, frame, {"time": time}, "iq", attrs=attrs, is_intensities=True
     )
@@ -170,7 +170,7 @@ def read(
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
     require_no_image(image, "an AUTC recording")
     blocks_of(location, AUTC_PATTERN)
-    return probe_report(location, "autc")
+    return make_probe_report(location, "autc")
 
 
 def _numbers(given: Any, name: str, shape: tuple[int, ...]) -> Floats:
@@ -205,7 +205,7 @@ def _matrix(spacing: ArrayLike | None, origin: ArrayLike | None, width: int) -> 
 
 
 def _time(
-    source: PackedSource, skipped: int, block_times: ArrayLike | None, attrs: dict[Hashable, Any]
+    source: StridedSource, skipped: int, block_times: ArrayLike | None, attrs: dict[Hashable, Any]
 ) -> xr.Variable:
     """Without a frame rate it counts frames."""
     rate, frames = attrs.get("compound_sampling_frequency"), source.block[0]

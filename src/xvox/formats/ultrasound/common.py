@@ -16,7 +16,7 @@ from xvox.multiscale.source import VoxelSource
 from xvox.orientation.report import Evidence, Finding, OrientationReport, make_report
 from xvox.storage.location import Location
 
-MAX_FIELD = 2**24
+_MAX_FIELD_VALUES = 2**24
 
 _NO_ANATOMY = Finding(
     "orientation-absent",
@@ -26,15 +26,15 @@ _NO_ANATOMY = Finding(
 )
 
 
-def probe_frame(location: Location, format: str) -> WorldFrame:
+def make_probe_frame(location: Location, format: str) -> WorldFrame:
     return WorldFrame("mm", evidence=Evidence(str(location), format, warnings=(_NO_ANATOMY,)))
 
 
-def probe_report(location: Location, format: str) -> OrientationReport:
-    return make_report({}, probe_frame(location, format).evidence, ("k", "j", "i"))
+def make_probe_report(location: Location, format: str) -> OrientationReport:
+    return make_report({}, make_probe_frame(location, format).evidence, ("k", "j", "i"))
 
 
-def dataset(top: Any, path: str) -> Any:
+def find_dataset(top: Any, path: str) -> Any:
     """None if it is absent or empty. HDF5 would give zeros for one that was never written."""
     found = top.get(path)
     if getattr(found, "shape", None) is None or not found.size or found.attrs.get("MATLAB_empty"):
@@ -53,28 +53,28 @@ def dataset(top: Any, path: str) -> Any:
 def read_field(top: Any, *paths: str) -> NDArray[Any] | None:
     """The first that is there."""
     for path in paths:
-        if (found := dataset(top, path)) is not None:
-            if found.size * max(found.dtype.itemsize // 8, 1) > MAX_FIELD:
-                raise ValueError(f"its {path} has over {MAX_FIELD} values. Check the file.")
+        if (found := find_dataset(top, path)) is not None:
+            if found.size * max(found.dtype.itemsize // 8, 1) > _MAX_FIELD_VALUES:
+                raise ValueError(f"its {path} has over {_MAX_FIELD_VALUES} values. Check the file.")
             return np.asarray(found[()])
     return None
 
 
-def numbers(top: Any, *paths: str) -> NDArray[np.float64]:
+def read_numbers(top: Any, *paths: str) -> NDArray[np.float64]:
     values = read_field(top, *paths)
     if values is None or values.dtype.kind not in "biuf":
         raise ValueError(f"it has no numbers at {' or '.join(paths)}. Check that it is whole.")
     return values.astype(np.float64)
 
 
-def count_at(top: Any, path: str) -> int:
-    values = numbers(top, path).ravel()
+def read_count(top: Any, path: str) -> int:
+    values = read_numbers(top, path).ravel()
     if len(values) != 1 or not 1 <= values[0] < 2**31 or values[0] % 1:
         raise ValueError(f"its {path} is {values[:4].tolist()}, not a count. Check the file.")
     return int(values[0])
 
 
-def optional_number(top: Any, *paths: str) -> float | None:
+def read_positive_number(top: Any, *paths: str) -> float | None:
     """None unless it is one positive number."""
     values = read_field(top, *paths)
     if values is None or values.dtype.kind not in "biuf" or values.size != 1:

@@ -17,16 +17,16 @@ import xarray as xr
 
 from xvox.containers.checks import require_sane_shape
 from xvox.containers.hdf5 import hdf5_file
-from xvox.containers.strided import PackedSource, size_of, strides_of
+from xvox.containers.strided import StridedSource, compute_strides, size_of
 from xvox.formats.base import ImageDescriptor, ImageSelectionError, Reader, require_no_image
 from xvox.formats.registry import ECHOFRAME_PARAMETERS
 from xvox.formats.ultrasound.common import (
-    count_at,
-    numbers,
-    optional_number,
-    probe_frame,
-    probe_report,
+    make_probe_frame,
+    make_probe_report,
+    read_count,
     read_field,
+    read_numbers,
+    read_positive_number,
 )
 from xvox.geometry.affines import VOXEL_DIMS, Floats, scaling
 from xvox.model.time import DURATION, REFERENCE, UNKNOWN_UNITS
@@ -83,20 +83,20 @@ class Parameters:
 
     @classmethod
     def _within(cls, top: Any, is_doppler: bool) -> "Parameters":
-        cropped = optional_number(top, "PDISpec/cropPDI" if is_doppler else "ReconSpec/cropBF")
-        region = numbers(top, "ReconSpec/croppingROI").ravel() if cropped else None
+        cropped = read_positive_number(top, "PDISpec/cropPDI" if is_doppler else "ReconSpec/cropBF")
+        region = read_numbers(top, "ReconSpec/croppingROI").ravel() if cropped else None
         depth, lateral = (
             _axis(top, name, None if region is None else region[cut])
             for name, cut in (("z", slice(2)), ("x", slice(2, None)))
         )
-        repeats, ensemble, shift = count_at(top, "ReceiveSpec/nRepeats"), 1, 1
+        repeats, ensemble, shift = read_count(top, "ReceiveSpec/nRepeats"), 1, 1
         if is_doppler:
-            ensemble, shift = (count_at(top, f"PDISpec/{n}Size") for n in ("ensemble", "shift"))
+            ensemble, shift = (read_count(top, f"PDISpec/{n}Size") for n in ("ensemble", "shift"))
         return cls(depth, lateral, repeats, ensemble, shift, _attrs(top))
 
 
 def _axis(top: Any, name: str, ends: Floats | None) -> Axis:
-    places = numbers(top, f"ReconSpec/{name}Axis", f"ReconSpec/{name}_axis").ravel()
+    places = read_numbers(top, f"ReconSpec/{name}Axis", f"ReconSpec/{name}_axis").ravel()
     count = len(places)
     step = (places[-1] - places[0]) / (count - 1) if count > 1 and _are_mm(places) else 0.0
     if abs(step) < 1e-9 or np.ptp(places - step * np.arange(count)) > _UNEVENNESS * abs(step):
@@ -116,9 +116,9 @@ def _are_mm(places: Floats) -> bool:
 
 
 def _attrs(top: Any) -> dict[Hashable, Any]:
-    elements = optional_number(top, "ProbeSpec/nElementsX", "ProbeSpec/nElements")
-    pitch = optional_number(top, "ProbeSpec/pitchX", "ProbeSpec/pitch")
-    pulse = optional_number(top, "ReceiveSpec/transmitReceiveTimeMus")
+    elements = read_positive_number(top, "ProbeSpec/nElementsX", "ProbeSpec/nElements")
+    pitch = read_positive_number(top, "ProbeSpec/pitchX", "ProbeSpec/pitch")
+    pulse = read_positive_number(top, "ReceiveSpec/transmitReceiveTimeMus")
     steer = read_field(top, "TransmitSpec/steerX", "TransmitSpec/steer")
     angles = steer.ravel().tolist() if steer is not None and steer.dtype.kind in "iuf" else None
     pulses = 1e6 / pulse if pulse and 1e-6 < pulse < 1e12 else None
@@ -131,8 +131,8 @@ def _attrs(top: Any) -> dict[Hashable, Any]:
         "pulse_repetition_frequency": pulses,
         "compound_sampling_frequency": pulses / len(angles) if pulses and angles else None,
         "beamforming_method": codes.decode("utf-16-le", "replace"),
-        "transmit_frequency": optional_number(top, "ProbeSpec/Fc"),
-        "beamforming_sound_velocity": optional_number(top, "ReconSpec/c0"),
+        "transmit_frequency": read_positive_number(top, "ProbeSpec/Fc"),
+        "beamforming_sound_velocity": read_positive_number(top, "ReconSpec/c0"),
     }
     return {key: value for key, value in found.items() if value}
 
@@ -205,7 +205,7 @@ def read(
     return ImageDescriptor(
         StoredPyramid((StoredLevel(source, matrix),)),
         _DIMS,
-        probe_frame(location, "echoframe"),
+        make_probe_frame(location, "echoframe"),
         {"time": _time(stream.buffers, found)},
         file.name.rpartition(".")[0] or file.name,
         attrs=found.attrs | {"n_volumes_per_block": found.images},
@@ -215,7 +215,7 @@ def read(
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
     Stream.of(_stream_file(location, image))
-    return probe_report(location, "echoframe")
+    return make_probe_report(location, "echoframe")
 
 
 def list_images(location: Location) -> dict[str, str]:
@@ -251,7 +251,7 @@ def _stream_file(location: Location, image: str | None) -> Location:
     return location.child(names[0])
 
 
-def _source(file: Location, stamp: object, stream: Stream, found: Parameters) -> PackedSource:
+def _source(file: Location, stamp: object, stream: Stream, found: Parameters) -> StridedSource:
     block = (found.images, 1, found.depth.size, found.lateral.size)
     if stream.elements != block[0] * block[2] * block[3]:
         raise ValueError(
@@ -261,9 +261,9 @@ def _source(file: Location, stamp: object, stream: Stream, found: Parameters) ->
     require_sane_shape((stream.buffers * block[0], *block[1:]), "its shape")
     offsets = stream.offset + stream.step * np.arange(stream.buffers)
     sizes = dict(zip(_DIMS, block, strict=True))
-    strides = strides_of(("time", "k", "i", "j"), sizes, _DIMS, stream.dtype.itemsize)
+    strides = compute_strides(("time", "k", "i", "j"), sizes, _DIMS, stream.dtype.itemsize)
     starts = np.stack([np.zeros_like(offsets), offsets], axis=1)
-    return PackedSource((file,), (stamp,), starts, block, strides, stream.dtype, (1, *block[1:]))
+    return StridedSource((file,), (stamp,), starts, block, strides, stream.dtype, (1, *block[1:]))
 
 
 def _time(buffers: int, found: Parameters) -> xr.Variable:

@@ -14,7 +14,7 @@ import xvox
 from support.dicom import IDENTIFIERS, enhanced, geometry, image, write, write_series
 from support.volumes import affine, numbered
 from xvox.formats.medical.dicom.reader import list_images
-from xvox.formats.medical.dicom.series import files_under, group_files
+from xvox.formats.medical.dicom.series import group_files, list_files
 from xvox.storage.location import Location
 
 VALUES = numbered((5, 6, 8), "int16")
@@ -65,7 +65,7 @@ def test_files_are_grouped_without_their_pixels(tmp_path):
         tags = {"SeriesInstanceUID": f"1.{ord(prefix)}"}
         write_series(tmp_path, VALUES[:2], PLAIN, prefix=prefix, **tags)
     (tmp_path / "bad.dcm").touch()
-    survey = group_files(files_under(folder := Location.of(tmp_path)))
+    survey = group_files(list_files(folder := Location.of(tmp_path)))
     assert {key: sorted(file.name for file in one.files) for key, one in survey.images.items()} == {
         "1.1": ["a1.dcm", "a2.dcm"],
         "1.2": ["b1.dcm", "b2.dcm"],

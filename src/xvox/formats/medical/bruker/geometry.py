@@ -7,17 +7,17 @@ import numpy as np
 
 from xvox.containers.checks import MAX_AXIS_LENGTH
 from xvox.formats.base import no_anatomy
-from xvox.formats.medical.bruker.parameters import Parameters
+from xvox.formats.medical.bruker.parameters import VisuPars
 from xvox.geometry.affines import Floats, as_affine, compose, reverse_axes
 from xvox.geometry.units import short_name
 from xvox.model.frame import WorldFrame
 from xvox.orientation.report import Evidence, Finding
 from xvox.orientation.vocabulary import RAS, UNKNOWN, WorldTerms
 
-QUADRUPED: WorldTerms = ("caudal-to-rostral", "dorsal-to-ventral", "left-to-right")
+_QUADRUPED: WorldTerms = ("caudal-to-rostral", "dorsal-to-ventral", "left-to-right")
 
 _LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])
-_SAME = 1e-4  # in mm, and of a direction cosine
+_TOLERANCE = 1e-4  # in mm, and of a direction cosine
 _MAX_PACKS = 4096
 _PLACE = ("VisuCorePosition", "VisuCoreOrientation")
 
@@ -32,30 +32,32 @@ class Pack:
     doubts: tuple[str, ...]
 
 
-def slice_axis(visu: Parameters) -> int | None:
+def find_slice_axis(visu: VisuPars) -> int | None:
     """The group of slices or slabs. Without that name, it is the one along which frames move."""
     moving = []
     if all(name in visu for name in _PLACE):
         positions = visu.per_frame(_PLACE[0], 3)
-        moving = [n for n in range(len(visu.groups)) if np.ptp(positions, axis=n).max() > _SAME]
+        moving = [
+            n for n in range(len(visu.groups)) if np.ptp(positions, axis=n).max() > _TOLERANCE
+        ]
     named = [n for n, group in enumerate(visu.groups) if group.name == "FG_SLICE"]
     return next(iter(named or moving), None)
 
 
-def packs_of(visu: Parameters, axis: int | None) -> list[Pack]:
-    sizes, spacing = _core(visu)
+def read_packs(visu: VisuPars, axis: int | None) -> list[Pack]:
+    sizes, spacing = _read_frame_grid(visu)
     count = 1 if axis is None else visu.groups[axis].size
-    turns = _per_slice(visu, axis, "VisuCoreTransposition", 1, 0)[:, 0]
-    thickness = _per_slice(visu, axis, "VisuCoreFrameThickness", 1, spacing.min())[:, 0]
+    turns = _read_per_slice(visu, axis, "VisuCoreTransposition", 1, 0)[:, 0]
+    thickness = _read_per_slice(visu, axis, "VisuCoreFrameThickness", 1, spacing.min())[:, 0]
     if placed := all(name in visu for name in _PLACE):
         positions, cosines = (
-            _per_slice(visu, axis, *one) for one in zip(_PLACE, (3, 9), strict=True)
+            _read_per_slice(visu, axis, *one) for one in zip(_PLACE, (3, 9), strict=True)
         )
     else:
         positions = np.outer(np.arange(count), [0, 0, thickness[0]])
         cosines = np.tile(np.eye(3).ravel(), (count, 1))
     kinds = np.column_stack([cosines, turns])
-    starts = range(count) if len(sizes) == 3 else _starts(positions, kinds)
+    starts = range(count) if len(sizes) == 3 else _find_pack_starts(positions, kinds)
     if len(starts) > _MAX_PACKS:
         raise ValueError(f"its slices lie on over {_MAX_PACKS} grids. Check VisuCorePosition.")
     packs = []
@@ -67,11 +69,11 @@ def packs_of(visu: Parameters, axis: int | None) -> list[Pack]:
         if end - first > 1:
             columns[:, 2] = (positions[end - 1] - positions[first]) / (end - first - 1)
         matrix = (_LPS_TO_RAS if placed else np.eye(4)) @ compose(columns, positions[first])
-        packs.append(_as_stored(visu, range(first, end), sizes, matrix, turns[first]))
+        packs.append(_make_pack(visu, range(first, end), sizes, matrix, turns[first]))
     return packs
 
 
-def _core(visu: Parameters) -> tuple[list[int], Floats]:
+def _read_frame_grid(visu: VisuPars) -> tuple[list[int], Floats]:
     (rank,), kinds = visu.counts("VisuCoreDim", 1, 16), visu.words("VisuCoreDimDesc")
     if rank not in (2, 3) or {kind.lower() for kind in kinds} - {"spatial"}:
         raise ValueError(
@@ -89,34 +91,32 @@ def _core(visu: Parameters) -> tuple[list[int], Floats]:
     return sizes, extent / sizes
 
 
-def _per_slice(
-    visu: Parameters, axis: int | None, name: str, width: int, default: float | None = None
+def _read_per_slice(
+    visu: VisuPars, axis: int | None, name: str, width: int, default: float | None = None
 ) -> Floats:
     values = visu.per_frame(name, width, default)
     values = values[np.newaxis] if axis is None else np.moveaxis(values, axis, 0)
     values = values.reshape(len(values), -1, width)
-    if np.ptp(values, axis=1).max() > _SAME:
+    if np.ptp(values, axis=1).max() > _TOLERANCE:
         raise visu.bad(name, "the same in all frames of one slice")
     return np.broadcast_to(values[:, 0], (1 if axis is None else visu.groups[axis].size, width))
 
 
-def _starts(positions: Floats, kinds: Floats) -> list[int]:
+def _find_pack_starts(positions: Floats, kinds: Floats) -> list[int]:
     """A pack goes on while its slices are parallel and evenly spaced."""
     starts = [0]
     for n in range(1, len(positions)):
         first, step = starts[-1], positions[n] - positions[n - 1]
-        even = np.abs(step - (positions[first + 1] - positions[first])).max() <= _SAME
-        parallel = np.abs(kinds[n] - kinds[first]).max() <= _SAME
-        if not (even and parallel and abs(step @ kinds[n, 6:9]) > _SAME):
+        even = np.abs(step - (positions[first + 1] - positions[first])).max() <= _TOLERANCE
+        parallel = np.abs(kinds[n] - kinds[first]).max() <= _TOLERANCE
+        if not (even and parallel and abs(step @ kinds[n, 6:9]) > _TOLERANCE):
             starts.append(n)
         if len(starts) > _MAX_PACKS:
             break
     return starts
 
 
-def _as_stored(
-    visu: Parameters, steps: range, sizes: list[int], matrix: Floats, turn: float
-) -> Pack:
+def _make_pack(visu: VisuPars, steps: range, sizes: list[int], matrix: Floats, turn: float) -> Pack:
     """``matrix`` is (x, y, z) by the axes of VisuCoreSize, which may be stored otherwise."""
     rank, order, doubts = len(sizes), [0, 1, 2, 3], []
     if visu.word("VisuCoreDiskSliceOrder").lower() == "disk_reverse_slice_order":
@@ -142,8 +142,8 @@ def _as_stored(
     return Pack(steps, tuple(sizes[n] for n in order[:rank])[::-1], affine, tuple(doubts))
 
 
-def frame_of(visu: Parameters, pack: Pack, source: str) -> WorldFrame:
-    terms, finding = _anatomy(visu)
+def make_world_frame(visu: VisuPars, pack: Pack, source: str) -> WorldFrame:
+    terms, finding = _read_anatomy(visu)
     doubts = (
         Finding("orientation-assumed", None, f"{doubt} Check against a landmark.")
         for doubt in pack.doubts
@@ -151,9 +151,9 @@ def frame_of(visu: Parameters, pack: Pack, source: str) -> WorldFrame:
     return WorldFrame("mm", terms, Evidence(source, "bruker", warnings=(finding, *doubts)))
 
 
-def _anatomy(visu: Parameters) -> tuple[WorldTerms, Finding]:
+def _read_anatomy(visu: VisuPars) -> tuple[WorldTerms, Finding]:
     position, kind = visu.word("VisuSubjectPosition"), visu.word("VisuSubjectType")
-    terms = {"": RAS, "biped": RAS, "quadruped": QUADRUPED}.get(kind.lower())
+    terms = {"": RAS, "biped": RAS, "quadruped": _QUADRUPED}.get(kind.lower())
     if not all(name in visu for name in _PLACE):
         return UNKNOWN, no_anatomy(
             "visu_pars has no position or orientation, so slices are placed by their thickness."

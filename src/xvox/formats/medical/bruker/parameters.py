@@ -19,9 +19,9 @@ from xvox.model.time import regular_time
 from xvox.model.vectors import gradient_coordinates
 from xvox.storage.location import Location
 
-MAX_FRAMES = 2**20
+_MAX_FRAMES = 2**20
 
-_MAX_FILE = 2**23
+_MAX_FILE_BYTES = 2**23
 _MAX_GROUPS = 8
 _REPEAT = re.compile(r"@(\d{1,18})\*\(([^()]{0,80})\)")
 
@@ -31,13 +31,13 @@ _TIMES = {
     "repetition_time": "VisuAcqRepetitionTime",
 }
 _TEXTS = {"units": "VisuCoreDataUnits", "comment": "VisuFGElemComment"}
-NAMES = (*_TIMES, *_TEXTS)
+COORD_NAMES = (*_TIMES, *_TEXTS)
 _B_MATRIX, _SUBJECT_B_MATRIX = "VisuAcqDiffusionBMatrix", "PVM_DwBMatPat"
 
 Coords = dict[Hashable, xr.Variable]
 
 
-class Group(NamedTuple):
+class FrameGroup(NamedTuple):
     """An axis of the frames. ``varying`` names the parameters that have a value for each step."""
 
     name: str
@@ -46,14 +46,14 @@ class Group(NamedTuple):
     comment: str = ""
 
 
-class Records:
+class ParameterFile:
     """The values in one parameter file."""
 
     def __init__(self, file: Location, name: str) -> None:
         self._file, self._name = file, name
         with require_extra("bruker", f"The ParaVision folder {file.parent}"):
             from brukerapi.jcampdx import JCAMPDX
-        if (data := file.read_if_present(_MAX_FILE)) is None:
+        if (data := file.read_if_present(_MAX_FILE_BYTES)) is None:
             raise FileNotFoundError(f"{file} does not exist. Copy it too: it describes 2dseq.")
         text = io.StringIO(decode_header(data), newline=None).read()
         records = re.split(r"(?m)^##", re.sub(r"(?m)^\$\$.*\n?", "", text))[1:]
@@ -69,8 +69,8 @@ class Records:
         if name not in self:
             raise ValueError(f"its {self._name} lacks {name}. Reconstruct the scan again.")
         record = check_text(self._records[name], self._file)
-        if sum(int(n) * (len(one) + 1) for n, one in _REPEAT.findall(record)) > _MAX_FILE:
-            raise self.bad(name, f"at most {_MAX_FILE >> 20} MiB when written out")
+        if sum(int(n) * (len(one) + 1) for n, one in _REPEAT.findall(record)) > _MAX_FILE_BYTES:
+            raise self.bad(name, f"at most {_MAX_FILE_BYTES >> 20} MiB when written out")
         # Here, since brukerapi writes out repeats without a limit and in quadratic time.
         record = _REPEAT.sub(lambda one: " ".join([one[2]] * int(one[1])), record)
         try:
@@ -110,12 +110,12 @@ class Records:
         return [int(n) for n in numbers]
 
 
-class Parameters(Records):
+class VisuPars(ParameterFile):
     """Those of ``visu_pars``, which also says how the frames are grouped."""
 
     def __init__(self, file: Location) -> None:
         super().__init__(file, "visu_pars")
-        self.frames = self.counts("VisuCoreFrameCount", 1, MAX_FRAMES)[0]
+        self.frames = self.counts("VisuCoreFrameCount", 1, _MAX_FRAMES)[0]
         self.groups = self._groups()
 
     def _structures(self, name: str) -> list[list[Any]]:
@@ -123,13 +123,13 @@ class Parameters(Records):
         stated = stated if isinstance(stated, list) else []
         return stated if all(isinstance(one, list) for one in stated) else [stated]
 
-    def _groups(self) -> list[Group]:
+    def _groups(self) -> list[FrameGroup]:
         """Slowest first."""
         described, dependents = map(self._structures, ("VisuFGOrderDesc", "VisuGroupDepVals"))
         try:
             names = [str(one[0]).strip("<>") for one in dependents]
             groups = [
-                Group(
+                FrameGroup(
                     str(name).strip("<>"),
                     size,
                     frozenset(names[first : first + count]),
@@ -139,7 +139,7 @@ class Parameters(Records):
             ]
         except (IndexError, TypeError, ValueError) as error:
             raise self.bad("VisuFGOrderDesc", "a list of frame groups") from error
-        groups = groups or [Group("FG_FRAME", self.frames)]
+        groups = groups or [FrameGroup("FG_FRAME", self.frames)]
         sizes = [one.size if isinstance(one.size, int) and one.size > 0 else 0 for one in groups]
         if len(groups) > _MAX_GROUPS or math.prod(sizes) != self.frames:
             wanted = f"up to {_MAX_GROUPS} groups that make up its {self.frames} frames"
@@ -161,7 +161,7 @@ class Parameters(Records):
         raise self.bad(name, f"{width} for all of its {self.frames} frames, or for each")
 
 
-def read_coordinates(visu: Parameters, dims: Mapping[int, str], folder: Location) -> Coords:
+def read_coordinates(visu: VisuPars, dims: Mapping[int, str], folder: Location) -> Coords:
     """``dims`` names the frame groups that are dimensions. ``folder`` holds the visu_pars."""
     coords = Coords()
     for axis, dim in dims.items():
@@ -183,7 +183,7 @@ def read_coordinates(visu: Parameters, dims: Mapping[int, str], folder: Location
     return coords
 
 
-def _read_texts(visu: Parameters, dim: str, group: Group) -> Coords:
+def _read_texts(visu: VisuPars, dim: str, group: FrameGroup) -> Coords:
     """A fit stores maps of several quantities side by side, and these tell them apart."""
     stated = {key: visu.texts(name) for key, name in _TEXTS.items() if name in group.varying}
     return {
@@ -193,15 +193,15 @@ def _read_texts(visu: Parameters, dim: str, group: Group) -> Coords:
     }
 
 
-def _open_method(folder: Location) -> Records | None:
+def _open_method(folder: Location) -> ParameterFile | None:
     """The scan's method lies two folders up, and a reconstruction opens without it."""
     with contextlib.suppress(FileNotFoundError, PermissionError, ValueError):
         if folder.parent.name == "pdata":
-            return Records(folder.parent.parent.child("method"), "method")
+            return ParameterFile(folder.parent.parent.child("method"), "method")
     return None
 
 
-def _read_time(visu: Parameters, method: Records | None, count: int) -> xr.Variable:
+def _read_time(visu: VisuPars, method: ParameterFile | None, count: int) -> xr.Variable:
     """The scan's planned length gives the step, unless it waited for triggers or was cut short."""
     is_steady = "Yes" not in map(visu.word, ("VisuCardiacSynchUsed", "VisuRespSynchUsed"))
     if method is not None:
@@ -213,7 +213,7 @@ def _read_time(visu: Parameters, method: Records | None, count: int) -> xr.Varia
     return regular_time(count, 0.0, 1.0, None)
 
 
-def _read_diffusion(visu: Parameters, folder: Location, dim: str, count: int) -> Coords:
+def _read_diffusion(visu: VisuPars, folder: Location, dim: str, count: int) -> Coords:
     method, b_values, directions = _open_method(folder), None, None
     if (matrices := _read_rows(visu, _B_MATRIX, count, 9)) is not None:
         b_values = matrices[:, ::4].sum(axis=1)
@@ -230,7 +230,7 @@ def _read_diffusion(visu: Parameters, folder: Location, dim: str, count: int) ->
     return gradient_coordinates(dim, b_values, directions)
 
 
-def _read_directions(visu: Parameters, method: Records, count: int) -> Floats | None:
+def _read_directions(visu: VisuPars, method: ParameterFile, count: int) -> Floats | None:
     """Return the main axis of each b-matrix in RAS.
 
     VisuAcqDiffusionGradOrient is not used: in real scans it ignores the tilt of the slices, and
@@ -254,7 +254,7 @@ def _read_directions(visu: Parameters, method: Records, count: int) -> Floats | 
     return axes
 
 
-def _read_rows(records: Records | None, name: str, count: int, width: int) -> Floats | None:
+def _read_rows(records: ParameterFile | None, name: str, count: int, width: int) -> Floats | None:
     """Return None unless the parameter has that many numbers."""
     if records is None or name not in records:
         return None

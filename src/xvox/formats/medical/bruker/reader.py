@@ -23,8 +23,8 @@ from xvox.formats.base import (
     derived_report,
     select_image,
 )
-from xvox.formats.medical.bruker.geometry import Pack, frame_of, packs_of, slice_axis
-from xvox.formats.medical.bruker.parameters import NAMES, Parameters, read_coordinates
+from xvox.formats.medical.bruker.geometry import Pack, find_slice_axis, make_world_frame, read_packs
+from xvox.formats.medical.bruker.parameters import COORD_NAMES, VisuPars, read_coordinates
 from xvox.formats.registry import BRUKER_PATTERNS, FORMATS
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats
 from xvox.multiscale.adapters import RearrangedSource
@@ -33,46 +33,46 @@ from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
 from xvox.orientation.report import OrientationReport
 from xvox.storage.location import Location
 
-_PACK = re.compile(r"(^|/)pack\d+$")
-_TEXTS = {"protocol": "VisuAcquisitionProtocol", "sequence": "VisuAcqSequenceName"}
-_TEXTS |= {"subject_position": "VisuSubjectPosition", "subject_type": "VisuSubjectType"}
+_PACK_SUFFIX = re.compile(r"(^|/)pack\d+$")
+_ATTRS = {"protocol": "VisuAcquisitionProtocol", "sequence": "VisuAcqSequenceName"}
+_ATTRS |= {"subject_position": "VisuSubjectPosition", "subject_type": "VisuSubjectType"}
 
-_WORDS = {"_8bit_unsgn_int": "u1", "_16bit_sgn_int": "i2", "_32bit_sgn_int": "i4"}
-_WORDS["_32bit_float"] = "f4"
-_ORDERS = {"littleendian": "<", "bigendian": ">"}
+_DTYPES = {"_8bit_unsgn_int": "u1", "_16bit_sgn_int": "i2", "_32bit_sgn_int": "i4"}
+_DTYPES["_32bit_float"] = "f4"
+_BYTE_ORDERS = {"littleendian": "<", "bigendian": ">"}
 
 
 @dataclass(frozen=True, eq=False)
 class _Volume:
     folder: Location
-    visu: Parameters
+    visu: VisuPars
     axis: int | None
     pack: Pack
 
     def __str__(self) -> str:
         slices = [] if len(self.pack.core) == 3 else [len(self.pack.steps)]
         shape = " x ".join(map(str, [*slices, *self.pack.core]))
-        return f"{self.visu.word(_TEXTS['protocol'])} {shape}".strip()
+        return f"{self.visu.word(_ATTRS['protocol'])} {shape}".strip()
 
 
 def read(location: Location, image: str | None) -> ImageDescriptor:
-    volume = _chosen(location, image)
+    volume = _select_volume(location, image)
     visu, axis, pack = volume.visu, volume.axis, volume.pack
-    frames = open_frames(volume.folder.child("2dseq"), visu, pack, axis)
+    frames = _open_frames(volume.folder.child("2dseq"), visu, pack, axis)
     for doubt in pack.doubts:
         warn(f"{location}: {doubt} Check against a landmark.")
     others = [n for n, group in enumerate(visu.groups) if n != axis and group.size > 1]
     core = range(len(visu.groups), len(frames.shape))
     source = RearrangedSource(frames, (*others, *[axis, *core][-3:]))
-    dims = _names(visu, others)
+    dims = _name_dims(visu, others)
     pyramid = StoredPyramid((StoredLevel(source, pack.affine),))
-    attrs: dict[Hashable, Any] = {key: t for key, name in _TEXTS.items() if (t := visu.word(name))}
+    attrs: dict[Hashable, Any] = {key: t for key, name in _ATTRS.items() if (t := visu.word(name))}
     if len(units := set(visu.texts("VisuCoreDataUnits"))) == 1 and any(units):
         attrs["units"] = units.pop()
     return ImageDescriptor(
         pyramid,
         (*dims.values(), *VOXEL_DIMS),
-        frame_of(visu, pack, str(location)),
+        make_world_frame(visu, pack, str(location)),
         read_coordinates(visu, dims, volume.folder),
         attrs=attrs,
         is_intensities=visu.word("VisuSeriesTypeId") != "DERIVED_MASK",
@@ -80,17 +80,17 @@ def read(location: Location, image: str | None) -> ImageDescriptor:
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
-    volume = _chosen(location, image)
-    frame = frame_of(volume.visu, volume.pack, str(location))
+    volume = _select_volume(location, image)
+    frame = make_world_frame(volume.visu, volume.pack, str(location))
     return derived_report(volume.pack.affine, frame, ("axis2", "axis1", "axis0"))
 
 
 def list_images(location: Location) -> dict[str, str]:
     """A reconstruction that cannot be opened is listed with the cause."""
     images: dict[str, str] = {}
-    for path in _paths(location):
+    for path in _find_reconstructions(location):
         try:
-            images |= {key: str(one) for key, one in _volumes(location, path).items()}
+            images |= {key: str(one) for key, one in _read_volumes(location, path).items()}
         except (OSError, ValueError) as error:
             images[path or "."] = f"cannot be opened: {error}"
     return images
@@ -100,7 +100,7 @@ def _is_file(location: Location) -> bool:
     return not location.is_folder and location.name.lower().endswith(FORMATS["bruker"].endings)
 
 
-def _paths(location: Location) -> list[str]:
+def _find_reconstructions(location: Location) -> list[str]:
     """Of the reconstructions, from the source. That of the source itself is empty."""
     if _is_file(location):
         if location.name.lower() not in FORMATS["bruker"].endings:
@@ -121,40 +121,40 @@ def _paths(location: Location) -> list[str]:
     return ["/".join(one) for one in sorted(found, key=lambda one: [n.zfill(9) for n in one])]
 
 
-def _volumes(location: Location, path: str) -> dict[str, _Volume]:
+def _read_volumes(location: Location, path: str) -> dict[str, _Volume]:
     root = location.parent if _is_file(location) else location
     folder = root.child(path) if path else root
-    visu = Parameters(folder.child("visu_pars"))
-    axis = slice_axis(visu)
-    volumes = [_Volume(folder, visu, axis, pack) for pack in packs_of(visu, axis)]
+    visu = VisuPars(folder.child("visu_pars"))
+    axis = find_slice_axis(visu)
+    volumes = [_Volume(folder, visu, axis, pack) for pack in read_packs(visu, axis)]
     if len(volumes) == 1:
         return {path or ".": volumes[0]}
     return {f"{path}/pack{n}".lstrip("/"): one for n, one in enumerate(volumes, 1)}
 
 
-def _chosen(location: Location, image: str | None) -> _Volume:
-    path = None if image is None else re.sub(r"^\.$", "", _PACK.sub("", image))
+def _select_volume(location: Location, image: str | None) -> _Volume:
+    path = None if image is None else re.sub(r"^\.$", "", _PACK_SUFFIX.sub("", image))
     if path is None or location.is_local or _is_file(location):
-        paths = _paths(location)
+        paths = _find_reconstructions(location)
         if path not in paths and (image is not None or len(paths) > 1):
             select_image(list_images(location), image)
         path = paths[0] if path is None else path
-    volumes = _volumes(location, path)
+    volumes = _read_volumes(location, path)
     return volumes[select_image({key: str(one) for key, one in volumes.items()}, image)]
 
 
-def _names(visu: Parameters, axes: list[int]) -> dict[int, str]:
+def _name_dims(visu: VisuPars, axes: list[int]) -> dict[int, str]:
     names: dict[int, str] = {}
     for axis in axes:
         name = visu.groups[axis].name.lower().removeprefix("fg_")
         name = "time" if name == "cycle" else name
-        taken = (*names.values(), *VOXEL_DIMS, *WORLD_AXES, *NAMES, "pose")
+        taken = (*names.values(), *VOXEL_DIMS, *WORLD_AXES, *COORD_NAMES, "pose")
         names[axis] = name if name.isalpha() and name not in taken else f"dim{axis}"
     return names
 
 
 @dataclass(frozen=True, eq=False)
-class Frames:
+class _FrameSource:
     """The box ``kept`` of ``stored``. The two arrays of ``rescale`` broadcast to ``stored``."""
 
     stored: RawSource
@@ -185,9 +185,9 @@ class Frames:
         return values
 
 
-def open_frames(file: Location, visu: Parameters, pack: Pack, axis: int | None) -> Frames:
+def _open_frames(file: Location, visu: VisuPars, pack: Pack, axis: int | None) -> _FrameSource:
     """The axes are the frame groups, slowest first, and then those of one frame."""
-    shape, dtype = (*(group.size for group in visu.groups), *pack.core), _dtype(visu)
+    shape, dtype = (*(group.size for group in visu.groups), *pack.core), _read_dtype(visu)
     require_sane_shape(shape, "its shape")
     size, needed = size_of(file), math.prod(shape) * dtype.itemsize
     if size != needed:
@@ -200,13 +200,15 @@ def open_frames(file: Location, visu: Parameters, pack: Pack, axis: int | None) 
     offset = visu.per_frame("VisuCoreDataOffs", default=0)[across]
     stored = RawSource(file, 0, shape, dtype, None, None, False, file.stamp())
     kept = tuple(pack.steps if n == axis else range(size) for n, size in enumerate(shape))
-    return Frames(stored, kept, (slope, offset) if (slope != 1).any() or offset.any() else None)
+    return _FrameSource(
+        stored, kept, (slope, offset) if (slope != 1).any() or offset.any() else None
+    )
 
 
-def _dtype(visu: Parameters) -> np.dtype[Any]:
-    if (word := _WORDS.get(visu.word("VisuCoreWordType").lower())) is None:
-        raise visu.bad("VisuCoreWordType", f"one of {', '.join(_WORDS).upper()}")
-    if (order := _ORDERS.get(visu.word("VisuCoreByteOrder").lower())) is None:
+def _read_dtype(visu: VisuPars) -> np.dtype[Any]:
+    if (word := _DTYPES.get(visu.word("VisuCoreWordType").lower())) is None:
+        raise visu.bad("VisuCoreWordType", f"one of {', '.join(_DTYPES).upper()}")
+    if (order := _BYTE_ORDERS.get(visu.word("VisuCoreByteOrder").lower())) is None:
         raise visu.bad("VisuCoreByteOrder", "littleEndian or bigEndian")
     return np.dtype(order + word)
 

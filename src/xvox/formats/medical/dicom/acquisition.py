@@ -43,8 +43,8 @@ SECOND = 10**6  # on the clock
 DAY = 86400 * SECOND
 
 _TIME = re.compile(r"(\d\d)(?::?(\d\d)(?::?(\d\d(?:\.\d*)?))?)?(?:([+-]\d\d)(\d\d))?")
-_MIN_VOLUME = 0.25  # s
-_MAX_PROTOCOL = 2**16
+_MIN_VOLUME_SECONDS = 0.25  # s
+_MAX_PROTOCOL_BYTES = 2**16
 
 _B_VALUES: tuple[Key, ...] = (
     *("DiffusionBValue", SIEMENS_B_VALUE, PHILIPS_B_VALUE),
@@ -59,7 +59,7 @@ _B_MATRIX = tuple(f"DiffusionBValue{pair}" for pair in ("XX", "XY", "XZ", "YY", 
 _CSA_NAMES = ("B_value", "DiffusionGradientDirection", "B_matrix")
 _GE_OFFSET = 10**9  # some releases add this to the b-value
 _CANON_COMMENT = re.compile(r"B=\d+\({0},{0},{0}\)".format(r" *(-?\d+\.?\d*)"))
-_FULL_LENGTH = 0.97
+_MIN_FULL_GRADIENT = 0.97
 # GE's frequency, phase and slice axes are 1, 2 and 3. These run along the row, the column and the
 # normal of a sagittal, a coronal and an axial image, for each direction of phase encoding.
 _ENCODING_AXES = {
@@ -103,8 +103,12 @@ _RESCALE_TYPES = {
     "EDW": "electron density relative to water",
 }
 # These state their quantity in a real-world value map, and not by rescaling.
-_MAPPED = (uid.ParametricMapStorage, uid.EnhancedPETImageStorage)
-_PADDINGS = {"PixelData": "", "FloatPixelData": "Float", "DoubleFloatPixelData": "DoubleFloat"}
+_MAPPED_SOP_CLASSES = (uid.ParametricMapStorage, uid.EnhancedPETImageStorage)
+_PADDING_PREFIXES = {
+    "PixelData": "",
+    "FloatPixelData": "Float",
+    "DoubleFloatPixelData": "DoubleFloat",
+}
 
 
 class Moment(NamedTuple):
@@ -125,7 +129,7 @@ class Moment(NamedTuple):
 
 
 # How many fields of a moment are counts or times. The others only number the frames.
-STAMPS = Moment._fields.index("indices")
+TIME_FIELD_COUNT = Moment._fields.index("indices")
 
 
 class Timing(NamedTuple):
@@ -179,7 +183,7 @@ def read_timing(tags: Tags) -> Timing:
     is_pet = modality == "PT"
     duration = tags.hint("ActualFrameDuration", *["FrameAcquisitionDuration"] * is_pet) / 1000
     has_slices = not (is_pet or duration or tags.text("MRAcquisitionType") == "3D")
-    if repetition <= 0 or not _repeats_volumes(tags, repetition):
+    if repetition <= 0 or not _is_volume_repetition(tags, repetition):
         return Timing(repetition, 0.0, duration, None, 0.0, 1.0, has_slices)
     period = repetition + max(round(tags.hint(GE_GROUP_DELAY), 6), 0.0)
     multiband = tags.words(GE_MULTIBAND)[0]
@@ -189,11 +193,11 @@ def read_timing(tags: Tags) -> Timing:
         else tags.hint("ParallelReductionFactorOutOfPlane")
     )
     timer = tags.hint(GE_TIMER)
-    delay = None if timer or bands > 1 else _planned_delay(tags, repetition)
+    delay = None if timer or bands > 1 else _read_ge_delay(tags, repetition)
     return Timing(repetition, period, duration, delay, timer, bands, has_slices)
 
 
-def _repeats_volumes(tags: Tags, repetition: float) -> bool:
+def _is_volume_repetition(tags: Tags, repetition: float) -> bool:
     """Return whether the repetition time is that of a volume, and not of a line or a heartbeat."""
     if {"CG", "PPG"} & set(tags.words("ScanOptions")):
         return False
@@ -203,15 +207,15 @@ def _repeats_volumes(tags: Tags, repetition: float) -> bool:
         return True
     # Philips names the technique privately, and anonymisers drop the tag above.
     is_likely = "EPI" in tags.text(PHILIPS_TECHNIQUE) or "ScanningSequence" not in tags
-    return is_likely and repetition >= _MIN_VOLUME
+    return is_likely and repetition >= _MIN_VOLUME_SECONDS
 
 
-def _planned_delay(tags: Tags, repetition: float) -> float | None:
+def _read_ge_delay(tags: Tags, repetition: float) -> float | None:
     """GE's fMRI sequence spreads its slices evenly, in the order that its protocol names."""
     if GE_GROUP_DELAY not in tags or "InstanceNumber" not in tags:
         return None
     try:
-        text = zlib.decompressobj(31).decompress(tags.raw(GE_PROTOCOL)[4:], _MAX_PROTOCOL)
+        text = zlib.decompressobj(31).decompress(tags.raw(GE_PROTOCOL)[4:], _MAX_PROTOCOL_BYTES)
         protocol = dict(re.findall(rb'(\w+) "(\d+)"', text))
         count, is_interleaved = int(protocol[b"NOSLC"]), int(protocol[b"SLICEORDER"])
         number = int(tags.hint("InstanceNumber") - 1) % count
@@ -239,13 +243,13 @@ class Diffusion(NamedTuple):
 
 def read_diffusion(tags: Tags, cosines: Numbers) -> Diffusion:
     b_value = tags.hint(*_B_VALUES) % _GE_OFFSET
-    matrix = _each(tags, _B_MATRIX) or tags.hints(SIEMENS_B_MATRIX, 6)
-    direction = next(filter(any, _patient_directions(tags)), ()) if b_value or matrix else ()
+    matrix = _read_components(tags, _B_MATRIX) or tags.hints(SIEMENS_B_MATRIX, 6)
+    direction = next(filter(any, _read_lps_gradients(tags)), ()) if b_value or matrix else ()
     if not direction:
         weights, direction, own_matrix = read_csa(tags, *_CSA_NAMES)
         b_value, matrix = b_value or sum(weights[:1]), matrix or own_matrix
     if len(matrix) == 6 and not (b_value and any(direction)):
-        trace, axis = _from_b_matrix(matrix)
+        trace, axis = _decompose_b_matrix(matrix)
         b_value, direction = b_value or trace, direction if any(direction) else axis
     if b_value <= 0:
         return Diffusion()
@@ -253,10 +257,10 @@ def read_diffusion(tags: Tags, cosines: Numbers) -> Diffusion:
         return Diffusion((b_value,), b_value)
     if len(direction) == 3 and any(direction):
         return Diffusion((b_value, *direction), b_value, direction)
-    return _from_image_axes(tags, cosines, b_value)
+    return _read_image_gradient(tags, cosines, b_value)
 
 
-def _each(tags: Tags, keys: tuple[Key, ...]) -> Numbers:
+def _read_components(tags: Tags, keys: tuple[Key, ...]) -> Numbers:
     """Return one number for each key, or none if any is missing."""
     if keys[0] not in tags:
         return ()
@@ -264,13 +268,13 @@ def _each(tags: Tags, keys: tuple[Key, ...]) -> Numbers:
     return numbers if len(numbers) == len(keys) else ()
 
 
-def _patient_directions(tags: Tags) -> Iterator[Numbers]:
+def _read_lps_gradients(tags: Tags) -> Iterator[Numbers]:
     yield tags.hints("DiffusionGradientOrientation", 3)
     yield tags.hints(SIEMENS_GRADIENT, 3)
-    yield _each(tags, PHILIPS_GRADIENT)
+    yield _read_components(tags, PHILIPS_GRADIENT)
 
 
-def _from_b_matrix(upper: Numbers) -> tuple[float, Numbers]:
+def _decompose_b_matrix(upper: Numbers) -> tuple[float, Numbers]:
     """Return the trace, and the main axis if one holds most of it."""
     matrix = np.zeros((3, 3))
     matrix[np.triu_indices(3)] = upper
@@ -279,12 +283,12 @@ def _from_b_matrix(upper: Numbers) -> tuple[float, Numbers]:
     return float(weights.sum()), tuple(axes[:, -1].tolist()) if is_linear else ()
 
 
-def _from_image_axes(tags: Tags, cosines: Numbers, b_value: float) -> Diffusion:
+def _read_image_gradient(tags: Tags, cosines: Numbers, b_value: float) -> Diffusion:
     """GE, Canon's release 6.0 and United Imaging state directions along the image's axes."""
     cut = int(np.abs(np.cross(cosines[:3], cosines[3:])).argmax()) if cosines else 0
     phase = tags.text("InPlanePhaseEncodingDirection")[:3]
     order: tuple[int, ...] = ()
-    if any(stated := _each(tags, GE_GRADIENT)):
+    if any(stated := _read_components(tags, GE_GRADIENT)):
         order = _ENCODING_AXES[phase][cut] if phase in _ENCODING_AXES else ()
     elif found := _CANON_COMMENT.match(tags.text("ImageComments")):
         # Tensors fitted to real scans bear out these signs, but those of no other cut.
@@ -296,7 +300,7 @@ def _from_image_axes(tags: Tags, cosines: Numbers, b_value: float) -> Diffusion:
         return Diffusion((b_value,), b_value)
     # Of several shells GE states the highest b-value, and shortens the gradients of the others.
     length = math.hypot(*stated)
-    actual = round(b_value * length**2) if length < _FULL_LENGTH else b_value
+    actual = round(b_value * length**2) if length < _MIN_FULL_GRADIENT else b_value
     if not (order and cosines and actual):
         return Diffusion((b_value, *stated), actual)
     row, column = np.reshape(cosines, (2, 3))
@@ -305,7 +309,7 @@ def _from_image_axes(tags: Tags, cosines: Numbers, b_value: float) -> Diffusion:
     return Diffusion((b_value, *stated), actual, tuple(direction.tolist()))
 
 
-class Values(NamedTuple):
+class ValueMapping(NamedTuple):
     """``padding`` has the ends of the padding's range as stored, or is empty."""
 
     rescale: tuple[float, float]
@@ -314,12 +318,12 @@ class Values(NamedTuple):
     window: Window | None
 
 
-def read_values(tags: Tags, pixels: Pixels) -> Values:
+def read_values(tags: Tags, pixels: Pixels) -> ValueMapping:
     window = _read_window(tags)
     if pixels.channels > 1 or pixels.table_bits:
-        return Values((1.0, 0.0), "", (), window)
+        return ValueMapping((1.0, 0.0), "", (), window)
     rescale, units = _read_rescale(tags), _read_units(tags)
-    is_mapped = tags.text("SOPClassUID") in _MAPPED
+    is_mapped = tags.text("SOPClassUID") in _MAPPED_SOP_CLASSES
     if is_mapped and len(maps := tags.items("RealWorldValueMappingSequence")) == 1:
         mapping = Tags(*maps)
         if slope := mapping.hint("RealWorldValueSlope"):
@@ -327,7 +331,7 @@ def read_values(tags: Tags, pixels: Pixels) -> Values:
             # A window is for rescaled values, and so fits no others.
             rescale, window = mapped, window if mapped == rescale else None
             units = mapping.first("MeasurementUnitsCodeSequence").name("CodeValue")
-    return Values(rescale, units.replace("/ml", "/mL"), read_padding(tags, pixels), window)
+    return ValueMapping(rescale, units.replace("/ml", "/mL"), read_padding(tags, pixels), window)
 
 
 def _read_rescale(tags: Tags) -> tuple[float, float]:
@@ -351,7 +355,7 @@ def _read_units(tags: Tags) -> str:
 
 
 def read_padding(tags: Tags, pixels: Pixels) -> Numbers:
-    prefix = _PADDINGS[pixels.element.keyword]
+    prefix = _PADDING_PREFIXES[pixels.element.keyword]
     if not (value := tags.hints(f"{prefix}PixelPaddingValue", 1)):
         return ()
     ends = (*value, *(tags.hints(f"{prefix}PixelPaddingRangeLimit", 1) or value))

@@ -22,22 +22,22 @@ def is_available(syntax: str) -> bool:
 
 
 def can_decode(syntax: uid.UID) -> bool:
-    return bool(_plugins(syntax)) or is_available(syntax)
+    return bool(_list_plugins(syntax)) or is_available(syntax)
 
 
 def choose_decoder(syntax: uid.UID, stream: Codestream, allocated: int) -> tuple[Decoder, str]:
     """Return a decoder and its plugin. Pillow comes first, so that extras change no value."""
-    plugins = _plugins(syntax)
+    plugins = _list_plugins(syntax)
     if "pillow" in plugins and _suits_pillow(syntax, stream, allocated):
         return get_decoder(syntax), "pillow"
     if is_available(syntax):
-        return _imagecodecs_decoder(syntax), "imagecodecs"
+        return _make_imagecodecs_decoder(syntax), "imagecodecs"
     if others := [plugin for plugin in plugins if plugin != "pillow"]:
         return get_decoder(syntax), others[0]
     raise ValueError(describe_missing_extra("dicom-codecs", "this kind of frame"))
 
 
-def _plugins(syntax: uid.UID) -> list[str]:
+def _list_plugins(syntax: uid.UID) -> list[str]:
     return [plugin for plugin in get_decoder(syntax).available_plugins if plugin != "gdcm"]
 
 
@@ -50,7 +50,7 @@ def _suits_pillow(syntax: uid.UID, stream: Codestream, allocated: int) -> bool:
 
 
 @functools.cache
-def _imagecodecs_decoder(syntax: uid.UID) -> Decoder:
+def _make_imagecodecs_decoder(syntax: uid.UID) -> Decoder:
     """A decoder of our own leaves pydicom's as they are for the rest of the program."""
     decoder = Decoder(syntax)
     decoder.add_plugin("imagecodecs", (__name__, decode_frame.__name__))

@@ -17,9 +17,9 @@ from pydicom import uid
 from pydicom.dataset import FileDataset
 
 from xvox.formats.medical.dicom.pixels import Pixels
-from xvox.formats.medical.dicom.planes import Plane, cosines_of, first_frame_tags, planes_of
+from xvox.formats.medical.dicom.planes import Plane, get_first_frame_tags, read_cosines, read_planes
 from xvox.formats.medical.dicom.segmentation import Segmentation, read_segmentation
-from xvox.formats.medical.dicom.tags import Element, Numbers, Tags, parse_header
+from xvox.formats.medical.dicom.tags import Numbers, PixelElement, Tags, parse_header
 from xvox.formats.medical.nifti.sidecar import convert_to_attrs
 from xvox.formats.registry import FORMATS, has_dicom_preamble
 from xvox.model.extra_coordinates import PHOTOMETRIC
@@ -38,32 +38,32 @@ _IDENTIFIERS = (
     "PatientBirthDate",
     "AccessionNumber",
 )
-_BY_ENCODING: dict[Any, uid.UID] = {
+_SYNTAX_BY_ENCODING: dict[Any, uid.UID] = {
     (True, True): uid.ImplicitVRLittleEndian,
     (False, True): uid.ExplicitVRLittleEndian,
     (False, False): uid.ExplicitVRBigEndian,
 }
 
-_SAME_NAMES = (
+_SAME_IN_BIDS = (
     *("Manufacturer", "SoftwareVersions", "SequenceName", "ScanningSequence", "SequenceVariant"),
     *("ScanOptions", "MRAcquisitionType", "ReceiveCoilName", "ParallelAcquisitionTechnique"),
     "SUVType",
 )
 # Each keyword with its BIDS key.
-_TEXTS = {keyword: keyword for keyword in _SAME_NAMES} | {
+_BIDS_TEXTS = {keyword: keyword for keyword in _SAME_IN_BIDS} | {
     "ManufacturerModelName": "ManufacturersModelName",
     "BodyPartExamined": "BodyPart",
     "PulseSequenceName": "SequenceName",
     "AttenuationCorrectionMethod": "AttenuationCorrection",
     "ReconstructionMethod": "ReconMethodName",
 }
-_NUMBERS = {
+_BIDS_NUMBERS = {
     "MagneticFieldStrength": "MagneticFieldStrength",
     "ParallelReductionFactorInPlane": "ParallelReductionFactorInPlane",
     "DoseCalibrationFactor": "DoseCalibrationFactor",
 }
 # These count only if every plane has the same. Times are in seconds.
-_SETTINGS: dict[str, Callable[[Plane], float]] = {
+_BIDS_SETTINGS: dict[str, Callable[[Plane], float]] = {
     "EchoTime": lambda plane: plane.contrast.echo / 1000,
     "InversionTime": lambda plane: plane.contrast.inversion / 1000,
     "FlipAngle": lambda plane: plane.contrast.settings[0],
@@ -81,7 +81,7 @@ _REGIONS: dict[WorldTerms, str] = {
     "ELBOW RADIUS RADIUSULNA CARPUS METACARPUS FEMUR KNEE STIFLE TIBIA TIBIAFIBULA TARSUS "
     "METATARSUS FOREFETLOCK HINDFETLOCK FOREFOOT HINDFOOT FOOT DIGIT",
 }
-_ABSENT = (
+_NO_ORIENTATION = (
     Finding("no-iop", None, "It has no ImageOrientationPatient that places its planes."),
     Finding(
         "orientation-absent",
@@ -133,14 +133,14 @@ class Header:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def ignore_warnings() -> Iterator[None]:
     """pydicom warns of flaws that it copes with, and quotes the patient's data as it does."""
     with warnings.catch_warnings(action="ignore"):
         yield
 
 
 def read_header(location: Location) -> Header:
-    """Only a failure to get at the file raises. Call it `quietly`."""
+    """Only a failure to get at the file raises. Call it `ignore_warnings`."""
     header = Header(location)
     with location.open() as file:
         start = file.read(132)
@@ -150,12 +150,12 @@ def read_header(location: Location) -> Header:
             )
             return header
         try:
-            _fill(header, *parse_header(file))
+            _fill_header(header, *parse_header(file))
         except Exception as error:
             # pydicom raises OSError too for bad bytes, but a transport's has a cause or a number.
-            if isinstance(error, OSError) and _is_failure_to_read(error):
+            if isinstance(error, OSError) and _is_io_error(error):
                 raise
-            header.fault = _cause(error)
+            header.fault = _describe_error(error)
     # Without a preamble, other files may look like DICOM for a few bytes.
     if not (
         header.series
@@ -166,24 +166,24 @@ def read_header(location: Location) -> Header:
     return header
 
 
-def _is_failure_to_read(error: OSError) -> bool:
-    return error.errno is not None or not _raised_in(error).startswith("pydicom")
+def _is_io_error(error: OSError) -> bool:
+    return error.errno is not None or not _find_raising_module(error).startswith("pydicom")
 
 
-def _cause(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     """Only our own words, since a library's may quote the header."""
-    ours = isinstance(error, ValueError) and _raised_in(error).startswith(__package__)
+    ours = isinstance(error, ValueError) and _find_raising_module(error).startswith(__package__)
     return str(error) if ours else "its header is cut short or damaged"
 
 
-def _raised_in(error: Exception) -> str:
+def _find_raising_module(error: Exception) -> str:
     trace = error.__traceback__
     while trace is not None and trace.tb_next is not None:
         trace = trace.tb_next
     return "" if trace is None else str(trace.tb_frame.f_globals.get("__name__"))
 
 
-def _fill(header: Header, dataset: FileDataset, element: Element | None) -> None:
+def _fill_header(header: Header, dataset: FileDataset, element: PixelElement | None) -> None:
     tags, meta = Tags(dataset), Tags(dataset.file_meta)
     header.series, header.instance = tags.text("SeriesInstanceUID"), tags.text("SOPInstanceUID")
     header.study = tags.text("StudyInstanceUID")
@@ -194,24 +194,26 @@ def _fill(header: Header, dataset: FileDataset, element: Element | None) -> None
     header.is_quadruped = tags.text("AnatomicalOrientationType") == "QUADRUPED"
     header.body_part = tags.text("BodyPartExamined")
     header.is_estimated = tags.text("PatientFrameOfReferenceSource") == "ESTIMATED"
-    header.cosines = cosines_of(tags)
+    header.cosines = read_cosines(tags)
     if element is None:
         kind = uid.UID(meta.text("MediaStorageSOPClassUID") or tags.text("SOPClassUID"))
         is_image = "Image Storage" in kind.name or "BitsAllocated" in tags or not len(dataset)
         if is_image:
             raise ValueError("it is cut short, or has lost its pixel data")
         return
-    syntax = uid.UID(meta.text("TransferSyntaxUID")) or _BY_ENCODING[dataset.original_encoding]
-    pixels, first = Pixels.of(header.location, syntax, element, tags), first_frame_tags(tags)
-    header.bids_keys = read_bids_keys(first)
+    syntax = (
+        uid.UID(meta.text("TransferSyntaxUID")) or _SYNTAX_BY_ENCODING[dataset.original_encoding]
+    )
+    pixels, first = Pixels.of(header.location, syntax, element, tags), get_first_frame_tags(tags)
+    header.bids_keys = _read_bids_keys(first)
     header.segmentation = read_segmentation(first, pixels)
-    header.planes = planes_of(tags, pixels)
+    header.planes = read_planes(tags, pixels)
 
 
-def description_of(location: Location) -> str:
+def read_description(location: Location) -> str:
     """The series' own, unless it repeats a word of the patient's name, or one of their numbers."""
     try:
-        with quietly(), location.open() as file:
+        with ignore_warnings(), location.open() as file:
             dataset, _ = parse_header(file)
             text = str(dataset.get("SeriesDescription") or "")
             known = " ".join(str(dataset.get(keyword) or "") for keyword in _IDENTIFIERS)
@@ -225,10 +227,10 @@ def description_of(location: Location) -> str:
     return "".join(filter(str.isprintable, text))[:64]
 
 
-def listed_in_index(location: Location) -> list[Location]:
+def read_dicomdir(location: Location) -> list[Location]:
     """The files that a DICOMDIR refers to."""
     try:
-        with quietly(), location.open() as file:
+        with ignore_warnings(), location.open() as file:
             records = parse_header(file)[0].DirectoryRecordSequence
             names = [Tags(one).raw(0x00041500).decode("latin-1").strip(" \0") for one in records]
     except (AttributeError, EOFError, KeyError, ValueError):
@@ -236,12 +238,14 @@ def listed_in_index(location: Location) -> list[Location]:
     return [location.parent.child(name.replace("\\", "/")) for name in names if name]
 
 
-def read_bids_keys(tags: Tags) -> dict[str, Any]:
+def _read_bids_keys(tags: Tags) -> dict[str, Any]:
     """Return the keys that hold for a whole series."""
     keys: dict[str, Any] = {
-        key: text for keyword, key in _TEXTS.items() if (text := tags.name(keyword))
+        key: text for keyword, key in _BIDS_TEXTS.items() if (text := tags.name(keyword))
     }
-    keys |= {key: number for keyword, key in _NUMBERS.items() if (number := tags.hint(keyword))}
+    keys |= {
+        key: number for keyword, key in _BIDS_NUMBERS.items() if (number := tags.hint(keyword))
+    }
     if tags.text("Modality") == "PT":
         keys |= {key: value for key, value in _read_tracer(tags).items() if value != ""}
     return keys
@@ -265,9 +269,9 @@ def _read_tracer(tags: Tags) -> dict[str, Any]:
 def describe_values(
     planes: list[Plane], keys: dict[str, Any], dtype: np.dtype[Any], has_time: bool
 ) -> dict[Hashable, Any]:
-    """Return the attributes of an image. ``keys`` are those of `read_bids_keys`."""
+    """Return the attributes of an image. ``keys`` are those of `_read_bids_keys`."""
     keys = dict(keys)
-    for key, read in _SETTINGS.items():
+    for key, read in _BIDS_SETTINGS.items():
         if len(found := set(map(read, planes))) == 1 and min(found) > 0:
             keys[key] = round(found.pop(), 9)
     # In BIDS the repetition time of a time series is that of its volumes, which ``time`` holds.
@@ -286,17 +290,17 @@ def describe_values(
     return attrs
 
 
-def frame_of(
+def make_world_frame(
     header: Header, source: str, units: str | None, is_oriented: bool, is_guessed: bool = False
 ) -> WorldFrame:
-    terms, findings = _terms(header) if is_oriented else (UNKNOWN, _ABSENT)
+    terms, findings = _get_world_terms(header) if is_oriented else (UNKNOWN, _NO_ORIENTATION)
     findings += (GUESSED_DIRECTION,) * is_guessed + (_ESTIMATED,) * (
         is_oriented and header.is_estimated
     )
     return WorldFrame(units, terms, Evidence(source, "dicom", warnings=findings))
 
 
-def _terms(header: Header) -> tuple[WorldTerms, tuple[Finding, ...]]:
+def _get_world_terms(header: Header) -> tuple[WorldTerms, tuple[Finding, ...]]:
     if not header.is_quadruped:
         return RAS, ()
     for terms, parts in _REGIONS.items():

@@ -21,11 +21,11 @@ from xvox.containers.codestream import codestream_of
 from xvox.containers.compression import Inflater
 from xvox.errors import describe_missing_extra
 from xvox.formats.medical.dicom.decoders import can_decode, choose_decoder
-from xvox.formats.medical.dicom.tags import Element, Tags, parse_header
+from xvox.formats.medical.dicom.tags import PixelElement, Tags, parse_header
 from xvox.storage.location import Location
 
-PALETTE = "PALETTE COLOR"
-MAX_FRAME = 2**28  # pixels
+_PALETTE = "PALETTE COLOR"
+_MAX_FRAME_PIXELS = 2**28  # pixels
 
 _UNDEFINED_LENGTH = 0xFFFFFFFF
 _ITEM, _END = b"\xfe\xff\x00\xe0", b"\xfe\xff\xdd\xe0"
@@ -39,7 +39,7 @@ class Pixels:
     location: Location
     stamp: object
     syntax: uid.UID
-    element: Element
+    element: PixelElement
     frames: int
     rows: int
     columns: int
@@ -52,14 +52,14 @@ class Pixels:
     table_bits: int
 
     @classmethod
-    def of(cls, location: Location, syntax: uid.UID, element: Element, tags: Tags) -> "Pixels":
+    def of(cls, location: Location, syntax: uid.UID, element: PixelElement, tags: Tags) -> "Pixels":
         def whole(keyword: str, default: float = 0) -> int:
             return int(tags.number(keyword, default))
 
         samples, allocated = whole("SamplesPerPixel", 1), whole("BitsAllocated")
         bits = whole("BitsStored", allocated)
         photometric = tags.text("PhotometricInterpretation")
-        if photometric == PALETTE and tags.text("SegmentationType") == "LABELMAP":
+        if photometric == _PALETTE and tags.text("SegmentationType") == "LABELMAP":
             photometric = "MONOCHROME2"  # the palette only suggests colours for the numbers
         if element.keyword == "PixelData" and whole("HighBit") >= bits > 0:
             raise ValueError("its HighBit is not below BitsStored, and readers disagree on such")
@@ -77,7 +77,7 @@ class Pixels:
             signed=bool(whole("PixelRepresentation")),
             planar=whole("PlanarConfiguration"),
             photometric=photometric or ("MONOCHROME2" if samples == 1 else "RGB"),
-            table_bits=_table_bits(tags, photometric),
+            table_bits=_read_table_bits(tags, photometric),
         )
         pixels._check_sizes()
         pixels._check_length()
@@ -86,7 +86,7 @@ class Pixels:
     def _check_sizes(self) -> None:
         if min(self.frames, self.rows, self.columns) < 1:
             raise ValueError("its Rows, Columns and NumberOfFrames are not all positive")
-        if self.rows * self.columns > MAX_FRAME:
+        if self.rows * self.columns > _MAX_FRAME_PIXELS:
             raise ValueError(f"its frames of {self.rows}x{self.columns} are over 2**28 pixels")
         depths = {"PixelData": (1, 8, 16, 32, 64), "FloatPixelData": (32,)}
         if self.allocated not in depths.get(self.element.keyword, (64,)) or not (
@@ -94,7 +94,7 @@ class Pixels:
         ):
             raise ValueError(f"its BitsStored and BitsAllocated are {self.bits}, {self.allocated}")
         colored = self.photometric == "RGB" or self.photometric.startswith("YBR")
-        known = colored or self.photometric in ("MONOCHROME1", "MONOCHROME2", PALETTE)
+        known = colored or self.photometric in ("MONOCHROME1", "MONOCHROME2", _PALETTE)
         if not known or self.samples != (3 if colored else 1):
             raise ValueError(
                 f"its PhotometricInterpretation is not one for SamplesPerPixel {self.samples}"
@@ -132,7 +132,7 @@ class Pixels:
 
     @property
     def channels(self) -> int:
-        return 3 if self.photometric == PALETTE else self.samples
+        return 3 if self.photometric == _PALETTE else self.samples
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -177,7 +177,7 @@ class Pixels:
         with self.location.open() as file:
             dataset, _ = parse_header(file)
         dataset.file_meta.TransferSyntaxUID = self.syntax
-        if self.photometric == PALETTE:
+        if self.photometric == _PALETTE:
             return lambda values: apply_color_lut(values, dataset)[..., :3]
         return lambda values: apply_modality_lut(values, dataset)
 
@@ -308,8 +308,8 @@ class Pixels:
         return bits.reshape(self.rows, self.columns)
 
 
-def _table_bits(tags: Tags, photometric: str) -> int:
-    if photometric == PALETTE:
+def _read_table_bits(tags: Tags, photometric: str) -> int:
+    if photometric == _PALETTE:
         descriptor = tags.raw(0x00281101)
         if len(descriptor) != 6:
             raise ValueError("its colour palette is missing")

@@ -13,7 +13,7 @@ from xvox.formats.medical.dicom.acquisition import (
     Diffusion,
     Moment,
     Timing,
-    Values,
+    ValueMapping,
     read_diffusion,
     read_moment,
     read_timing,
@@ -32,7 +32,7 @@ from xvox.formats.medical.dicom.tags import (
 from xvox.geometry.affines import Floats
 
 # The functional groups whose elements stand for top-level ones.
-_GROUPS = (
+_FUNCTIONAL_GROUPS = (
     *("PlanePositionSequence", "PlaneOrientationSequence", "PixelMeasuresSequence"),
     *("PlanePositionVolumeSequence", "PlaneOrientationVolumeSequence", "ImageDataTypeSequence"),
     *("PixelValueTransformationSequence", "FrameVOILUTSequence", "FrameContentSequence"),
@@ -42,11 +42,11 @@ _GROUPS = (
     *("TemporalPositionSequence", "CardiacSynchronizationSequence"),
     "SegmentIdentificationSequence",
 )
-_WITHIN_GROUPS = ("DiffusionGradientDirectionSequence", "DiffusionBMatrixSequence")
+_NESTED_GROUPS = ("DiffusionGradientDirectionSequence", "DiffusionBMatrixSequence")
 _ASL_CONTEXTS = {"LABEL": "label", "LBL": "label", "CONTROL": "control", "CTL": "control"} | {
     "M_ZERO_SCAN": "m0scan"
 }
-_SKEW = 0.02  # how far direction cosines may be from unit length and a right angle
+_COSINE_TOLERANCE = 0.02  # how far direction cosines may be from unit length and a right angle
 _TISSUE_REGION, _CENTIMETRES = 1, 3  # codes of an ultrasound region
 
 _CSA_NAMES = ("NumberOfImagesInMosaic", "SliceNormalVector", "MosaicRefAcqTimes")
@@ -72,7 +72,7 @@ class Plane(NamedTuple):
     cosines: Numbers
     spacing: Numbers
     thickness: float
-    values: Values
+    values: ValueMapping
     moment: Moment
     timing: Timing
     contrast: Contrast
@@ -90,7 +90,7 @@ class Plane(NamedTuple):
         return self._replace(position=tuple((self.position + shift).tolist()))
 
 
-def axes_of(cosines: Numbers) -> Floats:
+def compute_axes(cosines: Numbers) -> Floats:
     """Rows are the unit directions of the normal, of j and of i."""
     along_row, along_column = np.reshape(cosines, (2, 3))
     axes = np.array([np.cross(along_row, along_column), along_column, along_row])
@@ -98,43 +98,45 @@ def axes_of(cosines: Numbers) -> Floats:
     return unit
 
 
-def first_frame_tags(tags: Tags) -> Tags:
+def get_first_frame_tags(tags: Tags) -> Tags:
     """Return the file's elements, with the functional groups of its first frame over them."""
     sequences = ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence")
-    return _with_groups([item for name in sequences for item in tags.items(name)[:1]], tags)
+    return _overlay_groups([item for name in sequences for item in tags.items(name)[:1]], tags)
 
 
-def planes_of(tags: Tags, pixels: Pixels) -> list[Plane]:
-    shared = _with_groups(tags.items("SharedFunctionalGroupsSequence")[:1], tags)
+def read_planes(tags: Tags, pixels: Pixels) -> list[Plane]:
+    shared = _overlay_groups(tags.items("SharedFunctionalGroupsSequence")[:1], tags)
     if each := tags.items("PerFrameFunctionalGroupsSequence"):
         if len(each) != pixels.frames:
             raise ValueError(f"it has {pixels.frames} frames, but describes {len(each)}")
-        return [read_plane(_with_groups([item], shared), pixels, n) for n, item in enumerate(each)]
+        return [
+            _read_plane(_overlay_groups([item], shared), pixels, n) for n, item in enumerate(each)
+        ]
     kind = tags.words("ImageType")
     if {"MOSAIC", "GRID", "VFRAME"} & set(kind):
-        return tiles_of(read_plane(tags, pixels, 0), tags)
+        return _unpack_tiles(_read_plane(tags, pixels, 0), tags)
     if is_slices := any(word.startswith("RECON") for word in kind):
         shared = Tags(*tags.items("DetectorInformationSequence")[:1], under=shared)
-    return list(_frames(read_plane(shared, pixels, 0), shared, is_slices))
+    return list(_split_frames(_read_plane(shared, pixels, 0), shared, is_slices))
 
 
-def _with_groups(items: list[Dataset], under: Tags) -> Tags:
+def _overlay_groups(items: list[Dataset], under: Tags) -> Tags:
     for item in items:
         groups = Tags(item)
-        own = [group for name in _GROUPS for group in groups.items(name)[:1]]
+        own = [group for name in _FUNCTIONAL_GROUPS for group in groups.items(name)[:1]]
         under = Tags(item, *own, under=under)
-        if inner := [group for name in _WITHIN_GROUPS for group in under.items(name)[:1]]:
+        if inner := [group for name in _NESTED_GROUPS for group in under.items(name)[:1]]:
             under = Tags(*inner, under=under)
     return under
 
 
-def _frames(first: Plane, tags: Tags, is_slices: bool) -> Iterator[Plane]:
+def _split_frames(first: Plane, tags: Tags, is_slices: bool) -> Iterator[Plane]:
     """Frames that share one position tag: a dose grid, nuclear medicine, or a film."""
     count = first.pixels.frames
     if count == 1:
         yield first
         return
-    offsets, guessed = _offsets(first, tags, is_slices) if first.is_placed else (None, False)
+    offsets, guessed = _read_offsets(first, tags, is_slices) if first.is_placed else (None, False)
     slots = tags.numbers("TimeSlotVector", count) or (0,) * count
     # Frames follow each other at these intervals, the first of which is 0.
     times = np.cumsum(tags.hints("FrameTimeVector"))
@@ -144,14 +146,18 @@ def _frames(first: Plane, tags: Tags, is_slices: bool) -> Iterator[Plane]:
         trigger = float(times[frame]) if len(times) == count else frame * tags.hint("FrameTime")
         moment = first.moment._replace(temporal=slots[frame], trigger=trigger, frame=frame)
         plane = first._replace(frame=frame, moment=moment, is_guessed=guessed)
-        yield plane if offsets is None else plane.moved(offsets[frame] * axes_of(first.cosines)[0])
+        yield (
+            plane
+            if offsets is None
+            else plane.moved(offsets[frame] * compute_axes(first.cosines)[0])
+        )
 
 
-def _offsets(first: Plane, tags: Tags, is_slices: bool) -> tuple[Floats | None, bool]:
+def _read_offsets(first: Plane, tags: Tags, is_slices: bool) -> tuple[Floats | None, bool]:
     """Along the normal, and whether their direction is a guess."""
     count = first.pixels.frames
     if listed := tags.numbers("GridFrameOffsetVector", count):
-        offsets, upward = np.subtract(listed, listed[0]), axes_of(first.cosines)[0, 2]
+        offsets, upward = np.subtract(listed, listed[0]), compute_axes(first.cosines)[0, 2]
         if listed[0] == 0:
             return offsets, False
         if abs(listed[0] - first.position[2]) < 0.01 and abs(upward) > 0.9999:
@@ -167,26 +173,29 @@ def _offsets(first: Plane, tags: Tags, is_slices: bool) -> tuple[Floats | None, 
     return np.arange(count) * step, bool(step)
 
 
-def cosines_of(tags: Tags, keyword: str = "ImageOrientationPatient") -> Numbers:
+def read_cosines(tags: Tags, keyword: str = "ImageOrientationPatient") -> Numbers:
     cosines = tags.numbers(keyword, 6)
     if not any(cosines):
         return ()
     row, column = cosines[:3], cosines[3:]
     skew = sum(a * b for a, b in zip(row, column, strict=True))
-    if not max(abs(math.hypot(*row) - 1), abs(math.hypot(*column) - 1), abs(skew)) <= _SKEW:
+    if (
+        not max(abs(math.hypot(*row) - 1), abs(math.hypot(*column) - 1), abs(skew))
+        <= _COSINE_TOLERANCE
+    ):
         raise ValueError(f"its {keyword} is not two unit vectors at a right angle")
     return cosines
 
 
-def read_plane(tags: Tags, pixels: Pixels, frame: int) -> Plane:
-    spacing = tags.numbers("PixelSpacing", 2) or _region_spacing(tags)
+def _read_plane(tags: Tags, pixels: Pixels, frame: int) -> Plane:
+    spacing = tags.numbers("PixelSpacing", 2) or _read_region_spacing(tags)
     if any(spacing) and not all(1e-9 < step < 1e9 for step in spacing):
         raise ValueError("its PixelSpacing is not two positive lengths")
-    position, cosines = tags.numbers("ImagePositionPatient", 3), cosines_of(tags)
+    position, cosines = tags.numbers("ImagePositionPatient", 3), read_cosines(tags)
     has_anatomy = bool(position and cosines) or "ImagePositionVolume" not in tags
     if not has_anatomy:
-        position = _as_lps(tags.numbers("ImagePositionVolume", 3))
-        cosines = _as_lps(cosines_of(tags, "ImageOrientationVolume"))
+        position = _to_lps(tags.numbers("ImagePositionVolume", 3))
+        cosines = _to_lps(read_cosines(tags, "ImageOrientationVolume"))
     if max(map(abs, position), default=0) > 1e9:
         raise ValueError("its ImagePositionPatient is over 1000 km away")
     diffusion = read_diffusion(tags, cosines)
@@ -202,19 +211,19 @@ def read_plane(tags: Tags, pixels: Pixels, frame: int) -> Plane:
         values=read_values(tags, pixels),
         moment=read_moment(tags, frame),
         timing=read_timing(tags),
-        contrast=_contrast(tags, diffusion),
+        contrast=_read_contrast(tags, diffusion),
         diffusion=diffusion,
         segment=int(tags.hint("ReferencedSegmentNumber")),
         has_anatomy=has_anatomy,
     )
 
 
-def _as_lps(vectors: Numbers) -> Numbers:
+def _to_lps(vectors: Numbers) -> Numbers:
     """Negate x and y, so that the step from LPS to RAS restores an ultrasound volume's own axes."""
     return tuple(part if n % 3 == 2 else -part for n, part in enumerate(vectors))
 
 
-def _region_spacing(tags: Tags) -> Numbers:
+def _read_region_spacing(tags: Tags) -> Numbers:
     """Return an ultrasound picture's spacing, if all its regions of tissue have the same."""
     spacings = {
         (10 * region.hint("PhysicalDeltaY"), 10 * region.hint("PhysicalDeltaX"))
@@ -226,7 +235,7 @@ def _region_spacing(tags: Tags) -> Numbers:
     return spacings.pop() if len(spacings) == 1 and min(min(spacings)) > 0 else ()
 
 
-def _contrast(tags: Tags, diffusion: Diffusion) -> Contrast:
+def _read_contrast(tags: Tags, diffusion: Diffusion) -> Contrast:
     kind = tags.words("FrameType" if "FrameType" in tags else "ImageType")
     context = tags.text("ASLContext") or tags.text(PHILIPS_LABEL_TYPE)
     if not context and "PERFUSION" in kind:
@@ -241,21 +250,21 @@ def _contrast(tags: Tags, diffusion: Diffusion) -> Contrast:
     )
 
 
-def tiles_of(whole: Plane, tags: Tags) -> list[Plane]:
+def _unpack_tiles(whole: Plane, tags: Tags) -> list[Plane]:
     is_grid = "VFRAME" in tags.words("ImageType") or UIH_TILES in tags
     return _unpack_grid(whole, tags) if is_grid else _unpack_mosaic(whole, tags)
 
 
 def _unpack_grid(whole: Plane, tags: Tags) -> list[Plane]:
     items = tags.items(UIH_TILES)
-    planes = [read_plane(Tags(item, under=tags), whole.pixels, 0) for item in items]
+    planes = [_read_plane(Tags(item, under=tags), whole.pixels, 0) for item in items]
     if not planes or not all("ImagePositionPatient" in Tags(item) for item in items):
         raise ValueError(
             "it is a United Imaging grid, but lacks the private sequence that says how its slices "
             "lie (anonymisers remove private tags)"
         )
     across = math.isqrt(len(planes) - 1) + 1
-    return _tiled(whole, planes, -(-len(planes) // across), across)
+    return _assign_tiles(whole, planes, -(-len(planes) // across), across)
 
 
 def _unpack_mosaic(whole: Plane, tags: Tags) -> list[Plane]:
@@ -268,7 +277,7 @@ def _unpack_mosaic(whole: Plane, tags: Tags) -> list[Plane]:
         )
     if not 1 <= count[0] <= min(whole.shape) ** 2:
         raise ValueError(f"its mosaic of {whole.shape} pixels cannot hold {count[0]:g} equal tiles")
-    slices, axes = int(count[0]), axes_of(whole.cosines)
+    slices, axes = int(count[0]), compute_axes(whole.cosines)
     if not abs(alignment := float(axes[0] @ way)) > 0.99:
         raise ValueError("its mosaic's SliceNormalVector contradicts ImageOrientationPatient")
     side = math.isqrt(slices - 1) + 1
@@ -281,10 +290,10 @@ def _unpack_mosaic(whole: Plane, tags: Tags) -> list[Plane]:
             plane._replace(timing=plane.timing._replace(delay=time / 1000))
             for plane, time in zip(planes, times, strict=True)
         ]
-    return _tiled(whole, planes, side, side)
+    return _assign_tiles(whole, planes, side, side)
 
 
-def _tiled(whole: Plane, planes: list[Plane], down: int, across: int) -> list[Plane]:
+def _assign_tiles(whole: Plane, planes: list[Plane], down: int, across: int) -> list[Plane]:
     """Give each plane its tile, row by row."""
     rows, columns = whole.shape[0] // down, whole.shape[1] // across
     if (rows * down, columns * across) != whole.shape or whole.pixels.frames > 1:

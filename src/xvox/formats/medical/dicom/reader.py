@@ -20,29 +20,29 @@ from xvox.formats.medical.dicom.header import (
     NOT_DICOM,
     Header,
     describe_values,
-    frame_of,
-    listed_in_index,
-    quietly,
+    ignore_warnings,
+    make_world_frame,
+    read_dicomdir,
     read_header,
 )
 from xvox.formats.medical.dicom.pixels import Pixels
 from xvox.formats.medical.dicom.planes import Plane
 from xvox.formats.medical.dicom.segmentation import (
-    dtype_of,
-    label_table,
-    layout_of,
-    with_omitted_slices,
+    add_omitted_slices,
+    arrange_segments,
+    choose_segment_dtype,
+    make_label_table,
 )
 from xvox.formats.medical.dicom.series import (
     Series,
     SeriesIndex,
-    files_under,
+    get_current_index,
     group_files,
     group_headers,
-    known_survey,
+    list_files,
 )
-from xvox.formats.medical.dicom.stack import Stack, normal_affine, stack_of
-from xvox.formats.medical.dicom.volumes import VolumeLayout, volumes_of
+from xvox.formats.medical.dicom.stack import Stack, make_direction_affine, make_stack
+from xvox.formats.medical.dicom.volumes import VolumeLayout, arrange_volumes
 from xvox.formats.registry import FORMATS, UnknownFormatError
 from xvox.geometry.affines import VOXEL_DIMS, as_affine
 from xvox.model.frame import WorldFrame
@@ -59,44 +59,46 @@ _MAX_LISTED = 40
 
 
 def read(location: Location, image: str | None) -> ImageDescriptor:
-    survey = _survey(location)
-    series = _chosen(survey, image)
-    stack, segmentation = _stack(series), series.header.segmentation
+    survey = _index_series(location)
+    series = _select_series(survey, image)
+    stack, segmentation = _stack_series(series), series.header.segmentation
     if segmentation:
-        found = layout_of(stack, segmentation)
+        found = arrange_segments(stack, segmentation)
     else:
-        found = volumes_of(stack.places, "pose" if stack.has_poses else "k", series.header.modality)
+        found = arrange_volumes(
+            stack.places, "pose" if stack.has_poses else "k", series.header.modality
+        )
     for pixels in {plane.pixels.syntax: plane.pixels for plane in series.planes}.values():
         pixels.require_decoder()
-    for note in (*_left_out(survey, series, image), *stack.notes, *found.notes):
+    for note in (*_list_notes(survey, series, image), *stack.notes, *found.notes):
         warn(f"{location}: {note}")
-    return _image(series, stack, found, _frame(series, stack, location))
+    return _make_descriptor(series, stack, found, _make_frame(series, stack, location))
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
     """RFC-4's suite calls i, j and k by the names x, y and z."""
-    if not (location.is_folder or _is_index(location)):
-        header = _header(location)
+    if not (location.is_folder or _is_dicomdir(location)):
+        header = _read_lone_header(location)
         if header.cosines and not header.planes:
-            frame = frame_of(header, str(location), "mm", is_oriented=True)
-            return derived_report(normal_affine(header.cosines), frame, "zyx")
-    series = _chosen(_survey(location), image)
-    stack = _stack(series)
+            frame = make_world_frame(header, str(location), "mm", is_oriented=True)
+            return derived_report(make_direction_affine(header.cosines), frame, "zyx")
+    series = _select_series(_index_series(location), image)
+    stack = _stack_series(series)
     affine = stack.affines.reshape(-1, 4, 4)[0]
-    return derived_report(affine, _frame(series, stack, location), "zyx")
+    return derived_report(affine, _make_frame(series, stack, location), "zyx")
 
 
 def list_images(location: Location) -> dict[str, str]:
-    return {name: series.describe() for name, series in _survey(location).images.items()}
+    return {name: series.describe() for name, series in _index_series(location).images.items()}
 
 
-def _is_index(location: Location) -> bool:
+def _is_dicomdir(location: Location) -> bool:
     return location.name.upper() == "DICOMDIR"
 
 
-def _header(location: Location) -> Header:
+def _read_lone_header(location: Location) -> Header:
     try:
-        with quietly():
+        with ignore_warnings():
             return read_header(location)
     except FileNotFoundError as error:
         raise FileNotFoundError(
@@ -104,16 +106,16 @@ def _header(location: Location) -> Header:
         ) from error
 
 
-def _survey(location: Location) -> SeriesIndex:
-    if known := known_survey(location):
+def _index_series(location: Location) -> SeriesIndex:
+    if known := get_current_index(location):
         return known
     if location.is_folder:
-        return group_files(files_under(location))
-    if _is_index(location):
+        return group_files(list_files(location))
+    if _is_dicomdir(location):
         # Copying from a disc changes the case of names, so a local index is not relied on.
         local = location.is_local
-        return group_files(files_under(location.parent) if local else listed_in_index(location))
-    header = _header(location)
+        return group_files(list_files(location.parent) if local else read_dicomdir(location))
+    header = _read_lone_header(location)
     if not header.planes:
         empty = "it is DICOM, but no image" if header.series else NOT_DICOM
         remedy = _REMEDY if header.fault else "Open an image, or the folder that holds the series."
@@ -121,10 +123,10 @@ def _survey(location: Location) -> SeriesIndex:
     return group_headers([header])
 
 
-def _chosen(survey: SeriesIndex, image: str | None) -> Series:
+def _select_series(survey: SeriesIndex, image: str | None) -> Series:
     images = survey.images
     if not images and survey.unreadable:
-        raise ValueError(f"{_faults(survey.unreadable)} {_REMEDY}")
+        raise ValueError(f"{_format_faults(survey.unreadable)} {_REMEDY}")
     if not images:
         raise UnknownFormatError(
             f"it holds no volume of any known format ({', '.join(FORMATS)}): no DICOM image is "
@@ -136,26 +138,29 @@ def _chosen(survey: SeriesIndex, image: str | None) -> Series:
     if len(found := named or main or pool) != 1:
         cause = "choose one with image=" if found else "image= must be one of these"
         raise ImageSelectionError(
-            f"it holds {len(images)} DICOM images; {cause}: {_listing(images)}."
+            f"it holds {len(images)} DICOM images; {cause}: {_format_images(images)}."
         )
     if found[0].damaged:
-        raise ValueError(f"{_faults(found[0].damaged)} {_REMEDY} Or move it away, to leave a gap.")
+        raise ValueError(
+            f"{_format_faults(found[0].damaged)} {_REMEDY} Or move it away, to leave a gap."
+        )
     return found[0]
 
 
-def _listing(images: dict[str, Series]) -> str:
+def _format_images(images: dict[str, Series]) -> str:
     listed = [f"{name!r} ({images[name].describe()})" for name in list(images)[:_MAX_LISTED]]
     return "; ".join([*listed, *["..."] * (len(images) > _MAX_LISTED)])
 
 
-def _faults(headers: list[Header]) -> str:
+def _format_faults(headers: list[Header]) -> str:
     others = f" So it is with {len(headers) - 1} more." * (len(headers) > 1)
     return f"{headers[0].location} is unusable: {headers[0].fault}.{others}"
 
 
-def _left_out(survey: SeriesIndex, series: Series, image: str | None) -> Iterator[str]:
+def _list_notes(survey: SeriesIndex, series: Series, image: str | None) -> Iterator[str]:
     if survey.unreadable:
-        yield f"{_faults(survey.unreadable)} Such files are left out, and may be of this series."
+        faults = _format_faults(survey.unreadable)
+        yield f"{faults} Such files are left out, and may be of this series."
     if series.copies:
         yield f"{len(series.copies)} files repeat others, as {series.copies[0]} does; left out."
     lone = {
@@ -165,7 +170,8 @@ def _left_out(survey: SeriesIndex, series: Series, image: str | None) -> Iterato
         if one.header.series == series.header.series
     }
     if lone and str(image) not in survey.images:
-        yield f"single slices on other grids are left out; image= opens them: {_listing(lone)}."
+        names = _format_images(lone)
+        yield f"single slices on other grids are left out; image= opens them: {names}."
     if series.has_several_worlds:
         yield (
             "each file has a FrameOfReferenceUID or StudyInstanceUID of its own, as after some "
@@ -175,24 +181,28 @@ def _left_out(survey: SeriesIndex, series: Series, image: str | None) -> Iterato
         yield GUESSED_DIRECTION.message
 
 
-def _stack(series: Series) -> Stack:
+def _stack_series(series: Series) -> Stack:
     segmentation, planes = series.header.segmentation, series.planes
-    return stack_of(with_omitted_slices(planes, segmentation) if segmentation else planes)
+    return make_stack(add_omitted_slices(planes, segmentation) if segmentation else planes)
 
 
-def _frame(series: Series, stack: Stack, location: Location) -> WorldFrame:
+def _make_frame(series: Series, stack: Stack, location: Location) -> WorldFrame:
     first = series.planes[0]
     units = "mm" if first.spacing else None
     is_oriented = stack.is_oriented and first.has_anatomy
-    return frame_of(series.header, str(location), units, is_oriented, first.is_guessed)
+    return make_world_frame(series.header, str(location), units, is_oriented, first.is_guessed)
 
 
-def _image(series: Series, stack: Stack, found: VolumeLayout, frame: WorldFrame) -> ImageDescriptor:
+def _make_descriptor(
+    series: Series, stack: Stack, found: VolumeLayout, frame: WorldFrame
+) -> ImageDescriptor:
     poses = {"pose": len(stack.places)} if stack.has_poses else {}
     sizes = found.sizes | poses | {"k": len(stack.labels)}
     modality, segmentation = series.header.modality, series.header.segmentation
     filling = (
-        (dtype_of(segmentation, series.planes), segmentation.background) if segmentation else ()
+        (choose_segment_dtype(segmentation, series.planes), segmentation.background)
+        if segmentation
+        else ()
     )
     source = PlaneSource(found.cells, tuple(sizes.values()), len(found.sizes), *filling)
     dims, coords = (*sizes, "j", "i"), dict(found.coords)
@@ -215,14 +225,14 @@ def _image(series: Series, stack: Stack, found: VolumeLayout, frame: WorldFrame)
         keys = series.header.bids_keys
         attrs |= describe_values(series.planes, keys, source.dtype, "time" in sizes)
     elif segmentation.kind != "FRACTIONAL":
-        attrs[LABEL_MARK] = label_table(segmentation)
+        attrs[LABEL_MARK] = make_label_table(segmentation)
         attrs |= {PADDING: [segmentation.background] * 2} if segmentation.background else {}
     # Folders and files are often named after the patient, so the array is not named after them.
     name, is_measured = modality or None, modality in MEASURED_MODALITIES and not segmentation
     return ImageDescriptor(pyramid, dims, frame, coords, name, {}, attrs, index, is_measured)
 
 
-class _Slot(NamedTuple):
+class _PlaneRef(NamedTuple):
     file: int
     frame: int
     corner: tuple[int, int]
@@ -249,7 +259,9 @@ class PlaneSource:
         self._files, self._outer, self._background = list(files.values()), outer, background
         self._cells = [
             tuple(
-                _Slot(numbers[id(plane.pixels)], plane.frame, plane.corner, plane.values.rescale)
+                _PlaneRef(
+                    numbers[id(plane.pixels)], plane.frame, plane.corner, plane.values.rescale
+                )
                 for plane in cell
             )
             for cell in cells
@@ -257,7 +269,7 @@ class PlaneSource:
         first = planes[0]
         self._colors = (3,) * (first.pixels.channels > 1)
         self.shape = (*self._colors, *outer, *first.shape)
-        self.dtype = _dtype_of(planes) if dtype is None else dtype
+        self.dtype = _choose_dtype(planes) if dtype is None else dtype
         is_tiled = first.shape != (first.pixels.rows, first.pixels.columns)
         along = [size if is_tiled and axis == slice_axis else 1 for axis, size in enumerate(outer)]
         self.chunks = (*self._colors, *along, *first.shape)
@@ -280,18 +292,20 @@ class PlaneSource:
                 for frame, targets in zip(file.decode(frames), frames.values(), strict=True):
                     for slot, target, is_shared in targets:
                         part = self._tile(frame, slot)[(*colors, *box[-2:])]
-                        (_paint if is_shared else _rescale)(part, slot.rescale, target, file)
+                        (_paint_segment if is_shared else _rescale)(
+                            part, slot.rescale, target, file
+                        )
 
         for_each(read_file, list(wanted), self._files[0].location.transport.threads)
         return values
 
-    def _tile(self, frame: NDArray[Any], slot: _Slot) -> NDArray[Any]:
+    def _tile(self, frame: NDArray[Any], slot: _PlaneRef) -> NDArray[Any]:
         (top, left), (rows, columns) = slot.corner, self.shape[-2:]
         tile = frame[top : top + rows, left : left + columns]
         return np.moveaxis(tile, -1, 0) if self._colors else tile
 
 
-def _paint(
+def _paint_segment(
     stored: NDArray[Any], rescale: tuple[float, float], target: NDArray[Any], file: Pixels
 ) -> None:
     """Add one segment to a slice of labels. Its number is its slope."""
@@ -323,7 +337,7 @@ def _rescale(
         target += int(intercept)
 
 
-def _dtype_of(planes: list[Plane]) -> np.dtype[Any]:
+def _choose_dtype(planes: list[Plane]) -> np.dtype[Any]:
     """The stored type if nothing is rescaled, else the smallest that holds every result."""
     kinds = {(plane.pixels.dtype, plane.pixels.limits, plane.values.rescale) for plane in planes}
     stored = np.result_type(*{dtype for dtype, _, _ in kinds})

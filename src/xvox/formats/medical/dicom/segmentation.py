@@ -11,15 +11,15 @@ from pydicom.dataset import Dataset
 
 from xvox.formats.medical.dicom.acquisition import read_padding
 from xvox.formats.medical.dicom.pixels import Pixels
-from xvox.formats.medical.dicom.planes import Plane, axes_of
-from xvox.formats.medical.dicom.stack import MAX_LABELS, Stack, place_numbers
+from xvox.formats.medical.dicom.planes import Plane, compute_axes
+from xvox.formats.medical.dicom.stack import MAX_K_LABELS, Stack, number_places
 from xvox.formats.medical.dicom.tags import Numbers, Tags
 from xvox.formats.medical.dicom.timing import Coords
 from xvox.formats.medical.dicom.volumes import VolumeLayout
 from xvox.geometry.affines import Floats
 
-_OFF_GRID = 0.1  # of a step
-_OFF_STEP = 0.02  # of the stated step
+_GRID_TOLERANCE = 0.1  # of a step
+_STEP_TOLERANCE = 0.02  # of the stated step
 _PALETTE_TABLES = (0x00281201, 0x00281202, 0x00281203)  # red, green and blue
 # From XYZ, relative to its white, to linear sRGB.
 _XYZ_TO_RGB = np.array(
@@ -94,7 +94,7 @@ def _to_rgb(lab: Numbers) -> tuple[int, ...]:
     return tuple(np.rint(255 * rgb).astype(int).tolist())
 
 
-def label_table(found: Segmentation) -> dict[str, Any]:
+def make_label_table(found: Segmentation) -> dict[str, Any]:
     """Return names and colours as OME-Zarr lists them."""
     segments = [segment for segment in found.segments if segment.number or found.background]
     names = [{"label-value": number, "name": name} for number, name, _ in segments if name]
@@ -102,16 +102,19 @@ def label_table(found: Segmentation) -> dict[str, Any]:
     return {key: listed for key, listed in (("properties", names), ("colors", colors)) if listed}
 
 
-def with_omitted_slices(planes: list[Plane], found: Segmentation) -> list[Plane]:
+def add_omitted_slices(planes: list[Plane], found: Segmentation) -> list[Plane]:
     """Add a plane for each slice between the frames that has none. Its ``frame`` is -1."""
     if not planes[0].is_placed:
         return planes
-    places = [planes[n] for n in np.unique(place_numbers(planes), return_index=True)[1]]
+    places = [planes[n] for n in np.unique(number_places(planes), return_index=True)[1]]
     positions = np.array([plane.position for plane in places])
-    gaps = np.diff(positions @ axes_of(planes[0].cosines)[0])
+    gaps = np.diff(positions @ compute_axes(planes[0].cosines)[0])
     if len(places) == 1:
         return [plane._replace(thickness=found.step or plane.thickness) for plane in planes]
-    if gaps.min() < 1e-3 or gaps.sum() / (step := _step(gaps, planes[0], found)) > MAX_LABELS:
+    if (
+        gaps.min() < 1e-3
+        or gaps.sum() / (step := _estimate_step(gaps, planes[0], found)) > MAX_K_LABELS
+    ):
         return planes
     omitted = [
         plane.moved(shift * n / count)._replace(frame=-1)
@@ -123,7 +126,7 @@ def with_omitted_slices(planes: list[Plane], found: Segmentation) -> list[Plane]
     return planes + omitted
 
 
-def _step(gaps: Floats, plane: Plane, found: Segmentation) -> float:
+def _estimate_step(gaps: Floats, plane: Plane, found: Segmentation) -> float:
     """Return the distance between the slices that the segmentation was drawn on."""
     # Slices thinner than their spacing are ruled out if there are too few sources for them.
     needed = gaps.sum() / (plane.thickness or np.inf) + 1
@@ -135,7 +138,10 @@ def _step(gaps: Floats, plane: Plane, found: Segmentation) -> float:
         # If the sources include slices without frames, they are all of the slices.
         if len(gaps) + 1 < found.sources < counts.sum() + 1:
             continue
-        if np.abs(gaps / exact - counts).max() <= _OFF_GRID and abs(exact / step - 1) < _OFF_STEP:
+        if (
+            np.abs(gaps / exact - counts).max() <= _GRID_TOLERANCE
+            and abs(exact / step - 1) < _STEP_TOLERANCE
+        ):
             return exact
     is_whole = found.sources == len(gaps) + 1
     return (
@@ -143,18 +149,19 @@ def _step(gaps: Floats, plane: Plane, found: Segmentation) -> float:
     )
 
 
-def layout_of(stack: Stack, found: Segmentation) -> VolumeLayout:
+def arrange_segments(stack: Stack, found: Segmentation) -> VolumeLayout:
     """Segments share one volume of labels, unless they may overlap or are fractions."""
     numbers = [segment.number for segment in found.segments]
     drawn = [
-        [_as_segment(plane, found) for plane in place if plane.frame >= 0] for place in stack.places
+        [_scale_to_segment(plane, found) for plane in place if plane.frame >= 0]
+        for place in stack.places
     ]
     numbers = sorted({*numbers, *(plane.segment for place in drawn for plane in place)})
     may_overlap = found.overlap != "NO" and any(
         len({plane.segment for plane in place}) > 1 for place in drawn
     )
     is_split = len(numbers) > 1 and {"BINARY": may_overlap, "FRACTIONAL": True}.get(found.kind)
-    ranked = [list(_ranked(place)) for place in drawn]
+    ranked = [list(_number_repeats(place)) for place in drawn]
     count = 1 + max(rank for place in ranked for rank, _ in place)
     cells: dict[tuple[int, int, int], list[Plane]] = {
         key: []
@@ -182,14 +189,14 @@ def layout_of(stack: Stack, found: Segmentation) -> VolumeLayout:
     )
 
 
-def _as_segment(plane: Plane, found: Segmentation) -> Plane:
+def _scale_to_segment(plane: Plane, found: Segmentation) -> Plane:
     """Scale a frame's stored values to its segment's number, or to fractions of 1."""
     number = plane.segment or (found.segments[0].number if found.segments else 1)
     slope = {"BINARY": number, "FRACTIONAL": 1 / found.maximum}.get(found.kind, 1)
     return plane._replace(segment=number, values=plane.values._replace(rescale=(slope, 0.0)))
 
 
-def _ranked(place: list[Plane]) -> Iterator[tuple[int, Plane]]:
+def _number_repeats(place: list[Plane]) -> Iterator[tuple[int, Plane]]:
     """Yield each frame with the number of earlier ones of its segment in this place."""
     seen = Counter[int]()
     for plane in sorted(place, key=lambda plane: plane.moment):
@@ -197,7 +204,7 @@ def _ranked(place: list[Plane]) -> Iterator[tuple[int, Plane]]:
         seen[plane.segment] += 1
 
 
-def dtype_of(found: Segmentation, planes: list[Plane]) -> np.dtype[Any]:
+def choose_segment_dtype(found: Segmentation, planes: list[Plane]) -> np.dtype[Any]:
     if found.kind == "BINARY":
         numbers = [*(plane.segment for plane in planes), *(number for number, *_ in found.segments)]
         return np.min_scalar_type(max(numbers))

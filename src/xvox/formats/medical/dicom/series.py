@@ -15,21 +15,21 @@ from typing import TypeVar
 
 import numpy as np
 
-from xvox.formats.medical.dicom.acquisition import STAMPS
-from xvox.formats.medical.dicom.header import Header, description_of, quietly, read_header
-from xvox.formats.medical.dicom.planes import Plane, axes_of
-from xvox.formats.medical.dicom.stack import place_numbers
+from xvox.formats.medical.dicom.acquisition import TIME_FIELD_COUNT
+from xvox.formats.medical.dicom.header import Header, ignore_warnings, read_description, read_header
+from xvox.formats.medical.dicom.planes import Plane, compute_axes
+from xvox.formats.medical.dicom.stack import number_places
 from xvox.formats.medical.dicom.volumes import are_staggered
 from xvox.storage.location import Location, local_path
 from xvox.storage.staging import LEFTOVER
 
 T = TypeVar("T")
 
-MAX_FILES = 500_000
+_MAX_FILES = 500_000
 
-_SAME_GRID = 0.05  # pixels, at the far corner
+_GRID_TOLERANCE = 0.05  # pixels, at the far corner
 _WORLD_UIDS = (attrgetter("study"), attrgetter("frame_of_reference"))
-_CUTS = ("sagittal", "coronal", "axial")
+_PLANE_NAMES = ("sagittal", "coronal", "axial")
 
 
 @dataclass(frozen=True)
@@ -49,12 +49,12 @@ class Series:
         return list(dict.fromkeys([*found, *(one.location for one in self.damaged), *self.copies]))
 
     def describe(self) -> str:
-        text = description_of(self.header.location)
+        text = read_description(self.header.location)
         parts = [self.header.modality, text and repr(text), "localiser" * self.header.is_localizer]
         if self.planes:
             first, count = self.planes[0], len(self.planes)
             if first.cosines and first.has_anatomy and not self.header.is_quadruped:
-                parts.append(_CUTS[np.abs(axes_of(first.cosines)[0]).argmax()])
+                parts.append(_PLANE_NAMES[np.abs(compute_axes(first.cosines)[0]).argmax()])
             parts.append(f"{count} slice{'s' * (count > 1)} of {first.shape[0]}x{first.shape[1]}")
         return ", ".join(filter(None, [*parts, "damaged" * bool(self.damaged)]))
 
@@ -70,13 +70,13 @@ class SeriesIndex:
 def group_files(files: Iterable[Location]) -> SeriesIndex:
     """Read each header once, and no pixels. What is no DICOM image is passed over.
 
-    Names depend on the whole list: those for `files_under` a folder open from that folder.
+    Names depend on the whole list: those for `list_files` a folder open from that folder.
     """
-    with quietly():
-        return group_headers(list(map(_header_or_fault, files)))
+    with ignore_warnings():
+        return group_headers(list(map(_try_read_header, files)))
 
 
-def _header_or_fault(location: Location) -> Header:
+def _try_read_header(location: Location) -> Header:
     try:
         return read_header(location)
     except OSError as error:
@@ -89,20 +89,20 @@ def group_headers(headers: list[Header]) -> SeriesIndex:
     unreadable = [one for one in headers if one.fault and not one.series]
     usable = [one for one in headers if one.planes or (one.fault and one.series)]
     # Without a UID, files of one folder and number are taken for a series.
-    series = _grouped(usable, lambda one: one.series or (one.location.parent.address, one.number))
+    series = group_by(usable, lambda one: one.series or (one.location.parent.address, one.number))
     series.sort(key=lambda files: (files[0].number, files[0].series))
-    images = [image for files in series for image in _images_of(files)]
+    images = [image for files in series for image in _split_series(files)]
     named = {}
-    for alike in _grouped(images, lambda image: image.header.number):
+    for alike in group_by(images, lambda image: image.header.number):
         for n, image in enumerate(alike, start=1):
             named[f"{image.header.number}{f'.{n}' * (len(alike) > 1)}"] = image
     return SeriesIndex(named, unreadable)
 
 
-def files_under(folder: Location) -> list[Location]:
-    names = list(itertools.islice(_walk(folder.address), MAX_FILES + 1))
-    if len(names) > MAX_FILES:
-        raise ValueError(f"it holds over {MAX_FILES} files. Open a folder inside it.")
+def list_files(folder: Location) -> list[Location]:
+    names = list(itertools.islice(_walk(folder.address), _MAX_FILES + 1))
+    if len(names) > _MAX_FILES:
+        raise ValueError(f"it holds over {_MAX_FILES} files. Open a folder inside it.")
     return [
         replace(folder, address=f"{folder.address}/{name}", shown=str(Path(folder.shown, name)))
         for name in sorted(names)
@@ -133,23 +133,23 @@ def _walk(top: str) -> Iterator[str]:
                 yield inside + entry.name
 
 
-def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+def group_by(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     groups: dict[Hashable, list[T]] = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
     return list(groups.values())
 
 
-def _images_of(files: list[Header]) -> list[Series]:
+def _split_series(files: list[Header]) -> list[Series]:
     damaged = [one for one in files if one.fault]
-    twins = _grouped((one for one in files if not one.fault), _identity)
+    twins = group_by((one for one in files if not one.fault), _get_identity)
     copies = [one.location for same in twins for one in same[1:]]
     images = []
-    worlds = _by_world([same[0] for same in twins])
-    for alike in (group for world in worlds for group in _by_segmentation(world)):
-        image = Series(alike[0], [], damaged, copies, has_several_worlds=_differ_in_uids(alike))
-        for stack in _by_grid([plane for one in alike for plane in one.planes]):
-            extents = [stack] if image.header.segmentation else _by_extent(stack)
+    worlds = _split_by_world([same[0] for same in twins])
+    for alike in (group for world in worlds for group in _split_by_segmentation(world)):
+        image = Series(alike[0], [], damaged, copies, has_several_worlds=_has_mixed_uids(alike))
+        for stack in _split_by_grid([plane for one in alike for plane in one.planes]):
+            extents = [stack] if image.header.segmentation else _split_by_extent(stack)
             images += [replace(image, planes=planes) for planes in extents]
     images.sort(key=lambda image: (-len(image.planes), min(one.moment for one in image.planes)))
     has_strays = len(images) > 1 and len(images[0].planes) > 2 and len(images[1].planes) == 1
@@ -158,7 +158,7 @@ def _images_of(files: list[Header]) -> list[Series]:
     return images or [Series(damaged[0], [], damaged)]
 
 
-def _identity(header: Header) -> Hashable:
+def _get_identity(header: Header) -> Hashable:
     """More than the UID, since some anonymisers give all files the same."""
     if not header.instance:
         return header.location.address
@@ -166,17 +166,17 @@ def _identity(header: Header) -> Hashable:
     return header.instance, first.position, first.cosines, first.moment, first.contrast
 
 
-def _by_world(files: list[Header]) -> list[list[Header]]:
+def _split_by_world(files: list[Header]) -> list[list[Header]]:
     """Positions compare only within a study's frame of reference."""
-    groups = _grouped(files, lambda one: (one.is_localizer, one.is_quadruped))
+    groups = group_by(files, lambda one: (one.is_localizer, one.is_quadruped))
     for uid in _WORLD_UIDS:
-        groups = [part for group in groups for part in _by_uid(group, uid)]
+        groups = [part for group in groups for part in _split_by_uid(group, uid)]
     return groups
 
 
-def _by_segmentation(files: list[Header]) -> Iterator[list[Header]]:
+def _split_by_segmentation(files: list[Header]) -> Iterator[list[Header]]:
     """Files are parts of one segmentation if they describe it alike, and repeat no frame."""
-    for alike in _grouped(files, lambda file: file.segmentation):
+    for alike in group_by(files, lambda file: file.segmentation):
         frames = [{(plane.position, plane.segment) for plane in file.planes} for file in alike]
         if alike[0].segmentation and len(set().union(*frames)) < sum(map(len, frames)):
             yield from ([file] for file in alike)
@@ -184,30 +184,32 @@ def _by_segmentation(files: list[Header]) -> Iterator[list[Header]]:
             yield alike
 
 
-def _by_uid(files: list[Header], uid: Callable[[Header], str]) -> list[list[Header]]:
+def _split_by_uid(files: list[Header], uid: Callable[[Header], str]) -> list[list[Header]]:
     """Some anonymisers give each file a UID of its own, which tells nothing."""
-    count = _count_of(uid, files)
-    return [files] if count < 2 or 2 < count == len(files) else _grouped(files, uid)
+    count = _count_uids(uid, files)
+    return [files] if count < 2 or 2 < count == len(files) else group_by(files, uid)
 
 
-def _differ_in_uids(files: list[Header]) -> bool:
-    return any(_count_of(uid, files) > 1 for uid in _WORLD_UIDS)
+def _has_mixed_uids(files: list[Header]) -> bool:
+    return any(_count_uids(uid, files) > 1 for uid in _WORLD_UIDS)
 
 
-def _count_of(uid: Callable[[Header], str], files: list[Header]) -> int:
+def _count_uids(uid: Callable[[Header], str], files: list[Header]) -> int:
     return len(set(map(uid, files)) - {""})
 
 
-def _by_grid(planes: list[Plane]) -> Iterator[list[Plane]]:
+def _split_by_grid(planes: list[Plane]) -> Iterator[list[Plane]]:
     """Headers round their numbers, so planes go together if their far corners nearly agree."""
-    for alike in _grouped(planes, _layout):
+    for alike in group_by(planes, _get_layout):
         stacks: list[list[Plane]] = []
         known = np.empty((0, 6))
-        for same in _grouped(alike, lambda plane: (plane.cosines, plane.spacing)):
+        for same in group_by(alike, lambda plane: (plane.cosines, plane.spacing)):
             spacing = same[0].spacing or (1.0, 1.0)
             lengths = np.repeat(np.multiply(same[0].shape, spacing)[::-1], 3)
             edges = lengths * (same[0].cosines or 1.0)
-            near = np.flatnonzero(np.abs(known - edges).max(axis=1) <= _SAME_GRID * min(spacing))
+            near = np.flatnonzero(
+                np.abs(known - edges).max(axis=1) <= _GRID_TOLERANCE * min(spacing)
+            )
             if near.size:
                 stacks[near[0]] += same
             else:
@@ -216,52 +218,52 @@ def _by_grid(planes: list[Plane]) -> Iterator[list[Plane]]:
         yield from stacks
 
 
-def _layout(plane: Plane) -> Hashable:
+def _get_layout(plane: Plane) -> Hashable:
     inverted = plane.pixels.photometric == "MONOCHROME1"
     placing = plane.is_placed, bool(plane.spacing), plane.has_anatomy
     return plane.shape, plane.pixels.channels, inverted, placing
 
 
-def _by_extent(planes: list[Plane]) -> list[list[Plane]]:
+def _split_by_extent(planes: list[Plane]) -> list[list[Plane]]:
     """Volumes that cover different slices, such as an aborted last one, are different images."""
     if not planes[0].is_placed:
         return [planes]
-    numbered = list(zip(place_numbers(planes).tolist(), planes, strict=True))
-    places = [[plane for _, plane in same] for same in _grouped(numbered, lambda one: one[0])]
+    numbered = list(zip(number_places(planes).tolist(), planes, strict=True))
+    places = [[plane for _, plane in same] for same in group_by(numbered, lambda one: one[0])]
     is_even = len(set(map(len, places))) == 1
     if is_even and not are_staggered(places):
         return [planes]
-    for fields in (0, 1, 2, STAMPS):
-        volumes = _grouped(numbered, lambda one: (one[1].contrast, one[1].moment[:fields]))  # noqa: B023
+    for fields in (0, 1, 2, TIME_FIELD_COUNT):
+        volumes = group_by(numbered, lambda one: (one[1].contrast, one[1].moment[:fields]))  # noqa: B023
         if all(len(dict(volume)) == len(volume) for volume in volumes):
-            alike = _grouped(volumes, lambda volume: frozenset(dict(volume)))
+            alike = group_by(volumes, lambda volume: frozenset(dict(volume)))
             # Times that differ from slice to slice tell no volumes apart.
             if 2 * len(volumes) <= len(planes) or (is_even and fields <= 2):
                 return [[plane for volume in same for _, plane in volume] for same in alike]
     return [planes]
 
 
-_KNOWN: ContextVar[tuple[Path, SeriesIndex] | None] = ContextVar("survey", default=None)
+_CURRENT_INDEX: ContextVar[tuple[Path, SeriesIndex] | None] = ContextVar("survey", default=None)
 
 
 @contextmanager
 def surveyed(folder: str, survey: SeriesIndex) -> Iterator[None]:
     """Take ``survey`` for the folder's. Else each of its series would read every header again."""
-    token = _KNOWN.set((Path(Location.of(folder).address), survey))
+    token = _CURRENT_INDEX.set((Path(Location.of(folder).address), survey))
     try:
         yield
     finally:
-        _KNOWN.reset(token)
+        _CURRENT_INDEX.reset(token)
 
 
-def known_survey(folder: Location) -> SeriesIndex | None:
-    known = _KNOWN.get()
+def get_current_index(folder: Location) -> SeriesIndex | None:
+    known = _CURRENT_INDEX.get()
     return known[1] if known and known[0] == Path(folder.address) else None
 
 
 def series_in(headers: list[Header]) -> Iterator[tuple[Location, str | None, SeriesIndex]]:
     """Each image's only file or its folder, its ``image=`` if needed, and a survey of it alone."""
-    homes = _homes(headers)
+    homes = _assign_folders(headers)
     below: dict[str, list[Header]] = {home: [] for home in homes.values()}
     for header in sorted(headers, key=lambda one: one.location.address):
         for folder in below.keys() & map(str, Path(header.location.address).parents):
@@ -273,31 +275,31 @@ def series_in(headers: list[Header]) -> Iterator[tuple[Location, str | None, Ser
             if own := [file for file in series.files if homes[file.address] == home]:
                 image = name if len(survey.images) > 1 else None
                 is_file = len(series.files) == 1 and len(series.planes) == len(series.header.planes)
-                place = (own[0], None) if is_file else (_above(own[0], home), image)
+                place = (own[0], None) if is_file else (_locate_ancestor(own[0], home), image)
                 yield *place, SeriesIndex({name: series}, survey.unreadable)
 
 
-def _homes(headers: list[Header]) -> dict[str, str]:
+def _assign_folders(headers: list[Header]) -> dict[str, str]:
     """A series may be spread over folders. If they repeat its files, each holds a copy."""
     by_series = defaultdict(list)
     for header in headers:
         # Two drives of Windows have no folder in common.
         drive = Path(header.location.address).drive
-        by_series[header.series or _folder_of(header), drive].append(header)
+        by_series[header.series or _get_folder(header), drive].append(header)
     homes: dict[str, str] = {}
     for files in by_series.values():
-        placed = {(one.instance, _folder_of(one)) for one in files if one.instance}
+        placed = {(one.instance, _get_folder(one)) for one in files if one.instance}
         has_copies = len(dict(placed)) < len(placed)
-        shared = os.path.commonpath(list(map(_folder_of, files)))
-        homes |= {one.location.address: _folder_of(one) if has_copies else shared for one in files}
+        shared = os.path.commonpath(list(map(_get_folder, files)))
+        homes |= {one.location.address: _get_folder(one) if has_copies else shared for one in files}
     return homes
 
 
-def _folder_of(header: Header) -> str:
+def _get_folder(header: Header) -> str:
     return str(Path(header.location.address).parent)
 
 
-def _above(file: Location, folder: str) -> Location:
+def _locate_ancestor(file: Location, folder: str) -> Location:
     """Spelled as the file is, if that reaches so far."""
     shown = next(
         (one for one in Path(file.shown).parents if local_path(one) == Path(folder)), folder

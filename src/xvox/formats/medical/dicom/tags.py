@@ -21,23 +21,23 @@ from pydicom.values import convert_SQ
 
 from xvox.containers.compression import Inflater
 
-_BINARY = {"US": "H", "SS": "h", "US or SS": "H", "UL": "L", "SL": "l", "FL": "f", "FD": "d"}
+_STRUCT_CODES = {"US": "H", "SS": "h", "US or SS": "H", "UL": "L", "SL": "l", "FL": "f", "FD": "d"}
 _MAX_NAME_LENGTH = 64
 
 Numbers = tuple[float, ...]
 
-PIXEL_KEYWORDS = {
+_PIXEL_KEYWORDS = {
     0x7FE00010: "PixelData",
     0x7FE00008: "FloatPixelData",
     0x7FE00009: "DoubleFloatPixelData",
 }
-MAX_DEFLATED_HEADER = 2**26
+_MAX_HEADER_BYTES = 2**26
 
 _DEFLATED = uid.DeflatedExplicitVRLittleEndian
 _SYNTAX_ELEMENT = b"\x02\x00\x10\x00UI"
 
 
-class Private(NamedTuple):
+class PrivateTag(NamedTuple):
     """A maker's own element. ``tag`` is its usual place, but the creator's block may be any."""
 
     maker: str
@@ -46,11 +46,11 @@ class Private(NamedTuple):
     vr: str
 
 
-Key = str | Private
+Key = str | PrivateTag
 
 
 @functools.cache
-def _entry(keyword: str) -> tuple[int, str]:
+def _look_up_keyword(keyword: str) -> tuple[int, str]:
     tag = tag_for_keyword(keyword)
     assert tag is not None, keyword
     return tag, dictionary_VR(tag)
@@ -88,7 +88,7 @@ class Tags:
     def _locate(self, key: Key) -> tuple[int, str]:
         """Return the tag and its usual VR. The tag is -1 if the file lacks the private block."""
         if isinstance(key, str):
-            return _entry(key)
+            return _look_up_keyword(key)
         if block := self._blocks.get((key.tag >> 16, key.creator)):
             return block | key.tag & 0xFF, key.vr
         # Some anonymisers keep a maker's elements, but not the name of their creator.
@@ -100,7 +100,7 @@ class Tags:
     def __contains__(self, key: Key) -> bool:
         return self._find(self._locate(key)[0]) is not None
 
-    def raw(self, tag: int | Private) -> bytes:
+    def raw(self, tag: int | PrivateTag) -> bytes:
         found = self._find(tag if isinstance(tag, int) else self._locate(tag)[0])
         value = b"" if found is None else found[1].value
         return value if isinstance(value, bytes) else str(value).encode("latin-1", "replace")
@@ -167,7 +167,7 @@ class Tags:
         if (found := self._find(tag)) is None:
             return ()
         element = found[1]
-        code = _BINARY.get(usual if element.VR in (None, "UN") else element.VR)
+        code = _STRUCT_CODES.get(usual if element.VR in (None, "UN") else element.VR)
         if code and isinstance(element.value, bytes):
             order = "<" if element.is_little_endian else ">"
             count = len(element.value) // struct.calcsize(order + code)
@@ -176,18 +176,18 @@ class Tags:
         return tuple(map(float, words)) if any(words) else ()
 
 
-_GE_ACQUISITION = partial(Private, "GE", "GEMS_ACQU_01")
-_GE_PARAMETERS = partial(Private, "GE", "GEMS_PARM_01")
+_GE_ACQUISITION = partial(PrivateTag, "GE", "GEMS_ACQU_01")
+_GE_PARAMETERS = partial(PrivateTag, "GE", "GEMS_PARM_01")
 GE_B_VALUE = _GE_PARAMETERS(0x00431039, "IS")
 GE_GRADIENT = tuple(_GE_ACQUISITION(tag, "DS") for tag in (0x001910BB, 0x001910BC, 0x001910BD))
 GE_GROUP_DELAY = _GE_PARAMETERS(0x0043107C, "FL")
 GE_MULTIBAND = _GE_PARAMETERS(0x004310B6, "LO")
-GE_PROTOCOL = Private("GE", "GEMS_SERS_01", 0x0025101B, "OB")
-GE_TIMER = Private("GE", "GEMS_RELA_01", 0x0021105E, "DS")
+GE_PROTOCOL = PrivateTag("GE", "GEMS_SERS_01", 0x0025101B, "OB")
+GE_TIMER = PrivateTag("GE", "GEMS_RELA_01", 0x0021105E, "DS")
 
-_PHILIPS = partial(Private, "PHILIPS", "PHILIPS IMAGING DD 001")
-_PHILIPS_MR_1 = partial(Private, "PHILIPS", "PHILIPS MR IMAGING DD 001")
-_PHILIPS_MR_5 = partial(Private, "PHILIPS", "PHILIPS MR IMAGING DD 005")
+_PHILIPS = partial(PrivateTag, "PHILIPS", "PHILIPS IMAGING DD 001")
+_PHILIPS_MR_1 = partial(PrivateTag, "PHILIPS", "PHILIPS MR IMAGING DD 001")
+_PHILIPS_MR_5 = partial(PrivateTag, "PHILIPS", "PHILIPS MR IMAGING DD 005")
 PHILIPS_B_VALUE = _PHILIPS(0x20011003, "FL")
 PHILIPS_DIRECTIONALITY = _PHILIPS(0x20011004, "CS")
 PHILIPS_FRAME = _PHILIPS_MR_5(0x2005140F, "SQ")
@@ -195,15 +195,15 @@ PHILIPS_GRADIENT = tuple(_PHILIPS_MR_1(tag, "FL") for tag in (0x200510B0, 0x2005
 PHILIPS_LABEL_TYPE = _PHILIPS_MR_5(0x20051429, "CS")
 PHILIPS_TECHNIQUE = _PHILIPS(0x20011020, "LO")
 
-_SIEMENS = partial(Private, "SIEMENS", "SIEMENS MR HEADER")
+_SIEMENS = partial(PrivateTag, "SIEMENS", "SIEMENS MR HEADER")
 SIEMENS_B_MATRIX = _SIEMENS(0x00191027, "FD")
 SIEMENS_B_VALUE = _SIEMENS(0x0019100C, "IS")
-SIEMENS_CSA = Private("SIEMENS", "SIEMENS CSA HEADER", 0x00291010, "OB")
+SIEMENS_CSA = PrivateTag("SIEMENS", "SIEMENS CSA HEADER", 0x00291010, "OB")
 SIEMENS_DIRECTIONALITY = _SIEMENS(0x0019100D, "CS")
 SIEMENS_GRADIENT = _SIEMENS(0x0019100E, "FD")
 SIEMENS_SLICE_TIMES = _SIEMENS(0x00191029, "FD")
 
-_UIH = partial(Private, "UIH", "IMAGE PRIVATE HEADER")
+_UIH = partial(PrivateTag, "UIH", "IMAGE PRIVATE HEADER")
 UIH_B_VALUE = _UIH(0x00651009, "FD")
 UIH_GRADIENT = _UIH(0x00651037, "FD")
 UIH_TILES = _UIH(0x00651051, "SQ")
@@ -227,7 +227,7 @@ def read_csa(tags: Tags, *names: str) -> list[Numbers]:
         return [() for _ in names]  # an anonymiser has overwritten parts of it
 
 
-class Element(NamedTuple):
+class PixelElement(NamedTuple):
     """The pixel data: its value is ``length`` bytes at ``start``, in a file of ``size``.
 
     In a deflated file these count inflated bytes, of the stream that begins at ``deflated_at``.
@@ -240,20 +240,20 @@ class Element(NamedTuple):
     deflated_at: int | None
 
 
-def parse_header(file: BinaryIO) -> tuple[FileDataset, Element | None]:
+def parse_header(file: BinaryIO) -> tuple[FileDataset, PixelElement | None]:
     found: list[tuple[str, int, int]] = []
 
     def is_pixels(tag: int, vr: str | None, length: int) -> bool:
-        if keyword := PIXEL_KEYWORDS.get(int(tag)):
+        if keyword := _PIXEL_KEYWORDS.get(int(tag)):
             found.append((keyword, 8 if vr is None else 12, length))
         return bool(keyword)
 
     stream: Any = file
-    if (meta := _meta_if_deflated(file)) is None:
+    if (meta := _read_meta_if_deflated(file)) is None:
         file.seek(0)
         dataset, deflated_at = read_partial(file, is_pixels, force=True), None
     else:
-        deflated_at, stream = file.tell(), _InflatedHeader(file)
+        deflated_at, stream = file.tell(), _DeflatedHeader(file)
         elements = read_dataset(stream, False, True, stop_when=is_pixels)
         dataset = FileDataset("", elements, None, meta, False, True)
         if stream.failure:  # pydicom passes over some errors.
@@ -262,10 +262,10 @@ def parse_header(file: BinaryIO) -> tuple[FileDataset, Element | None]:
         return dataset, None
     (keyword, head, length), start = found[-1], stream.tell()
     size = file.seek(0, io.SEEK_END) if meta is None else stream.measure()
-    return dataset, Element(keyword, start + head, length, size, deflated_at)
+    return dataset, PixelElement(keyword, start + head, length, size, deflated_at)
 
 
-def _meta_if_deflated(file: BinaryIO) -> FileMetaDataset | None:
+def _read_meta_if_deflated(file: BinaryIO) -> FileMetaDataset | None:
     """This leaves a deflated file at the start of its stream."""
     file.seek(0)
     start = file.read(1024)
@@ -278,7 +278,7 @@ def _meta_if_deflated(file: BinaryIO) -> FileMetaDataset | None:
     return FileMetaDataset(meta) if meta.get("TransferSyntaxUID") == _DEFLATED else None
 
 
-class _InflatedHeader(io.BytesIO):
+class _DeflatedHeader(io.BytesIO):
     """The start of a deflate stream, which is inflated as far as it is read."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -288,9 +288,9 @@ class _InflatedHeader(io.BytesIO):
     def read(self, size: int | None = -1, /) -> bytes:
         start = self.tell()
         try:
-            if size is None or not 0 <= size <= MAX_DEFLATED_HEADER - start:
+            if size is None or not 0 <= size <= _MAX_HEADER_BYTES - start:
                 raise ValueError(
-                    f"its deflated header is over the limit of {MAX_DEFLATED_HEADER >> 20} MiB"
+                    f"its deflated header is over the limit of {_MAX_HEADER_BYTES >> 20} MiB"
                 )
             self.seek(self._held)
             while self._held < start + size and (piece := self._next_piece()) is not None:

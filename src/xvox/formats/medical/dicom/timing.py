@@ -17,10 +17,10 @@ _HOUR = DAY // 24
 _CLOCK_JITTER = 0.02  # of the repetition time
 _TRIGGER_JITTER = 0.002  # s
 _SLICE_JITTER = 0.0051  # s; Siemens' clock ticks every 2.5 ms
-_GE_TICKS = 10**4  # in a second, on the timer of old releases
+_GE_TICKS_PER_SECOND = 10**4  # in a second, on the timer of old releases
 
 
-def with_running_clock(places: list[list[Plane]]) -> list[list[Plane]]:
+def unwrap_clocks(places: list[list[Plane]]) -> list[list[Plane]]:
     """Return the planes with clocks that compare, though dates be missing or all made the same."""
     timed = [plane.moment for place in places for plane in place if plane.moment.clock]
     days = {moment.clock // DAY for moment in timed}
@@ -44,104 +44,112 @@ def with_running_clock(places: list[list[Plane]]) -> list[list[Plane]]:
     return [list(map(run_on, place)) for place in places]
 
 
-def _table(volumes: Volumes, read: Callable[[Plane], float | None]) -> Floats:
+def _tabulate(volumes: Volumes, read: Callable[[Plane], float | None]) -> Floats:
     """Return a row for each volume and a column for each slice. None becomes NaN."""
     return np.array([list(map(read, volume)) for volume in volumes], np.float64)
 
 
-def _clocks(volumes: Volumes) -> Floats:
+def _tabulate_clocks(volumes: Volumes) -> Floats:
     """Return seconds from the earliest plane, and NaN where there is no time."""
     zero = min(filter(None, (plane.moment.clock for row in volumes for plane in row)), default=0)
-    return _table(volumes, lambda p: (p.moment.clock - zero) / SECOND if p.moment.clock else None)
+    return _tabulate(
+        volumes, lambda p: (p.moment.clock - zero) / SECOND if p.moment.clock else None
+    )
 
 
-def _timers(volumes: Volumes) -> Floats:
+def _tabulate_timers(volumes: Volumes) -> Floats:
     """Return GE's timer in seconds. It is 0 in the file for a slice that it missed."""
-    timers = _table(volumes, lambda plane: plane.timing.timer or None)
+    timers = _tabulate(volumes, lambda plane: plane.timing.timer or None)
     steps = np.abs(np.diff(timers, axis=int(len(volumes) == 1)))
     is_ticks = 2 * (steps > 100 * volumes[0][0].timing.period).sum() > np.isfinite(steps).sum()
-    return timers / _GE_TICKS if is_ticks else timers
+    return timers / _GE_TICKS_PER_SECOND if is_ticks else timers
 
 
 def _has_whole_seconds(volumes: Volumes) -> bool:
     return not any(plane.moment.clock % SECOND for volume in volumes for plane in volume)
 
 
-def time_coordinates(volumes: Volumes) -> Coords:
+def make_time_coords(volumes: Volumes) -> Coords:
     """Return ``time`` and ``frame_duration``; nothing if the volumes differ other than in time."""
     if len({volume[0].contrast._replace(context="") for volume in volumes}) > 1:
         return {}
-    lengths = np.median(_table(volumes, lambda plane: plane.timing.duration), axis=1)
-    triggers = _table(volumes, lambda plane: plane.moment.trigger).min(axis=1) / 1000
+    lengths = np.median(_tabulate(volumes, lambda plane: plane.timing.duration), axis=1)
+    triggers = _tabulate(volumes, lambda plane: plane.moment.trigger).min(axis=1) / 1000
     # The phases of a heartbeat each gather counts throughout the scan.
     if not (lengths > 0).all() or np.ptp(triggers):
-        return {} if (time := _time(volumes, triggers)) is None else {"time": time}
-    if (time := _time(volumes, triggers, lengths)) is None:
+        return {} if (time := _infer_time(volumes, triggers)) is None else {"time": time}
+    if (time := _infer_time(volumes, triggers, lengths)) is None:
         return {}
     if time.attrs["units"] == "s":
         time.attrs[DURATION] = float(lengths.min())
     return {"time": time, "frame_duration": xr.Variable("time", lengths, {"units": "s"})}
 
 
-def _time(volumes: Volumes, triggers: Floats, lengths: Floats | None = None) -> xr.Variable | None:
+def _infer_time(
+    volumes: Volumes, triggers: Floats, lengths: Floats | None = None
+) -> xr.Variable | None:
     def starts(read: Callable[[Plane], float]) -> Floats:
         return np.array([min(map(read, volume)) for volume in volumes])
 
     timing = volumes[0][0].timing
-    temporal = _counted(starts(lambda plane: plane.moment.temporal))
-    acquired = _counted(starts(lambda plane: plane.moment.acquisition))
+    temporal = _normalize_counter(starts(lambda plane: plane.moment.temporal))
+    acquired = _normalize_counter(starts(lambda plane: plane.moment.acquisition))
     counts = (temporal, acquired, np.arange(len(volumes)))
     planned = next(found for found in counts if found is not None) * timing.period
     # GE's group delay is a pause after each volume.
     busy = timing.repetition if timing.period > timing.repetition else np.inf
-    for times, jitter, rounding in _recorded_times(volumes, triggers):
-        if _rises(times):
+    for times, jitter, rounding in _list_recorded_times(volumes, triggers):
+        if _is_rising(times):
             misfit = times - planned
             is_as_planned = np.abs(np.diff(misfit)).max() <= jitter or np.ptp(misfit) < rounding
-            return _stamps(times[0] + planned if timing.period and is_as_planned else times, busy)
-    if _rises(references := starts(lambda plane: plane.moment.reference) / 1000):
+            return _make_time(
+                times[0] + planned if timing.period and is_as_planned else times, busy
+            )
+    if _is_rising(references := starts(lambda plane: plane.moment.reference) / 1000):
         if lengths is None:
-            return _stamps(references, reference="center")
-        return _stamps(_frame_starts(references, lengths))
+            return _make_time(references, reference="center")
+        return _make_time(_infer_frame_starts(references, lengths))
     # Philips gives a label and its control one time, and does not say which came first.
     if temporal is acquired is None and len({row[0].contrast.context for row in volumes}) > 1:
         return None
     if timing.period:
-        return _stamps(planned, busy)
-    return None if temporal is None else _stamps(temporal, units=UNKNOWN_UNITS)
+        return _make_time(planned, busy)
+    return None if temporal is None else _make_time(temporal, units=UNKNOWN_UNITS)
 
 
-def _recorded_times(volumes: Volumes, triggers: Floats) -> Iterator[tuple[Floats, float, float]]:
+def _list_recorded_times(
+    volumes: Volumes, triggers: Floats
+) -> Iterator[tuple[Floats, float, float]]:
     """Yield each kind of time for the volumes, with its jitter and the size of its last digit."""
     period = volumes[0][0].timing.period
-    yield _table(volumes, lambda plane: plane.moment.offset).min(axis=1), 0.0, 0.0
+    yield _tabulate(volumes, lambda plane: plane.moment.offset).min(axis=1), 0.0, 0.0
     # In a run of echo-planar volumes the trigger time counts from the run's start.
     yield triggers - triggers[0] * bool(period), _TRIGGER_JITTER, 0.0
-    clock = np.fmin.reduce(_clocks(volumes), axis=1)
+    clock = np.fmin.reduce(_tabulate_clocks(volumes), axis=1)
     yield clock - clock[0], _CLOCK_JITTER * period, float(_has_whole_seconds(volumes))
-    timers = _timers(volumes)
+    timers = _tabulate_timers(volumes)
     timer = timers[:, np.isfinite(timers).all(axis=0).argmax()]
     yield timer - timer[0], _CLOCK_JITTER * period, 0.0
 
 
-def _rises(times: Floats) -> bool:
+def _is_rising(times: Floats) -> bool:
     return bool((np.diff(times) > 0).all())
 
 
-def _counted(numbers: Floats) -> Floats | None:
+def _normalize_counter(numbers: Floats) -> Floats | None:
     """From 0 in steps of 1, with a gap where a volume is missing; None if they do not rise."""
     step = float(np.diff(numbers).min())
     return (numbers - numbers[0]) / step if step > 0 else None
 
 
-def _frame_starts(references: Floats, lengths: Floats) -> Floats:
+def _infer_frame_starts(references: Floats, lengths: Floats) -> Floats:
     """FrameReferenceTime is the start of a frame for some makers, and its middle for others."""
     starts = references - lengths / 2
     abut = np.ptp(lengths) and np.allclose(np.diff(references), lengths[:-1], rtol=0.01)
-    return references if abut or starts[0] < -lengths[0] / 10 or not _rises(starts) else starts
+    return references if abut or starts[0] < -lengths[0] / 10 or not _is_rising(starts) else starts
 
 
-def _stamps(
+def _make_time(
     times: Floats, longest: float = np.inf, units: str = "s", reference: str = "start"
 ) -> xr.Variable:
     duration = round(min(float(np.diff(times).min()), longest), 9)
@@ -149,7 +157,7 @@ def _stamps(
     return xr.Variable("time", np.round(times, 9), attrs)
 
 
-def slice_time_coordinates(volumes: Volumes, time: xr.Variable | None, dim: str) -> Coords:
+def make_slice_time_coords(volumes: Volumes, time: xr.Variable | None, dim: str) -> Coords:
     """Return ``slice_time`` along ``dim``. Without ``time``, it counts from a volume's start."""
     timing = volumes[0][0].timing
     if time is None:
@@ -160,7 +168,9 @@ def slice_time_coordinates(volumes: Volumes, time: xr.Variable | None, dim: str)
         )
     if not (timing.has_slices and window):
         return {}
-    found = (_slice_delays(table, window, timing.period > 0) for table in _slice_clocks(volumes))
+    found = (
+        _compute_delays(table, window, timing.period > 0) for table in _list_slice_times(volumes)
+    )
     if (delays := next((table for table in found if table is not None), None)) is None:
         return {}
     turns = np.unique(delays[-1])
@@ -175,19 +185,19 @@ def slice_time_coordinates(volumes: Volumes, time: xr.Variable | None, dim: str)
     return {"slice_time": xr.Variable(("time", dim), time.values[:, np.newaxis] + delays, attrs)}
 
 
-def _slice_clocks(volumes: Volumes) -> Iterator[Floats]:
+def _list_slice_times(volumes: Volumes) -> Iterator[Floats]:
     """Yield each kind of time that may tell the slices of a volume apart, in seconds."""
-    yield _timers(volumes)
-    yield _table(volumes, lambda plane: plane.timing.delay)
+    yield _tabulate_timers(volumes)
+    yield _tabulate(volumes, lambda plane: plane.timing.delay)
     if volumes[0][0].timing.period:
-        yield _table(volumes, lambda plane: plane.moment.trigger / 1000)
-    clocks = _clocks(volumes)
+        yield _tabulate(volumes, lambda plane: plane.moment.trigger / 1000)
+    clocks = _tabulate_clocks(volumes)
     # Whole seconds are too coarse if they do not tell the slices apart.
     if not _has_whole_seconds(volumes) or len(np.unique(clocks[-1])) == clocks.shape[1]:
         yield clocks
 
 
-def _slice_delays(clocks: Floats, window: float, is_periodic: bool) -> Floats | None:
+def _compute_delays(clocks: Floats, window: float, is_periodic: bool) -> Floats | None:
     """Return each slice's time within its volume; None unless they differ and all fit into it."""
     delays: Floats = np.round(clocks - clocks.min(axis=1, keepdims=True), 6)
     spans = delays.max(axis=1)

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from xvox.formats.medical.dicom.acquisition import SECOND, STAMPS
+from xvox.formats.medical.dicom.acquisition import SECOND, TIME_FIELD_COUNT
 from xvox.formats.medical.dicom.planes import Contrast, Plane
 from xvox.formats.medical.dicom.timing import (
     Coords,
-    slice_time_coordinates,
-    time_coordinates,
-    with_running_clock,
+    make_slice_time_coords,
+    make_time_coords,
+    unwrap_clocks,
 )
 from xvox.model.vectors import gradient_coordinates
 
@@ -39,9 +39,9 @@ Label = Callable[[Plane], Hashable]
 
 _COMPONENTS = frozenset(("M", "P", "R", "I", "MAGNITUDE", "PHASE", "REAL", "IMAGINARY"))
 # Neighbouring slabs of one scan are fewer seconds apart than this. PET's beds may take any time.
-_MAX_PAUSES = {"CT": 300, "MR": 480}
+_MAX_PAUSE_SECONDS = {"CT": 300, "MR": 480}
 # Each is the same throughout a volume.
-_KINDS: dict[str, Label] = {
+_VOLUME_CONSTANTS: dict[str, Label] = {
     "complex component": lambda plane: _COMPONENTS.intersection(plane.contrast.type),
     "echo time": lambda plane: plane.contrast.echo,
     "inversion time": lambda plane: plane.contrast.inversion,
@@ -49,7 +49,7 @@ _KINDS: dict[str, Label] = {
     "b-value": lambda plane: plane.contrast.diffusion[:1],
 }
 # These may also change from slice to slice. Contrasts may be acquired in another order at each.
-_STAMPS: dict[str, Label] = {
+_VOLUME_MARKERS: dict[str, Label] = {
     "temporal position": lambda plane: (plane.contrast, plane.moment.temporal),
     "acquisition number": lambda plane: (plane.contrast, plane.moment.acquisition),
     "time offset": lambda plane: (plane.contrast, plane.moment.offset),
@@ -71,21 +71,21 @@ class VolumeLayout(NamedTuple):
     notes: tuple[str, ...]
 
 
-def volumes_of(places: list[list[Plane]], slice_dim: str, modality: str) -> VolumeLayout:
+def arrange_volumes(places: list[list[Plane]], slice_dim: str, modality: str) -> VolumeLayout:
     counts = sorted(set(map(len, places)))
     if counts[1:]:
         raise ValueError(
             f"its slice positions occur from {counts[0]} to {counts[-1]} times each, and no tag "
             "says which volume lacks which. Restore the missing files, or move the extra ones away."
         )
-    places = [sorted(place, key=_acquired_order) for place in with_running_clock(places)]
-    volumes = _matched(places)
-    groups = _by_contrast(volumes)
+    places = [sorted(place, key=_get_sort_key) for place in unwrap_clocks(places)]
+    volumes = _match_volumes(places)
+    groups = _group_by_contrast(volumes)
     is_one_type = len({group[0][0].contrast.type for group in groups}) == 1
-    coords = time_coordinates(groups[0]) if len(groups[0]) > 1 else {}
+    coords = make_time_coords(groups[0]) if len(groups[0]) > 1 else {}
     dims = ("echo" if is_one_type else "contrast", "time" if coords else "volume")
-    coords |= slice_time_coordinates(groups[0], coords.get("time"), slice_dim)
-    coords |= _settings(groups, dims) | _gradients(groups, dims)
+    coords |= make_slice_time_coords(groups[0], coords.get("time"), slice_dim)
+    coords |= _make_setting_coords(groups, dims) | _make_gradient_coords(groups, dims)
     lengths = {plane.timing.duration for plane in volumes[0]}
     if modality == "PT" and len(volumes) == len(lengths) == 1 and min(lengths) > 0:
         coords["frame_duration"] = xr.Variable((), min(lengths), {"units": "s"})
@@ -94,18 +94,19 @@ def volumes_of(places: list[list[Plane]], slice_dim: str, modality: str) -> Volu
         [[plane] for group in groups for volume in group for plane in volume],
         {dim: size for dim, size in sizes.items() if size > 1},
         coords,
-        (_doubts(places) or doubts(volumes, modality)) + _lost_directions(volumes),
+        (_describe_ties(places) or _describe_mixing(volumes, modality))
+        + _describe_lost_directions(volumes),
     )
 
 
-def _acquired_order(plane: Plane) -> tuple[Any, ...]:
+def _get_sort_key(plane: Plane) -> tuple[Any, ...]:
     """Philips numbers the label and the control of one temporal position at random."""
     moment = plane.moment
     context = plane.contrast.context if moment.temporal else ""
     return moment[:2], moment.offset, moment.clock if context else 0, context, moment[2:]
 
 
-def _along(dims: tuple[str, str], table: Any, attrs: dict[Any, Any]) -> xr.Variable:
+def _make_coord(dims: tuple[str, str], table: Any, attrs: dict[Any, Any]) -> xr.Variable:
     """``table`` has a row for each group. It keeps only the dimensions along which it varies."""
     variable = xr.Variable(dims, table, attrs)
     for dim in dims:
@@ -114,26 +115,26 @@ def _along(dims: tuple[str, str], table: Any, attrs: dict[Any, Any]) -> xr.Varia
     return variable
 
 
-def _settings(groups: list[list[Volume]], dims: tuple[str, str]) -> Coords:
+def _make_setting_coords(groups: list[list[Volume]], dims: tuple[str, str]) -> Coords:
     coords: Coords = {}
     if len(groups) == len(groups[0]) == 1:
         return coords
     for name, (units, read) in _SETTINGS.items():
         table = [[read(volume[0]) for volume in group] for group in groups]
-        coords[name] = _along(dims, table, {"units": units} if units else {})
+        coords[name] = _make_coord(dims, table, {"units": units} if units else {})
     if dims[1] == "volume":
         table = [[min(plane.moment.trigger for plane in row) for row in group] for group in groups]
-        coords["trigger_time"] = _along(dims, table, {"units": "ms"})
+        coords["trigger_time"] = _make_coord(dims, table, {"units": "ms"})
     types = [[volume[0].contrast.type for volume in group] for group in groups]
     shared = set.intersection(*(set(words) for row in types for words in row)) | {""}
     names = [
         [" ".join(word for word in words if word not in shared) for words in row] for row in types
     ]
-    coords["image_type"] = _along(dims, names, {})
+    coords["image_type"] = _make_coord(dims, names, {})
     return {name: variable for name, variable in coords.items() if variable.dims}
 
 
-def _gradients(groups: list[list[Volume]], dims: tuple[str, str]) -> Coords:
+def _make_gradient_coords(groups: list[list[Volume]], dims: tuple[str, str]) -> Coords:
     """Return b-values and directions. Some scanners state no b-value where it is 0."""
     weights = [volume[0].diffusion for group in groups for volume in group]
     b_values = [weight.b_value for weight in weights]
@@ -151,24 +152,24 @@ def _gradients(groups: list[list[Volume]], dims: tuple[str, str]) -> Coords:
     }
 
 
-def _matched(places: list[list[Plane]]) -> list[Volume]:
+def _match_volumes(places: list[list[Plane]]) -> list[Volume]:
     """In the first place's order. Some scanners number the other places' contrasts differently."""
     for fields in range(len(Contrast._fields), 0, -1):
         labels = [[plane.contrast[:fields] for plane in place] for place in places]
         if all(Counter(one) == Counter(labels[0]) for one in labels):
-            ordered = [_ordered(labels[0], *pair) for pair in zip(labels, places, strict=True)]
+            ordered = [_reorder(labels[0], *pair) for pair in zip(labels, places, strict=True)]
             return list(zip(*ordered, strict=True))
     return list(zip(*places, strict=True))
 
 
-def _ordered(wanted: list[Any], labels: list[Any], planes: list[Plane]) -> list[Plane]:
+def _reorder(wanted: list[Any], labels: list[Any], planes: list[Plane]) -> list[Plane]:
     waiting: dict[Hashable, deque[Plane]] = defaultdict(deque)
     for label, plane in zip(labels, planes, strict=True):
         waiting[label].append(plane)
     return [waiting[label].popleft() for label in wanted]
 
 
-def _by_contrast(volumes: list[Volume]) -> list[list[Volume]]:
+def _group_by_contrast(volumes: list[Volume]) -> list[list[Volume]]:
     """One group, unless each contrast has as many volumes as the others."""
     groups: dict[Hashable, list[Volume]] = defaultdict(list)
     for volume in volumes:
@@ -181,7 +182,7 @@ def _by_contrast(volumes: list[Volume]) -> list[list[Volume]]:
     )
 
 
-def _doubts(places: list[list[Plane]]) -> tuple[str, ...]:
+def _describe_ties(places: list[list[Plane]]) -> tuple[str, ...]:
     if all(len({(one.moment, one.contrast) for one in place}) == len(place) for place in places):
         return ()
     return (
@@ -190,7 +191,7 @@ def _doubts(places: list[list[Plane]]) -> tuple[str, ...]:
     )
 
 
-def _lost_directions(volumes: list[Volume]) -> tuple[str, ...]:
+def _describe_lost_directions(volumes: list[Volume]) -> tuple[str, ...]:
     note = (
         "its diffusion directions are stated along the scanner's encoding axes, and its tags do "
         "not say how those lie, so they are left out. Assign gradient_x, gradient_y and gradient_z."
@@ -216,8 +217,8 @@ def are_staggered(places: Sequence[Planes]) -> bool:
     return False
 
 
-def doubts(volumes: Sequence[Planes], modality: str) -> tuple[str, ...]:
-    if cause := next(chain(_causes(volumes), _seams(volumes, modality)), None):
+def _describe_mixing(volumes: Sequence[Planes], modality: str) -> tuple[str, ...]:
+    if cause := next(chain(_find_mixing(volumes), _find_seams(volumes, modality)), None):
         return (
             f"slices of different volumes may be mixed in one: {cause}. If files are missing, "
             "restore them.",
@@ -225,26 +226,26 @@ def doubts(volumes: Sequence[Planes], modality: str) -> tuple[str, ...]:
     return ()
 
 
-def _causes(volumes: Sequence[Planes]) -> Iterator[str]:
-    for name, kind in _KINDS.items():
+def _find_mixing(volumes: Sequence[Planes]) -> Iterator[str]:
+    for name, kind in _VOLUME_CONSTANTS.items():
         if any(len(set(map(kind, volume))) > 1 for volume in volumes):
             yield f"they differ in {name}"
     if any(1 < len({plane.moment.temporal for plane in one}) < len(one) for one in volumes):
         yield "they differ in temporal position"
-    for name, stamp in _STAMPS.items():
-        if _is_torn(volumes, stamp):
+    for name, stamp in _VOLUME_MARKERS.items():
+        if _spans_volumes(volumes, stamp):
             yield f"those of one {name} fall into several volumes"
     numbers = [[plane.moment.instance for plane in volume] for volume in volumes]
     steps = [tuple(after - before for before, after in pairwise(one)) for one in numbers]
     # Where another tag tells the volumes apart, the numbers may be in any order.
-    if len({(one[0].moment[:STAMPS], one[0].contrast) for one in volumes}) == 1:
+    if len({(one[0].moment[:TIME_FIELD_COUNT], one[0].contrast) for one in volumes}) == 1:
         if any(map(_wraps_around, steps)):
             yield "their instance numbers jump back part of the way through"
         if len(set(steps)) > 1:
             yield "the instance numbers run differently from one volume to the next"
 
 
-def _seams(volumes: Sequence[Planes], modality: str) -> Iterator[str]:
+def _find_seams(volumes: Sequence[Planes], modality: str) -> Iterator[str]:
     """Yield what sets the two parts of a volume further apart than the slabs of one scan are."""
     numbers = {plane.moment.instance for volume in volumes for plane in volume}
     for volume in volumes:
@@ -258,12 +259,12 @@ def _seams(volumes: Sequence[Planes], modality: str) -> Iterator[str]:
             if is_lost and (a.acquisition, a.clock) != (b.acquisition, b.clock):
                 yield f"instance numbers skip from {low:g} to {high:g} between two acquisitions"
         pauses = (abs(b.clock - a.clock) / SECOND for a, b in pairs if a.clock and b.clock)
-        long = [pause for pause in pauses if pause > _MAX_PAUSES.get(modality, math.inf)]
+        long = [pause for pause in pauses if pause > _MAX_PAUSE_SECONDS.get(modality, math.inf)]
         if len(long) == 1:
             yield f"its two parts were acquired {long[0] / 60:.0f} minutes apart"
 
 
-def _is_torn(volumes: Sequence[Planes], stamp: Label) -> bool:
+def _spans_volumes(volumes: Sequence[Planes], stamp: Label) -> bool:
     """Whether a value that every place has once is not that of one volume."""
     found: dict[Hashable, list[tuple[int, int]]] = defaultdict(list)
     for number, volume in enumerate(volumes):

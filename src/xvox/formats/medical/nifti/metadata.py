@@ -21,7 +21,7 @@ import xarray as xr
 from xvox.containers.checks import check_text
 from xvox.containers.compression import unpacking
 from xvox.errors import warn
-from xvox.formats.directions import BETWEEN_LPS_AND_RAS, stored_coordinate
+from xvox.formats.directions import BETWEEN_LPS_AND_RAS, make_stored_coordinate
 from xvox.formats.medical.nifti.header import (
     FORMS,
     LABEL_INTENTS,
@@ -195,7 +195,7 @@ def coordinate_of(
         return {FIFTH: xr.Variable(FIFTH, np.arange(sizes[FIFTH]))}
     is_known = code == DISPLACEMENT or text_of(header, "intent_name") not in OTHER_CONVENTIONS
     to_world = _stored_frame(header) if is_known else None
-    return {FIFTH: stored_coordinate(FIFTH, _KINDS[code], sizes[FIFTH], dtype, to_world)}
+    return {FIFTH: make_stored_coordinate(FIFTH, _KINDS[code], sizes[FIFTH], dtype, to_world)}
 
 
 def _stored_frame(header: Any) -> Floats:

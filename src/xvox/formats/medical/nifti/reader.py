@@ -99,7 +99,7 @@ def read(
     )
     if ours is not None:
         found = _with_extension(found, ours, location)
-    if (dim := directions.field_dim(found)) is not None:
+    if (dim := directions.find_field_dim(found)) is not None:
         to_stored = world_to_stored(header, found.coords[dim])
         found = directions.mix_components(found, dim, np.linalg.inv(to_stored))
     return found

@@ -2,17 +2,15 @@
 Write a NIfTI file and its sidecar.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import nibabel
 import numpy as np
 import xarray as xr
 
-from xvox.concurrency.runner import Runner
-from xvox.containers.raw import compress, write_raw
+from xvox.containers.raw_sink import write_raw
 from xvox.errors import warn
 from xvox.formats import extension
 from xvox.formats.medical.nifti import timing
@@ -46,7 +44,13 @@ from xvox.formats.medical.nifti.sidecar import (
     is_mistakable,
 )
 from xvox.formats.medical.nifti.timing import describe_timing, set_slice_fields
-from xvox.formats.writing import is_sheared, portable_dtype, refuse_poses, warn_of_doubts
+from xvox.formats.writing import (
+    SaveOptions,
+    is_sheared,
+    portable_dtype,
+    refuse_poses,
+    warn_of_doubts,
+)
 from xvox.geometry.affines import VOXEL_DIMS, Floats, column_norms, compose, reverse_axes
 from xvox.geometry.grid import Grid
 from xvox.geometry.units import LENGTHS, length_ratio, short_name
@@ -58,7 +62,7 @@ from xvox.model.properties import grid_of
 from xvox.model.vectors import is_displacement
 from xvox.multiscale.dask_array import stored_window
 from xvox.orientation.vocabulary import RAS, UNKNOWN, opposite, pair_of
-from xvox.storage.target import has_content, replacing
+from xvox.storage.target import Target, has_content
 
 OWN = "world"
 
@@ -285,28 +289,21 @@ def _further_dims(
     return on_fourth, others
 
 
-def save(
-    plan: Plan,
-    target: Path,
-    overwrite: bool,
-    progress: bool,
-    require_harmless: Callable[[Path], None],
-) -> None:
+def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
     """Write the image, and replace or remove the files that go with it."""
-    companions = plan_companions(target, plan.sidecar, plan.tables, bool(plan.header["slice_code"]))
+    file = plan(array, options.version, options.qform, options.sform)
+    has_slice_code = bool(file.header["slice_code"])
+    companions = plan_companions(options.path, file.sidecar, file.tables, has_slice_code)
     for path, content in companions.items():
         if not has_content(path, content):
-            require_harmless(path)
-    warn_of_hidden_doubts(plan)
-    header, after = plan.header.copy(), pack_extensions(plan.extensions)
-    header["vox_offset"] = header.sizeof_hdr + len(after)
-    is_gzipped = target.name.lower().endswith(".gz")
-    with replacing(target.resolve(), overwrite, companions) as draft:
-        raw = draft.scratch / "raw" if is_gzipped else draft.result
-        runner = Runner(draft.scratch, progress)
-        write_raw(raw, header.binaryblock + after, plan.data, plan.dtype, runner)
-        if is_gzipped:
-            compress(raw, draft.result, runner)
+            options.check_overwrite(path)
+    warn_of_hidden_doubts(file)
+    header, extensions = file.header.copy(), pack_extensions(file.extensions)
+    header["vox_offset"] = header.sizeof_hdr + len(extensions)
+    gzip = options.path.name.lower().endswith(".gz")
+    start = header.binaryblock + extensions
+    write_raw(target, start, file.data, file.dtype, options.progress, gzip)
+    target.commit(companions)
 
 
 def warn_of_hidden_doubts(plan: Plan) -> None:

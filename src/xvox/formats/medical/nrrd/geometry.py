@@ -12,7 +12,7 @@ import xarray as xr
 
 from xvox.errors import warn
 from xvox.formats.base import no_anatomy
-from xvox.formats.directions import stored_coordinate
+from xvox.formats.directions import make_stored_coordinate
 from xvox.formats.medical.nrrd.header import MAX_AXES, Header
 from xvox.geometry.affines import Floats, as_affine, compose, reverse_axes
 from xvox.geometry.units import length_ratio, short_name
@@ -227,7 +227,7 @@ def named_axes(
         kind = _SPELLED.get(geometry.kinds[axis], geometry.kinds[axis])
         name = _name(kind) if _name(kind) not in ("", *names) else f"dim{axis}"
         if kind in _DIRECTED:
-            coords[name] = stored_coordinate(name, kind, sizes[axis], dtype, to_world)
+            coords[name] = make_stored_coordinate(name, kind, sizes[axis], dtype, to_world)
         elif (coordinate := _coordinate(name, kind, sizes[axis], geometry.steps[axis])) is not None:
             coords[name] = coordinate
         names.append(name)

@@ -82,7 +82,11 @@ def read(location: Location, image: str | None, *, data_outside: bool = False) -
     if ours is None:
         return found
     found = replace(ours.applied(found, location), frame=_frame(geometry, ours))
-    if is_directed and to_world is not None and (dim := directions.field_dim(found)) is not None:
+    if (
+        is_directed
+        and to_world is not None
+        and (dim := directions.find_field_dim(found)) is not None
+    ):
         # Our key has the unit and the frame that the field had before it was saved.
         motion = geometry.affine @ np.linalg.inv(ours.voxel_to_world)
         linear, ratio = np.linalg.solve(to_world, motion)[:3, :3], float(column_norms(motion)[0])

@@ -1,14 +1,12 @@
 """Write a NRRD file, with an attached header and raw voxels."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from xvox.concurrency.runner import Runner
-from xvox.containers.raw import write_raw
+from xvox.containers.raw_sink import write_raw
 from xvox.errors import warn
 from xvox.formats import extension
 from xvox.formats.medical.nrrd import key_values as key_pairs
@@ -20,7 +18,7 @@ from xvox.formats.medical.nrrd.key_values import (
     is_segment_key,
 )
 from xvox.formats.medical.nrrd.reader import fingerprint
-from xvox.formats.writing import portable_dtype, refuse_poses, warn_of_doubts
+from xvox.formats.writing import SaveOptions, portable_dtype, refuse_poses, warn_of_doubts
 from xvox.geometry.affines import Floats, compose, reverse_axes, unit_columns
 from xvox.geometry.units import LENGTHS, length_ratio, short_name
 from xvox.model import vectors
@@ -29,12 +27,13 @@ from xvox.model.frame import Space, WorldFrame
 from xvox.model.meaning import LABEL_MARK
 from xvox.model.properties import grid_of
 from xvox.orientation.vocabulary import RAS, Body, opposite
+from xvox.storage.target import Target
 
 _HUMAN = {*RAS, *(opposite(str(term)) for term in RAS)}
 _RAS_TO_LPS = np.diag([1.0, -1, -1, 1])
 
 
-def write(array: xr.DataArray, path: Path, runner: Runner) -> None:
+def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
     refuse_poses(array, "NRRD")
     if array.ndim + (array.dtype.kind == "c") > MAX_AXES:
         raise ValueError(f"NRRD holds {MAX_AXES} axes. Save with format='voxeldata'.")
@@ -70,7 +69,8 @@ def write(array: xr.DataArray, path: Path, runner: Runner) -> None:
             "a NRRD header. Drop some, or save with format='voxeldata'."
         )
     _warn_of_anatomy(geometry_of(array).frame)
-    write_raw(path, header, data, dtype, runner)
+    write_raw(target, header, data, dtype, options.progress)
+    target.commit()
 
 
 def _to_ras(frame: WorldFrame) -> Floats:

@@ -26,6 +26,7 @@ from xvox.model.properties import grid_of, index_of
 from xvox.multiscale.dask_array import is_stored, stored_array
 from xvox.multiscale.sampling import is_whole
 from xvox.orientation.vocabulary import nearest_world_axes
+from xvox.storage.target import is_windows_device
 
 
 def list_labels(image: xr.DataArray, store: Store) -> list[str]:
@@ -189,11 +190,9 @@ def arrange_like(label: xr.DataArray, image: xr.DataArray) -> xr.DataArray:
 
 
 def require_portable_name(name: str) -> None:
-    unfit = (
-        r'^$|^\.|[. ]$|^zarr\.json$|[/\\:*?"<>|\0-\x1f\ud800-\udfff]'
-        r"|^(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[1-9¹²³]) *(\.|$)"  # devices of Windows
-    )
-    if not isinstance(name, str) or re.search(unfit, name, re.I) or len(name.encode()) > 255:
+    unfit = r'(?i)^$|^\.|[. ]$|^zarr\.json$|[/\\:*?"<>|\0-\x1f\ud800-\udfff]'
+    is_plain = isinstance(name, str) and not re.search(unfit, name) and len(name.encode()) <= 255
+    if not is_plain or is_windows_device(name):
         raise ValueError(
             f"{name!r} cannot name a label image's folder on every system. Choose a plain name, "
             f"and leave an inherited one out with labels={{{name!r}: None}}."

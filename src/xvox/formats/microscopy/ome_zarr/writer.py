@@ -14,7 +14,6 @@ from typing import Any, Literal
 import numpy as np
 import xarray as xr
 
-from xvox.concurrency.runner import Runner
 from xvox.errors import warn
 from xvox.formats import extension
 from xvox.formats.microscopy.ome_zarr import provenance
@@ -24,8 +23,9 @@ from xvox.formats.microscopy.ome_zarr.label_images import arrange_like
 from xvox.formats.microscopy.ome_zarr.metadata import StoreLayout, multiscale_entry
 from xvox.formats.microscopy.ome_zarr.omero import plan_omero
 from xvox.formats.microscopy.ome_zarr.provenance import Trace, as_object, trace_array
-from xvox.formats.pyramid_writer import PyramidWriter, write_levels
-from xvox.formats.writing import ValueStats, measure_tilt, warn_of_doubts
+from xvox.formats.pyramid_writer import PyramidWriter
+from xvox.formats.registry import ZIP_ENDINGS
+from xvox.formats.writing import SaveOptions, ValueStats, measure_tilt, warn_of_doubts
 from xvox.geometry.affines import VOXEL_DIMS, scaling
 from xvox.geometry.grid import Grid
 from xvox.model.extra_coordinates import COLOR
@@ -33,10 +33,7 @@ from xvox.model.meaning import LABEL_MARK
 from xvox.model.properties import grid_of, index_of
 from xvox.multiscale.chunks import BRICK
 from xvox.multiscale.dask_array import is_stored
-from xvox.storage.staging import remove, retry
-from xvox.storage.target import write_file
-
-VERSIONS = ("0.4", "0.5", "0.6")
+from xvox.storage.target import Target
 
 _ASK_FOR_06 = 'Save with version="0.6" (--ome-version 0.6), which can state that.'
 
@@ -95,47 +92,44 @@ class _Image:
         beside = as_object(kept.get("attributes")) | {extension.KEY: ours}
         return cls(array, version, layout, channel, halvings, ome, beside)
 
-    def write_voxels(self, folder: Path, runner: Runner, what: str, downsample: str) -> None:
+    def write_voxels(self, target: Target, title: str, downsample: str, progress: bool) -> None:
         """This also completes the metadata that depends on the values."""
         zarr_format: Literal[2, 3] = 2 if self.version == "0.4" else 3
-        pyramid = PyramidWriter(folder, zarr_format, self.layout.names, self.halvings)
+        pyramid = PyramidWriter(target, zarr_format, self.layout.names, self.halvings, progress)
         axis = None if self.channel is None else self.array.dims.index(self.channel)
         channels = self.ome.get("omero", {}).get("channels", ())
-        survey = ValueStats.of(self.array, axis, runner.scratch / "survey")
-        method = write_levels(
-            self.array, pyramid, downsample, runner, what, survey if channels else None
-        )
+        stats = ValueStats.of(self.array, axis, target.scratch("stats"))
+        method = pyramid.write(self.array, downsample, title, stats if channels else None)
         self.ome["multiscales"][0]["type"] = method
         for number, channel in enumerate(channels):
-            channel["window"] = survey.complete(number, channel["window"])
-        remove(survey.folder)
+            channel["window"] = stats.complete(number, channel["window"])
+        stats.target.remove()
 
 
-def write(
-    array: xr.DataArray,
-    trace: Trace | None,
-    folder: Path,
-    runner: Runner,
-    version: str,
-    labels: Mapping[str, xr.DataArray],
-    downsample: str,
-) -> None:
+def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
+    version, trace = options.version or "0.5", options.trace
     image = _Image.of(array, trace, version)
     _warn_of_unseen(image, trace)
-    label_images = {name: _label_image(name, label, image) for name, label in labels.items()}
-    # Labels go first, since fractions in lazy ones show only as they are written.
-    for name, label in label_images.items():
-        label.write_voxels(folder / "labels" / name, runner, "Writing labels", "auto")
-        _write_group(folder / "labels" / name, runner, version, label.ome, label.beside)
+    labels = {name: _label_image(name, label, image) for name, label in options.labels.items()}
+    is_zipped = options.path.name.lower().endswith(ZIP_ENDINGS)
+    store = target.scratch("store") if is_zipped else target
+    # Labels go first, since fractions in lazy labels are found only as they are written.
+    for name, label in labels.items():
+        group = store.child(f"labels/{name}")
+        label.write_voxels(group, "Writing labels", "auto", options.progress)
+        _write_group(group, version, label.ome, label.beside)
         for between in Path(name).parents[:-1]:
-            _write_group(folder / "labels" / between, runner, version, {}, {})
-    image.write_voxels(folder, runner, "Writing", downsample)
-    if label_images:
+            _write_group(store.child(f"labels/{between.as_posix()}"), version, {}, {})
+    image.write_voxels(store, "Writing", options.downsample, options.progress)
+    if labels:
         kept = _foreign_of_labels(trace)
-        ome = kept.get("ome", {}) | {"labels": list(label_images)}
-        _write_group(folder / "labels", runner, version, ome, kept.get("attributes", {}))
-    # Last, so that an interrupted write leaves nothing that opens.
-    _write_group(folder, runner, version, image.ome, image.beside)
+        ome = kept.get("ome", {}) | {"labels": list(labels)}
+        _write_group(store.child("labels"), version, ome, kept.get("attributes", {}))
+    # The root group comes last, so that an interrupted write leaves nothing that opens.
+    _write_group(store, version, image.ome, image.beside)
+    if is_zipped:
+        target.put_file("", _zip_store(store, version))
+    target.commit()
 
 
 def _name(array: xr.DataArray, kept: dict[str, Any], trace: Trace | None) -> str:
@@ -224,32 +218,28 @@ def _halvings(grid: Grid, count: int | None) -> list[tuple[int, ...]]:
     return halvings
 
 
-def _write_group(
-    folder: Path, runner: Runner, version: str, ome: dict[str, Any], beside: dict[str, Any]
-) -> None:
+def _write_group(target: Target, version: str, ome: dict[str, Any], beside: dict[str, Any]) -> None:
     files: dict[str, Any] = {".zgroup": {"zarr_format": 2}, ".zattrs": beside | ome}
     if version != "0.4":
         attributes = beside | ({"ome": ome | {"version": version}} if ome else {})
         files = {"zarr.json": {"zarr_format": 3, "node_type": "group", "attributes": attributes}}
     for name, document in files.items():
-        write_file(folder / name, runner.scratch, [json.dumps(document, indent=2).encode()])
+        target.put(name, json.dumps(document, indent=2).encode())
 
 
-def pack(folder: Path, target: Path, version: str) -> None:
-    """Each file is removed once it is packed, so that this takes little more room."""
-    files = sorted(
-        (path.relative_to(folder) for path in folder.rglob("*") if path.is_file()),
-        key=lambda path: (path.name != "zarr.json", len(path.parts), path.parts),
-    )
-    with zipfile.ZipFile(unfinished := folder.with_suffix(".zip"), "w") as archive:
+def _zip_store(store: Target, version: str) -> Path:
+    """Zip a store as RFC-9 recommends. Each file is removed once it is packed, to save room."""
+    keys = [key.split("/") for key in store.location.list_files()]
+    keys.sort(key=lambda parts: (parts[-1] != "zarr.json", len(parts), parts))
+    with zipfile.ZipFile(path := store.make_temporary_path(), "w") as archive:
         archive.comment = json.dumps({"ome": {"version": version}}).encode()
-        for file in files:
-            member = zipfile.ZipInfo(file.as_posix())
+        for key in map("/".join, keys):
+            member = zipfile.ZipInfo(key)
             member.external_attr = 0o644 << 16
             with (
-                (folder / file).open("rb") as source,
+                store.location.child(key).open() as source,
                 archive.open(member, "w", force_zip64=True) as sink,
             ):
                 shutil.copyfileobj(source, sink, 2**20)
-            remove(folder / file)
-    retry(unfinished.rename, target)
+            store.remove(key)
+    return path

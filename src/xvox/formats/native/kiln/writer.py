@@ -16,23 +16,22 @@ from dask.delayed import delayed
 from numpy.typing import NDArray
 from zlib_ng import zlib_ng
 
-from xvox.concurrency.runner import Runner
+from xvox.concurrency.tasks import run_tasks
 from xvox.containers.compression import GZIP
 from xvox.containers.zarr.source import ZarrSource
 from xvox.errors import warn
 from xvox.formats import extension
 from xvox.formats.microscopy.ome_zarr.omero import stated_windows
 from xvox.formats.native.kiln.reader import DTYPES, HEADER, KILN_DTYPES, geometry_keys
-from xvox.formats.pyramid_writer import PyramidWriter, stored_dtype, write_levels
-from xvox.formats.writing import ValueStats, measure_tilt
+from xvox.formats.pyramid_writer import PyramidWriter, stored_dtype
+from xvox.formats.writing import SaveOptions, ValueStats, measure_tilt
 from xvox.geometry.window import Padding, Window
 from xvox.model.meaning import padding_of
 from xvox.model.properties import grid_of
 from xvox.multiscale.chunks import BORDER, BRICK, PADDED, brick_counts
 from xvox.multiscale.downsample import halve_block
 from xvox.multiscale.source import VoxelSource
-from xvox.storage.location import Location
-from xvox.storage.target import remove, write_file
+from xvox.storage.target import Target
 
 _GZIP_LEVEL = 6
 
@@ -52,7 +51,7 @@ class Packer:
     lod: int
     counts: tuple[int, ...]
     method: str
-    runner: Runner
+    scratch: Target
     padding: Padding
 
     @property
@@ -63,8 +62,8 @@ class Packer:
     def blocks(self) -> list[Number]:
         return list(np.ndindex(*(-(-count // self.span) for count in self.counts)))
 
-    def file(self, block: Number) -> Path:
-        return self.runner.scratch / "bricks" / "_".join(map(str, (self.lod, *block)))
+    def name_block_file(self, block: Number) -> str:
+        return "_".join(map(str, (self.lod, *block)))
 
     def __call__(self, block: Number) -> dict[Number, dict[str, Any]]:
         """Write the block's file, and return index entries with offsets in it."""
@@ -81,8 +80,7 @@ class Packer:
             core = brick[(slice(BORDER, -BORDER),) * 3]
             entries[number] = {"offset": offset, "size": len(payloads[-1]), **_statistics(core)}
             offset += len(payloads[-1])
-        write_file(self.file(block), self.runner.scratch, payloads)
-        self.runner.tick()
+        self.scratch.put(self.name_block_file(block), *payloads)
         return entries
 
     def _values(self, numbers: list[range]) -> NDArray[Any]:
@@ -109,41 +107,40 @@ def _statistics(core: NDArray[Any]) -> dict[str, Any]:
     }
 
 
-def write(array: xr.DataArray, folder: Path, runner: Runner, name: str, downsample: str) -> None:
+def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
     array = _one_volume(array)
     shapes = [array.shape]
     while max(shapes[-1]) > BRICK:
         shapes.append(tuple(-(-size // 2) for size in shapes[-1]))
-    header, staged = _header(array, shapes, name), runner.scratch / "levels"
+    header = _header(array, shapes, options.path.name)
     # Borders need a brick's neighbours, so the one pass over the source goes to disk first.
-    pyramid = PyramidWriter(staged, 3, "zyx", [(2, 2, 2)] * max(len(shapes) - 2, 0), "mean-up")
-    [stated], survey = (
-        stated_windows(array, 1),
-        ValueStats.of(array, None, runner.scratch / "survey"),
-    )
-    method = write_levels(array, pyramid, downsample, runner, "Reading", survey if stated else None)
+    levels, bricks = target.scratch("levels"), target.scratch("bricks")
+    halvings = [(2, 2, 2)] * max(len(shapes) - 2, 0)
+    pyramid = PyramidWriter(levels, 3, "zyx", halvings, options.progress, "mean-up")
+    [stated] = stated_windows(array, 1)
+    stats = ValueStats.of(array, None, target.scratch("stats"))
+    method = pyramid.write(array, options.downsample, "Reading", stats if stated else None)
     method = method.replace("mean", pyramid.mean)
     if stated:
-        ends = survey.complete(0, stated)
+        ends = stats.complete(0, stated)
         for key, low, high in (("window", "start", "end"), ("range", "min", "max")):
             window = Window.between(ends[low], ends[high])
             header[extension.KEY][key] = [window.center, window.width]
-    packers = []
+    packers, tasks = [], []
     for lod, shape in enumerate(shapes):
-        parent = ZarrSource(Location.of(staged / str(max(lod - 1, 0))), 3)
-        packers.append(Packer(parent, lod, brick_counts(shape), method, runner, padding_of(array)))
-    tasks = []
-    for packer in packers:
-        call = delayed(packer, name=f"xvox-packer-{packer.lod}-{runner.scratch}")
-        tasks.append([call(block) for block in packer.blocks()])
-    entries = runner.compute(tasks, "Writing bricks", sum(map(len, tasks)))
-    remove(staged)
-    folder.mkdir()
+        parent = ZarrSource(levels.location.child(str(max(lod - 1, 0))), 3)
+        packers.append(Packer(parent, lod, brick_counts(shape), method, bricks, padding_of(array)))
+        pack = delayed(packers[-1], name=f"xvox-packer-{lod}-{bricks.location}")
+        tasks.append([pack(block) for block in packers[-1].blocks()])
+    entries = run_tasks(tasks, "Writing bricks", options.progress)
+    levels.remove()
     for packer, level, parts in zip(packers, header["levels"], entries, strict=True):
-        index = _joined(packer, parts, folder / level["binFile"])
-        write_file(folder / level["indexFile"], runner.scratch, [_json(index)])
-    # Last, so that an interrupted write leaves nothing that opens.
-    write_file(folder / HEADER, runner.scratch, [_json(header)])
+        index = _joined(packer, parts, joined := target.make_temporary_path())
+        target.put_file(level["binFile"], joined)
+        target.put(level["indexFile"], _json(index))
+    # The header comes last, so that an interrupted write leaves nothing that opens.
+    target.put(HEADER, _json(header))
+    target.commit()
 
 
 def _one_volume(array: xr.DataArray) -> xr.DataArray:
@@ -199,23 +196,24 @@ def _header(array: xr.DataArray, shapes: list[tuple[int, ...]], name: str) -> di
 
 
 def _joined(
-    packer: Packer, parts: list[dict[Number, dict[str, Any]]], target: Path
+    packer: Packer, parts: list[dict[Number, dict[str, Any]]], path: Path
 ) -> dict[str, Any]:
     """Copy the bricks from their blocks' files into one, x fastest, and return its index."""
     found = {number: entry for part in parts for number, entry in part.items()}
     entries = {}
-    with target.open("wb") as joined:
+    with path.open("wb") as joined:
         for block, numbers in itertools.groupby(
             np.ndindex(*packer.counts), lambda number: tuple(n // packer.span for n in number)
         ):
-            with packer.file(block).open("rb") as file:
+            name = packer.name_block_file(block)
+            with packer.scratch.location.child(name).open() as file:
                 for number in numbers:
                     file.seek((entry := found[number])["offset"])
                     entries["/".join(map(str, number[::-1]))] = entry | {"offset": joined.tell()}
                     joined.write(file.read(entry["size"]))
                 was_last = not file.read(1)
             if was_last:
-                remove(packer.file(block))
+                packer.scratch.remove(name)
         return {
             "lod": packer.lod,
             **_SIZES,

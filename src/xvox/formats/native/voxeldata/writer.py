@@ -5,17 +5,13 @@ import json
 import math
 import re
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import dask.array
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 from zarr.storage import MemoryStore
 
-from xvox.concurrency.runner import Runner, check_block
+from xvox.concurrency.tasks import map_writes, run_tasks
 from xvox.containers.zarr.sink import ZarrSink
 from xvox.errors import warn
 from xvox.formats.extension import KEY, plain_attrs
@@ -27,14 +23,15 @@ from xvox.formats.native.voxeldata.reader import (
 )
 from xvox.formats.native.voxeldata.store import UNNAMED
 from xvox.formats.native.voxeldata.variables import MAX_COORDINATE_BYTES, is_image_like
+from xvox.formats.pyramid_writer import rechunk_for_writing
+from xvox.formats.writing import SaveOptions
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES
 from xvox.model.frame import ATTRIBUTE
 from xvox.model.meaning import is_intensities
 from xvox.model.properties import index_of
 from xvox.multiscale.chunks import BRICK
-from xvox.multiscale.dask_array import is_stored
 from xvox.multiscale.downsample import as_dask
-from xvox.storage.target import write_file
+from xvox.storage.target import Target, is_windows_device
 
 _CHUNK_VOXELS = BRICK**3
 _SHARD_BYTES = 2**26
@@ -48,7 +45,7 @@ _RESERVED = (
 _NO_LABEL = -(2**63)
 
 
-def write(array: xr.DataArray, folder: Path, runner: Runner) -> None:
+def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
     if others := [dim for dim in array.dims if not isinstance(dim, str)]:
         raise TypeError(f"Zarr names dimensions with text, not {others}. Rename them.")
     index, lost = index_of(array), list[str]()
@@ -65,11 +62,12 @@ def write(array: xr.DataArray, folder: Path, runner: Runner) -> None:
     attrs[name] |= describe_geometry(index)
     if listed := [key for key in stored.values() if key not in array.dims]:
         attrs[name]["coordinates"] = " ".join(listed)
-    _write_values(variables, folder, runner)
+    _write_values(variables, target, options.progress)
     ours = {"version": VERSION, "array": name, "names": names, "attrs": set_aside}
     ours["complete"] = list(stored.values())
     ours |= {"intensities": True} if is_intensities(array) else {}
-    _write_metadata(folder, runner, attrs, ours | frames_of(index))
+    _write_metadata(target, attrs, ours | frames_of(index))
+    target.commit()
 
 
 def _coordinates(array: xr.DataArray, lost: list[str]) -> dict[Hashable, xr.Variable]:
@@ -92,9 +90,9 @@ def _coordinates(array: xr.DataArray, lost: list[str]) -> dict[Hashable, xr.Vari
 
 def _is_free(name: Hashable, taken: Iterable[Hashable]) -> bool:
     """A name is a folder's, on any system, and a word in the list ``coordinates``."""
-    pattern = r"(?!__|(?i:con|prn|aux|nul|com\d|lpt\d)$)[\w-]{1,100}"  # no device of Windows
-    plain = isinstance(name, str) and re.fullmatch(pattern, name, re.ASCII)
-    return bool(plain) and str(name).lower() not in {str(one).lower() for one in taken}
+    if not isinstance(name, str) or not re.fullmatch(r"(?!__)[\w-]{1,100}", name, re.ASCII):
+        return False
+    return not is_windows_device(name) and name.lower() not in {str(one).lower() for one in taken}
 
 
 def _stored_names(coords: Iterable[Hashable], dims: Iterable[Hashable]) -> dict[Hashable, str]:
@@ -130,7 +128,7 @@ def _split_attrs(
     return attrs, set_aside
 
 
-def _write_values(variables: Mapping[str, xr.Variable], folder: Path, runner: Runner) -> None:
+def _write_values(variables: Mapping[str, xr.Variable], target: Target, progress: bool) -> None:
     large = {name: one for name, one in variables.items() if is_image_like(one.dims, one.dtype)}
     small = {name: (one.dims, one.values) for name, one in variables.items() if name not in large}
     labels = {dim: {"fill_value": _NO_LABEL} for dim in ("pose", *VOXEL_DIMS) if dim in small}
@@ -146,42 +144,30 @@ def _write_values(variables: Mapping[str, xr.Variable], folder: Path, runner: Ru
         write_empty_chunks=True,
     )
     for key, content in files.items():
-        write_file(folder / key, runner.scratch, [content.to_bytes()])
-    written = [_written(one, folder / name, runner) for name, one in large.items()]
-    runner.compute(written, "Writing", sum(one.npartitions for one in written))
+        target.put(key, content.to_bytes())
+    written = [_plan_writes(one, target.child(name)) for name, one in large.items()]
+    run_tasks(written, "Writing", progress)
 
 
-def _write_metadata(
-    folder: Path, runner: Runner, attrs: Mapping[str, Any], ours: dict[str, Any]
-) -> None:
+def _write_metadata(target: Target, attrs: Mapping[str, Any], ours: dict[str, Any]) -> None:
     """Last, so that an interrupted write leaves nothing that opens."""
-
-    def put(file: Path, document: dict[str, Any]) -> None:
-        write_file(file, runner.scratch, [json.dumps(document).encode()])
-
-    documents = {name: json.loads((folder / name / "zarr.json").read_bytes()) for name in attrs}
+    documents = {name: target.location.child(f"{name}/zarr.json").read_json() for name in attrs}
     for name, document in documents.items():
         document["attributes"] = attrs[name] | document.get("attributes", {})
     listing = {"kind": "inline", "must_understand": False, "metadata": documents}
     group = {"zarr_format": 3, "node_type": "group", "attributes": {KEY: ours}}
-    put(folder / "zarr.json", group | {"consolidated_metadata": listing})
+    target.put("zarr.json", json.dumps(group | {"consolidated_metadata": listing}).encode())
     for name, document in documents.items():
-        put(folder / name / "zarr.json", document)
+        target.put(f"{name}/zarr.json", json.dumps(document).encode())
 
 
-def _written(variable: xr.Variable, folder: Path, runner: Runner) -> Any:
+def _plan_writes(variable: xr.Variable, target: Target) -> Any:
     shape, dtype = variable.shape, variable.dtype
     chunks = _grown((1,) * len(shape), shape, _CHUNK_VOXELS)
     shards = _grown(chunks, shape, _SHARD_BYTES // dtype.itemsize)
-    data = as_dask(variable.data, shards)
-    # A stored array takes new chunks for free; a cluster would choose a shuffle for others.
-    data = data.rechunk(shards, method=None if is_stored(data) else "tasks")
-    sink = ZarrSink(folder, runner.scratch, 3, chunks, shards)
+    sink = ZarrSink(target, 3, chunks, shards)
     sink.create(shape, dtype, list(map(str, variable.dims)))
-    ones = tuple((1,) * count for count in data.numblocks)
-    meta = np.empty((0,) * len(shape), bool)
-    step = _Step(sink, shape, dtype, runner)
-    return dask.array.map_blocks(step, data, chunks=ones, meta=meta, token="xvox-write")
+    return map_writes(sink.write, rechunk_for_writing(as_dask(variable.data, shards), shards))
 
 
 def _grown(block: tuple[int, ...], shape: tuple[int, ...], voxels: int) -> tuple[int, ...]:
@@ -194,18 +180,3 @@ def _grown(block: tuple[int, ...], shape: tuple[int, ...], voxels: int) -> tuple
             axis = min(reversed(growing), key=grown.__getitem__)
             grown[axis] = min(2 * grown[axis], -(-shape[axis] // block[axis]) * block[axis])
     return tuple(grown)
-
-
-@dataclass(frozen=True)
-class _Step:
-    sink: ZarrSink
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    runner: Runner
-
-    def __call__(self, values: Any, block_id: tuple[int, ...] = ()) -> NDArray[np.bool_]:
-        start = np.multiply(block_id, self.sink.shards)
-        values = check_block(values, np.minimum(self.sink.shards, self.shape - start), self.dtype)
-        self.sink.write(start.tolist(), values)
-        self.runner.tick()
-        return np.ones((1,) * values.ndim, bool)

@@ -10,7 +10,12 @@ from xvox.containers.hdf5 import HDF5_MAGIC, hdf5_file
 from xvox.errors import warn
 from xvox.formats.base import ImageDescriptor, Reader, require_no_image
 from xvox.formats.extension import stored_affine
-from xvox.formats.ultrasound.common import Recording, numbers, probe_frame, probe_report
+from xvox.formats.ultrasound.common import (
+    Recording,
+    make_probe_frame,
+    make_probe_report,
+    read_numbers,
+)
 from xvox.formats.ultrasound.scan import version1, version2
 from xvox.geometry.affines import Floats, as_affine, compose
 from xvox.model.frame import Space, WorldFrame
@@ -34,7 +39,7 @@ def read(
     require_no_image(image, "a SCAN file")
     found = _recording(location)
     sizes = dict(zip(found.dims, found.source.shape, strict=True))
-    index = _index(found, sizes, probe_frame(location, "scan"), bps_path)
+    index = _index(found, sizes, make_probe_frame(location, "scan"), bps_path)
     coords = _timing(found, location)
     if "dim6" in sizes:
         coords["dim6"] = xr.Variable("dim6", np.arange(sizes["dim6"]))
@@ -50,7 +55,7 @@ def read(
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
     require_no_image(image, "a SCAN file")
     _recording(location)
-    return probe_report(location, "scan")
+    return make_probe_report(location, "scan")
 
 
 def _start_of(location: Location) -> bytes:
@@ -107,7 +112,7 @@ def _brain_to_lab(file: Location) -> Floats:
         start = _start_of(file)
         if start.startswith(HDF5_MAGIC):
             with hdf5_file(file) as top:
-                matrix = numbers(top, "BrainToLab")
+                matrix = read_numbers(top, "BrainToLab")
         elif start.startswith(b"bps_") and len(start) == _BPS_MATRIX.stop:
             matrix = np.frombuffer(start[_BPS_MATRIX], "<f8").reshape(4, 4)
         else:

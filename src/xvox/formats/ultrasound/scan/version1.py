@@ -15,11 +15,11 @@ from xvox.containers.hdf5 import hdf5_file
 from xvox.formats.extension import stored_affine
 from xvox.formats.ultrasound.common import (
     Recording,
-    count_at,
-    dataset,
-    numbers,
-    optional_number,
+    find_dataset,
+    read_count,
     read_field,
+    read_numbers,
+    read_positive_number,
 )
 from xvox.geometry.affines import VOXEL_DIMS, Floats, compose
 from xvox.multiscale.chunks import Box, pieces_under, shape_of
@@ -43,7 +43,7 @@ _TO_VENDORS_VOXEL = compose([[0, 0, 1], [1, 0, 0], [0, 1, 0]], 1)
 def read(location: Location) -> Recording:
     stamp = location.stamp()
     with hdf5_file(location) as top:
-        mode, data = _text(top, "acqMetaData/acquisitionMode"), dataset(top, "Data")
+        mode, data = _text(top, "acqMetaData/acquisitionMode"), find_dataset(top, "Data")
         if not mode or data is None or data.dtype.kind not in "iufc":
             raise ValueError(
                 "it is HDF5, but lacks Data or acqMetaData/acquisitionMode, so it is no SCAN file."
@@ -58,7 +58,7 @@ def read(location: Location) -> Recording:
             _matrices(top, "voxelsToProbe", 1)[0] @ _TO_VENDORS_VOXEL,
             _matrices(top, "probeToLab", stored[1]),
             times,
-            optional_number(top, "acqMetaData/voxDim/dt"),
+            read_positive_number(top, "acqMetaData/voxDim/dt"),
             _attrs(top, mode),
         )
 
@@ -68,7 +68,7 @@ def _stored_shape(top: Any, mode: str, shape: tuple[int, ...]) -> tuple[int, ...
     require_sane_shape(shape, "the shape of its Data")
 
     def sizes(*names: str) -> tuple[int, ...]:
-        return tuple(count_at(top, f"acqMetaData/imgDim/{name}") for name in names)
+        return tuple(read_count(top, f"acqMetaData/imgDim/{name}") for name in names)
 
     volume = sizes("sizeZ", "sizeY", "sizeX")
     if mode in _SERIES_MODES:
@@ -88,7 +88,7 @@ def _stored_shape(top: Any, mode: str, shape: tuple[int, ...]) -> tuple[int, ...
 
 
 def _times(top: Any, stored: tuple[int, ...]) -> Floats:
-    times, shape = numbers(top, "acqMetaData/time"), (stored[0] * stored[2], stored[1], 1)
+    times, shape = read_numbers(top, "acqMetaData/time"), (stored[0] * stored[2], stored[1], 1)
     if times.size != math.prod(shape) or max(times.shape, default=1) != times.size:
         raise ValueError(
             f"its timestamps have the shape {times.shape}, for {shape[0]} volumes at {shape[1]} "
@@ -98,7 +98,9 @@ def _times(top: Any, stored: tuple[int, ...]) -> Floats:
 
 
 def _matrices(top: Any, name: str, count: int) -> Floats:
-    matrices = stored_affine(numbers(top, f"acqMetaData/{name}"), f"its {name}").reshape(-1, 4, 4)
+    matrices = stored_affine(read_numbers(top, f"acqMetaData/{name}"), f"its {name}").reshape(
+        -1, 4, 4
+    )
     if len(matrices) != count:
         raise ValueError(f"its {name} has {len(matrices)} matrices, not {count}. Export it again.")
     return matrices

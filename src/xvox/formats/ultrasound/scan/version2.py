@@ -14,7 +14,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from xvox.containers.checks import require_sane_shape
-from xvox.containers.strided import PackedSource, size_of, strides_of
+from xvox.containers.strided import StridedSource, compute_strides, size_of
 from xvox.errors import warn
 from xvox.formats.ultrasound.common import Recording
 from xvox.geometry.affines import VOXEL_DIMS, Floats, compose
@@ -234,13 +234,13 @@ def _mode_name(code: int, volumes: int) -> str:
 
 def _source(
     location: Location, stamp: object, offset: int, sizes: dict[str, int], dims: tuple[str, ...]
-) -> PackedSource:
-    return PackedSource(
+) -> StridedSource:
+    return StridedSource(
         (location,),
         (stamp,),
         np.array([[0, offset]]),
         tuple(sizes[dim] for dim in dims),
-        strides_of(_STORED_DIMS, sizes, dims, 8),
+        compute_strides(_STORED_DIMS, sizes, dims, 8),
         np.dtype(np.float64),
         tuple(sizes[dim] if dim in VOXEL_DIMS else 1 for dim in dims),
     )
