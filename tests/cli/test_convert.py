@@ -75,7 +75,7 @@ def test_a_formats_options_are_passed_on(run, two_forms):
     ("line", "cause"),
     [
         ("info a.nii --option nope=1", "It has coordinate_affine, sidecar"),
-        ("info a.nii --option level=1", "no option of a format"),
+        ("info a.nii --option level=1", "not an option of a format"),
         ("info a.nii --option coordinate_affine=7", "no form 7"),
         ("info a.nii --option sidecar=no", "sidecar must be true or false"),
         ("convert a.nii b.nii --sform moon", "is no space"),

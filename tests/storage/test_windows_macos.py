@@ -15,7 +15,7 @@ import xvox
 from support.processes import files_of, python
 from support.volumes import numbered, volume
 from support.windows import denied, imitate_windows
-from xvox.storage import staging as drafts
+from xvox.storage import staging
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the imitation reads /proc")
 
@@ -70,7 +70,7 @@ for target in map(Path, sys.argv[1:]):
             absences += 1
             with pytest.raises(FileNotFoundError, match="interrupted") as caught:
                 xvox.open(target)
-            ending = str(caught.value).split(" off every")[0].split()[-1]
+            ending = str(caught.value).split(" from every")[0].split()[-1]
             left |= {name.replace(ending, ""): left[name] for name in left if ending in name}
             assert states[1].items() <= left.items(), moment
         old.vox.save(target, overwrite=True)
@@ -85,7 +85,7 @@ for target in map(Path, sys.argv[1:]):
 def scanner(monkeypatch):
     """A function that makes the renames fail for which ``holds(source, destination)`` is true."""
     imitate_windows(monkeypatch)
-    monkeypatch.setattr(drafts, "time", SimpleNamespace(sleep=lambda seconds: None))
+    monkeypatch.setattr(staging, "time", SimpleNamespace(sleep=lambda seconds: None))
 
     def block(holds):
         def guard(function):

@@ -6,8 +6,7 @@ import os
 from pathlib import Path
 from types import SimpleNamespace
 
-from xvox.storage import staging as drafts
-from xvox.storage import target as atomic
+from xvox.storage import staging, target
 
 
 def denied():
@@ -42,8 +41,8 @@ def imitate_windows(monkeypatch):
             raise ModuleNotFoundError(name)
         return SimpleNamespace(LK_NBLCK=2, locking=locking)
 
-    monkeypatch.setattr(drafts, "importlib", SimpleNamespace(import_module=import_module))
-    monkeypatch.setattr(atomic, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(staging, "importlib", SimpleNamespace(import_module=import_module))
+    monkeypatch.setattr(target, "sys", SimpleNamespace(platform="win32"))
     for name in ("rename", "replace", "unlink"):
         monkeypatch.setattr(os, name, strict(getattr(os, name), name != "rename"))
 

@@ -1,6 +1,4 @@
-"""Run jobs in processes, of which any may die without stopping the others.
-``xvox validate``: check every image in some folders.
-"""
+"""``xvox validate``: find every image in some folders, and check them in worker processes."""
 
 import json
 import multiprocessing
@@ -17,26 +15,32 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from xvox.cli.audit_results import AuditResult, audit_image, page, summary, table
+from xvox.cli.audit_results import (
+    AuditResult,
+    audit_image,
+    format_page,
+    format_summary,
+    format_table,
+)
 from xvox.cli.io import require_output, say
 from xvox.concurrency.pools import CORES
-from xvox.formats.discovery import Entry, dicom_entries, entries_under, identified
+from xvox.formats.discovery import Entry, find_entries, group_dicom_files, identify_entry
 from xvox.storage.location import local_path
 from xvox.storage.staging import replace_file
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-# Imported once for all processes, since that takes longer than checking a hundred files.
+# The fork server imports these once, since that takes longer than checking a hundred files.
 _PRELOADED = ["xvox.cli.audit", "xvox.multiscale.dask_array"]
 
 _MAX_JOBS = 256
-_USUAL_JOBS = 16  # each has its own copy of the libraries
+_MAX_DEFAULT_JOBS = 16  # each has its own copy of the libraries
 _CRASHED = "The process that read it died: a decoder crashed, or memory ran out. Copy it again."
 
 
 class Workers:
-    """A pool for each process, since a shared one loses all its jobs when one of them crashes."""
+    """Give each process its own pool, since a crash in a shared pool loses all of its jobs."""
 
     def __init__(self, count: int) -> None:
         self._count, self._threads = count, ThreadPoolExecutor(count)
@@ -45,7 +49,7 @@ class Workers:
     def map(
         self, job: Callable[[T], R], items: Sequence[T], crashed: Callable[[T], R]
     ) -> Iterator[R]:
-        """In order. With a count of 1, the jobs run in this process."""
+        """Yield the results in order. With a count of 1, the jobs run in this process."""
         if self._count == 1:
             return map(job, items)
         return self._threads.map(lambda item: self._run(job, item, crashed), items)
@@ -54,12 +58,12 @@ class Workers:
         try:
             pool = self._idle.get_nowait()
         except queue.Empty:
-            pool = _process()
+            pool = _start_process()
         try:
             return pool.submit(job, item).result()
         except BrokenProcessPool:
             pool.shutdown()
-            pool = _process()
+            pool = _start_process()
             return crashed(item)
         finally:
             self._idle.put(pool)
@@ -70,8 +74,8 @@ class Workers:
             self._idle.get().shutdown()
 
 
-def _process() -> ProcessPoolExecutor:
-    """Ctrl-C ends it at once, and without a traceback."""
+def _start_process() -> ProcessPoolExecutor:
+    """Start a pool of one process, which Ctrl-C ends at once and without a traceback."""
     # Windows cannot fork, and the system libraries of macOS may crash in a forked child.
     can_fork = sys.platform not in ("win32", "darwin")
     context: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")
@@ -85,47 +89,47 @@ def validate(arguments: Namespace) -> int:
     options = dict(arguments.storage_option)
     if arguments.html is not None:
         require_output(arguments.html)
-    found = _walked(arguments.paths)
-    judge = partial(audit_image, storage_options=options, with_picture=arguments.html is not None)
-    count = arguments.jobs or min(CORES, _USUAL_JOBS, max(len(found), 1))
+    found = _walk(arguments.paths)
+    check = partial(audit_image, storage_options=options, with_picture=arguments.html is not None)
+    count = arguments.jobs or min(CORES, _MAX_DEFAULT_JOBS, max(len(found), 1))
     with closing(Workers(count)) as workers:
-        entries, skipped = _images_among(found, options, workers)
-        results = workers.map(judge, entries, lambda entry: AuditResult.of(entry, _CRASHED))
-        verdicts = list(_with_progress(results, "Checking", len(entries)))
-    if not verdicts:
+        entries, skipped = _identify_images(found, options, workers)
+        checked = workers.map(check, entries, lambda entry: AuditResult.from_entry(entry, _CRASHED))
+        results = list(_show_progress(checked, "Checking", len(entries)))
+    if not results:
         raise FileNotFoundError(
             f"No image of a format that xvox reads is in {', '.join(arguments.paths)}. "
             "Check the path."
         )
     failing = ("error", "warning") if arguments.strict else ("error",)
-    passed = not any(one.status in failing for one in verdicts)
+    passed = not any(result.status in failing for result in results)
     if arguments.html is not None:
-        replace_file(arguments.html, page(verdicts, skipped).encode())
+        replace_file(arguments.html, format_page(results, skipped).encode())
     if arguments.json:
-        document = {"ok": passed, "items": list(map(_as_json, verdicts)), "skipped": skipped}
+        document = {"ok": passed, "items": list(map(_as_json, results)), "skipped": skipped}
         print(json.dumps(document, indent=2))
     else:
-        say(f"{table(verdicts)}\n\n{summary(verdicts, skipped)}")
+        say(f"{format_table(results)}\n\n{format_summary(results, skipped)}")
     return 0 if passed else 1
 
 
-def _walked(paths: list[str]) -> list[Entry]:
+def _walk(paths: list[str]) -> list[Entry]:
     entries: dict[tuple[str, str | None], Entry] = {}
     seen: set[str] = set()
     for path in paths:
-        for entry in entries_under(path, seen):
+        for entry in find_entries(path, seen):
             entries.setdefault((str(local_path(entry.source) or entry.source), entry.format), entry)
     return list(entries.values())
 
 
-def _images_among(
+def _identify_images(
     found: list[Entry], options: dict[str, Any], workers: Workers
 ) -> tuple[list[Entry], list[str]]:
-    """With the files that are no images."""
+    """Return the images, and the names of the files that are not images."""
     entries, headers, skipped = [], [], []
-    identify = partial(identified, storage_options=options)
+    identify = partial(identify_entry, storage_options=options)
     results = workers.map(identify, found, lambda entry: [replace(entry, fault=_CRASHED)])
-    for result, entry in zip(_with_progress(results, "Finding", len(found)), found, strict=True):
+    for result, entry in zip(_show_progress(results, "Finding", len(found)), found, strict=True):
         if not isinstance(result, list):
             headers.append(result)
         elif result:
@@ -133,24 +137,24 @@ def _images_among(
         else:
             skipped.append(entry.shown)
     if headers:
-        entries += dicom_entries(headers)
+        entries += group_dicom_files(headers)
     return sorted(entries, key=lambda entry: Path(entry.shown).parts), skipped
 
 
-def _with_progress(results: Iterator[T], title: str, total: int) -> Iterable[T]:
+def _show_progress(results: Iterator[T], title: str, total: int) -> Iterable[T]:
     from tqdm.std import tqdm
 
     return tqdm(results, title, total, leave=False, delay=1, disable=None)
 
 
-def _as_json(verdict: AuditResult) -> dict[str, Any]:
-    fields = asdict(replace(verdict, picture=b""))
+def _as_json(result: AuditResult) -> dict[str, Any]:
+    fields = asdict(replace(result, picture=b""))
     del fields["picture"], fields["caption"]
-    return {"status": verdict.status, **fields}
+    return {"status": result.status, **fields}
 
 
-def page_path(text: str) -> Path:
-    """Checked first, so that no audit runs in vain, and no image is taken for the page."""
+def parse_page_path(text: str) -> Path:
+    """Check --html before the audit runs, so that a typo wastes no time and replaces no image."""
     path = Path(text).expanduser()
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise ArgumentTypeError(f"{text!r} is not the name of a page, such as audit.html")
@@ -159,7 +163,7 @@ def page_path(text: str) -> Path:
     return path
 
 
-def job_count(text: str) -> int:
+def parse_job_count(text: str) -> int:
     if not (text.isdecimal() and 0 < int(text) <= _MAX_JOBS):
         raise ArgumentTypeError(f"{text!r} is not a number from 1 to {_MAX_JOBS}")
     return int(text)

@@ -1,6 +1,4 @@
-"""What an audit finds of one image.
-An audit as a table, and as a page that needs no other file.
-"""
+"""Audit one image, and format an audit's results as a table or as a self-contained page."""
 
 import base64
 import html
@@ -15,7 +13,7 @@ from typing import Any
 import xarray as xr
 
 import xvox
-from xvox.cli.io import printable
+from xvox.cli.io import escape_controls
 from xvox.formats.discovery import Entry
 from xvox.orientation.report import Finding
 from xvox.orientation.vocabulary import LETTERS, ends
@@ -23,13 +21,13 @@ from xvox.orientation.vocabulary import LETTERS, ends
 UNREADABLE, READER_WARNING, NO_PICTURE = "input-unreadable", "reader-warning", "no-picture"
 
 _EXPECTED = (OSError, ValueError, ImportError)
-# Its files hold no voxel size, so it opens only with options.
+# AUTC files hold no voxel size, so they open only with options.
 _NEEDS_OPTIONS = "autc"
-# How `xvox.open` words what the report has a code for.
+# These words of a warning from `xvox.open` show that it repeats the finding with this code.
 _AS_WARNED = {"missing-units": "units are unknown", "level-misaligned": "left out of the pyramid"}
 
 _HEADINGS = ("Status", "Orientation", "i j k", "Format", "Image", "Findings")
-_MAX_COLUMN_WIDTH = 60  # a longer name pushes its own row's findings, and not those of all
+_MAX_COLUMN_WIDTH = 60  # A longer name shifts only its own row.
 
 _HEAD = """<!DOCTYPE html>
 <html lang="en">
@@ -57,7 +55,7 @@ img { max-width: 100%; }
 
 @dataclass
 class AuditResult:
-    """``axes`` has the format's own names, and ``voxel_axes`` k, j and i, as the array opens."""
+    """``axes`` uses the format's axis names, and ``voxel_axes`` the opened array's k, j and i."""
 
     input: str
     image: str | None
@@ -72,7 +70,7 @@ class AuditResult:
     caption: str = ""
 
     @classmethod
-    def of(cls, entry: Entry, fault: str | None) -> "AuditResult":
+    def from_entry(cls, entry: Entry, fault: str | None) -> "AuditResult":
         violations = [] if fault is None else [Finding(UNREADABLE, None, fault)]
         return cls(entry.shown, entry.image, entry.format, violations=violations)
 
@@ -93,7 +91,7 @@ class AuditResult:
 
     @property
     def directions(self) -> str:
-        """Where i, j and k point, such as ``LAS``."""
+        """The sides towards which i, j and k point, such as ``LAS``."""
         sides = [ends(self.voxel_axes[dim])[1] if dim in self.voxel_axes else "?" for dim in "ijk"]
         marks = [LETTERS.get(side, side) for side in sides]
         return ("" if max(map(len, marks)) == 1 else ",").join(marks)
@@ -102,143 +100,145 @@ class AuditResult:
 def audit_image(
     entry: Entry, storage_options: Mapping[str, Any], with_picture: bool
 ) -> AuditResult:
-    """Whatever goes wrong becomes a finding."""
-    verdict = AuditResult.of(entry, entry.fault)
+    """Check one image. Errors are not raised, but returned as findings."""
+    result = AuditResult.from_entry(entry, entry.fault)
     if entry.fault is not None:
-        return verdict
+        return result
     given: dict[str, Any] = {"format": entry.format, "image": entry.image}
     given["storage_options"] = storage_options
     try:
-        with _survey_of(entry):
-            _take_report(verdict, entry.source, given)
-            if verdict.format == _NEEDS_OPTIONS:
-                return verdict
-            with _noting_warnings(verdict):
+        with _reuse_series_index(entry):
+            _take_report(result, entry.source, given)
+            if result.format == _NEEDS_OPTIONS:
+                return result
+            with _record_warnings(result):
                 volume = xvox.open(entry.source, **given)
-        verdict.voxel_axes = volume.vox.orientation
+        result.voxel_axes = volume.vox.orientation
     except Exception as error:
-        # A violation has already said what is wrong with a file that does not open.
-        if not verdict.violations:
-            verdict.violations.append(Finding(UNREADABLE, None, _cause(error)))
-        return verdict
+        # A violation has already messages what is wrong with a file that does not open.
+        if not result.violations:
+            result.violations.append(Finding(UNREADABLE, None, _describe_error(error)))
+        return result
     if with_picture:
-        _draw(verdict, volume)
-    return verdict
+        _draw(result, volume)
+    return result
 
 
-def _survey_of(entry: Entry) -> AbstractContextManager[None]:
-    if entry.survey is None:
+def _reuse_series_index(entry: Entry) -> AbstractContextManager[None]:
+    if entry.series_index is None:
         return nullcontext()
     from xvox.formats.medical.dicom.series import surveyed
 
-    return surveyed(entry.source, entry.survey)
+    return surveyed(entry.source, entry.series_index)
 
 
-def _take_report(verdict: AuditResult, source: str, given: dict[str, Any]) -> None:
+def _take_report(result: AuditResult, source: str, given: dict[str, Any]) -> None:
     with warnings.catch_warnings(action="ignore"):
         report = xvox.validate_orientation(source, **given)
-    verdict.format = report.to_dict()["format"] or verdict.format
-    verdict.basis, verdict.rfc4_valid, verdict.axes = report.basis, report.rfc4_valid, report.axes
-    verdict.violations, verdict.warnings = list(report.violations), list(report.warnings)
+    result.format = report.to_dict()["format"] or result.format
+    result.basis, result.rfc4_valid, result.axes = report.basis, report.rfc4_valid, report.axes
+    result.violations, result.warnings = list(report.violations), list(report.warnings)
 
 
 @contextmanager
-def _noting_warnings(verdict: AuditResult) -> Iterator[None]:
-    """Such as of missing slices, which are no matter of orientation."""
+def _record_warnings(result: AuditResult) -> Iterator[None]:
+    """Add the reader's other warnings, such as about missing slices, to the findings."""
     with warnings.catch_warnings(record=True, action="ignore") as caught:
         warnings.simplefilter("always", xvox.XvoxWarning)
         yield
-    for message in dict.fromkeys(str(one.message) for one in caught or ()):
-        if not any(_repeats(message, found) for found in verdict.findings):
-            verdict.warnings.append(Finding(READER_WARNING, None, message))
+    for message in dict.fromkeys(str(warning.message) for warning in caught or ()):
+        if not any(_repeats(message, found) for found in result.findings):
+            result.warnings.append(Finding(READER_WARNING, None, message))
 
 
 def _repeats(message: str, found: Finding) -> bool:
     return found.message in message or _AS_WARNED.get(found.code, found.code) in message
 
 
-def _draw(verdict: AuditResult, volume: xr.DataArray) -> None:
+def _draw(result: AuditResult, volume: xr.DataArray) -> None:
     try:
         with warnings.catch_warnings(action="ignore"):
             picture = (abs(volume) if volume.dtype.kind == "c" else volume).vox.plot()
     except OSError as error:
-        verdict.violations.append(Finding(UNREADABLE, None, str(error)))
+        result.violations.append(Finding(UNREADABLE, None, str(error)))
         return
     except Exception as error:
-        verdict.warnings.append(Finding(NO_PICTURE, None, _cause(error)))
+        result.warnings.append(Finding(NO_PICTURE, None, _describe_error(error)))
         return
     file = io.BytesIO()
     picture.save(file, "JPEG", quality=90, subsampling=0)
-    verdict.picture, verdict.caption = file.getvalue(), picture.info["description"]
+    result.picture, result.caption = file.getvalue(), picture.info["description"]
 
 
-def _cause(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     return str(error) if isinstance(error, _EXPECTED) else f"{type(error).__name__}: {error}"
 
 
-def _line(text: str) -> str:
-    """A name may hold anything, and must not forge a row or steer the terminal."""
-    return printable(text).replace("\n", r"\n")
+def _escape_line(text: str) -> str:
+    """Escape a name, so that it cannot fake a row or control the terminal."""
+    return escape_controls(text).replace("\n", r"\n")
 
 
-def _cells(verdict: AuditResult) -> list[str]:
-    codes = ", ".join(dict.fromkeys(found.code for found in verdict.findings))
-    cells = verdict.status, verdict.basis, verdict.directions, verdict.format or "?", verdict.name
-    return [*map(_line, cells), codes]
+def _list_cells(result: AuditResult) -> list[str]:
+    codes = ", ".join(dict.fromkeys(found.code for found in result.findings))
+    cells = result.status, result.basis, result.directions, result.format or "?", result.name
+    return [*map(_escape_line, cells), codes]
 
 
-def _explanations(verdict: AuditResult) -> Iterator[tuple[str, str]]:
-    return ((found.code, _line(" ".join(found.message.split()))) for found in verdict.findings)
-
-
-def summary(verdicts: list[AuditResult], skipped: list[str]) -> str:
-    counts = Counter(one.status for one in verdicts)
+def _list_explanations(result: AuditResult) -> Iterator[tuple[str, str]]:
     return (
-        f"{len(verdicts)} checked: {counts['ok']} ok, {counts['warning']} with warnings, "
+        (found.code, _escape_line(" ".join(found.message.split()))) for found in result.findings
+    )
+
+
+def format_summary(results: list[AuditResult], skipped: list[str]) -> str:
+    counts = Counter(result.status for result in results)
+    return (
+        f"{len(results)} checked: {counts['ok']} ok, {counts['warning']} with warnings, "
         f"{counts['error']} with errors. Files skipped as no images: {len(skipped)}."
     )
 
 
-def table(verdicts: list[AuditResult]) -> str:
-    """After the findings in full, so that it is what stays on the screen."""
+def format_table(results: list[AuditResult]) -> str:
+    """Put the table after the full findings, so that the table stays on the screen."""
     lines = []
-    for verdict in verdicts:
-        if said := [f"  {code}: {message}" for code, message in _explanations(verdict)]:
-            lines += [_line(verdict.name), *said, ""]
-    rows = [_HEADINGS, *map(_cells, verdicts)]
+    for result in results:
+        if messages := [f"  {code}: {message}" for code, message in _list_explanations(result)]:
+            lines += [_escape_line(result.name), *messages, ""]
+    rows = [_HEADINGS, *map(_list_cells, results)]
     widths = [min(max(map(len, column)), _MAX_COLUMN_WIDTH) for column in zip(*rows, strict=True)]
     return "\n".join(lines + ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows])
 
 
-def page(verdicts: list[AuditResult], skipped: list[str]) -> str:
+def format_page(results: list[AuditResult], skipped: list[str]) -> str:
     headings = "".join(f"<th>{heading}</th>" for heading in _HEADINGS)
     parts = [
-        f"{_HEAD}<p>{summary(verdicts, skipped)}</p>",
+        f"{_HEAD}<p>{format_summary(results, skipped)}</p>",
         "<p>The column <b>i j k</b> says where the stored axes point. A header can be valid and "
         "still be wrong, so compare each picture with a landmark whose side you know.</p>",
         f"<table><tr>{headings}</tr>",
-        *(_row(number, verdict) for number, verdict in enumerate(verdicts)),
+        *(_format_row(number, result) for number, result in enumerate(results)),
         "</table>",
-        *(_section(number, verdict) for number, verdict in enumerate(verdicts)),
+        *(_format_section(number, result) for number, result in enumerate(results)),
         "</html>\n",
     ]
     return "\n".join(parts)
 
 
-def _row(number: int, verdict: AuditResult) -> str:
-    status, basis, directions, format, name, codes = map(html.escape, _cells(verdict))
+def _format_row(number: int, result: AuditResult) -> str:
+    status, basis, directions, format, name, codes = map(html.escape, _list_cells(result))
     link = f'<a href="#image-{number}">{name}</a>'
     cells = (f'<b class="{status}">{status}</b>', basis, directions, format, link, codes)
     return f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
 
 
-def _section(number: int, verdict: AuditResult) -> str:
-    status, basis, directions, format, name, _ = map(html.escape, _cells(verdict))
+def _format_section(number: int, result: AuditResult) -> str:
+    status, basis, directions, format, name, _ = map(html.escape, _list_cells(result))
     items = "".join(
         f"<li><code>{html.escape(code)}</code>: {html.escape(message)}</li>"
-        for code, message in _explanations(verdict)
+        for code, message in _list_explanations(result)
     )
-    data, caption = base64.b64encode(verdict.picture).decode(), printable(verdict.caption)
+    data, caption = base64.b64encode(result.picture).decode(), escape_controls(result.caption)
     picture = data and f'<img src="data:image/jpeg;base64,{data}" alt="{html.escape(caption)}">'
     return (
         f'<section id="image-{number}"><h2>{name}</h2><p><b class="{status}">{status}</b> · '

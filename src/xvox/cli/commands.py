@@ -1,6 +1,4 @@
-"""The commands. Results go to stdout, and progress to stderr.
-The commands that report and repair one source's orientation.
-"""
+"""The commands other than ``validate``. Results go to stdout, and progress to stderr."""
 
 import inspect
 import json
@@ -10,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xarray as xr
 
@@ -23,24 +21,27 @@ from xvox.model.properties import is_regular
 from xvox.storage.location import Location, without_secrets
 from xvox.storage.staging import replace_file
 
+if TYPE_CHECKING:
+    from xvox.viewer.view import View
+
 DEMO_STORE = "xvox-demo.ome.zarr"
 DEMO_PICTURE = "xvox-demo.png"
 
 
 def info(arguments: Namespace) -> None:
     """Print a volume's shape, geometry and orientation."""
-    _describe(_open(arguments), _label_images(arguments).values())
+    _describe(_open(arguments), _list_label_images(arguments).values())
 
 
 def render(arguments: Namespace) -> None:
     """Save a picture of a volume, or an animation of a full turn."""
-    volume = _selected(_open(arguments), arguments)
+    volume = _select(_open(arguments), arguments)
     stem = Path(str(volume.name or "volume")).name
     output = arguments.output or f"{stem}.{'gif' if arguments.turntable else 'png'}"
     require_output(picture := Path(output).expanduser())
     if arguments.save_state is not None:
         require_state_output(arguments.save_state, picture)
-    shown = _view_of(volume, arguments)
+    shown = _make_view(volume, arguments)
     shown.save(output, arguments.samples, turntable=arguments.turntable)
     _save_state(shown, arguments)
     say(output)
@@ -52,12 +53,12 @@ def view(arguments: Namespace) -> None:
 
     if arguments.save_state is not None:
         require_state_output(arguments.save_state)
-    shown = _view_of(_selected(_open(arguments), arguments), arguments)
+    shown = _make_view(_select(_open(arguments), arguments), arguments)
     show(shown, lambda: say(KEYS, sys.stderr))
     _save_state(shown, arguments)
 
 
-def _view_of(volume: xr.DataArray, arguments: Namespace) -> Any:
+def _make_view(volume: xr.DataArray, arguments: Namespace) -> "View":
     from xvox.scene.settings import Settings
 
     options: dict[str, Any] = {}
@@ -75,22 +76,23 @@ def _view_of(volume: xr.DataArray, arguments: Namespace) -> Any:
         options["labels"] = xvox.open(
             arguments.labels, storage_options=dict(arguments.storage_option)
         )
-    return volume.vox.render(**options)
+    rendered: View = volume.vox.render(**options)
+    return rendered
 
 
-def _save_state(shown: Any, arguments: Namespace) -> None:
+def _save_state(shown: "View", arguments: Namespace) -> None:
     if arguments.save_state is not None:
         replace_file(arguments.save_state, json.dumps(shown.state, indent=2).encode())
 
 
 def convert(arguments: Namespace) -> None:
     """Write a volume as OME-Zarr with its label images, NIfTI, NRRD, bricks or voxeldata."""
-    from xvox.formats.saving import format_for
+    from xvox.formats.saving import choose_format
 
-    format = format_for(arguments.target, arguments.to)
-    volume = _selected(_open(arguments, arguments.level), arguments)
-    with _cluster(arguments.scheduler):
-        (volume if format == "voxeldata" else _on_a_grid(volume, arguments)).vox.save(
+    format = choose_format(arguments.target, arguments.to)
+    volume = _select(_open(arguments, arguments.level), arguments)
+    with _connect_cluster(arguments.scheduler):
+        (volume if format == "voxeldata" else _regularize(volume, arguments)).vox.save(
             arguments.target,
             format,
             arguments.overwrite,
@@ -103,7 +105,7 @@ def convert(arguments: Namespace) -> None:
     say(arguments.target)
 
 
-def _selected(volume: xr.DataArray, arguments: Namespace) -> xr.DataArray:
+def _select(volume: xr.DataArray, arguments: Namespace) -> xr.DataArray:
     for dim, position in arguments.select:
         if dim in VOXEL_DIMS:
             raise ValueError(f"--select is not for {dim}. Crop in Python, with da.vox.crop.")
@@ -112,7 +114,7 @@ def _selected(volume: xr.DataArray, arguments: Namespace) -> xr.DataArray:
     return volume.isel(dict(arguments.select))
 
 
-def _on_a_grid(volume: xr.DataArray, arguments: Namespace) -> xr.DataArray:
+def _regularize(volume: xr.DataArray, arguments: Namespace) -> xr.DataArray:
     volume = volume.isel(pose=0) if volume.sizes.get("pose") == 1 else volume
     if is_regular(volume):
         return volume
@@ -144,14 +146,14 @@ def serve(arguments: Namespace) -> None:
     serve_folder(arguments.folder, arguments.host, arguments.port, say, arguments.cors)
 
 
-def _label_images(arguments: Namespace) -> dict[str, str]:
-    from xvox.formats.opening import label_images
+def _list_label_images(arguments: Namespace) -> dict[str, str]:
+    from xvox.formats.opening import list_label_images
 
     options = dict(arguments.storage_option)
-    return label_images(arguments.source, arguments.format, arguments.image, options)
+    return list_label_images(arguments.source, arguments.format, arguments.image, options)
 
 
-def _cluster(address: str | None) -> AbstractContextManager[object]:
+def _connect_cluster(address: str | None) -> AbstractContextManager[object]:
     if address is None:
         return nullcontext()
     with require_extra("cluster", "--scheduler"):
@@ -179,14 +181,14 @@ def _open(arguments: Namespace, level: int = 0) -> xr.DataArray:
     image, storage = arguments.image, dict(arguments.storage_option)
     options = dict(arguments.option)
     if own := sorted(options.keys() & inspect.signature(xvox.open).parameters):
-        raise ValueError(f"{own[0]} is no option of a format. See --help for its own flag.")
+        raise ValueError(f"{own[0]} is not an option of a format. See --help for its own flag.")
     return xvox.open(arguments.source, arguments.format, level, image, "auto", storage, **options)
 
 
 def _describe(volume: xr.DataArray, labels: Iterable[str] = ()) -> None:
     from dask.utils import format_bytes
 
-    def pairs(values: dict[object, object]) -> str:
+    def format_pairs(values: dict[object, object]) -> str:
         return "  ".join(
             f"{key}=uneven" if value is None else f"{key}={value:.6g}"
             for key, value in values.items()
@@ -199,9 +201,11 @@ def _describe(volume: xr.DataArray, labels: Iterable[str] = ()) -> None:
         "shape": "  ".join(f"{dim}={size}" for dim, size in volume.sizes.items()),
         "dtype": f"{volume.dtype} ({format_bytes(volume.nbytes)})",
         "units": volume.vox.affine.units or "unknown",
-        "spacing": pairs({dim: step for dim, step in volume.vox.spacing.items() if dim != "pose"}),
+        "spacing": format_pairs(
+            {dim: step for dim, step in volume.vox.spacing.items() if dim != "pose"}
+        ),
         "poses": poses and f"{poses}; spacing, origin and direction are those of the first",
-        "origin": pairs(first.vox.origin),
+        "origin": format_pairs(first.vox.origin),
         "direction": "\n           ".join(
             f"{axis} " + "".join(f"{cosine:8.4f}" for cosine in row)
             for axis, row in zip("zyx", first.vox.direction.round(4) + 0, strict=True)
@@ -219,7 +223,7 @@ def conformance(arguments: Namespace) -> None:
     options = dict(arguments.storage_option)
     report = xvox.validate_orientation(arguments.source, arguments.format, arguments.image, options)
     print(json.dumps(report.to_dict(), indent=2))
-    # The JSON has only codes, and not all of them.
+    # The JSON has no messages and omits some codes, so print the findings too.
     for found in (*report.violations, *report.warnings):
         say(f"{found.code}: {' '.join(found.message.split())}", sys.stderr)
 
@@ -247,7 +251,7 @@ def add_orient_options(command: ArgumentParser) -> None:
     option("store", help="a folder, an .ozx or a .zip")
     option(
         "terms",
-        type=_term,
+        type=_parse_term,
         nargs="+",
         metavar="AXIS=TERM",
         help="such as z=inferior-to-superior; the term none removes one",
@@ -256,7 +260,7 @@ def add_orient_options(command: ArgumentParser) -> None:
     option("--system", help="in 0.6, a coordinate system other than the arrays' own")
 
 
-def _term(text: str) -> tuple[str, str | None]:
+def _parse_term(text: str) -> tuple[str, str | None]:
     axis, _, term = text.rpartition("=")
     if not (axis and term):
         raise ArgumentTypeError(f"{text!r} is not AXIS=TERM, as in z=inferior-to-superior")

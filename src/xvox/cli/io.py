@@ -1,6 +1,4 @@
-"""Expand the wildcards of a command's inputs, and keep its outputs off the user's files.
-Print any name to any stream.
-"""
+"""Expand wildcards in a command's inputs, check its outputs, and print text safely."""
 
 import contextlib
 import glob
@@ -20,7 +18,7 @@ _SINGLE_INPUTS = ("source", "store", "labels", "state")
 
 
 def expand_inputs(arguments: Namespace) -> None:
-    """The shells of Windows leave wildcards to the program."""
+    """Expand wildcards, which the shells of Windows leave to the program."""
     if hasattr(arguments, "paths"):
         arguments.paths = [path for pattern in arguments.paths for path in _expand(pattern)]
     for name in _SINGLE_INPUTS:
@@ -46,7 +44,7 @@ def _expand(pattern: str) -> list[str]:
 
 
 def require_output(path: Path) -> None:
-    """A picture, a page or a state never replaces a volume, whatever its name or link."""
+    """Refuse to let a picture, a page or a state replace a volume, whatever its name or link."""
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot save {path}: there is no such folder. Make it first.")
     if path.is_dir():
@@ -56,7 +54,7 @@ def require_output(path: Path) -> None:
 
 
 def require_state_output(path: Path, picture: Path | None = None) -> None:
-    """Only an earlier state is replaced, since JSON files of any name may be metadata."""
+    """Let a state replace only an earlier state, since any other JSON file may be metadata."""
     from xvox.formats.medical.nifti.companions import find_image
 
     require_output(path)
@@ -79,14 +77,14 @@ def _is_state(path: Path) -> bool:
     return False
 
 
-def printable(text: str) -> str:
-    """Names come from files, and must not be able to steer the terminal."""
+def escape_controls(text: str) -> str:
+    """Escape control characters, so that a name from a file cannot control the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
-    """Escape what the stream cannot encode. On Windows, a redirected one lacks most letters."""
-    stream, text = stream or sys.stdout, printable(text)
+    """Print text, escaping what the stream cannot encode, as happens in a pipe on Windows."""
+    stream, text = stream or sys.stdout, escape_controls(text)
     try:
         print(text, file=stream, flush=True)
     except UnicodeEncodeError:

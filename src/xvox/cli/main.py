@@ -15,44 +15,44 @@ from xvox.cli.commands import add_orient_options, conformance, orient
 from xvox.cli.io import expand_inputs, say
 from xvox.storage.urls import redact
 
-_MISTAKES = (OSError, ValueError, TypeError, LookupError, RuntimeError, MemoryError, ImportError)
+_USER_ERRORS = (OSError, ValueError, TypeError, LookupError, RuntimeError, MemoryError, ImportError)
 _INTERRUPTED = 130
-# A remedy that names one of these keywords is a flag here.
+# Where an error advises image= or format=, the command shows the flag instead.
 _KEYWORD = re.compile(r"(?<= )(image|format)=(?=[:., ]|$)")
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        say(f"{self.prog}: error: {_one_line(message)}; see {self.prog} --help", sys.stderr)
+        say(f"{self.prog}: error: {_join_lines(message)}; see {self.prog} --help", sys.stderr)
         self.exit(2)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _make_parser().parse_args(argv)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             expand_inputs(arguments)
             code: int | None = arguments.run(arguments)
-    except _MISTAKES as error:
-        say("xvox: error: " + _KEYWORD.sub(r"--\1", _one_line(error)), sys.stderr)
+    except _USER_ERRORS as error:
+        say("xvox: error: " + _KEYWORD.sub(r"--\1", _join_lines(error)), sys.stderr)
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED
     return code or 0
 
 
-def _one_line(message: object) -> str:
-    """A URL may have been given for any argument, and a Path keeps one slash of its two."""
+def _join_lines(message: object) -> str:
+    """Join lines and drop secrets, also from a URL in which Path has turned // into /."""
     text = re.sub(r"\b(https?):/(?!/)", r"\1://", str(message))
     return " ".join(redact(text, "").split())
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    say(f"xvox: warning: {_one_line(message)}", sys.stderr)
+    say(f"xvox: warning: {_join_lines(message)}", sys.stderr)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _make_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="xvox", description="Open, check, convert and render 3D images.", allow_abbrev=False
     )
@@ -96,7 +96,7 @@ def _add_source(
 ) -> argparse.ArgumentParser:
     option = command.add_argument
     option("source", nargs=count, help="a path or URL")
-    option("--format", help="the source's, if its name does not tell")
+    option("--format", help="the source's format, if its name does not show it")
     option("--image", help="the image's path in a store that holds several")
     option("--storage-option", **_STORAGE_OPTION)
     if has_options:
@@ -109,8 +109,10 @@ def _add_audit_options(command: argparse.ArgumentParser) -> None:
     option("paths", nargs="+", metavar="PATH", help="a folder, a file or a URL")
     option("--json", action="store_true", help="print JSON instead of the table")
     option("--strict", action="store_true", help="fail on warnings and unknown orientation too")
-    option("--html", type=audit.page_path, metavar="FILE", help="write a page with pictures")
-    option("--jobs", type=audit.job_count, metavar="N", help="processes (default: one per core)")
+    option("--html", type=audit.parse_page_path, metavar="FILE", help="write a page with pictures")
+    option(
+        "--jobs", type=audit.parse_job_count, metavar="N", help="processes (default: one per core)"
+    )
     option("--storage-option", **_STORAGE_OPTION)
 
 
@@ -135,7 +137,7 @@ def _add_convert_options(command: argparse.ArgumentParser) -> None:
     option("--quiet", action="store_true", help="show no progress bar")
 
 
-def _setting(text: str) -> tuple[str, Any]:
+def _parse_setting(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError("it is not KEY=VALUE")  # The text may be a secret.
@@ -145,22 +147,22 @@ def _setting(text: str) -> tuple[str, Any]:
         return key, value
 
 
-def _position(text: str) -> tuple[str, int]:
-    dim, position = _setting(text)
+def _parse_position(text: str) -> tuple[str, int]:
+    dim, position = _parse_setting(text)
     if not isinstance(position, int):
         raise argparse.ArgumentTypeError(f"{text!r} is not DIM=POSITION, as in time=0")
     return dim, position
 
 
-def _repeated(parse: Callable[[str], object], metavar: str, help: str) -> dict[str, Any]:
+def _make_repeatable(parse: Callable[[str], object], metavar: str, help: str) -> dict[str, Any]:
     help += "; may be repeated"
     return {"type": parse, "action": "append", "default": [], "metavar": metavar, "help": help}
 
 
-_SELECTION = _repeated(_position, "DIM=POSITION", "such as time=0")
-_STORAGE_OPTION = _repeated(_setting, "KEY=VALUE", "for a URL, such as anon=true")
-_FORMAT_OPTION = _repeated(
-    _setting, "KEY=VALUE", "of the source's format, such as coordinate_affine=qform"
+_SELECTION = _make_repeatable(_parse_position, "DIM=POSITION", "such as time=0")
+_STORAGE_OPTION = _make_repeatable(_parse_setting, "KEY=VALUE", "for a URL, such as anon=true")
+_FORMAT_OPTION = _make_repeatable(
+    _parse_setting, "KEY=VALUE", "a format's option, such as coordinate_affine=qform"
 )
 
 
@@ -171,7 +173,7 @@ def _add_view_options(command: argparse.ArgumentParser) -> argparse.ArgumentPars
     option("--window", type=float, nargs=2, metavar=("CENTER", "WIDTH"))
     option("--ct-window", dest="window", metavar="NAME", help="such as lung, brain or bone")
     option("--cmap", help="a colour map, such as bone or magma")
-    option("--opacity", type=_opacity_point, nargs="+", metavar="VALUE:ALPHA")
+    option("--opacity", type=_parse_opacity_point, nargs="+", metavar="VALUE:ALPHA")
     option("--threshold", type=float, help="the value of the isosurface")
     option("--camera", help="anterior, posterior, left, right, superior or inferior")
     option("--size", type=int, nargs=2, metavar=("WIDTH", "HEIGHT"))
@@ -181,9 +183,9 @@ def _add_view_options(command: argparse.ArgumentParser) -> argparse.ArgumentPars
     option("--select", **_SELECTION)
     option("--labels", metavar="SOURCE", help="a label image to show with it")
     option("--label-opacity", type=float)
-    option("--clip", type=_span, action="append", default=[], metavar="AXIS=LOW:HIGH")
+    option("--clip", type=_parse_span, action="append", default=[], metavar="AXIS=LOW:HIGH")
     option("--position", type=float, nargs=3, metavar=("Z", "Y", "X"), help="where slices meet")
-    option("--zoom", type=float, help="of the slices")
+    option("--zoom", type=float, help="the magnification of the slices")
     option("--level", type=int, help="the level to draw (default: what the pixels need)")
     option("--memory", help="the atlas's budget (default: 512MiB)")
     for switch in ("--slices", "--perspective", "--shading", "--annotations"):
@@ -193,7 +195,7 @@ def _add_view_options(command: argparse.ArgumentParser) -> argparse.ArgumentPars
     return command
 
 
-def _span(text: str) -> tuple[str, list[float | None]]:
+def _parse_span(text: str) -> tuple[str, list[float | None]]:
     try:
         axis, ends = text.split("=")
         low, high = (float(end) if end else None for end in ends.split(":"))
@@ -202,7 +204,7 @@ def _span(text: str) -> tuple[str, list[float | None]]:
     return axis, [low, high]
 
 
-def _opacity_point(text: str) -> tuple[float, float]:
+def _parse_opacity_point(text: str) -> tuple[float, float]:
     try:
         value, alpha = map(float, text.split(":"))
     except ValueError:

@@ -1,6 +1,4 @@
-"""What every format provides: `Signs` in its package, and `Reader` in its ``reader`` module.
-The orientation report of a header that states a matrix.
-"""
+"""The contract between `xvox.open` and a format's reader, and helpers that readers share."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -25,13 +23,13 @@ _MAX_LISTED = 30
 
 @dataclass(frozen=True)
 class ImageDescriptor:
-    """All that the headers say. ``dims`` names each level's axes, and ends with k, j, i.
+    """Everything that a file's headers say. ``dims`` names each level's axes, ending in k, j, i.
 
-    An image with poses, or with labels that are not its positions, has one level and an
-    ``index``, which stands for that level's matrix, ``frame`` and ``spaces``.
+    An image with poses, or whose index labels are not its positions, has one level and an
+    ``index``. That index then replaces the level's affine, ``frame`` and ``spaces``.
 
-    The attribute ``image-label`` marks labels. ``is_intensities`` is for a file that says that
-    its values were measured, as a CT does: they are then interpolated, whatever their dtype.
+    The attribute ``image-label`` marks a label image. ``is_intensities`` is True if the file says
+    that its values were measured, as a CT does. They are then interpolated, whatever their dtype.
     """
 
     pyramid: "StoredPyramid"
@@ -46,11 +44,11 @@ class ImageDescriptor:
 
 
 class ImageSelectionError(ValueError):
-    """The caller must choose, or chose wrongly. The file is not at fault."""
+    """The argument ``image=`` is missing or wrong. The file is not at fault."""
 
 
 class OtherFormatError(ImageSelectionError):
-    """A reader has found a format that shares its name ending."""
+    """A reader has found that the file is in another format with the same name ending."""
 
     def __init__(self, format: str) -> None:
         super().__init__(f"it is of the format {format!r}. Pass that, or leave format= out.")
@@ -89,15 +87,16 @@ def require_no_image(image: str | None, what: str) -> None:
 def derived_report(
     affine: Floats, frame: WorldFrame, names: Sequence[str] = VOXEL_DIMS, order: Sequence[str] = ()
 ) -> OrientationReport:
-    """``names`` are the format's own for k, j and i. An axis that the file lacks has "".
+    """Return the orientation report for a format whose header states an affine.
 
-    They are listed in ``order``, or else alphabetically.
+    ``names`` are the format's own names for k, j and i, with "" for an axis that the file lacks.
+    The report lists them in ``order``, or else alphabetically.
     """
     direction = unit_columns(affine)
     found = derive_anatomy(direction, frame.terms, names)
     order = tuple(order or sorted(filter(None, names)))
     anatomy = {name: found[name] for name in order if name in found}
-    axes = {name: one.term for name, one in anatomy.items()}
+    axes = {name: axis.term for name, axis in anatomy.items()}
     further = [*check_alignment(anatomy), *check_shear(direction, names), *check_units(frame.units)]
     by_dim = zip(VOXEL_DIMS, names, strict=True)
     voxel_terms = {dim: found[name].term for dim, name in by_dim if name in found}
@@ -106,7 +105,7 @@ def derived_report(
 
 def with_level_warnings(frame: WorldFrame, levels: Sequence["StoredLevel"]) -> WorldFrame:
     found = check_levels(
-        [one.source.shape for one in levels], [one.index_to_world for one in levels]
+        [level.source.shape for level in levels], [level.index_to_world for level in levels]
     )
     return replace(frame, evidence=replace(frame.evidence, layout=tuple(found)))
 
@@ -117,7 +116,7 @@ def no_anatomy(cause: str) -> Finding:
 
 
 def select_image(images: Mapping[str, str], image: str | None) -> str:
-    """``images`` has a description for each value of ``image=``."""
+    """Return the chosen key of ``images``, which describes each possible value of ``image=``."""
     if image in images or (image is None and len(images) == 1):
         return next(iter(images)) if image is None else image
     listed = [f"\n  {key!r}: {text}" for key, text in images.items()]

@@ -1,4 +1,4 @@
-"""Find the images in a tree of folders, whatever their formats."""
+"""Find the images in a tree of folders, whatever their formats, for ``xvox validate``."""
 
 import contextlib
 import os
@@ -25,9 +25,10 @@ _PAIR = re.compile(r"(.*)\.(hdr|img)(\.gz)?", re.IGNORECASE | re.DOTALL)
 
 @dataclass(frozen=True)
 class Entry:
-    """What may be an image. ``fault`` says why nothing can be known of it.
+    """A file or folder that may be an image. ``fault`` says why it cannot be read.
 
-    A file that ``is_loose`` may be anything, or one slice of many.
+    ``is_loose`` marks a file that no format has claimed by its folder. It may be an image, one
+    slice of a DICOM series, or anything else. ``series_index`` saves scanning a series again.
     """
 
     source: str
@@ -35,15 +36,15 @@ class Entry:
     image: str | None = None
     fault: str | None = None
     is_loose: bool = False
-    survey: "SeriesIndex | None" = None
+    series_index: "SeriesIndex | None" = None
 
     @property
     def shown(self) -> str:
         return self.source if local_path(self.source) else without_secrets(self.source)
 
 
-def entries_under(source: str, seen: set[str]) -> Iterator[Entry]:
-    """From names alone. Links are followed, and ``seen`` keeps a folder from being taken twice."""
+def find_entries(source: str, seen: set[str]) -> Iterator[Entry]:
+    """Walk folders and follow links, reading names only. ``seen`` collects the visited folders."""
     if local_path(source) is None or not os.path.isdir(Location.of(source).address):  # noqa: PTH112
         yield Entry(source)
         return
@@ -59,13 +60,13 @@ def entries_under(source: str, seen: set[str]) -> Iterator[Entry]:
                 continue
             folders, files = _list_visible(folder)
         except OSError as error:
-            yield Entry(folder.shown, fault=_cannot_read(error))
+            yield Entry(folder.shown, fault=_describe_read_error(error))
             continue
-        yield from _entries_in(folder, files)
-        waiting += [Location.of(_inside(folder, name)) for name in reversed(folders)]
+        yield from _list_entries(folder, files)
+        waiting += [Location.of(_join(folder, name)) for name in reversed(folders)]
 
 
-def _cannot_read(error: OSError) -> str:
+def _describe_read_error(error: OSError) -> str:
     cause = error.strerror or getattr(error.__cause__, "strerror", None) or error
     return f"It cannot be read: {cause}. Check its permissions or, for a link, its target."
 
@@ -85,42 +86,42 @@ def _list_visible(folder: Location) -> list[list[str]]:
     ]
 
 
-def _inside(folder: Location, name: str) -> str:
-    """As the user spelled the folder, unless that would now be read as a URL or a home folder."""
+def _join(folder: Location, name: str) -> str:
+    """Join paths in the user's spelling, unless the result would look like a URL or like ``~``."""
     path = str(Path(folder.shown, name))
     is_misread = "://" in folder.shown or (path.startswith("~") and path[0] != folder.shown[:1])
     return str(Path(folder.address, name)) if is_misread else path
 
 
-def _entries_in(folder: Location, files: list[str]) -> Iterator[Entry]:
+def _list_entries(folder: Location, files: list[str]) -> Iterator[Entry]:
     taken: set[str] = set()
     for format in sorted(FORMATS):
         if members := FORMATS[format].sniffer.members(folder, files):
             taken.update(members)
             is_lone = format == "fdf" and len(members) == 1
-            yield Entry(_inside(folder, members[0]) if is_lone else folder.shown, format)
+            yield Entry(_join(folder, members[0]) if is_lone else folder.shown, format)
     pairs = [found for name in files if (found := _PAIR.fullmatch(name))]
-    headed = {pair[1] for pair in pairs if pair[2].lower() == "hdr"}
-    taken.update(pair[0] for pair in pairs if pair[2].lower() == "img" and pair[1] in headed)
-    yield from (Entry(_inside(folder, name), is_loose=True) for name in files if name not in taken)
+    has_header = {pair[1] for pair in pairs if pair[2].lower() == "hdr"}
+    taken.update(pair[0] for pair in pairs if pair[2].lower() == "img" and pair[1] in has_header)
+    yield from (Entry(_join(folder, name), is_loose=True) for name in files if name not in taken)
 
 
-def identified(entry: Entry, storage_options: Mapping[str, Any]) -> "list[Entry] | Header":
-    """Its images, which may be none; or the header of a DICOM file, to be grouped with others."""
-    # What is suppressed here goes wrong again when the entry is checked, and is reported then.
+def identify_entry(entry: Entry, storage_options: Mapping[str, Any]) -> "list[Entry] | Header":
+    """Return the entry's images, if any. For a DICOM file, return its header for grouping."""
+    # An error that is suppressed here recurs when the entry is checked, and is reported then.
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
         location = Location.of(entry.source, storage_options)
         try:
-            if entry.is_loose and (format := _format_of_loose(location)) in (None, "dicom"):
-                return [] if format is None else _dicom_file(location)
+            if entry.is_loose and (format := _detect_loose_format(location)) in (None, "dicom"):
+                return [] if format is None else _read_dicom_header(location)
         except OSError as error:
-            return [replace(entry, fault=_cannot_read(error))]
-        if entry.fault is None and len(names := _image_names(location, entry.format)) > 1:
+            return [replace(entry, fault=_describe_read_error(error))]
+        if entry.fault is None and len(names := _list_images(location, entry.format)) > 1:
             return [replace(entry, image=name) for name in names]
     return [entry]
 
 
-def _format_of_loose(file: Location) -> str | None:
+def _detect_loose_format(file: Location) -> str | None:
     named, found = detect_by_name(file), detect_by_content(file)
     if found == "dicom" or named == "dicom":
         return found or named
@@ -140,26 +141,26 @@ def _zips_a_store(file: Location) -> bool:
     return True
 
 
-def _dicom_file(file: Location) -> "list[Entry] | Header":
+def _read_dicom_header(file: Location) -> "list[Entry] | Header":
     from xvox.formats.medical.dicom.header import read_header
 
     header = read_header(file)
     return header if header.planes or header.fault else []
 
 
-def _image_names(location: Location, format: str | None) -> list[str]:
-    def listed(format: str) -> list[str]:
+def _list_images(location: Location, format: str | None) -> list[str]:
+    def list_images(format: str) -> list[str]:
         return list(FORMATS[format].load_reader().list_images(location))
 
-    return with_format(location, format, listed)
+    return with_format(location, format, list_images)
 
 
-def dicom_entries(headers: "list[Header]") -> Iterator[Entry]:
+def group_dicom_files(headers: "list[Header]") -> Iterator[Entry]:
     from xvox.formats.medical.dicom.series import series_in
 
     for header in headers:
         if header.fault and not header.series:
             fault = f"It is unusable: {header.fault}. Copy or export it again."
             yield Entry(header.location.shown, "dicom", fault=fault)
-    for place, image, survey in series_in(headers):
-        yield Entry(place.shown, "dicom", image, survey=survey)
+    for place, image, series_index in series_in(headers):
+        yield Entry(place.shown, "dicom", image, series_index=series_index)

@@ -1,4 +1,4 @@
-"""Open a source of any format."""
+"""Open a source of any format, or check its orientation, through the format's `Reader`."""
 
 import contextlib
 import os
@@ -10,7 +10,12 @@ import numpy as np
 import xarray as xr
 
 from xvox.errors import warn
-from xvox.formats.base import ImageSelectionError, OtherFormatError, with_level_warnings
+from xvox.formats.base import (
+    ImageDescriptor,
+    ImageSelectionError,
+    OtherFormatError,
+    with_level_warnings,
+)
 from xvox.formats.registry import (
     FORMATS,
     UnknownFormatError,
@@ -35,9 +40,11 @@ if TYPE_CHECKING:
     from xvox.multiscale.dask_array import StoredLevel
 
 T = TypeVar("T")
+_ChunkSize = int | str | tuple[int, ...] | None
+Chunks = _ChunkSize | tuple[_ChunkSize, ...] | Mapping[Any, _ChunkSize]
 
-# In coarse voxels: rounding sizes down loses up to one, and a missing translation half of one.
-_LEVEL_MISFIT = 1.5
+# Rounding sizes down loses up to one coarse voxel, and a missing translation half of one.
+_MAX_LEVEL_OFFSET = 1.5
 
 
 def open(
@@ -45,9 +52,9 @@ def open(
     format: str | None = None,
     level: int = 0,
     image: str | None = None,
-    chunks: Any = "auto",
+    chunks: Chunks = "auto",
     storage_options: Mapping[str, Any] | None = None,
-    **options: Any,
+    **options: object,
 ) -> xr.DataArray:
     """Open a volume as a lazy VoxelData array. Only headers are read.
 
@@ -56,9 +63,9 @@ def open(
     source : path or URL
         A file, a folder or a store.
     format : str, optional
-        By default the name tells, or else the content. One of "nifti", "analyze", "minc", "nrrd",
-        "dicom", "bruker", "fdf", "svs", "ome-zarr", "bricks", "voxeldata", "scan", "echoframe"
-        and "autc".
+        One of "nifti", "analyze", "minc", "nrrd", "dicom", "bruker", "fdf", "svs", "ome-zarr",
+        "bricks", "voxeldata", "scan", "echoframe" and "autc". By default, it is detected from the
+        name, or else from the content.
     level : int
         The stored pyramid level; 0 is the finest and -1 the coarsest.
     image : str, optional
@@ -70,14 +77,14 @@ def open(
         Passed to fsspec; for HTTP, ``headers``, ``timeout``, ``retries``, ``connections``,
         ``forbidden_is_absent`` and others that the manual lists.
     **options
-        Those of one format, such as NIfTI's ``coordinate_affine``. The manual lists them.
+        Options of one format, such as NIfTI's ``coordinate_affine``. The manual lists them.
     """
     from xvox.formats.directions import upgrade_directions
     from xvox.multiscale.dask_array import SourceInfo, encoding_of, stored_array
 
     location = Location.of(source, storage_options)
 
-    def read(format: str) -> Any:
+    def read(format: str) -> ImageDescriptor:
         reader = FORMATS[format].load_reader()
         if unknown := sorted(set(options) - set(reader.options)):
             raise TypeError(
@@ -90,7 +97,7 @@ def open(
     levels = found.pyramid.levels
     if not isinstance(level, int | np.integer) or not -len(levels) <= level < len(levels):
         raise IndexError(f"{location} has the levels 0 to {len(levels) - 1}, not {level!r}.")
-    # A coordinate along k, j or i is for the first level alone.
+    # A coordinate along k, j or i fits level 0 only.
     coords = {
         name: coordinate
         for name, coordinate in found.coords.items()
@@ -102,15 +109,14 @@ def open(
             "the finest, whose coordinates therefore do not fit it. Open level 0."
         )
     frame = with_level_warnings(found.frame, levels)
-    levels = _consistent_levels(levels[level:], location)
+    levels = _drop_misplaced_levels(levels[level:], location)
     origin = SourceInfo(location.resolved, location.transport.meter)
     data = stored_array(replace(found.pyramid, levels=levels, origin=origin))
     index = found.index or regular_index(
         data.shape[-3:], levels[0].index_to_world, frame, found.spaces
     )
     variable = xr.Variable(found.dims, data, encoding=encoding_of(data))
-    array = assemble(variable, index, coords, found.name, found.attrs)
-    array = canonical(array)
+    array = canonical(assemble(variable, index, coords, found.name, found.attrs))
     if LABEL_MARK in found.attrs:
         array = mark_stated_labels(array)
     elif found.is_intensities:
@@ -126,11 +132,10 @@ def validate_orientation(
     *,
     expect: Expected | None = None,
 ) -> OrientationReport:
-    """Check a file's orientation from its header alone. The arguments are those of `open`.
+    """Check a file's orientation from its header alone. The arguments are as for `open`.
 
     Axes have the format's own names, and ``to_dict()`` is the RFC-4 suite's canonical JSON.
-    A malformed file gives a violation. One that cannot be reached is an error, as is a wrong
-    argument.
+    A malformed file gives a violation. An unreachable file or a wrong argument raises an error.
 
     ``expect`` is a code for where the opened array's i, j and k point, such as ``"RAS"``, or
     terms by axis name. An axis that is not known to run that way is a violation.
@@ -144,7 +149,7 @@ def validate_orientation(
     try:
         report = with_format(location, format, check)
     except (OSError, ValueError) as error:
-        if (code := _code_of(error, location, was_read=bool(tried))) is None:
+        if (code := _find_violation_code(error, location, was_read=bool(tried))) is None:
             raise
         found = tried[-1] if code == "input-unreadable" else None
         evidence = Evidence(
@@ -154,34 +159,34 @@ def validate_orientation(
     return expecting(report, expect)
 
 
-def _code_of(error: Exception, location: Location, was_read: bool) -> str | None:
-    """The violation for an error that the file's content caused; None for any other."""
+def _find_violation_code(error: Exception, location: Location, was_read: bool) -> str | None:
+    """Return the violation code for an error that the file's content caused, or else None."""
     causes = (error, error.__cause__)
-    if any(isinstance(one, UnknownFormatError) for one in causes):
+    if any(isinstance(cause, UnknownFormatError) for cause in causes):
         return "unknown-format"
     if isinstance(error, OSError):
-        # Ours have no errno. From a server, damage cannot be told from a failed transfer.
+        # xvox's own OSErrors have no errno. For a URL, damage looks the same as a failed transfer.
         is_damage = type(error) is OSError and location.is_local
-        is_damage &= not any(getattr(one, "errno", None) for one in causes)
+        is_damage &= not any(getattr(cause, "errno", None) for cause in causes)
     else:
-        is_damage = not any(isinstance(one, ImageSelectionError) for one in causes)
+        is_damage = not any(isinstance(cause, ImageSelectionError) for cause in causes)
     return "input-unreadable" if was_read and is_damage else None
 
 
-def label_images(
+def list_label_images(
     source: str, format: str | None, image: str | None, storage_options: Mapping[str, Any]
 ) -> dict[str, str]:
-    """The ``image=`` that opens each label image, in a format that has such."""
+    """Map the name of each label image in a source to the ``image=`` that opens it."""
     location = Location.of(source, storage_options)
 
-    def listed(format: str) -> dict[str, str]:
+    def list_labels(format: str) -> dict[str, str]:
         return dict(FORMATS[format].load_reader().list_label_images(location, image))
 
-    return with_format(location, format, listed)
+    return with_format(location, format, list_labels)
 
 
 def with_format(location: Location, format: str | None, job: Callable[[str], T]) -> T:
-    """Run ``job`` with the source's format, and name the source in what it complains of."""
+    """Call ``job`` with the source's format, and add the source's name to its errors."""
     chosen = detect_format(location, format)
     try:
         try:
@@ -192,24 +197,24 @@ def with_format(location: Location, format: str | None, job: Callable[[str], T])
             chosen = other.format
         return job(chosen)
     except ValueError as error:
-        hint = "" if isinstance(error, OtherFormatError) else _hint(location, chosen)
+        hint = "" if isinstance(error, OtherFormatError) else _suggest_format(location, chosen)
         raise ValueError(f"Cannot open {location}: {error}{hint}") from error
 
 
-def _hint(location: Location, tried: str) -> str:
+def _suggest_format(location: Location, tried: str) -> str:
     with contextlib.suppress(OSError):
         if location.is_local and (found := detect_by_content(location)) not in (None, tried):
             return f" Its content looks like {found}: pass format={found!r}, or rename it."
     return ""
 
 
-def _consistent_levels(
+def _drop_misplaced_levels(
     levels: tuple["StoredLevel", ...], location: Location
 ) -> tuple["StoredLevel", ...]:
-    """The first level, and those that show the same image in the same place."""
+    """Return the first level, and the coarser ones that cover the same region."""
     kept = [levels[0]]
     for level in levels[1:]:
-        if _same_extent(levels[0], level):
+        if _has_same_extent(levels[0], level):
             kept.append(level)
         else:
             warn(
@@ -219,11 +224,12 @@ def _consistent_levels(
     return tuple(kept)
 
 
-def _same_extent(fine: "StoredLevel", coarse: "StoredLevel") -> bool:
-    grid, coarse_grid = (Grid(one.source.shape[-3:], one.index_to_world) for one in (fine, coarse))
+def _has_same_extent(fine: "StoredLevel", coarse: "StoredLevel") -> bool:
+    grid = Grid(fine.source.shape[-3:], fine.index_to_world)
+    coarse_grid = Grid(coarse.source.shape[-3:], coarse.index_to_world)
     ends = transform_points(np.linalg.inv(coarse_grid.edge_to_world), grid.corners[[0, -1]])
     return bool(
         fine.source.shape[:-3] == coarse.source.shape[:-3]
-        and np.abs(ends - [(0, 0, 0), coarse_grid.shape]).max() <= _LEVEL_MISFIT
+        and np.abs(ends - [(0, 0, 0), coarse_grid.shape]).max() <= _MAX_LEVEL_OFFSET
         and (ends[1] > ends[0]).all()
     )

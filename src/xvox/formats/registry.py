@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xarray as xr
 
@@ -23,6 +23,9 @@ from xvox.orientation.report import OrientationReport
 from xvox.storage.location import MAX_METADATA_BYTES, Location
 from xvox.storage.staging import find_leftovers
 from xvox.storage.target import Target
+
+if TYPE_CHECKING:
+    from xvox.formats.writing import SaveOptions
 
 AUTC_PATTERN = "bf*part*.dat"
 # The path to the voxels from a reconstruction, from `pdata`, from a scan and from a study.
@@ -75,7 +78,7 @@ class Writer:
     zip_versions: tuple[str, ...] = ()
     holds_poses: bool = False
 
-    def write(self, array: xr.DataArray, target: Target, options: Any) -> None:
+    def write(self, array: xr.DataArray, target: Target, options: "SaveOptions") -> None:
         _import(self.module).write(array, target, options)
 
 

@@ -48,7 +48,7 @@ def save(
     name = without_secrets(os.fspath(target)) if "://" in str(target) else os.fspath(target)
     if (given := local_path(target)) is None:
         raise ValueError(f"Cannot save to the URL {name}. Save to a folder, and upload that.")
-    format = format_for(target, format)
+    format = choose_format(target, format)
     writer, version = WRITERS[format], str(version) if version else None
     is_zipped = given.name.lower().endswith(ZIP_ENDINGS)
     _check_options(format, name, {"labels": labels, "qform": qform, "sform": sform})
@@ -85,7 +85,7 @@ def save(
         writer.write(prepared, staged, options)
 
 
-def format_for(target: str | os.PathLike[str], format: str | None) -> str:
+def choose_format(target: str | os.PathLike[str], format: str | None) -> str:
     """Return ``format`` if it is given, or else the format that the target's ending stands for."""
     format = format or _detect_by_ending(Path(target))
     if format not in WRITERS:
@@ -141,7 +141,7 @@ def _apply_downsample_option(array: xr.DataArray, downsample: str) -> xr.DataArr
         raise ValueError(f"downsample must be 'auto', 'mean' or 'mode', not {downsample!r}.")
     array = settle_marks(array)
     if downsample == "mode":
-        # Fractions get their commonest value too, but are not called labels for it.
+        # Fractional values are downsampled by their mode too, but are not marked as labels.
         with contextlib.suppress(TypeError, ValueError):
             require_whole(array, "A label image")
             return mark_labels(array)
@@ -159,15 +159,16 @@ def _check_overwrite(sources: list[Path], overwrite: bool, path: Path, name: str
     """Refuse to replace a file or a folder unasked, or while an array is read from it."""
     if path.exists() and not overwrite:
         raise FileExistsError(f"{name} exists. Pass overwrite=True (--overwrite) to replace it.")
-    olds = find_leftovers(path.parent, [path.name], "old") if overwrite and sources else ()
-    for doomed in [path] * path.exists() + [old for old, _ in olds]:
-        if any(_is_read(doomed, source) for source in sources):
-            shown = name if doomed == path else doomed
+    replaced = {path: name} if path.exists() else {}
+    if overwrite and sources:
+        replaced |= {old: str(old) for old, _ in find_leftovers(path.parent, [path.name], "old")}
+    for old, shown in replaced.items():
+        if any(_is_read(old, source) for source in sources):
             raise ValueError(f"This array is read from {shown}. Save it under another name.")
 
 
 def _is_read(path: Path, source: Path) -> bool:
-    """All of a store is read. A folder of DICOM or raw files may hold other things too."""
+    """Return True if ``path`` holds ``source``, or is part of it because ``source`` is a store."""
     if is_within(source, path):
         return True
     stores = [format for format in WRITERS if not WRITERS[format].is_file]
@@ -192,7 +193,7 @@ def _require_saved_volume(path: Path, name: str, is_file: bool) -> None:
 
 
 def _is_one_image(folder: Path) -> bool:
-    """A plate, or a group of anything else, holds more than the caller can have meant."""
+    """Return False for a plate or any other group, which holds more than one image."""
     location = Location.of(folder)
     with contextlib.suppress(ValueError):
         # The sidecar of a volume.nii has that name too.

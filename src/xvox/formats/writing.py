@@ -28,9 +28,8 @@ from xvox.orientation.rules import SHEAR_DEGREES
 from xvox.orientation.vocabulary import nearest_world_axes
 from xvox.storage.target import Target
 
-_SLIGHTEST_SHEAR = 1e-5  # the cosine between two axes; float32 headers leave less
-
-_MIN_SAMPLED = 2**17  # of each channel
+_MIN_SHEAR = 1e-5  # the cosine between two axes; rounding to float32 causes less
+_MIN_SAMPLED = 2**17  # voxels of each channel
 _PEAKS = 128
 
 
@@ -63,7 +62,7 @@ def refuse_poses(array: xr.DataArray, format: str) -> None:
 
 
 def portable_dtype(dtype: np.dtype[Any], format: str) -> np.dtype[Any]:
-    """In native byte order, with booleans and half floats widened."""
+    """Return the dtype in native byte order, with booleans and half floats widened."""
     if dtype.itemsize > (16 if dtype.kind == "c" else 8):
         raise TypeError(f"{format} has no portable {dtype}. Convert the voxels with astype.")
     code = f"{dtype.kind}{dtype.itemsize}"
@@ -72,11 +71,11 @@ def portable_dtype(dtype: np.dtype[Any], format: str) -> np.dtype[Any]:
 
 def is_sheared(affine: Floats) -> bool:
     directions = unit_columns(affine)
-    return bool(np.abs(directions.T @ directions - np.eye(3)).max() > _SLIGHTEST_SHEAR)
+    return bool(np.abs(directions.T @ directions - np.eye(3)).max() > _MIN_SHEAR)
 
 
 def warn_of_doubts(frame: WorldFrame, format: str) -> None:
-    """The copy keeps the doubt for xvox, but the format has no field for it."""
+    """Warn that other tools will trust the orientation. Only xvox reads the stored uncertainty."""
     if doubts := frame.evidence.doubts:
         is_assumed = all(found.code == "orientation-assumed" for found in doubts)
         warn(
@@ -87,22 +86,25 @@ def warn_of_doubts(frame: WorldFrame, format: str) -> None:
 
 
 def measure_tilt(grid: Grid) -> float:
-    """Return by how many degrees the worst axis is off its world axis, or 0 if that is rounding.
+    """Return the largest angle in degrees between a voxel axis and its world axis.
 
-    A smaller angle than rounding can cause still counts if it moves a voxel by half its size.
+    An angle within rounding error gives 0, unless it moves some voxel by over half its size.
     """
-    aside = unit_columns(grid.index_to_world)
-    aside[nearest_world_axes(aside), range(3)] = 0
-    sines = np.linalg.norm(aside, axis=0) * np.greater(grid.shape, 1)
+    off_axis = unit_columns(grid.index_to_world)
+    off_axis[nearest_world_axes(off_axis), range(3)] = 0
+    sines = np.linalg.norm(off_axis, axis=0) * np.greater(grid.shape, 1)
     degrees = float(np.degrees(np.arcsin(min(sines.max(), 1))))
-    moves = np.linalg.solve(grid.index_to_world[:3, :3], aside * grid.spacing)
+    moves = np.linalg.solve(grid.index_to_world[:3, :3], off_axis * grid.spacing)
     voxels = np.abs(moves) @ np.subtract(grid.shape, 1)
     return degrees if degrees > SHEAR_DEGREES or voxels.max() > 0.5 else 0.0
 
 
 @dataclass(frozen=True)
 class ValueStats:
-    """Workers may be other machines, so each block leaves a file for each of its channels."""
+    """Collect each channel's value range and a sample of its values, to choose a display window.
+
+    Workers may be on other machines, so each block writes its share to a scratch file.
+    """
 
     target: Target
     channel_axis: int | None

@@ -1,12 +1,16 @@
-"""To and from the images of other libraries, in memory. Each library loads on first use."""
+"""Convert to and from the in-memory images of other libraries, which load on first use."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import xarray as xr
 
+if TYPE_CHECKING:
+    from nibabel.spatialimages import SpatialImage
+    from SimpleITK import Image
 
-def from_nibabel(image: Any) -> xr.DataArray:
-    """A nibabel image as a VoxelData array in RAS, with each voxel where ``image.affine`` has it.
+
+def from_nibabel(image: "SpatialImage") -> xr.DataArray:
+    """Convert a nibabel image to a VoxelData array in RAS, positioned by ``image.affine``.
 
     The axes of its values are reversed, to (..., time, k, j, i). An image that is still on disk
     is read; to stay lazy, use `xvox.open`.
@@ -24,17 +28,21 @@ def from_nibabel(image: Any) -> xr.DataArray:
 
 
 def from_sitk(
-    image: Any, *, anatomical: bool = True, units: str | None = "mm", vectors: bool | None = None
+    image: "Image",
+    *,
+    anatomical: bool = True,
+    units: str | None = "mm",
+    vectors: bool | None = None,
 ) -> xr.DataArray:
-    """A copy of a SimpleITK image as a VoxelData array, with each voxel in its place.
+    """Copy a SimpleITK image to a VoxelData array, keeping each voxel's position.
 
     Parameters
     ----------
     anatomical : bool
-        Take ITK's physical space for LPS, and restate it as RAS, the world of `xvox.open`. With
-        False, as for microscopy, or for a 2-D image, its numbers stay and the anatomy is unknown.
+        Treat ITK's physical space as LPS, and convert it to RAS, as `xvox.open` does. If False, or
+        for a 2-D image, the coordinates stay as they are and the anatomy is unknown.
     units : str or None
-        Of its spacing and origin. ITK records none.
+        The unit of its spacing and origin, which ITK does not record.
     vectors : bool, optional
         Whether pixels of three floats are directions, which turn with the world, or channels. By
         default they are channels if they vary and none is negative.

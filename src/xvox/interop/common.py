@@ -1,5 +1,7 @@
-"""What both libraries' images can hold: one regular grid, and even times.
-What another library's image has no field for, as JSON among its own free metadata.
+"""Helpers for converting to and from nibabel and SimpleITK.
+
+Their images have one regular grid and even times. What they have no field for, such as a label
+table, travels as JSON "remarks" in their free-form metadata.
 """
 
 import itertools
@@ -28,10 +30,10 @@ from xvox.model.validate import ensure_voxeldata
 
 REMARKS_KEY = f"{extension.KEY}_remarks"
 
-_MAX_VALUE = 2000
+_MAX_VALUE_LENGTH = 2000
 
 
-def on_one_grid(array: xr.DataArray, library: str) -> xr.DataArray:
+def require_one_grid(array: xr.DataArray, library: str) -> xr.DataArray:
     array = ensure_voxeldata(array)
     if array.dtype.kind not in "biufc":
         raise TypeError(f"{library} cannot hold {array.dtype} voxels. Convert them to numbers.")
@@ -44,11 +46,11 @@ def on_one_grid(array: xr.DataArray, library: str) -> xr.DataArray:
     grid_of(array)
     if "time" not in array.dims:
         return array
-    return array.assign_coords(time=_even_onsets(array["time"].variable, library))
+    return array.assign_coords(time=_make_even_onsets(array["time"].variable, library))
 
 
-def _even_onsets(time: xr.Variable, library: str) -> xr.Variable:
-    """The duration of the result is its step."""
+def _make_even_onsets(time: xr.Variable, library: str) -> xr.Variable:
+    """Return evenly spaced onsets, in which each volume lasts one step."""
     starts = np.asarray(onsets(time))
     if step := even_step(starts) if len(starts) > 1 else time.attrs[DURATION]:
         return regular_time(len(starts), starts[0], step, time.attrs["units"])
@@ -57,7 +59,7 @@ def _even_onsets(time: xr.Variable, library: str) -> xr.Variable:
 
 
 def describe_remarks(array: xr.DataArray, **further: Any) -> str:
-    """``array`` has had its marks settled."""
+    """Return the remarks as JSON. ``array`` must come from `require_one_grid`."""
     remarks = {
         "doubts": extension.frame_json(index_of(array).frame).get("doubts", []),
         "intensities": is_intensities(array),
@@ -68,7 +70,9 @@ def describe_remarks(array: xr.DataArray, **further: Any) -> str:
 
 def split_remarks(text: str) -> dict[str, str]:
     """Return the text under several keys, since ITK writes an unreadable .mha for a long one."""
-    pieces = [text[start : start + _MAX_VALUE] for start in range(0, len(text), _MAX_VALUE)]
+    pieces = [
+        text[start : start + _MAX_VALUE_LENGTH] for start in range(0, len(text), _MAX_VALUE_LENGTH)
+    ]
     # The bars keep file formats from trimming blanks and colons.
     return {f"{REMARKS_KEY}{number or ''}": f"|{piece}|" for number, piece in enumerate(pieces)}
 
@@ -84,19 +88,19 @@ def parse_remarks(text: str | None) -> dict[str, Any]:
     except (TypeError, ValueError) as error:
         # A library may have cut the text short when it saved the image.
         warn(
-            f"The image's key {REMARKS_KEY!r} is damaged ({error}), so its labels and doubts "
-            "are lost."
+            f"The image's key {REMARKS_KEY!r} is damaged ({error}), so its label table and any "
+            "uncertainty about its orientation are lost."
         )
         return {}
 
 
-def add_doubts(frame: WorldFrame, remarks: dict[str, Any]) -> WorldFrame:
+def restore_uncertainty(frame: WorldFrame, remarks: dict[str, Any]) -> WorldFrame:
     stated = {"units": None, "orientation": {}, "doubts": remarks.get("doubts", ())}
     doubts = extension.frame_from_json(stated).evidence.doubts if any(frame.terms) else ()
     return replace(frame, evidence=frame.evidence.with_doubts(doubts))
 
 
-def add_marks(array: xr.DataArray, table: Any, has_intensities: bool) -> xr.DataArray:
+def restore_marks(array: xr.DataArray, table: Any, has_intensities: bool) -> xr.DataArray:
     if table is not None:
         return mark_labels(array, table)
     return mark_intensities(array) if has_intensities else array

@@ -1,4 +1,4 @@
-"""To and from nibabel's images, by way of the NIfTI header's reader and writer."""
+"""Convert to and from nibabel's images, using the NIfTI reader's and writer's header code."""
 
 from dataclasses import replace
 from typing import Any
@@ -37,11 +37,11 @@ from xvox.formats.medical.nifti.writer import OWN, in_file
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine, reverse_axes
 from xvox.interop.common import (
     REMARKS_KEY,
-    add_doubts,
-    add_marks,
     describe_remarks,
-    on_one_grid,
     parse_remarks,
+    require_one_grid,
+    restore_marks,
+    restore_uncertainty,
 )
 from xvox.model import vectors
 from xvox.model.affine_ops import apply_affine
@@ -75,13 +75,13 @@ def read_nibabel_image(image: Any) -> xr.DataArray:
     return _from_other(image)
 
 
-def _affine(image: Any) -> Floats:
+def _read_affine(image: Any) -> Floats:
     matrix = image.header.get_best_affine() if image.affine is None else image.affine
     return as_affine(reverse_axes(matrix), "The image's affine")
 
 
-def _values(image: Any) -> tuple[NDArray[Any], Coords]:
-    """In C order, with the parts of a colour first, and the coordinate of those."""
+def _read_values(image: Any) -> tuple[NDArray[Any], Coords]:
+    """Return the values in C order with colour components first, and their coordinate."""
     values = np.asarray(image.dataobj).T
     if parts := values.dtype.names:
         channel = xr.Variable("channel", list(parts))
@@ -90,36 +90,36 @@ def _values(image: Any) -> tuple[NDArray[Any], Coords]:
 
 
 def _from_nifti(image: Any) -> xr.DataArray:
-    affine, filename = _affine(image), image.get_filename()
-    # The header as nibabel would save it: it lags behind an affine that was edited in place.
+    affine, filename = _read_affine(image), image.get_filename()
+    # Rebuild the header as nibabel would on saving, in case the affine was edited in place.
     header = type(image)(image.dataobj, image.affine, image.header).header
     location = Location.of(filename or "the nibabel image")
     stated, frame = read_geometry(header, location)
     warn_if_mirrored(frame, location)
-    ours = parse_remarks(image.extra.get(REMARKS_KEY))
-    frame = add_doubts(frame, ours)
-    values, coords = _values(image)
-    sizes = {str(dim): len(one) for dim, one in coords.items()}
+    remarks = parse_remarks(image.extra.get(REMARKS_KEY))
+    frame = restore_uncertainty(frame, remarks)
+    values, coords = _read_values(image)
+    sizes = {str(dim): len(coordinate) for dim, coordinate in coords.items()}
     sizes |= sizes_of(header, FourthAxis.of(header).name)
     coords |= take_coordinates(header, sizes, {}, location)
     coords |= coordinate_of(header, sizes, values.dtype)
-    if FIFTH in coords and ours.get("components"):
-        coords[FIFTH].attrs = ours["components"]
+    if FIFTH in coords and remarks.get("components"):
+        coords[FIFTH].attrs = remarks["components"]
     extensions = [(int(entry.get_code()), entry.content) for entry in header.extensions]
     attrs = attrs_of(header, stated, {}, coords, extensions)
-    values = _whole(image, values.reshape(tuple(sizes.values())), LABEL_MARK in attrs)
+    values = _round_labels(image, values.reshape(tuple(sizes.values())), LABEL_MARK in attrs)
     index = regular_index(values.shape[-3:], affine, frame, spaces_of(header, stated, frame))
     name = filename and stem_of(location.name)
     array = canonical(assemble(xr.Variable(tuple(sizes), values), index, coords, name, attrs))
     if (dim := vectors.component_dim(array)) is not None:
         to_stored = world_to_stored(header, array[dim].variable)
         array = vectors.mix_along(array, dim, np.linalg.inv(to_stored))
-    table = (ours.get(LABEL_MARK) or {}) if LABEL_MARK in attrs else None
-    is_measured = ours.get("intensities") or states_intensities(header, attrs, array.dtype)
-    return add_marks(array, table, is_measured)
+    table = (remarks.get(LABEL_MARK) or {}) if LABEL_MARK in attrs else None
+    is_measured = remarks.get("intensities") or states_intensities(header, attrs, array.dtype)
+    return restore_marks(array, table, is_measured)
 
 
-def _whole(image: Any, values: NDArray[Any], is_claimed: bool) -> NDArray[Any]:
+def _round_labels(image: Any, values: NDArray[Any], is_claimed: bool) -> NDArray[Any]:
     """Undo the rounding errors that a file's scaling has left in labels."""
     stored = image.dataobj
     if not isinstance(stored, ArrayProxy):
@@ -129,28 +129,28 @@ def _whole(image: Any, values: NDArray[Any], is_claimed: bool) -> NDArray[Any]:
 
 
 def _from_other(image: Any) -> xr.DataArray:
-    kind, minc = type(image).__name__, isinstance(image, nibabel.Minc1Image)
-    if image.ndim > (3 if minc else 4):
+    kind = type(image).__name__
+    if image.ndim > (3 if isinstance(image, nibabel.Minc1Image) else 4):
         raise ValueError(
             f"nibabel does not tell what the {image.ndim} axes of this {kind} are. Open its file "
             "with xvox.open, or name them with xvox.create_voxeldata."
         )
-    values, coords = _values(image)
-    mgh, analyze = (isinstance(image, one) for one in (nibabel.MGHImage, nibabel.AnalyzeImage))
+    values, coords = _read_values(image)
     if image.ndim == 4:
         step = float(image.header.get_zooms()[3])
-        units = "ms" if mgh and step > 0 else None
+        units = "ms" if isinstance(image, nibabel.MGHImage) and step > 0 else None
         coords["time"] = regular_time(image.shape[3], 0.0, step if step > 0 else 1.0, units)
     shape = (*image.shape, 1, 1)[2::-1]
-    values = _whole(image, values.reshape(*map(len, coords.values()), *shape), False)
+    values = _round_labels(image, values.reshape(*map(len, coords.values()), *shape), False)
     variable = xr.Variable((*coords, *VOXEL_DIMS), values)
-    evidence = Evidence(image.get_filename() or f"the {kind}", warnings=(_ASSUMED,) * analyze)
-    index = regular_index(shape, _affine(image), WorldFrame("mm", RAS, evidence))
+    warnings = (_ASSUMED,) if isinstance(image, nibabel.AnalyzeImage) else ()
+    evidence = Evidence(image.get_filename() or f"the {kind}", warnings=warnings)
+    index = regular_index(shape, _read_affine(image), WorldFrame("mm", RAS, evidence))
     return assemble(variable, index, coords)
 
 
 def to_image(array: xr.DataArray) -> Any:
-    array = _for_header(on_one_grid(array, "nibabel"))
+    array = _fit_to_header(require_one_grid(array, "nibabel"))
     plan = writer.plan(array, None, None, OWN)
     writer.warn_of_hidden_doubts(plan)
     plan.header.extensions += [Nifti1Extension(*entry) for entry in plan.extensions]
@@ -159,15 +159,15 @@ def to_image(array: xr.DataArray) -> Any:
         values = np.ascontiguousarray(values).view(stored)[..., 0]
     kind: Any = nibabel.Nifti2Image if plan.header.sizeof_hdr == 540 else nibabel.Nifti1Image
     values = values.reshape(plan.header.get_data_shape()[::-1]).T
-    # The intent of a vector is written for channels too, so it does not tell what these are.
+    # Channels get the vector intent too, so the remarks must say which of the two this is.
     are_channels = plan.header["intent_code"] == VECTOR and plan.components is None
     described = {"kind": "vector", "frame": "unknown"} if are_channels else plan.components
     extra = {REMARKS_KEY: describe_remarks(array, components=described)}
     return kind(values, reverse_axes(plan.forms.matrices["sform"]), plan.header, extra)
 
 
-def _for_header(array: xr.DataArray) -> xr.DataArray:
-    """Without what only a sidecar can hold, and so in a world that is called RAS."""
+def _fit_to_header(array: xr.DataArray) -> xr.DataArray:
+    """Drop what only a sidecar could hold. That includes any world other than RAS."""
     index = index_of(array)
     frame = index.frame
     matrix, placed = in_file(Space(np.eye(4), frame), frame.units, np.eye(4))

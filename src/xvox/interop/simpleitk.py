@@ -1,4 +1,4 @@
-"""To and from SimpleITK's images, whose physical space is LPS."""
+"""Convert to and from SimpleITK's images, whose physical space is LPS."""
 
 from typing import Any
 
@@ -29,12 +29,12 @@ from xvox.geometry.affines import (
 )
 from xvox.geometry.units import DURATIONS, LENGTHS, duration_ratio, length_ratio, short_name
 from xvox.interop.common import (
-    add_doubts,
-    add_marks,
     describe_remarks,
     join_remarks,
-    on_one_grid,
     parse_remarks,
+    require_one_grid,
+    restore_marks,
+    restore_uncertainty,
     split_remarks,
 )
 from xvox.model import vectors
@@ -66,11 +66,11 @@ def read_sitk_image(
             f"from_sitk takes a SimpleITK.Image, not {type(image).__name__}. "
             "For a file, use xvox.open."
         )
-    linear, origin = _geometry(image)
+    linear, origin = _read_geometry(image)
     affine = as_affine(reverse_axes(compose(linear[:3, :3], origin[:3])), "The image's geometry")
     frame = WorldFrame(units and short_name(units), UNKNOWN)
     keys = {key: image.GetMetaData(key) for key in image.GetMetaDataKeys()}
-    ours = parse_remarks(join_remarks(keys))
+    remarks = parse_remarks(join_remarks(keys))
     if anatomical and image.GetDimension() > 2:
         unset = not origin[:3].any() and (unit_columns(affine) == np.eye(3)).all()
         evidence = Evidence("the SimpleITK image", warnings=(_ASSUMED,) if unset else ())
@@ -83,69 +83,75 @@ def read_sitk_image(
         values = values[np.newaxis]
     if values.ndim > len(dims):
         values, dims = np.moveaxis(values, -1, 0), ["channel", *dims]
-        coords |= _components(values, keys, ours, is_field, any(frame.terms))
-    index = regular_index(values.shape[-3:], affine, add_doubts(frame, ours))
+        coords |= _describe_components(values, keys, remarks, is_field, any(frame.terms))
+    index = regular_index(values.shape[-3:], affine, restore_uncertainty(frame, remarks))
     array = assemble(xr.Variable(dims, values), index, coords)
     if (dim := vectors.component_dim(array)) is not None and any(frame.terms):
         to_itk = vectors.matrix_for(array[dim].variable, BETWEEN_LPS_AND_RAS)
         array = vectors.mix_along(array, dim, np.linalg.inv(to_itk))
-    return add_marks(array, _label_table(keys, ours), _has_intensities(keys, ours))
+    return restore_marks(array, _find_label_table(keys, remarks), _has_intensities(keys, remarks))
 
 
-def _components(
-    values: Any, keys: dict[str, str], ours: dict[str, Any], is_field: bool | None, is_body: bool
+def _describe_components(
+    values: Any,
+    keys: dict[str, str],
+    remarks: dict[str, Any],
+    is_field: bool | None,
+    has_anatomy: bool,
 ) -> Coords:
-    """Return the coordinate of a field. ITK has one pixel type for directions and for channels."""
-    count, intent = len(values), _intent_of(keys)
+    """Return a vector field's coordinate. ITK has one pixel type for vectors and for channels."""
+    count, intent = len(values), _read_intent(keys)
     if is_field and (count != 3 or values.dtype.kind not in "if"):
         raise ValueError(
             f"vectors=True needs pixels of 3 signed numbers, not of {count} {values.dtype}."
         )
-    if is_field is None and "components" in ours:
-        if not (attrs := ours["components"]):
+    if is_field is None and "components" in remarks:
+        if not (attrs := remarks["components"]):
             return {}
-        attrs = attrs if is_body else attrs | {"frame": "world"}
+        attrs = attrs if has_anatomy else attrs | {"frame": "world"}
         return {"channel": xr.Variable("channel", np.arange(count), attrs)}
     # xvox.open gives the same numbers and frame for these files.
     is_stored = intent == VECTOR or any(key.startswith("NRRD_") for key in keys)
     if is_field is None and count == 3 and values.dtype.kind == "f":
-        is_field = is_stored or intent == DISPLACEMENT or (is_body and _looks_directed(values))
+        is_field = (
+            is_stored or intent == DISPLACEMENT or (has_anatomy and _looks_like_vectors(values))
+        )
         is_field &= keys.get("intent_name") not in OTHER_CONVENTIONS
     if not is_field:
         return {}
     # ITK's displacement fields are float64.
     moves = not is_stored and (intent == DISPLACEMENT or values.dtype == np.float64)
     kind = vectors.DISPLACEMENT if moves else "vector"
-    to_world = BETWEEN_LPS_AND_RAS if is_stored and is_body else None
+    to_world = BETWEEN_LPS_AND_RAS if is_stored and has_anatomy else None
     return {"channel": vectors.component_coordinate("channel", kind, count, to_world)}
 
 
-def _intent_of(keys: dict[str, str]) -> int:
+def _read_intent(keys: dict[str, str]) -> int:
     """ITK copies a NIfTI header's fields into an image's metadata."""
     return int(text) if (text := keys.get("intent_code", "")).isdecimal() else 0
 
 
-def _looks_directed(values: Any) -> bool:
-    """Intensities are not negative, and a field without a negative number is a plain shift."""
+def _looks_like_vectors(values: Any) -> bool:
+    """Guess that values are vectors if some are negative, or if they are one constant shift."""
     rows = values.reshape(3, -1)
     return bool((rows < 0).any() or (rows == rows[:, :1]).all())
 
 
-def _label_table(keys: dict[str, str], ours: dict[str, Any]) -> Any:
-    if ours:
-        return ours.get(LABEL_MARK)
+def _find_label_table(keys: dict[str, str], remarks: dict[str, Any]) -> Any:
+    if remarks:
+        return remarks.get(LABEL_MARK)
     if is_segmentation(keys):
         return read_label_table(keys)
-    return {} if _intent_of(keys) in LABEL_INTENTS else None
+    return {} if _read_intent(keys) in LABEL_INTENTS else None
 
 
-def _has_intensities(keys: dict[str, str], ours: dict[str, Any]) -> bool:
-    is_statistic = _intent_of(keys) in STATISTICS
-    return bool(ours.get("intensities", is_statistic or is_measured(keys.get(_MODALITY))))
+def _has_intensities(keys: dict[str, str], remarks: dict[str, Any]) -> bool:
+    is_statistic = _read_intent(keys) in STATISTICS
+    return bool(remarks.get("intensities", is_statistic or is_measured(keys.get(_MODALITY))))
 
 
-def _geometry(image: Any) -> tuple[Floats, Floats]:
-    """The steps as columns, and the origin, of (x, y, z, t)."""
+def _read_geometry(image: Any) -> tuple[Floats, Floats]:
+    """Return the steps of x, y, z and t as columns, and the origin."""
     count, linear, origin = image.GetDimension(), np.eye(4), np.zeros(4)
     if count > 4 or not image.GetNumberOfPixels():
         raise ValueError(
@@ -163,30 +169,31 @@ def _geometry(image: Any) -> tuple[Floats, Floats]:
 
 
 def to_image(array: xr.DataArray) -> Any:
-    sitk, array = simpleitk("to_sitk"), on_one_grid(array, "SimpleITK")
+    sitk, array = simpleitk("to_sitk"), require_one_grid(array, "SimpleITK")
     others = [dim for dim in array.dims if dim not in ("time", *VOXEL_DIMS)]
     if len(others) > (array.dtype.kind != "c"):
         raise ValueError(
             "Beside time and space, a SimpleITK image has room for one dimension of real numbers, "
             f"not for {others} of {array.dtype}. Select from them with isel."
         )
-    affine, frame, marked = _physical(array), index_of(array).frame, array
+    affine, frame = _make_physical_affine(array), index_of(array).frame
+    original = array
     motion = affine @ np.linalg.inv(grid_of(array).index_to_world)
     ratio = length_ratio(frame.units, "mm") if frame.units in LENGTHS else 1.0
     array = vectors.express_in_world(vectors.sort_components(array), motion[:3, :3], ratio)
     dtype = portable_dtype(array.dtype, "SimpleITK")
     values = np.asarray(array.variable.transpose(..., *others), dtype=dtype)
     image = sitk.GetImageFromArray(values, isVector=bool(others))
-    # from_sitk gives RAS, so a frame that is stated in another world would be wrong there.
-    framed = marked if frame.terms == RAS else array
+    # from_sitk returns RAS, so the vectors' original frame is kept only if it refers to RAS.
+    framed = original if frame.terms == RAS else array
     attrs = None if (dim := vectors.component_dim(array)) is None else framed[dim].attrs
-    for key, text in split_remarks(describe_remarks(marked, components=attrs)).items():
+    for key, text in split_remarks(describe_remarks(original, components=attrs)).items():
         image.SetMetaData(key, text)
-    return place(image, affine, *_time_axis(array))
+    return place(image, affine, *_measure_time_axis(array))
 
 
-def _physical(array: xr.DataArray) -> Floats:
-    """From positions to LPS in mm, as far as the anatomy and the unit are known."""
+def _make_physical_affine(array: xr.DataArray) -> Floats:
+    """Return the affine from positions to LPS in mm, as far as anatomy and unit are known."""
     frame, to_world = index_of(array).frame, grid_of(array).index_to_world
     affine, placed = in_file(Space(np.eye(4), frame), "mm", to_world)
     if frame.units not in (None, *LENGTHS):
@@ -200,13 +207,13 @@ def _physical(array: xr.DataArray) -> Floats:
     if is_sheared(affine):
         warn(
             "The image keeps this grid's shear, but ITK's filters and writers may assume right "
-            "angles. For them, resample onto a grid that has such."
+            "angles. For them, resample onto a grid without shear."
         )
     return _BETWEEN_LPS_AND_RAS @ affine + 0.0 if any(frame.terms) else affine
 
 
-def _time_axis(array: xr.DataArray) -> tuple[float, ...]:
-    """Its start and step, in seconds if the unit is known."""
+def _measure_time_axis(array: xr.DataArray) -> tuple[float, ...]:
+    """Return the start and the step of time, in seconds if the unit is known."""
     if "time" not in array.dims:
         return ()
     time = array["time"]

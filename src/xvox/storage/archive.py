@@ -1,4 +1,4 @@
-"""The members of a zip file, local or remote, read without unpacking it."""
+"""Read the members of a local or remote zip file, without unpacking the whole file."""
 
 import bz2
 import lzma
@@ -12,14 +12,15 @@ from xvox.concurrency.cache import SharedCache, index_cache
 from xvox.concurrency.pools import per_process
 from xvox.storage.transport import Part, Span, SpanFile, TooLargeError, Transport
 
-MAX_PACKED_MEMBER, MAX_DIRECTORY = 2**30, 2**28
+MAX_PACKED_MEMBER = 2**30
+MAX_DIRECTORY = 2**28
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _unpacked = per_process(lambda: SharedCache(2**28))
 
 
 class _DirectoryFile(SpanFile):
-    """zipfile reads as much for the directory as the archive claims."""
+    """Limit the size of zipfile's reads, since it trusts the size that the archive states."""
 
     def read(self, size: int = -1) -> bytes:
         if size > MAX_DIRECTORY:
@@ -35,13 +36,13 @@ class _Directory:
             members = zipfile.ZipFile(_DirectoryFile(outer, path)).infolist()
         except zipfile.BadZipFile as error:
             raise ValueError(f"it is not a whole zip file ({error}). Copy it again.") from error
-        # Some Windows tools write backslashes. Of two members with one name, the later counts.
+        # Some Windows tools write backslashes. If two members share a name, the last wins.
         self.members = {member.filename.replace("\\", "/"): member for member in members}
         self.starts: dict[str, int] = {}
 
 
 class Archive(Transport):
-    """Paths are those of members, after a leading slash."""
+    """A transport whose paths are the names of a zip file's members, after a leading slash."""
 
     def __init__(self, outer: Transport, path: str) -> None:
         super().__init__(outer.meter)
@@ -55,8 +56,8 @@ class Archive(Transport):
             lambda directory: 600 * len(directory.members),
         )
 
-    def top_folders_with(self, names: Collection[str]) -> list[str]:
-        """The shallowest folders that hold a file with one of ``names``."""
+    def find_top_folders(self, names: Collection[str]) -> list[str]:
+        """Return the shallowest folders that contain a file with one of ``names``."""
         parts = (f"/{member}".rpartition("/") for member in self._directory.members)
         folders = {folder for folder, _, name in parts if name in names}
         depth = min((folder.count("/") for folder in folders), default=0)
@@ -68,7 +69,7 @@ class Archive(Transport):
     def require_unchanged(self, path: str, stamp: object) -> None:
         self._outer.require_unchanged(self._path, stamp)
 
-    def _member(self, path: str) -> zipfile.ZipInfo:
+    def _find_member(self, path: str) -> zipfile.ZipInfo:
         if (member := self._directory.members.get(path.lstrip("/"))) is None:
             raise FileNotFoundError("it is not in the archive")
         if member.flag_bits & 1:
@@ -76,13 +77,13 @@ class Archive(Transport):
         return member
 
     def read_whole(self, path: str, limit: int) -> bytes:
-        member = self._member(path)
+        member = self._find_member(path)
         if member.file_size > limit:
             raise TooLargeError(limit)
         return self._unpack(member)
 
     def _read_span(self, path: str, span: Span) -> Part:
-        member = self._member(path)
+        member = self._find_member(path)
         cut = span.within(member.file_size)
         if member.compress_type == zipfile.ZIP_STORED:
             return Part(self._read_stored(member, cut), member.file_size)
@@ -95,7 +96,7 @@ class Archive(Transport):
         if member.compress_type == zipfile.ZIP_STORED:
             data = self._read_stored(member, slice(0, member.file_size))
         elif member.compress_size > 2 * member.file_size + 2**16:
-            raise OSError("it is corrupt: it takes far more room in the archive than unpacked")
+            raise OSError("it is corrupt: it is far larger compressed than uncompressed")
         else:
             data = _decompress(self._read_stored(member, slice(0, member.compress_size)), member)
         if len(data) != member.file_size or zlib.crc32(data) != member.CRC:
@@ -105,13 +106,13 @@ class Archive(Transport):
     def _read_stored(self, member: zipfile.ZipInfo, cut: slice) -> bytes:
         starts, offset = self._directory.starts, member.header_offset
         if member.filename not in starts:
-            magic, *lengths = _LOCAL_HEADER.unpack(self._bytes(offset, _LOCAL_HEADER.size))
+            magic, *lengths = _LOCAL_HEADER.unpack(self._read_outer(offset, _LOCAL_HEADER.size))
             if magic != b"PK\x03\x04":
                 raise OSError("the archive is corrupt")
             starts[member.filename] = offset + _LOCAL_HEADER.size + sum(lengths)
-        return self._bytes(starts[member.filename] + cut.start, cut.stop - cut.start)
+        return self._read_outer(starts[member.filename] + cut.start, cut.stop - cut.start)
 
-    def _bytes(self, start: int, length: int) -> bytes:
+    def _read_outer(self, start: int, length: int) -> bytes:
         if length <= 0:
             return b""
         try:
@@ -124,7 +125,7 @@ class Archive(Transport):
 
 
 def _decompress(packed: bytes, member: zipfile.ZipInfo) -> bytes:
-    """Stop at the stated size, which zipfile compares only after it has unpacked all."""
+    """Stop at the stated size. zipfile checks the size only after decompressing everything."""
     decoder: Any
     if member.compress_type == zipfile.ZIP_DEFLATED:
         decoder = zlib.decompressobj(-zlib.MAX_WBITS)

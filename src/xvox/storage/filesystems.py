@@ -1,8 +1,4 @@
-"""Any URL that fsspec knows.
-S3, with one GetObject for each read.
-
-s3fs's own reads drop the ETag, hold a body of any size, and list the bucket for an absent key.
-"""
+"""Transports for the URLs that fsspec knows, and a faster one for S3."""
 
 import contextlib
 import errno
@@ -28,11 +24,12 @@ from xvox.storage.transport import (
 )
 from xvox.storage.urls import is_loopback, redact, without_secrets
 
-# Each file system has its own names for these.
+# File systems use different keys for a file's version tag and its date.
 _TAGS = ("ETag", "etag", "generation", "sha", "blob_id")
 _DATES = ("mtime", "LastModified", "last_modified", "updated", "modify", "created")
 
-_ATTEMPTS, _PIECE = 3, 2**20
+_ATTEMPTS = 3
+_PIECE_BYTES = 2**20
 
 
 class Filesystem(Remote):
@@ -49,7 +46,7 @@ class Filesystem(Remote):
             kinds = (FileNotFoundError, PermissionError, ConnectionError, ValueError, TypeError)
             kind = next((kind for kind in kinds if isinstance(error, kind)), OSError)
             raise kind(f"{without_secrets(url)}: {redact(str(error), url)}") from None
-        # Those that are not asynchronous mostly share one handle, as FTP and tar do.
+        # Most synchronous file systems, such as FTP and tar, share one handle among threads.
         self.threads = 16 if self._connection()[0].async_impl else 1
 
     def _connect(self) -> None:
@@ -81,13 +78,13 @@ class Filesystem(Remote):
         info = self._look_up(path)
         if (info.size or 0) > limit:
             raise TooLargeError(limit)
-        # Reading allocates what it is asked for, and the limit is far more than most need.
-        most = limit if info.size is None else min(2 * info.size + 2**10, limit)
-        return info._replace(data=self._read_whole(path, most).data)
+        # A read allocates the size that is asked for, and most files are far below the limit.
+        wanted = limit if info.size is None else min(2 * info.size + 2**10, limit)
+        return info._replace(data=self._read_whole(path, wanted).data)
 
     def _read_span(self, path: str, span: Span) -> Part:
-        """fsspec gives no version with the bytes, so it is looked up on both sides of them."""
-        before = self._versions.get(path) or self._look_up(path).marks
+        """fsspec returns no version with the bytes, so look it up before and after the read."""
+        before = self._versions.get(path) or self._look_up(path).validators
         if isinstance(size := before.get("size"), int):
             cut = span.within(size)
             span = Span(cut.start, cut.stop)
@@ -95,7 +92,7 @@ class Filesystem(Remote):
         if len(data) > max(span.length, 0):
             raise OSError("its server ignores Range requests; read it over http:// instead")
         after = self._look_up(path)
-        require_same(before, after.marks)
+        require_same(before, after.validators)
         return after._replace(data=data)
 
     def size(self, path: str) -> int:
@@ -119,10 +116,10 @@ class Filesystem(Remote):
     def _look_up(self, path: str) -> Part:
         """Return the file's size and version, without bytes."""
         with self._request() as filesystem:
-            info = dated = _fresh_info(filesystem, path)
+            info = dated = _fetch_info(filesystem, path)
             # A member of a zip or tar has the version of that archive.
             if hasattr(archive := getattr(filesystem, "of", None), "fs"):
-                dated = _fresh_info(archive.fs, archive.path)  # type: ignore[union-attr]
+                dated = _fetch_info(archive.fs, archive.path)  # type: ignore[union-attr]
         if info.get("type") == "directory":
             raise FileNotFoundError("it is a folder")
         version = {
@@ -141,7 +138,7 @@ class Filesystem(Remote):
 
     @contextlib.contextmanager
     def _request(self) -> Iterator[Any]:
-        """A library's error is not chained, since a traceback would show the URL in it."""
+        """Yield the file system. Errors are not chained, since they may show the URL's secrets."""
         self.meter.count(requests=1)
         try:
             yield self._connection()[0]
@@ -166,16 +163,22 @@ class Filesystem(Remote):
             ) from None
 
 
-def _fresh_info(filesystem: Any, path: str) -> dict[str, Any]:
+def _fetch_info(filesystem: Any, path: str) -> dict[str, Any]:
     filesystem.invalidate_cache()
     return dict(filesystem.info(path))
 
 
 class S3(Filesystem):
+    """Make one GetObject request for each read.
+
+    s3fs's own reads drop the ETag, accept a body of any size, and list the bucket to confirm that a
+    key is absent.
+    """
+
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         endpoint = {**(options.get("client_kwargs") or {}), **options}.get("endpoint_url")
         if endpoint and is_loopback(urlsplit(endpoint).hostname or ""):
-            # botocore would send even these through the environment's proxy.
+            # botocore would send even loopback requests through the environment's proxy.
             config = {"proxies": {}, **(options.get("config_kwargs") or {})}
             options = {**options, "config_kwargs": config}
         super().__init__(url, options)
@@ -212,7 +215,7 @@ async def _get_object(filesystem: Any, path: str, span: Span | None, limit: int)
     if span is not None:
         asked = span.start if span.end is None else f"{span.start}-{span.end - 1}"
         request["Range"] = f"bytes={asked}"
-    patience = filesystem.config_kwargs.get("read_timeout") or filesystem.read_timeout
+    timeout = filesystem.config_kwargs.get("read_timeout") or filesystem.read_timeout
     for _ in range(_ATTEMPTS):
         try:
             reply = await filesystem._call_s3("get_object", **request)
@@ -220,20 +223,20 @@ async def _get_object(filesystem: Any, path: str, span: Span | None, limit: int)
             if error.errno == errno.EINVAL and "range" in str(error).lower():
                 return Part(b"")  # The range starts past the end.
             raise
-        if (data := await _read_body(reply, limit, patience)) is not None:
-            return _part_of(reply, data, span)
+        if (data := await _read_body(reply, limit, timeout)) is not None:
+            return _make_part(reply, data, span)
     raise ConnectionError(f"the reply was cut short or timed out, in {_ATTEMPTS} attempts")
 
 
-async def _read_body(reply: dict[str, Any], limit: int, patience: float) -> bytes | None:
+async def _read_body(reply: dict[str, Any], limit: int, timeout: float) -> bytes | None:
     """Return None if the transfer breaks off."""
     from botocore.exceptions import BotoCoreError
 
     pieces, size = list[bytes](), 0
     try:
-        async with keep_pace(patience) as count:
+        async with keep_pace(timeout) as count:
             while max(size, reply.get("ContentLength", 0)) <= limit:
-                if not (piece := await reply["Body"].read(_PIECE)):
+                if not (piece := await reply["Body"].read(_PIECE_BYTES)):
                     return b"".join(pieces)
                 pieces.append(piece)
                 size += len(piece)
@@ -245,7 +248,7 @@ async def _read_body(reply: dict[str, Any], limit: int, patience: float) -> byte
     raise TooLargeError(limit)
 
 
-def _part_of(reply: dict[str, Any], data: bytes, span: Span | None) -> Part:
+def _make_part(reply: dict[str, Any], data: bytes, span: Span | None) -> Part:
     stated = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", reply.get("ContentRange", ""))
     first, size = map(int, stated.groups()) if stated else (0, len(data))
     wanted = (span or Span(0, size)).within(size)

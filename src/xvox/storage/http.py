@@ -1,7 +1,7 @@
-"""One event loop and its kept-alive connections, on a thread of their own.
-Check what a server really sent, and read it within a limit and a deadline.
-One HTTP request with its redirects, retries and deadline.
-HTTP, with servers that honour all of ``Range``, some of it, or none.
+"""The HTTP transport, for servers that honour ``Range`` fully, in part, or not at all.
+
+`Http` turns a read into requests. `request` retries each and follows its redirects, and `Reply`
+checks what the server really sent. All of them run on the event loop of `Client`.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ import aiohttp
 from xvox.concurrency.cache import SharedCache
 from xvox.concurrency.cancellation import result_of
 from xvox.concurrency.pools import per_process
-from xvox.storage.http_routing import HttpOptions, Routes, origin_of, parse_url
+from xvox.storage.http_routing import HttpOptions, Routes, get_origin, parse_url
 from xvox.storage.stats import TrafficCounter
 from xvox.storage.transport import (
     FORBIDDEN_REMEDY,
@@ -40,22 +40,21 @@ T = TypeVar("T")
 
 _TRANSIENT = (408, 425, 429, 500, 502, 503, 504, *range(520, 530))
 _SUFFIX_REFUSALS = (400, 416, 501)
-
+_REDIRECTS = (301, 302, 303, 307, 308)
+_MAX_REDIRECTS = 10
 _FIRST_PAUSE, _MAX_PAUSE = 0.05, 30.0
-_REDIRECTS, _MAX_REDIRECTS = (301, 302, 303, 307, 308), 10
-
 MAX_UNRANGED = 2**29
 
 _whole_files = per_process(lambda: SharedCache(MAX_UNRANGED))
 
 
 class Client:
-    """The caller's own loop, if it has one, is never touched."""
+    """An event loop and its connections, on a thread apart from any loop of the caller's."""
 
     def __init__(self) -> None:
         self._loop, self._pid = asyncio.new_event_loop(), os.getpid()
         self._session: aiohttp.ClientSession | None = None
-        self._slots: dict[Hashable, asyncio.Semaphore] = {}
+        self._semaphores: dict[Hashable, asyncio.Semaphore] = {}
         threading.Thread(target=self._loop.run_forever, name="xvox-http", daemon=True).start()
         atexit.register(self._close)
 
@@ -68,7 +67,7 @@ class Client:
 
     @property
     def session(self) -> aiohttp.ClientSession:
-        """Use this on the loop. All openings share it, so it keeps no cookies."""
+        """The session, for use on the loop only. All openings share it, so it keeps no cookies."""
         if self._session is None:
             self._session = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=0),
@@ -77,8 +76,8 @@ class Client:
             )
         return self._session
 
-    def slots(self, origin: Hashable, connections: int) -> asyncio.Semaphore:
-        return self._slots.setdefault((origin, connections), asyncio.Semaphore(connections))
+    def get_semaphore(self, origin: Hashable, connections: int) -> asyncio.Semaphore:
+        return self._semaphores.setdefault((origin, connections), asyncio.Semaphore(connections))
 
     def _close(self) -> None:
         if os.getpid() == self._pid and self._session is not None:
@@ -89,7 +88,7 @@ client = per_process(Client)
 
 
 class RangeIgnored(NamedTuple):
-    """The reply was not read. It was not the range, but the file has ``size`` if it said so."""
+    """The server ignored the range, so its reply was not read. ``size`` is the file's, if known."""
 
     size: int | None
 
@@ -109,7 +108,7 @@ class Reply:
         self._encoding = response.headers.get("Content-Encoding", "").lower() or "identity"
 
     async def read(self, span: Span | None, limit: int, is_elsewhere: bool) -> Part | RangeIgnored:
-        """``is_elsewhere`` tells that a redirect has led to another origin."""
+        """``is_elsewhere`` is True if a redirect has led to another origin."""
         status = self._response.status
         # Some servers and proxies send a part with 200.
         is_part = status == 200 and "Content-Range" in self._headers
@@ -118,44 +117,44 @@ class Reply:
         if span is not None and span.end is None and status in _SUFFIX_REFUSALS:
             return RangeIgnored(None)
         if span is not None and status == 416:
-            # The validators of an error page are not the file's.
-            return Part(b"", self._size_stated(span))
+            # The ETag and date of this reply belong to the error page, so they are left out.
+            return Part(b"", self._parse_size(span))
         if status != 200:
             await self.discard()
-            raise self._refusal(is_elsewhere)
+            raise self._make_error(is_elsewhere)
         if span is not None:
             size = self._response.content_length if self._encoding == "identity" else None
-            # A file no longer than the span may rightly come whole.
+            # A server may send the whole file if the range covers it.
             if size is None or size > span.length or span.start > 0:
                 return RangeIgnored(size)
         body = await self._read_body(limit)
-        return self._part(body, len(body))
+        return self._make_part(body, len(body))
 
     async def discard(self) -> None:
         """Read a short page to its end, so that the connection can be used again."""
         with contextlib.suppress(OSError, aiohttp.ClientError):
             await self._read_body(2**16)
 
-    def _part(self, data: bytes, size: int | None) -> Part:
+    def _make_part(self, data: bytes, size: int | None) -> Part:
         if not self._options.check_etags:
             return Part(data, size)
-        tag, modified = self._headers.get("ETag"), self._date("Last-Modified")
-        # Each encoding has validators of its own.
+        tag, modified = self._headers.get("ETag"), self._parse_date("Last-Modified")
+        # Each content encoding has its own ETag and date.
         own = "" if self._encoding == "identity" else f" of {self._encoding}"
-        marks = {f"etag{own}": tag and tag.removeprefix("W/"), f"modified{own}": modified}
-        # A date has whole seconds, so a file of this very second may change again under it.
-        is_settled = modified is not None and modified + 1 < self._now()
-        version = {mark: value for mark, value in marks.items() if value is not None}
-        # nginx makes its ETag of that date.
+        validators = {f"etag{own}": tag and tag.removeprefix("W/"), f"modified{own}": modified}
+        # Dates have whole seconds, so a file that is this new can change and keep its date.
+        is_settled = modified is not None and modified + 1 < self._get_server_time()
+        version = {name: value for name, value in validators.items() if value is not None}
+        # nginx derives its ETag from that date, so the ETag is no more precise.
         is_precise = tag is not None and f'"{int(modified or 0):x}-' not in tag
         return Part(data, size, version, is_reliable=is_precise or is_settled)
 
-    def _now(self) -> float:
+    def _get_server_time(self) -> float:
         """Use the server's clock, since ours may differ."""
-        now = self._date("Date")
+        now = self._parse_date("Date")
         return time.time() if now is None else now
 
-    def _date(self, header: str) -> float | None:
+    def _parse_date(self, header: str) -> float | None:
         try:
             parts = email.utils.parsedate_tz(self._headers.get(header, ""))
             return None if parts is None else email.utils.mktime_tz(parts)
@@ -189,9 +188,9 @@ class Reply:
         body = await self._read_body(end - first)
         if len(body) != end - first:
             raise TransientError(f"the reply was cut short, at {len(body)} of {end - first} bytes")
-        return self._part(body[start - first : wanted.stop - first], size)
+        return self._make_part(body[start - first : wanted.stop - first], size)
 
-    def _size_stated(self, span: Span) -> int | None:
+    def _parse_size(self, span: Span) -> int | None:
         if found := re.search(r"/(\d+)", self._headers.get("Content-Range", "")):
             return int(found[1])
         return None if span.start else 0
@@ -210,7 +209,7 @@ class Reply:
                 count(arrived)
         return b"".join(pieces)
 
-    def _refusal(self, is_elsewhere: bool) -> OSError:
+    def _make_error(self, is_elsewhere: bool) -> OSError:
         status = self._response.status
         if status == 404 or (status == 403 and self._options.forbidden_is_absent):
             return FileNotFoundError(f"it does not exist (HTTP {status})")
@@ -221,21 +220,25 @@ class Reply:
                 remedy = f"credentials do not follow its redirect to {origin}; open it there"
             absent = f"; or {FORBIDDEN_REMEDY}" if status == 403 else ""
             return PermissionError(f"HTTP {status}: {remedy}{absent}")
-        # A reason that is more than words may repeat the query.
+        # Show the reason only if it is plain words, since it may quote the URL's secrets.
         reason = re.fullmatch(r"[A-Za-z ,.'-]{1,80}", self._response.reason or "")
         cause = f"the server answered HTTP {status} {reason[0] if reason else ''}".strip()
-        return TransientError(cause, self._pause()) if status in _TRANSIENT else OSError(cause)
+        return (
+            TransientError(cause, self._parse_retry_after())
+            if status in _TRANSIENT
+            else OSError(cause)
+        )
 
-    def _pause(self) -> float:
+    def _parse_retry_after(self) -> float:
         if re.fullmatch(r"\d+(\.\d+)?", after := self._headers.get("Retry-After", "")):
             return float(after)
-        return (self._date("Retry-After") or 0) - self._now()
+        return (self._parse_date("Retry-After") or 0) - self._get_server_time()
 
 
 async def request(
     url: str, span: Span | None, limit: int, routes: Routes, meter: TrafficCounter
 ) -> Part | RangeIgnored:
-    """The part may stop short of what was asked for, if the server said so."""
+    """Make a request, with retries. A server may send less than was asked for, if it says so."""
     spent = attempts = 0
     while True:
         spent, attempts, pause = spent + 1, attempts + 1, 0.0
@@ -244,7 +247,7 @@ async def request(
         except (aiohttp.ClientSSLError, aiohttp.InvalidURL) as error:
             raise ConnectionError(_describe(error, url)) from None
         except TimeoutError:
-            # It counts twice, since each has already cost a long wait.
+            # A timeout counts as two attempts, since it has already cost a long wait.
             spent += 1
             cause = f"the request timed out, with next to no data for {routes.options.timeout:g} s"
         except aiohttp.ClientError as error:
@@ -271,7 +274,7 @@ def _describe(error: aiohttp.ClientError, url: str) -> str:
         return f"the proxy answered HTTP {error.status}"
     if isinstance(error, aiohttp.ClientProxyConnectionError):
         return f"the proxy {error.host}:{error.port} cannot be reached; correct it, or set no_proxy"
-    # aiohttp's own text for these has the URL, with its secrets.
+    # aiohttp's message for these errors contains the URL, with its secrets.
     if isinstance(error, aiohttp.ClientResponseError | aiohttp.InvalidURL):
         return f"the URL or the reply is not valid ({type(error).__name__})"
     return f"the connection failed ({redact(str(error), url)})"
@@ -280,19 +283,19 @@ def _describe(error: aiohttp.ClientError, url: str) -> str:
 async def _attempt(
     text: str, span: Span | None, limit: int, routes: Routes, meter: TrafficCounter
 ) -> Part | RangeIgnored:
-    """Follow redirects here, since aiohttp would take the headers along to any origin."""
-    url, options = routes.first_url(text), routes.options
+    """Follow redirects here, since aiohttp would send the credentials to any origin."""
+    url, options = routes.make_first_url(text), routes.options
     waits = aiohttp.ClientTimeout(sock_connect=options.timeout, sock_read=options.timeout)
-    first = origin_of(url)
+    first = get_origin(url)
     meter.count(requests=1)
     for _ in range(_MAX_REDIRECTS + 1):
-        arguments = routes.arguments_for(url)
+        arguments = routes.make_arguments(url)
         if span is not None:
             asked = span.start if span.end is None else f"{span.start}-{span.end - 1}"
             # A range counts encoded bytes, so the server must not compress the reply.
             arguments["headers"] |= {"Range": f"bytes={asked}", "Accept-Encoding": "identity"}
         # The wait for a free connection does not count towards the deadline.
-        async with client().slots(origin_of(url), int(options.connections)):
+        async with client().get_semaphore(get_origin(url), int(options.connections)):
             async with asyncio.timeout(2 * options.timeout):
                 response = await client().session.get(
                     url.with_user(None), allow_redirects=False, timeout=waits, **arguments
@@ -301,7 +304,7 @@ async def _attempt(
                 routes.keep_cookies(url, response)
                 reply = Reply(response, options, meter)
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
-                    return await reply.read(span, limit, origin_of(url) != first)
+                    return await reply.read(span, limit, get_origin(url) != first)
                 await reply.discard()
         url = parse_url(response.headers["Location"], url)
     raise ConnectionError(f"it is redirected more than {_MAX_REDIRECTS} times")
@@ -311,7 +314,7 @@ class Http(Remote):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         """The credentials in ``options`` are for the origin of ``url``."""
         super().__init__()
-        self._routes = Routes(url, HttpOptions.of(options))
+        self._routes = Routes(url, HttpOptions.parse(options))
         self.threads = int(self._routes.options.connections)
         self._ignores_suffixes = False
         self._sent_whole: set[str] = set()
@@ -340,7 +343,7 @@ class Http(Remote):
         return self._read_span(path, span)
 
     def _complete(self, url: str, span: Span, part: Part) -> Part:
-        """Ask for the rest, since a 206 may hold less than was asked for."""
+        """Request the missing bytes, since a 206 reply may hold less than was asked for."""
         if span.end is None:
             return part
         pieces, start = [part.data], span.start + len(part.data)
@@ -352,7 +355,7 @@ class Http(Remote):
             more = self._request(url, Span(start, end), end - start)
             if isinstance(more, RangeIgnored):
                 raise OSError("the server sent a part of it, and ignores Range for the rest")
-            require_same(part.marks, more.marks)
+            require_same(part.validators, more.validators)
             pieces.append(more.data)
             start, deadline = start + len(more.data), deadline + len(more.data) / MIN_RATE
         return part._replace(data=b"".join(pieces))
@@ -365,7 +368,7 @@ class Http(Remote):
 
     def _cut_from_whole(self, url: str, span: Span) -> Part:
         def download() -> Part:
-            # The checksum ties a second download to the first, which the cache may drop.
+            # If the cache drops the file, the checksum shows whether the next download matches.
             part = self._read_whole(url, MAX_UNRANGED)
             return part._replace(version={**part.version, "whole": zlib.crc32(part.data)})
 

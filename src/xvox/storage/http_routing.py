@@ -1,6 +1,4 @@
-"""``storage_options`` for HTTP.
-Where each request goes, and which credentials go with it.
-"""
+"""Parse ``storage_options`` for HTTP, and choose the proxy and credentials of each request."""
 
 import base64
 import contextlib
@@ -19,7 +17,7 @@ from yarl import URL
 
 from xvox.storage.urls import is_loopback
 
-_OF_A_REQUEST = ("auth", "cookies", "params", "proxy", "proxy_auth", "proxy_headers", "ssl")
+_REQUEST_OPTIONS = ("auth", "cookies", "params", "proxy", "proxy_auth", "proxy_headers", "ssl")
 
 _Origin = tuple[str, str | None, int | None]
 
@@ -32,20 +30,20 @@ class HttpOptions:
     connections: int = 16
     forbidden_is_absent: bool = False
     check_etags: bool = True
-    # None takes the environment's proxies, and True its .netrc as well.
+    # None uses the environment's proxies. True uses its .netrc as well.
     trust_env: bool | None = None
     request: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> "HttpOptions":
-        # fsspec's users write some under client_kwargs, and anon for any public bucket.
+    def parse(cls, given: Mapping[str, Any]) -> "HttpOptions":
+        # fsspec's users put some options under client_kwargs, and pass anon for any public bucket.
         flat = {**given.get("client_kwargs", {}), **given}
         flat = {key: flat[key] for key in flat if key not in ("client_kwargs", "anon")}
-        request = {key: flat.pop(key) for key in _OF_A_REQUEST if key in flat}
+        request = {key: flat.pop(key) for key in _REQUEST_OPTIONS if key in flat}
         known = [option.name for option in fields(cls) if option.name != "request"]
-        if strangers := [key for key in flat if key not in known]:
+        if unknown := [key for key in flat if key not in known]:
             raise TypeError(
-                f"For HTTP, storage_options takes {[*known, *_OF_A_REQUEST]}, not {strangers}."
+                f"For HTTP, storage_options takes {[*known, *_REQUEST_OPTIONS]}, not {unknown}."
             )
         if hasattr(timeout := flat.get("timeout"), "sock_read"):  # an aiohttp.ClientTimeout
             flat["timeout"] = flat["timeout"].sock_read or getattr(timeout, "total", None)
@@ -72,7 +70,7 @@ def parse_url(text: str, base: URL | None = None) -> URL:
             raise ValueError
         return url.join(rest)
     except ValueError:
-        # The text of yarl's error may quote the password.
+        # yarl's error may quote the password.
         cause = "its URL" if base is None else "the URL that it is redirected to"
         raise ConnectionError(
             f"{cause} is not valid; check the host and port, and percent-encode a password"
@@ -83,7 +81,7 @@ def _escape(text: str) -> str:
     return re.sub(r"[^!-~]+", lambda found: quote(found[0], errors="surrogateescape"), text)
 
 
-def origin_of(url: URL) -> _Origin:
+def get_origin(url: URL) -> _Origin:
     return url.scheme, url.raw_host, url.port
 
 
@@ -97,44 +95,46 @@ class Routes:
     def __reduce__(self) -> Any:
         return Routes, (self._url, self.options)
 
-    def first_url(self, text: str) -> URL:
+    def make_first_url(self, text: str) -> URL:
         if params := self.options.request.get("params"):
             text += ("&" if "?" in text else "?") + URL().with_query(params).raw_query_string
         return parse_url(text)
 
-    def arguments_for(self, url: URL) -> dict[str, Any]:
+    def make_arguments(self, url: URL) -> dict[str, Any]:
         """Return aiohttp's keywords for a request to ``url``."""
-        if (origin := origin_of(url)) not in self._origins:
+        if (origin := get_origin(url)) not in self._origins:
             self._origins[origin] = self._set_up(url)
         arguments, jar = self._origins[origin]
         headers = dict(arguments["headers"])
         if url.raw_user is not None or url.raw_password is not None:
-            headers.setdefault("authorization", _basic(url.user, url.password))
+            headers.setdefault("authorization", _encode_basic_auth(url.user, url.password))
         return arguments | {"headers": headers, "cookies": jar.filter_cookies(url) or None}
 
     def keep_cookies(self, url: URL, response: aiohttp.ClientResponse) -> None:
-        self._origins[origin_of(url)][1].update_cookies(response.cookies, url)
+        self._origins[get_origin(url)][1].update_cookies(response.cookies, url)
 
     def _set_up(self, url: URL) -> tuple[dict[str, Any], aiohttp.CookieJar]:
-        given, jar, headers = self.options.request, aiohttp.CookieJar(unsafe=True), dict[str, str]()
+        given = self.options.request
+        jar = aiohttp.CookieJar(unsafe=True)
+        headers: dict[str, str] = {}
         own = parse_url(self._url)
-        is_own = origin_of(url) == origin_of(own)
-        if self.options.trust_env and (login := _netrc_login(url.host or "", is_own)):
+        is_own = get_origin(url) == get_origin(own)
+        if self.options.trust_env and (login := _read_netrc_login(url.host or "", is_own)):
             headers["authorization"] = login
         if is_own:
             if own.raw_user is not None or own.raw_password is not None:
-                headers["authorization"] = _basic(own.user, own.password)
+                headers["authorization"] = _encode_basic_auth(own.user, own.password)
             if auth := given.get("auth"):
-                headers["authorization"] = _basic(*auth)
+                headers["authorization"] = _encode_basic_auth(*auth)
             headers |= {name.lower(): value for name, value in self.options.headers.items()}
             jar.update_cookies(given.get("cookies") or {})
         arguments = {name: given[name] for name in ("ssl", "proxy_headers") if name in given}
-        return arguments | {"headers": headers, "proxy": self._proxy_for(url)}, jar
+        return arguments | {"headers": headers, "proxy": self._choose_proxy(url)}, jar
 
-    def _proxy_for(self, url: URL) -> URL | None:
+    def _choose_proxy(self, url: URL) -> URL | None:
         text = self.options.request.get("proxy")
         if text is None and self.options.trust_env is not False:
-            text = _proxy_of_environment(url)
+            text = _find_environment_proxy(url)
         if not text:
             return None
         try:
@@ -148,7 +148,7 @@ class Routes:
         return proxy.with_user(login[0]).with_password(login[1]) if login else proxy
 
 
-def _basic(user: str | None, password: str | None, encoding: str = "latin1") -> str:
+def _encode_basic_auth(user: str | None, password: str | None, encoding: str = "latin1") -> str:
     pair = f"{user or ''}:{password or ''}"
     try:
         data = pair.encode(encoding)
@@ -157,17 +157,17 @@ def _basic(user: str | None, password: str | None, encoding: str = "latin1") -> 
     return f"Basic {base64.b64encode(data).decode()}"
 
 
-def _netrc_login(host: str, is_own: bool) -> str | None:
-    """Keep the ``default`` entry from hosts that a redirect names."""
+def _read_netrc_login(host: str, is_own: bool) -> str | None:
+    """Use the ``default`` entry only for the opened host, and not for the target of a redirect."""
     try:
         hosts = netrc.netrc(os.environ.get("NETRC")).hosts
     except (OSError, netrc.NetrcParseError):
         return None
     entry = hosts.get(host) or (hosts.get("default") if is_own else None)
-    return _basic(entry[0], entry[2]) if entry else None
+    return _encode_basic_auth(entry[0], entry[2]) if entry else None
 
 
-def _proxy_of_environment(url: URL) -> str | None:
+def _find_environment_proxy(url: URL) -> str | None:
     proxies, host = urllib.request.getproxies(), url.host or ""
     proxy = proxies.get(url.scheme) or proxies.get("all")
     if not proxy or is_loopback(host) or urllib.request.proxy_bypass(f"{host}:{url.port}"):

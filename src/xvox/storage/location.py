@@ -1,5 +1,7 @@
-"""A place that holds bytes: a local path, a URL, or a path in an archive.
-Join neighbouring byte ranges into one request.
+"""`Location`, through which every reader gets its bytes.
+
+A location is a local path, a URL, or a path in an archive. It passes each read to its `Transport`,
+and adds the file's name to any error.
 """
 
 import json
@@ -21,13 +23,13 @@ MAX_METADATA_BYTES = 2**26
 
 T = TypeVar("T")
 
-# Long enough to hide a request's latency, and short enough to share a file among connections.
-_MAX_RUN = 2**21
+# A joined read is long enough to hide latency, and short enough to spread a file over connections.
+_MAX_RUN_BYTES = 2**21
 
 
 @dataclass(frozen=True)
 class Location:
-    """``address`` is the transport's name for it, and ``shown`` that for messages."""
+    """``address`` is the path that the transport uses. ``shown`` has no secrets, for messages."""
 
     address: str = field(repr=False)
     shown: str
@@ -67,16 +69,16 @@ class Location:
 
     @property
     def is_folder(self) -> bool:
-        """Known for local paths only."""
+        """True for a local folder. It is False for every URL, since finding out takes a request."""
         return self.is_local and Path(self.address).is_dir()
 
     def has(self, *names: str) -> bool:
-        """Whether this local folder holds an entry that matches one of the glob patterns."""
+        """Return True if this local folder has an entry that matches one of the glob patterns."""
         return any(next(Path(self.address).glob(name), None) for name in names)
 
     def list_folder(self) -> Listing:
         """List a local folder, or one in any file system of fsspec. HTTP has no listings."""
-        with self._naming():
+        with self._name_errors():
             return self.transport.list_folder(self.address)
 
     def list_files(self) -> Iterator[str]:
@@ -92,7 +94,7 @@ class Location:
 
     @property
     def resolved(self) -> str:
-        """One spelling for all the paths that lead here."""
+        """The path with links resolved, which is the same for every way of naming this file."""
         last = re.sub("^local://", "file://", self.shown.rpartition("::")[2])
         path = Path(self.address) if self.is_local else local_path(last)
         return self.shown if path is None else str(path.resolve())
@@ -102,14 +104,14 @@ class Location:
         if self.is_http:
             path = unquote(without_secrets(self.address).partition("://")[2].partition("/")[2])
         else:
-            # What the shown form lacks is a query.
+            # A "?" that is missing from the shown form starts a query.
             is_path = self.is_local or "?" in self.shown
             path = self.address if is_path else self.address.partition("?")[0]
         return Path(path).name or Path(self.shown).name
 
     @property
     def key(self) -> tuple[str, str]:
-        """For caches. It differs between two openings, since a file may change between them."""
+        """A cache key. It differs between two openings, since a file may change between them."""
         return self.transport.meter.token, self.address
 
     def child(self, key: str) -> "Location":
@@ -124,25 +126,25 @@ class Location:
 
     @property
     def parent(self) -> "Location":
-        return self._with_path(_folder_of)
+        return self._with_path(_get_parent)
 
     def with_ending(self, old: str, new: str) -> "Location":
         return self._with_path(lambda path: path.removesuffix(old) + new)
 
     def _with_path(self, change: Callable[[str], str]) -> "Location":
-        def changed(text: str) -> str:
+        def apply(text: str) -> str:
             path, mark, query = text.partition("?") if self.is_http else (text, "", "")
             return change(path) + mark + query
 
-        return replace(self, address=changed(self.address), shown=changed(self.shown))
+        return replace(self, address=apply(self.address), shown=apply(self.shown))
 
     def inside_zip(self, markers: Collection[str]) -> "Location":
-        """The folder of this zip file that holds a store, whose top has one of ``markers``."""
+        """Return the store in this zip file: the top folder that contains one of ``markers``."""
         from xvox.storage.archive import Archive
 
         archive = Archive(self.transport, self.address)
-        with self._naming():
-            folders = archive.top_folders_with(markers)
+        with self._name_errors():
+            folders = archive.find_top_folders(markers)
         if len(folders) != 1:
             raise ValueError(f"it holds {len(folders)} stores {folders[:9]}, not one. Unpack it.")
         return Location(folders[0], self.shown, archive)
@@ -152,20 +154,20 @@ class Location:
         return self.transport.stamp(self.address)
 
     def require_unchanged(self, stamp: object) -> None:
-        """This costs a request for a remote file whose server tells no reliable version."""
+        """Raise if the file has changed. This takes a request if its ETag is unreliable."""
         self.transport.require_unchanged(self.address, stamp)
 
     def read_if_present(self, limit: int) -> bytes | None:
-        """The whole file, or None if it is absent. Any other failure raises."""
+        """Return the whole file, or None if it is absent. Any other failure raises."""
         try:
-            with self._naming():
+            with self._name_errors():
                 return self.transport.read_whole(self.address, limit)
         except FileNotFoundError:
             return None
 
     def read_exactly(self, start: int, length: int) -> bytes:
         """A negative ``start`` counts from the end, and then the bytes run up to the end."""
-        with self._naming():
+        with self._name_errors():
             span = Span(start, start + length if start >= 0 else None)
             data = self.transport.read_span(self.address, span).data
             if len(data) != length:
@@ -173,9 +175,9 @@ class Location:
         return data
 
     def read_json(self, limit: int = MAX_METADATA_BYTES) -> Any:
-        """None if the file is absent."""
+        """Return the parsed file, or None if it is absent."""
         try:
-            with self._naming():
+            with self._name_errors():
                 text = self.transport.read_document(self.address, limit)
         except FileNotFoundError:
             return None
@@ -193,11 +195,11 @@ class Location:
     def open(self) -> BinaryIO:
         if self.is_local:
             return Path(self.address).open("rb")
-        with self._naming():
+        with self._name_errors():
             return cast(BinaryIO, SpanFile(self.transport, self.address))
 
     @contextmanager
-    def _naming(self) -> Iterator[None]:
+    def _name_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -209,7 +211,7 @@ def builtin_kind(error: BaseException) -> type[OSError]:
     return next((kind for kind in kinds if isinstance(error, kind)), OSError)
 
 
-def _folder_of(path: str) -> str:
+def _get_parent(path: str) -> str:
     """The root of a file system or a server is its own folder."""
     if re.fullmatch(r"(?i)https?://[^/]*/*", path):
         return path
@@ -225,13 +227,13 @@ class Extent(NamedTuple, Generic[T]):
 
 
 def runs_of(extents: Iterable[Extent[T]]) -> list[list[Extent[T]]]:
-    """Only extents that touch are joined, so that no byte is fetched in vain."""
+    """Group adjacent byte ranges, so that each group takes one request and wastes no bytes."""
     runs: list[list[Extent[T]]] = []
-    for extent in sorted(extents, key=lambda one: one.offset):
+    for extent in sorted(extents, key=lambda extent: extent.offset):
         if (
             runs
             and runs[-1][-1].offset + runs[-1][-1].size == extent.offset
-            and extent.offset + extent.size - runs[-1][0].offset <= _MAX_RUN
+            and extent.offset + extent.size - runs[-1][0].offset <= _MAX_RUN_BYTES
         ):
             runs[-1].append(extent)
         else:

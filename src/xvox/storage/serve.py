@@ -1,4 +1,4 @@
-"""Serve a folder over HTTP, with ranges. Web pages may read it only if they are admitted."""
+"""Serve a folder over HTTP, for ``xvox serve``. Only allowed origins' pages may read it."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ _SAFETY = {
 
 
 class _ExactFile(web.FileResponse):
-    """aiohttp would send a ``.gz`` beside the file in its place, wherever that leads."""
+    """Send the file itself. aiohttp would prefer a ``.gz`` beside it, which may be a link."""
 
     async def prepare(self, request: web.BaseRequest) -> Any:
         headers = request.headers.copy()
@@ -51,7 +51,7 @@ def _is_hidden_target(path: Path) -> bool:
     return _is_hidden(re.sub(r"(^|/)\.git/annex/objects/", r"\1", path.as_posix()))
 
 
-def _file_at(root: Path, name: str) -> Path | None:
+def _find_file(root: Path, name: str) -> Path | None:
     # Windows would connect to the host in //host/share merely to resolve it.
     if _is_hidden(name) or Path(name).anchor:
         return None
@@ -63,7 +63,7 @@ def _file_at(root: Path, name: str) -> Path | None:
 
 
 def _has_bad_link(root: Path, name: str) -> bool:
-    """Whether a link on the way leads out or nowhere. Readers would take 404 for an empty chunk."""
+    """Detect a broken link, or one out of the root. Readers would take 404 for an empty chunk."""
     path = root
     with contextlib.suppress(OSError, ValueError, RuntimeError):
         for part in itertools.takewhile(lambda part: part != "..", filter(None, name.split("/"))):
@@ -84,7 +84,7 @@ def _parse_origin(text: str) -> str:
 
 
 def _is_own_host(header: str, host: str) -> bool:
-    """A page whose own name is made to resolve to this machine sends that name as the Host."""
+    """Guard against DNS rebinding: a page that uses it sends its own name as the Host."""
     found = re.fullmatch(r"(?:\[(.*)\]|([^:]*?))\.?(?::\d*)?", header.lower())
     name = (found[1] or found[2] or "") if found else ""
     if is_loopback(name) or name == host.lower().removesuffix("."):
@@ -95,22 +95,22 @@ def _is_own_host(header: str, host: str) -> bool:
         return bool(ipaddress.ip_address(name))
     machine = socket.gethostname().lower()
     return name in (machine, machine.partition(".")[0], f"{machine}.local") or (
-        name == _full_name()
+        name == _look_up_full_name()
     )
 
 
 @functools.cache
-def _full_name() -> str:
+def _look_up_full_name() -> str:
     return socket.getfqdn().lower()
 
 
-def _application(root: Path, host: str, origins: Collection[str]) -> web.Application:
+def _make_application(root: Path, host: str, origins: Collection[str]) -> web.Application:
     async def send(request: web.Request) -> web.StreamResponse:
         name = request.match_info["name"]
-        # 403 would read as an absent chunk to those who expect a bucket.
+        # Clients that expect a bucket would take 403 for an absent chunk.
         if not _is_own_host(request.headers.get("Host", host), host):
             return web.Response(status=421, reason="Unknown host, give this name to --host")
-        path = _file_at(root, name)
+        path = _find_file(root, name)
         if path is not None and _is_hidden_target(path.relative_to(root)):
             return web.Response(status=409, reason="Link leads to a hidden file")
         if path is not None:
@@ -146,7 +146,7 @@ def serve_folder(
         raise NotADirectoryError(f"{folder} is not a folder. Give the one that holds the data.")
     if not 0 <= port < 2**16:
         raise ValueError(f"The port must be from 0 to 65535, not {port}.")
-    application = _application(root, host, [_parse_origin(origin) for origin in cors])
+    application = _make_application(root, host, [_parse_origin(origin) for origin in cors])
 
     async def run() -> None:
         runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)

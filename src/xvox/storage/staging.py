@@ -1,6 +1,6 @@
-"""Write in a draft folder beside the target, so that a failure leaves the target whole.
+"""Write in a staging folder beside the target, so that a failure leaves the target whole.
 
-This is below ``storage`` because the viewer writes pictures with it.
+`Target` builds on this for volumes, and `replace_file` for single files such as pictures.
 """
 
 import contextlib
@@ -32,17 +32,18 @@ class StagedWrite(NamedTuple):
     token: str
 
     def keep(self) -> None:
-        """Neither this save nor a later one will remove the draft."""
+        """Mark the staging folder, so that neither this save nor a later one removes it."""
         self.result.with_name(_KEPT).touch()
 
 
 def name_leftover(target: Path, token: str, kind: str) -> Path:
-    """Return the path of a save's draft ("partial"), or of what that save replaces ("old")."""
+    """Return the path of a save's staging folder ("partial") or of the replaced target ("old")."""
     name = target.name
     if len(encoded := os.fsencode(name)) > _MAX_NAME_LENGTH:
         name = f"{name[:50]}~{zlib.crc32(encoded):08x}"
-    # Digits alone could be the date in the name of a user's backup.
-    return target.with_name(f"{name}.{'xvox-' * (kind == 'old')}{token}.{kind}")
+    # Without "xvox-", a user's backup such as a.nii.20260101.old would look like ours.
+    prefix = "xvox-" if kind == "old" else ""
+    return target.with_name(f"{name}.{prefix}{token}.{kind}")
 
 
 def find_leftovers(folder: Path, names: list[str], kind: str) -> Iterator[tuple[Path, str]]:
@@ -57,13 +58,13 @@ def find_leftovers(folder: Path, names: list[str], kind: str) -> Iterator[tuple[
 
 @contextlib.contextmanager
 def drafting(target: Path) -> Iterator[StagedWrite]:
-    """Give a new draft, and remove it afterwards. Those of killed saves are removed first."""
+    """Yield a new staging folder, and remove it afterwards. Also remove those of killed saves."""
     for abandoned, _ in find_leftovers(target.parent, [target.name], "partial"):
         with contextlib.suppress(OSError):
             _remove_if_abandoned(abandoned, target)
     folder = name_leftover(target, token := _make_token(), "partial")
     try:
-        # The lock lasts until the process ends, which tells a live draft from a dead one.
+        # The lock ends with the process, which is how a later save recognises a killed one.
         with _create_lock_file(folder) as lock:
             if not _lock(lock):
                 lock.close()
@@ -113,7 +114,7 @@ def _remove_if_abandoned(folder: Path, target: Path) -> None:
     with (folder / _LOCK).open("rb+") as lock:
         is_abandoned = _lock(lock) and not (folder / _KEPT).exists()
     if is_abandoned:
-        # Were its writer alive on another machine, the rename makes it fail outright.
+        # If its writer is still running on another machine, the rename makes that save fail.
         remove(folder.rename(name_leftover(target, _make_token(), "partial")))
 
 
@@ -133,7 +134,7 @@ def remove(path: Path) -> None:
                     Path(folder, name).unlink()
     for empty in reversed(folders):
         with contextlib.suppress(OSError):
-            # A draft that cannot be emptied keeps its lock file, so that the next save tries again.
+            # A folder that cannot be emptied keeps its lock file, so the next save tries again.
             if empty == path and list(path.iterdir()) == [path / _LOCK]:
                 (path / _LOCK).unlink()
             empty.rmdir()
@@ -158,7 +159,7 @@ def retry(action: Callable[[Path], object], path: Path) -> None:
 
 
 def flush(path: Path) -> None:
-    """The old content goes only when the new would outlast a power cut."""
+    """Flush new files to disk before the old ones are removed, in case the power fails."""
     for file in [path] if path.is_file() else filter(Path.is_file, path.rglob("*")):
         retry(_sync, file)
 
@@ -169,7 +170,7 @@ def _sync(path: Path) -> None:
 
 
 def is_within(inner: Path, outer: Path) -> bool:
-    """Ask the disk, since letter case, links and mounts give one file many names."""
+    """Return True if ``inner`` is ``outer`` or inside it, despite case, links and mounts."""
     for path in (inner, *inner.parents) if inner.is_absolute() else ():
         with contextlib.suppress(OSError):
             if path.samefile(outer):
@@ -179,17 +180,17 @@ def is_within(inner: Path, outer: Path) -> bool:
 
 @contextlib.contextmanager
 def rewriting(target: Path) -> Iterator[Path]:
-    """The file that the block writes at the given path replaces ``target``, and gets its mode."""
+    """Yield a path to write. That file then replaces ``target``, and takes over its mode."""
     if target.exists() and not os.access(target, os.W_OK):
         raise PermissionError(f"{target} is read-only. Make it writable, or work on a copy.")
-    with drafting(target) as draft:
-        yield draft.result
+    with drafting(target) as staged:
+        yield staged.result
         if target.exists():
-            flush(draft.result)
+            flush(staged.result)
             # Some disks have no modes.
             with contextlib.suppress(OSError):
-                shutil.copymode(target, draft.result)
-        retry(draft.result.replace, target)
+                shutil.copymode(target, staged.result)
+        retry(staged.result.replace, target)
 
 
 def replace_file(target: Path, content: bytes) -> None:
@@ -204,7 +205,7 @@ def replace_file(target: Path, content: bytes) -> None:
 
 @contextlib.contextmanager
 def naming_disk_errors(name: str) -> Iterator[None]:
-    """The system's errors name a draft or nothing, so they are given the target's name."""
+    """Name the target in errors from the system, which name the staging folder or nothing."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Count what crosses the network."""
+"""Count the requests and bytes of remote reads, for `da.vox.network`."""
 
 import threading
 import time
@@ -13,20 +13,20 @@ from xvox.concurrency.pools import per_process
 WINDOW_SECONDS = 2.0
 
 _lock = per_process(lambda: threading.Lock())
-_METERS: "weakref.WeakValueDictionary[str, TrafficCounter]" = weakref.WeakValueDictionary()
+_COUNTERS: "weakref.WeakValueDictionary[str, TrafficCounter]" = weakref.WeakValueDictionary()
 
 
 class TrafficCounter:
-    """The traffic of one opening. Copies unpickled in one process share a meter."""
+    """The traffic of one opening. Copies that are unpickled in one process share a counter."""
 
     def __init__(self, token: str | None = None) -> None:
         self.token = token or uuid.uuid4().hex
         self.requests = self.total_bytes = 0
         self._recent: deque[tuple[float, int]] = deque()
-        _METERS[self.token] = self
+        _COUNTERS[self.token] = self
 
     def __reduce__(self) -> Any:
-        return _meter_of, (self.token,)
+        return _get_counter, (self.token,)
 
     def count(self, requests: int = 0, size: int = 0) -> None:
         with _lock():
@@ -46,30 +46,30 @@ class TrafficCounter:
             self._recent.popleft()
 
 
-def _meter_of(token: str) -> TrafficCounter:
-    return _METERS.get(token) or TrafficCounter(token)
+def _get_counter(token: str) -> TrafficCounter:
+    return _COUNTERS.get(token) or TrafficCounter(token)
 
 
 class Network:
-    """This process's traffic for an array's remote sources since they were opened. It is live."""
+    """Live totals of this process's traffic for an array's remote sources, since opening."""
 
-    def __init__(self, meters: Iterable[TrafficCounter]) -> None:
-        self._meters = set(meters)
+    def __init__(self, counters: Iterable[TrafficCounter]) -> None:
+        self._counters = set(counters)
 
     @property
     def requests(self) -> int:
         """Requests made, retries included."""
-        return sum(meter.requests for meter in self._meters)
+        return sum(counter.requests for counter in self._counters)
 
     @property
     def total_bytes(self) -> int:
         """Bytes of content received."""
-        return sum(meter.total_bytes for meter in self._meters)
+        return sum(counter.total_bytes for counter in self._counters)
 
     @property
     def throughput(self) -> float:
         """Bytes a second, over the last two seconds."""
-        return sum(meter.recent_bytes() for meter in self._meters) / WINDOW_SECONDS
+        return sum(counter.recent_bytes() for counter in self._counters) / WINDOW_SECONDS
 
     def __repr__(self) -> str:
         return (

@@ -1,7 +1,7 @@
-"""What tells one version of a file from another.
-What every way of getting bytes provides, and the way for local files.
-Notice that a remote file has been replaced, also if its server tells no reliable version.
-A deadline that a dripping server misses and a slow, honest one does not.
+"""`Transport`, the interface for reading bytes, and its implementation for local files.
+
+A transport remembers the version of each file that it reads, and raises if the file changes, so
+that bytes of two versions are never mixed. `Remote` is the base of the HTTP and fsspec ones.
 """
 
 import asyncio
@@ -21,18 +21,16 @@ from xvox.storage.stats import TrafficCounter
 
 CHANGED = "it has changed since it was opened; open it again"
 
-# Marks by name, such as "size" and "etag". A reply need not have them all.
+# A file's validators by name, such as "size" and "etag". A reply may lack some.
 Version = Mapping[str, object]
-
-_HOST = socket.gethostname()
 
 FORBIDDEN_REMEDY = (
     "if it is absent and the server will not say so, as buckets without listing rights do, pass "
     "storage_options={'forbidden_is_absent': True}"
 )
 
-_VERSIONS_PICKLED = 16
-
+_HOST = socket.gethostname()
+_MAX_VERSIONS_PICKLED = 16
 _HEADER_BYTES = 2**14
 
 # A transfer that averages fewer bytes a second than this runs out of time.
@@ -40,22 +38,22 @@ MIN_RATE = 512
 
 
 def require_same(old: Version, new: Version, strict: bool = False) -> None:
-    """Raise if a mark that both have differs.
+    """Raise if a validator that both versions have differs.
 
-    Mirrors give one content several dates, so equal ETags outweigh dates unless ``strict``.
+    Mirrors give the same content different dates, so equal ETags outweigh dates unless ``strict``.
     """
     shared = old.keys() & new.keys()
     if "etag" in shared and not strict:
         shared -= {"modified"}
-    if any(old[mark] != new[mark] for mark in shared):
+    if any(old[name] != new[name] for name in shared):
         raise OSError(CHANGED)
 
 
 @dataclass(frozen=True, eq=False)
 class _Inode:
-    """It tells a file from a replacement that was given the same size and date.
+    """Tell a file from a replacement that has the same size and date.
 
-    Both numbers must differ: chmod changes the ctime alone, and FAT renumbers its inodes.
+    Files differ only if both numbers do: chmod changes the ctime alone, and FAT renumbers inodes.
     """
 
     host: str
@@ -71,13 +69,13 @@ class _Inode:
         return 0
 
 
-def local_version(status: os.stat_result) -> Version:
+def _get_local_version(status: os.stat_result) -> Version:
     inode = _Inode(_HOST, status.st_ino, status.st_ctime_ns)
     return {"size": status.st_size, "modified": status.st_mtime_ns, "inode": inode}
 
 
 class Span(NamedTuple):
-    """Bytes ``start:end``, where a negative start counts from the file's end and has no end."""
+    """The bytes ``start:end``. A negative start counts from the end, and then ``end`` is None."""
 
     start: int
     end: int | None
@@ -91,7 +89,7 @@ class Span(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Bytes of a file of ``size``. A reliable ``version`` changes whenever the content does."""
+    """Some bytes of a file of ``size`` bytes. A reliable version changes whenever the file does."""
 
     data: bytes
     size: int | None = None
@@ -99,7 +97,7 @@ class Part(NamedTuple):
     is_reliable: bool = True
 
     @property
-    def marks(self) -> Version:
+    def validators(self) -> Version:
         return self.version if self.size is None else {**self.version, "size": self.size}
 
 
@@ -112,14 +110,14 @@ class Listing(NamedTuple):
 
 class TooLargeError(OSError):
     def __init__(self, limit: int) -> None:
-        super().__init__(f"it is larger than {limit} bytes, the most that it could rightly be")
+        super().__init__(f"it is larger than {limit} bytes, the most that it can validly hold")
 
     def __reduce__(self) -> Any:
         return OSError, self.args
 
 
 class Transport:
-    """One per opening. It can be pickled, and its errors leave naming the file to the caller."""
+    """Each opening has its own transport, which can be pickled. Its errors do not name the file."""
 
     threads = CORES
 
@@ -129,11 +127,11 @@ class Transport:
         self._opened: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        # A store may have thousands of shards, for which its metadata vouches.
+        # A store may have thousands of shards. Keep a few, since its metadata covers the rest.
         opened, versions = self._opened.copy(), self._versions.copy()
         kept = {
             path: versions[path]
-            for path in (*opened, *itertools.islice(versions, _VERSIONS_PICKLED))
+            for path in (*opened, *itertools.islice(versions, _MAX_VERSIONS_PICKLED))
         }
         return self.__dict__ | {"_versions": kept, "_opened": opened}
 
@@ -152,12 +150,12 @@ class Transport:
         raise NotImplementedError
 
     def read_span(self, path: str, span: Span) -> Part:
-        """The bytes stop early only at the file's end. Spans of two versions are never mixed."""
+        """Read a span, which is cut short only by the end of the file."""
         part = self._read_span(path, span)
-        marks = part.marks
-        if (known := self._versions.setdefault(path, marks)) != marks:
-            require_same(known, marks)
-            self._versions[path] = {**marks, **known}
+        validators = part.validators
+        if (known := self._versions.setdefault(path, validators)) != validators:
+            require_same(known, validators)
+            self._versions[path] = {**validators, **known}
         return part
 
     def read_start(self, path: str, length: int) -> Part:
@@ -172,7 +170,7 @@ class Transport:
         return size
 
     def stamp(self, path: str) -> object:
-        """What changes when the file is rewritten, where that costs no request."""
+        """Return a value that changes when the file does, or None if that would take a request."""
         return None
 
     def require_unchanged(self, path: str, stamp: object) -> None:
@@ -198,7 +196,7 @@ class Local(Transport):
             cut = span.within(status.st_size)
             file.seek(cut.start)
             data = file.read(max(cut.stop - cut.start, 0))
-            return Part(data, status.st_size, local_version(status))
+            return Part(data, status.st_size, _get_local_version(status))
 
     def list_folder(self, path: str) -> Listing:
         """List a broken link as a file. Skip pipes and devices, since a read might never end."""
@@ -209,7 +207,7 @@ class Local(Transport):
         )
 
     def stamp(self, path: str) -> object:
-        return tuple(local_version(Path(path).stat()).values())
+        return tuple(_get_local_version(Path(path).stat()).values())
 
     def _open(self, path: str) -> BinaryIO:
         try:
@@ -229,7 +227,7 @@ class SpanFile(io.RawIOBase):
         self._transport, self._path, self._position = transport, path, 0
         first = transport.read_start(path, self._MIN_REQUEST_BYTES)
         self._size = transport.size(path) if first.size is None else first.size
-        self._start, self._held = 0, first.data
+        self._start, self._buffer = 0, first.data
 
     def readable(self) -> bool:
         return True
@@ -248,14 +246,14 @@ class SpanFile(io.RawIOBase):
         start, end = self._position, min(self._position + len(buffer), self._size)
         if start >= end:
             return 0
-        if start < self._start or end > self._start + len(self._held):
-            # Near the end it reads back instead, where a zip has its directory.
+        if start < self._start or end > self._start + len(self._buffer):
+            # Near the end of the file, extend the read backwards, where a zip has its directory.
             first = max(min(start, self._size - self._MIN_REQUEST_BYTES), 0)
             span = Span(first, max(end, first + self._MIN_REQUEST_BYTES))
-            self._start, self._held = first, self._transport.read_span(self._path, span).data
-            if end > first + len(self._held):
+            self._start, self._buffer = first, self._transport.read_span(self._path, span).data
+            if end > first + len(self._buffer):
                 raise OSError("it is cut short")
-        buffer[: end - start] = self._held[start - self._start : end - self._start]
+        buffer[: end - start] = self._buffer[start - self._start : end - self._start]
         self._position = end
         return end - start
 
@@ -306,19 +304,22 @@ class Remote(Transport):
 
 
 def _add_checksum(part: Part) -> Version:
-    return {**part.marks, "checksum": zlib.crc32(part.data)}
+    return {**part.validators, "checksum": zlib.crc32(part.data)}
 
 
 @contextlib.asynccontextmanager
-async def keep_pace(patience: float) -> AsyncIterator[Callable[[int], None]]:
-    """Raise TimeoutError on falling ``patience`` seconds behind. It yields a counter of bytes."""
+async def keep_pace(timeout: float) -> AsyncIterator[Callable[[int], None]]:
+    """Raise TimeoutError if a transfer falls ``timeout`` seconds behind `MIN_RATE`.
+
+    The caller reports each piece's size to the yielded function.
+    """
     now = asyncio.get_running_loop().time
-    end = now() + patience
+    end = now() + timeout
 
     def count(size: int) -> None:
         nonlocal end
-        # Bytes buy time, but a fast start cannot be saved up for a drip.
-        end = min(end + size / MIN_RATE, now() + patience)
+        # Each piece extends the deadline, but never beyond one timeout from now.
+        end = min(end + size / MIN_RATE, now() + timeout)
         deadline.reschedule(end)
 
     async with asyncio.timeout_at(end) as deadline:

@@ -9,9 +9,9 @@ from urllib.parse import unquote
 HTTP = ("http://", "https://")
 
 _SCHEME = r"[A-Za-z][\w+.-]*"
-# The first form is a password with a bare / or ?, where no port could stand.
+# The first alternative matches a password with an unescaped "/" or "?", which cannot be a port.
 _USER = re.compile(r"(?<=://)(?:[^/?#@:\[]*:(?!\d*(?:[/?#]|$))[^@]*@(?:[^/?#]*@)?|[^/?#]*@)")
-# These name plain paths, in which ? and @ are letters like any other.
+# These schemes name plain paths, in which "?" and "@" are ordinary characters.
 _PLAIN = re.compile(r"(?i)(?:file|local|memory|zip|tar)://(?:(?!::).)*(?:::)?|\w+::")
 
 
@@ -36,19 +36,19 @@ def redact(message: str, url: str) -> str:
 
 
 def local_path(source: str | os.PathLike[str]) -> Path | None:
-    """Return None for a remote source.
+    """Return the source's local path, or None if it is remote.
 
     The path is absolute, because lazy reads may come after the working directory has changed.
     """
     text = os.fspath(source)
     if text[:5].lower() == "file:" and (text[5:6] == "/" or not os.path.lexists(text)):
-        text = _path_in_file_url(text[5:])
+        text = _parse_file_url(text[5:])
     elif re.match(rf"(.*::)?{_SCHEME}://", text) and not re.match(r"[A-Za-z]://[^:]*$", text):
         return None
     return Path(text).expanduser().absolute()
 
 
-def _path_in_file_url(text: str) -> str:
+def _parse_file_url(text: str) -> str:
     """Accept the forms of RFC 8089, and fsspec's ``file://relative/path``."""
     text = unquote(text, errors="surrogateescape")
     if found := re.fullmatch(r"//([^/]*)(.*)", text, re.DOTALL):
@@ -61,7 +61,7 @@ def _path_in_file_url(text: str) -> str:
 
 
 def is_loopback(host: str) -> bool:
-    """Tell whether a name or address, without brackets, always means this machine."""
+    """Return True if a name or an address, without brackets, always means this machine."""
     host = host.lower().removesuffix(".").removeprefix("::ffff:")
     if host in ("localhost", "::1", "::") or host.endswith(".localhost"):
         return True

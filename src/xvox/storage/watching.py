@@ -29,10 +29,10 @@ class _Activity:
 
 @dataclass(frozen=True)
 class Watch:
-    """``files`` are the metadata that was read on opening, and ``stamp`` is that of the first.
+    """``files`` are the metadata files read on opening, and ``stamp`` is the first one's stamp.
 
-    That file is written anew whenever the voxels are. Of a local store it alone is checked, so
-    that its attributes may be edited while it is open.
+    The first file is rewritten whenever the voxels are. In a local store only that file is checked,
+    so that the store's attributes may be edited while it is open.
     """
 
     files: tuple[Location, ...]
@@ -44,10 +44,10 @@ class Watch:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Check the store after a read.
+        """Check the store after the read inside the block.
 
-        Of a view's overlapping reads, the last checks for all, so that its bricks do not each wait
-        for a further request.
+        When a view's reads overlap, the last one checks for all of them, so that each brick does
+        not wait for a request of its own.
         """
         if not is_for_view():
             yield
