@@ -24,6 +24,15 @@ PYTEST = [
     "loadfile",
     "--no-loadscope-reorder",
 ]
+OPENGL_TESTS = ["tests/render", "tests/viewer/test_view.py", "tests/viewer/test_outputs.py"]
+# distributed is here because it must match dask.
+UPSTREAM_REPOSITORIES = [
+    "pydata/xarray",
+    "dask/dask",
+    "dask/distributed",
+    "zarr-developers/zarr-python",
+    "pygfx/wgpu-py",
+]
 
 # The commands that install Mesa's software Vulkan driver, by package manager.
 DRIVER_COMMANDS = {
@@ -52,14 +61,14 @@ def install(session, *groups):
     session.run("python", "-m", "compileall", "-q", "src", "tests/support", log=False)
 
 
-def adapter(session, python):
-    """Whether wgpu has an adapter ("found"), only software OpenGL ("fallback"), or "none"."""
+def probe_adapter(session, python):
+    """Return "found" if wgpu has an adapter, "fallback" for software OpenGL only, or "none"."""
     output = session.run(python, "-c", ADAPTER_PROBE, silent=True, log=False, external=True)
     return "found" if output is None else output.rpartition("adapter:")[2].split()[0]
 
 
 def as_root():
-    """The words that make a command run as root without a prompt; None if there are none."""
+    """Return the prefix that runs a command as root without a prompt, or None if none does."""
     if os.geteuid() == 0:
         return []
     allowed = shutil.which("sudo") and not subprocess.call(
@@ -70,7 +79,7 @@ def as_root():
 
 def ensure_graphics_driver(session, python="python"):
     """A headless Linux machine has no driver: install Mesa's, or say how to."""
-    if sys.platform != "linux" or (found := adapter(session, python)) == "found":
+    if sys.platform != "linux" or (found := probe_adapter(session, python)) == "found":
         return
     commands = next((lines for tool, lines in DRIVER_COMMANDS.items() if shutil.which(tool)), None)
     if commands and (prefix := as_root()) is not None:
@@ -78,7 +87,7 @@ def ensure_graphics_driver(session, python="python"):
         for command in commands:
             words = [*prefix, "env", "DEBIAN_FRONTEND=noninteractive", *shlex.split(command)]
             session.run(*words, external=True, silent=True)
-        found = adapter(session, python)
+        found = probe_adapter(session, python)
     if found != "found":
         remedy = " && ".join(
             f"sudo {command}" for command in commands or DRIVER_COMMANDS["apt-get"]
@@ -103,6 +112,14 @@ def tests(session):
     session.run(*PYTEST, *session.posargs)
 
 
+@nox.session
+def quick(session):
+    """Run the tests that are not marked slow."""
+    install(session, "tests")
+    ensure_graphics_driver(session)
+    session.run(*PYTEST, "-m", "not slow", *session.posargs)
+
+
 @nox.session(python="3.11", reuse_venv=False)
 def lowest(session):
     """Run the tests with the lowest declared version of each dependency and extra."""
@@ -113,6 +130,18 @@ def lowest(session):
     session.run(*resolve.split(), "-o", pins)
     session.run("uv", "pip", "install", "-q", "-e", ".[all]", "--group", "tests", "-c", pins)
     ensure_graphics_driver(session)
+    session.run(*PYTEST, *session.posargs)
+
+
+@nox.session(reuse_venv=False)
+def upstream(session):
+    """Run the tests with the development versions of the libraries in `xvox._compat`."""
+    install(session, "tests")
+    sources = [f"git+https://github.com/{name}" for name in UPSTREAM_REPOSITORIES]
+    session.install("--upgrade", *sources)
+    ensure_graphics_driver(session)
+    # These come first, since their failures name the cause of the others.
+    session.run("pytest", "tests/_compat")
     session.run(*PYTEST, *session.posargs)
 
 
@@ -158,7 +187,7 @@ def try_installed(session, requirement, root):
 def opengl(session):
     """Run the render tests on wgpu's OpenGL fallback, which needs EGL."""
     install(session, "tests")
-    session.run(*PYTEST, "tests/render", *session.posargs, env={"WGPU_BACKEND_TYPE": "OpenGL"})
+    session.run(*PYTEST, *OPENGL_TESTS, *session.posargs, env={"WGPU_BACKEND_TYPE": "OpenGL"})
 
 
 @nox.session

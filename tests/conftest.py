@@ -1,37 +1,16 @@
 import contextlib
-import json
 import os
 import shutil
 
 import pytest
 from hypothesis import settings
 
-from support.paths import SHARED_DATA
 from support.servers import RangeServer, running_nginx
+
+pytest_plugins = ["support.real_files"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
-
-
-@pytest.fixture(scope="session")
-def shared():
-    if not SHARED_DATA.is_dir():
-        pytest.skip("the reference data in ../shared/data is not here")
-    return SHARED_DATA
-
-
-def pytest_generate_tests(metafunc):
-    """A test marked ``corpus(predicate)`` runs for each matching ``case`` of the corpus."""
-    marker = metafunc.definition.get_closest_marker("corpus")
-    if marker is None:
-        return
-    listing = SHARED_DATA / "corpus" / "cases.json"
-    if listing.exists():
-        cases = list(filter(marker.kwargs["where"], json.loads(listing.read_text())["cases"]))
-        assert cases
-        metafunc.parametrize("case", cases, ids=[case["path"] for case in cases])
-    else:
-        metafunc.parametrize("case", [None], ids=["absent"])
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ import tomllib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from pydicom.data import get_testdata_file
 
 import xvox
@@ -78,14 +78,20 @@ def test_examples(page, samples, server, tmp_path, monkeypatch, request):
             run_python(code.replace("http://127.0.0.1:8000", server.url), names)
 
 
+def look_alike(first, second):
+    """Allow for drivers, and for the smoothing and compression of the kept pictures."""
+    small = [np.array(picture.convert("RGB").reduce(4), float) for picture in (first, second)]
+    return np.percentile(np.abs(small[0] - small[1]), 99) < 30
+
+
 def test_the_gallery_shows_what_its_code_draws(gpu):
     drawn = dict(runpy.run_path(str(DOCS / "gallery.py"))["pictures"](samples=1))
     assert set(drawn) == {f"pictures/{path.name}" for path in DOCS.glob("pictures/*.webp")}
     for path, picture in drawn.items():
         with Image.open(DOCS / path) as kept:
-            pair = [np.array(one.convert("RGB")).max(axis=-1).ravel() for one in (picture, kept)]
-        # Drivers differ a little, and the kept picture is smoothed and compressed.
-        assert np.corrcoef(*pair)[0, 1] > 0.9, f"{path} is out of date. Run: nox -s gallery"
+            assert look_alike(picture, kept), f"{path} is out of date. Run: nox -s gallery"
+            for mirrored in (ImageOps.mirror(picture), ImageOps.flip(picture)):
+                assert not look_alike(mirrored, kept), f"{path} would pass if it were mirrored."
 
 
 def test_the_navigation_has_every_page():
@@ -97,7 +103,7 @@ def test_the_navigation_has_every_page():
 def test_the_readme_links_to_files_that_exist():
     targets = re.findall(r'(?:\]\(|src=")([^)"#]+)', (ROOT / "README.md").read_text("utf-8"))
     assert targets
-    assert [one for one in targets if "://" not in one and not (ROOT / one).exists()] == []
+    assert [link for link in targets if "://" not in link and not (ROOT / link).exists()] == []
 
 
 def test_the_api_page_has_every_public_name():

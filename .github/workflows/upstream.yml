@@ -1,0 +1,28 @@
+name: Development versions of xarray, dask, zarr and wgpu
+
+on:
+  schedule:
+    - cron: "17 4 * * 1"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  upstream:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - name: Install nginx, a virtual screen and EGL
+        run: |
+          sudo apt-get update -qq
+          sudo apt-get install -y -qq --no-install-recommends \
+            nginx xvfb libegl1 libegl-mesa0 libgl1-mesa-dri
+      - run: pip install nox
+      - run: nox -s upstream
