@@ -54,3 +54,22 @@ def test_lazy_and_dropped_coordinates(tmp_path):
     da = xr.open_dataarray(tmp_path / "a.zarr", engine="xvox", drop_variables="note")
     assert da.coords["mask"].chunks is not None
     xr.testing.assert_identical(da, array.drop_vars("note"))
+
+
+def test_only_endings_that_no_other_engine_reads_are_claimed():
+    engine = xr.backends.list_engines()["xvox"]
+    claimed = [
+        ".nii",
+        ".NII.gz",
+        ".nrrd",
+        ".nhdr",
+        ".dcm",
+        ".dicom",
+        ".ima",
+        ".fdf",
+        ".svs",
+        ".scan",
+        ".ozx",
+    ]
+    others = [".zarr", ".zip", ".nc", ".h5", ".mnc", ".hdr", ".img", ".json", ".dat", ".gz", ".tif"]
+    assert [ending for ending in claimed + others if engine.guess_can_open(f"a{ending}")] == claimed

@@ -148,7 +148,7 @@ def test_names_and_colours_are_laid_out_as_in_ome_zarr():
         (lambda da: (da * 1j).vox.as_labels(), "not complex"),
         (lambda da: da.vox.as_labels(names=["a"]), "dicts by label"),
         (lambda da: da.vox.as_labels(names={"a": 1}), "dicts by label"),
-        (lambda da: da.vox.as_labels(colors={1: "reddish"}), "no colour"),
+        (lambda da: da.vox.as_labels(colors={1: "reddish"}), "not a colour"),
     ],
 )
 def test_what_cannot_be_labels_is_refused(call, message):

@@ -1,4 +1,4 @@
-"""``xr.open_dataarray(source, engine="xvox")``."""
+"""The xarray backend behind ``xr.open_dataarray(source, engine="xvox")``."""
 
 import os
 from collections.abc import Iterable
@@ -6,28 +6,16 @@ from typing import Any
 
 import xarray as xr
 from xarray.backends import BackendEntrypoint
-from xarray.core.indexing import CopyOnWriteArray, MemoryCachedArray
 
+from xvox._compat.xarray import NAME_ATTRIBUTE, UNNAMED_VARIABLE, UncachedVariable
 from xvox.formats.opening import open
+from xvox.formats.registry import FORMATS, WRITERS
 
-# Those that no engine of xarray's own reads.
-_ENDINGS = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".dcm", ".fdf", ".svs", ".scan", ".ozx")
-_UNNAMED, _NAME = "__xarray_dataarray_variable__", "__xarray_dataarray_name__"
-
-
-class _Unwrapped(xr.Variable):
-    """xarray wraps what an engine returns in a cache, which would hide that it is a dask array."""
-
-    __slots__ = ()
-
-    @property
-    def data(self) -> Any:
-        return super().data
-
-    @data.setter
-    def data(self, data: Any) -> None:
-        if not isinstance(data, CopyOnWriteArray | MemoryCachedArray):
-            xr.Variable.data.fset(self, data)  # type: ignore[attr-defined]
+# Other engines read files with these endings too (MINC is netCDF or HDF5), so they are not claimed.
+_SHARED_ENDINGS = {".zarr", ".zattrs", ".zip", ".mnc", ".mnc2", ".hdr", ".img"}
+_KNOWN_ENDINGS = {ending for format in FORMATS.values() for ending in format.endings}
+_KNOWN_ENDINGS |= {ending for writer in WRITERS.values() for ending in writer.endings}
+_ENDINGS = tuple(ending for ending in _KNOWN_ENDINGS - _SHARED_ENDINGS if ending.startswith("."))
 
 
 class XvoxEngine(BackendEntrypoint):
@@ -48,13 +36,13 @@ class XvoxEngine(BackendEntrypoint):
         """``options`` are those of `xvox.open`."""
         array = open(filename_or_obj, **options)
         clashes = array.name in (*array.coords, *array.dims)
-        name = _UNNAMED if array.name is None or clashes else array.name
-        lazy = {key: one for key, one in array.coords.variables.items() if one.chunks is not None}
-        variables = {
-            key: _Unwrapped(one.dims, one.data, one.attrs, {"preferred_chunks": {**one.chunksizes}})
-            for key, one in {name: array.variable, **lazy}.items()
-        }
-        variables[name].encoding |= array.encoding  # which says whether the values are labels
-        attrs = {_NAME: array.name} if clashes else {}
+        name = UNNAMED_VARIABLE if array.name is None or clashes else array.name
+        lazy = {key: var for key, var in array.coords.variables.items() if var.chunks is not None}
+        variables = {}
+        for key, var in {name: array.variable, **lazy}.items():
+            encoding = {"preferred_chunks": dict(var.chunksizes)}
+            variables[key] = UncachedVariable(var.dims, var.data, var.attrs, encoding)
+        variables[name].encoding |= array.encoding  # This says whether the values are labels.
+        attrs = {NAME_ATTRIBUTE: array.name} if clashes else {}
         dataset = xr.Dataset(variables, array.drop_vars(lazy).coords, attrs).set_coords(lazy)
         return dataset.drop_vars(drop_variables or [], errors="ignore")

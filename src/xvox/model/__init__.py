@@ -1,1 +1,1 @@
-"""The VoxelData model: a DataArray whose index knows where each voxel is."""
+"""The VoxelData model: a DataArray whose index gives each voxel a world position."""

@@ -1,4 +1,4 @@
-"""Change where an index says voxels are, or what its world is called. No voxel is touched."""
+"""Change an index's affine, unit or anatomical terms for ``da.vox``, without touching voxels."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -33,7 +33,9 @@ def apply_affine(
     orientation: Orientation | None = None,
     units: str | None = None,
 ) -> VoxelToWorldIndex:
-    spaces, frame = dict(index.spaces), index.frame
+    """Move the world by a matrix, or into a named space. The other spaces stay where they are."""
+    spaces = dict(index.spaces)
+    frame = index.frame
     if isinstance(matrix_or_key, str):
         space = _get_space(index, matrix_or_key)
         matrix, frame = space.matrix, space.frame
@@ -48,7 +50,7 @@ def apply_affine(
         frame = replace(frame, units=short_name(units))
     frame = frame.with_doubts_of(index.frame)
     back = np.linalg.inv(matrix)
-    spaces = {name: Space(one.matrix @ back + 0.0, one.frame) for name, one in spaces.items()}
+    spaces = {name: Space(old.matrix @ back + 0.0, old.frame) for name, old in spaces.items()}
     return index.replace(matrix @ index.voxel_to_world + 0.0, None, frame, spaces)
 
 
@@ -60,27 +62,26 @@ def world_to_world(source: VoxelToWorldIndex, target: VoxelToWorldIndex, via: st
 
 
 def with_units(index: VoxelToWorldIndex, units: str | None) -> VoxelToWorldIndex:
-    """Spaces that had the same, mistaken, unit are relabelled too."""
-    old, new = index.frame.units, None if units is None else short_name(units) or None
-    spaces = {
-        name: Space(one.matrix, replace(one.frame, units=new)) if one.frame.units == old else one
-        for name, one in index.spaces.items()
-    }
+    """Rename the unit without scaling, also in the spaces that had the same mistaken unit."""
+    new = None if units is None else short_name(units) or None
+    spaces = dict(index.spaces)
+    for name, space in index.spaces.items():
+        if space.frame.units == index.frame.units:
+            spaces[name] = Space(space.matrix, replace(space.frame, units=new))
     return index.replace(frame=replace(index.frame, units=new), spaces=spaces)
 
 
 def in_units(index: VoxelToWorldIndex, units: str) -> VoxelToWorldIndex:
     if index.frame.units is None:
         raise ValueError("This array's unit is unknown. State it first, with affine.set_units.")
-    return apply_affine(
-        index, scaling([length_ratio(index.frame.units, units)] * 3, 0), units=units
-    )
+    ratio = length_ratio(index.frame.units, units)
+    return apply_affine(index, scaling([ratio] * 3, 0), units=units)
 
 
 def with_terms(index: VoxelToWorldIndex, terms: Mapping[str, str | None]) -> VoxelToWorldIndex:
     """Name the world's axes so that the given voxel axes, or world axes, get these terms."""
-    if strangers := [name for name in terms if name not in (*VOXEL_DIMS, *WORLD_AXES)]:
-        raise TypeError(f"set_orientation takes terms for k, j, i or z, y, x, not {strangers}.")
+    if unknown := [name for name in terms if name not in (*VOXEL_DIMS, *WORLD_AXES)]:
+        raise TypeError(f"set_orientation takes terms for k, j, i or z, y, x, not {unknown}.")
     changed: dict[str, str | None] = {}
     for name, term in terms.items():
         parse_world_terms({"z": term})
@@ -90,16 +91,16 @@ def with_terms(index: VoxelToWorldIndex, terms: Mapping[str, str | None]) -> Vox
         changed[axis] = opposite(term) if term and sign < 0 else term
     new = _merge_terms(dict(zip(WORLD_AXES, index.frame.terms, strict=True)), changed)
     frame = WorldFrame(index.frame.units, new)
-    # Doubt is mostly about left and right, so naming only another axis does not settle it.
+    # Uncertainty is mostly about left and right, so naming only another axis does not resolve it.
     unstated = [term for axis, term in zip(WORLD_AXES, new, strict=True) if axis not in changed]
     if not changed or {"left-to-right", "right-to-left"}.intersection(unstated):
         return index.replace(frame=frame.with_doubts_of(index.frame))
-    spaces = {name: _resolve_space_doubts(space, frame) for name, space in index.spaces.items()}
+    spaces = {name: _resolve_uncertainty(space, frame) for name, space in index.spaces.items()}
     return index.replace(frame=frame, spaces=spaces)
 
 
-def _resolve_space_doubts(space: Space, world: WorldFrame) -> Space:
-    """A space stays doubtful unless it puts each side of the body where the world does."""
+def _resolve_uncertainty(space: Space, world: WorldFrame) -> Space:
+    """Clear a space's uncertainty if it puts each side of the body where the world does."""
     if not space.frame.evidence.doubts:
         return space
     try:
@@ -137,13 +138,12 @@ def _find_world_axis(index: VoxelToWorldIndex, dim: str) -> tuple[str, float]:
 
 
 def reindexed(index: VoxelToWorldIndex) -> VoxelToWorldIndex:
+    """Relabel k, j and i from 0 in steps of 1, keeping every voxel's world position."""
     steps, firsts = label_steps(index)
     labels = dict(index.labels)
     for dim in VOXEL_DIMS:
-        old = labels[dim]
-        labels[dim] = AxisCoordinates(
-            old.dims, np.arange(old.values.size).reshape(old.values.shape)
-        )
+        old = labels[dim].values
+        labels[dim] = AxisCoordinates(labels[dim].dims, np.arange(old.size).reshape(old.shape))
     return index.replace(index.voxel_to_world @ scaling(steps, firsts) + 0.0, labels)
 
 
@@ -151,11 +151,10 @@ def reindexed_like(
     index: VoxelToWorldIndex, reference: VoxelToWorldIndex, atol: float | None
 ) -> VoxelToWorldIndex:
     moved = apply_affine(index, frame_to_frame(index.frame, reference.frame))
+    tolerance = reference.tolerance if atol is None else atol
     if moved.sizes != reference.sizes:
         cause = f"its sizes are {moved.sizes}, not {reference.sizes}"
-    elif (gap := _compute_max_distance(moved, reference)) > (
-        reference.slack if atol is None else atol
-    ):
+    elif (gap := _compute_max_distance(moved, reference)) > tolerance:
         cause = f"its voxels are up to {gap:.3g} from the reference's"
     else:
         frame = reference.frame.completed_by(index.frame)
@@ -167,15 +166,15 @@ def _compute_max_distance(first: VoxelToWorldIndex, second: VoxelToWorldIndex) -
     mine, theirs = first.create_variables(), second.create_variables()
     if not first.sizes:
         return max(abs(float(mine[axis] - theirs[axis])) for axis in WORLD_AXES)
-    return max(float(mine[axis].data.distance_to(theirs[axis].data)) for axis in WORLD_AXES)
+    return max(float(mine[axis].data.measure_distance(theirs[axis].data)) for axis in WORLD_AXES)
 
 
 def bounding_box(index: VoxelToWorldIndex) -> xr.DataArray:
-    along = [index.labels[dim] for dim in VOXEL_DIMS]
-    if not all(one.values.size for one in along):
+    axes = [index.labels[dim] for dim in VOXEL_DIMS]
+    if not all(axis.values.size for axis in axes):
         raise ValueError("This array has no voxels, so it has no bounds. Widen the selection.")
-    ends = np.array([(one.values.min(), one.values.max()) for one in along]).T
-    edges = ends + np.outer([-0.5, 0.5], [one.pitch for one in along])
+    ends = np.array([(axis.values.min(), axis.values.max()) for axis in axes]).T
+    edges = ends + np.outer([-0.5, 0.5], [axis.pitch for axis in axes])
     affines = index.voxel_to_world
     reach = affines[..., np.newaxis, :3, :3] * edges[:, np.newaxis, :]
     sides = [end(reach, axis=-3).sum(axis=-1) + affines[..., :3, 3] for end in (np.min, np.max)]

@@ -1,4 +1,4 @@
-"""Put an index on an array, and keep ``attrs["affines"]`` and the index in step."""
+"""Put an index on an array, and keep ``attrs["affines"]`` consistent with the index."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -30,10 +30,9 @@ def regular_index(
     frame: WorldFrame,
     spaces: Mapping[str, Space] | None = None,
 ) -> VoxelToWorldIndex:
-    """An index whose labels are the array positions."""
-    labels = {
-        dim: AxisCoordinates((dim,), np.arange(n)) for dim, n in zip(VOXEL_DIMS, shape, strict=True)
-    }
+    """Return an index whose labels are the array positions."""
+    sizes = zip(VOXEL_DIMS, shape, strict=True)
+    labels = {dim: AxisCoordinates((dim,), np.arange(size)) for dim, size in sizes}
     return VoxelToWorldIndex(affine, labels, frame, spaces)
 
 
@@ -52,14 +51,14 @@ def assemble(
 
 
 def on_index(array: xr.DataArray, data: Any, index: VoxelToWorldIndex) -> xr.DataArray:
-    """An array like the canonical ``array``, but for its voxels and their places."""
-    gone = set(GEOMETRY_NAMES)
+    """Return an array like the canonical ``array``, with new voxels and a new geometry."""
+    replaced = set(GEOMETRY_NAMES)
     coords = {
         name: coordinate
         for name, coordinate in array.coords.variables.items()
-        if name not in gone and gone.isdisjoint(coordinate.dims)
+        if name not in replaced and replaced.isdisjoint(coordinate.dims)
     }
-    dims = (*(dim for dim in array.dims if dim not in gone), *index.sizes)
+    dims = (*(dim for dim in array.dims if dim not in replaced), *index.sizes)
     variable = xr.Variable(dims, data, encoding=get_marks(array))
     return assemble(variable, index, coords, array.name, array.attrs)
 
@@ -69,7 +68,7 @@ def drop_geometry(array: xr.DataArray) -> xr.DataArray:
 
 
 def with_index(array: xr.DataArray, index: VoxelToWorldIndex) -> xr.DataArray:
-    """``index`` replaces the array's geometry, and its spaces those in attrs."""
+    """Replace the array's geometry by ``index``, and the spaces in attrs by those of ``index``."""
     index = index.replace(spaces={n: Space(s.matrix, s.frame) for n, s in index.spaces.items()})
     # The old index may have a selected pose that the new one lacks.
     old = array.xindexes.get("z")
@@ -84,7 +83,7 @@ def with_index(array: xr.DataArray, index: VoxelToWorldIndex) -> xr.DataArray:
 
 
 def drop_stale_measurement(array: xr.DataArray) -> xr.DataArray:
-    """A NRRD file's space of its components no longer holds them once they are in the world."""
+    """Drop a NRRD file's measurement space once the components are expressed in the world."""
     dim = component_dim(array)
     if dim is None or str(array[dim].attrs.get("frame")) != "world":
         return array
@@ -96,7 +95,7 @@ def drop_stale_measurement(array: xr.DataArray) -> xr.DataArray:
 def with_axes_from(
     array: xr.DataArray, order: Sequence[str], index: VoxelToWorldIndex
 ) -> xr.DataArray:
-    """The axes named in ``order`` become k, j and i, which ``index`` then places."""
+    """Rename the axes in ``order`` to k, j and i, and give the result the geometry ``index``."""
     bare = array.drop_vars([*index.labels, *WORLD_AXES])
     bare = bare.rename({old: new for old, new in zip(order, VOXEL_DIMS, strict=True) if old != new})
     return with_index(bare.transpose(*canonical_order(bare.dims)), index)
@@ -107,7 +106,7 @@ def shown_spaces(index: VoxelToWorldIndex) -> SpaceMatrices:
 
 
 def geometry_of(array: xr.DataArray) -> VoxelToWorldIndex:
-    """The array's index, with the spaces that the user has put in attrs."""
+    """Return the array's index, including the spaces that the user has put in attrs."""
     return merge_attr_spaces(array.attrs, index_of(array))
 
 
@@ -117,7 +116,7 @@ def merge_attr_spaces(attrs: Mapping[Hashable, Any], index: VoxelToWorldIndex) -
         raise TypeError(f"attrs[{ATTRIBUTE!r}] must be a dict of matrices by name.")
     spaces = dict(index.spaces)
     for name, entry in entries.items():
-        if name in spaces and spaces[name].was(entry):
+        if name in spaces and spaces[name].has_had(entry):
             continue
         if name in spaces and isinstance(entries, SpaceMatrices) and entries.is_untouched(name):
             warn(
@@ -126,37 +125,36 @@ def merge_attr_spaces(attrs: Mapping[Hashable, Any], index: VoxelToWorldIndex) -
             )
             continue
         frame = spaces[name].frame if name in spaces else WorldFrame(index.frame.units)
-        spaces[name] = Space(
-            _parse_space_matrix(f"attrs[{ATTRIBUTE!r}][{name!r}]", entry, index), frame
-        )
+        matrix = _parse_space_matrix(f"attrs[{ATTRIBUTE!r}][{name!r}]", entry, index)
+        spaces[name] = Space(matrix, frame)
     return index.replace(spaces=spaces)
 
 
 def _parse_space_matrix(name: str, entry: Any, index: VoxelToWorldIndex) -> Floats:
-    """A stack may have been put there before or after poses were selected."""
+    """The user may have stored a stack of matrices before or after selecting poses."""
     matrix = as_affine(entry, name)
     if matrix.ndim == 2:
         return matrix
-    readings = [matrix] if matrix.shape == index.voxel_to_world.shape else []
+    candidates = [matrix] if matrix.shape == index.voxel_to_world.shape else []
     if index.pose_rows is not None and len(matrix) == index.poses_before_selection:
-        readings.append(matrix[index.pose_rows.values])
-    if not readings or not np.array_equal(readings[0], readings[-1]):
+        candidates.append(matrix[index.pose_rows.values])
+    if not candidates or not np.array_equal(candidates[0], candidates[-1]):
         raise ValueError(
             f"{name} has {len(matrix)} matrices, and it is not clear which pose each is for. Set "
             "it on an array from ensure_voxeldata, with one per pose, and call that again."
         )
-    return readings[0]
+    return candidates[0]
 
 
 def canonical(array: xr.DataArray) -> xr.DataArray:
-    """``array`` with all of k, j and i, its dimensions in order, and its spaces in step."""
+    """Return the array with all of k, j and i, ordered dimensions, and up-to-date spaces."""
     index = geometry_of(array)
     scalars = [dim for dim in VOXEL_DIMS if not index.labels[dim].dims]
     index = index.with_labels(
         {dim: AxisCoordinates.along(dim, index.labels[dim].values) for dim in scalars}
     )
     bare = array.drop_vars([*index.labels, *WORLD_AXES])
-    # expand_dims has made a dimension of a scalar pose, which the index does not hear of.
+    # expand_dims makes a dimension of a scalar pose without telling the index.
     if "pose" in array.dims and "pose" in index.labels and not index.labels["pose"].dims:
         labels = index.labels | {"pose": AxisCoordinates.along("pose", index.labels["pose"].values)}
         index = index.replace(index.voxel_to_world[np.newaxis], labels)

@@ -2,7 +2,6 @@
 
 import itertools
 import warnings
-from collections.abc import Hashable
 
 import numpy as np
 import pandas as pd
@@ -12,12 +11,12 @@ from numpy.typing import ArrayLike
 from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS, WORLD_AXES, Floats, as_affine, scaling
 from xvox.model.affine_ops import with_units
 from xvox.model.assemble import canonical, drop_geometry, geometry_of, merge_attr_spaces, with_index
+from xvox.model.coordinates import GRID_AXIS
 from xvox.model.frame import WorldFrame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.indexing import AxisCoordinates
 from xvox.model.properties import geometry_fault
 from xvox.model.validate import require_dataarray
-from xvox.model.variables import GRID_AXIS
 
 
 def index_for_affine(
@@ -51,7 +50,7 @@ def restore_geometry(array: xr.DataArray, like: xr.DataArray) -> xr.DataArray:
     for coordinate in array.coords.variables.values():
         if former := coordinate.encoding.get(GRID_AXIS):
             index = index.replace(frame=index.frame.with_doubts_of(former.frame))
-    leftover = _find_unindexed_axes(array)
+    leftover = [axis for axis in WORLD_AXES if axis in array.coords and axis not in array.xindexes]
     _require_same_world(array, leftover, index)
     array = _unstack(array.drop_vars(leftover), index)
     array = _collapse_times(array, like)
@@ -61,7 +60,8 @@ def restore_geometry(array: xr.DataArray, like: xr.DataArray) -> xr.DataArray:
         if (rows < 0).any():
             raise ValueError(f"The reference has no pose {poses.ravel()[rows < 0][0]:g}.")
         index = index.isel({"pose": rows if poses.ndim else int(rows[0])})
-    labels, steps, starts = dict(index.labels), np.ones(3), np.zeros(3)
+    labels = dict(index.labels)
+    steps, starts = np.ones(3), np.zeros(3)
     for axis, dim in enumerate(VOXEL_DIMS):
         values = _get_labels(array, dim, index.labels[dim])
         if _has_new_repeats(values, index.labels[dim]):
@@ -81,32 +81,25 @@ def restore_geometry(array: xr.DataArray, like: xr.DataArray) -> xr.DataArray:
     return canonical(with_index(drop_geometry(array), index))
 
 
-def _find_unindexed_axes(array: xr.DataArray) -> list[Hashable]:
-    return [axis for axis in WORLD_AXES if axis in array.coords and axis not in array.xindexes]
-
-
 def _has_new_repeats(values: Floats, own: AxisCoordinates) -> bool:
     known = values[np.isfinite(values)]
     return len(np.unique(known)) < known.size and not np.array_equal(values, own.values)
 
 
-def _require_same_world(
-    array: xr.DataArray, leftover: list[Hashable], index: VoxelToWorldIndex
-) -> None:
-    """Coordinates that outlived the index can show that the reference is the wrong one."""
+def _require_same_world(array: xr.DataArray, leftover: list[str], index: VoxelToWorldIndex) -> None:
+    """Check the reference against any z, y and x that outlived the array's index."""
     if index.voxel_to_world.ndim == 3 or not all(dim in array.coords for dim in VOXEL_DIMS):
         return
     for axis in leftover:
         variables = [array.coords.variables[name] for name in (axis, *VOXEL_DIMS)]
-        if not array.size or any(set(one.dims) - set(variables[0].dims) for one in variables):
+        dims = variables[0].dims
+        if not array.size or any(set(variable.dims) - set(dims) for variable in variables):
             continue
-        for corner in itertools.product((0, -1), repeat=variables[0].ndim):
-            at = dict(zip(variables[0].dims, corner, strict=True))
-            found, *labels = (
-                float(one.isel(at, missing_dims="ignore").values) for one in variables
-            )
+        for corner in itertools.product((0, -1), repeat=len(dims)):
+            at = dict(zip(dims, corner, strict=True))
+            found, *labels = (float(v.isel(at, missing_dims="ignore").values) for v in variables)
             expected = index.voxel_to_world[WORLD_AXES.index(axis)] @ [*labels, 1]
-            if abs(found - expected) > index.slack:
+            if abs(found - expected) > index.tolerance:
                 raise ValueError(
                     f"This array has {axis}={found:g} where the reference has {expected:g}. Give "
                     "the array that it came from, or drop its z, y and x if they are stale."
@@ -114,7 +107,7 @@ def _require_same_world(
 
 
 def _collapse_times(array: xr.DataArray, like: xr.DataArray) -> xr.DataArray:
-    """Unstacking spreads the timing over every axis that was stacked."""
+    """Remove the extra dimensions that unstacking gave to the time coordinates."""
     for name in {"time", "slice_time"} & set(array.coords) & set(like.coords):
         variable = array.coords.variables[name]
         if spread := [dim for dim in variable.dims if dim not in like[name].dims]:
@@ -148,13 +141,13 @@ def _get_labels(array: xr.DataArray, dim: str, own: AxisCoordinates) -> Floats:
     if dim in array.dims:
         raise ValueError(f"{dim} has no labels, and not the reference's length. Give it labels.")
     raise ValueError(
-        f"This array has no {dim}, so it lies in no one plane. Choose one, as in "
+        f"This array has no {dim}, so its plane is unknown. Choose one, as in "
         f"expand_dims({dim}=[0])."
     )
 
 
 def _fit_line(values: Floats, dim: str, pitch: int) -> tuple[float, float]:
-    """The step and start of labels that coarsen or interp made fractional, or pad made NaN."""
+    """Fit a step and start to labels that coarsen or interp made fractional, or pad made NaN."""
     flat = values.ravel()
     known = np.flatnonzero(np.isfinite(flat))
     if len(known):

@@ -1,4 +1,4 @@
-"""Build VoxelData arrays."""
+"""Build a VoxelData array from plain values, and check the arguments that give its geometry."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -146,9 +146,8 @@ def _compose_affine(
     columns = np.eye(3) if direction is None else np.asarray(direction, dtype=np.float64)
     if columns.shape != (3, 3) or not np.allclose(np.linalg.norm(columns, axis=0), 1, atol=1e-3):
         raise ValueError(f"direction must be (3, 3) with unit columns, not {columns.tolist()}.")
-    return compose(
-        columns * steps, 0 if origin is None else _parse_triple(origin, "origin", WORLD_AXES)
-    )
+    shift = 0 if origin is None else _parse_triple(origin, "origin", WORLD_AXES)
+    return compose(columns * steps, shift)
 
 
 def _parse_triple(values: _Triple, name: str, keys: Sequence[str]) -> Floats:
@@ -168,12 +167,11 @@ def _parse_labels(
             if values is not None:
                 raise ValueError(f"{dim}= labels a dimension that the data does not have.")
             continue
-        numbers = np.arange(sizes[dim]) if values is None else np.asarray(values)
+        size = sizes[dim]
+        numbers = np.arange(size) if values is None else np.asarray(values)
         if numbers.dtype.kind not in "iu":
             raise TypeError(f"{dim} labels must be integers, not {numbers.dtype}.")
-        if numbers.shape != (sizes[dim],):
-            raise ValueError(
-                f"{dim} has {sizes[dim]} entries, but labels of shape {numbers.shape}."
-            )
+        if numbers.shape != (size,):
+            raise ValueError(f"{dim} has {size} entries, but labels of shape {numbers.shape}.")
         labels[dim] = AxisCoordinates((dim,), numbers.astype(np.int64))
     return labels

@@ -1,24 +1,20 @@
-"""Coordinates that describe each volume of a series, such as b-values and frame lengths.
-
-``dwi / dwi[0]`` meets such a coordinate with one volume's value of it. xarray would drop both as
-conflicting, and the next operation would adopt the single value for all volumes.
-The colours of channels, which an array keeps in its ``color`` coordinate.
-"""
+"""Maintain the coordinates outside the geometry: per-volume values, slice times and colours."""
 
 import colorsys
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import xarray as xr
 
+from xvox._compat.xarray import ClassKeepingVariable, is_merging
 from xvox.model.indexing import GEOMETRY_NAMES
 from xvox.model.time import DURATION, REFERENCE
-from xvox.model.variables import is_merging
 
-_SERIES_DIMS = "xvox_series_dims"  # in the encoding: the dimensions that the volumes lay along
-_OWN_DIMS = "xvox_own_dims"  # in the encoding: the dimensions before xarray broadcast it
-_VOLUME_STARTS = "xvox_volume_starts"  # in the encoding: the times that slice_time was made for
+# Keys in a coordinate's encoding.
+_SERIES_DIMS = "xvox_series_dims"  # The dimensions that the volumes lay along.
+_OWN_DIMS = "xvox_own_dims"  # The dimensions before xarray broadcast the coordinate.
+_VOLUME_STARTS = "xvox_volume_starts"  # The times that slice_time was made for.
 _TIME_TOLERANCE = 1e-9
 
 COLOR = "color"
@@ -30,19 +26,19 @@ _RGB = {"R": "#FF0000", "G": "#00FF00", "B": "#0000FF", "A": "#000000"}
 _PALETTE = ("#00FF00", "#FF00FF", "#00FFFF", "#FFFF00", "#FF0000", "#0000FF")
 
 
-class PerVolumeVariable(xr.Variable):
-    """When xarray merges a series' coordinate with that of one volume, the series' is kept."""
+class _VolumeVariable(ClassKeepingVariable):
+    """A coordinate with a value per volume, such as b-values, that wins over a single value.
+
+    ``dwi / dwi[0]`` merges it with one volume's value. xarray would drop both as conflicting,
+    and the next operation would adopt the single value for all volumes.
+    """
 
     __slots__ = ()
 
-    def set_dims(self, dim: Any, shape: Any = None) -> Any:
+    def set_dims(self, dim: Any, shape: Any = None) -> Self:
         wide = super().set_dims(dim, shape)
-        encoding = {**self.encoding, _OWN_DIMS: self.dims}
-        return type(self)(wide.dims, wide._data, wide.attrs, encoding, fastpath=True)
-
-    def to_base_variable(self) -> Any:
-        """xarray calls this on the coordinates that an array is given."""
-        return self.copy(deep=False)
+        wide.encoding = {**self.encoding, _OWN_DIMS: self.dims}
+        return wide
 
     def broadcast_equals(self, other: Any, *args: Any, **options: Any) -> Any:
         # To merge, xarray broadcasts a copy of the first variable, and keeps it if this is true.
@@ -51,14 +47,14 @@ class PerVolumeVariable(xr.Variable):
             series = set(self.encoding.get(_SERIES_DIMS, ()))
             mine, theirs = series.intersection(own_dims), series.intersection(other.dims)
             if mine < theirs:
-                self._data = other.set_dims(self.sizes)._data
+                self.data = other.set_dims(self.sizes)
             if mine < theirs or theirs < mine:
                 return True
         return super().broadcast_equals(other, *args, **options)
 
 
 def mark_volume_coordinates(array: xr.DataArray) -> xr.DataArray:
-    """Mark the coordinates of volumes, and drop any that a series got from a single volume."""
+    """Mark the per-volume coordinates, and drop any that a series got from a single volume."""
     marked: dict[Hashable, xr.Variable] = {}
     stale = []
     for name, coordinate in array.coords.variables.items():
@@ -69,13 +65,9 @@ def mark_volume_coordinates(array: xr.DataArray) -> xr.DataArray:
         if any(array.sizes.get(dim, 1) > 1 for dim in lost):
             stale.append(name)
         elif series and type(coordinate) is xr.Variable and name not in array.xindexes:
-            marked[name] = _mark(coordinate, series)
+            encoding = {**coordinate.encoding, _SERIES_DIMS: series}
+            marked[name] = _VolumeVariable(coordinate.dims, coordinate, coordinate.attrs, encoding)
     return array.drop_vars(stale).assign_coords(marked) if marked or stale else array
-
-
-def _mark(coordinate: xr.Variable, series: tuple[Hashable, ...]) -> PerVolumeVariable:
-    encoding = {**coordinate.encoding, _SERIES_DIMS: series}
-    return PerVolumeVariable(coordinate.dims, coordinate._data, coordinate.attrs, encoding)
 
 
 def shift_slice_times(array: xr.DataArray) -> xr.DataArray:
@@ -100,7 +92,7 @@ def shift_slice_times(array: xr.DataArray) -> xr.DataArray:
         firsts = stamps.transpose("time", ...).values.reshape(time.size, -1).min(axis=1)
         starts = np.sort(starts)
         former = starts[(starts.searchsorted(firsts + _TIME_TOLERANCE, "right") - 1).clip(0)]
-        # Volumes that concat added are not among those, and have their own times.
+        # Volumes that concat added have no former time, and are left as they are.
         is_known = firsts - former < time.attrs.get(DURATION, np.inf) - _TIME_TOLERANCE
         shifts = np.where(is_known, time.values - former, 0)
         result.data = (stamps + xr.Variable("time", shifts)).data
@@ -109,24 +101,24 @@ def shift_slice_times(array: xr.DataArray) -> xr.DataArray:
 
 
 def channel_dim(array: xr.DataArray) -> Hashable | None:
-    """The dimension that is named like channels, or else has colours."""
+    """Return the first dimension with a name such as "channel", or else with colours."""
     named = [dim for dim in array.dims if str(dim).lower() in ("channel", "c", "rgb", "rgba")]
     colored = array[COLOR].dims if COLOR in array.coords else ()
     return next((dim for dim in (*named, *colored) if dim in array.dims[:-3]), None)
 
 
 def color_parts(array: xr.DataArray, dim: Hashable) -> str:
-    """Such as ``"RGB"`` if the channels are the parts of a colour, and else nothing."""
+    """Return letters such as "RGB" if the channels are the parts of one colour, and else ""."""
     if str(dim).lower() in ("rgb", "rgba") and dim not in array.coords:
         return {3: "RGB", 4: "RGBA"}.get(array.sizes[dim], "")
     names = [str(label).upper() for label in array[dim].values.tolist()]
-    whole = set(names) <= {*_RGB, "RED", "GREEN", "BLUE", "ALPHA"}
-    parts = "".join(name[0] for name in names) if whole else ""
+    is_rgb = set(names) <= {*_RGB, "RED", "GREEN", "BLUE", "ALPHA"}
+    parts = "".join(name[0] for name in names) if is_rgb else ""
     return parts if sorted(parts) in (list("BGR"), list("ABGR")) else ""
 
 
 def channel_colors(array: xr.DataArray, dim: Hashable | None) -> list[str]:
-    """As ``#RRGGBB``, one for each entry of ``dim``, or one in all without it."""
+    """Return a ``#RRGGBB`` colour for each entry of ``dim``, or a single one if it is None."""
     count = 1 if dim is None else array.sizes[dim]
     if COLOR in array.coords and set(array[COLOR].dims) <= {dim}:
         stated = [_to_hex(color) for color in array[COLOR].values.ravel().tolist()]

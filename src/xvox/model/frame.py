@@ -1,6 +1,4 @@
-"""What a world's coordinates mean, and how two such meanings relate.
-Reference spaces: other worlds that one matrix leads to.
-"""
+"""Describe a world by its unit and anatomy, and the reference spaces that it maps to."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,12 +12,11 @@ from xvox.orientation.report import Evidence
 from xvox.orientation.vocabulary import UNKNOWN, WorldTerms, opposite, pair_of
 
 UNCERTAINTY_LOST = (
-    "One of these arrays has an assumed or conflicting orientation, and here xarray would pass "
-    "the result off as certain. Settle it with da.vox.set_orientation, or let the two share the "
-    "doubt with a, b = xr.align(a, b) while both have their geometry."
+    "One of these arrays has an assumed or conflicting orientation, and xarray would give the "
+    "result a certain one. Resolve it with da.vox.set_orientation, or mark both as uncertain "
+    "with a, b = xr.align(a, b) while they still have their geometry."
 )
-
-ATTRIBUTE = "affines"
+ATTRIBUTE = "affines"  # The attribute that shows an array's reference spaces.
 
 
 @dataclass(frozen=True)
@@ -30,20 +27,21 @@ class WorldFrame:
     terms: WorldTerms = UNKNOWN
     evidence: Evidence = field(default_factory=Evidence, compare=False)
 
-    def conflict(self, other: "WorldFrame") -> str | None:
-        """Why equal numbers are different places in the two. What is unknown does not count."""
+    def find_conflict(self, other: "WorldFrame") -> str | None:
+        """Return why equal coordinates mean different places, ignoring what is unknown."""
         if self == other:
             return None
         if self.units and other.units and self.units != other.units:
             return f"their units are {self.units!r} and {other.units!r}"
         terms = {pair for frame in (self, other) for pair in enumerate(frame.terms) if pair[1]}
+        # Each axis may have only one term, and each anatomical axis only one world axis.
         if not len(terms) == len(dict(terms)) == len({pair_of(str(term)) for _, term in terms}):
             return f"their z, y, x run {self.terms} and {other.terms}"
         return None
 
     def completed_by(self, other: "WorldFrame") -> "WorldFrame":
-        """Add the doubts of ``other``, and what only it knows unless the two conflict."""
-        if self == other or self.conflict(other):
+        """Add the uncertainty of ``other``, and fill unknowns from it unless the two conflict."""
+        if self == other or self.find_conflict(other):
             return self.with_doubts_of(other)
         terms = tuple(mine or theirs for mine, theirs in zip(self.terms, other.terms, strict=True))
         evidence = self.evidence if any(self.terms) else other.evidence
@@ -51,7 +49,7 @@ class WorldFrame:
         return completed.with_doubts_of(self).with_doubts_of(other)
 
     def with_doubts_of(self, other: "WorldFrame") -> "WorldFrame":
-        """What is made from an image of doubtful orientation is doubtful too."""
+        """Return this frame with an orientation that is uncertain wherever that of ``other`` is."""
         evidence = self.evidence.with_doubts(other.evidence.doubts)
         return self if evidence is self.evidence else replace(self, evidence=evidence)
 
@@ -60,7 +58,7 @@ class WorldFrame:
 
 
 def frame_to_frame(source: WorldFrame, target: WorldFrame) -> Floats:
-    """The matrix between the coordinates of one place. What is unknown is the other's."""
+    """Return the affine between two frames. An unknown unit or term is taken to be the other's."""
     ratio = length_ratio(source.units, target.units) if source.units and target.units else 1.0
     linear = np.zeros((3, 3))
     for column, term in enumerate(source.terms):
@@ -87,17 +85,17 @@ class Space:
     """``matrix`` maps the world to the space: (4, 4), or one per pose.
 
     xarray copies attrs as they are, so after a selection of poses they still show an earlier
-    matrix. ``earlier`` tells such a one from a new entry by the user.
+    matrix. ``earlier`` keeps those matrices, to tell them from a new entry by the user.
     """
 
     matrix: Floats
     frame: WorldFrame
     earlier: tuple[Floats, ...] = ()
 
-    def was(self, entry: Any) -> bool:
+    def has_had(self, entry: Any) -> bool:
         return any(np.array_equal(entry, known) for known in (self.matrix, *self.earlier))
 
-    def selected(self, rows: Any) -> "Space":
+    def select(self, rows: Any) -> "Space":
         if self.matrix.ndim == 2:
             return self
         return Space(self.matrix[rows], self.frame, (self.matrix, *self.earlier))
@@ -107,25 +105,25 @@ class Space:
 
 
 def same_matrices(first: Floats, second: Floats) -> bool:
-    """Equal but for the rounding of float32 headers, at any magnitude."""
+    """Return whether the affines agree within the rounding of float32 headers, at any scale."""
     ends = np.stack(np.broadcast_arrays(first, second))[..., :3, :]
     linear, shift = np.abs(ends[..., :3]).max(initial=0), np.abs(ends[..., 3]).max(initial=0)
-    slack = 1e-5 * np.array([linear, linear, linear, shift + linear])
-    return bool((np.abs(ends[0] - ends[1]) <= slack).all())
+    tolerance = 1e-5 * np.array([linear, linear, linear, shift + linear])
+    return bool((np.abs(ends[0] - ends[1]) <= tolerance).all())
 
 
 def stack_spaces(parts: Iterable[tuple[Mapping[str, Space], int]]) -> dict[str, Space]:
-    """The spaces of poses put end to end; each part comes with its number of poses."""
+    """Concatenate spaces along the poses. Each part comes with its number of poses."""
     parts = list(parts)
     stacked = {}
     for name in {name: None for spaces, _ in parts for name in spaces}:
         found = [(spaces[name], count) for spaces, count in parts if name in spaces]
         first = found[0][0]
         earlier = (first.matrix, *first.earlier)
-        if all(one.matrix.ndim == 2 and one.agrees_with(first) for one, _ in found):
+        if all(space.matrix.ndim == 2 and space.agrees_with(first) for space, _ in found):
             stacked[name] = first
         elif len(found) == len(parts):
-            stacks = [np.broadcast_to(one.matrix, (count, 4, 4)) for one, count in found]
+            stacks = [np.broadcast_to(space.matrix, (count, 4, 4)) for space, count in found]
             stacked[name] = Space(np.concatenate(stacks), first.frame, earlier)
         else:
             raise ValueError(
@@ -136,14 +134,14 @@ def stack_spaces(parts: Iterable[tuple[Mapping[str, Space], int]]) -> dict[str, 
 
 
 class SpaceMatrices(dict[str, Floats]):
-    """A plain dict of arrays cannot be compared, which xarray does with attrs."""
+    """The value of ``attrs["affines"]``. xarray compares attrs, which fails for a plain dict."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._as_shown = {name: np.array(matrix) for name, matrix in self.items()}
+        self._original = {name: np.array(matrix) for name, matrix in self.items()}
 
     def is_untouched(self, name: str) -> bool:
-        return name in self._as_shown and np.array_equal(self[name], self._as_shown[name])
+        return name in self._original and np.array_equal(self[name], self._original[name])
 
     def __eq__(self, other: object) -> bool:
         return (

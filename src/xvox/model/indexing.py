@@ -1,6 +1,4 @@
-"""The labels of one voxel axis, or of the poses, as selections leave them.
-From labels and world coordinates to array positions: the work behind ``sel`` and ``crop``.
-"""
+"""Hold the labels of an axis, and find the array positions for ``sel`` and ``crop``."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,22 +9,22 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
-from xarray.indexes import PandasIndex
 
+from xvox._compat.xarray import holds_index, make_variable, wrap_pandas_index
 from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS, WORLD_AXES, Floats, column_norms
 from xvox.geometry.grid import label_ranges
-from xvox.model.variables import GRID_AXIS, GridAxis, LabelVariable
+from xvox.model.coordinates import GRID_AXIS, GridAxis, LabelVariable
 
 # The coordinates that a VoxelToWorldIndex may own.
 GEOMETRY_NAMES = ("pose", *VOXEL_DIMS, *WORLD_AXES)
 
 _MIN_AXIS_COMPONENT = 1e-9
-_TIE_BREAK = 5e-7  # of a voxel: more than rounding errors
+_TIE_BREAK = 5e-7  # In voxels. It must exceed rounding errors.
 
 
 @dataclass(frozen=True, eq=False)
 class AxisCoordinates:
-    """1-D along its own dimension; 0-D after a scalar selection; any shape after a pointwise."""
+    """The labels of k, j, i or pose: 1-D, 0-D after a scalar selection, or N-D for points."""
 
     dims: tuple[Hashable, ...]
     values: NDArray[Any]
@@ -56,37 +54,37 @@ class AxisCoordinates:
         return AxisCoordinates(self.dims, values)
 
     def spread_over(self, dims: Sequence[Hashable]) -> NDArray[Any]:
-        """The values with an axis for each of ``dims``, of length 1 where they do not vary."""
+        """Return the values with an axis for each of ``dims``, of length 1 where they lack it."""
         order = [self.dims.index(dim) for dim in dims if dim in self.dims]
         new_axes = tuple(slice(None) if dim in self.dims else np.newaxis for dim in dims)
         return self.values.transpose(order)[(*new_axes, ...)]
 
-    def same_as(self, other: "AxisCoordinates") -> bool:
-        return self is other or (
-            self.dims == other.dims and np.array_equal(self.values, other.values)
-        )
+    def equals(self, other: "AxisCoordinates") -> bool:
+        if self is other:
+            return True
+        return self.dims == other.dims and np.array_equal(self.values, other.values)
 
-    def _frozen_copy(self) -> NDArray[Any]:
-        # So that writing into a coordinate cannot reach the index.
+    def _copy_read_only(self) -> NDArray[Any]:
+        # Writing into a coordinate must not change the index.
         values = self.values.copy()
         values.flags.writeable = False
         return values
 
     @cached_property
     def pandas_index(self) -> "pd.Index[int]":
-        index: pd.Index[int] = pd.Index(self._frozen_copy(), name=self.dims[0], copy=False)
+        index: pd.Index[int] = pd.Index(self._copy_read_only(), name=self.dims[0], copy=False)
         return index
 
     def to_variable(self, old: xr.Variable | None, axis: GridAxis) -> xr.Variable:
-        """With the attributes of ``old``; or that itself, if it already holds these labels."""
-        attrs = None if old is None else old._attrs
+        """Return a variable with the attributes of ``old``, or ``old`` if nothing changed."""
+        attrs = None if old is None else old.attrs
         if len(self.dims) != 1:
-            return xr.Variable(self.dims, self._frozen_copy(), attrs, fastpath=True)
-        if isinstance(old, LabelVariable) and old._data.array is self.pandas_index:
+            return make_variable(xr.Variable, self.dims, self._copy_read_only(), attrs)
+        if isinstance(old, LabelVariable) and holds_index(old, self.pandas_index):
             known = old.encoding.get(GRID_AXIS)
             if known and known.affines is axis.affines and known.frame is axis.frame:
                 return old
-        return LabelVariable(self.dims, self.pandas_index, attrs, {GRID_AXIS: axis}, fastpath=True)  # type: ignore[no-untyped-call]
+        return make_variable(LabelVariable, self.dims, self.pandas_index, attrs, {GRID_AXIS: axis})
 
     @property
     def step(self) -> int | None:
@@ -98,7 +96,7 @@ class AxisCoordinates:
 
     @property
     def pitch(self) -> int:
-        """The width of a voxel in labels: the step of the even labels that these are part of."""
+        """The width of a voxel in labels: the greatest common divisor of the steps."""
         return int(np.gcd.reduce(np.diff(self.values.ravel()))) or 1
 
     @cached_property
@@ -115,13 +113,13 @@ def find_positions(
     method: str | None,
     tolerance: Any,
 ) -> dict[Hashable, Any]:
-    """The indexers for ``isel`` that pick what ``sel`` was asked for."""
+    """Translate the arguments of ``sel`` into indexers for ``isel``."""
     world = {name: value for name, value in wanted.items() if name in WORLD_AXES}
     found = _select_in_world(labels, voxel_to_world, world, method, tolerance) if world else []
     for name in wanted.keys() - world.keys():
         if len(labels[name].dims) != 1:
             raise ValueError(f"Cannot select along {name!r}: an earlier selection removed it.")
-        index = PandasIndex(labels[name].pandas_index, labels[name].dims[0], fastpath=True)
+        index = wrap_pandas_index(labels[name].pandas_index, labels[name].dims[0])
         found.append(index.sel({name: wanted[name]}, method, tolerance).dim_indexers)
     positions: dict[Hashable, Any] = {}
     for part in found:
@@ -143,13 +141,14 @@ def _select_in_world(
             f"{', '.join(wanted)} depends on the pose. Select one first, as in isel(pose=0), "
             "or take a box across poses with da.vox.crop."
         )
-    if any(one.dims not in ((), (name,)) for name, one in labels.items()):
+    if any(axis.dims not in ((), (name,)) for name, axis in labels.items()):
         raise ValueError("These are scattered points, not a grid. Use where(da.x > ...).")
     if method not in (None, "nearest"):
         raise ValueError(f"World coordinates are selected exactly or by 'nearest', not {method!r}.")
     sizes = np.abs(affine[:3, :3])
     moves = (sizes > _MIN_AXIS_COMPONENT * sizes.max(axis=0)).tolist()
-    found, oblique = [], {}
+    found = []
+    oblique = {}
     for name, value in wanted.items():
         row = WORLD_AXES.index(name)
         if sum(moves[row]) > 1:
@@ -175,7 +174,8 @@ def _slice_aligned_axis(
     labels: Mapping[str, AxisCoordinates], affine: Floats, row: int, column: int, span: slice
 ) -> dict[Hashable, Any]:
     """Select the same region in any storage order. Both ends are included."""
-    dim, step, shift = VOXEL_DIMS[column], affine.item(row, column), affine.item(row, 3)
+    dim = VOXEL_DIMS[column]
+    step, shift = affine.item(row, column), affine.item(row, 3)
     along = labels[dim]
     if not along.dims:
         raise ValueError(f"Cannot select along {dim!r}: an earlier selection removed it.")
@@ -184,13 +184,14 @@ def _slice_aligned_axis(
     if span.step is not None and span.step < 0:
         raise ValueError("A world slice cannot step backwards. Flip the result with isel.")
     low, high = world_box({WORLD_AXES[row]: span})[:, row]
-    world, tolerance = along.values * step + shift, SAME_PLACE * abs(step)
+    world = along.values * step + shift
+    tolerance = SAME_PLACE * abs(step)
     inside = np.flatnonzero((low - tolerance <= world) & (world <= high + tolerance))
     if not inside.size:
         return {dim: slice(0)}
     first, last = int(inside[0]), int(inside[-1])
     if span.step and along.sense * step < 0:
-        first += (last - first) % span.step  # a stride starts from the lowest plane in the world
+        first += (last - first) % span.step  # A stride starts at the lowest world coordinate.
     return {dim: slice(first, last + 1, span.step)}
 
 
@@ -202,15 +203,15 @@ def _slice_oblique_axes(
     found = enclosing_positions(labels, affine, world_box(spans))
     if found is None:
         return {dim: slice(0) for dim in VOXEL_DIMS if labels[dim].dims}
-    return {dim: cut for dim, cut in found.items() if not _takes_all(cut, labels[str(dim)])}
+    return {dim: cut for dim, cut in found.items() if not _selects_all(cut, labels[str(dim)])}
 
 
-def _takes_all(cut: Any, labels: AxisCoordinates) -> bool:
+def _selects_all(cut: Any, labels: AxisCoordinates) -> bool:
     return len(labels.values[cut]) == len(labels.values)
 
 
 def world_box(spans: Mapping[str, Any]) -> Floats:
-    """(low, high) by (z, y, x), from ends in either order. None leaves a side open."""
+    """Return (low, high) by (z, y, x). The ends come in either order, and None leaves one open."""
     box = np.array([[-np.inf] * 3, [np.inf] * 3])
     for name, span in spans.items():
         try:
@@ -227,10 +228,10 @@ def world_box(spans: Mapping[str, Any]) -> Floats:
 def enclosing_positions(
     labels: Mapping[str, AxisCoordinates], affines: Floats, box: Floats
 ) -> dict[Hashable, Any] | None:
-    """The smallest block with every voxel whose centre is in ``box``, of the poses with any."""
+    """Index the smallest block around the voxel centres in ``box``, omitting poses with none."""
     ascending = [np.sort(labels[dim].values, None) for dim in VOXEL_DIMS]
     ranges = [label_ranges(affine, ascending, box) for affine in affines.reshape(-1, 4, 4)]
-    if not (hit := [one for one in ranges if one is not None]):
+    if not (hit := [ends for ends in ranges if ends is not None]):
         return None
     lows, highs = np.min(hit, axis=(0, 1)), np.max(hit, axis=(0, 1))
     kept = {
@@ -239,7 +240,7 @@ def enclosing_positions(
         if labels[dim].dims
     }
     if affines.ndim == 3:
-        kept["pose"] = np.array([one is not None for one in ranges])
+        kept["pose"] = np.array([ends is not None for ends in ranges])
     return {dim: _to_slice_if_contiguous(np.flatnonzero(mask)) for dim, mask in kept.items()}
 
 
@@ -256,7 +257,7 @@ def _select_points(
     method: str | None,
     tolerance: float | None,
 ) -> dict[Hashable, Any]:
-    """The voxels that hold the points. ``moves`` says which voxel axis changes which of z, y, x."""
+    """Index the voxels at the points. ``moves[row][column]`` marks the affine's nonzero entries."""
     rows = [WORLD_AXES.index(name) for name in wanted]
     columns = [column for column in range(3) if any(moves[row][column] for row in rows)]
     if len(columns) > len(rows):
@@ -267,13 +268,13 @@ def _select_points(
     points, like = _stack_points(wanted)
     linear, shift = affine[rows][:, columns], affine[rows, 3]
     exact = (points - shift) @ np.linalg.inv(linear).T
-    found, centres = {}, np.empty_like(exact)
+    found = {}
+    centres = np.empty_like(exact)
     for n, column in enumerate(columns):
-        along = labels[dim := VOXEL_DIMS[column]]
+        dim = VOXEL_DIMS[column]
+        along = labels[dim]
         rises = linear[np.abs(linear[:, n]).argmax(), n] > 0
-        found[dim], held = _find_nearest(
-            along, exact[..., n], rises, across_gaps=method is not None
-        )
+        found[dim], held = _find_nearest(along, exact[..., n], rises, across_gaps=bool(method))
         if not held.all():
             raise KeyError(_describe_miss(wanted, points[~held][0], along, dim, linear, shift))
         centres[..., n] = along.values.ravel()[found[dim]]
@@ -285,25 +286,22 @@ def _select_points(
                 f"No voxel centre is within {reach:.3g} of {point}. "
                 "Without a tolerance, method='nearest' takes the voxel that holds the point."
             )
-    return {
-        dim: _to_indexer(like, positions) for dim, positions in found.items() if labels[dim].dims
-    }
+    return {dim: _to_indexer(like, found[dim]) for dim in found if labels[dim].dims}
 
 
 def _stack_points(wanted: Mapping[str, Any]) -> tuple[Floats, xr.DataArray | None]:
-    """The points as (..., axis), and an array with their dimensions if these have names."""
-    named = [one for one in wanted.values() if isinstance(one, xr.DataArray | xr.Variable)]
-    plain = [one for one in wanted.values() if not isinstance(one, xr.DataArray | xr.Variable)]
+    """Return the points as (..., axis), and an array with their dimensions if these are named."""
+    plain = [arg for arg in wanted.values() if not isinstance(arg, xr.DataArray | xr.Variable)]
     if len(wanted) > 1 and any(map(np.ndim, plain)):
         raise TypeError(
             f"Lists of {', '.join(wanted)} make no block on an oblique grid. For a value per "
             "point, pass each as xr.DataArray(values, dims='point')."
         )
-    if not named:
-        return np.stack([np.asarray(one, dtype=np.float64) for one in plain], axis=-1), None
+    if len(plain) == len(wanted):
+        return np.stack([np.asarray(value, dtype=np.float64) for value in plain], axis=-1), None
     arrays = (xr.DataArray(v).drop_vars(GEOMETRY_NAMES, errors="ignore") for v in wanted.values())
     spread = xr.broadcast(*xr.align(*arrays, join="exact"))
-    return np.stack([one.values for one in spread], axis=-1).astype(np.float64), spread[0]
+    return np.stack([array.values for array in spread], axis=-1).astype(np.float64), spread[0]
 
 
 def _to_indexer(like: xr.DataArray | None, positions: Any) -> Any:
@@ -315,7 +313,7 @@ def _to_indexer(like: xr.DataArray | None, positions: Any) -> Any:
 def _find_nearest(
     labels: AxisCoordinates, exact: Floats, rises: bool, across_gaps: bool
 ) -> tuple[Any, Any]:
-    """Return the position of the nearest label, and whether the volume is there.
+    """Return the position of the nearest label, and whether the point is inside the volume.
 
     A tie goes to the voxel further along the world, so it does not depend on the storage order.
     ``rises`` says whether that is the one with the higher label.
@@ -324,7 +322,8 @@ def _find_nearest(
     if not values.size:
         return np.zeros(exact.shape, int), np.zeros(exact.shape, bool)
     order = np.argsort(values)
-    ascending, reach = values[order], labels.pitch / 2 + SAME_PLACE
+    ascending = values[order]
+    reach = labels.pitch / 2 + SAME_PLACE
     midpoints = (ascending[1:] + ascending[:-1]) / 2
     found = order[midpoints.searchsorted(exact + (_TIE_BREAK if rises else -_TIE_BREAK))]
     if across_gaps:

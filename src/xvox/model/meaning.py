@@ -1,4 +1,4 @@
-"""What an array's values are known to mean: labels, intensities, or neither.
+"""Record whether an array's values are labels or intensities, which decides how to resample them.
 
 The mark is kept in xarray's ``encoding``. That survives selecting, transposing, loading and
 pickling, and any computation drops it. Attributes would not do: xarray copies them onto results,
@@ -64,7 +64,7 @@ def _with_meaning(array: xr.DataArray, meaning: str | None) -> xr.DataArray:
     result.attrs = {key: value for key, value in array.attrs.items() if key != LABEL_MARK}
     result.encoding = {key: value for key, value in array.encoding.items() if key != _MEANING}
     if meaning is not None:
-        # copy(data=...) keeps the encoding, and another dtype gives that away.
+        # copy(data=...) keeps the encoding. Recording the dtype exposes some such stale marks.
         result.encoding[_MEANING] = f"{meaning} {array.dtype.name}"
     return result
 
@@ -79,7 +79,7 @@ def get_marks(array: xr.DataArray) -> dict[Hashable, Any]:
 
 
 def spatial_data(array: xr.DataArray) -> Any:
-    """Return the values with k, j and i as the last three axes. Poses of one slice stand for k."""
+    """Return the values with k, j and i as the last three axes. Single-slice poses replace k."""
     if array.sizes.get("k") == 1 and array.dims[-4:] == ("pose", *"kji"):
         return array.data[..., 0, :, :]
     spatial = {dim: array.sizes.get(dim, 1) for dim in "kji"}
@@ -90,7 +90,7 @@ def spatial_data(array: xr.DataArray) -> Any:
 
 
 def padding_of(array: xr.DataArray) -> Padding:
-    """Return the ends of the values that only fill the space around the image."""
+    """Return the lowest and highest value that only pads the image, or None."""
     ends = np.ravel(array.attrs.get(PADDING, ()))
     if len(ends) != 2 or ends.dtype.kind not in "iuf":
         return None
@@ -100,8 +100,8 @@ def padding_of(array: xr.DataArray) -> Padding:
 
 
 def is_labels(array: xr.DataArray) -> bool:
-    is_marked, is_loaded = _is_marked(array, "labels"), array.chunks is None
-    if is_marked and not (is_loaded and array.dtype.kind == "f"):
+    is_marked = _is_marked(array, "labels")
+    if is_marked and not (array.chunks is None and array.dtype.kind == "f"):
         return True
     if is_marked or _is_marked(array, "unchecked labels"):
         return all(map(is_whole, sample_patches(spatial_data(array))))
@@ -118,7 +118,7 @@ def is_intensities(array: xr.DataArray) -> bool:
 
     if not _is_marked(array, "intensities"):
         return False
-    # ct.copy(data=segmentation) keeps the mark, so values in memory must also look the part.
+    # ct.copy(data=segmentation) keeps the mark, so check any values that are not from the file.
     return is_stored(array.data) or classify_values(spatial_data(array)) == "other"
 
 
@@ -149,8 +149,9 @@ def choose_downsampling(array: xr.DataArray) -> str:
         return "max"
     if is_surely_measured(array):
         return "mean"
-    data, is_claimed = spatial_data(array), is_labels(array)
-    # Without stored levels, making any reads every voxel anyway.
+    data = spatial_data(array)
+    is_claimed = is_labels(array)
+    # Without stored levels, deriving a level reads every voxel anyway.
     may_read_all = without_coarser_levels(data) is data
     found = classify_values(data, is_claimed=is_claimed, may_read_all=may_read_all)
     return "max" if found == "mask" else "mode" if is_claimed or found == "labels" else "mean"
@@ -177,7 +178,7 @@ def as_labels(
 
 
 def require_whole(array: xr.DataArray, user: str) -> None:
-    """Refuse values that cannot be labels. Of a lazy array, a sample is read."""
+    """Refuse values that cannot be labels, naming the caller ``user``. A lazy array is sampled."""
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{user} needs whole numbers or bool, not {array.dtype}.")
     if array.dtype.kind != "f":
@@ -216,4 +217,4 @@ def _to_rgba(color: Any) -> list[int]:
     try:
         return [round(255 * part) for part in Color(color).rgba]
     except (TypeError, ValueError):
-        raise ValueError(f"{color!r} is no colour. Use one such as 'red' or '#00FF00'.") from None
+        raise ValueError(f"{color!r} is not a colour. Try 'red' or '#00FF00'.") from None

@@ -1,6 +1,4 @@
-"""Poses that step along one line, seen as one stack of slices.
-Stack arrays as poses, and merge poses into one volume.
-"""
+"""Stack arrays as poses, and merge poses that step along one line into a single volume."""
 
 import itertools
 from collections.abc import Iterable
@@ -14,7 +12,6 @@ from numpy.typing import ArrayLike, NDArray
 from xvox.errors import warn
 from xvox.geometry.affines import VOXEL_DIMS, Floats, column_norms, scaling, unit_columns
 from xvox.geometry.units import LENGTHS, length_ratio
-from xvox.model.alignment import concatenate
 from xvox.model.assemble import assemble, canonical, drop_geometry, with_index
 from xvox.model.frame import Space, same_matrices
 from xvox.model.index import VoxelToWorldIndex
@@ -24,16 +21,16 @@ from xvox.model.properties import MAKE_REGULAR, index_of
 from xvox.model.time import TIME_ATTRS, volume_time, with_time_defaults
 from xvox.model.validate import ensure_voxeldata, require_dataarray
 
-_MAX_SILENT_SHIFT_VOXELS = 0.1  # of a voxel
-
+_MAX_SILENT_SHIFT_VOXELS = 0.1
 _GAP_TOLERANCE_MM = 0.005
 
 
 @dataclass(frozen=True, eq=False)
 class Sweep:
-    """Slice n is ``slices[n]`` along ``dim`` of ``poses[n]``, and lies at ``distances[n]``.
+    """Poses that step along one line, seen as one stack of slices along ``dim``.
 
-    ``to_world`` maps a distance along ``dim``, and labels along the other two.
+    Slice n is position ``slices[n]`` of the pose ``poses[n]``, and lies at ``distances[n]``.
+    ``to_world`` takes a distance along ``dim``, and labels along the other two axes.
     """
 
     dim: str
@@ -48,10 +45,10 @@ class Sweep:
         linear, shifts = affines[0, :3, :3], affines[:, :3, 3]
         if (np.abs(affines[:, :3, :3] - linear) > 1e-6 * column_norms(linear)).any():
             raise ValueError(
-                "These poses are rotated against each other, so they form no one stack. "
+                "These poses are rotated against each other, so they do not form one stack. "
                 "Select a pose, as in isel(pose=0), and resample each onto a common grid."
             )
-        if np.ptp(shifts, axis=0).max() <= index.slack:
+        if np.ptp(shifts, axis=0).max() <= index.tolerance:
             raise ValueError(
                 "A sweep needs poses in two places or more. Select one with isel(pose=0), or "
                 "first apply the space in which they differ, with affine.apply."
@@ -59,12 +56,13 @@ class Sweep:
         axis = int(np.abs(_fit_direction(shifts) @ unit_columns(linear)).argmax())
         labels = index.labels[VOXEL_DIMS[axis]].values
         points = (shifts[:, np.newaxis] + np.outer(labels, linear[:, axis])).reshape(-1, 3)
-        way = _fit_direction(points)
-        order = np.argsort(points @ way, kind="stable")
+        direction = _fit_direction(points)
+        order = np.argsort(points @ direction, kind="stable")
         to_world = affines[0].copy()
-        to_world[:3, axis], to_world[:3, 3] = way, points[order[0]]
-        distances = (points[order] - points[order[0]]) @ way
-        if np.diff(distances).min() <= index.slack:
+        to_world[:3, axis] = direction
+        to_world[:3, 3] = points[order[0]]
+        distances = (points[order] - points[order[0]]) @ direction
+        if np.diff(distances).min() <= index.tolerance:
             raise ValueError("Some slices of these poses are in the same place. Leave one out.")
         return cls(VOXEL_DIMS[axis], *np.divmod(order, len(labels)), distances, to_world)
 
@@ -81,8 +79,8 @@ class Sweep:
         first, last = self.distances[[0, -1]].tolist()
         return replace(self, distances=np.linspace(first, last, len(self.distances)))
 
-    def _corners(self, index: VoxelToWorldIndex) -> tuple[Floats, Floats]:
-        """Three points of each slice, as (slice, 4, 3): where its pose has them, and the sweep."""
+    def _locate_corners(self, index: VoxelToWorldIndex) -> tuple[Floats, Floats]:
+        """Return three points per slice as (slice, 4, 3), placed by its pose and by the sweep."""
         given = np.zeros((len(self.poses), 4, 3))
         given[:, 3] = 1
         for column, axis in enumerate(n for n in range(3) if n != self.axis):
@@ -93,7 +91,7 @@ class Sweep:
         return index.voxel_to_world[self.poses] @ given, self.to_world @ placed
 
     def report_moved_slices(self, index: VoxelToWorldIndex) -> None:
-        given, placed = self._corners(index)
+        given, placed = self._locate_corners(index)
         moved = np.linalg.norm(given - placed, axis=1).max()
         if moved > _MAX_SILENT_SHIFT_VOXELS * column_norms(index.voxel_to_world).min():
             warn(
@@ -101,35 +99,35 @@ class Sweep:
                 f"slices by up to {moved:.3g} {index.frame.units or 'units'}."
             )
 
-    def spaces(self, index: VoxelToWorldIndex) -> dict[str, Space]:
-        """A space with a matrix per pose stays if one matrix can do the work of them all."""
+    def merge_spaces(self, index: VoxelToWorldIndex) -> dict[str, Space]:
+        """Keep each space whose matrices per pose can be replaced by a single matrix."""
         kept = {}
         for name, space in index.spaces.items():
-            single = space.matrix if space.matrix.ndim == 2 else self._one_for(space.matrix, index)
-            if single is None:
+            if (matrix := self._fit_single_matrix(space.matrix, index)) is None:
                 warn(f"The space {name!r} moves each pose differently, so it is left out.")
             else:
-                kept[name] = Space(single, space.frame)
+                kept[name] = Space(matrix, space.frame)
         return kept
 
-    def _one_for(self, stack: Floats, index: VoxelToWorldIndex) -> Floats | None:
+    def _fit_single_matrix(self, stack: Floats, index: VoxelToWorldIndex) -> Floats | None:
+        if stack.ndim == 2:
+            return stack
         if same_matrices(stack, stack[0]):
             return np.array(stack[0])
-        given, _ = self._corners(index)
-        before, after = (np.concatenate(one, axis=1) for one in (given, stack[self.poses] @ given))
+        given, _ = self._locate_corners(index)
+        before = np.concatenate(given, axis=1)
+        after = np.concatenate(stack[self.poses] @ given, axis=1)
         fitted = np.eye(4)
         fitted[:3] = np.linalg.lstsq(before.T, after[:3].T)[0].T
         error = np.abs(fitted @ before - after).max()
-        return fitted if error <= index.slack * column_norms(fitted).min() else None
+        return fitted if error <= index.tolerance * column_norms(fitted).min() else None
 
     def gather(self, variable: xr.Variable) -> xr.Variable:
-        """The same values with the poses merged into ``dim``. Lazy ones stay lazy."""
+        """Return the variable with its poses merged into ``dim``. Lazy values stay lazy."""
         if "pose" not in variable.dims or self.dim not in variable.dims:
             picks = {"pose": self.poses, self.dim: self.slices}
-            along = {
-                dim: xr.Variable(self.dim, picks[dim]) for dim in picks if dim in variable.dims
-            }
-            return variable.isel(along)
+            indexers = {dim: xr.Variable(self.dim, rows) for dim, rows in picks.items()}
+            return variable.isel(indexers, missing_dims="ignore")
         others = tuple(dim for dim in variable.dims if dim != "pose")
         if variable.sizes[self.dim] == 1:
             planes = variable.isel({self.dim: 0}).isel(pose=_to_slice_if_even(self.poses))
@@ -147,9 +145,9 @@ class Sweep:
 
 
 def _fit_direction(points: Floats) -> Floats:
-    way: Floats = np.linalg.svd(points - points.mean(axis=0), full_matrices=False)[2][0]
-    way = np.where(np.abs(way) < 1e-12, 0, way)
-    return way * float(np.sign(way[np.abs(way).argmax()])) + 0.0
+    direction: Floats = np.linalg.svd(points - points.mean(axis=0), full_matrices=False)[2][0]
+    direction = np.where(np.abs(direction) < 1e-12, 0, direction)
+    return direction * float(np.sign(direction[np.abs(direction).argmax()])) + 0.0
 
 
 def _to_slice_if_even(positions: NDArray[np.int64]) -> Any:
@@ -175,31 +173,31 @@ def stack_poses(poses: Iterable[xr.DataArray], pose: ArrayLike | None = None) ->
     xarray.DataArray
         Its ``time``, if it has one, has the dimensions (time, pose).
     """
-    arrays = [ensure_voxeldata(one, allow_pose=False) for one in poses]
+    arrays = [ensure_voxeldata(array, allow_pose=False) for array in poses]
     if not arrays:
         raise ValueError("stack_poses needs at least one array.")
     labels = np.arange(len(arrays)) if pose is None else np.asarray(pose)
     if labels.dtype.kind not in "iu" or labels.shape != (len(arrays),):
         raise ValueError(f"pose must be {len(arrays)} integers, one for each array, not {pose!r}.")
-    for one in arrays[1:]:
-        _require_alike(arrays[0], one)
+    for array in arrays[1:]:
+        _require_alike(arrays[0], array)
     first = index_of(arrays[0])
     indexes = [
-        _to_pose_index(index_of(one), n, first)
-        for one, n in zip(arrays, labels.tolist(), strict=True)
+        _to_pose_index(index_of(array), label, first)
+        for array, label in zip(arrays, labels.tolist(), strict=True)
     ]
-    bare = [drop_geometry(one) for one in arrays]
-    bare = [one.drop_indexes("time") if "time" in one.xindexes else one for one in bare]
+    bare = [drop_geometry(array) for array in arrays]
+    bare = [array.drop_indexes("time") if "time" in array.xindexes else array for array in bare]
     stacked = xr.concat(bare, "pose", coords="different", compat="equals", join="exact")
-    return ensure_voxeldata(with_index(stacked, concatenate(indexes, "pose")))
+    return ensure_voxeldata(with_index(stacked, VoxelToWorldIndex.concat(indexes, "pose")))
 
 
 def _require_alike(first: xr.DataArray, other: xr.DataArray) -> None:
     if first.sizes != other.sizes:
         raise ValueError(f"Poses need one shape, not {dict(first.sizes)} and {dict(other.sizes)}.")
     mine, theirs = (
-        [one.time.attrs.get(key) for key in TIME_ATTRS] if "time" in one.coords else None
-        for one in (first, other)
+        [array.time.attrs.get(key) for key in TIME_ATTRS] if "time" in array.coords else None
+        for array in (first, other)
     )
     if mine != theirs:
         raise ValueError(f"Poses need the same {', '.join(TIME_ATTRS)}, not {mine} and {theirs}.")
@@ -208,7 +206,7 @@ def _require_alike(first: xr.DataArray, other: xr.DataArray) -> None:
 def _to_pose_index(
     index: VoxelToWorldIndex, label: int, first: VoxelToWorldIndex
 ) -> VoxelToWorldIndex:
-    """The same places under the labels of ``first``."""
+    """Return the index as the pose ``label``, with the same positions but ``first``'s labels."""
     steps, shifts = [], []
     for dim in VOXEL_DIMS:
         mine, theirs = index.labels[dim].values, first.labels[dim].values
@@ -217,9 +215,8 @@ def _to_pose_index(
             raise ValueError(f"These poses have different gaps in {dim}. {MAKE_REGULAR}")
         steps.append(step)
         shifts.append(mine[0] - step * theirs[0])
-    labels = {"pose": AxisCoordinates((), np.array(label))} | {
-        dim: first.labels[dim] for dim in VOXEL_DIMS
-    }
+    labels = {"pose": AxisCoordinates((), np.array(label))}
+    labels |= {dim: first.labels[dim] for dim in VOXEL_DIMS}
     return index.replace(index.voxel_to_world @ scaling(steps, shifts), labels)
 
 
@@ -244,11 +241,12 @@ def consolidate_poses(
     index = index_of(da)
     found = Sweep.of(index)
     sweep = found.evenly_spaced()
-    gap, gaps = float(sweep.distances[1]), np.diff(found.distances)
+    gap = float(sweep.distances[1])
+    gaps = np.diff(found.distances)
     if atol is None:
         known = index.frame.units in LENGTHS
-        slack = _GAP_TOLERANCE_MM * length_ratio("mm", str(index.frame.units)) if known else 0
-        atol = min(slack, gap / 20)
+        default = _GAP_TOLERANCE_MM * length_ratio("mm", str(index.frame.units)) if known else 0
+        atol = min(default, gap / 20)
     if np.abs(gaps - gap).max() > atol + rtol * gap:
         raise ValueError(
             f"The slices of these poses are from {gaps.min():g} to {gaps.max():g} apart, so they "
@@ -259,7 +257,8 @@ def consolidate_poses(
 
 
 def _make_even_index(index: VoxelToWorldIndex, sweep: Sweep, gap: float) -> VoxelToWorldIndex:
-    labels, steps, starts = {}, [], []
+    labels = {}
+    steps, starts = [], []
     for dim in VOXEL_DIMS:
         old = index.labels[dim]
         step, start = (gap, 0) if dim == sweep.dim else (old.step or 1, old.values[0])
@@ -268,7 +267,7 @@ def _make_even_index(index: VoxelToWorldIndex, sweep: Sweep, gap: float) -> Voxe
         steps.append(step)
         starts.append(start)
     affine = sweep.to_world @ scaling(steps, starts) + 0.0
-    return index.replace(affine, labels, spaces=sweep.spaces(index))
+    return index.replace(affine, labels, spaces=sweep.merge_spaces(index))
 
 
 def merged_poses(array: xr.DataArray, sweep: Sweep, index: VoxelToWorldIndex) -> xr.DataArray:

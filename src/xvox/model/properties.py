@@ -1,4 +1,4 @@
-"""Where an array's voxels are, as its index tells it."""
+"""Read the grid, origin, spacing, direction and orientation of an array from its index."""
 
 from collections.abc import Hashable
 
@@ -34,7 +34,7 @@ _REBUILD = (
 
 
 def geometry_fault(array: xr.DataArray) -> str | None:
-    """Why the array's voxels cannot be placed, or None if they can."""
+    """Return why the array has no usable geometry, or None if it has one."""
     indexes = array.xindexes
     index = indexes.get("z")
     if not isinstance(index, VoxelToWorldIndex):
@@ -74,16 +74,14 @@ def _get_first_labels(index: VoxelToWorldIndex) -> list[int]:
 
 
 def label_steps(index: VoxelToWorldIndex) -> tuple[list[int], list[int]]:
-    """The step and the first of each axis's labels."""
-    steps = []
-    for dim in VOXEL_DIMS:
-        if (step := index.labels[dim].step) is None:
-            raise ValueError(
-                f"This needs a regular grid, but the {dim} labels are unevenly spaced. "
-                f"{MAKE_REGULAR}"
-            )
-        steps.append(step)
-    return steps, _get_first_labels(index)
+    """Return the steps of the k, j and i labels, and their first values."""
+    steps = {dim: step for dim in VOXEL_DIMS if (step := index.labels[dim].step)}
+    if uneven := [dim for dim in VOXEL_DIMS if dim not in steps]:
+        raise ValueError(
+            f"This needs a regular grid, but the {uneven[0]} labels are unevenly spaced. "
+            f"{MAKE_REGULAR}"
+        )
+    return list(steps.values()), _get_first_labels(index)
 
 
 def is_regular(array: xr.DataArray) -> bool:
@@ -92,18 +90,14 @@ def is_regular(array: xr.DataArray) -> bool:
 
 
 def grid_of(array: xr.DataArray) -> Grid:
-    """The regular grid of array positions, whatever the labels."""
+    """Return the regular grid, with an affine that maps array positions instead of labels."""
     index = index_of(array)
     shape = tuple(index.labels[dim].values.size for dim in VOXEL_DIMS)
     return Grid(shape, _get_single_affine(index, "grid") @ scaling(*label_steps(index)))
 
 
-def _get_other_dims(array: xr.DataArray) -> list[Hashable]:
-    return [dim for dim in array.dims if dim not in VOXEL_DIMS]
-
-
 def get_numeric_coords(array: xr.DataArray, dim: Hashable) -> list[Floats]:
-    """The coordinate of ``dim``, once per pose if it has poses; none if it is not numbers."""
+    """Return the coordinate of ``dim``, once per pose if it has poses, or [] if not numeric."""
     coordinate = array[dim].variable
     if coordinate.dtype.kind not in "iuf" or not coordinate.size:
         return []
@@ -113,13 +107,13 @@ def get_numeric_coords(array: xr.DataArray, dim: Hashable) -> list[Floats]:
 def origin_of(array: xr.DataArray) -> dict[Hashable, float]:
     index = index_of(array)
     world = transform_points(_get_single_affine(index, "origin"), _get_first_labels(index))
-    others = {dim: get_numeric_coords(array, dim) for dim in _get_other_dims(array)}
+    others = {dim: get_numeric_coords(array, dim) for dim in array.dims if dim not in VOXEL_DIMS}
     firsts = {dim: float(values[0][0]) for dim, values in others.items() if values}
     return firsts | dict(zip(WORLD_AXES, world.tolist(), strict=True))
 
 
 def uniform_step(values: Floats | None, tolerance: float = 0.01) -> float | None:
-    """The median step, if every step is within ``tolerance`` of it as a fraction."""
+    """Return the median step if every step is within the fraction ``tolerance`` of it."""
     if values is None or len(values) < 2:
         return None
     steps = np.diff(values)
@@ -131,7 +125,8 @@ def spacing_of(array: xr.DataArray) -> dict[Hashable, float | None]:
     index = index_of(array)
     spacing = {
         dim: uniform_step(next(iter(get_numeric_coords(array, dim)), None))
-        for dim in _get_other_dims(array)
+        for dim in array.dims
+        if dim not in VOXEL_DIMS
     }
     norms = column_norms(index.voxel_to_world).reshape(-1, 3)[0]
     for dim, norm in zip(VOXEL_DIMS, norms.tolist(), strict=True):
@@ -174,10 +169,10 @@ def orientation_report(array: xr.DataArray, expect: Expected | None = None) -> O
     if expect is not None and (others := expected_terms(expect).keys() - VOXEL_DIMS):
         raise ValueError(f"expect takes terms for the voxel axes k, j, i, not {sorted(others)}.")
     index = index_of(array)
-    further = [
+    findings = [
         *check_alignment(_derive_axis_anatomy(index)),
         *check_shear(get_pose_directions(index), VOXEL_DIMS),
         *check_units(index.frame.units),
     ]
-    report = make_report(orientation_of(array), index.frame.evidence, VOXEL_DIMS, further)
+    report = make_report(orientation_of(array), index.frame.evidence, VOXEL_DIMS, findings)
     return expecting(report, expect)

@@ -1,7 +1,4 @@
-"""The index of a (time, pose) coordinate.
-The time coordinate and its three attributes.
-What the model demands of ``time`` and ``slice_time``, and their defaults.
-"""
+"""Build, index and validate the ``time`` and ``slice_time`` coordinates and their attributes."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from numbers import Real
@@ -24,7 +21,7 @@ UNKNOWN_UNITS = "unknown"
 
 
 class PoseTimeIndex(xr.Index):
-    """Without it, xarray would combine volumes of different moments by position."""
+    """Indexes a (time, pose) coordinate, so that xarray cannot pair volumes of different times."""
 
     def __init__(self, time: xr.Variable) -> None:
         self._time = time.copy()
@@ -50,8 +47,8 @@ class PoseTimeIndex(xr.Index):
     def equals(self, other: xr.Index, *, exclude: frozenset[Hashable] | None = None) -> bool:
         if not isinstance(other, PoseTimeIndex):
             return False
-        along = not {"time", "pose"}.isdisjoint(exclude or ())
-        return along or bool(self._time.equals(other._time))
+        is_excluded = not {"time", "pose"}.isdisjoint(exclude or ())
+        return is_excluded or bool(self._time.equals(other._time))
 
     def join(self, other: Self, how: str = "inner") -> NoReturn:
         raise ValueError(
@@ -71,11 +68,11 @@ class PoseTimeIndex(xr.Index):
     ) -> Self:
         if dim not in ("time", "pose"):
             return indexes[0]
-        return cls(xr.Variable.concat([one._time for one in indexes], dim, positions))
+        return cls(xr.Variable.concat([index._time for index in indexes], dim, positions))
 
 
 def default_duration(times: Floats) -> float | None:
-    """The smallest gap between the poses of a volume, else the median step between volumes."""
+    """Return the smallest gap between a volume's poses, or else the median step of the volumes."""
     if times.ndim == 2:
         gaps = np.diff(np.sort(times, axis=1), axis=1)
         return float(gaps[gaps > 0].min()) if (gaps > 0).any() else default_duration(times[:, 0])
@@ -107,33 +104,31 @@ def make_time_coordinate(
     if attrs.get(DURATION) is None:
         attrs = attrs | {DURATION: default_duration(times) or dt}
     if attrs[DURATION] is None:
-        raise ValueError(
-            f"One timestamp does not tell how long it lasted. Pass dt= or {DURATION}=."
-        )
+        raise ValueError(f"One timestamp gives no duration. Pass dt= or {DURATION}=.")
     return xr.Variable(dims, times, attrs)
 
 
 def regular_time(count: int, start: float, step: float, units: str | None) -> xr.Variable:
-    """The time of a file that records a first timestamp and a step."""
+    """Build ``time`` for a file that records a first timestamp and a step."""
     attrs = {"units": units or UNKNOWN_UNITS, REFERENCE: "start", DURATION: step}
     return xr.Variable("time", start + step * np.arange(count), attrs)
 
 
 def in_units_of(time: xr.Variable, other: xr.Variable) -> xr.Variable:
-    """``time``, and its duration, in the unit of ``other``."""
+    """Convert ``time`` and its duration to the unit of ``other``."""
     ratio = duration_ratio(time.attrs["units"], other.attrs["units"])
     attrs = time.attrs | {"units": other.attrs["units"], DURATION: time.attrs[DURATION] * ratio}
     return xr.Variable(time.dims, time.values * ratio, attrs)
 
 
 def onsets(time: xr.Variable) -> xr.Variable:
-    """When each acquisition began."""
+    """Return the time at which each acquisition began."""
     before: float = _ELAPSED_FRACTION[time.attrs[REFERENCE]] * time.attrs[DURATION]
     return xr.Variable(time.dims, time.values - before)
 
 
 def volume_time(time: xr.Variable) -> xr.Variable:
-    """The time of each whole sweep, from its first pose's onset to its last pose's end."""
+    """Build ``time`` for whole sweeps, each from its first pose's onset to its last pose's end."""
     starts = onsets(time)
     spans = (starts.max("pose") - starts.min("pose")).values + time.attrs[DURATION]
     duration = float(spans.max())
@@ -211,9 +206,10 @@ def _find_window_faults(time: xr.Variable, slice_time: xr.Variable) -> Iterator[
         return
     duration = time.attrs[DURATION]
     second = 1 / DURATIONS.get(short_name(time.attrs["units"]), ("", 1.0))[1]
-    slack = 1e-6 * max(duration, second)
+    margin = 1e-6 * max(duration, second)
     delays = (onsets(slices) - onsets(time)).values
-    if outside := ((delays < -slack) | (delays + slices.attrs[DURATION] > duration + slack)).sum():
+    ends = delays + slices.attrs[DURATION]
+    if outside := ((delays < -margin) | (ends > duration + margin)).sum():
         yield (
             f"{outside} of its slice_time windows reach outside their volume's window of time. "
             "Correct it, or use drop_vars('slice_time')."
@@ -242,7 +238,7 @@ def _fill_attrs(
     array: xr.DataArray, name: str, time: xr.Variable, defaults: dict[str, object]
 ) -> xr.DataArray:
     offered = {REFERENCE: "start", **defaults}
-    filled = {key: one for key, one in offered.items() if key not in time.attrs and one is not None}
+    filled = {k: value for k, value in offered.items() if k not in time.attrs and value is not None}
     if filled:
         warn(f"The {name} coordinate lacks attributes; assuming {filled}.")
     elif time is array.coords.variables[name]:

@@ -70,9 +70,8 @@ def validate_voxeldata(
     if require_uniform_time:
         faults += _find_uneven_steps(data, ["time"], uniformity_tolerance)
     if require_regular_spacing:
-        faults += _find_uneven_steps(
-            data, _parse_dims(data, regular_spacing_dims), regular_spacing_tolerance
-        )
+        dims = _parse_dims(data, regular_spacing_dims)
+        faults += _find_uneven_steps(data, dims, regular_spacing_tolerance)
     if not allow_pose and "pose" in data.dims:
         faults.append("It has a pose dimension. Select a pose, or use consolidate_poses.")
     if not allow_extra_dims and (extra := [dim for dim in data.dims if dim not in CORE_DIMS]):
@@ -151,13 +150,12 @@ def _find_pose_faults(index: VoxelToWorldIndex) -> Iterator[str]:
 
 
 def _parse_dims(array: xr.DataArray, names: str | Sequence[Hashable]) -> Sequence[Hashable]:
-    groups: dict[str, Sequence[Hashable]] = {"space": VOXEL_DIMS, "core": CORE_DIMS}
-    groups["all"] = array.dims
+    groups = {"space": VOXEL_DIMS, "core": CORE_DIMS, "all": array.dims}
     if isinstance(names, str) and names in groups:
         return groups[names]
     dims = [names] if isinstance(names, str) else names
-    if strangers := [dim for dim in dims if dim not in array.dims]:
-        raise ValueError(f"regular_spacing_dims must be in {[*groups, *array.dims]}: {strangers}.")
+    if unknown := [dim for dim in dims if dim not in array.dims]:
+        raise ValueError(f"regular_spacing_dims must be in {[*groups, *array.dims]}: {unknown}.")
     return dims
 
 

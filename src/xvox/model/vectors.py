@@ -1,6 +1,6 @@
-"""Values and coordinates that point somewhere: vector fields, tensors and diffusion gradients.
+"""Keep vector fields, tensors and diffusion gradients true when an array's world changes.
 
-They turn when the array's world does. Gradients are always along that world's x, y and z.
+Gradients are always expressed along the world's x, y and z.
 
 A dimension holds a field's components if its coordinate has the attributes ``kind`` and ``frame``.
 Its labels number the components, x first, and the kinds are NRRD's. The frame is "world", unless
@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 import xarray as xr
-from xarray.indexes import PandasIndex
 
+from xvox._compat.xarray import ExtensiblePandasIndex
 from xvox.geometry.affines import Floats, as_affine, compose
 
 GRADIENTS = ("gradient_x", "gradient_y", "gradient_z")
@@ -38,18 +38,13 @@ _SIZES = dict.fromkeys((DISPLACEMENT, "vector", "3-vector", *_COVARIANT, *_NORMA
 }
 _EPSILON = 1e-12
 
-Dim = TypeVar("Dim", bound=Hashable)
+_Dim = TypeVar("_Dim", bound=Hashable)
 
 
-class ComponentIndex(PandasIndex):
+class ComponentIndex(ExtensiblePandasIndex):
     """Labels a field's components, and refuses to pair them with those along other axes."""
 
     to_world: Floats | None = None
-
-    def _replace(self, *args: Any, **options: Any) -> Any:
-        new = super()._replace(*args, **options)  # type: ignore[no-untyped-call]
-        new.to_world = self.to_world
-        return new
 
     def equals(self, other: xr.Index, *, exclude: frozenset[Hashable] | None = None) -> Any:
         """xarray passes ``exclude`` when it aligns."""
@@ -70,9 +65,8 @@ def with_component_index(array: xr.DataArray) -> xr.DataArray:
     coordinate = array.coords.variables[dim]
     index = ComponentIndex(coordinate.values, dim)
     index.to_world = frame_to_world(coordinate)
-    return array.assign_coords(
-        xr.Coordinates(index.create_variables({dim: coordinate}), {dim: index})
-    )
+    variables = index.create_variables({dim: coordinate})
+    return array.assign_coords(xr.Coordinates(variables, {dim: index}))
 
 
 def turn_directions(array: xr.DataArray, linear: Floats, unit_ratio: float = 1.0) -> xr.DataArray:
@@ -94,8 +88,8 @@ def turn_directions(array: xr.DataArray, linear: Floats, unit_ratio: float = 1.0
         return turn_directions(array, linear[0], unit_ratio)
     array = array.assign_coords(turn_gradients(array.coords.variables, linear))
     if (dim := component_dim(array)) is None:
-        return forget_components(array)
-    # A field that this change does not concern keeps its numbers, in whatever frame.
+        return _forget_components(array)
+    # If the change does not affect this kind of field, leave it in the frame that it has.
     if is_identity(_compute_kind_matrix(array[dim].attrs["kind"], linear, unit_ratio)):
         return array
     return express_in_world(array, linear, unit_ratio)
@@ -150,7 +144,7 @@ def can_turn(kind: object, size: int) -> bool:
 def component_coordinate(
     dim: str, kind: str, size: int, to_world: Floats | None = None
 ) -> xr.Variable:
-    """``to_world`` is the (3, 3) matrix from the (z, y, x) that the components are measured in."""
+    """``to_world`` is the (3, 3) matrix from the components' own (z, y, x) to the world's."""
     frame: Any = "world"
     if to_world is not None and not is_identity(to_world):
         frame = (to_world[::-1, ::-1].T + 0.0).tolist()
@@ -189,7 +183,7 @@ def is_whole_field(coordinate: xr.Variable) -> bool:
 
 
 def component_dim(array: xr.DataArray) -> Hashable | None:
-    """Return the dimension of a field's components. A comparison, or a part, is no field."""
+    """Return the dimension of the components. A mask or an incomplete field has none."""
     return find_components(array.dims, array.coords.variables, array.dtype)
 
 
@@ -199,13 +193,13 @@ def is_displacement(array: xr.DataArray) -> bool:
 
 
 def find_components(
-    dims: Sequence[Dim], coords: Mapping[Hashable, xr.Variable], dtype: np.dtype[Any]
-) -> Dim | None:
+    dims: Sequence[_Dim], coords: Mapping[Hashable, xr.Variable], dtype: np.dtype[Any]
+) -> _Dim | None:
     found = (dim for dim in dims if dim in coords and is_whole_field(coords[dim]))
     return next(found, None) if dtype.kind in "ifc" else None
 
 
-def forget_components(array: xr.DataArray) -> xr.DataArray:
+def _forget_components(array: xr.DataArray) -> xr.DataArray:
     """Mark the components as plain numbers, so that they are never joined into a wrong vector."""
     plain = {
         name: xr.Variable(coordinate.dims, coordinate.data, coordinate.attrs | {"frame": "unknown"})
@@ -218,9 +212,9 @@ def forget_components(array: xr.DataArray) -> xr.DataArray:
 def matrix_for(coordinate: xr.Variable, linear: Floats, unit_ratio: float = 1.0) -> Floats:
     """Return the matrix from a whole field's components in the old world to those in the new."""
     order = _get_component_order(coordinate)
-    kind, to_world = coordinate.attrs["kind"], frame_to_world(coordinate)
+    kind = coordinate.attrs["kind"]
     matrix = _compute_kind_matrix(kind, linear, unit_ratio)
-    if to_world is not None:
+    if (to_world := frame_to_world(coordinate)) is not None:
         matrix = _snap(matrix @ _compute_kind_matrix(kind, to_world, 1.0))
     return matrix.take(order, 0).take(order, 1)
 
@@ -232,8 +226,9 @@ def _compute_kind_matrix(kind: str, linear: Floats, unit_ratio: float) -> Floats
         return _snap(np.linalg.inv(xyz).T * scale)
     if not kind.endswith("matrix"):
         return _snap(xyz)
-    # A tensor describes the tissue, which is turned and not stretched.
-    turn, (rows, columns) = _find_nearest_rotation(xyz), _TENSORS[kind.replace("masked-", "")]
+    # A tensor describes the tissue, which is rotated but not stretched.
+    turn = _find_nearest_rotation(xyz)
+    rows, columns = _TENSORS[kind.replace("masked-", "")]
     weights = turn[np.ix_(rows, rows)] * turn[np.ix_(columns, columns)]
     if "symmetric" in kind:
         weights += turn[np.ix_(rows, columns)] * turn[np.ix_(columns, rows)] * (rows != columns)
@@ -289,10 +284,11 @@ def gradient_coordinates(
 def turn_gradients(
     coords: Mapping[Hashable, xr.Variable], linear: Floats
 ) -> dict[Hashable, xr.Variable]:
-    """Return the gradient coordinates in the new world; none if there are none."""
+    """Return the gradient coordinates in the new world, if there are any."""
     if not has_gradients(coords):
         return {}
-    old, turn = [coords[name] for name in GRADIENTS], _find_nearest_rotation(linear[::-1, ::-1])
+    old = [coords[name] for name in GRADIENTS]
+    turn = _find_nearest_rotation(linear[::-1, ::-1])
     new = [row[0] * old[0] + row[1] * old[1] + row[2] * old[2] + 0.0 for row in turn]
     return {
         name: xr.Variable(turned.dims, turned.data, coords[name].attrs)
