@@ -29,7 +29,7 @@ from support.volumes import (
 
 SIZE, MARGIN = 160, 15
 SIDE = SIZE - 2 * MARGIN
-HAIR = (79, 195, 247)
+CROSS_COLOR = (79, 195, 247)
 BACKWARDS = slice(None, None, -1)
 
 
@@ -42,12 +42,12 @@ def panels(picture):
     return [rows[:, n * SIZE + MARGIN :][:, :SIDE] for n in range(3)]
 
 
-def where(panel, color=(255, 255, 255)):
-    """Rightwards and upwards from the panel's middle, in pixels."""
+def find_pixels(panel, color=(255, 255, 255)):
+    """Return the (right, up) offsets from the panel's middle of the pixels with this colour."""
     return (np.argwhere((panel == color).all(axis=-1))[:, ::-1] - (SIDE - 1) / 2) * (1, -1)
 
 
-def said(picture):
+def read_text(picture):
     return picture.info["description"].splitlines()
 
 
@@ -64,16 +64,16 @@ def test_a_ball_is_round_and_on_its_side(convention, sign, world, x_and_y):
     picture = plot(da, centre, convention=convention)
     truth = [(30 * sign, 20), (30 * sign, 10.5), (-20, 10.5)]  # the middle is at z = -0.5
     for panel, middle in zip(panels(picture), truth, strict=True):
-        assert_allclose(where(panel).mean(axis=0), middle, atol=0.3)
-        assert_allclose(np.ptp(where(panel), axis=0) + 1, 21.2, atol=1)
-        assert_allclose(where(panel, HAIR).mean(axis=0), middle, atol=1)
+        assert_allclose(find_pixels(panel).mean(axis=0), middle, atol=0.3)
+        assert_allclose(np.ptp(find_pixels(panel), axis=0) + 1, 21.2, atol=1)
+        assert_allclose(find_pixels(panel, CROSS_COLOR).mean(axis=0), middle, atol=1)
     sides = "left R, right L" if sign < 0 else "left L, right R"
-    assert said(picture)[:3] == [
+    assert read_text(picture)[:3] == [
         f"axial, z = 10 mm; {sides}, top A, bottom P",
         f"coronal, y = {centre[1]} mm; {sides}, top S, bottom I",
         f"sagittal, x = {centre[2]} mm; left A, right P, top S, bottom I",
     ]
-    assert said(picture)[3].startswith(convention)
+    assert read_text(picture)[3].startswith(convention)
     bar = np.asarray(picture)[SIZE + MARGIN + MARGIN // 2 + 1, -MARGIN - 24 :]
     assert (bar == 220).all(axis=-1).sum() == 20
 
@@ -100,9 +100,9 @@ def test_every_storage_order_gives_the_same_picture(shape, matrix):
 
 def test_a_mirrored_subject_gives_a_mirrored_picture():
     values = np.random.default_rng(0).random((13, 13, 13))
-    one, other = (panels(plot(volume(each)))[0] for each in (values, values[..., ::-1]))
-    assert (one != other).any()
-    assert_array_equal(one[:50], other[:50, ::-1])  # above the cross hairs
+    first, mirrored = (panels(plot(volume(each)))[0] for each in (values, values[..., ::-1]))
+    assert (first != mirrored).any()
+    assert_array_equal(first[:50], mirrored[:50, ::-1])  # above the cross hairs
 
 
 @pytest.mark.corpus(where=lambda case: True)
@@ -117,28 +117,30 @@ def test_a_real_volume_and_its_flipped_copy_give_one_picture_and_opposite_terms(
             assert flipped.vox.orientation[dim].split("-to-") == term.split("-to-")[::-1]
     if "range" in case:
         pixels = np.array(panels(picture))
-        assert np.ptp(pixels[(pixels != HAIR).any(axis=-1)]) > 20 or not np.ptp(case["range"])
-        assert ("orientation unknown" in said(picture)) == (not case.get("orientation_ijk"))
+        assert np.ptp(pixels[(pixels != CROSS_COLOR).any(axis=-1)]) > 20 or not np.ptp(
+            case["range"]
+        )
+        assert ("orientation unknown" in read_text(picture)) == (not case.get("orientation_ijk"))
 
 
 def test_a_tilted_plane_is_shown_whole_and_says_so():
     picture = plot(volume(np.ones((1, 130, 65)), affine((1, 1, 1), degrees=(0, 0, 30))))
-    assert len(where(panels(picture)[0])) == pytest.approx(130 * 65, rel=0.02)
-    assert {"planes tilted 30.0° to follow the slices", "a single plane"} <= set(said(picture))
+    assert len(find_pixels(panels(picture)[0])) == pytest.approx(130 * 65, rel=0.02)
+    assert {"planes tilted 30.0° to follow the slices", "a single plane"} <= set(read_text(picture))
 
 
 def test_what_is_not_known_is_said_and_no_side_is_invented(tmp_path):
     values = numbered((4, 5, 6), "int16")
     unknown = plot(volume(values, orientation=None))
-    assert said(unknown)[0].endswith("left -x, right +x, top -y, bottom +y")
-    assert "orientation unknown" in said(unknown)
+    assert read_text(unknown)[0].endswith("left -x, right +x, top -y, bottom +y")
+    assert "orientation unknown" in read_text(unknown)
     assert "logical" not in unknown.info["description"]
     partly = plot(volume(values, orientation={"z": "inferior-to-superior"}))
-    assert {"left and right unknown", "orientation partly unknown"} <= set(said(partly))
+    assert {"left and right unknown", "orientation partly unknown"} <= set(read_text(partly))
     write_analyze(tmp_path / "a.hdr", values)
     with warnings.catch_warnings(action="ignore", category=xvox.XvoxWarning):
         assumed = plot(xvox.open(tmp_path / "a.hdr"))
-    assert "orientation assumed" in said(assumed)
+    assert "orientation assumed" in read_text(assumed)
 
     def is_alarming(picture):
         notes = np.asarray(picture)[SIZE + MARGIN :].astype(int)
@@ -149,7 +151,7 @@ def test_what_is_not_known_is_said_and_no_side_is_invented(tmp_path):
 
 def test_an_animal_has_its_own_terms():
     terms = {"z": "rostral-to-caudal", "y": "dorsal-to-ventral", "x": "left-to-right"}
-    assert said(plot(volume(numbered((5, 5, 5)), orientation=terms, units="um")))[:3] == [
+    assert read_text(plot(volume(numbered((5, 5, 5)), orientation=terms, units="um")))[:3] == [
         "dorsal, y = 2 um; left R, right L, top rostral, bottom caudal",
         "transverse, z = 2 um; left R, right L, top dorsal, bottom ventral",
         "sagittal, x = 2 um; left rostral, right caudal, top dorsal, bottom ventral",
@@ -180,7 +182,7 @@ def test_labels_on_another_grid_and_frame_lie_on_their_ball():
     mask.attrs["image-label"] = {"colors": [{"label-value": 7, "rgba": [255, 0, 0, 255]}]}
     picture = plot(da, centre, labels=mask.chunk(16), label_opacity=0.8)
     for panel, middle in zip(panels(picture), [(-30, 20), (-30, 10), (-20, 10)], strict=True):
-        assert_allclose(where(panel, (255, 51, 51)).mean(axis=0), middle, atol=1)
+        assert_allclose(find_pixels(panel, (255, 51, 51)).mean(axis=0), middle, atol=1)
 
 
 def test_labels_meet_the_image_at_the_same_moment_whatever_the_units_of_time():
@@ -201,7 +203,7 @@ def test_labels_meet_the_image_at_the_same_moment_whatever_the_units_of_time():
 def test_poses_and_missing_values_are_drawn():
     da = posed([0, 2, 7], (2, 12, 8), affine(), times=[0.0, 1.0])
     picture = plot(da.where(da != 3), time=-1)
-    assert "resampled to one regular grid" in said(picture)
+    assert "resampled to one regular grid" in read_text(picture)
     # Values grow with the pose, and the poses go upwards.
     column = panels(picture)[1][:, 45, 0]
     assert (np.diff(column[column > 0].astype(int)) <= 0).all()
@@ -220,7 +222,7 @@ def test_only_the_level_and_the_chunks_under_the_planes_are_read(tmp_path):
         tmp_path / "a.zarr", levels, space_axes(terms=RAS_TERMS), chunks=(26, 8, 8)
     )
     expected = plot(xvox.open(store), (130, 22, 22))
-    assert "level 1" in said(expected)
+    assert "level 1" in read_text(expected)
     for file in filter(lambda path: path.is_file(), store.glob("s?/c/*/*/*")):
         level, _, k, j, i = file.relative_to(store).parts
         if level == "s0" or not (k == "2" or "1" in (j, i)):
@@ -233,7 +235,7 @@ def test_only_the_level_and_the_chunks_under_the_planes_are_read(tmp_path):
 
 def test_terabytes_are_plotted_from_levels_and_refused_without():
     huge = xvox.phantom(8192)
-    assert "level 5" in said(plot(huge))
+    assert "level 5" in read_text(plot(huge))
     with pytest.raises(ValueError, match=r"at most 16 GiB.*map_levels"):
         plot(huge + 1)
 

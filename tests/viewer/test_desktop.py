@@ -25,7 +25,7 @@ def test_keys_and_drags_move_the_picture():
     camera = xvox.Camera((10, 99, 10), (10, 10, 10), (1, 0, 0), height=32)
     view = volume(SPOT).vox.render(camera=camera, size=(64, 64), annotations=False)
     canvas = RenderCanvas(size=(64, 64))
-    window = DesktopWindow(view, canvas)
+    window = DesktopWindow(view._model, canvas)
 
     def spot_after(*events):
         for event in events:
@@ -78,7 +78,7 @@ def test_without_a_display_the_command_says_what_to_use(tmp_path):
     if sys.platform != "linux":
         pytest.skip("only Linux can lack a display")
     command = [sys.executable, "-m", "xvox", "view", write_nifti(tmp_path / "a.nii", SPOT)]
-    bare = {name: one for name, one in os.environ.items() if "DISPLAY" not in name}
+    bare = {name: value for name, value in os.environ.items() if "DISPLAY" not in name}
     done = subprocess.run(command, env=bare, capture_output=True, text=True)
     assert done.returncode
     assert done.stderr.splitlines()[-1].endswith("Use a notebook, or xvox render.")

@@ -40,7 +40,7 @@ def write_store(path):
     xvox.create_voxeldata(values, dims=("time", *"kji"), time=times, **place).vox.save(path)
 
 
-class Shown:
+class WidgetPage:
     def __init__(self, page, folder):
         self.page, self.folder, self.canvas = page, folder, page.locator(".xvox-picture")
 
@@ -48,12 +48,12 @@ class Shown:
         return self.page.locator(".xvox").get_by_label(label, exact=True)
 
     def picture(self):
-        """Once the widget has come to rest."""
+        """Wait until the widget is idle, and return its pixels."""
         self.page.wait_for_selector(".xvox[data-state=idle]")
         return pixels_of(self.canvas)
 
     def spot(self):
-        """Its middle as (right, up) from the picture's, and its width; in mm at the first zoom."""
+        """Return the spot's (right, up) offset and its width, in mm at the initial zoom."""
         grey = self.picture()[..., 0]
         rows, columns = np.nonzero(grey > (BLOCK + SPOT) / 2)
         middle = np.array([columns.mean(), rows.mean()]) - (np.array(grey.shape[::-1]) - 1) / 2
@@ -90,7 +90,7 @@ def notebook(tmp_path_factory, gpu):
             errors = []
             page.goto(url("a.ipynb"))
             run_cell(page, 2)
-            (shown := Shown(page, folder)).picture()
+            (shown := WidgetPage(page, folder)).picture()
             page.on("pageerror", lambda error: errors.append(error))
             shown.canvas.evaluate(
                 """canvas => {
@@ -148,12 +148,12 @@ def test_a_drag_with_shift_pans(shown):
 def test_the_wheel_zooms(shown):
     shown.point_at(0, 0)
     before = shown.page.evaluate("paintings")
-    shown.canvas.dispatch_event("wheel", {"deltaY": -400, **center_of(shown.canvas)})
+    shown.canvas.dispatch_event("wheel", {"deltaY": -400, **find_center(shown.canvas)})
     shown.page.wait_for_function(f"paintings > {before}")
     assert_allclose(shown.spot(), np.array([12, 0, 5]) * 1.15**4, atol=0.3)
 
 
-def center_of(target):
+def find_center(target):
     box = target.bounding_box()
     return {"clientX": box["x"] + box["width"] / 2, "clientY": box["y"] + box["height"] / 2}
 
@@ -204,7 +204,7 @@ def test_hovering_tells_the_place_and_the_value(shown):
 
 
 def test_the_grip_resizes_it(shown):
-    grip = center_of(shown.control("Resize"))
+    grip = find_center(shown.control("Resize"))
     shown.page.mouse.move(grip["clientX"], grip["clientY"])
     shown.page.mouse.down()
     shown.page.mouse.move(grip["clientX"] + 40, grip["clientY"] + 120, steps=3)

@@ -1,4 +1,4 @@
-"""States, turntables, and what is written over a picture."""
+"""A view's JSON state, its turntables, and the overlay on its pictures."""
 
 import json
 
@@ -16,20 +16,20 @@ from xvox.scene.annotations import draw_overlay
 ZEROS = np.zeros((4, 4, 4))
 
 
-def shapes(view, key):
-    return [shape for shape in view._overlay(view._layout) if key in shape]
+def list_shapes(view, key):
+    return [shape for shape in view._model.build_overlay(view._model.layout) if key in shape]
 
 
 @pytest.mark.parametrize("elevation", [-40, 0, 30, 45, 60])
 def test_nothing_is_drawn_over_a_letter(elevation):
-    def inked(shape):
+    def draw_mask(shape):
         return draw_overlay(np.full((200, 280, 3), 9, np.uint8), [shape])[..., 0] != 9
 
     with volume(ZEROS).expand_dims(echo=3).vox.render(size=(280, 200)) as view:
         for turn, up in np.radians([(azimuth, elevation) for azimuth in range(0, 180, 5)]):
-            way = np.array([np.sin(up), np.cos(up) * np.cos(turn), np.cos(up) * np.sin(turn)])
-            view.update(camera=xvox.Camera(99 * way, (0, 0, 0), (1, 0, 0), height=9))
-            masks = [(one.get("text"), inked(one)) for one in shapes(view, "color")]
+            direction = np.array([np.sin(up), np.cos(up) * np.cos(turn), np.cos(up) * np.sin(turn)])
+            view.update(camera=xvox.Camera(99 * direction, (0, 0, 0), (1, 0, 0), height=9))
+            masks = [(shape.get("text"), draw_mask(shape)) for shape in list_shapes(view, "color")]
             layers = sum(mask for _, mask in masks)
             covers = [layers[mask].max() for text, mask in masks if text in LETTERS.values()]
             assert covers in ([1] * 4, [1] * 6)
@@ -55,7 +55,7 @@ def test_a_turntable_carries_a_spot_round_the_middle(tmp_path, ending):
     view.save(tmp_path / f"a.{ending}", turntable=4)
     with Image.open(tmp_path / f"a.{ending}") as image:
         frames = [np.array(frame.convert("RGB")) for frame in ImageSequence.Iterator(image)]
-    assert_allclose([centroid(one)[0] - 31.5 for one in frames], [-16, 0, 16, 0], atol=0.5)
+    assert_allclose([centroid(frame)[0] - 31.5 for frame in frames], [-16, 0, 16, 0], atol=0.5)
     assert view.state == before
 
 
@@ -63,10 +63,12 @@ def test_a_turntable_carries_a_spot_round_the_middle(tmp_path, ending):
 def test_every_term_is_written_at_the_two_ends_of_its_axis(term):
     da = volume(ZEROS, orientation={"x": term})
     camera = xvox.Camera((0, -9, 0), (0, 0, 0), (1, 0, 0), height=9)  # x grows to the right
-    texts = shapes(da.vox.render(camera=camera, size=(300, 300)), "text")
-    level = sorted((one["at"][0], one["text"]) for one in texts if abs(one["at"][1] - 150) < 1)
+    texts = list_shapes(da.vox.render(camera=camera, size=(300, 300)), "text")
+    level = sorted(
+        (shape["at"][0], shape["text"]) for shape in texts if abs(shape["at"][1] - 150) < 1
+    )
     assert [text for _, text in level] == [LETTERS.get(side, side) for side in term.split("-to-")]
-    assert "orientation partly unknown" in [one["text"] for one in texts]
+    assert "orientation partly unknown" in [shape["text"] for shape in texts]
 
 
 @pytest.mark.parametrize(
@@ -78,14 +80,31 @@ def test_the_scale_bar_is_as_long_as_it_says(units, spacing, text, length):
     view = volume(ZEROS, affine((spacing,) * 3), units=units).vox.render(
         camera=camera, size=(400, 400)
     )
-    assert text in [one["text"] for one in shapes(view, "text")]
+    assert text in [shape["text"] for shape in list_shapes(view, "text")]
     longest_row = (view.snapshot()[..., 2] > 200).sum(axis=1).max()
     assert abs(longest_row - 400 * length / (10 * spacing)) <= 1
 
 
 def test_a_legend_has_the_colours_that_are_drawn():
     da = volume(ZEROS).expand_dims(channel=["a", "b"])
-    stored = {one["text"]: one["color"] for one in shapes(da.vox.render(), "text")}
+    stored = {shape["text"]: shape["color"] for shape in list_shapes(da.vox.render(), "text")}
     view = da.vox.render(cmap={"a": ["black", "orange"]})
-    chosen = {one["text"]: one["color"] for one in shapes(view, "text")}
+    chosen = {shape["text"]: shape["color"] for shape in list_shapes(view, "text")}
     assert (chosen["a"], chosen["b"]) == ("#FFA500", stored["b"])
+
+
+@pytest.mark.parametrize("world", ["RAS", "LPS", "LAS", "ASR"])
+def test_slices_and_a_plot_have_the_same_side_at_each_edge(world):
+    da = volume(ZEROS, orientation=world)
+    texts = list_shapes(da.vox.render("slices", size=(900, 300)), "text")
+    letters = {shape["text"] for shape in texts} & set(LETTERS.values())
+    assert len(letters) == 6
+    for panel, line in enumerate(da.vox.plot().info["description"].splitlines()[:3]):
+        plotted = dict(edge.split() for edge in line.split("; ")[1].split(", "))
+        at = {
+            shape["text"]: shape["at"]
+            for shape in texts
+            if shape["text"] in letters and shape["at"][0] // 300 == panel
+        }
+        assert at[plotted["left"]][0] < at[plotted["right"]][0]
+        assert at[plotted["top"]][1] < at[plotted["bottom"]][1]

@@ -1,4 +1,4 @@
-"""``da.vox.affine``."""
+"""The ``da.vox.affine`` accessor, which reads and changes an array's place in the world."""
 
 import numpy as np
 import xarray as xr
@@ -16,46 +16,46 @@ from xvox.model.validate import require_dataarray
 
 
 class AffineAccessor:
-    """The map from voxel labels to the world, and from there to reference spaces.
+    """The map from index labels to the world, and from there to reference spaces.
 
-    No method resamples. Only vectors, tensors and diffusion gradients change, since they turn with
-    the world. Each method returns a new array, or with ``inplace=True`` this one.
+    No method resamples. Only vectors, tensors and diffusion gradients change, as they rotate with
+    the world. Each method returns a new array, or changes this one with ``inplace=True``.
     """
 
     def __init__(self, array: xr.DataArray) -> None:
         self._array = array
 
-    def _with(
+    def _with_index(
         self,
         index: VoxelToWorldIndex,
         inplace: bool,
-        motion: Floats | None = None,
+        old_to_new: Floats | None = None,
         to_world: bool = False,
     ) -> xr.DataArray:
-        """``motion`` is the matrix from the old world to the new, if any number changes."""
+        """``old_to_new`` maps the old world to the new one. It is None if no coordinate changes."""
         result = with_index(self._array, index)
-        if motion is not None and vectors.has_directions(result):
+        if old_to_new is not None and vectors.has_directions(result):
             units = index_of(self._array).frame.units, index.frame.units
             ratio = length_ratio(*map(str, units)) if set(units) <= set(LENGTHS) else 1.0
-            result = vectors.turn_directions(result, motion[..., :3, :3], ratio)
+            result = vectors.turn_directions(result, old_to_new[..., :3, :3], ratio)
             result = vectors.express_in_world(result) if to_world else result
             result = drop_stale_measurement(result)
         if not inplace:
             return result
         self._array.coords.update(result.coords)
-        if motion is not None and vectors.component_dim(result) is not None:
+        if old_to_new is not None and vectors.component_dim(result) is not None:
             self._array.data = result.data
         self._array.attrs = result.attrs
         return self._array
 
-    def _moved(
+    def _move(
         self, index: VoxelToWorldIndex, inplace: bool, to_world: bool = False
     ) -> xr.DataArray:
-        """The labels stay, so the two matrices tell how the subject has moved."""
+        """Apply an index with the same labels, so the two affines give the world's change."""
         if geometry_fault(self._array):
-            return self._with(index, inplace)
-        back = np.linalg.inv(index_of(self._array).voxel_to_world)
-        return self._with(index, inplace, index.voxel_to_world @ back, to_world)
+            return self._with_index(index, inplace)
+        world_to_voxel = np.linalg.inv(index_of(self._array).voxel_to_world)
+        return self._with_index(index, inplace, index.voxel_to_world @ world_to_voxel, to_world)
 
     @property
     def voxel_to_world(self) -> Floats:
@@ -72,7 +72,7 @@ class AffineAccessor:
 
         A plain DataArray with k, j and i gets its first geometry, in ``"mm"`` by default.
         """
-        return self._moved(index_for_affine(self._array, voxel_to_world, units), inplace)
+        return self._move(index_for_affine(self._array, voxel_to_world, units), inplace)
 
     @property
     def units(self) -> str | None:
@@ -80,11 +80,11 @@ class AffineAccessor:
         return index_of(self._array).frame.units
 
     def set_units(self, units: str | None, *, inplace: bool = False) -> xr.DataArray:
-        """Correct the name of the unit. No number changes."""
-        return self._with(affine_ops.with_units(geometry_of(self._array), units), inplace)
+        """Correct the name of the unit, without changing any number."""
+        return self._with_index(affine_ops.with_units(geometry_of(self._array), units), inplace)
 
     def convert_units(self, units: str, *, inplace: bool = False) -> xr.DataArray:
-        """Express the same places, and displacements, in another unit.
+        """Convert the world coordinates, and any displacement vectors, to another unit.
 
         Examples
         --------
@@ -92,7 +92,7 @@ class AffineAccessor:
         >>> xvox.phantom(8).vox.affine.convert_units("cm").vox.spacing
         {'k': 3.0, 'j': 3.0, 'i': 3.0}
         """
-        return self._moved(affine_ops.in_units(geometry_of(self._array), units), inplace)
+        return self._move(affine_ops.in_units(geometry_of(self._array), units), inplace)
 
     @property
     def spaces(self) -> dict[str, Floats]:
@@ -110,27 +110,27 @@ class AffineAccessor:
         """Move every voxel by a matrix, or make a reference space the world.
 
         The other spaces are updated so that each voxel keeps its place in them. Vectors,
-        tensors and gradients turn too, and come out along the new world's axes.
+        tensors and gradients rotate too, and are expressed along the new world's axes.
 
         Parameters
         ----------
         affine : (4, 4) or (pose, 4, 4) array, or the name of a space
-            A matrix moves the subject within the same world. A name takes on that space's unit
-            and anatomy, and the space is dropped.
+            A matrix moves the subject within the same world. With a name, the world takes on that
+            space's unit and anatomy, and the space is dropped.
         orientation, units : optional
             Describe the new world, as in `create_voxeldata`.
         """
         index = affine_ops.apply_affine(geometry_of(self._array), affine, orientation, units)
-        return self._moved(index, inplace, to_world=True)
+        return self._move(index, inplace, to_world=True)
 
     def to(self, other: xr.DataArray, via: str) -> Floats:
-        """The matrix from this world to that of ``other``, through a space that both have."""
+        """Return the matrix from this world to that of ``other``, through a space they share."""
         require_dataarray(other)
         return affine_ops.world_to_world(geometry_of(self._array), geometry_of(other), via)
 
     def reindex_voxels(self, *, inplace: bool = False) -> xr.DataArray:
         """Restart the labels at 0, so that ``voxel_to_world`` maps array positions."""
-        return self._with(affine_ops.reindexed(geometry_of(self._array)), inplace)
+        return self._with_index(affine_ops.reindexed(geometry_of(self._array)), inplace)
 
     def reindex_voxels_like(
         self, reference: xr.DataArray, *, atol: float | None = None, inplace: bool = False
@@ -141,8 +141,8 @@ class AffineAccessor:
         """
         require_dataarray(reference)
         index = affine_ops.reindexed_like(geometry_of(self._array), index_of(reference), atol)
-        motion = frame_to_frame(index_of(self._array).frame, index_of(reference).frame)
-        return self._with(index, inplace, motion)
+        old_to_new = frame_to_frame(index_of(self._array).frame, index_of(reference).frame)
+        return self._with_index(index, inplace, old_to_new)
 
     @property
     def bounding_box(self) -> xr.DataArray:

@@ -1,15 +1,19 @@
-"""``da.vox``."""
+"""The ``da.vox`` accessor. Each member documents a public operation and delegates to it.
+
+Modules that load dask, wgpu or other slow libraries are imported only when a method needs them.
+"""
+
+from __future__ import annotations
 
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import xarray as xr
 from numpy.typing import ArrayLike
 
 from xvox.accessor.affine import AffineAccessor
 from xvox.geometry.affines import Floats
-from xvox.geometry.camera import Camera
 from xvox.geometry.window import Window
 from xvox.model import meaning, properties
 from xvox.model.affine_ops import Orientation, with_terms
@@ -19,17 +23,30 @@ from xvox.ops.crop_reorient import crop, reorient
 from xvox.orientation.report import Expected, OrientationReport
 from xvox.storage.stats import Network
 
-_Span = tuple[float | None, float | None] | slice | None
-
 if TYPE_CHECKING:
+    import nibabel
+    import SimpleITK
     from PIL.Image import Image
 
+    from xvox.scene.settings import (
+        CameraLike,
+        ChannelsLike,
+        ClipLike,
+        ColorLike,
+        ColormapLike,
+        OpacityLike,
+        PerChannel,
+        Vector,
+        WindowsLike,
+    )
     from xvox.viewer.view import View
+
+_Span = tuple[float | None, float | None] | slice | None
 
 
 @xr.register_dataarray_accessor("vox")
 class VoxAccessor:
-    """Geometry, anatomy and pictures of a VoxelData array."""
+    """Inspect, transform, save and draw a VoxelData array."""
 
     def __init__(self, array: xr.DataArray) -> None:
         self._array = array
@@ -72,15 +89,15 @@ class VoxAccessor:
 
         No voxel or coordinate changes. Axes that are not named keep their terms, and None makes
         one unknown. ``z``, ``y`` and ``x`` name the world's axes instead. Naming the left-right
-        axis settles an orientation that was assumed or conflicting.
+        axis resolves an orientation that was assumed or conflicting.
         """
         return with_index(self._array, with_terms(geometry_of(self._array), terms))
 
     def reorient(self, orientation: Orientation | None = None, **terms: str) -> xr.DataArray:
-        """Swap and flip k, j and i so that they run as asked. Every voxel keeps its place.
+        """Swap and flip k, j and i so that they run as asked. Voxels keep their world positions.
 
         Give a code for where i, j and k point, such as ``"RAS"``, or terms by voxel axis. Axes
-        that are not named keep their order. Labels come out ascending.
+        that are not named keep their order. The result's index labels ascend.
 
         Examples
         --------
@@ -93,7 +110,7 @@ class VoxAccessor:
         return reorient(self._array, terms if orientation is None else orientation)
 
     def validate_orientation(self, expect: Expected | None = None) -> OrientationReport:
-        """Check the orientation against RFC-4, including what was wrong in the array's file.
+        """Check the orientation against RFC-4, including any faults found in the array's file.
 
         ``expect`` is a code for where i, j and k point, or terms by voxel axis. An axis that is
         not known to run that way, or is only assumed to, is a violation.
@@ -109,14 +126,16 @@ class VoxAccessor:
 
     @property
     def is_labels(self) -> bool:
-        """Whether the values name regions: the file or `as_labels` said so.
+        """True if the file or `as_labels` marked this array as a label image.
 
-        Selections, copies and resampling keep that. Nothing that is computed from labels has it.
+        Selections, copies and resampling keep the mark. Values computed from labels lose it.
         """
         return meaning.is_labels(self._array)
 
     def as_labels(
-        self, names: Mapping[int, str] | None = None, colors: Mapping[int, Any] | None = None
+        self,
+        names: Mapping[int, str] | None = None,
+        colors: Mapping[int, ColorLike] | None = None,
     ) -> xr.DataArray:
         """Mark the values as labels, so that they are never interpolated or averaged.
 
@@ -137,11 +156,11 @@ class VoxAccessor:
         return meaning.as_labels(self._array, names, colors)
 
     def reindex_voxels(self, *, inplace: bool = False) -> xr.DataArray:
-        """The same as ``affine.reindex_voxels``."""
+        """Restart the index labels at 0. This is short for ``affine.reindex_voxels``."""
         return self.affine.reindex_voxels(inplace=inplace)
 
     def restore_geometry(self, like: xr.DataArray) -> xr.DataArray:
-        """Put an array that lost its geometry back in the world of the one it came from.
+        """Restore the geometry that an operation dropped, from the original array ``like``.
 
         Voxels are placed by their k, j, i labels, which ``stack``, ``coarsen``, ``pad`` and
         ``interp`` keep; without labels, by position. A stacked dimension is unstacked, with NaN
@@ -157,7 +176,7 @@ class VoxAccessor:
         return restore_geometry(self._array, like)
 
     def crop(self, *, z: _Span = None, y: _Span = None, x: _Span = None) -> xr.DataArray:
-        """The smallest block that has every voxel whose centre is in a box of the world.
+        """Return the smallest block that contains every voxel whose centre is in a world box.
 
         Each axis takes ``(low, high)``, ends included, in either order; None leaves a side open.
         Poses that have no voxel in the box are left out.
@@ -176,7 +195,7 @@ class VoxAccessor:
         transform: ArrayLike | None = None,
         interpolation: str = "auto",
         *,
-        fill_value: Any = None,
+        fill_value: float | complex | None = None,
         smooth: bool = True,
     ) -> xr.DataArray:
         """Sample this array at the voxels of ``other``, converting units and anatomical frames.
@@ -187,16 +206,16 @@ class VoxAccessor:
         Parameters
         ----------
         transform : (4, 4) array, optional
-            Takes a point of ``other`` to the point of this array that is sampled there, both in
+            Maps a point of ``other`` to the point of this array that is sampled there, both in
             the unit and frame of ``other``.
         interpolation : {"auto", "nearest", "linear", "bspline"}
-            ``"auto"`` is nearest for labels and linear for intensities. Of values that nothing
-            describes, integers and floats that look like labels are nearest.
+            ``"auto"`` is nearest for labels and linear for intensities. If the array is marked
+            as neither, it is nearest for integers and floats that look like labels.
         fill_value : number, optional
             For points outside this array. By default NaN for floats, 0 for labels, and for other
             integers their minimum.
         smooth : bool
-            Blur before shrinking, against aliasing. Nearest never does.
+            Blur before shrinking, to avoid aliasing. Nearest interpolation never blurs.
         """
         from xvox.ops.resample import resample_like
 
@@ -211,9 +230,9 @@ class VoxAccessor:
     ) -> xr.DataArray:
         """Resample onto a regular grid with the same outer edges and directions.
 
-        ``spacing`` is one number, or one for each of k, j, i. Sizes are rounded to the nearest,
-        and the spacing then fitted to the edges. Where it is None an axis keeps its own, or gets
-        its finest if it is uneven. The other arguments are those of `resample_like`.
+        ``spacing`` is one number, or one for each of k, j, i. Sizes are rounded, and the spacing
+        is then fitted to the edges. With None, an axis keeps its spacing, or takes its finest
+        spacing if it is uneven. The other arguments are those of `resample_like`.
 
         Examples
         --------
@@ -227,21 +246,20 @@ class VoxAccessor:
 
     @property
     def levels(self) -> list[xr.DataArray]:
-        """This array and coarser ones of the same region, as lazy VoxelData arrays.
+        """The pyramid: this array and its coarser levels, as lazy VoxelData arrays.
 
-        They are the stored levels while the values are still the stored ones. Otherwise they are
-        made from blocks of two, down to 64 voxels a side: the mean of intensities, the commonest
-        label, or the maximum of a mask.
+        A stored array uses the file's levels. Otherwise each level halves the one before, down to
+        64 voxels a side, with the mean of intensities, the commonest label or a mask's maximum.
         """
         from xvox.ops.levels import levels_of
 
         return levels_of(self._array)
 
-    def map_levels(self, func: Callable[[xr.DataArray], Any]) -> xr.DataArray:
+    def map_levels(self, func: Callable[[xr.DataArray], ArrayLike]) -> xr.DataArray:
         """Apply a voxel-wise function to every stored level, so that none has to be derived.
 
-        ``func`` gets blocks of each level as VoxelData arrays, when they are read. One that mixes
-        voxels is refused, at the call or then.
+        ``func`` gets blocks of each level as VoxelData arrays, when they are read. A function that
+        mixes voxels is refused, either by this call or when a block is read.
 
         Examples
         --------
@@ -258,8 +276,8 @@ class VoxAccessor:
     def data_range(self) -> tuple[float, float]:
         """The values that stand for 0 and 1.
 
-        For uint8, uint16 and bool, the type's range. Otherwise the file's ``omero`` min and max,
-        or else the range of a sample of full-resolution values, without outliers and padding.
+        For uint8, uint16 and bool, this is the type's range. Otherwise it is the file's ``omero``
+        min and max, or the range of a full-resolution sample without outliers and padding.
         """
         from xvox.ops.intensity import data_range
 
@@ -335,37 +353,37 @@ class VoxAccessor:
         options |= {"qform": qform, "sform": sform}
         save(self._array, target, format, overwrite, **options, progress=progress)
 
-    def to_nibabel(self) -> Any:
-        """A NIfTI image in memory, whose ``affine`` puts each voxel in its place in RAS.
+    def to_nibabel(self) -> nibabel.Nifti1Image:
+        """Convert to a NIfTI image in memory, whose ``affine`` maps its voxels to RAS.
 
-        Its axes are (i, j, k, time, ...). Lazy values are computed, and NumPy's may be shared.
+        Its axes are (i, j, k, time, ...). Lazy values are computed, and NumPy values may be shared.
         """
         from xvox.interop.nibabel import to_image
 
-        return to_image(self._array)
+        return cast("nibabel.Nifti1Image", to_image(self._array))
 
-    def to_sitk(self) -> Any:
-        """A copy as a SimpleITK image, with each voxel in its place in LPS and mm.
+    def to_sitk(self) -> SimpleITK.Image:
+        """Copy the array into a SimpleITK image, whose geometry is in LPS and mm.
 
         ``time`` becomes a fourth axis, and one other dimension the components of a pixel.
         """
         from xvox.interop.simpleitk import to_image
 
-        return to_image(self._array)
+        return cast("SimpleITK.Image", to_image(self._array))
 
     def plot(
         self,
-        position: Sequence[float] | None = None,
+        position: Vector | None = None,
         *,
         convention: str = "radiological",
-        window: Any = None,
-        cmap: Any = None,
-        channels: Any = None,
+        window: WindowsLike | None = None,
+        cmap: PerChannel[ColormapLike] | None = None,
+        channels: ChannelsLike | None = None,
         time: int = 0,
         labels: xr.DataArray | None = None,
         label_opacity: float = 0.5,
         panel_size: int = 320,
-    ) -> "Image":
+    ) -> Image:
         """Draw axial, coronal and sagittal planes, with the sides of the body marked.
 
         It needs no GPU, and reads only what lies under the planes. The result is a Pillow image,
@@ -377,7 +395,8 @@ class VoxAccessor:
         position : (z, y, x), optional
             The world point where the planes meet; by default the middle voxel.
         convention : {"radiological", "neurological"}
-            The subject's left is on the picture's right, or on its left.
+            Radiological puts the subject's left on the picture's right, and neurological on its
+            left.
         panel_size : int
             The width of each panel, in pixels.
         """
@@ -390,28 +409,28 @@ class VoxAccessor:
         self,
         mode: str = "dvr",
         *,
-        window: Any = None,
-        cmap: Any = None,
-        opacity: Any = None,
-        threshold: Any = None,
+        window: WindowsLike | None = None,
+        cmap: PerChannel[ColormapLike] | None = None,
+        opacity: PerChannel[OpacityLike] | None = None,
+        threshold: PerChannel[float] | None = None,
         preset: str | None = None,
-        camera: Camera | str | Mapping[str, Any] | None = None,
+        camera: CameraLike | None = None,
         perspective: bool = False,
         size: Sequence[int] = (640, 640),
         shading: bool = True,
         annotations: bool = True,
-        background: Any = "black",
-        channels: Any = None,
+        background: ColorLike = "black",
+        channels: ChannelsLike | None = None,
         time: int = 0,
         labels: xr.DataArray | None = None,
         label_opacity: float = 0.5,
-        clip: Any = None,
+        clip: ClipLike | None = None,
         slices: bool = False,
-        position: Sequence[float] | None = None,
+        position: Vector | None = None,
         zoom: float = 1.0,
         level: int | None = None,
         memory: int | str = "512MiB",
-    ) -> "View":
+    ) -> View:
         """Make a view of the volume, which a notebook shows as a live widget.
 
         ``window``, ``cmap``, ``opacity`` and ``threshold`` may each be a dict by channel. A label
@@ -427,15 +446,15 @@ class VoxAccessor:
         cmap : str or list of colours, optional
             Any colour map of the ``cmap`` package. By default grey, or each channel's colour.
         opacity : list of (windowed value, alpha), optional
-            The alpha of a step one finest spacing long, linear between the points.
+            The alpha of a step as long as the finest voxel spacing. It is linear between points.
         threshold : number, optional
             The value of the isosurface; by default the window's center.
         preset : {"bone", "soft-tissue", "lung", "vessels"}, optional
-            For CT: defaults for the four above.
+            Defaults for ``window``, ``cmap``, ``opacity`` and ``threshold`` that suit a CT.
         camera : str or Camera, optional
             The side to look from, such as ``"anterior"``. By default a three-quarter view.
         perspective : bool
-            For a camera that is given by its side.
+            Use perspective, unless ``camera`` is a `Camera`, which has its own projection.
         size : (width, height)
         shading : bool
             Light surfaces by their gradient.
@@ -443,11 +462,11 @@ class VoxAccessor:
             Draw anatomical letters, a scale bar and notes.
         background : colour
         channels : list of labels or positions, optional
-            Up to eight; by default the first.
+            Show up to eight channels; by default the first eight.
         time : int
             A position along ``time``.
         labels : VoxelData array, optional
-            Whole numbers on any grid, with 0 for none.
+            A label image to overlay, on any grid. The label 0 is the background.
         label_opacity : float
             The alpha of one voxel of ``labels``.
         clip : dict, (point, normal), or a list of them, optional
@@ -457,9 +476,9 @@ class VoxAccessor:
         position, zoom : optional
             The world point where the slices meet, and their magnification.
         level : int, optional
-            Draw this level, as far as it fits, whatever the picture's pixels need.
+            Draw this level as far as it fits in memory, instead of choosing levels by pixel size.
         memory : int or str
-            The most that the atlas may take. A larger volume is drawn from coarser levels.
+            The size limit of the GPU atlas. A larger volume is drawn from coarser levels.
         """
         arguments = {name: value for name, value in locals().items() if name != "self"}
         from xvox.viewer.view import View

@@ -1,1 +1,1 @@
-"""Draw three planes through a point, without a GPU."""
+"""Draw three planes through a point, without a GPU. This is ``da.vox.plot``."""

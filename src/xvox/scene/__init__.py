@@ -1,1 +1,1 @@
-"""Describe what a picture shows: layers, colours, cameras and panels. No GUI here."""
+"""Describe what a picture shows: layers, colours, cameras and panels. It needs no GPU or GUI."""

@@ -1,129 +1,133 @@
-"""Which channels are shown, and the window, colours and opacity of each."""
+"""Work out from the settings which channels are shown, and each one's window and colours."""
 
 import functools
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from xvox.geometry.window import Window
 from xvox.render.scene import MAX_CHANNELS, Channel, Transfer, opacity_points
-from xvox.scene.settings import PRESETS, Settings
+from xvox.scene.settings import PRESETS, ChannelKey, ColormapLike, OpacityLike, Settings
 from xvox.scene.volume import DEFAULT_OPACITY, VolumeLayer
+
+CHANNEL_SETTINGS = ("window", "cmap", "opacity", "threshold")
 
 
 @dataclass(frozen=True)
 class Appearance:
+    """The settings of one channel, with the preset and the defaults filled in."""
+
     window: Window
-    cmap: Any
-    opacity: Any
+    cmap: ColormapLike
+    opacity: OpacityLike
     threshold: float
 
     @classmethod
-    def of(cls, subject: VolumeLayer, settings: Settings, channel: int, flat: bool) -> "Appearance":
-        """``flat`` pictures, such as slices, take only the window of a preset."""
-        window, cmap, opacity, threshold = (
-            by_channel(subject, settings, name).get(channel)
-            for name in ("window", "cmap", "opacity", "threshold")
-        )
+    def resolve(cls, volume: VolumeLayer, settings: Settings, channel: int, flat: bool) -> Self:
+        """A ``flat`` picture is a slice or a projection. It takes only the window of a preset."""
+        given = (split_by_channel(volume, settings, name) for name in CHANNEL_SETTINGS)
+        window, cmap, opacity, threshold = (values.get(channel) for values in given)
         if preset := PRESETS.get(settings.preset or ""):
             window = settings.preset if window is None else window
             cmap = preset.cmap if cmap is None and not flat else cmap
             opacity = preset.opacity if opacity is None else opacity
             threshold = preset.threshold if threshold is None else threshold
         solid = not flat and opacity is None
-        with subject.sampling():
+        with volume.batch_reads():
             if solid and window is None:
-                opacity = subject.default_opacity(channel)
-            window = subject.default_window(channel, solid) if window is None else Window.of(window)
+                opacity = volume.choose_opacity(channel)
+            window = volume.choose_window(channel, solid) if window is None else Window.of(window)
         threshold = window.center if threshold is None else threshold
         if not (isinstance(threshold, int | float) and abs(threshold) < 1e300):
             raise ValueError(f"threshold must be a number, not {threshold!r}.")
+        color = volume.colors[channel]
         if cmap is None and solid and opacity not in (None, DEFAULT_OPACITY):
-            # What is seen of sparse signal is its dim rim, so the colours start halfway.
-            half = bytes(part // 2 for part in bytes.fromhex(subject.colors[channel][1:]))
-            cmap = [f"#{half.hex()}", subject.colors[channel]]
+            # Only the dim rim of sparse signal is visible, so the colours start at half brightness.
+            cmap = ["#" + bytes(part // 2 for part in bytes.fromhex(color[1:])).hex(), color]
         elif cmap is None:
-            cmap = ["black", subject.colors[channel]][:: -1 if flat and subject.is_inverted else 1]
+            cmap = [color, "black"] if flat and volume.is_inverted else ["black", color]
         return cls(window, cmap, DEFAULT_OPACITY if opacity is None else opacity, threshold)
 
     @property
     def transfer(self) -> Transfer:
-        return _transfer(json.dumps([self.cmap, self.opacity]))
+        return _build_transfer(json.dumps([self.cmap, self.opacity]))
 
-    def channel(self, subject: VolumeLayer, time: int, number: int) -> Channel:
+    def to_channel(self, volume: VolumeLayer, time: int, number: int) -> Channel:
         threshold = (self.threshold - self.window.low) / self.window.width
-        pyramid = subject.pyramid(time, number)
+        pyramid = volume.get_pyramid(time, number)
         return Channel((time, number), pyramid, self.window, self.transfer, threshold)
 
 
-def shows_labels(subject: VolumeLayer, settings: Settings) -> bool:
+def shows_labels(volume: VolumeLayer, settings: Settings) -> bool:
     """A label image is drawn in its labels' colours, unless the settings ask for its values."""
     threshold = settings.threshold if settings.mode == "iso" else None
     asked = (settings.window, settings.cmap, settings.preset, threshold)
-    return subject.is_labels and all(setting is None for setting in asked)
+    return volume.is_labels and all(setting is None for setting in asked)
 
 
-def label_channel(
-    subject: VolumeLayer, settings: Settings, time: int, number: int, is_opaque: bool
+def make_label_channel(
+    volume: VolumeLayer, settings: Settings, time: int, number: int, is_opaque: bool
 ) -> Channel:
-    """An opacity curve has no window to go by, so its highest alpha holds for every label."""
-    curve, palette = by_channel(subject, settings, "opacity").get(number), subject.palette(number)
+    """Labels have no window, so the highest alpha of an opacity curve applies to them all."""
+    curve = split_by_channel(volume, settings, "opacity").get(number)
     alpha = settings.label_opacity if curve is None else opacity_points(curve)[:, 1].max()
-    pyramid, transfer = subject.pyramid(time, number), palette.transfer(1 if is_opaque else alpha)
+    palette, pyramid = volume.get_palette(number), volume.get_pyramid(time, number)
+    transfer = palette.transfer(1 if is_opaque else alpha)
     name = (time, number, "labels")
     return Channel(name, pyramid, palette.window, transfer, recode=palette.entries)
 
 
-@functools.lru_cache(32)
-def _transfer(arguments: str) -> Transfer:
-    return Transfer.of(*json.loads(arguments))
-
-
-def key_color(subject: VolumeLayer, settings: Settings, channel: int) -> str:
-    """The colour that stands for a channel in a legend: the brightest that it is drawn in."""
-    if shows_labels(subject, settings):
-        rgb = subject.palette(channel).colors(np.array(1))[:3]
+def choose_legend_color(volume: VolumeLayer, settings: Settings, channel: int) -> str:
+    """Return the brightest colour in which a channel is drawn."""
+    if shows_labels(volume, settings):
+        rgb = volume.get_palette(channel).to_rgba(np.array(1))[:3]
         return "#" + bytes(np.rint(rgb * 255).astype(np.uint8)).hex().upper()
-    if (cmap := by_channel(subject, settings, "cmap").get(channel)) is None:
-        return subject.colors[channel]
-    colors = _transfer(json.dumps([cmap, DEFAULT_OPACITY])).colors[:, :3]
+    if (cmap := split_by_channel(volume, settings, "cmap").get(channel)) is None:
+        return volume.colors[channel]
+    colors = _build_transfer(json.dumps([cmap, DEFAULT_OPACITY])).colors[:, :3]
     return "#" + bytes(colors[colors.sum(axis=1).argmax()].tolist()).hex().upper()
 
 
-def by_channel(subject: VolumeLayer, settings: Settings, name: str) -> dict[int, Any]:
-    """A setting is one for all channels, or a dict by channel. Windows may also be listed."""
+def split_by_channel(volume: VolumeLayer, settings: Settings, name: str) -> dict[int, Any]:
+    """Expand a setting that is one value for all channels, a dict, or a list of windows."""
     given = getattr(settings, name)
+    count = len(volume.channels)
     if isinstance(given, dict):
-        return {channel_number(subject, key): one for key, one in given.items()}
+        return {_find_channel(volume, key): value for key, value in given.items()}
     if name == "window" and isinstance(given, list) and given and isinstance(given[0], list | str):
-        if len(given) != len(subject.channels):
-            raise ValueError(
-                f"{len(given)} windows are listed for {len(subject.channels)} channels."
-            )
+        if len(given) != count:
+            raise ValueError(f"{len(given)} windows are listed for {count} channels.")
         return dict(enumerate(given))
-    return dict.fromkeys(range(len(subject.channels)), given)
+    return dict.fromkeys(range(count), given)
 
 
-def channel_number(subject: VolumeLayer, key: Any) -> int:
-    """Where labels are numbers, a number is never a position."""
-    names, positions = subject.channels, list(map(str, range(len(subject.channels))))
-    numbered = any(name.isdigit() for name in names)
-    for keys in (names, [] if numbered else positions):
-        if str(key) in keys:
-            return keys.index(str(key))
-    either = "" if numbered else "a position, or "
-    raise ValueError(f"There is no channel {key!r}. Give {either}one of {names}.")
-
-
-def shown_channels(subject: VolumeLayer, settings: Settings) -> list[int]:
+def select_channels(volume: VolumeLayer, settings: Settings) -> list[int]:
+    """Return the positions of the channels that are shown."""
     if settings.channels is None:
-        parts = subject.color_parts or subject.channels
-        alpha = subject.color_parts.find("A")
+        parts = volume.color_parts or volume.channels
+        alpha = volume.color_parts.find("A")
         return [number for number in range(len(parts)) if number != alpha][:MAX_CHANNELS]
     keys = settings.channels if isinstance(settings.channels, list) else [settings.channels]
-    numbers = sorted({channel_number(subject, key) for key in keys})
+    numbers = sorted({_find_channel(volume, key) for key in keys})
     if not 0 < len(numbers) <= MAX_CHANNELS:
         raise ValueError(f"channels must name 1 to {MAX_CHANNELS}, not {settings.channels!r}.")
     return numbers
+
+
+def _find_channel(volume: VolumeLayer, key: ChannelKey) -> int:
+    """If any channel is labelled with a number, a number is never taken as a position."""
+    names = volume.channels
+    is_numbered = any(name.isdigit() for name in names)
+    positions = [] if is_numbered else list(map(str, range(len(names))))
+    for keys in (names, positions):
+        if str(key) in keys:
+            return keys.index(str(key))
+    either = "" if is_numbered else "a position, or "
+    raise ValueError(f"There is no channel {key!r}. Give {either}one of {names}.")
+
+
+@functools.lru_cache(32)
+def _build_transfer(arguments_json: str) -> Transfer:
+    return Transfer.of(*json.loads(arguments_json))

@@ -1,4 +1,4 @@
-"""A layer of labels on a grid of its own."""
+"""The label image that ``labels=`` lays over a volume. It keeps its own grid."""
 
 from functools import partial
 from typing import Any
@@ -18,76 +18,70 @@ from xvox.multiscale.pyramid import BrickPyramid
 from xvox.ops.levels import stored_levels
 from xvox.render.scene import Channel
 from xvox.scene.palette import Palette
-from xvox.scene.volume import VolumeLayer, as_label_volume, choose_halving, doubt_of, stamps_of
+from xvox.scene.volume import VolumeLayer, as_label_volume, choose_halving, note_basis, read_times
 
 
 class LabelLayer:
-    def __init__(self, array: xr.DataArray, subject: VolumeLayer) -> None:
+    def __init__(self, array: xr.DataArray, image: VolumeLayer) -> None:
         require_dataarray(array)
         array = canonical(array)
         if array.sizes.get("time", 1) > 1:
-            array = _at_times(array, subject)
+            array = _match_times(array, image)
         others = [dim for dim in array.dims[:-3] if dim not in ("pose", "time")]
         if several := [dim for dim in others if array.sizes[dim] > 1]:
             raise ValueError(f"labels has several volumes along {several}. Select one with isel.")
-        # Stored levels of anything else may be means, which are no labels.
-        self._has_true_levels = array.dtype == bool or is_labels(array)
-        if not self._has_true_levels:
+        # The stored levels of any other array may be means, which are not valid labels.
+        self._has_label_levels = array.dtype == bool or is_labels(array)
+        if not self._has_label_levels:
             require_whole(array, "labels")
         self._array = as_label_volume(array.isel(dict.fromkeys(others, 0)))
-        self._subject, self._name = subject, object()
-        self._to_image = frame_to_frame(index_of(array).frame, subject.frame)
+        self._image = image
+        self._cache_key = object()
+        self._labels_to_image = frame_to_frame(index_of(array).frame, image.frame)
+        self.time_count = self._array.sizes.get("time", 1)
         self.palette = Palette(array.attrs.get(LABEL_MARK))
-        self.notes = [f"orientation of labels {doubt}"] if (doubt := doubt_of(array)) else []
+        self.notes = note_basis(array, "orientation of labels")
 
-    @property
-    def volumes(self) -> int:
-        return self._array.sizes.get("time", 1)
+    def to_channel(self, time: int, opacity: float, on_slice: bool) -> Channel:
+        """``opacity`` is the alpha of one finest voxel of the labels, or of their slice."""
+        time %= self.time_count
+        key = (self._cache_key, time)
+        pyramid = self._image.cache_pyramid(key, partial(self._build_pyramid, time))
+        steps = self._image.grid.spacing.min() / pyramid.grids[0].spacing.min()
+        transfer = self.palette.transfer(opacity, 1 if on_slice else steps)
+        return Channel(key, pyramid, self.palette.window, transfer, recode=self.palette.entries)
 
-    def channel(self, time: int, opacity: float, as_overlay: bool) -> Channel:
-        """``opacity`` is that of one finest voxel of the labels, or of the overlay on a slice."""
-        pyramid, palette, name = self.pyramid(time), self.palette, (self._name, time % self.volumes)
-        steps = self._subject.grid.spacing.min() / pyramid.grids[0].spacing.min()
-        transfer = palette.transfer(opacity, 1 if as_overlay else steps)
-        return Channel(name, pyramid, palette.window, transfer, recode=palette.entries)
+    def list_levels(self, time: int) -> list[tuple[Any, Grid]]:
+        """Return the voxels and grid of each usable stored level, in the image's world."""
+        array = self._select(time)
+        levels = stored_levels(array) if self._has_label_levels else [(array.data, grid_of(array))]
+        matrix = self._labels_to_image
+        return [(data, Grid(grid.shape, matrix @ grid.index_to_world)) for data, grid in levels]
 
-    def pyramid(self, time: int) -> BrickPyramid:
-        time %= self.volumes
-        return self._subject.cached((self._name, time), partial(self._pyramid, time))
-
-    def _pyramid(self, time: int) -> BrickPyramid:
+    def _build_pyramid(self, time: int) -> BrickPyramid:
         def choose_method(data: Any) -> str:
-            # A lazy array may be loaded by now, so that all of it can be checked.
+            # Only a sample of a lazy array was checked. Once it is loaded, check all of it.
             if not hasattr(data, "dask"):
                 require_whole(xr.DataArray(data, dims=VOXEL_DIMS), "labels")
-            return choose_halving(self._volume(time), data)
+            return choose_halving(self._select(time), data)
 
-        return BrickPyramid(self.levels(time), choose_method, self._subject.blocks)
+        return BrickPyramid(self.list_levels(time), choose_method, self._image.blocks)
 
-    def _volume(self, time: int) -> xr.DataArray:
+    def _select(self, time: int) -> xr.DataArray:
         return self._array.isel(time=time, missing_dims="ignore").transpose(*VOXEL_DIMS)
 
-    def levels(self, time: int) -> list[tuple[Any, Grid]]:
-        """The stored ones, placed in the image's world."""
-        volume = self._volume(time)
-        levels = (
-            stored_levels(volume) if self._has_true_levels else [(volume.data, grid_of(volume))]
-        )
-        return [
-            (data, Grid(grid.shape, self._to_image @ grid.index_to_world)) for data, grid in levels
-        ]
 
-
-def _at_times(array: xr.DataArray, subject: VolumeLayer) -> xr.DataArray:
-    (own, units), stamps = stamps_of(array), subject.stamps
-    if stamps is not None and own is not None:
-        if (ratio := duration_ratio_if_known(units, subject.time_units)) != 1:
-            own = own * ratio
-        tolerance = 1e-3 * np.abs(np.diff(own)).min() if own.dtype.kind == "f" else 0
-        nearest = [int(np.abs(own - stamp).argmin()) for stamp in stamps]
-        if (np.abs(own[nearest] - stamps) <= tolerance).all():
-            return array if nearest == list(range(len(own))) else array.isel(time=nearest)
+def _match_times(array: xr.DataArray, image: VolumeLayer) -> xr.DataArray:
+    """Select the volume of labels that was taken at each of the image's times."""
+    times, units = read_times(array)
+    if image.times is not None and times is not None:
+        if (ratio := duration_ratio_if_known(units, image.time_units)) != 1:
+            times = times * ratio
+        tolerance = 1e-3 * np.abs(np.diff(times)).min() if times.dtype.kind == "f" else 0
+        nearest = [int(np.abs(times - time).argmin()) for time in image.times]
+        if (np.abs(times[nearest] - image.times) <= tolerance).all():
+            return array if nearest == list(range(len(times))) else array.isel(time=nearest)
     raise ValueError(
-        f"labels has several volumes, at the times {own}, but the image is at {stamps}. "
+        f"labels has several volumes, at the times {times}, but the image is at {image.times}. "
         "Select one with isel, or give them the image's times with assign_coords."
     )

@@ -1,42 +1,34 @@
-"""The panels of a picture: the 3-D view, three slices, or both.
-One picture from several passes, and from the pictures of several panels.
+"""Lay a picture out as panels (the 3-D view, three slices, or both), and join their images.
+
+`PanelLayout` turns the settings into one `Scene` for each panel, which is what the renderer draws.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from PIL import Image
 
 from xvox.geometry.affines import Floats, transform_points
 from xvox.geometry.camera import Camera, Projection, framing_camera
-from xvox.orientation.vocabulary import FRONT, RIGHT, UP
 from xvox.render.scene import Picture, Scene, parse_color
-from xvox.scene.appearance import Appearance, label_channel, shown_channels, shows_labels
-from xvox.scene.cameras import planes_of, resolve_camera
+from xvox.scene.appearance import Appearance, make_label_channel, select_channels, shows_labels
+from xvox.scene.cameras import orient_planes, resolve_camera
 from xvox.scene.labels import LabelLayer
-from xvox.scene.settings import Settings
+from xvox.scene.settings import Settings, parse_clip
 from xvox.scene.volume import VolumeLayer
 
-Box = tuple[int, int, int, int]
+_Box = tuple[int, int, int, int]  # left, top, width and height in the picture
 
-# Axial, coronal and sagittal, as a radiologist hangs them: the eye's side, its sign, and up.
-_SLICES = ((UP, -1, FRONT), (FRONT, 1, UP), (RIGHT, -1, UP))
-# Without anatomy, as image viewers do: the way to the eye and up, so that x runs right and y down.
-_PLAIN_SLICES = np.array(
-    [[(-1, 0, 0), (0, -1, 0)], [(0, -1, 0), (1, 0, 0)], [(0, 0, 1), (1, 0, 0)]]
-)
-
-_GUTTER = (40, 40, 40, 255)
+_GUTTER_COLOR = (40, 40, 40, 255)
 
 
 @dataclass(frozen=True, eq=False)
 class Panel:
-    """``box`` is its left, top, width and height in the picture."""
-
     scene: Scene
     camera: Camera
-    box: Box
+    box: _Box
 
     @property
     def is_slice(self) -> bool:
@@ -45,15 +37,13 @@ class Panel:
     @property
     def pixel(self) -> float:
         """The width of a pixel in the world, at the depth of the camera's target."""
-        view = self.scene.projection
-        return float(view.pixel_at(view.to_view(np.array(self.camera.target))[2]))
+        projection = self.scene.projection
+        return float(projection.pixel_at(projection.to_view(np.array(self.camera.target))[2]))
 
-    def scaled(self, factor: float) -> "Panel":
+    def rescale(self, factor: float) -> "Panel":
         left, top, width, height = self.box
-        low, high = (
-            np.rint(np.multiply(ends, factor)).astype(int)
-            for ends in ((left, top), (left + width, top + height))
-        )
+        corners = [(left, top), (left + width, top + height)]
+        low, high = np.rint(np.multiply(corners, factor)).astype(int)
         size = tuple(np.maximum(high - low, 1).tolist())
         scene = replace(self.scene, projection=self.scene.projection.resized(size))
         return Panel(scene, self.camera, (*low.tolist(), *size))
@@ -61,166 +51,135 @@ class Panel:
 
 @dataclass(frozen=True, eq=False)
 class PanelLayout:
-    """All that follows from a view's settings. ``position`` is where the slices meet."""
+    """The panels that a view's settings describe. The 3-D panel, if there is one, comes last."""
 
+    volume: VolumeLayer
     settings: Settings
     labels: LabelLayer | None
-    panels: tuple[Panel, ...]
-    position: Floats
     time: int
+    position: Floats  # the world point where the slices meet
+    panels: tuple[Panel, ...] = ()
 
     @classmethod
-    def of(
-        cls, subject: VolumeLayer, settings: Settings, labels: LabelLayer | None
-    ) -> "PanelLayout":
-        width, height = settings.picture_size
-        time, position = time_of(subject, settings), position_of(subject, settings)
-        planes = planes_of(settings.clip)
+    def build(cls, volume: VolumeLayer, settings: Settings, labels: LabelLayer | None) -> Self:
+        size = settings.picture_size
+        time, position = resolve_time(volume, settings), resolve_position(volume, settings)
+        layout = cls(volume, settings, labels, time, position)
+        clip_planes = parse_clip(settings.clip)
         count = 3 if settings.mode == "slices" else 4 if settings.slices else 1
-        boxes, panels = _boxes(width, height, count), []
-
-        def add(mode: str, camera: Camera, box: Box) -> None:
-            view = Projection.of(camera, box[2:], subject.body.handedness)
-            scene = _scene(subject, settings, labels, mode, time, view)
-            panels.append(
-                Panel(scene if mode == "plane" else replace(scene, planes=planes), camera, box)
-            )
-
-        if count > 1:
-            cameras = _slice_cameras(subject, position, settings.zoom, boxes[:3])
-            for camera, box in zip(cameras, boxes, strict=False):
-                add("plane", camera, box)
+        boxes = _arrange_boxes(*size, count)
+        panels = layout._build_slices(boxes[:3]) if count > 1 else []
         aspect = boxes[-1][2] / boxes[-1][3]
         camera = resolve_camera(
-            settings.camera, subject.grid, subject.frame.terms, aspect, settings.perspective
+            settings.camera, volume.grid, volume.frame.terms, aspect, settings.perspective
         )
         if count != 3:
-            # Light passes through a single plane almost unchanged, which would show nothing.
-            is_plane = min(subject.grid.shape) == 1 and settings.opacity is None
-            add("mip" if is_plane and settings.mode == "dvr" else settings.mode, camera, boxes[-1])
-        return cls(settings, labels, tuple(panels), position, time)
+            # Light passes through a single plane almost unchanged, so DVR would show nothing.
+            is_plane = min(volume.grid.shape) == 1 and settings.opacity is None
+            mode = "mip" if is_plane and settings.mode == "dvr" else settings.mode
+            scene = layout._build_scene(mode, camera, boxes[-1])
+            panels.append(Panel(replace(scene, planes=clip_planes), camera, boxes[-1]))
+        return replace(layout, panels=tuple(panels))
 
-    def panel_at(self, column: float, row: float) -> Panel | None:
+    def find_panel(self, column: float, row: float) -> Panel | None:
         for panel in self.panels:
             left, top, width, height = panel.box
             if -0.5 <= column - left < width - 0.5 and -0.5 <= row - top < height - 0.5:
                 return panel
         return None
 
-
-def _scene(
-    subject: VolumeLayer,
-    settings: Settings,
-    labels: LabelLayer | None,
-    mode: str,
-    time: int,
-    view: Projection,
-) -> Scene:
-    flat = mode in ("plane", "mip", "minip", "mean")
-    numbers, shading = shown_channels(subject, settings), bool(settings.shading)
-    if shows_labels(subject, settings):
-        # Labels have no maximum, mean or level, so these modes show the nearest one, opaque.
-        is_opaque = mode not in ("dvr", "lod")
-        channels = tuple(label_channel(subject, settings, time, n, is_opaque) for n in numbers)
-        mode, shading = mode if mode in ("plane", "lod") else "dvr", shading and not flat
-    else:
-        channels = tuple(
-            Appearance.of(subject, settings, n, flat).channel(subject, time, n) for n in numbers
+    def _build_slices(self, boxes: list[_Box]) -> list[Panel]:
+        """The slices share one scale. They show the whole volume, or zoom in on ``position``."""
+        body, corners = self.volume.body, self.volume.grid.corners
+        planes = orient_planes(
+            body if any(self.volume.frame.terms) else None, "radiological", z_up=True
         )
-    levels = len(channels[0].pyramid.grids)
-    if settings.level is not None and settings.level not in range(-levels, levels):
-        raise ValueError(f"level must be None or from 0 to {levels - 1}, not {settings.level!r}.")
-    return Scene(
-        mode,
-        view,
-        channels,
-        None if labels is None else labels.channel(time, settings.label_opacity, mode == "plane"),
-        rgb=bool(subject.color_parts),
-        nearest=subject.is_labels,
-        shading=shading,
-        background=parse_color(settings.background),
-        level=None if settings.level is None else int(settings.level) % levels,
-    )
-
-
-def time_of(subject: VolumeLayer, settings: Settings) -> int:
-    if not isinstance(settings.time, int) or not -subject.times <= settings.time < subject.times:
-        raise ValueError(
-            f"time must be a position from 0 to {subject.times - 1}, not {settings.time!r}."
+        views = [(body.handedness * np.cross(up, right), up) for right, up in planes]
+        pixel = max(
+            (framing_camera(corners, towards_eye, up, width / height).height or 0) / height
+            for (towards_eye, up), (_, _, width, height) in zip(views, boxes, strict=True)
         )
-    return settings.time % subject.times
+        pixel /= self.settings.zoom
+        middle = self.position if self.settings.zoom > 1 else corners.mean(axis=0)
+        panels = []
+        for (towards_eye, up), box in zip(views, boxes, strict=True):
+            eye = middle + towards_eye * ((self.position - middle) @ towards_eye)
+            camera = Camera(eye, eye - towards_eye * np.ptp(corners), up, height=pixel * box[3])
+            panels.append(Panel(self._build_scene("plane", camera, box), camera, box))
+        return panels
+
+    def _build_scene(self, mode: str, camera: Camera, box: _Box) -> Scene:
+        volume, settings, labels, time = self.volume, self.settings, self.labels, self.time
+        flat = mode in ("plane", "mip", "minip", "mean")
+        shown = select_channels(volume, settings)
+        shading = bool(settings.shading)
+        if shows_labels(volume, settings):
+            # Labels have no maximum, mean or isosurface, so those modes show the nearest, opaque.
+            is_opaque = mode not in ("dvr", "lod")
+            channels = [make_label_channel(volume, settings, time, n, is_opaque) for n in shown]
+            mode = mode if mode in ("plane", "lod") else "dvr"
+            shading = shading and not flat
+        else:
+            looks = ((n, Appearance.resolve(volume, settings, n, flat)) for n in shown)
+            channels = [appearance.to_channel(volume, time, n) for n, appearance in looks]
+        level, count = settings.level, len(channels[0].pyramid.grids)
+        if level is not None and level not in range(-count, count):
+            raise ValueError(f"level must be None or from 0 to {count - 1}, not {level!r}.")
+        return Scene(
+            mode,
+            Projection.of(camera, box[2:], volume.body.handedness),
+            tuple(channels),
+            labels.to_channel(time, settings.label_opacity, mode == "plane") if labels else None,
+            rgb=bool(volume.color_parts),
+            nearest=volume.is_labels,
+            shading=shading,
+            background=parse_color(settings.background),
+            level=None if level is None else int(level) % count,
+        )
 
 
-def position_of(subject: VolumeLayer, settings: Settings) -> Floats:
+def resolve_time(volume: VolumeLayer, settings: Settings) -> int:
+    count = volume.time_count
+    if not isinstance(settings.time, int) or not -count <= settings.time < count:
+        raise ValueError(f"time must be a position from 0 to {count - 1}, not {settings.time!r}.")
+    return settings.time % count
+
+
+def resolve_position(volume: VolumeLayer, settings: Settings) -> Floats:
     if settings.position is not None:
         return np.array(settings.position, dtype=np.float64)
-    # The middle, moved onto a voxel's centre: the same one, however the array is stored.
-    grid = subject.grid
-    linear = grid.index_to_world[:3, :3]
+    # Take the middle voxel. Ties are broken in the world, so every storage order gives the same.
+    linear = volume.grid.index_to_world[:3, :3]
     forwards = np.sign(linear[np.abs(linear).argmax(axis=0), range(3)])
-    middle = np.rint((np.array(grid.shape) - 1) / 2 + forwards / 4)
-    return transform_points(grid.index_to_world, middle)
+    middle = np.rint((np.array(volume.grid.shape) - 1) / 2 + forwards / 4)
+    return transform_points(volume.grid.index_to_world, middle)
 
 
-def _boxes(width: int, height: int, count: int) -> list[Box]:
+def _arrange_boxes(width: int, height: int, count: int) -> list[_Box]:
+    """Arrange panels in a row, a column or a square, whichever makes them largest."""
     shapes = [(count, 1), (1, count), *([(2, 2)] if count > 1 else [])]
     columns, rows = max(shapes, key=lambda shape: min(width // shape[0], height // shape[1]))
     if width < columns or height < rows:
         raise ValueError(f"size {width, height} is too small for {count} panels.")
-    lefts, tops = (
-        [side * n // parts for n in range(parts + 1)]
-        for side, parts in ((width, columns), (height, rows))
-    )
+    lefts = [width * n // columns for n in range(columns + 1)]
+    tops = [height * n // rows for n in range(rows + 1)]
     return [
         (lefts[column], tops[row], lefts[column + 1] - lefts[column], tops[row + 1] - tops[row])
         for row, column in np.ndindex(rows, columns)
     ][:count]
 
 
-def _slice_cameras(
-    subject: VolumeLayer, position: Floats, zoom: float, boxes: list[Box]
-) -> list[Camera]:
-    """All at one scale. They show the whole volume, or if zoomed, what is around ``position``."""
-    corners, axes = subject.grid.corners, subject.body.axes
-    ways = [(sign * axes[side], axes[up]) for side, sign, up in _SLICES]
-    if not any(subject.frame.terms):
-        ways = list(map(tuple, _PLAIN_SLICES.astype(float)))
-    framed = [
-        framing_camera(corners, *way, box[2] / box[3]) for way, box in zip(ways, boxes, strict=True)
-    ]
-    pixel = max((one.height or 0) / box[3] for one, box in zip(framed, boxes, strict=True)) / zoom
-    middle, reach = position if zoom > 1 else corners.mean(axis=0), np.ptp(corners)
-    cameras = []
-    for (backwards, up), box in zip(ways, boxes, strict=True):
-        eye = middle + backwards * ((position - middle) @ backwards)
-        cameras.append(Camera(eye, eye - backwards * reach, up, height=pixel * box[3]))
-    return cameras
-
-
-def averaged(pictures: Iterable[Picture]) -> Picture:
-    total, count = np.zeros((), np.float32), 0
-    for picture in pictures:
-        total, count = total + picture, count + 1
-    return np.asarray(np.rint(total / count), np.uint8)
-
-
-def phases(count: int) -> list[float]:
-    return [(n + 0.5) / count for n in range(count)]
-
-
-def composed(panels: Sequence[Panel], pictures: Sequence[Picture]) -> Picture:
-    """Each picture is stretched over its panel's box."""
+def join_panels(panels: Sequence[Panel], pictures: Sequence[Picture]) -> Picture:
+    """Stretch each picture over its panel's box, and draw lines between the boxes."""
     if len(panels) == 1 and pictures[0].shape[1::-1] == panels[0].box[2:]:
         return pictures[0]
-    width, height = np.max([np.add(one.box[:2], one.box[2:]) for one in panels], axis=0).tolist()
-    background = (*(round(255 * part) for part in panels[0].scene.background), 255)
-    whole = Image.new("RGBA", (width, height), background)
-    for panel, picture in zip(panels, pictures, strict=True):
-        whole.paste(
-            Image.fromarray(picture).resize(panel.box[2:], Image.Resampling.BILINEAR), panel.box[:2]
-        )
+    boxes = [panel.box for panel in panels]
+    width, height = np.max([np.add(box[:2], box[2:]) for box in boxes], axis=0).tolist()
+    whole = Image.new("RGBA", (width, height), tuple(panels[0].scene.background_bytes.tolist()))
+    for box, picture in zip(boxes, pictures, strict=True):
+        whole.paste(Image.fromarray(picture).resize(box[2:], Image.Resampling.BILINEAR), box[:2])
     pixels = np.array(whole)
     if len(panels) > 1:
-        pixels[:, [one.box[0] for one in panels if one.box[0]]] = _GUTTER
-        pixels[[one.box[1] for one in panels if one.box[1]]] = _GUTTER
+        pixels[:, [left for left, _, _, _ in boxes if left]] = _GUTTER_COLOR
+        pixels[[top for _, top, _, _ in boxes if top]] = _GUTTER_COLOR
     return pixels

@@ -1,22 +1,43 @@
-"""How tissues look in a CT. Each preset also has the window of its name.
-The arguments of ``render`` and ``update``, as plain values that JSON can hold.
+"""The arguments of ``render`` and ``update``: their types, their checks and their stored form.
+
+A view keeps its arguments as plain values, so that its state can be written as JSON.
 """
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from dask.utils import parse_bytes
+from numpy.typing import ArrayLike
 
+from xvox.geometry.affines import WORLD_AXES, Floats
 from xvox.geometry.camera import Camera
-from xvox.render.scene import MAX_PICTURE_SIDE
+from xvox.render.scene import MAX_PICTURE_SIDE, MAX_PLANES
+
+T = TypeVar("T")
+
+Vector = Sequence[float] | Floats
+ChannelKey = str | int  # a channel's label or position
+PerChannel: TypeAlias = Mapping[str, T] | Mapping[int, T] | T
+ColorLike = str | Vector
+ColormapLike = str | Sequence[ColorLike] | Callable[[Floats], ArrayLike]
+WindowLike = str | Vector  # the name of a CT window, or (center, width)
+WindowsLike = PerChannel[WindowLike] | Sequence[WindowLike]
+OpacityLike = Sequence[Vector] | Floats  # (windowed value, alpha) pairs
+CameraLike = Camera | str | Mapping[str, Vector | float | None]
+ChannelsLike = ChannelKey | Sequence[ChannelKey]
+ClipPart = Mapping[str, Sequence[float | None] | slice] | Sequence[Vector]  # a box or a plane
+ClipLike = ClipPart | Sequence[ClipPart]
+Setting = PerChannel[ColormapLike | OpacityLike | float] | CameraLike | ChannelsLike | ClipLike
 
 MODES = ("dvr", "mip", "minip", "mean", "iso", "slices", "lod")
 
 
 class Preset(NamedTuple):
+    """The look of a tissue in a CT. A preset also selects the CT window of the same name."""
+
     cmap: list[str]
     opacity: list[tuple[float, float]]
     threshold: float
@@ -48,7 +69,7 @@ PRESETS = {
 
 @dataclass(frozen=True)
 class Settings:
-    """`VoxAccessor.render` documents each."""
+    """The arguments of `VoxAccessor.render`, except ``labels``, as JSON values."""
 
     mode: str = "dvr"
     window: Any = None
@@ -72,11 +93,11 @@ class Settings:
     level: int | None = None
     memory: int | str = "512MiB"
 
-    def changed(self, changes: Mapping[str, Any]) -> "Settings":
+    def with_changes(self, changes: Mapping[str, object]) -> "Settings":
         known = [field.name for field in fields(self)]
-        if strangers := [name for name in changes if name not in known]:
-            raise TypeError(f"update takes {[*known, 'labels']}, not {strangers}.")
-        settings = replace(self, **{name: _plain(value) for name, value in changes.items()})
+        if unknown := [name for name in changes if name not in known]:
+            raise TypeError(f"update takes {[*known, 'labels']}, not {unknown}.")
+        settings = replace(self, **{name: _to_json(value) for name, value in changes.items()})
         settings._check()
         return settings
 
@@ -92,7 +113,7 @@ class Settings:
         if self.position is not None and not (
             isinstance(self.position, list)
             and len(self.position) == 3
-            and all(_is_number(one, -1e300, 1e300) for one in self.position)
+            and all(_is_number(value, -1e300, 1e300) for value in self.position)
         ):
             raise ValueError(f"position must be three numbers (z, y, x), not {self.position!r}.")
 
@@ -118,23 +139,63 @@ class Settings:
             ) from None
 
 
-def _is_number(value: Any, low: float, high: float) -> bool:
+def _is_number(value: object, low: float, high: float) -> bool:
     return isinstance(value, int | float) and low <= value <= high
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if isinstance(value, Camera):
         value = asdict(value)
     elif isinstance(value, slice):
         value = value.start, value.stop
-    elif hasattr(value, "color_stops") or hasattr(value, "get_under"):  # of cmap or matplotlib
+    elif hasattr(value, "color_stops") or hasattr(value, "get_under"):  # cmap, matplotlib
         value = value(np.linspace(0, 1, 256))
     if hasattr(value, "__array__"):
         return np.asarray(value).tolist()
     if isinstance(value, Mapping):
-        return {str(key): _plain(one) for key, one in value.items()}
+        return {str(key): _to_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
-        return list(map(_plain, value))
+        return list(map(_to_json, value))
     if value is None or isinstance(value, str | int | float):
         return value
     raise TypeError(f"A view's settings are numbers, text, lists and dicts; not {value!r}.")
+
+
+def split_clip(clip: Any) -> list[Any]:
+    """List the boxes and planes of ``clip``, which may also be a single box or plane."""
+    if not clip:
+        return []
+    if isinstance(clip, Mapping):
+        return [clip]
+    is_plane = isinstance(clip[0], list) and clip[0] and isinstance(clip[0][0], int | float)
+    return [clip] if is_plane else list(clip)
+
+
+def parse_clip(clip: Any) -> Floats:
+    """Return planes as (n, 4). A point is kept if ``plane @ (z, y, x, 1) >= 0`` for them all."""
+    try:
+        rows = [plane for part in split_clip(clip) for plane in _to_planes(part)]
+        planes = np.reshape(rows, (-1, 4))
+        if np.isfinite(planes).all() and len(planes) <= MAX_PLANES:
+            return planes.astype(np.float64)
+    except (LookupError, TypeError, ValueError):
+        pass
+    raise ValueError(
+        "clip must be a box such as {'z': (0, 40)}, a plane as (point, normal), or a list of "
+        f"them with up to {MAX_PLANES} faces; not {clip!r}."
+    )
+
+
+def _to_planes(part: Any) -> Iterator[list[float]]:
+    if not isinstance(part, Mapping):
+        point, normal = np.array(part, dtype=np.float64).reshape(2, 3)
+        normal = normal / (np.linalg.norm(normal) or np.nan)
+        yield [*normal, -float(normal @ point)]
+        return
+    for axis, ends in part.items():
+        normal = np.eye(3)[WORLD_AXES.index(axis)]
+        low, high = ends if None in ends else sorted(ends)
+        if low is not None:
+            yield [*normal, -low]
+        if high is not None:
+            yield [*-normal, high]

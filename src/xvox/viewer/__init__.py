@@ -1,1 +1,1 @@
-"""What users look at."""
+"""The view that ``da.vox.render`` returns, and its notebook widget and desktop window."""

@@ -1,4 +1,4 @@
-"""A desktop window."""
+"""The desktop window of ``xvox view``. It shares its gestures with the notebook widget."""
 
 import time
 import warnings
@@ -9,11 +9,12 @@ import numpy as np
 from PIL import Image
 
 from xvox.errors import require_extra
+from xvox.render.scene import Picture
 from xvox.scene.annotations import draw_overlay
-from xvox.scene.cameras import camera_names
+from xvox.scene.cameras import list_cameras
 from xvox.scene.settings import MODES
 from xvox.viewer import interaction
-from xvox.viewer.interaction import apply_event, hover_text, status_of
+from xvox.viewer.model import ViewModel
 from xvox.viewer.progressive import ProgressiveRenderer
 from xvox.viewer.view import View
 
@@ -26,81 +27,84 @@ _AT_REST_SECONDS = 0.15
 
 
 class DesktopWindow:
-    """Shows a view on a canvas of rendercanvas."""
+    """Show a view on a canvas of the ``rendercanvas`` package."""
 
-    def __init__(self, view: View, canvas: Any) -> None:
-        self._view, self._canvas, self._live = view, canvas, ProgressiveRenderer(view)
+    def __init__(self, model: ViewModel, canvas: Any) -> None:
+        self._model = model
+        self._canvas = canvas
+        self.renderer = ProgressiveRenderer(model)
         self._context = canvas.get_context("bitmap")
-        self._start: tuple[float, float] | None = None
-        self._at, self._moved_at, self._playing, self._hover = (0.0, 0.0), -np.inf, False, False
-        self._shown: Any = None
+        self._drag_start: tuple[float, float] | None = None
+        self._at = (0.0, 0.0)
+        self._moved_at = -np.inf
+        self._playing = self._hovering = False
+        self._shown: Picture | None = None
         kinds = ("pointer_down", "pointer_up", "pointer_move", "double_click", "wheel")
         canvas.add_event_handler(self._handle, *kinds, "key_down", "resize")
         canvas.request_draw(self._draw)
 
     def _handle(self, event: dict[str, Any]) -> None:
-        view, kind, settings = self._view, event["event_type"], self._view._settings
+        model, settings = self._model, self._model.settings
+        kind = event["event_type"]
         at = (event["x"] - 0.5, event["y"] - 0.5) if "x" in event else self._at
         if kind == "pointer_down":
-            self._start = at
-            interaction.handle_click(view, at)
+            self._drag_start = at
+            interaction.handle_click(model, at)
         elif kind == "pointer_up":
-            self._start = None
-        elif kind == "pointer_move" and self._start is not None:
+            self._drag_start = None
+        elif kind == "pointer_move" and self._drag_start is not None:
             panning = "Shift" in event["modifiers"] or 1 not in event["buttons"]
-            interaction.handle_drag(view, self._start, at, np.subtract(at, self._at), panning)
+            interaction.handle_drag(model, self._drag_start, at, np.subtract(at, self._at), panning)
         elif kind == "double_click":
-            interaction.handle_focus(view, at)
+            interaction.handle_focus(model, at)
         elif kind == "wheel":
-            interaction.handle_wheel(view, at, event["dy"] / 100, "Control" in event["modifiers"])
+            interaction.handle_wheel(model, at, event["dy"] / 100, "Control" in event["modifiers"])
         elif kind == "resize":
-            view.update(
-                size=[min(max(round(event[side]), 16), 4096) for side in ("width", "height")]
-            )
+            model.update(size=np.rint([event["width"], event["height"]]).clip(16, 4096).astype(int))
         elif kind == "key_down":
             self._press(event["key"])
-        if view._settings is not settings and kind in ("pointer_move", "wheel"):
+        if model.settings is not settings and kind in ("pointer_move", "wheel"):
             self._moved_at = time.monotonic()
-        self._at, self._hover = at, kind == "pointer_move" and self._start is None
+        self._at = at
+        self._hovering = kind == "pointer_move" and self._drag_start is None
         self._canvas.request_draw()
 
     def _press(self, key: str) -> None:
-        view, subject = self._view, self._view._subject
-        sides = {name[0]: name for name in reversed(camera_names(subject.frame.terms))}
+        model, volume = self._model, self._model.volume
+        sides = {name[0]: name for name in reversed(list_cameras(volume.frame.terms))}
         if key in map(str, range(1, len(MODES) + 1)):
-            view.update(mode=MODES[int(key) - 1])
+            model.update(mode=MODES[int(key) - 1])
         elif key in sides:
-            view.update(camera=sides[key])
+            model.update(camera=sides[key])
         elif key == "o":
-            flat = view._layout.panels[-1].camera.height is not None
-            apply_event(view, {"kind": "set", "name": "perspective", "value": flat})
+            interaction.set_perspective(model, model.layout.panels[-1].camera.height is not None)
         elif key == "t":
-            view.update(slices=not view._settings.slices)
+            model.update(slices=not model.settings.slices)
         elif key in ("ArrowLeft", "ArrowRight"):
             self._step(1 if key == "ArrowRight" else -1)
         elif key == " ":
-            self._playing = not self._playing and subject.times > 1
+            self._playing = not self._playing and volume.time_count > 1
         elif key in ("q", "Escape"):
             self._canvas.close()
 
     def _step(self, count: int) -> None:
-        self._view.update(time=(self._view._layout.time + count) % self._view._subject.times)
+        self._model.update(time=(self._model.layout.time + count) % self._model.volume.time_count)
 
     def _draw(self) -> None:
-        view, ratio = self._view, self._canvas.get_pixel_ratio()
+        model = self._model
+        ratio = self._canvas.get_pixel_ratio()
         moving = time.monotonic() - self._moved_at < _AT_REST_SECONDS
-        frame = self._live.frame(ratio, moving, self._playing)
+        frame = self.renderer.frame(ratio, moving, self._playing)
         if frame.picture is not None:
-            size = [round(side * ratio) for side in view._settings.picture_size]
-            whole = Image.fromarray(frame.picture).resize(
-                (size[0], size[1]), Image.Resampling.BILINEAR
-            )
+            width, height = model.settings.picture_size
+            size = (round(width * ratio), round(height * ratio))
+            whole = Image.fromarray(frame.picture).resize(size, Image.Resampling.BILINEAR)
             self._shown = draw_overlay(np.asarray(whole), frame.overlay, ratio)
         if self._shown is not None:
             self._context.set_bitmap(self._shown)
-        about = hover_text(view, self._at) if self._hover else ""
-        status = status_of(view)
-        parts = (view._subject.name or "xvox", about, status["error"] or status["text"])
+        hover = interaction.hover_text(model, self._at) if self._hovering else ""
+        status = interaction.describe_status(model)
+        parts = (model.volume.name or "xvox", hover, status["error"] or status["text"])
         self._canvas.set_title("  ·  ".join(filter(None, parts)).replace("$", " "))
         if self._playing and frame.settled:
             self._step(1)
@@ -109,7 +113,7 @@ class DesktopWindow:
 
 
 def show(view: View, on_open: Callable[[], None]) -> None:
-    """Until the window is closed."""
+    """Open a window, and return when it is closed."""
     with require_extra("window", "A window"):
         import glfw
     with warnings.catch_warnings(action="ignore"):
@@ -117,7 +121,8 @@ def show(view: View, on_open: Callable[[], None]) -> None:
             raise RuntimeError("There is no display for a window. Use a notebook, or xvox render.")
     from rendercanvas.glfw import RenderCanvas, loop
 
-    window = DesktopWindow(view, RenderCanvas(size=view._settings.picture_size, title="xvox"))
+    model = view._model
+    window = DesktopWindow(model, RenderCanvas(size=model.settings.picture_size, title="xvox"))
     on_open()
     loop.run()
-    window._live.stop()
+    window.renderer.cancel_prefetch()

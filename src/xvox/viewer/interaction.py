@@ -1,5 +1,7 @@
-"""What a pointer does to a view, in a notebook or a window. Places are in the view's pixels.
-What the widget's controls show, and what their events do. All of it is plain data.
+"""Apply pointer gestures and control events to a view, and describe its state for the controls.
+
+The widget and the desktop window share this module. Events and descriptions are JSON values.
+Pointer positions (``at``, ``start``) and movements (``by``) are (column, row) in the view's pixels.
 """
 
 import math
@@ -7,151 +9,142 @@ import warnings
 from typing import Any
 
 import numpy as np
+from dask.utils import format_bytes
 
 from xvox.errors import XvoxWarning
 from xvox.geometry.affines import WORLD_AXES, Floats
 from xvox.geometry.camera import Camera
 from xvox.render.scene import ENTRIES, MAX_CHANNELS
-from xvox.scene.appearance import Appearance, by_channel, key_color, shown_channels
-from xvox.scene.cameras import camera_names, clip_parts, with_perspective
-from xvox.scene.panels import Panel, PanelLayout
-from xvox.scene.settings import MODES, PRESETS
+from xvox.scene import appearance
+from xvox.scene.appearance import CHANNEL_SETTINGS, Appearance, select_channels, split_by_channel
+from xvox.scene.cameras import list_cameras, with_perspective
+from xvox.scene.panels import Panel
+from xvox.scene.settings import MODES, PRESETS, Vector, split_clip
 from xvox.scene.volume import DEFAULT_OPACITY
-from xvox.viewer.view import View
+from xvox.viewer.model import ViewModel
 
 _RADIANS_PER_PANEL = 1.1 * math.pi
-
-COLOR_MAPS = ("gray", "gray_r", "bone", "hot", "magma", "inferno", "viridis", "turbo", "coolwarm")
-
+_COLOR_MAPS = ("gray", "gray_r", "bone", "hot", "magma", "inferno", "viridis", "turbo", "coolwarm")
 _MAX_LISTED_CHANNELS = 64
-_LOOKS = ("window", "cmap", "opacity", "threshold")
 _SETTABLE = ("preset", "perspective", "camera", "mode", "shading", "slices", "time", "size")
 
 
-def handle_drag(view: View, start: Any, at: Any, by: Any, panning: bool) -> None:
-    """The panel under ``start`` keeps the whole drag."""
-    if (panel := view._layout.panel_at(*start)) is None:
+def handle_drag(model: ViewModel, start: Vector, at: Vector, by: Vector, panning: bool) -> None:
+    """The whole drag acts on the panel in which it started."""
+    if (panel := model.layout.find_panel(*start)) is None:
         return
     if not panel.is_slice:
-        view.update(camera=_panned(panel, by) if panning else _orbited(panel, by))
-    elif view._settings.zoom > 1:
-        view.update(position=_inside(view, view._layout.position - _shift(panel, by)))
+        camera = _translate(panel.camera, -_to_world(panel, by)) if panning else _orbit(panel, by)
+        model.update(camera=camera)
+    elif model.settings.zoom > 1:
+        _move_slices(model, model.layout.position - _to_world(panel, by))
     else:
-        handle_click(view, at, panel)
+        handle_click(model, at, panel)
 
 
-def handle_click(view: View, at: Any, panel: Panel | None = None) -> None:
-    """On a slice, it moves the point where the slices meet."""
-    panel = panel or view._layout.panel_at(*at)
+def handle_click(model: ViewModel, at: Vector, panel: Panel | None = None) -> None:
+    """A click on a slice moves the point where the slices meet."""
+    panel = panel or model.layout.find_panel(*at)
     if panel is not None and panel.is_slice:
-        view.update(position=_inside(view, _under(panel, at)))
+        _move_slices(model, panel.scene.projection.eye + _offset_from_middle(panel, at))
 
 
-def handle_focus(view: View, at: Any) -> None:
-    """Take the slices, or else the middle of the picture, to what is seen at a pixel."""
-    layout = view._layout
-    if (panel := layout.panel_at(*at)) is None or panel.is_slice:
+def handle_focus(model: ViewModel, at: Vector) -> None:
+    """Move the slices to the voxel under the pointer. Without slices, centre the camera on it."""
+    layout = model.layout
+    if (panel := layout.find_panel(*at)) is None or panel.is_slice:
         return
-    with view._stage.using(layout) as renderer:
-        found = view._pick(renderer, panel, at[0], at[1], exact=False)
+    found = model.pick(panel, at[0], at[1], exact=False)
     if found is not None and len(layout.panels) > 1:
-        view.update(position=found.position)
+        model.update(position=found.position)
     elif found is not None:
         shift = np.subtract(found.position, panel.camera.target)
-        view.update(position=found.position, camera=_moved(panel.camera, shift))
+        model.update(position=found.position, camera=_translate(panel.camera, shift))
 
 
-def handle_wheel(view: View, at: Any, notches: float, zooming: bool) -> None:
-    """On a slice it leafs through them, unless ``zooming``."""
-    layout, factor = view._layout, 1.15 ** min(max(notches, -20), 20)
-    if (panel := layout.panel_at(*at)) is None:
+def handle_wheel(model: ViewModel, at: Vector, notches: float, zooming: bool) -> None:
+    """The wheel zooms the 3-D panel. On a slice it steps through slices, unless ``zooming``."""
+    factor = 1.15 ** min(max(notches, -20), 20)
+    if (panel := model.layout.find_panel(*at)) is None:
         return
     if not panel.is_slice:
-        view.update(camera=_zoomed(panel, at, factor, float(view._subject.grid.spacing.min())))
+        model.update(camera=_zoom(panel, at, factor, float(model.volume.grid.spacing.min())))
     elif zooming:
-        view.update(zoom=min(max(layout.settings.zoom / factor, 1), max(view._subject.grid.shape)))
+        model.update(zoom=min(max(model.settings.zoom / factor, 1), max(model.volume.grid.shape)))
     else:
-        _leaf(view, layout, panel, notches)
+        _step_slices(model, panel, notches)
 
 
-def _leaf(view: View, layout: PanelLayout, panel: Panel, notches: float) -> None:
-    forward, grid = panel.scene.projection.forward, view._subject.grid
-    voxel = 1 / np.linalg.norm(np.linalg.solve(grid.index_to_world[:3, :3], forward))
-    # At least a pixel's worth, or a huge volume would never be got through.
+def _step_slices(model: ViewModel, panel: Panel, notches: float) -> None:
+    forward = panel.scene.projection.forward
+    voxel = 1 / np.linalg.norm(np.linalg.solve(model.volume.grid.index_to_world[:3, :3], forward))
+    # Step by at least a pixel, or it would take too long to scroll through a huge volume.
     step = voxel * max(round(panel.scene.projection.pixel / voxel), 1)
     count = math.copysign(max(round(abs(notches)), 1), notches)
-    view.update(position=_inside(view, layout.position + forward * step * count))
+    _move_slices(model, model.layout.position + forward * step * count)
 
 
-def _inside(view: View, point: Floats) -> Floats:
-    grid = view._subject.grid
-    margin = grid.spacing.min() / 2
-    inside: Floats = point.clip(
-        grid.corners.min(axis=0) + margin, grid.corners.max(axis=0) - margin
-    )
-    return inside
+def _move_slices(model: ViewModel, point: Floats) -> None:
+    """Make the slices meet at ``point``, clamped to the volume's bounding box."""
+    corners = model.volume.grid.corners
+    margin = model.volume.grid.spacing.min() / 2
+    model.update(position=point.clip(corners.min(axis=0) + margin, corners.max(axis=0) - margin))
 
 
-def _shift(panel: Panel, by: Any) -> Floats:
-    """The way in the world of a way on the screen, at the depth of the camera's target."""
-    view = panel.scene.projection
-    way: Floats = (by[0] * view.right - by[1] * view.up) * panel.pixel
-    return way
+def _to_world(panel: Panel, by: Vector) -> Floats:
+    """Convert a movement on the screen to the world, at the depth of the camera's target."""
+    projection = panel.scene.projection
+    return np.asarray((by[0] * projection.right - by[1] * projection.up) * panel.pixel)
 
 
-def _from_middle(panel: Panel, at: Any) -> Floats:
-    return _shift(panel, np.subtract(at, panel.box[:2]) - (np.array(panel.box[2:]) - 1) / 2)
+def _offset_from_middle(panel: Panel, at: Vector) -> Floats:
+    return _to_world(panel, np.subtract(at, panel.box[:2]) - (np.array(panel.box[2:]) - 1) / 2)
 
 
-def _under(panel: Panel, at: Any) -> Floats:
-    return panel.scene.projection.eye + _from_middle(panel, at)
+def _translate(camera: Camera, by: Floats) -> Camera:
+    return Camera(by + camera.position, by + camera.target, camera.up, camera.height, camera.fov)
 
 
-def _moved(camera: Camera, way: Floats) -> Camera:
-    return Camera(way + camera.position, way + camera.target, camera.up, camera.height, camera.fov)
-
-
-def _panned(panel: Panel, by: Any) -> Camera:
-    return _moved(panel.camera, -_shift(panel, by))
-
-
-def _orbited(panel: Panel, by: Any) -> Camera:
+def _orbit(panel: Panel, by: Vector) -> Camera:
     """The near side follows the pointer. No cross product is taken, so any handedness will do."""
-    camera, view = panel.camera, panel.scene.projection
+    camera, projection = panel.camera, panel.scene.projection
     yaw, pitch = np.multiply(by, _RADIANS_PER_PANEL / min(panel.box[2:]))
-    back = -view.forward * math.cos(yaw) - view.right * math.sin(yaw)
-    up = view.up * math.cos(pitch) - back * math.sin(pitch)
-    back = back * math.cos(pitch) + view.up * math.sin(pitch)
+    back = -projection.forward * math.cos(yaw) - projection.right * math.sin(yaw)
+    up = projection.up * math.cos(pitch) - back * math.sin(pitch)
+    back = back * math.cos(pitch) + projection.up * math.sin(pitch)
     distance = math.dist(camera.position, camera.target)
     return Camera(back * distance + camera.target, camera.target, up, camera.height, camera.fov)
 
 
-def _zoomed(panel: Panel, at: Any, factor: float, voxel: float) -> Camera:
-    """What is under the pointer stays there."""
+def _zoom(panel: Panel, at: Vector, factor: float, voxel: float) -> Camera:
+    """Zoom about the pointer, so that the point under it stays in place."""
     camera = panel.camera
     extent = camera.height or math.dist(camera.position, camera.target)
     factor = min(max(factor, voxel / extent), 1e9 * voxel / extent)
-    camera = _moved(camera, _from_middle(panel, at) * (1 - factor))
+    camera = _translate(camera, _offset_from_middle(panel, at) * (1 - factor))
     if camera.height is not None:
         return Camera(camera.position, camera.target, camera.up, camera.height * factor)
     eye = np.subtract(camera.position, camera.target) * factor + camera.target
     return Camera(eye, camera.target, camera.up, fov=camera.fov)
 
 
-def controls_of(view: View) -> dict[str, Any]:
-    subject, layout = view._subject, view._layout
-    settings, main, time = layout.settings, layout.panels[-1], layout.time
-    shown, corners = shown_channels(subject, settings), subject.grid.corners
-    boxes = [part for part in clip_parts(settings.clip) if isinstance(part, dict)]
-    listed = sorted({*range(min(len(subject.channels), _MAX_LISTED_CHANNELS)), *shown})
+def controls_of(model: ViewModel) -> dict[str, Any]:
+    """Return the values that the widget's controls show."""
+    layout = model.layout
+    volume, settings, time = layout.volume, layout.settings, layout.time
+    main = layout.panels[-1]
+    shown = select_channels(volume, settings)
+    lows, highs = volume.grid.corners.min(axis=0), volume.grid.corners.max(axis=0)
+    boxes = [part for part in split_clip(settings.clip) if isinstance(part, dict)]
+    listed = sorted({*range(min(len(volume.channels), _MAX_LISTED_CHANNELS)), *shown})
     return {
-        "title": subject.name,
+        "title": volume.name,
         "size": settings.picture_size,
         "choices": {
             "mode": MODES,
             "preset": list(PRESETS),
-            "cmap": COLOR_MAPS,
-            "camera": camera_names(subject.frame.terms),
+            "cmap": _COLOR_MAPS,
+            "camera": list_cameras(volume.frame.terms),
         },
         "mode": settings.mode,
         "preset": settings.preset,
@@ -159,129 +152,128 @@ def controls_of(view: View) -> dict[str, Any]:
         "perspective": settings.perspective if main.is_slice else main.camera.height is None,
         "shading": settings.shading,
         "slices": settings.slices,
-        "channels": [_channel(view, number, number in shown) for number in listed],
-        "time": {"count": subject.times, "index": time, "text": subject.time_text(time)},
-        "bounds": {
-            axis: [corners[:, n].min(), corners[:, n].max()] for n, axis in enumerate(WORLD_AXES)
-        },
+        "channels": [_describe_channel(model, number, number in shown) for number in listed],
+        "time": {"count": volume.time_count, "index": time, "text": volume.format_time(time)},
+        "bounds": {axis: [lows[n], highs[n]] for n, axis in enumerate(WORLD_AXES)},
         "box": boxes[0] if boxes else {},
-        "cuts": len(clip_parts(settings.clip)) - len(boxes),
+        "cuts": len(split_clip(settings.clip)) - len(boxes),
     }
 
 
-def _channel(view: View, number: int, shown: bool) -> dict[str, Any]:
-    subject, layout = view._subject, view._layout
-    color = key_color(subject, layout.settings, number)
-    about = {"number": number, "name": subject.channels[number], "color": color}
+def _describe_channel(model: ViewModel, number: int, shown: bool) -> dict[str, Any]:
+    volume, layout = model.volume, model.layout
+    color = appearance.choose_legend_color(volume, layout.settings, number)
+    about = {"number": number, "name": volume.channels[number], "color": color}
     if not shown:
         return about | {"shown": False}
-    look = Appearance.of(subject, layout.settings, number, layout.panels[-1].scene.is_projection)
+    is_flat = layout.panels[-1].scene.is_projection
+    resolved = Appearance.resolve(volume, layout.settings, number, is_flat)
     return about | {
         "shown": True,
-        "window": [look.window.low, look.window.high],
-        "cmap": look.cmap if isinstance(look.cmap, str) else None,
-        "colors": look.transfer.colors[:: ENTRIES // 15, :3].tolist(),
-        "opacity": look.opacity,
-        "threshold": look.threshold,
-        "histogram": subject.histogram(number),
+        "window": [resolved.window.low, resolved.window.high],
+        "cmap": resolved.cmap if isinstance(resolved.cmap, str) else None,
+        "colors": resolved.transfer.colors[:: ENTRIES // 15, :3].tolist(),
+        "opacity": resolved.opacity,
+        "threshold": resolved.threshold,
+        "histogram": volume.get_stats(number).histogram,
     }
 
 
-def apply_event(view: View, event: dict[str, Any]) -> None:
+def apply_event(model: ViewModel, event: dict[str, Any]) -> None:
     match event:
         case {"kind": "drag", "start": start, "at": at, "by": by, "pan": panning}:
-            handle_drag(view, start, at, by, panning)
+            handle_drag(model, start, at, by, panning)
         case {"kind": "click", "at": at}:
-            handle_click(view, at)
+            handle_click(model, at)
         case {"kind": "focus", "at": at}:
-            handle_focus(view, at)
+            handle_focus(model, at)
         case {"kind": "wheel", "at": at, "notches": notches, "zoom": zooming}:
-            handle_wheel(view, at, notches, zooming)
+            handle_wheel(model, at, notches, zooming)
         case {"kind": "set", "name": name, "value": value} if name in _SETTABLE:
-            _set(view, name, value)
-        case {"kind": "look", "channel": number, "name": name, "value": value} if name in _LOOKS:
-            _set_look(view, number, name, value)
+            _set(model, name, value)
+        case {"kind": "look", "channel": n, "name": key, "value": value} if key in CHANNEL_SETTINGS:
+            _set_for_channel(model, n, key, value)
         case {"kind": "toggle", "channel": number}:
-            _toggle(view, number)
+            _toggle_channel(model, number)
         case {"kind": "box", "value": box}:
-            planes = [one for one in clip_parts(view._settings.clip) if not isinstance(one, dict)]
-            view.update(clip=[box, *planes])
+            parts = split_clip(model.settings.clip)
+            model.update(clip=[box, *(part for part in parts if not isinstance(part, dict))])
         case {"kind": "cut"}:
-            panel = view._layout.panels[-1]
+            panel = model.layout.panels[-1]
             plane = [panel.camera.target, panel.scene.projection.forward]
-            view.update(clip=[*clip_parts(view._settings.clip), plane])
+            model.update(clip=[*split_clip(model.settings.clip), plane])
         case {"kind": "unclip"}:
-            view.update(clip=None)
+            model.update(clip=None)
         case _:
             raise ValueError(f"The widget sent an event that is not known: {event!r}.")
 
 
-def _set(view: View, name: str, value: Any) -> None:
+def _set(model: ViewModel, name: str, value: Any) -> None:
     if name == "preset":
-        view.update(preset=value, **dict.fromkeys(_LOOKS))
+        model.update(preset=value, **dict.fromkeys(CHANNEL_SETTINGS))
     elif name == "perspective":
-        _set_perspective(view, bool(value))
+        set_perspective(model, bool(value))
     elif name == "camera":
-        # The picture already says if the sides are only a convention.
+        # The picture already has a note if the orientation is unknown.
         with warnings.catch_warnings(action="ignore", category=XvoxWarning):
-            view.update(camera=value)
+            model.update(camera=value)
     else:
-        view.update(**{name: value})
+        model.update(**{name: value})
 
 
-def _set_perspective(view: View, wanted: bool) -> None:
-    camera, panel = view._settings.camera, view._layout.panels[-1]
+def set_perspective(model: ViewModel, wanted: bool) -> None:
+    camera = model.settings.camera
+    panel = model.layout.panels[-1]
     if isinstance(camera, dict) and not panel.is_slice:
-        camera = with_perspective(panel.camera, wanted, view._subject.grid)
-    view.update(perspective=wanted, camera=camera)
+        camera = with_perspective(panel.camera, wanted, model.volume.grid)
+    model.update(perspective=wanted, camera=camera)
 
 
-def _set_look(view: View, number: int, name: str, value: Any) -> None:
-    subject, is_flat = view._subject, view._layout.panels[-1].scene.is_projection
-    if name == "window" and by_channel(subject, view._settings, name).get(number) is None:
-        # The look for sparse signal comes with the default window, and must not jump with a drag.
-        look = Appearance.of(subject, view._settings, number, is_flat)
-        if look.opacity == subject.default_opacity(number) != DEFAULT_OPACITY:
-            _set_look(view, number, "cmap", look.cmap)
-            _set_look(view, number, "opacity", look.opacity)
-    if len(subject.channels) > 1 and not (subject.color_parts and name != "cmap"):
-        values = by_channel(subject, view._settings, name) | {number: value}
-        value = {subject.channels[n]: one for n, one in values.items() if one is not None}
-    view.update(**{name: value})
+def _set_for_channel(model: ViewModel, number: int, name: str, value: Any) -> None:
+    volume = model.volume
+    is_flat = model.layout.panels[-1].scene.is_projection
+    if name == "window" and split_by_channel(volume, model.settings, name).get(number) is None:
+        # Sparse signal gets its own colours and opacity only with the default window. Pin them,
+        # so that they do not jump when the window is dragged.
+        resolved = Appearance.resolve(volume, model.settings, number, is_flat)
+        if resolved.opacity == volume.choose_opacity(number) != DEFAULT_OPACITY:
+            _set_for_channel(model, number, "cmap", resolved.cmap)
+            _set_for_channel(model, number, "opacity", resolved.opacity)
+    if len(volume.channels) > 1 and (name == "cmap" or not volume.color_parts):
+        values = split_by_channel(volume, model.settings, name) | {number: value}
+        value = {volume.channels[n]: item for n, item in values.items() if item is not None}
+    model.update(**{name: value})
 
 
-def _toggle(view: View, number: int) -> None:
-    numbers = set(shown_channels(view._subject, view._settings)) ^ {number}
+def _toggle_channel(model: ViewModel, number: int) -> None:
+    numbers = set(select_channels(model.volume, model.settings)) ^ {number}
     if 0 < len(numbers) <= MAX_CHANNELS:
-        view.update(channels=[view._subject.channels[n] for n in sorted(numbers)])
+        model.update(channels=[model.volume.channels[n] for n in sorted(numbers)])
 
 
-def hover_text(view: View, at: Any) -> str:
-    layout = view._layout
-    if (panel := layout.panel_at(*at)) is None:
+def hover_text(model: ViewModel, at: Vector) -> str:
+    """Describe the position, values and label of the voxel under the pointer."""
+    layout = model.layout
+    if (panel := layout.find_panel(*at)) is None:
         return ""
-    with view._stage.using(layout) as renderer:
-        found = view._pick(renderer, panel, at[0], at[1], exact=False)
+    found = model.pick(panel, at[0], at[1], exact=False)
     if found is None:
         return ""
-    digits = max(1 - math.floor(math.log10(view._subject.grid.spacing.min())), 0)
-    place = "  ".join(
-        f"{axis} {one:.{digits}f}" for axis, one in zip(WORLD_AXES, found.position, strict=True)
-    )
+    digits = max(1 - math.floor(math.log10(model.volume.grid.spacing.min())), 0)
+    place = "  ".join(f"{axis} {found.position[n]:.{digits}f}" for n, axis in enumerate(WORLD_AXES))
     values = found.value if isinstance(found.value, dict) else {"value": found.value}
-    parts = [f"{place} {view._subject.frame.units or ''}".strip()]
-    if not (view._subject.is_labels and layout.labels is None and len(values) == 1):
+    parts = [f"{place} {model.volume.frame.units or ''}".strip()]
+    if not (model.volume.is_labels and layout.labels is None and len(values) == 1):
         parts += [f"{name} {value:.6g}" for name, value in values.items() if value is not None]
     if found.label:
-        palette = view._subject.palette(0) if layout.labels is None else layout.labels.palette
+        palette = model.volume.get_palette(0) if layout.labels is None else layout.labels.palette
         parts.append(f"label {found.label} {palette.names.get(found.label, '')}".rstrip())
     return "  ·  ".join(parts)
 
 
-def status_of(view: View) -> dict[str, Any]:
-    from dask.utils import format_bytes
-
-    stats, parts = view.stats, []
+def describe_status(model: ViewModel) -> dict[str, Any]:
+    stats = model.stats
+    parts = []
     if levels := stats["levels_drawn"]:
         span = f"level {levels[0]}" if len(levels) == 1 else f"levels {levels[0]} to {levels[-1]}"
         parts.append(span + (" (memory is full)" if stats["limited_by_memory"] else ""))

@@ -1,6 +1,7 @@
-"""The notebook widget. The browser sums up input and asks for one frame at a time.
+"""The kernel's side of the notebook widget. The browser's side is in ``static/``.
 
-Only custom messages are used, because a kernel that is awaiting stops taking trait updates.
+The browser merges input events and asks for one frame at a time. Only custom messages are used,
+because a kernel that is awaiting stops taking trait updates.
 """
 
 import base64
@@ -19,112 +20,110 @@ from PIL import Image
 from xvox.render.device import shared_device, take_notice
 from xvox.render.scene import Picture
 from xvox.scene.annotations import draw_overlay
-from xvox.viewer.interaction import apply_event, controls_of, hover_text, status_of
+from xvox.viewer.interaction import apply_event, controls_of, describe_status, hover_text
+from xvox.viewer.model import ViewModel
 from xvox.viewer.progressive import ProgressiveRenderer
-from xvox.viewer.view import View
 
-# A widget outlives its cell. Only the latest keep their views, and so their arrays, alive.
-_KEPT: deque[View] = deque(maxlen=6)
-# How long a cell waits for the picture that is saved with the notebook to get better.
-_LOCAL_SECONDS, _REMOTE_SECONDS = 3.0, 0.1
+# A widget outlives its cell, so it must hold no voxels. Only the latest models are kept alive,
+# and a model's progressive renderer is freed with it.
+_RECENT_MODELS: deque[ViewModel] = deque(maxlen=6)
+_RENDERERS = weakref.WeakKeyDictionary[ViewModel, ProgressiveRenderer]()
+# A cell waits this long for the picture that is saved with the notebook to improve.
+_MAX_LOCAL_SECONDS, _MAX_REMOTE_SECONDS = 3.0, 0.1
 
 
-def _static(*names: str) -> str:
+def _read_static(*names: str) -> str:
     folder = resources.files("xvox.viewer") / "static"
     return "\n".join((folder / name).read_text(encoding="utf-8") for name in names)
 
 
 class Widget(anywidget.AnyWidget):
-    _esm = _static("elements.js", "levels.js", "clip.js", "bar.js", "picture.js", "widget.js")
-    _css = _static("widget.css")
+    _esm = _read_static("elements.js", "levels.js", "clip.js", "bar.js", "picture.js", "widget.js")
+    _css = _read_static("widget.css")
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, model: ViewModel) -> None:
         super().__init__()
-        self._view, self._lock = weakref.ref(view), threading.Lock()
-        self._answering: int | None = None
+        self._view_model = weakref.ref(model)
+        self._lock = threading.Lock()
+        self._answering_thread: int | None = None
         self._sent: dict[str, Any] = {}
-        # In the log it would be a red box in the cell, and be saved with the notebook.
+        # If it were logged, this notice would be a red box that is saved with the notebook.
         self._notice = take_notice(shared_device())
-        view._listeners.append(self._nudge)
+        model.on_change.append(self._nudge)
         self.on_msg(self._answer)
 
+    def make_bundle(self, model: ViewModel) -> dict[str, Any]:
+        """Return the MIME bundle of the widget, with a still picture for a saved notebook."""
+        if model not in _RECENT_MODELS:
+            _RECENT_MODELS.append(model)
+        bundle, _ = self._repr_mimebundle_() or ({}, {})
+        still = _encode(_render_first_picture(model), lossless=True)
+        return {**bundle, "image/png": base64.b64encode(still).decode()}
+
     def _nudge(self) -> None:
-        if self._answering != threading.get_ident():
+        """Tell the browser to ask for a frame, unless its own request made the change."""
+        if self._answering_thread != threading.get_ident():
             self.send({"nudge": True})
 
-    def _answer(self, _: Any, request: dict[str, Any], buffers: Any) -> None:
-        """There is always a reply, or the browser would wait for it for ever."""
+    def _answer(self, _: object, request: dict[str, Any], buffers: object) -> None:
+        """Always reply, even after an error, or the browser would wait for ever."""
         reply: dict[str, Any] = {"client": request.get("client"), "more": False}
+        pictures: list[bytes] = []
         with self._lock:
-            self._answering, pictures = threading.get_ident(), list[bytes]()
+            self._answering_thread = threading.get_ident()
             try:
-                view = self._view()
-                if view is None or view._open is None:
+                if (model := self._view_model()) is None or model.is_closed:
                     reply["ended"] = "This view is closed. Run its cell again."
                 else:
-                    reply |= self._frame(view, request, pictures)
+                    reply |= self._frame(model, request, pictures)
             except Exception as error:
                 reply["status"] = {"text": "", "error": str(error) or repr(error)}
             finally:
-                self._answering = None
+                self._answering_thread = None
         self.send(reply, pictures)
 
-    def _frame(self, view: View, request: dict[str, Any], pictures: list[bytes]) -> dict[str, Any]:
-        live = _live_of(view)
+    def _frame(self, model: ViewModel, request: dict[str, Any], out: list[bytes]) -> dict[str, Any]:
+        """Apply the request's events and return the reply. A new picture is appended to ``out``."""
+        if (renderer := _RENDERERS.get(model)) is None:
+            renderer = _RENDERERS[model] = ProgressiveRenderer(weakref.proxy(model))
+            model.on_release.append(renderer.release)
         if request.get("first"):
-            live.restart()
+            renderer.restart()
             self._sent = {}
         for event in request.get("events", ()):
-            apply_event(view, event)
+            apply_event(model, event)
         moving, playing = bool(request.get("moving")), bool(request.get("playing"))
-        frame = live.frame(min(max(float(request.get("ratio", 1)), 0.25), 4), moving, playing)
+        frame = renderer.frame(min(max(float(request.get("ratio", 1)), 0.25), 4), moving, playing)
         reply: dict[str, Any] = {"more": frame.more, "settled": frame.settled}
         if frame.picture is not None:
-            pictures.append(_encoded(frame.picture, frame.settled and not playing))
-            reply |= {"overlay": frame.overlay, "size": view._settings.picture_size}
+            out.append(_encode(frame.picture, lossless=frame.settled and not playing))
+            reply |= {"overlay": frame.overlay, "size": model.settings.picture_size}
         if "hover" in request:
-            reply["hover"] = hover_text(view, request["hover"])
-        if self._sent.get("for") is not view._settings:
-            controls = controls_of(view)
-            reply |= {} if controls == self._sent.get("controls") else {"controls": controls}
-            self._sent = {"for": view._settings, "controls": controls}
-        status = status_of(view)
+            reply["hover"] = hover_text(model, request["hover"])
+        if self._sent.get("settings") is not model.settings:
+            if (controls := controls_of(model)) != self._sent.get("controls"):
+                reply["controls"] = controls
+            self._sent = {"settings": model.settings, "controls": controls}
+        status = describe_status(model)
         status["text"] = "  ·  ".join(filter(None, (status["text"], self._notice)))
         return reply | {"status": status}
 
 
-def _live_of(view: View) -> ProgressiveRenderer:
-    if view._live is None:
-        view._live = ProgressiveRenderer(weakref.proxy(view))
-    live: ProgressiveRenderer = view._live
-    return live
-
-
-def _encoded(picture: Picture, exactly: bool) -> bytes:
-    file, image = io.BytesIO(), Image.fromarray(picture).convert("RGB")
-    if exactly:
-        image.save(file, "PNG", compress_level=1)
-    else:
-        image.save(file, "JPEG", quality=85)
+def _encode(picture: Picture, lossless: bool) -> bytes:
+    file = io.BytesIO()
+    format, options = ("PNG", {"compress_level": 1}) if lossless else ("JPEG", {"quality": 85})
+    Image.fromarray(picture).convert("RGB").save(file, format, **options)
     return file.getvalue()
 
 
-def bundle_of(view: View) -> dict[str, Any]:
-    if view._widget is None:
-        view._widget = Widget(view)
-    if not any(view is one for one in _KEPT):
-        _KEPT.append(view)
-    bundle, _ = view._widget._repr_mimebundle_()
-    still = base64.b64encode(_encoded(_first_picture(view), exactly=True)).decode()
-    return {**bundle, "text/plain": repr(view), "image/png": still}
-
-
-def _first_picture(view: View) -> Picture:
-    live, best = ProgressiveRenderer(view), None
-    deadline = time.monotonic() + (_REMOTE_SECONDS if view.stats["requests"] else _LOCAL_SECONDS)
+def _render_first_picture(model: ViewModel) -> Picture:
+    renderer = ProgressiveRenderer(model)
+    seconds = _MAX_REMOTE_SECONDS if model.stats["requests"] else _MAX_LOCAL_SECONDS
+    deadline = time.monotonic() + seconds
+    best = None
     while True:
-        frame = live.frame()
+        frame = renderer.frame()
         best = best if frame.picture is None else frame.picture
         if best is not None and (frame.settled or time.monotonic() > deadline):
-            whole = Image.fromarray(best).resize(view._settings.picture_size)
+            whole = Image.fromarray(best).resize(model.settings.picture_size)
             return draw_overlay(np.asarray(whole), frame.overlay)

@@ -1,4 +1,4 @@
-"""A view's renderer and caches, which are given up while newer views need the memory."""
+"""Share GPU memory between views. An idle view loses its renderer when others need the room."""
 
 import contextlib
 import functools
@@ -13,26 +13,29 @@ from xvox.render.scene import MAX_CHANNELS
 from xvox.scene.panels import PanelLayout
 from xvox.scene.volume import VolumeLayer
 
-# For all views together. The one in use keeps its own, whatever its size.
+# These limits cover all views together. The view in use keeps its atlas, whatever its size.
 MAX_ATLASES, MAX_ATLAS_BYTES = 4, 2**30
 
-# Those that have a renderer, the one used last at the end.
-_ACTIVE: "weakref.WeakKeyDictionary[RendererLease, None]" = weakref.WeakKeyDictionary()
+# The leases that have a renderer, from the least to the most recently used.
+_ACTIVE: weakref.WeakKeyDictionary["RendererLease", None] = weakref.WeakKeyDictionary()
 _active_lock = threading.Lock()
 
 
 class RendererLease:
-    def __init__(self, subject: VolumeLayer, on_release: Callable[[], None]) -> None:
-        self._subject, self._on_release = subject, on_release
+    """One view's claim on a renderer, which is made on demand and locked while it is in use."""
+
+    def __init__(self, volume: VolumeLayer, on_release: weakref.ref[Callable[[], None]]) -> None:
+        self._volume = volume
+        self._on_release = on_release
         self._lock = threading.RLock()
         self.renderer: Renderer | None = None
         self._made_for: tuple[int, int] | None = None
 
     @contextlib.contextmanager
-    def using(self, layout: PanelLayout) -> Iterator[Renderer]:
-        require_own_driver()  # before the lock, which a thread of a fork's parent may hold
+    def acquire(self, layout: PanelLayout) -> Iterator[Renderer]:
+        require_own_driver()  # Check first: after a fork, the lock may be held for ever.
         with self._lock:
-            slots, memory = needs = self._slots_wanted(layout), layout.settings.memory_bytes
+            slots, memory = needs = _count_slots(layout), layout.settings.memory_bytes
             if self.renderer is None or needs != self._made_for:
                 Renderer.require_room(layout.panels[0].scene, memory)
                 self._close_renderer()
@@ -46,26 +49,19 @@ class RendererLease:
             _make_room(self, self.renderer.atlas_bytes)
             yield self.renderer
 
-    def _slots_wanted(self, layout: PanelLayout) -> int:
-        subject, scene = self._subject, layout.panels[0].scene
-        channels = min(len(subject.channels), MAX_CHANNELS)
-        slots = scene.channels[0].pyramid.brick_count * channels * subject.times
-        if layout.labels is not None and scene.labels is not None:
-            slots += scene.labels.pyramid.brick_count * layout.labels.volumes
-        return slots
-
     def interrupt(self) -> None:
         if (renderer := self.renderer) and not is_driver_inherited():
             renderer.interrupt()
 
     def release(self, wait: bool = True) -> bool:
-        """Return whether the memory was freed. The next use makes everything again."""
+        """Free the atlas and caches, and return whether that worked. The next use remakes them."""
         if is_driver_inherited() or not self._lock.acquire(wait):
             return False
         try:
             self._close_renderer()
-            self._subject.release()
-            self._on_release()
+            self._volume.release()
+            if callback := self._on_release():
+                callback()
             with _active_lock:
                 _ACTIVE.pop(self, None)
         finally:
@@ -78,21 +74,30 @@ class RendererLease:
             self.renderer = None
 
 
-def _others(stage: RendererLease | None) -> list[RendererLease]:
-    """List the other stages that have a renderer, the one used last first."""
+def _count_slots(layout: PanelLayout) -> int:
+    scene = layout.panels[0].scene
+    channels = min(len(layout.volume.channels), MAX_CHANNELS)
+    slots = scene.channels[0].pyramid.brick_count * channels * layout.volume.time_count
+    if layout.labels is not None and scene.labels is not None:
+        slots += scene.labels.pyramid.brick_count * layout.labels.time_count
+    return slots
+
+
+def _list_others(lease: RendererLease | None) -> list[RendererLease]:
+    """List the other leases that have a renderer, the most recently used first."""
     with _active_lock:
-        return [other for other in _ACTIVE if other is not stage][::-1]
+        return [other for other in _ACTIVE if other is not lease][::-1]
 
 
-def _make_room(stage: RendererLease, atlas_bytes: int) -> None:
-    """Release the idle stages that do not fit beside this one."""
+def _make_room(lease: RendererLease, atlas_bytes: int) -> None:
+    """Release the idle leases that do not fit beside this one."""
     total = atlas_bytes
-    for count, other in enumerate(_others(stage), start=2):
+    for count, other in enumerate(_list_others(lease), start=2):
         total += renderer.atlas_bytes if (renderer := other.renderer) else 0
         if count > MAX_ATLASES or total > MAX_ATLAS_BYTES:
             other.release(wait=False)
 
 
-def _release_others(stage: "weakref.ref[RendererLease]") -> bool:
-    """Release every idle stage, and return whether there was one."""
-    return sum(other.release(wait=False) for other in _others(stage())) > 0
+def _release_others(lease: weakref.ref[RendererLease]) -> bool:
+    """Release every idle lease, and return whether there was one."""
+    return sum(other.release(wait=False) for other in _list_others(lease())) > 0

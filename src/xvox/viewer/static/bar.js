@@ -11,7 +11,7 @@ const MODE_NAMES = {
 };
 
 function controlBar(send, setPlaying) {
-  let controls, edited = 0;
+  let controls, edited = 0; // `edited` is the channel that the window editor shows.
   const set = (name) => (value, moving) => send({ kind: "set", name, value }, moving);
   const mode = menu("Mode", set("mode"));
   const camera = menu("View", set("camera"));
@@ -29,7 +29,7 @@ function controlBar(send, setPlaying) {
   function open(wanted) {
     for (const [name, opener] of openers) {
       editors[name].root.hidden = name !== wanted;
-      press(opener, name === wanted);
+      setPressed(opener, name === wanted);
     }
   }
 
@@ -50,7 +50,7 @@ function controlBar(send, setPlaying) {
       open("Window");
       show(controls);
     });
-    press(text, number === edited);
+    setPressed(text, number === edited);
     return element("span", { className: "xvox-chip" }, box, text);
   }
 
@@ -60,13 +60,13 @@ function controlBar(send, setPlaying) {
     fillMenu(mode, choices.mode, controls.mode, null, MODE_NAMES);
     fillMenu(camera, choices.camera, controls.camera, "View…");
     fillMenu(preset, choices.preset, controls.preset, "CT…");
-    for (const [name, target] of switches) press(target, controls[name]);
-    const on = channels.filter((one) => one.shown);
-    const chosen = on.find((one) => one.number === edited) ?? on[0];
+    for (const [name, target] of switches) setPressed(target, controls[name]);
+    const visible = channels.filter((channel) => channel.shown);
+    const chosen = visible.find((channel) => channel.number === edited) ?? visible[0];
     editors.Window.show(controls, chosen);
     editors.Clip.show(controls);
     chips.hidden = channels.length < 2;
-    const key = JSON.stringify([chosen.number, channels.map((one) => [one.name, one.shown])]);
+    const key = JSON.stringify([chosen.number, channels.map((channel) => [channel.name, channel.shown])]);
     if (chips.dataset.key !== key) {
       edited = chosen.number;
       chips.dataset.key = key;
@@ -79,14 +79,14 @@ function controlBar(send, setPlaying) {
   }
 
   function showPlaying(playing) {
-    press(play, playing);
+    setPressed(play, playing);
     play.textContent = playing ? "❚❚" : "▶";
   }
 
   const main = element("div", { className: "xvox-row" }, mode, camera, preset);
-  main.append(...switches.map(([, one]) => one));
-  main.append(element("span", { className: "xvox-row xvox-last" }, ...openers.map(([, one]) => one)));
-  const drawers = Object.values(editors).map((one) => one.root);
+  main.append(...switches.map(([, toggle]) => toggle));
+  main.append(element("span", { className: "xvox-row xvox-last" }, ...openers.map(([, opener]) => opener)));
+  const drawers = Object.values(editors).map((editor) => editor.root);
   const root = element("div", { className: "xvox-bar" }, main, chips, timeline, ...drawers);
   return { root, show, showPlaying };
 }

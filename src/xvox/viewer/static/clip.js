@@ -1,4 +1,4 @@
-// The clip box, as a pair of sliders for each world axis, and cuts across the line of sight.
+// The clip editor: a pair of sliders for each world axis, and a button that cuts facing the camera.
 
 const CLIP_STEPS = 1000;
 
@@ -13,22 +13,22 @@ function clipEditor(send) {
     return { axis, ends, text, root: element("div", { className: "xvox-row" }, axis, pair, text) };
   });
 
-  function valueOf(axis, slider) {
+  function readSlider(axis, slider) {
     const [low, high] = bounds[axis];
     return low + (slider.valueAsNumber / CLIP_STEPS) * (high - low);
   }
 
-  function changed() {
+  function sendBox() {
     const box = {};
     for (const { axis, ends } of rows) {
       const [from, to] = [...ends].sort((a, b) => a.valueAsNumber - b.valueAsNumber);
       const open = [from.valueAsNumber === 0, to.valueAsNumber === CLIP_STEPS];
-      if (open.includes(false)) box[axis] = [from, to].map((end, n) => (open[n] ? null : valueOf(axis, end)));
+      if (open.includes(false)) box[axis] = [from, to].map((end, n) => (open[n] ? null : readSlider(axis, end)));
     }
     send({ kind: "box", value: box }, true);
   }
 
-  for (const { ends } of rows) for (const end of ends) end.oninput = changed;
+  for (const { ends } of rows) for (const end of ends) end.oninput = sendBox;
   const cuts = element("span", { className: "xvox-figure xvox-gap" });
   const actions = element(
     "div",
@@ -46,7 +46,7 @@ function clipEditor(send) {
       if (!ends.some((end) => end.matches(":active"))) {
         ends.forEach((end, n) => (end.value = ((values[n] - low) / (high - low)) * CLIP_STEPS));
       }
-      text.textContent = values.map((value) => shown(value, high - low)).join(" to ");
+      text.textContent = values.map((value) => formatNumber(value, high - low)).join(" to ");
     }
     cuts.textContent = controls.cuts ? `${controls.cuts} cut${controls.cuts > 1 ? "s" : ""}` : "";
   }

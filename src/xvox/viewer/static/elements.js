@@ -1,21 +1,21 @@
-// Building blocks. Text only ever goes in as text nodes, since names come from files.
+// DOM helpers. Text is only inserted as text nodes, because names come from untrusted files.
 
 function element(tag, properties = {}, ...children) {
   const { label, ...rest } = properties;
-  const made = Object.assign(document.createElement(tag), rest);
+  const node = Object.assign(document.createElement(tag), rest);
   if (label) {
-    made.setAttribute("aria-label", label);
-    made.title = label;
+    node.setAttribute("aria-label", label);
+    node.title = label;
   }
-  made.append(...children);
-  return made;
+  node.append(...children);
+  return node;
 }
 
 function button(text, label, onclick) {
   return element("button", { type: "button", label, onclick }, text);
 }
 
-function press(target, pressed) {
+function setPressed(target, pressed) {
   target.setAttribute("aria-pressed", Boolean(pressed));
 }
 
@@ -37,14 +37,14 @@ function fillMenu(target, values, chosen, blank, names = {}) {
 
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 
-// Enough digits to tell apart a thousandth of `span`.
-function shown(value, span) {
+// Show enough digits to resolve a thousandth of `span`.
+function formatNumber(value, span) {
   const digits = Math.ceil(Math.log10(Math.max(Math.abs(value), span) / span)) + 3;
   return String(Number(value.toPrecision(clamp(digits, 3, 15))));
 }
 
-// A canvas's context in CSS pixels, with as many real ones as the screen has.
-function sharpContext(canvas, width, height) {
+// Size a canvas to the screen's resolution, and return a context that draws in CSS pixels.
+function prepareCanvas(canvas, width, height) {
   const ratio = window.devicePixelRatio || 1;
   canvas.width = Math.round(width * ratio);
   canvas.height = Math.round(height * ratio);
@@ -53,7 +53,7 @@ function sharpContext(canvas, width, height) {
   return context;
 }
 
-function placeIn(target, event) {
+function locatePointer(target, event) {
   const box = target.getBoundingClientRect();
   return [event.clientX - box.left, event.clientY - box.top];
 }
@@ -61,12 +61,12 @@ function placeIn(target, event) {
 // `begin(place, event)` may return a function, which is then called for each move of that drag.
 function onDrag(target, begin, end = () => {}) {
   target.addEventListener("pointerdown", (down) => {
-    const move = begin(placeIn(target, down), down);
+    const move = begin(locatePointer(target, down), down);
     if (!move) return;
     const dragging = new AbortController();
     const options = { signal: dragging.signal };
     target.setPointerCapture(down.pointerId);
-    target.addEventListener("pointermove", (event) => move(placeIn(target, event), event), options);
+    target.addEventListener("pointermove", (event) => move(locatePointer(target, event), event), options);
     target.addEventListener("lostpointercapture", () => (dragging.abort(), end()), options);
   });
 }

@@ -1,9 +1,9 @@
-// One channel's window over its histogram, and the opacity curve within the window.
+// The window editor: one channel's window over its histogram, and the opacity curve inside it.
 
 const LEVELS_HEIGHT = 92;
-const STRIP = 12;
+const STRIP_HEIGHT = 12;
 const MARGIN = 8;
-const GRIP = 8;
+const GRAB_RADIUS = 8;
 
 function levelsEditor(send) {
   const canvas = element("canvas", { className: "xvox-histogram", label: "Window and opacity" });
@@ -33,17 +33,17 @@ function levelsEditor(send) {
   }
 
   const width = () => canvas.clientWidth || 1;
-  const xOf = (value) => MARGIN + ((value - range[0]) / (range[1] - range[0])) * (width() - 2 * MARGIN);
+  const toX = (value) => MARGIN + ((value - range[0]) / (range[1] - range[0])) * (width() - 2 * MARGIN);
   const valueAt = (x) => range[0] + ((x - MARGIN) / (width() - 2 * MARGIN)) * (range[1] - range[0]);
-  const floor = LEVELS_HEIGHT - STRIP - 5;
-  // By the square root, since the opacities that matter are small.
-  const yOf = (alpha) => floor - Math.sqrt(alpha) * (floor - 6);
+  const floor = LEVELS_HEIGHT - STRIP_HEIGHT - 5;
+  // The scale is a square root, because the opacities that matter are small.
+  const toY = (alpha) => floor - Math.sqrt(alpha) * (floor - 6);
   const alphaAt = (y) => clamp((floor - y) / (floor - 6), 0, 1) ** 2;
   const hasCurve = () => mode === "dvr" || mode === "lod";
 
-  function pointOf([part, alpha]) {
+  function toPixel([part, alpha]) {
     const [low, high] = channel.window;
-    return [xOf(low + part * (high - low)), yOf(alpha)];
+    return [toX(low + part * (high - low)), toY(alpha)];
   }
 
   function partAt(x) {
@@ -51,30 +51,30 @@ function levelsEditor(send) {
     return clamp((valueAt(x) - low) / (high - low), 0, 1);
   }
 
-  function pointNear([x, y]) {
-    const near = (point) => Math.hypot(pointOf(point)[0] - x, pointOf(point)[1] - y) < GRIP;
+  function findPoint([x, y]) {
+    const near = (point) => Math.hypot(toPixel(point)[0] - x, toPixel(point)[1] - y) < GRAB_RADIUS;
     return hasCurve() ? channel.opacity.findIndex(near) : -1;
   }
 
   function drawHistogram(context) {
     const { low, high, counts } = channel.histogram;
     const tallest = Math.log1p(Math.max(...counts)) || 1;
-    const step = (xOf(high) - xOf(low)) / counts.length;
+    const step = (toX(high) - toX(low)) / counts.length;
     context.fillStyle = "#4b5566";
     counts.forEach((count, n) => {
       const height = (Math.log1p(count) / tallest) * (floor - 6);
-      context.fillRect(xOf(low) + n * step, floor - height, step + 0.5, height);
+      context.fillRect(toX(low) + n * step, floor - height, step + 0.5, height);
     });
   }
 
   function drawWindow(context) {
-    const [left, right] = channel.window.map(xOf);
+    const [left, right] = channel.window.map(toX);
     const colors = context.createLinearGradient(left, 0, Math.max(right, left + 1), 0);
     channel.colors.forEach((rgb, n) => colors.addColorStop(n / (channel.colors.length - 1), `rgb(${rgb})`));
     context.fillStyle = colors;
-    context.fillRect(0, LEVELS_HEIGHT - STRIP, width(), STRIP);
+    context.fillRect(0, LEVELS_HEIGHT - STRIP_HEIGHT, width(), STRIP_HEIGHT);
     context.fillStyle = "#ffffff12";
-    context.fillRect(left, 0, right - left, LEVELS_HEIGHT - STRIP);
+    context.fillRect(left, 0, right - left, LEVELS_HEIGHT - STRIP_HEIGHT);
     context.fillStyle = "#6cb6ff";
     for (const x of [left, right]) {
       context.fillRect(x - 1, 0, 2, LEVELS_HEIGHT);
@@ -83,13 +83,13 @@ function levelsEditor(send) {
   }
 
   function drawCurve(context) {
-    const points = channel.opacity.map(pointOf);
+    const points = channel.opacity.map(toPixel);
     context.beginPath();
     context.moveTo(0, points[0][1]);
     channel.opacity.slice(1).forEach(([part, alpha], n) => {
       const [before, from] = channel.opacity[n];
       for (let t = 0; t <= 1; t += 1 / 16) {
-        context.lineTo(...pointOf([before + t * (part - before), from + t * (alpha - from)]));
+        context.lineTo(...toPixel([before + t * (part - before), from + t * (alpha - from)]));
       }
     });
     context.lineTo(width(), points.at(-1)[1]);
@@ -103,40 +103,40 @@ function levelsEditor(send) {
 
   function draw() {
     if (!channel || !canvas.clientWidth) return;
-    const context = sharpContext(canvas, width(), LEVELS_HEIGHT);
+    const context = prepareCanvas(canvas, width(), LEVELS_HEIGHT);
     drawHistogram(context);
     drawWindow(context);
     Object.assign(context, { fillStyle: "#ffd666", strokeStyle: "#ffd666", lineWidth: 1.5 });
     if (hasCurve()) drawCurve(context);
-    if (mode === "iso") context.fillRect(xOf(channel.threshold) - 1, 0, 2, floor);
+    if (mode === "iso") context.fillRect(toX(channel.threshold) - 1, 0, 2, floor);
     const span = channel.window[1] - channel.window[0];
     [...channel.window, channel.threshold].forEach((value, n) => {
-      if (document.activeElement !== numbers[n]) numbers[n].value = shown(value, span);
+      if (document.activeElement !== numbers[n]) numbers[n].value = formatNumber(value, span);
     });
   }
 
-  function mover([x, y]) {
+  function beginDrag([x, y]) {
     const [low, high] = channel.window;
-    const n = pointNear([x, y]);
+    const n = findPoint([x, y]);
     if (n >= 0) {
-      return ([toX, toY]) => {
+      return ([newX, newY]) => {
         const limits = [channel.opacity[n - 1]?.[0] ?? 0, channel.opacity[n + 1]?.[0] ?? 1];
-        channel.opacity[n] = [clamp(partAt(toX), ...limits), alphaAt(toY)];
+        channel.opacity[n] = [clamp(partAt(newX), ...limits), alphaAt(newY)];
         change("opacity", channel.opacity, true);
       };
     }
-    if (mode === "iso" && Math.abs(xOf(channel.threshold) - x) < GRIP) {
+    if (mode === "iso" && Math.abs(toX(channel.threshold) - x) < GRAB_RADIUS) {
       return ([to]) => change("threshold", (channel.threshold = valueAt(to)), true);
     }
-    if (Math.abs(xOf(low) - x) < GRIP) return ([to]) => setWindow(valueAt(to), high, true);
-    if (Math.abs(xOf(high) - x) < GRIP) return ([to]) => setWindow(low, valueAt(to), true);
+    if (Math.abs(toX(low) - x) < GRAB_RADIUS) return ([to]) => setWindow(valueAt(to), high, true);
+    if (Math.abs(toX(high) - x) < GRAB_RADIUS) return ([to]) => setWindow(low, valueAt(to), true);
     return ([to]) => setWindow(low + valueAt(to) - valueAt(x), high + valueAt(to) - valueAt(x), true);
   }
 
   onDrag(
     canvas,
     (place) => {
-      const move = mover(place);
+      const move = beginDrag(place);
       dragging = true;
       return (to) => (move(to), draw());
     },
@@ -145,8 +145,8 @@ function levelsEditor(send) {
 
   canvas.addEventListener("dblclick", (event) => {
     if (!hasCurve()) return;
-    const place = placeIn(canvas, event);
-    const n = pointNear(place);
+    const place = locatePointer(canvas, event);
+    const n = findPoint(place);
     if (n < 0) channel.opacity.push([partAt(place[0]), alphaAt(place[1])]);
     else if (channel.opacity.length > 2) channel.opacity.splice(n, 1);
     change("opacity", channel.opacity.sort((a, b) => a[0] - b[0]));

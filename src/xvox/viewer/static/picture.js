@@ -1,4 +1,4 @@
-// The picture with its overlay, and the pointer on it.
+// Draw the picture and its overlay, and turn pointer input into events for the kernel.
 
 const ALIGNMENTS = { l: "left", m: "center", r: "right" };
 const CLICK_PIXELS = 3;
@@ -25,15 +25,15 @@ function pictureArea(send, hover) {
   canvas.dataset.lmSuppressShortcuts = "true";
   let size = [1, 1];
 
-  // In the view's pixels, whose centres are whole numbers.
+  // Convert CSS pixels to the view's pixels, whose centres are whole numbers.
   const inView = ([x, y]) => [(x * size[0]) / canvas.clientWidth - 0.5, (y * size[1]) / canvas.clientHeight - 0.5];
-  const under = (event) => inView(placeIn(canvas, event));
+  const under = (event) => inView(locatePointer(canvas, event));
   let start, dragged;
 
   onDrag(
     canvas,
     (place, down) => {
-      // Or JupyterLab would select a range of cells.
+      // Without this, JupyterLab would select a range of cells.
       if (down.shiftKey) down.preventDefault();
       let last = (start = inView(place));
       dragged = false;
@@ -66,7 +66,7 @@ function pictureArea(send, hover) {
   async function paint(bytes, overlay, newSize) {
     const image = await createImageBitmap(new Blob([bytes]));
     size = newSize;
-    const context = sharpContext(canvas, ...size);
+    const context = prepareCanvas(canvas, ...size);
     context.drawImage(image, 0, 0, ...size);
     canvas.dataset.pixels = `${image.width}x${image.height}`;
     image.close();

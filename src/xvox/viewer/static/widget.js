@@ -1,11 +1,11 @@
-// The conversation with the kernel: input is summed up, and one request is out at a time.
+// The widget's entry point. It merges input events, and has one request to the kernel in flight.
 
 const AT_REST_MS = 150;
 const PLAYBACK_MS = 100;
 const NO_ANSWER_MS = 8000;
 
-// A later event of a gesture or a control stands in for the one before.
-function merged(before, event) {
+// Combine two events of the same gesture or control into one. Return null if both are needed.
+function mergeEvents(before, event) {
   const same = ["kind", "name", "channel", "pan", "zoom"].every((key) => before?.[key] === event[key]);
   if (!same) return null;
   if (event.kind === "drag" && String(before.start) === String(event.start)) {
@@ -18,7 +18,7 @@ function merged(before, event) {
 function render({ model, el }) {
   const client = Math.random().toString(36).slice(2);
   let events = [], pointer, controls, timer, watchdog;
-  let first = true, waiting = false, wanted = true, playing = false, gone = false;
+  let first = true, waiting = false, wanted = true, playing = false, removed = false;
   let movedAt = -Infinity, steppedAt = 0;
 
   const picture = pictureArea(send, hover);
@@ -31,7 +31,7 @@ function render({ model, el }) {
   el.append(root);
 
   function send(event, moving = false) {
-    const joined = merged(events.at(-1), event);
+    const joined = mergeEvents(events.at(-1), event);
     if (joined) events.pop();
     events.push(joined ?? event);
     if (moving) movedAt = performance.now();
@@ -51,7 +51,7 @@ function render({ model, el }) {
 
   function ask() {
     wanted = true;
-    if (waiting || gone) return;
+    if (waiting || removed) return;
     clearTimeout(timer);
     const moving = performance.now() - movedAt < AT_REST_MS;
     const request = { client, first, events, moving, playing, ratio: window.devicePixelRatio };
@@ -77,7 +77,7 @@ function render({ model, el }) {
     problem.hidden = !problem.textContent;
   }
 
-  function goOn(reply) {
+  function scheduleNext(reply) {
     const resting = AT_REST_MS - (performance.now() - movedAt);
     if (wanted) ask();
     else if (!reply.more) root.dataset.state = "idle";
@@ -101,7 +101,7 @@ function render({ model, el }) {
         clearTimeout(watchdog);
         waiting = false;
         if (playing && reply.settled && performance.now() - steppedAt > PLAYBACK_MS) step();
-        else goOn(reply);
+        else scheduleNext(reply);
       }
     }
   }
@@ -115,17 +115,17 @@ function render({ model, el }) {
     };
   });
 
-  // Such as when the window is moved to another screen.
+  // The pixel ratio changes when, for example, the window moves to another screen.
   function watchPixelRatio() {
     const query = matchMedia(`(resolution: ${window.devicePixelRatio}dppx)`);
-    query.addEventListener("change", () => gone || (ask(), watchPixelRatio()), { once: true });
+    query.addEventListener("change", () => removed || (ask(), watchPixelRatio()), { once: true });
   }
 
   model.on("msg:custom", receive);
   watchPixelRatio();
   ask();
   return () => {
-    gone = true;
+    removed = true;
     model.off("msg:custom", receive);
   };
 }
