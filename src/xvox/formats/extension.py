@@ -1,4 +1,4 @@
-"""The ``xvox`` attribute: what a format has no place for. docs/saving.md describes it."""
+"""The ``xvox`` attribute holds what a file format has no place for. docs/saving.md describes it."""
 
 import json
 from collections.abc import Collection, Hashable, Mapping
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import NDArray
 
 from xvox.errors import warn
 from xvox.formats.base import ImageDescriptor
@@ -28,13 +29,14 @@ MAX_NUMBER = 1e30
 def describe(
     array: xr.DataArray, written_with: Any, held_elsewhere: Collection[Hashable] = ()
 ) -> dict[str, Any]:
-    """``array`` has its dimensions in stored order. ``written_with`` is the format's geometry."""
-    index, lost = index_of(array), list[str]()
+    """Build the attribute of an array in stored order. ``written_with`` is the file's geometry."""
+    index = index_of(array)
+    lost: list[str] = []
     skipped = {*VOXEL_DIMS, *WORLD_AXES, "pose", *held_elsewhere}
     coords = {
         str(name): stored
         for name, variable in array.coords.variables.items()
-        if name not in skipped and (stored := _coordinate_json(name, variable, lost))
+        if name not in skipped and (stored := _coordinate_to_json(name, variable, lost))
     }
     elsewhere = {ATTRIBUTE, *{LABEL_MARK}.intersection(held_elsewhere)}
     attrs = {key: array.attrs[key] for key in array.attrs if key not in elsewhere}
@@ -53,9 +55,13 @@ def describe(
         **({"intensities": True} if is_intensities(array) else {}),
         "written_with": written_with,
     }
-    if lost:
-        warn(f"Not saved, being too large or no numbers, text, lists or dicts: {', '.join(lost)}.")
+    warn_unsaved(lost)
     return document
+
+
+def warn_unsaved(lost: list[str]) -> None:
+    if lost:
+        warn(f"Not saved (too large, or not numbers, text, lists or dicts): {', '.join(lost)}.")
 
 
 def frame_json(frame: WorldFrame) -> dict[str, Any]:
@@ -64,9 +70,9 @@ def frame_json(frame: WorldFrame) -> dict[str, Any]:
     return {**stored, "doubts": doubts} if doubts else stored
 
 
-def _coordinate_json(name: Hashable, variable: xr.Variable, lost: list[str]) -> Any:
+def _coordinate_to_json(name: Hashable, variable: xr.Variable, lost: list[str]) -> Any:
     values = variable.values if variable.size <= MAX_COORDINATE_VALUES else np.array(None)
-    if values.dtype.kind in "OT" and all(isinstance(one, str) for one in values.flat):
+    if values.dtype.kind in "OT" and all(isinstance(text, str) for text in values.flat):
         values = np.array(values.tolist(), dtype=str)
     if values.dtype.kind not in "biufUMm":
         lost.append(f"the coordinate {name!r}")
@@ -83,7 +89,7 @@ def _coordinate_json(name: Hashable, variable: xr.Variable, lost: list[str]) -> 
 
 
 def plain_attrs(attrs: Mapping[Any, Any], lost: list[str]) -> dict[str, Any]:
-    """Those that JSON can hold. The others are added to ``lost``."""
+    """Return the attributes that JSON can hold, and name the others in ``lost``."""
     plain = {}
     for key, value in attrs.items():
         try:
@@ -107,11 +113,10 @@ class Extension:
 
     @classmethod
     def of(cls, stored: Any, geometry: Any, source: object) -> "Extension | None":
+        """Parse the attribute. Return None if it is absent, or is for another ``geometry``."""
         if stored is None:
             return None
-        version = stored.get("version") if isinstance(stored, dict) else None
-        if version != VERSION:
-            raise ValueError(f"its {KEY!r} attribute has version {version!r}. Upgrade xvox.")
+        require_version(stored, VERSION)
         try:
             # Other tools copy unknown attributes, so this one can outlive an edit of the geometry.
             if stored["written_with"] != geometry:
@@ -120,14 +125,17 @@ class Extension:
                     "exact affine that xvox kept is ignored. A tilt, if it had one, is lost."
                 )
                 return None
-            spaces = stored["spaces"].items()
+            spaces = {
+                name: Space(_parse_matrix(space["matrix"]), frame_from_json(space))
+                for name, space in stored["spaces"].items()
+            }
             return cls(
-                _matrix(stored["voxel_to_world"]),
+                _parse_matrix(stored["voxel_to_world"]),
                 frame_from_json(stored),
-                {name: Space(_matrix(one["matrix"]), frame_from_json(one)) for name, one in spaces},
-                _names(stored["dims"], stored["coords"]),
-                {name: _coordinate(one) for name, one in stored["coords"].items()},
-                {key: one for key, one in stored["attrs"].items() if key != ATTRIBUTE},
+                spaces,
+                _parse_dims(stored["dims"], stored["coords"]),
+                {name: _parse_coordinate(coord) for name, coord in stored["coords"].items()},
+                {key: value for key, value in stored["attrs"].items() if key != ATTRIBUTE},
                 bool(stored["bool"]),
                 bool(stored.get("intensities")),
             )
@@ -136,57 +144,61 @@ class Extension:
                 f"its {KEY!r} attribute is damaged ({error!r}). Restore it."
             ) from error
 
-    def placed(self, image: ImageDescriptor, plain: Floats) -> ImageDescriptor:
-        """``plain`` is the format's own matrix for the voxels that ``voxel_to_world`` is for."""
+    def place(self, image: ImageDescriptor, plain: Floats) -> ImageDescriptor:
+        """Apply the exact geometry. ``plain`` is the file's own version of ``voxel_to_world``."""
         to_world = self.voxel_to_world @ np.linalg.inv(plain)
-        levels = tuple(
-            replace(
-                level,
-                index_to_world=self.voxel_to_world
-                if np.array_equal(level.index_to_world, plain)
-                else to_world @ level.index_to_world,
-            )
-            for level in image.pyramid.levels
-        )
+        levels = []
+        for level in image.pyramid.levels:
+            is_plain = np.array_equal(level.index_to_world, plain)  # It gets the affine exactly.
+            matrix = self.voxel_to_world if is_plain else to_world @ level.index_to_world
+            levels.append(replace(level, index_to_world=matrix))
         evidence = image.frame.evidence.with_doubts(self.frame.evidence.doubts)
         frame = replace(self.frame, evidence=evidence)
-        pyramid = replace(image.pyramid, levels=levels)
+        pyramid = replace(image.pyramid, levels=tuple(levels))
         return replace(image, pyramid=pyramid, frame=frame, spaces=self.spaces)
 
     def applied(self, image: ImageDescriptor, source: object) -> ImageDescriptor:
-        dims, levels = (*self.dims, *VOXEL_DIMS), image.pyramid.levels
+        dims = (*self.dims, *VOXEL_DIMS)
+        levels = image.pyramid.levels
         if len(dims) != len(image.dims):
             raise ValueError(f"its {KEY!r} attribute names other axes than it has. Restore it.")
         sizes = dict(zip(dims, levels[0].source.shape, strict=True))
         names: dict[Hashable, str] = dict(zip(image.dims, dims, strict=True))
         coords = {
-            names.get(name, name): xr.Variable([names[d] for d in one.dims], one.data, one.attrs)
-            for name, one in image.coords.items()
+            names.get(name, name): xr.Variable([names[d] for d in old.dims], old.data, old.attrs)
+            for name, old in image.coords.items()
         }
-        for name, one in self.coords.items():
-            if all(sizes.get(str(dim)) == size for dim, size in one.sizes.items()):
-                coords[name] = one
+        for name, saved in self.coords.items():
+            if all(sizes.get(str(dim)) == size for dim, size in saved.sizes.items()):
+                coords[name] = saved
             else:
-                warn(f"{source} was resized after xvox wrote it, so the {name} kept is ignored.")
+                warn(f"{source} was resized after xvox wrote it, so its saved {name} is ignored.")
         stand_in = xr.DataArray(np.broadcast_to(False, levels[0].source.shape), coords, dims)
         if fault := next(time_faults(stand_in), None):
             raise ValueError(f"its {KEY!r} attribute is damaged. {fault} Restore it.")
         if self.is_bool:
             levels = tuple(replace(level, source=BoolSource(level.source)) for level in levels)
-        pyramid, attrs = replace(image.pyramid, levels=levels), {**self.attrs, **image.attrs}
+        pyramid = replace(image.pyramid, levels=levels)
+        attrs = {**self.attrs, **image.attrs}
         image = replace(image, pyramid=pyramid, dims=dims, coords=coords, attrs=attrs)
         image = replace(image, is_intensities=self.is_intensities)
-        return self.placed(image, levels[0].index_to_world)
+        return self.place(image, levels[0].index_to_world)
 
 
-def _matrix(stored: Any) -> Floats:
+def require_version(stored: object, expected: int) -> None:
+    version = stored.get("version") if isinstance(stored, dict) else None
+    if version != expected:
+        raise ValueError(f"its {KEY!r} attribute has version {version!r}. Upgrade xvox.")
+
+
+def _parse_matrix(stored: Any) -> Floats:
     return stored_affine(np.reshape(stored, (4, 4)), "a matrix")
 
 
 def stored_affine(stored: Any, what: str) -> Floats:
-    """A file's matrix, or stack of them, with no number that products would overflow with."""
+    """Check a file's matrix, or stack of matrices, for numbers whose products would overflow."""
     numbers = np.array(stored, dtype=object)
-    if not all(isinstance(one, int | float) and abs(one) < MAX_NUMBER for one in numbers.flat):
+    if not are_sane_numbers(numbers):
         raise ValueError(f"{what} is not all numbers below {MAX_NUMBER:g}. Correct it.")
     matrix = as_affine(numbers, what)
     if (column_norms(matrix) < 1 / MAX_NUMBER).any():
@@ -194,7 +206,11 @@ def stored_affine(stored: Any, what: str) -> Floats:
     return matrix
 
 
-def _names(dims: Any, coords: Collection[str]) -> tuple[str, ...]:
+def are_sane_numbers(values: NDArray[np.object_]) -> bool:
+    return all(isinstance(value, int | float) and abs(value) < MAX_NUMBER for value in values.flat)
+
+
+def _parse_dims(dims: Any, coords: Collection[str]) -> tuple[str, ...]:
     taken = {*VOXEL_DIMS, *WORLD_AXES, "pose"}
     free = {dim for dim in dims if isinstance(dim, str)} - taken
     if not isinstance(dims, list) or len(free) < len(dims) or taken.intersection(coords):
@@ -212,7 +228,7 @@ def frame_from_json(stored: Mapping[str, Any]) -> WorldFrame:
     return WorldFrame(units and str(units), terms, Evidence(warnings=tuple(doubts)))
 
 
-def _coordinate(stored: dict[str, Any]) -> xr.Variable:
+def _parse_coordinate(stored: dict[str, Any]) -> xr.Variable:
     dtype = np.dtype(stored["dtype"])
     if dtype.kind not in "biufUMm" or dtype.itemsize > 16:
         raise ValueError(f"a coordinate has the dtype {dtype}")

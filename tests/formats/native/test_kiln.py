@@ -44,8 +44,8 @@ def read_json(path):
     return json.loads(path.read_text())
 
 
-def decoded(folder, lod):
-    """Each brick's voxels and statistics, without xvox."""
+def decode_bricks(folder, lod):
+    """Read each brick's voxels and statistics without using xvox."""
     header, index = read_json(folder / "volume.json"), read_json(folder / f"lod{lod}_index.json")
     payloads, bricks = (folder / f"lod{lod}.bin").read_bytes(), {}
     for key, entry in index["entries"].items():
@@ -79,7 +79,7 @@ def test_our_bricks_are_kilns(shared, tmp_path, name):
     assert [key for key in header if key in expected] == list(expected)
     assert {key for key in expected if header[key] != expected[key]} <= {"createdAt", "name"}
     for lod in range(len(sums)):
-        mine, kilns = decoded(ours, lod), decoded(theirs, lod)
+        mine, kilns = decode_bricks(ours, lod), decode_bricks(theirs, lod)
         assert list(mine) == list(kilns)
         for key, (brick, statistics) in kilns.items():
             assert_array_equal(mine[key][0], brick)
@@ -94,7 +94,7 @@ def test_every_stored_value_follows_the_formula(tmp_path, shape):
     def at(values, coordinates):
         return values[np.ix_(*map(np.clip, coordinates, (0,) * 3, np.subtract(values.shape, 1)))]
 
-    def halved(values, coordinates):
+    def halve(values, coordinates):
         parts = (
             at(values, [2 * g + d for g, d in zip(coordinates, ds, strict=True)])
             for ds in np.ndindex(2, 2, 2)
@@ -102,10 +102,10 @@ def test_every_stored_value_follows_the_formula(tmp_path, shape):
         return (sum(parts) + 4) // 8
 
     for lod in range(read_json(tmp_path / "a/volume.json")["maxLod"] + 1):
-        for key, (brick, _) in decoded(tmp_path / "a", lod).items():
+        for key, (brick, _) in decode_bricks(tmp_path / "a", lod).items():
             coordinates = [64 * int(n) - 1 + np.arange(66) for n in key.split("/")[::-1]]
-            assert_array_equal(brick, (halved if lod else at)(level, coordinates))
-        level = halved(level, [np.arange(-(-n // 2)) for n in level.shape]) if lod else level
+            assert_array_equal(brick, (halve if lod else at)(level, coordinates))
+        level = halve(level, [np.arange(-(-n // 2)) for n in level.shape]) if lod else level
     assert max(level.shape) <= 64
 
 
@@ -162,7 +162,7 @@ def test_types_that_kiln_lacks(tmp_path, dtype):
 
 @pytest.fixture
 def tiny(tmp_path):
-    """Bricks of 4, uncompressed, with only the fields that are needed."""
+    """Provide uncompressed bricks of edge 4, with only the required fields."""
     values = numbered((4, 4, 8), "uint8")
     padded = np.pad(values, 1, "edge")
     (tmp_path / "v.bin").write_bytes(padded[..., 4:].tobytes() + padded[..., :6].tobytes())
@@ -173,13 +173,13 @@ def tiny(tmp_path):
     level = {"lod": 0, "bricks": [2, 1, 1], "binFile": "v.bin", "indexFile": "v.json"}
     header = {"originalDimensions": [8, 4, 4], "brickSize": 4, "levels": [level], "format": "uint8"}
 
-    def opened(change=lambda header, entries: None):
+    def open_changed(change=lambda header, entries: None):
         change(header, entries)
         (tmp_path / "v.json").write_text(json.dumps({"entries": entries}))
         (tmp_path / "volume.json").write_text(json.dumps(header), encoding="utf-8-sig")
         return xvox.open(tmp_path)
 
-    return opened, values
+    return open_changed, values
 
 
 def test_the_least_that_a_dataset_needs(tiny):

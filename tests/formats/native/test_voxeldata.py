@@ -30,7 +30,7 @@ def path(tmp_path):
     return tmp_path / "a.zarr"
 
 
-def saved(array, path):
+def round_trip(array, path):
     array.vox.save(path, "voxeldata")
     return xvox.open(path)
 
@@ -78,7 +78,7 @@ ARRAYS = {
 @pytest.mark.parametrize("kind", ARRAYS)
 def test_any_array_comes_back(kind, path):
     array = xvox.ensure_voxeldata(ARRAYS[kind]())
-    back = pickle.loads(pickle.dumps(saved(array, path)))
+    back = pickle.loads(pickle.dumps(round_trip(array, path)))
     xvox.validate_voxeldata(back)
     xr.testing.assert_identical(back, array)
     assert back.values.tobytes() == array.values.astype(back.dtype).tobytes()
@@ -86,7 +86,7 @@ def test_any_array_comes_back(kind, path):
     assert_array_equal(back.vox.affine.voxel_to_world, array.vox.affine.voxel_to_world)
     assert back.vox.affine.units == array.vox.affine.units
     assert back.vox.orientation == array.vox.orientation
-    # And for xarray alone, the values and what it takes to place them.
+    # Plain xarray also reads the values, and the metadata that places them.
     (plain,) = xr.open_zarr(path).data_vars.values()
     assert_array_equal(plain, array)
     labels = np.array([plain[dim].values[-1] for dim in "kji"])
@@ -116,7 +116,7 @@ def test_the_stored_form_of_version_1(path):
     assert da.vox.orientation["i"] == "right-to-left"
     assert da.vox.affine.apply("a").vox.affine.units == "um"
     assert "orientation-assumed" in xvox.validate_orientation(path).to_dict()["warnings"]
-    assert_array_equal(saved(da, path.with_name("b.zarr")), VALUES)
+    assert_array_equal(round_trip(da, path.with_name("b.zarr")), VALUES)
     written = zarr.open_group(path.with_name("b.zarr")).attrs["xvox"]
     unnamed = json.dumps(ours).replace("pwd", "__xarray_dataarray_variable__")
     assert written == json.loads(unnamed) | {"complete": ["k", "j", "i", "coordinate-0"]}
@@ -126,7 +126,7 @@ def test_the_stored_form_of_version_1(path):
 
 
 def test_anatomy_does_not_outlive_another_tools_edit(path):
-    saved(volume(VALUES, OBLIQUE).rename("v"), path)
+    round_trip(volume(VALUES, OBLIQUE).rename("v"), path)
     mirrored = np.diag([1, 1, -1, 1]) @ OBLIQUE
     zarr.open_array(path / "v").attrs["voxel_to_world"] = mirrored.tolist()
     with pytest.warns(xvox.XvoxWarning, match="changed after xvox wrote it"):
@@ -151,11 +151,11 @@ def test_many_shards_are_written_from_uneven_chunks_and_read_in_part(server, mon
 def test_what_cannot_be_kept_is_named(path):
     array = volume(VALUES).assign_attrs(f=print).assign_coords(o=("k", [None, 1, "a"]))
     with pytest.warns(xvox.XvoxWarning, match="the coordinate 'o', the attribute 'f'"):
-        assert_array_equal(saved(array, path), VALUES)
+        assert_array_equal(round_trip(array, path), VALUES)
 
 
 def test_only_a_store_of_one_array_is_replaced(path):
-    saved(awkward(), path)
+    round_trip(awkward(), path)
     volume(VALUES).vox.save(path, "voxeldata", overwrite=True)
     zarr.create_array(path / "notes", shape=(2,), dtype="u1", dimension_names=["n"])
     with pytest.raises(FileExistsError, match="not a Zarr store of one image"):
@@ -211,7 +211,7 @@ def test_a_time_without_a_duration_gets_its_step(path):
 
 def attribute(**changed):
     return lambda path: edit(
-        path / "sweep/zarr.json", lambda one: one["attributes"].update(changed)
+        path / "sweep/zarr.json", lambda array: array["attributes"].update(changed)
     )
 
 
@@ -224,7 +224,10 @@ def attribute(**changed):
         (lambda path: (path / "i/c/0").write_bytes(b"\1"), "coordinate 'i' is damaged"),
         (lambda path: (path / "sweep/zarr.json").write_text("{"), "not valid JSON"),
         (lambda path: shutil.rmtree(path / "sweep"), "no array with the attribute"),
-        (lambda path: edit(path / "i/zarr.json", lambda one: one.update(shape=[9])), "conflicting"),
+        (
+            lambda path: edit(path / "i/zarr.json", lambda array: array.update(shape=[9])),
+            "conflicting",
+        ),
         (attribute(voxel_to_world=[OBLIQUE.tolist()] * 2), "2 matrices for 3 poses"),
         (attribute(voxel_to_world=np.diag([1, 0, 1, 1]).tolist()), "singular"),
         (attribute(voxel_to_world_units=3), "not text"),
@@ -249,7 +252,7 @@ def test_lost_labels_and_times_are_never_filled_in(path, chunk, cause):
 
 
 def test_a_damaged_shard_is_an_error_and_the_wrong_format_is_named(path):
-    da = saved(sweep(), path)
+    da = round_trip(sweep(), path)
     (shard,) = (file for file in (path / "sweep/c").rglob("*") if file.is_file())
     shard.write_bytes(shard.read_bytes()[:-3])
     with pytest.raises(OSError, match="corrupt or cut short"):
@@ -260,21 +263,21 @@ def test_a_damaged_shard_is_an_error_and_the_wrong_format_is_named(path):
 
 def test_labels_keep_their_names_and_what_is_computed_from_them_is_no_labels(tmp_path):
     atlas = volume(VALUES % 3, OBLIQUE).vox.as_labels(names={1: "cortex"}, colors={2: "red"})
-    copy = saved(atlas, tmp_path / "a.zarr")
+    copy = round_trip(atlas, tmp_path / "a.zarr")
     assert copy.vox.is_labels
     assert copy.attrs["image-label"] == {
         "properties": [{"label-value": 1, "name": "cortex"}],
         "colors": [{"label-value": 2, "rgba": [255, 0, 0, 255]}],
     }
-    masked = saved((copy > 0) * volume(VALUES, OBLIQUE), tmp_path / "b.zarr")
+    masked = round_trip((copy > 0) * volume(VALUES, OBLIQUE), tmp_path / "b.zarr")
     assert not masked.vox.is_labels
     assert "image-label" not in masked.attrs
 
 
 def test_intensities_stay_intensities_until_something_is_computed(tmp_path):
-    copy = saved(mark_intensities(volume(VALUES, OBLIQUE)), tmp_path / "a.zarr")
-    assert is_intensities(saved(copy[1:], tmp_path / "b.zarr"))
-    assert not is_intensities(saved(copy // 20, tmp_path / "c.zarr"))
+    copy = round_trip(mark_intensities(volume(VALUES, OBLIQUE)), tmp_path / "a.zarr")
+    assert is_intensities(round_trip(copy[1:], tmp_path / "b.zarr"))
+    assert not is_intensities(round_trip(copy // 20, tmp_path / "c.zarr"))
 
 
 def test_the_doubts_of_the_world_and_of_a_space_survive_two_copies(tmp_path):
@@ -283,7 +286,7 @@ def test_the_doubts_of_the_world_and_of_a_space_survive_two_copies(tmp_path):
     image.to_filename(tmp_path / "a.nii")
     with warnings.catch_warnings(action="ignore", category=xvox.XvoxWarning):
         source = xvox.open(tmp_path / "a.nii")
-        copy = saved(saved(source, tmp_path / "a.zarr"), tmp_path / "b.zarr")
+        copy = round_trip(round_trip(source, tmp_path / "a.zarr"), tmp_path / "b.zarr")
     for array in (copy, *map(copy.vox.affine.apply, copy.vox.affine.spaces)):
         violations = array.vox.validate_orientation().violations
         assert [found.code for found in violations] == ["qform-sform-mirrored"]
@@ -296,7 +299,7 @@ def test_vectors_and_gradients_still_turn_after_a_copy(path):
     )
     coords = gradient_coordinates("volume", [0, 1000], np.array([[0, 0, 0], [0.6, 0, 0.8]]))
     coords["component"] = component_coordinate("component", "displacement", 3)
-    turned = turn_directions(saved(field.assign_coords(coords), path), np.diag([1, 1, -1]))
+    turned = turn_directions(round_trip(field.assign_coords(coords), path), np.diag([1, 1, -1]))
     assert_array_equal(turned, values * np.reshape([-1, 1, 1], (3, 1, 1, 1, 1)))
     assert_allclose(turned.gradient_x, [0, -0.6])
     assert turned.b_value.attrs == {"units": "s/mm^2"}

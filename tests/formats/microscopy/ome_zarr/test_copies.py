@@ -68,20 +68,20 @@ def target(tmp_path):
     return tmp_path / "out.zarr"
 
 
-def attributes_of(path):
+def read_attributes(path):
     return zarr.open_group(path, mode="r").attrs.asdict()
 
 
-def ome_of(path):
-    return attributes_of(path).get("ome") or attributes_of(path)
+def read_ome(path):
+    return read_attributes(path).get("ome") or read_attributes(path)
 
 
-def labels_of(path):
-    return ome_of(path / "labels")["labels"] if (path / "labels").exists() else []
+def list_labels(path):
+    return read_ome(path / "labels")["labels"] if (path / "labels").exists() else []
 
 
-def seen_by_others(path, validate=True):
-    """The stored values, and the scale and translation by axis name."""
+def read_as_others_do(path, validate=True):
+    """Return the stored values, and the scale and translation by axis name."""
     image = ngff_zarr.from_ngff_zarr(str(path), validate=validate).images[0]
     return np.asarray(image.data), dict(image.scale), dict(image.translation)
 
@@ -92,7 +92,7 @@ def assert_labels_lie_on_image(path):
     assert_allclose(world_of(labels), world_of(image), atol=1e-9, rtol=0)
     assert labels.vox.orientation == image.vox.orientation
     assert labels.vox.affine.units == image.vox.affine.units
-    theirs, of_labels = seen_by_others(path), seen_by_others(path / "labels/cells")
+    theirs, of_labels = read_as_others_do(path), read_as_others_do(path / "labels/cells")
     assert_array_equal(theirs[0], of_labels[0])
     assert list(of_labels[1:]) == [pytest.approx(part) for part in theirs[1:]]
 
@@ -102,12 +102,12 @@ def test_foreign_metadata_is_where_it_was(source, target, version):
     xvox.open(source).vox.save(between := target.with_name("between.zarr"), version=version)
     xvox.open(between).vox.save(target)
     for path in (between, target):
-        ome = ome_of(path)
-        assert attributes_of(path)["stage"] == [1.5, None]
-        assert attributes_of(path / "labels/cells")["model"] == "cyto"
+        ome = read_ome(path)
+        assert read_attributes(path)["stage"] == [1.5, None]
+        assert read_attributes(path / "labels/cells")["model"] == "cyto"
         assert (entry_of(ome)["name"], entry_of(ome)["metadata"]) == ("embryo", {"sample": 4})
         assert ome["omero"] == OMERO
-    assert (ome_of(target) | attributes_of(target))["lab"] == "a"
+    assert (read_ome(target) | read_attributes(target))["lab"] == "a"
     assert type(open_ome_zarr(zarr.open_group(target, mode="r"))).__name__ == "Image"
 
 
@@ -118,10 +118,10 @@ def test_foreign_metadata_passes_through_another_format(source, target, name, fo
     with pytest.warns(xvox.XvoxWarning, match=r"\['cells'\] are left out"):
         xvox.open(source).isel(time=0, channel=0).vox.save(source.parent / name, format)
     xvox.open(source.parent / name).vox.save(target)
-    [channel] = ome_of(target)["omero"]["channels"]
+    [channel] = read_ome(target)["omero"]["channels"]
     assert (channel["label"], channel["active"]) == ("DAPI", False)
-    assert (attributes_of(target)["stage"], ome_of(target)["omero"]["id"]) == ([1.5, None], 7)
-    assert entry_of(ome_of(target))["name"] == "embryo"
+    assert (read_attributes(target)["stage"], read_ome(target)["omero"]["id"]) == ([1.5, None], 7)
+    assert entry_of(read_ome(target))["name"] == "embryo"
 
 
 def test_the_name_is_the_stores_until_the_array_is_renamed(tmp_path):
@@ -129,7 +129,7 @@ def test_the_name_is_the_stores_until_the_array_is_renamed(tmp_path):
     opened = xvox.open(tmp_path / "a.zarr")
     opened.vox.save(tmp_path / "b.zarr")
     opened.rename("liver").vox.save(tmp_path / "c.zarr")
-    assert [entry_of(ome_of(tmp_path / f"{n}.zarr"))["name"] for n in "bc"] == ["brain", "liver"]
+    assert [entry_of(read_ome(tmp_path / f"{n}.zarr"))["name"] for n in "bc"] == ["brain", "liver"]
     assert opened.attrs == {}
 
 
@@ -199,16 +199,16 @@ def test_given_labels_join_replace_or_drop_the_stores(source, tmp_path):
     ]
     for labels, names in cases:
         da.vox.save(path := tmp_path / "out.zarr", overwrite=True, labels=labels)
-        assert labels_of(path) == names
+        assert list_labels(path) == names
     assert xvox.open(path, image="labels/cells").dtype == bool
-    assert "stage" not in attributes_of(path / "labels/cells")
+    assert "stage" not in read_attributes(path / "labels/cells")
 
 
 def test_a_computed_image_has_no_labels_and_a_window_of_its_own(source, target):
     (xvox.open(source).isel(channel=[1]) / 10000).rename("scaled").vox.save(target)
-    assert entry_of(ome_of(target))["name"] == "scaled"
-    [channel] = ome_of(target)["omero"]["channels"]
-    assert (labels_of(target), channel["inverted"]) == ([], True)
+    assert entry_of(read_ome(target))["name"] == "scaled"
+    [channel] = read_ome(target)["omero"]["channels"]
+    assert (list_labels(target), channel["inverted"]) == ([], True)
     assert channel["window"]["end"] <= channel["window"]["max"] == NUMBERS.max() / 10000
 
 
@@ -217,7 +217,7 @@ def test_labels_that_are_not_there_are_pointed_out(source, target):
     shutil.rmtree(source / "labels/cells")
     with pytest.warns(xvox.XvoxWarning, match="'cells' .* is left out: it is listed, but is not"):
         da.vox.save(target)
-    assert labels_of(target) == []
+    assert list_labels(target) == []
 
 
 def test_labels_in_further_groups_keep_their_path(source, target):
@@ -227,7 +227,7 @@ def test_labels_in_further_groups_keep_their_path(source, target):
         attributes["ome"]["labels"], attributes["note"] = ["run/cells"], 1
     xvox.open(source).vox.save(target)
     assert_array_equal(zarr.open_group(target, mode="r")["labels"]["run"]["cells"]["0"], NUMBERS)
-    assert attributes_of(target / "labels")["note"] == 1
+    assert read_attributes(target / "labels")["note"] == 1
 
 
 @ignore_tilt
@@ -239,7 +239,7 @@ def test_other_tools_find_labels_of_another_storage_and_frame_on_the_image(targe
     part = image.isel(k=slice(2, None), i=slice(3, None))
     image.vox.save(target, version=version, labels={"cells": labels, "part": part})
     assert_labels_lie_on_image(target)
-    (_, scale, start), (*_, found) = map(seen_by_others, (target, target / "labels/part"))
+    (_, scale, start), (*_, found) = map(read_as_others_do, (target, target / "labels/part"))
     assert [(found[n] - start[n]) / scale[n] for n in "zyx"] == pytest.approx([2, 0, 3])
 
 
@@ -255,9 +255,9 @@ def test_omero_follows_a_selection(source, target):
     da.isel(channel=[1, 0], time=slice(1, None), k=slice(5, 2, -1)).vox.save(target)
     expected = copy.deepcopy(OMERO) | {"channels": OMERO["channels"][::-1]}
     expected["rdefs"] |= {"defaultT": 1, "defaultZ": 1}
-    assert ome_of(target)["omero"] == expected
+    assert read_ome(target)["omero"] == expected
     da.isel(time=0, k=slice(2)).vox.save(target, overwrite=True)
-    assert ome_of(target)["omero"]["rdefs"] == {"defaultT": 0, "defaultZ": 1, "model": "color"}
+    assert read_ome(target)["omero"]["rdefs"] == {"defaultT": 0, "defaultZ": 1, "model": "color"}
 
 
 @pytest.mark.parametrize(
@@ -274,11 +274,11 @@ def test_axes_keep_their_names_order_and_number(tmp_path, names, terms, version)
     for name in ("b.zarr", "c.zarr"):
         xvox.open(path).vox.save(path := tmp_path / name, version=version)
         for group in (path, path / "labels/cells"):
-            entry, stored = entry_of(ome_of(group)), zarr.open_array(group / "0", mode="r")
+            entry, stored = entry_of(read_ome(group)), zarr.open_array(group / "0", mode="r")
             steps = entry["datasets"][0]["coordinateTransformations"]
             steps = steps[0].get("transformations", steps)
             assert [step[step["type"]] for step in steps] == [list(scale), list(shift)]
-            assert own_axes(ome_of(group)) == axes
+            assert own_axes(read_ome(group)) == axes
             assert "coordinateTransformations" not in entry
             assert_array_equal(stored, values, strict=True)
         assert xvox.open(path).equals(original)
@@ -291,15 +291,19 @@ def test_an_axis_of_another_type_keeps_its_scale_and_unit(tmp_path, target):
     da = xvox.open(write_ome_zarr(tmp_path / "a.zarr", [level], axes))
     assert da["lambda"].values.tolist() == [400, 405, 410]
     da[1:].vox.save(target)
-    scale, shift = entry_of(ome_of(target))["datasets"][0]["coordinateTransformations"]
-    assert (own_axes(ome_of(target)), scale["scale"][0], shift["translation"][0]) == (axes, 5, 405)
+    scale, shift = entry_of(read_ome(target))["datasets"][0]["coordinateTransformations"]
+    assert (own_axes(read_ome(target)), scale["scale"][0], shift["translation"][0]) == (
+        axes,
+        5,
+        405,
+    )
 
 
 def test_an_array_without_anatomy_names_each_axis_after_its_world_axis(target):
     matrix = [[0, 0, 2, 30], [0.4, 0, 0, 20], [0, 0.3, 0, 10], [0, 0, 0, 1]]
     volume(NUMBERS[0, 0], matrix, None).vox.save(target)
     # The specification recommends the order z, y, x, which ngff-zarr's validation demands.
-    _, scale, translation = seen_by_others(target, validate=False)
+    _, scale, translation = read_as_others_do(target, validate=False)
     assert (scale, translation) == ({"y": 0.4, "x": 0.3, "z": 2}, {"y": 20, "x": 10, "z": 30})
 
 

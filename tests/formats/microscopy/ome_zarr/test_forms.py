@@ -145,7 +145,9 @@ def test_a_transform_that_is_not_applied_is_named(path):
 def test_labels_that_another_tool_adds_to_our_tilted_store_lie_on_the_image(path):
     volume(VALUES, OBLIQUE).vox.save(path)
     entry = zarr.open_group(path).attrs["ome"]["multiscales"][0]
-    scale, shift = (one[one["type"]] for one in entry["datasets"][0]["coordinateTransformations"])
+    scale, shift = (
+        step[step["type"]] for step in entry["datasets"][0]["coordinateTransformations"]
+    )
     zarr.create_group(path / "labels", attributes={"labels": ["cells"]})
     write_ome_zarr(path / "labels/cells", [(VALUES, scale, shift)])
     for label in (xvox.open(path, image="labels"), xvox.open(path / "labels/cells")):

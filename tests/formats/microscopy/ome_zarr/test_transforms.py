@@ -25,7 +25,7 @@ def part(transform, inputs, outputs):
     return {"transformation": transform, "inputAxes": inputs, "outputAxes": outputs}
 
 
-def joined(kind, *members):
+def combine(kind, *members):
     return {"type": kind, "transformations": members}
 
 
@@ -53,14 +53,14 @@ def write_labels(store, transforms=(), **options):
     write_image(store / "labels/a", transforms, **options)
 
 
-# Each takes the point (z, y, x) = (1, 2, 3) to the one beside it.
+# Each transform maps the point (z, y, x) = (1, 2, 3) to the point listed with it.
 LINEAR = {
     "byDimension": (
-        joined("byDimension", part(shift(0.5, 1.5), [2, 1], [1, 2]), part(scale(2), [0], [0])),
+        combine("byDimension", part(shift(0.5, 1.5), [2, 1], [1, 2]), part(scale(2), [0], [0])),
         (2, 3.5, 3.5),
     ),
     "byDimension of a draft": (
-        joined(
+        combine(
             "byDimension",
             scale(2, 10) | {"input_axes": ["x", "z"], "output_axes": ["z", "y"]},
             shift(5) | {"input_axes": ["y"], "output_axes": ["x"]},
@@ -68,12 +68,12 @@ LINEAR = {
         (6, 10, 7),
     ),
     "nested": (
-        joined(
+        combine(
             "sequence",
             {"type": "mapAxis", "mapAxis": [2, 0, 1]},
-            joined(
+            combine(
                 "byDimension",
-                part(joined("sequence", scale(2), shift(1)), [0], [0]),
+                part(combine("sequence", scale(2), shift(1)), [0], [0]),
                 part({"type": "rotation", "rotation": [[0, -1], [1, 0]]}, [1, 2], [1, 2]),
             ),
         ),
@@ -98,7 +98,7 @@ def test_a_linear_transform_gives_a_space_in_either_direction(tmp_path, kind):
 def test_axes_are_dropped_and_created(tmp_path):
     lift = {"type": "projectAxis", "droppedInputs": [0], "createdOutputs": [0]}
     transforms = [
-        link("own", "stack", joined("sequence", lift, shift(7, 0, 1))),
+        link("own", "stack", combine("sequence", lift, shift(7, 0, 1))),
         link("flat", "own", {"type": "projectAxis", "createdOutputs": [0]}),
     ]
     systems = {"stack": space_axes(), "flat": space_axes("yx")}
@@ -111,9 +111,9 @@ def test_axes_are_dropped_and_created(tmp_path):
 @pytest.mark.parametrize(
     "transform",
     [
-        joined("byDimension", part(scale(2, 2), [0, 1], [0, 1]), part(WARP, [2], [2])),
-        joined("byDimension", part(scale(2, 2), [0, 1], [0, 1]), part(scale(2), [2], [1])),
-        joined("byDimension", part(scale(2, 2, 2), [0, 1, 3], [0, 1, 2])),
+        combine("byDimension", part(scale(2, 2), [0, 1], [0, 1]), part(WARP, [2], [2])),
+        combine("byDimension", part(scale(2, 2), [0, 1], [0, 1]), part(scale(2), [2], [1])),
+        combine("byDimension", part(scale(2, 2, 2), [0, 1, 3], [0, 1, 2])),
         {"type": "projectAxis", "droppedInputs": [0], "createdOutputs": [0]},
         {"type": "mapAxis", "mapAxis": [0, 0, 1]},
         {"type": "bijection", "forward": WARP, "inverse": WARP},
@@ -131,7 +131,7 @@ LABELS = {"name": "own", "path": "labels/a"}
 @pytest.mark.parametrize(
     ("transform", "point"),
     [
-        (link(LABELS, "own", joined("sequence", scale(1, 1, 0.5), shift(0, 1, 2))), (1, 3, 3.5)),
+        (link(LABELS, "own", combine("sequence", scale(1, 1, 0.5), shift(0, 1, 2))), (1, 3, 3.5)),
         (link("own", LABELS | {"path": "./labels/a/"}, scale(1, 2, 4)), (1, 1, 0.75)),
         (link(LABELS | {"name": "tile"}, "own", {"type": "identity"}), (1, 2, 4)),
         (link(LABELS, "atlas", shift(10, 0, 0)), (1, 2, 3)),
@@ -155,7 +155,7 @@ def test_a_link_converts_units_and_times_and_the_report_follows_it(tmp_path):
         return [{"name": "t", "type": "time", "unit": time}, *space_axes(unit=length)]
 
     values = np.stack([VALUES] * 2)
-    transform = link(LABELS, "own", joined("sequence", scale(2, 1, 1, 1), shift(5, 0, 0, 0)))
+    transform = link(LABELS, "own", combine("sequence", scale(2, 1, 1, 1), shift(5, 0, 0, 0)))
     path = write_image(tmp_path / "a.zarr", [transform], values, axes("micrometer", "second"))
     write_labels(path, values=values, own=axes("millimeter", "minute"))
     labels = xvox.open(path, image="labels/a")

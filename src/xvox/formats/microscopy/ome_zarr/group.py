@@ -1,12 +1,14 @@
-"""Find an image's metadata in a store."""
+"""Read the attributes of Zarr groups, and find the images and label images in a store."""
 
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from xvox.formats.base import ImageSelectionError
 from xvox.formats.extension import KEY
+from xvox.orientation.report import Finding
 from xvox.storage.location import Location
 
 ZIP_ENDINGS = (".ozx", ".zip")
@@ -19,7 +21,7 @@ _MAX_LISTED = 12
 
 @dataclass(frozen=True)
 class Group:
-    """``is_complete`` says that xvox wrote it, and so left out no file of its arrays."""
+    """A Zarr group. If ``is_complete``, xvox wrote every chunk, so an absent one is lost."""
 
     location: Location
     zarr_format: Literal[2, 3]
@@ -32,16 +34,24 @@ class Group:
 
     @property
     def ome(self) -> dict[str, Any]:
-        """From 0.5 the OME keys are under ``ome``; before, at the top."""
+        """The OME keys, which are under ``ome`` from version 0.5, and at the top before it."""
         nested = self.attributes.get("ome")
         return nested if isinstance(nested, dict) else self.attributes
 
     @property
+    def entry(self) -> Any:
+        """The first entry of ``multiscales``, which is the image that xvox reads."""
+        return self.ome["multiscales"][0]
+
+    @property
+    def threads(self) -> int:
+        """The number of metadata files to read at a time."""
+        return 1 if self.location.is_local else self.location.transport.threads
+
+    @property
     def minor_version(self) -> int:
-        """If none is stated, the one that the first multiscale is written like."""
-        multiscales = self.ome.get("multiscales")
-        first = multiscales[0] if isinstance(multiscales, list) and multiscales else None
-        first = first if isinstance(first, dict) else {}
+        """The 4 of version 0.4. If no version is stated, the first multiscale's form decides."""
+        first = as_object(self.entry) if get_list(self.ome, "multiscales") else {}
         version = self.ome.get("version", first.get("version"))
         if version is None:
             has_transforms = "coordinateTransformations" in str(first.get("datasets"))
@@ -53,7 +63,7 @@ class Group:
         return int(str(version)[2])
 
 
-def store_at(location: Location) -> Location:
+def open_store(location: Location) -> Location:
     if location.name in _METADATA_FILES:
         return location.parent
     if location.is_local:
@@ -63,21 +73,19 @@ def store_at(location: Location) -> Location:
     return location.inside_zip(_METADATA_FILES) if zipped else location
 
 
-def image_group(location: Location, image: str | None) -> Group | None:
-    """The group of the chosen image, or None if there is no Zarr group."""
+def find_image_group(location: Location, image: str | None) -> Group | None:
+    """Return the group of the chosen image, or None if there is no Zarr group."""
     path = "" if image is None else str(image).strip("/")
     group = read_group(location.child(path) if path else location)
     if group is None or "multiscales" in group.ome:
         return group
-    inside = images_inside(group, _MAX_LISTED)
+    inside = list_images_inside(group, _MAX_LISTED)
     if len(inside) == 1:
         return read_group(group.location.child(inside[0]))
     if inside:
-        listed = ", ".join(repr(f"{path}/{one}".lstrip("/")) for one in inside[:_MAX_LISTED])
-        more = " and more" if len(inside) > _MAX_LISTED else ""
-        raise ImageSelectionError(
-            f"it holds several images. Choose one with image=: {listed}{more}."
-        )
+        listed = ", ".join(repr(f"{path}/{name}".lstrip("/")) for name in inside[:_MAX_LISTED])
+        listed += " and more" if len(inside) > _MAX_LISTED else ""
+        raise ImageSelectionError(f"it holds several images. Choose one with image=: {listed}.")
     return group
 
 
@@ -101,40 +109,65 @@ def read_group(location: Location) -> Group | None:
     return None
 
 
-def label_names(group: Group) -> list[str]:
-    """Those of an image, under ``labels/``."""
+def check_multiscales(group: Group | None) -> Finding | None:
+    """Return a finding if the group describes no image."""
+    if group is None or "multiscales" not in group.ome:
+        message = "It has no 'multiscales' metadata. Give the path of an OME-Zarr image."
+        return Finding("no-metadata", None, message)
+    if not get_list(group.ome, "multiscales"):
+        return Finding("no-multiscales", None, "Its 'multiscales' lists no image. Correct it.")
+    return None
+
+
+def list_label_names(group: Group) -> list[str]:
     try:
-        return _names(read_group(group.location.child("labels")), "labels")
+        return _get_names(read_group(group.location.child("labels")), "labels")
     except PermissionError:
         return []  # The image could be read, so this is how the server says "absent".
 
 
-def _names(group: Group | None, key: str) -> list[str]:
+def _get_names(group: Group | None, key: str) -> list[str]:
     names = None if group is None else group.ome.get(key, group.attributes.get(key))
     return list(map(str, names)) if isinstance(names, list) else []
 
 
-def images_inside(group: Group, enough: int) -> list[str]:
-    """Those of a plate, well, bioformats2raw collection or ``labels``; it stops past ``enough``."""
+def list_images_inside(group: Group, limit: int) -> list[str]:
+    """List a plate, well, bioformats2raw collection or ``labels`` group. Stop past ``limit``."""
     found: list[str] = []
     if "plate" in group.ome:
-        for well in _paths(group.ome["plate"], "wells"):
+        for well in _get_paths(group.ome["plate"], "wells"):
             inner = read_group(group.location.child(well))
-            found += [
-                f"{well}/{path}" for path in _paths(inner and inner.ome.get("well"), "images")
-            ]
-            if len(found) > enough:
+            paths = _get_paths(inner and inner.ome.get("well"), "images")
+            found += [f"{well}/{path}" for path in paths]
+            if len(found) > limit:
                 break
     elif "bioformats2raw.layout" in group.ome:
-        if series := _names(read_group(group.location.child("OME")), "series"):
+        if series := _get_names(read_group(group.location.child("OME")), "series"):
             return series
-        while len(found) <= enough and read_group(group.location.child(str(len(found)))):
+        while len(found) <= limit and read_group(group.location.child(str(len(found)))):
             found.append(str(len(found)))
-    return found or _paths(group.ome.get("well"), "images") or _names(group, "labels")
+    return found or _get_paths(group.ome.get("well"), "images") or _get_names(group, "labels")
 
 
-def _paths(holder: Any, key: str) -> list[str]:
-    entries = holder.get(key) if isinstance(holder, dict) else None
-    if not isinstance(entries, list):
-        return []
-    return [str(entry["path"]) for entry in entries if isinstance(entry, dict) and "path" in entry]
+def _get_paths(holder: Any, key: str) -> list[str]:
+    return [str(entry["path"]) for entry in get_list(holder, key) if "path" in as_object(entry)]
+
+
+def as_object(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def get_list(holder: Any, key: str) -> list[Any]:
+    value = as_object(holder).get(key)
+    return value if isinstance(value, list) else []
+
+
+def get_objects(holder: Any, key: str) -> list[dict[str, Any]]:
+    entries = get_list(holder, key)
+    if not (entries and all(isinstance(entry, dict) for entry in entries)):
+        raise ValueError(f"its multiscales has no list of objects under {key!r}. Correct it.")
+    return entries
+
+
+def omit(mapping: Mapping[Any, Any], keys: Collection[str]) -> dict[Any, Any]:
+    return {key: value for key, value in mapping.items() if key not in keys}

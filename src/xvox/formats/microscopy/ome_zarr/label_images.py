@@ -1,4 +1,4 @@
-"""Choose the label images of a copy, and lay each out as its image is."""
+"""Prepare the label images to save with an image: the user's, and its store's, cut to match."""
 
 import contextlib
 import re
@@ -11,11 +11,11 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from xvox.errors import warn
-from xvox.formats import extension
 from xvox.formats.base import ImageDescriptor
-from xvox.formats.microscopy.ome_zarr.group import label_names, read_group
+from xvox.formats.extension import KEY
+from xvox.formats.microscopy.ome_zarr.group import list_label_names, read_group
 from xvox.formats.microscopy.ome_zarr.provenance import FOREIGN_ATTRIBUTE, Store, Trace
-from xvox.formats.microscopy.ome_zarr.reader import read_image, stamp_of
+from xvox.formats.microscopy.ome_zarr.reader import read_image, read_stamp
 from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS, Floats, transform_points, unit_columns
 from xvox.geometry.grid import UNIT_CUBE_CORNERS, Grid
 from xvox.model.affine_ops import apply_affine
@@ -31,14 +31,14 @@ from xvox.storage.target import is_windows_device
 
 def list_labels(image: xr.DataArray, store: Store) -> list[str]:
     """Return the names of the label images in the image's store."""
-    with _leaving_out(image, f"Any label image of {store.group.location}"):
-        return label_names(store.group) if store.label_names is None else store.label_names
+    with _skip_unreadable(image, f"Any label image of {store.group.location}"):
+        return list_label_names(store.group) if store.label_names is None else store.label_names
     return []
 
 
 @contextlib.contextmanager
-def _leaving_out(image: xr.DataArray, what: str) -> Iterator[None]:
-    """A loaded image can be saved without its store. For a lazy one, a failed read is an error."""
+def _skip_unreadable(image: xr.DataArray, what: str) -> Iterator[None]:
+    """Warn of lost or damaged labels. Other read errors are raised unless the image is loaded."""
     try:
         yield
     except (OSError, ValueError) as error:
@@ -54,56 +54,56 @@ def follow_labels(
     """Return the label images of the image's store with these names, cut as the image is."""
     followed = {}
     for name in names:
-        with _leaving_out(image, f"The label image {name!r} of {trace.store.group.location}"):
-            if (label := _followed(image, trace, name)).size:
+        with _skip_unreadable(image, f"The label image {name!r} of {trace.store.group.location}"):
+            if (label := _follow_label(image, trace, name)).size:
                 followed[name.strip("/")] = label
     return followed
 
 
-def _followed(image: xr.DataArray, trace: Trace, name: str) -> xr.DataArray:
-    store, to_level = trace.store, trace.to_level
-    if to_level is None:
+def _follow_label(image: xr.DataArray, trace: Trace, name: str) -> xr.DataArray:
+    store = trace.store
+    if trace.to_level is None:
         raise ValueError("the image was moved or rearranged, and also loaded")
     found = _read_label(store, name)
     to_store = frame_to_frame(found.frame, store.frame)
     from_world = np.linalg.solve(trace.level.index_to_world, to_store)
-    label = _at_level(found, from_world)
+    label = _open_matching_level(found, from_world)
     label = _crop(label, from_world @ grid_of(label).index_to_world, image, trace)
     if not label.size:
         return label
     label = _select_others(label, image, trace)
-    # What was done to the image's world is done to the label's.
-    moved = grid_of(image).index_to_world @ np.linalg.solve(to_level, from_world)
+    # Apply to the label image any affine that was applied to the image.
+    moved = grid_of(image).index_to_world @ np.linalg.solve(trace.to_level, from_world)
     is_unmoved = np.allclose(moved, np.eye(4), rtol=0, atol=1e-9)
-    index, own = index_of(label), index_of(image)
-    index = index if is_unmoved else apply_affine(index, moved)
-    # The image's doubts may have been settled since, but not those of the label alone.
-    shared = {doubt.code for doubt in store.frame.evidence.doubts}
-    doubts = [doubt for doubt in found.frame.evidence.doubts if doubt.code not in shared]
+    index = index_of(label) if is_unmoved else apply_affine(index_of(label), moved)
+    own = index_of(image)
+    # The user may have resolved the image's uncertainty, but not any that only the labels have.
+    shared = {finding.code for finding in store.frame.evidence.doubts}
+    extra = [finding for finding in found.frame.evidence.doubts if finding.code not in shared]
     frame = own.frame
     if is_unmoved and not any(store.frame.terms) and not any(frame.terms):
         frame = replace(frame, terms=found.frame.terms)
-    frame = replace(frame, evidence=frame.evidence.with_doubts(doubts))
+    frame = replace(frame, evidence=frame.evidence.with_doubts(extra))
     return with_index(label, index.replace(frame=frame, spaces={**index.spaces, **own.spaces}))
 
 
 def _read_label(store: Store, name: str) -> ImageDescriptor:
     location = store.group.location
-    if (now := read_group(location)) is None:
+    if (current := read_group(location)) is None:
         raise FileNotFoundError("the store is gone")
-    # As text, since NaN is unequal to itself.
-    then, current = (str(group.ome.get("multiscales")) for group in (store.group, now))
-    if then != current or stamp_of(now) != store.stamp:
+    # Compare as text, since NaN is unequal to itself.
+    is_edited = str(current.ome.get("multiscales")) != str(store.group.ome.get("multiscales"))
+    if is_edited or read_stamp(current) != store.stamp:
         raise ValueError("the store has changed since it was opened")
     group = read_group(location.child(f"labels/{name}"))
     if group is None or not group.ome.get("multiscales"):
         raise FileNotFoundError("it is listed, but is not there")
-    if extension.KEY in store.group.attributes and not store.group.is_complete:
+    if KEY in store.group.attributes and not store.group.is_complete:
         group = replace(group, is_complete=False)  # The image was opened with fill_missing.
     return read_image(group, group.location, group.location.name)
 
 
-def _at_level(found: ImageDescriptor, to_level: Floats) -> xr.DataArray:
+def _open_matching_level(found: ImageDescriptor, to_level: Floats) -> xr.DataArray:
     """Return the coarsest level whose voxels are no larger than the image's, or the finest."""
     levels = found.pyramid.levels
     sizes = [Grid((), to_level @ level.index_to_world).spacing for level in levels]
@@ -124,23 +124,24 @@ def _at_level(found: ImageDescriptor, to_level: Floats) -> xr.DataArray:
 
 
 def _crop(label: xr.DataArray, to_level: Floats, image: xr.DataArray, trace: Trace) -> xr.DataArray:
-    """A label image on the image's grid takes its voxels, and any other those that reach in."""
+    """Cut labels on the image's grid as the image was cut, and others to the voxels it overlaps."""
     assert trace.to_level is not None
-    shape, steps = trace.level.shape, np.abs(trace.to_level[:3, :3]).sum(axis=1).astype(int)
+    shape = trace.level.shape
+    steps = np.abs(trace.to_level[:3, :3]).sum(axis=1).astype(int)
     ends = transform_points(trace.to_level, np.outer([0, 1], np.subtract(image.shape[-3:], 1)))
     first, last = np.sort(ends, axis=0).round().astype(int)
     own = Grid(label.shape[-3:], to_level)
     if own.shape == shape and np.allclose(own.corners, Grid(shape, np.eye(4)).corners, 0, 0.01):
         cuts = map(slice, first.tolist(), (last + 1).tolist(), steps.tolist())
         return label.isel(dict(zip(VOXEL_DIMS, cuts, strict=True)))
-    # Where the image was not cut, a label image keeps what it has beyond it.
+    # On a side where the image was not cut, keep any labels that extend beyond it.
     low = np.where(first >= steps, first - steps / 2, own.corners.min(axis=0))
     high = np.where(last + steps < shape, last + steps / 2, own.corners.max(axis=0))
     if (low >= high).any() and 1 not in own.shape:
         return label.isel(k=slice(0))
     box = transform_points(np.linalg.inv(own.edge_to_world), low + UNIT_CUBE_CORNERS * (high - low))
     starts, stops = np.floor(box.min(axis=0) + SAME_PLACE), np.ceil(box.max(axis=0) - SAME_PLACE)
-    # One plane of labels may stand for all of the image's.
+    # A single plane of labels may apply to every plane of the image, so it is never cut.
     return label.isel(
         {
             dim: slice(max(int(start), 0), max(int(stop), 0))
@@ -151,14 +152,14 @@ def _crop(label: xr.DataArray, to_level: Floats, image: xr.DataArray, trace: Tra
 
 
 def _select_others(label: xr.DataArray, image: xr.DataArray, trace: Trace) -> xr.DataArray:
-    """A label image with one time or channel stands for all of the image's."""
+    """Select the image's times and channels. A single one in the labels applies to them all."""
     for dim in map(str, label.dims[:-3]):
         is_gone = dim in trace.picks and dim not in image.dims
         if label.sizes[dim] == trace.store.sizes.get(dim):
             if (picks := trace.picks[dim]) is not None:
                 label = label.isel({dim: picks})
             elif label.sizes[dim] > 1:
-                raise ValueError(f"it cannot be told which part of its {dim} the image has")
+                raise ValueError(f"the part of its {dim} that matches the image is unknown")
             if dim == "time" and label.sizes[dim] == image.sizes.get(dim):
                 label = label.assign_coords(time=image.coords["time"].variable)
         if is_gone and label.sizes[dim] == 1:
@@ -168,8 +169,9 @@ def _select_others(label: xr.DataArray, image: xr.DataArray, trace: Trace) -> xr
 
 def arrange_like(label: xr.DataArray, image: xr.DataArray) -> xr.DataArray:
     """Return the labels in the image's world, and stored along its axes, as other tools expect."""
-    own, frame = index_of(label), index_of(image).frame
-    matrix, grid = frame_to_frame(own.frame, frame), grid_of(label)
+    own, grid = index_of(label), grid_of(label)
+    frame = index_of(image).frame
+    matrix = frame_to_frame(own.frame, frame)
     to_image = np.linalg.solve(grid_of(image).index_to_world, matrix @ grid.index_to_world)
     columns = np.argsort(nearest_world_axes(unit_columns(to_image))).tolist()
     is_flipped = to_image[range(3), columns] < 0
@@ -200,14 +202,15 @@ def require_portable_name(name: str) -> None:
 
 
 def prepare_labels(label: xr.DataArray, name: str) -> xr.DataArray:
-    """Return a user's array as a label image, which OME-Zarr wants to be of integers."""
+    """Return a user's array as a label image of integers, as OME-Zarr requires."""
     require_portable_name(name)
     if label.dtype.kind not in "biuf":
         raise TypeError(f"The labels {name!r} are {label.dtype}. Convert them to integers.")
-    grid_of(label)  # Its refusal of poses names the remedies.
-    data, attrs = label.data, dict(label.attrs)
+    grid_of(label)  # This raises a helpful error for an array with poses.
+    data = label.data
+    attrs = dict(label.attrs)
     if LABEL_MARK not in attrs and not is_stored(data):
-        # What is computed from an image has its attributes, which are not about the labels.
+        # Labels computed from an image inherit its attributes, which do not describe them.
         attrs.pop(FOREIGN_ATTRIBUTE, None)
     if label.dtype.kind == "f" and label.chunks is None:
         data = _to_int32(data, name)

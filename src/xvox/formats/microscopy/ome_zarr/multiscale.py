@@ -1,4 +1,7 @@
-"""The axes and levels of one ``multiscales`` entry, in any version."""
+"""Parse the axes and levels of a ``multiscales`` entry, in any version of OME-Zarr.
+
+The ``xvox`` attribute refines this geometry, but only while the entry is as xvox wrote it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,91 +9,198 @@ from typing import Any
 
 import numpy as np
 
-from xvox.formats.extension import stored_affine
-from xvox.formats.microscopy.ome_zarr.group import Group
+from xvox.formats.extension import KEY, Extension, frame_from_json, stored_affine
+from xvox.formats.microscopy.ome_zarr.group import Group, as_object, get_objects
 from xvox.formats.microscopy.ome_zarr.transforms import (
-    Axes,
+    TRANSFORMS,
     NotLinearError,
-    chained,
-    end_of,
-    objects,
+    compose,
+    is_label_link,
+    list_transforms,
+    name_end,
+    to_matrix,
 )
-from xvox.geometry.affines import Floats, scaling
+from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, scaling
+from xvox.geometry.units import length_ratio, short_name
+from xvox.orientation.report import Finding
+from xvox.orientation.rules import DeclaredAxes
+from xvox.orientation.vocabulary import UNKNOWN, WorldTerms
 
-MAX_LEVELS = 64
-TRANSFORMS = "coordinateTransformations"
+_MAX_LEVELS = 64
+
+_TYPE_OF_NAME = {"t": "time", "c": "channel", "z": "space", "y": "space", "x": "space"}
+_PARSE_ERRORS = (AttributeError, LookupError, TypeError, ValueError)
+
+
+@dataclass(frozen=True)
+class Axis:
+    position: int
+    name: str
+    type: str | None
+    unit: str | None
+
+
+@dataclass(frozen=True)
+class Axes:
+    """The axes of one coordinate system, and how they map onto xvox's dimensions."""
+
+    others: tuple[Axis, ...]
+    space: tuple[Axis, ...]
+
+    @classmethod
+    def from_json(cls, listed: list[dict[str, Any]]) -> "Axes":
+        axes = [_parse_axis(position, entry) for position, entry in enumerate(listed)]
+        space = tuple(axis for axis in axes if axis.type == "space")
+        if len(space) not in (2, 3):
+            raise ValueError(
+                f"its axes are {[(axis.name, axis.type) for axis in axes]}, but an image needs "
+                "two or three of type 'space'. Correct the metadata."
+            )
+        if len({axis.name for axis in axes}) < len(axes):
+            raise ValueError(f"its axes {[axis.name for axis in axes]} repeat a name. Rename one.")
+        return cls(tuple(axis for axis in axes if axis.type != "space"), space)
+
+    def __len__(self) -> int:
+        return len(self.others) + len(self.space)
+
+    @property
+    def spatial(self) -> list[int]:
+        return [axis.position for axis in self.space]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The stored names of k, j and i. A 2-D image has "" for k."""
+        return ("",) * (3 - len(self.space)) + tuple(axis.name for axis in self.space)
+
+    @property
+    def order(self) -> tuple[int | None, ...]:
+        """The stored position of each of ``dims``. A 2-D image has None for k."""
+        missing = (None,) * (3 - len(self.space))
+        return (*(axis.position for axis in self.others), *missing, *self.spatial)
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        names: list[str] = []
+        for axis in self.others:
+            name = axis.type if axis.type in ("time", "channel") else axis.name
+            taken = (*names, *VOXEL_DIMS, *WORLD_AXES, "pose", "color")
+            names.append(f"dim{len(names)}" if name in taken else name)
+        return (*names, *VOXEL_DIMS)
+
+    @property
+    def world_rows(self) -> tuple[int, ...]:
+        """The world axis of k, j and i. It goes by the names x, y and z, and else by position."""
+        names = [name.lower() for name in self.names]
+        named = [name if names.count(name) == 1 else "" for name in names]
+        free = iter(axis for axis in WORLD_AXES if axis not in named)
+        return tuple(WORLD_AXES.index(n if n in WORLD_AXES else next(free)) for n in named)
+
+    @property
+    def units(self) -> str | None:
+        return self.space[-1].unit if all(axis.unit for axis in self.space) else None
+
+    @property
+    def to_world(self) -> Floats:
+        """The matrix from the spatial coordinates, in stored order, to (z, y, x) in one unit."""
+        factors = [1.0] * (3 - len(self.space)) + [
+            length_ratio(str(axis.unit), self.units) if self.units else 1.0 for axis in self.space
+        ]
+        matrix = np.diag([0, 0, 0, 1.0])
+        matrix[self.world_rows, range(3)] = factors
+        return matrix
+
+    def to_world_terms(self, declared: DeclaredAxes) -> WorldTerms:
+        if declared.violations:
+            return UNKNOWN
+        rows = zip(self.world_rows[::-1], self.space[::-1], strict=False)
+        by_row = {row: declared.terms.get(axis.name) for row, axis in rows}
+        return tuple(map(by_row.get, range(3)))
+
+
+def _parse_axis(position: int, entry: dict[str, Any]) -> Axis:
+    name = str(entry.get("name", ""))
+    unit = entry.get("unit")
+    kind = entry.get("type") or _TYPE_OF_NAME.get(name.lower())
+    return Axis(position, name, kind and str(kind), short_name(str(unit)) if unit else None)
+
+
+def has_systems(entry: Any) -> bool:
+    return "coordinateSystems" in as_object(entry)
+
+
+def get_systems(entry: Any) -> dict[str, list[dict[str, Any]]]:
+    """Return the axes of each coordinate system of 0.6, with the arrays' own system first."""
+    systems = {
+        str(system.get("name")): get_objects(system, "axes")
+        for system in get_objects(entry, "coordinateSystems")
+    }
+    own = name_end(get_objects(get_objects(entry, "datasets")[0], TRANSFORMS)[-1], "output")
+    own = own or next(iter(systems))
+    if own not in systems:
+        raise ValueError(f"its levels map to {own!r}, an undefined coordinate system. Correct it.")
+    return {own: systems[own]} | systems
+
+
+def list_axes(entry: Any, version: int) -> list[dict[str, Any]]:
+    if has_systems(entry):
+        return next(iter(get_systems(entry).values()))
+    if version < 4 and isinstance(entry, dict):
+        names = entry.get("axes", list("tczyx"))
+        if isinstance(names, list) and all(isinstance(name, str) for name in names):
+            return [{"name": name} for name in names]
+    return get_objects(entry, "axes")
+
+
+def read_axes(group: Group) -> Axes:
+    return Axes.from_json(list_axes(group.entry, group.minor_version))
+
+
+def list_level_paths(entry: Any) -> list[str]:
+    datasets = get_objects(entry, "datasets")
+    if not all("path" in dataset for dataset in datasets):
+        raise ValueError("one of its datasets has no path. Correct the metadata.")
+    if len(datasets) > _MAX_LEVELS:
+        raise ValueError(f"it has {len(datasets)} levels; the limit is {_MAX_LEVELS}. Correct it.")
+    return [str(dataset["path"]).strip("/") for dataset in datasets]
+
+
+def joins_systems(transform: dict[str, Any]) -> bool:
+    """Return True if an entry's transform joins two systems. If not, it applies to every level."""
+    return name_end(transform, "input") != name_end(transform, "output")
+
+
+def has_transforms(group: Group) -> bool:
+    return group.minor_version >= 4 or any(TRANSFORMS in level for level in group.entry["datasets"])
 
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    """Of one level, for each stored axis. It includes the multiscale's own transforms."""
+    """A level's transform along each stored axis, including the transforms of the whole entry."""
 
     scale: Floats
     translation: Floats
 
 
-def systems_of(entry: Any) -> dict[str, list[dict[str, Any]]]:
-    """The axes of each coordinate system of 0.6, with the arrays' own first."""
-    systems = {
-        str(system.get("name")): objects(system, "axes")
-        for system in objects(entry, "coordinateSystems")
-    }
-    own = end_of(objects(objects(entry, "datasets")[0], TRANSFORMS)[-1], "output")
-    own = own or next(iter(systems))
-    if own not in systems:
-        raise ValueError(f"its levels lead to {own!r}, which is no coordinate system. Correct it.")
-    return {own: systems[own]} | systems
+def place_levels(group: Group, shapes: Sequence[tuple[int, ...]]) -> list[Placement]:
+    """Place the first ``len(shapes)`` levels. The shapes have the stored axes."""
+    if has_transforms(group):
+        return _read_placements(group, len(shapes[0]))[: len(shapes)]
+    return _place_by_shape(shapes)
 
 
-def listed_axes(entry: Any, version: int) -> list[dict[str, Any]]:
-    if isinstance(entry, dict) and "coordinateSystems" in entry:
-        return next(iter(systems_of(entry).values()))
-    if version < 4 and isinstance(entry, dict):
-        names = entry.get("axes", list("tczyx"))
-        if isinstance(names, list) and all(isinstance(name, str) for name in names):
-            return [{"name": name} for name in names]
-    return objects(entry, "axes")
-
-
-def level_paths(entry: Any) -> list[str]:
-    datasets = objects(entry, "datasets")
-    if not all("path" in dataset for dataset in datasets):
-        raise ValueError("one of its datasets has no path. Correct the metadata.")
-    if len(datasets) > MAX_LEVELS:
-        raise ValueError(f"it has {len(datasets)} levels; the limit is {MAX_LEVELS}. Correct it.")
-    return [str(dataset["path"]).strip("/") for dataset in datasets]
-
-
-def leads_elsewhere(transform: dict[str, Any]) -> bool:
-    """Whether a multiscale's transform joins two systems, or else belongs to every level."""
-    return end_of(transform, "input") != end_of(transform, "output")
-
-
-def has_transforms(entry: dict[str, Any], version: int) -> bool:
-    return version >= 4 or any(TRANSFORMS in dataset for dataset in entry["datasets"])
-
-
-def level_placements(group: Group, shapes: Sequence[tuple[int, ...]]) -> list[Placement]:
-    """Of as many levels as there are ``shapes``, which have the stored axes."""
-    entry = group.ome["multiscales"][0]
-    if has_transforms(entry, group.minor_version):
-        return _stated_placements(entry, len(shapes[0]), group)[: len(shapes)]
-    return _placements_by_shape(shapes)
-
-
-def _stated_placements(entry: dict[str, Any], ndim: int, group: Group) -> list[Placement]:
-    shared = objects(entry, TRANSFORMS) if entry.get(TRANSFORMS) else []
-    if "coordinateSystems" in entry:
-        shared = [transform for transform in shared if not leads_elsewhere(transform)]
+def _read_placements(group: Group, ndim: int) -> list[Placement]:
+    shared = list_transforms(group.entry)
+    if has_systems(group.entry):
+        shared = [transform for transform in shared if not joins_systems(transform)]
     return [
-        _placement([*objects(dataset, TRANSFORMS), *shared], ndim, group)
-        for dataset in entry["datasets"]
+        _parse_placement([*get_objects(dataset, TRANSFORMS), *shared], ndim, group)
+        for dataset in group.entry["datasets"]
     ]
 
 
-def _placement(transforms: list[dict[str, Any]], ndim: int, group: Group) -> Placement:
+def _parse_placement(transforms: list[dict[str, Any]], ndim: int, group: Group) -> Placement:
     try:
-        matrix = chained(transforms, ndim, group)
+        matrix = compose(transforms, ndim, group)
         scale = np.diagonal(matrix)[:-1]
         if matrix.shape != (ndim + 1,) * 2 or (matrix[:-1, :-1] != np.diag(scale)).any():
             raise NotLinearError("it has a transform that turns or shears its levels")
@@ -102,8 +212,8 @@ def _placement(transforms: list[dict[str, Any]], ndim: int, group: Group) -> Pla
     return Placement(scale, matrix[:-1, -1])
 
 
-def _placements_by_shape(shapes: Sequence[tuple[int, ...]]) -> list[Placement]:
-    """Before 0.4 there are no transforms. Levels are taken to share their first corner."""
+def _place_by_shape(shapes: Sequence[tuple[int, ...]]) -> list[Placement]:
+    """Assume that levels share their first corner, since versions before 0.4 have no transforms."""
     placements = []
     for shape in shapes:
         ratios = np.divide(shapes[0], shape)
@@ -113,20 +223,83 @@ def _placements_by_shape(shapes: Sequence[tuple[int, ...]]) -> list[Placement]:
     return placements
 
 
-def index_to_world(axes: Axes, level: Placement, finest: Placement) -> Floats:
+def to_affine(axes: Axes, level: Placement, finest: Placement) -> Floats:
     scale, shift = level.scale[axes.spatial], level.translation[axes.spatial]
     if not scale.all():
         raise ValueError("one of its levels has a spatial scale of 0. Correct it.")
     if len(axes.space) == 2:
-        # A plane has no thickness on record; it gets that of the finest pixel.
+        # A 2-D image states no thickness, so it gets the shorter edge of a pixel of level 0.
         pixel = finest.scale[axes.spatial] * axes.to_world[axes.world_rows[1:], (1, 2)]
         scale, shift = np.r_[np.abs(pixel).min(), scale], np.r_[0, shift]
     return stored_affine(axes.to_world @ scaling(scale, shift) + 0.0, "the transform of a level")
 
 
-def finest_matrix(group: Group) -> Floats:
-    """That of level 0, in a store that has transforms."""
-    entry = group.ome["multiscales"][0]
-    axes = Axes.of(listed_axes(entry, group.minor_version))
-    finest = _stated_placements(entry, len(axes), group)[0]
-    return index_to_world(axes, finest, finest)
+def read_finest_affine(group: Group) -> Floats:
+    """Return the affine of level 0, for a store that has transforms."""
+    axes = read_axes(group)
+    finest = _read_placements(group, len(axes))[0]
+    return to_affine(axes, finest, finest)
+
+
+def describe_geometry(entry: dict[str, Any]) -> dict[str, Any]:
+    """Return the geometry that the ``xvox`` attribute is tied to, in one form for all versions."""
+    first = entry["datasets"][0][TRANSFORMS]
+    steps = first[0].get("transformations", first)
+    # A tool that adds a label image may link it, which does not move the image.
+    further = [link for link in entry.get(TRANSFORMS) or [] if not is_label_link(link)]
+    return {"axes": list_axes(entry, 4), TRANSFORMS: [*steps, *further]}
+
+
+def read_extension(group: Group, quietly: bool = False) -> Extension | None:
+    """Parse the ``xvox`` attribute. If the geometry was edited since, warn and return None."""
+    if (stored := group.attributes.get(KEY)) is None:
+        return None
+    if _is_unchanged(group, with_terms=True):
+        return Extension.of(stored, stored["written_with"], group.location)
+    unmatched = object()  # It equals no stored geometry, so parsing warns and returns None.
+    return None if quietly else Extension.of(stored, unmatched, group.location)
+
+
+def read_extension_ignoring_terms(group: Group) -> Extension | None:
+    """Return the ``xvox`` attribute if the geometry is unchanged, apart from axis orientations."""
+    if not _is_unchanged(group, with_terms=False):
+        return None
+    stored = group.attributes[KEY]
+    return Extension.of(stored, stored["written_with"], group.location)
+
+
+def _is_unchanged(group: Group, with_terms: bool) -> bool:
+    def get_axes(geometry: dict[str, Any]) -> object:
+        ignored = {} if with_terms else {"orientation": None}
+        return [axis | ignored for axis in geometry["axes"]]
+
+    def evaluate(geometry: dict[str, Any]) -> object:
+        """A tool that copies a store may name a transform, or move its matrix into an array."""
+        ndim = len(geometry["axes"])
+        return [
+            (
+                name_end(step, "input"),
+                name_end(step, "output"),
+                to_matrix(step, ndim, group).tolist(),
+            )
+            for step in geometry[TRANSFORMS]
+        ]
+
+    try:
+        written = group.attributes[KEY]["written_with"]
+        current = describe_geometry(group.entry)
+        return get_axes(current) == get_axes(written) and (
+            current[TRANSFORMS] == written[TRANSFORMS] or evaluate(current) == evaluate(written)
+        )
+    except _PARSE_ERRORS:
+        return False
+
+
+def read_uncertainty(group: Group, space: str | None = None) -> tuple[Finding, ...]:
+    """Return the attribute's ``doubts``. They concern the terms, so they outlive its affine."""
+    try:
+        stored = group.attributes[KEY]
+        frame = frame_from_json(stored if space is None else stored["spaces"][space])
+        return frame.evidence.doubts
+    except _PARSE_ERRORS:
+        return ()

@@ -1,4 +1,4 @@
-"""``omero``: the channels' labels, colours and windows."""
+"""Read and write the ``omero`` metadata, which holds each channel's label, colour and window."""
 
 import re
 from collections.abc import Hashable, Sequence
@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xvox.formats.microscopy.ome_zarr.provenance import Trace, as_object, match_positions
+from xvox.formats.microscopy.ome_zarr.group import as_object, get_list, omit
+from xvox.formats.microscopy.ome_zarr.provenance import Trace, match_positions
 from xvox.geometry.affines import scaling
 from xvox.geometry.window import Window
 from xvox.model.extra_coordinates import COLOR, channel_colors
@@ -20,49 +21,48 @@ _ENDS = {"ranges": ("min", "max"), "windows": ("start", "end")}
 def read_omero(
     omero: Any, dims: Sequence[str], shape: Sequence[int]
 ) -> tuple[dict[Hashable, xr.Variable], dict[str, Any]]:
-    """Coordinates, and the fields of a StoredPyramid. Real stores leave parts out."""
-    channels = _channels_of(omero)
+    """Return coordinates, and window fields for a `StoredPyramid`. Any part may be missing."""
+    channels = _get_channels(omero)
     axis = dims.index("channel") if "channel" in dims else None
     if len(channels) != (1 if axis is None else shape[axis]):
         return {}, {}
-    coords = _coordinates(channels, "channel")
+    coords = _to_coordinates(channels, "channel")
     if axis is None:
         coords = {name: coordinate[0] for name, coordinate in coords.items()}
     windows = {
-        kind: tuple(_window(channel.get("window"), keys) for channel in channels)
+        kind: tuple(_parse_window(channel.get("window"), keys) for channel in channels)
         for kind, keys in _ENDS.items()
     }
     return coords, {**windows, "window_axis": axis}
 
 
-def _channels_of(omero: Any) -> list[dict[str, Any]]:
-    listed = as_object(omero).get("channels")
-    return list(map(as_object, listed)) if isinstance(listed, list) else []
+def _get_channels(omero: Any) -> list[dict[str, Any]]:
+    return list(map(as_object, get_list(omero, "channels")))
 
 
-def _coordinates(channels: list[dict[str, Any]], dim: Hashable) -> dict[Hashable, xr.Variable]:
-    """Among named channels, one without a name has the label ""."""
+def _to_coordinates(channels: list[dict[str, Any]], dim: Hashable) -> dict[Hashable, xr.Variable]:
+    """Return the labels and colours. If only some channels have a label, the others get ""."""
     coords = {}
     labels = [channel.get("label") for channel in channels]
     if any(isinstance(label, str) for label in labels):
         coords[dim] = xr.Variable([dim], [name if isinstance(name, str) else "" for name in labels])
-    if all(colors := list(map(_color, channels))):
+    if all(colors := list(map(_parse_color, channels))):
         coords[COLOR] = xr.Variable([dim], colors)
     return coords
 
 
-def _color(channel: dict[str, Any]) -> str | None:
+def _parse_color(channel: dict[str, Any]) -> str | None:
     found = re.fullmatch("#?([0-9A-F]{6})", str(channel.get("color")).upper())
     return f"#{found[1]}" if found else None
 
 
-def _window(stated: Any, keys: Sequence[str]) -> Window | None:
+def _parse_window(stated: Any, keys: Sequence[str]) -> Window | None:
     ends = map(as_object(stated).get, keys)
     numbers = [end for end in ends if isinstance(end, int | float) and abs(end) < 1e300]
     return Window.between(*numbers) if len(numbers) == 2 and numbers[1] - numbers[0] > 0 else None
 
 
-def stated_windows(array: xr.DataArray, count: int) -> list[dict[str, Any]]:
+def get_stated_windows(array: xr.DataArray, count: int) -> list[dict[str, Any]]:
     """Return the ends that the array's file states for each channel, by ``omero``'s keys."""
     windows: list[dict[str, Any]] = [{} for _ in range(count)]
     for kind, keys in _ENDS.items():
@@ -76,11 +76,12 @@ def stated_windows(array: xr.DataArray, count: int) -> list[dict[str, Any]]:
 def plan_omero(
     array: xr.DataArray, dim: Hashable | None, foreign: Any, trace: Trace | None
 ) -> dict[str, Any] | None:
-    """Return all that is known before the voxels are read, or None if there is nothing to say."""
-    omero, count = as_object(foreign), array.sizes.get(dim, 1)
-    channels = _inherited_channels(array, dim, _channels_of(omero), trace)
+    """Return ``omero`` as far as it is known before reading voxels, or None if it is not needed."""
+    omero = as_object(foreign)
+    count = array.sizes.get(dim, 1)
+    channels = _inherit_channels(array, dim, _get_channels(omero), trace)
     if trace is None:
-        for channel, window in zip(channels, stated_windows(array, count), strict=True):
+        for channel, window in zip(channels, get_stated_windows(array, count), strict=True):
             channel |= {"window": window} if window else {}
     named = "channel" if dim is None else dim
     labels = array[named].values.ravel().tolist() if named in array.coords else []
@@ -92,55 +93,53 @@ def plan_omero(
     if not (omero or any(channels) or has_colors):
         return None
     for channel, color in zip(channels, channel_colors(array, dim), strict=True):
-        color = color if has_colors else _color(channel) or color
+        color = color if has_colors else _parse_color(channel) or color
         if f"#{channel.get('color')}".upper() != color:
             channel["color"] = color[1:]
         channel |= {"color": str(channel["color"]), "window": channel.get("window", {})}
         channel.setdefault("active", True)
     if "rdefs" in omero:
-        omero["rdefs"] = _followed_defaults(array, as_object(omero["rdefs"]), trace)
+        omero["rdefs"] = _update_defaults(array, as_object(omero["rdefs"]), trace)
     return omero | {"channels": channels}
 
 
-def _inherited_channels(
-    array: xr.DataArray, dim: Hashable | None, kept: list[dict[str, Any]], trace: Trace | None
+def _inherit_channels(
+    array: xr.DataArray, dim: Hashable | None, foreign: list[dict[str, Any]], trace: Trace | None
 ) -> list[dict[str, Any]]:
-    """Return the source's entry for each channel. Only values as stored inherit a window."""
-    count, stored, picks = array.sizes.get(dim, 1), [], None
+    """Return the source's entry for each channel. Computed values inherit no window."""
+    count = array.sizes.get(dim, 1)
+    picks = None
     if trace is not None:
-        stored = _channels_of(trace.store.group.ome.get("omero"))
+        stored = _get_channels(trace.store.group.ome.get("omero"))
         axis = trace.store.channel_dim
         picks = [0] * count if axis is None else trace.picks[axis]
         picks = picks if len(stored) == trace.store.sizes.get(str(axis), 1) else None
-    elif kept:
+    elif foreign:
         named = "channel" if dim is None else dim
-        picks = match_positions(array, named, _coordinates(kept, named), len(kept))
+        picks = match_positions(array, named, _to_coordinates(foreign, named), len(foreign))
     if picks is None or len(picks) != count:
         return [{} for _ in range(count)]
+    # Labels come from the array's coordinate, which the user may have changed or dropped.
+    foreign = [omit(channel, ("label",)) for channel in foreign]
     if trace is None:
-        return [_without_label(kept[number]) for number in picks]
-    kept = kept if len(kept) == len(stored) else [{}] * len(stored)
-    return [_without_label(kept[number]) | _display_keys(stored[number]) for number in picks]
+        return [dict(foreign[number]) for number in picks]
+    foreign = foreign if len(foreign) == len(stored) else [{}] * len(stored)
+    return [foreign[number] | _get_display_keys(stored[number]) for number in picks]
 
 
-def _without_label(channel: dict[str, Any]) -> dict[str, Any]:
-    """A name comes from the array's coordinate, which the user may have changed or dropped."""
-    return {key: value for key, value in channel.items() if key != "label"}
-
-
-def _display_keys(channel: dict[str, Any]) -> dict[str, Any]:
+def _get_display_keys(channel: dict[str, Any]) -> dict[str, Any]:
     stated = as_object(channel.get("window"))
-    unusable = [key for keys in _ENDS.values() if not _window(stated, keys) for key in keys]
-    window = {key: value for key, value in stated.items() if key not in unusable}
-    return {"color": channel.get("color"), "window": window}
+    unusable = [key for keys in _ENDS.values() if not _parse_window(stated, keys) for key in keys]
+    return {"color": channel.get("color"), "window": omit(stated, unusable)}
 
 
-def _followed_defaults(
+def _update_defaults(
     array: xr.DataArray, rdefs: dict[str, Any], trace: Trace | None
 ) -> dict[str, Any]:
-    """The first plane and time to show stay the same ones, or the nearest that are left."""
+    """Keep the default plane and time on the same data, or on the nearest that is left."""
     times: Sequence[int] = range(array.sizes.get("time", 1))
-    to_source, row = scaling(*label_steps(index_of(array))), 0
+    to_source = scaling(*label_steps(index_of(array)))
+    row = 0
     if trace is not None:
         times = trace.picks.get("time") or times
         row = trace.store.z_axis

@@ -1,7 +1,7 @@
-"""Trace an array back to the part of the store that it was opened from.
+"""Remember what a copy of an OME-Zarr image inherits from its store.
 
-A copy needs that to cut the store's label images and ``omero`` as the image was cut.
-Keep a store's metadata that xvox has no use for in one attribute, so that a copy has it too.
+A `Trace` tells which part of the store an array is, so that label images and ``omero`` can be cut
+to match. *Foreign* metadata, which xvox does not interpret, travels in ``attrs["ome_zarr"]``.
 """
 
 import json
@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xvox.formats import extension
-from xvox.formats.microscopy.ome_zarr.group import Group
-from xvox.formats.microscopy.ome_zarr.multiscale import TRANSFORMS, listed_axes, systems_of
-from xvox.formats.microscopy.ome_zarr.transforms import Axes, Axis
+from xvox.formats.extension import KEY
+from xvox.formats.microscopy.ome_zarr.group import Group, as_object, get_list, omit
+from xvox.formats.microscopy.ome_zarr.multiscale import Axes, Axis, get_systems, list_axes
+from xvox.formats.microscopy.ome_zarr.transforms import TRANSFORMS
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, scaling, unit_columns
 from xvox.geometry.grid import Grid
 from xvox.model.frame import WorldFrame
@@ -40,10 +40,10 @@ _ENTRY_KEYS = ("name", "type", "version", "axes", "datasets", "coordinateSystems
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Store:
-    """An image as it was opened. Only of a local store are the label images listed by then.
+    """An image as it was opened. ``label_names`` is None if they have not been listed yet.
 
-    ``own_name`` is the multiscale's, unless the array's attribute has that. ``z_axis`` tells which
-    of k, j and i is the store's z.
+    ``own_name`` is the multiscale's name, unless the foreign metadata holds it. ``z_axis`` tells
+    which of k, j and i is the store's z. ``finest`` is the affine of level 0.
     """
 
     group: Group
@@ -61,10 +61,10 @@ class Store:
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """``level`` is the stored level that the array is from, in the world of the store.
+    """An array's position in its store. ``level`` is its stored level, in the store's world.
 
-    ``to_level`` takes the array's positions to that level's. ``picks`` has the stored positions
-    along each other dimension of the store. Both have None for what cannot be told.
+    ``to_level`` maps the array's positions to that level's. ``picks`` has the stored positions
+    along each non-spatial dimension of the store. None means that the positions are unknown.
     """
 
     store: Store
@@ -74,27 +74,28 @@ class Trace:
 
 
 def trace_array(array: xr.DataArray) -> Trace | None:
-    """Return None for values that are computed, or from elsewhere.
+    """Locate an array in its store. Return None if it is computed, or not from OME-Zarr.
 
     ``array`` must be as the user gave it, since restoring a dropped axis hides its selection.
     """
     pyramid = opened_pyramid(array.data, array.encoding)
     if pyramid is None or not isinstance(store := pyramid.store, Store):
         return None
-    first, others = pyramid.levels[0], list(store.sizes)[:-3]
+    first = pyramid.levels[0]
+    others = list(store.sizes)[:-3]
     level = Grid(first.source.shape[-3:], first.index_to_world)
     if is_stored(array.data):
         selection = array.data.selection
         picks = {dim: list(pick) for dim, pick in zip(others, selection.picks, strict=False)}
-        return Trace(store, level, _selected_positions(array, selection, level), dict(picks))
-    # Until the geometry is changed, k, j and i still are the stored positions.
+        return Trace(store, level, _trace_selection(array, selection, level), dict(picks))
+    # Until the geometry is changed, the index labels are the stored positions.
     index = index_of(array)
     is_unmoved = is_regular(array) and np.array_equal(index.voxel_to_world, level.index_to_world)
     found = {dim: match_positions(array, dim, store.coords, store.sizes[dim]) for dim in others}
     return Trace(store, level, scaling(*label_steps(index)) if is_unmoved else None, found)
 
 
-def _selected_positions(array: xr.DataArray, selection: Selection, level: Grid) -> Floats | None:
+def _trace_selection(array: xr.DataArray, selection: Selection, level: Grid) -> Floats | None:
     first = len(selection.picks) - 3
     axes = dict(zip(array.dims, selection.axes, strict=True))
     dropped = (axis for axis in range(first, first + 3) if axis not in selection.axes)
@@ -116,7 +117,7 @@ def _selected_positions(array: xr.DataArray, selection: Selection, level: Grid) 
 def match_positions(
     array: xr.DataArray, dim: Hashable, coords: Mapping[Hashable, xr.Variable], size: int
 ) -> list[int] | None:
-    """Return where the array's entries along ``dim`` are among ``size``, which have ``coords``."""
+    """Find the array's entries along ``dim`` among ``size`` stored ones, by their ``coords``."""
     for name, coordinate in coords.items():
         if coordinate.dims == (dim,) and name in array.coords:
             known: Sequence[Any] = coordinate.values.tolist()
@@ -128,59 +129,50 @@ def match_positions(
     return list(range(size)) if array.sizes.get(dim, 1) == size else None
 
 
-def as_object(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
-
-
-def foreign_of(array: xr.DataArray) -> dict[str, Any]:
-    """Return a copy of the array's attribute that the caller may change."""
-    text = json.dumps(array.attrs.get(FOREIGN_ATTRIBUTE), default=str)
-    return as_object(json.loads(text))
+def copy_foreign(array: xr.DataArray) -> dict[str, Any]:
+    """Return a copy of the array's foreign metadata, which the caller may change."""
+    return as_object(json.loads(json.dumps(array.attrs.get(FOREIGN_ATTRIBUTE), default=str)))
 
 
 def read_foreign(group: Group) -> dict[str, Any]:
-    """Return the attributes of any group that are neither OME-Zarr's nor ours."""
+    """Return the attributes of any group that are neither OME-Zarr's nor xvox's."""
     is_nested = group.ome is not group.attributes
     own = ("ome", "multiscales", "omero", LABEL_MARK, "labels") if is_nested else _OME_KEYS
     parts = {
-        "attributes": _without(group.attributes, (*own, extension.KEY)),
-        "ome": _without(group.ome, _OME_KEYS) if is_nested else {},
+        "attributes": omit(group.attributes, (*own, KEY)),
+        "ome": omit(group.ome, _OME_KEYS) if is_nested else {},
     }
     return {key: part for key, part in parts.items() if part}
 
 
 def read_image_foreign(
-    group: Group, dims: Sequence[str], matrix: Floats, is_ours: bool
+    group: Group, dims: Sequence[str], matrix: Floats, has_extension: bool
 ) -> dict[str, Any]:
-    """``dims`` and ``matrix`` are those of the opened image."""
-    entry = group.ome["multiscales"][0]
-    system = next(iter(systems_of(entry))) if "coordinateSystems" in entry else None
+    """Return an image's foreign metadata. ``dims`` and ``matrix`` describe the opened image."""
+    entry = group.entry
+    system = next(iter(get_systems(entry))) if "coordinateSystems" in entry else None
     names = {
         "name": entry.get("name") != DEFAULT_NAME and entry.get("name"),
         "system": system != DEFAULT_SYSTEM and system,
-        "axes": _unusual_axes(listed_axes(entry, group.minor_version), dims, matrix),
+        "axes": _find_unusual_axes(list_axes(entry, group.minor_version), dims, matrix),
     }
-    if is_ours:
-        inherited = str(group.attributes[extension.KEY].get(INHERITED))
+    if has_extension:
+        inherited = str(group.attributes[KEY].get(INHERITED))
         names = {key: names[key] for key in names if key in inherited}
-    parts = names | {"multiscale": _without(entry, _ENTRY_KEYS), "omero": _unusual_omero(group)}
+    parts = names | {"multiscale": omit(entry, _ENTRY_KEYS), "omero": _find_unusual_omero(group)}
     return read_foreign(group) | {key: part for key, part in parts.items() if part}
 
 
-def _without(keys: dict[str, Any], known: Sequence[str]) -> dict[str, Any]:
-    return {key: value for key, value in keys.items() if key not in known}
-
-
-def _unusual_axes(
+def _find_unusual_axes(
     listed: list[dict[str, Any]], dims: Sequence[str], matrix: Floats
 ) -> dict[str, Any]:
-    """Axes of space go by the world axis that they follow, which reorienting does not change."""
+    """Describe non-default axes. Spatial ones are keyed by world axis, to survive reorienting."""
 
     def describe(axis: Axis) -> dict[str, Any]:
         kind = {"type": axis.type} if axis.type else {}
-        return _without(listed[axis.position], ("type", "unit", "orientation")) | kind
+        return omit(listed[axis.position], ("type", "unit", "orientation")) | kind
 
-    axes = Axes.of(listed)
+    axes = Axes.from_json(listed)
     others = {dim: describe(axis) for dim, axis in zip(dims, axes.others, strict=False)}
     found = {dim: axis for dim, axis in others.items() if axis not in (TIME_AXIS, CHANNEL_AXIS)}
     rows = nearest_world_axes(unit_columns(matrix))[-len(axes.space) :]
@@ -189,13 +181,12 @@ def _unusual_axes(
     return found if is_usual else found | space
 
 
-def _unusual_omero(group: Group) -> dict[str, Any]:
-    """Windows are left out, since xarray copies attributes onto results that they do not suit."""
+def _find_unusual_omero(group: Group) -> dict[str, Any]:
+    """Return ``omero`` without windows, as xarray would copy them to results they do not suit."""
     omero = as_object(group.ome.get("omero"))
-    listed = omero["channels"] if isinstance(omero.get("channels"), list) else []
-    channels = [_without(as_object(channel), ("window",)) for channel in listed]
+    channels = [omit(as_object(entry), ("window",)) for entry in get_list(omero, "channels")]
     for channel in channels:
         if channel.get("active") is True:
             del channel["active"]
     has_more = any(channel.keys() - {"label", "color"} for channel in channels)
-    return _without(omero, ("channels",)) | ({"channels": channels} if has_more else {})
+    return omit(omero, ("channels",)) | ({"channels": channels} if has_more else {})

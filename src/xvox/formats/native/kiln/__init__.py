@@ -1,1 +1,1 @@
-"""The sharded bricks of the Kiln viewer."""
+"""The ``bricks`` format, which the Kiln viewer streams."""

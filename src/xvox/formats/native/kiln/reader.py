@@ -1,6 +1,4 @@
-"""The voxels of one level of bricks, read on demand.
-The reader contract for Kiln's bricks.
-"""
+"""Read Kiln's bricks on demand. Each level has a file of bricks and an index of byte ranges."""
 
 import math
 from dataclasses import dataclass, replace
@@ -13,7 +11,6 @@ from xvox.concurrency.cache import index_cache
 from xvox.concurrency.cancellation import for_each
 from xvox.containers.checks import reading_voxels, require_sane_shape
 from xvox.containers.compression import ungzip
-from xvox.formats import extension
 from xvox.formats.base import (
     ImageDescriptor,
     Reader,
@@ -21,7 +18,8 @@ from xvox.formats.base import (
     require_no_image,
     with_level_warnings,
 )
-from xvox.geometry.affines import VOXEL_DIMS, scaling
+from xvox.formats.extension import KEY, MAX_NUMBER, Extension
+from xvox.geometry.affines import VOXEL_DIMS, Floats, scaling
 from xvox.geometry.window import Window
 from xvox.model.frame import WorldFrame
 from xvox.multiscale.chunks import BRICK, Box, ChunkPiece, pieces_under, shape_of
@@ -30,22 +28,20 @@ from xvox.orientation.report import Evidence, OrientationReport
 from xvox.storage.location import Extent, Location, read_run, runs_of
 from xvox.storage.watching import Watch
 
-MAX_INDEX = 2**28
-
-_Number = tuple[int, ...]
+BrickNumber = tuple[int, ...]
 
 HEADER = "volume.json"
 KILN_DTYPES = ("uint8", "uint16")
 DTYPES = (*KILN_DTYPES, "int16", "float32")
-MAX_EDGE = 512
-MAX_BRICKS = 2**24
-_COARSEST_LOD = 30
-_MAX_VALUE = extension.MAX_NUMBER
+_MAX_INDEX_BYTES = 2**28
+_MAX_EDGE = 512
+_MAX_BRICKS = 2**24
+_MAX_LOD = 30
 
 
 @dataclass(frozen=True, eq=False)
 class BrickSource:
-    """Numbers and shapes are (z, y, x) here, and (x, y, z) in the files."""
+    """A level's voxels. Numbers and shapes are (z, y, x) here, and (x, y, z) in the files."""
 
     header: Location
     stamp: object
@@ -69,52 +65,53 @@ class BrickSource:
         return Watch((self.header,), self.stamp)
 
     def read(self, box: Box) -> NDArray[Any]:
-        values, extents = np.empty(shape_of(box, self.shape), self.dtype), []
+        values = np.empty(shape_of(box, self.shape), self.dtype)
+        extents = []
 
         def read_into_place(run: list[Extent[ChunkPiece]]) -> None:
             for piece, data in read_run(self.payloads, run):
-                core = self._decoded(piece.number, data)[1:-1, 1:-1, 1:-1]
+                core = self._decode(piece.number, data)[1:-1, 1:-1, 1:-1]
                 values[piece.place] = core[piece.within]
 
         with reading_voxels(self.header.parent), self._watch.reading():
             for piece in pieces_under(box, self.shape, self.chunks):
-                low, high = self._range(piece.number)
+                low, high = self._get_range(piece.number)
                 if low == high:
                     values[piece.place] = low
                 else:
-                    extents.append(Extent(*self._extent(piece.number), piece))
+                    extents.append(Extent(*self._get_extent(piece.number), piece))
             for_each(read_into_place, runs_of(extents), self.payloads.transport.threads)
         return values
 
-    def brick_range(self, number: _Number) -> tuple[float, float]:
+    def brick_range(self, number: BrickNumber) -> tuple[float, float]:
         with reading_voxels(self.header.parent):
-            return self._range(number)
+            return self._get_range(number)
 
-    def read_bordered(self, number: _Number) -> NDArray[Any]:
+    def read_bordered(self, number: BrickNumber) -> NDArray[Any]:
         with reading_voxels(self.header.parent), self._watch.reading():
-            data = self.payloads.read_exactly(*self._extent(number))
-            return self._decoded(number, data)
+            data = self.payloads.read_exactly(*self._get_extent(number))
+            return self._decode(number, data)
 
-    def _document(self) -> dict[str, Any]:
+    def _get_index(self) -> dict[str, Any]:
         return index_cache().get(
-            self.index.key, self._read_index, lambda one: 500 * len(one["entries"])
+            self.index.key, self._read_index, lambda index: 500 * len(index["entries"])
         )
 
     def _read_index(self) -> dict[str, Any]:
-        document = self.index.read_json(MAX_INDEX)
+        document = self.index.read_json(_MAX_INDEX_BYTES)
         if document is None:
             raise OSError(f"its index {self.index.name} is missing")
         if not (isinstance(document, dict) and isinstance(document.get("entries"), dict)):
             raise ValueError(f"its index {self.index.name} has no 'entries'")
         return document
 
-    def _entry(self, number: _Number) -> dict[str, Any]:
-        entry = self._document()["entries"].get(_key(number))
+    def _get_entry(self, number: BrickNumber) -> dict[str, Any]:
+        entry = self._get_index()["entries"].get(format_key(number))
         return entry if isinstance(entry, dict) else {}
 
-    def _range(self, number: _Number) -> tuple[float, float]:
-        """Of the core; unbounded unless the index states two values that it could have."""
-        entry = self._entry(number)
+    def _get_range(self, number: BrickNumber) -> tuple[float, float]:
+        """Return the range without the border. It is unbounded unless the index has a valid one."""
+        entry = self._get_entry(number)
         low, high = entry.get("min"), entry.get("max")
         whole = self.dtype.kind != "f"
         limits: Any = np.iinfo(self.dtype) if whole else np.finfo(self.dtype)
@@ -127,10 +124,11 @@ class BrickSource:
             return low, high
         return -np.inf, np.inf
 
-    def _extent(self, number: _Number) -> tuple[int, int]:
-        if not (entry := self._entry(number)):
-            raise OSError(f"brick {_key(number)} is missing from {self.index.name}")
-        offset, size, limit = entry.get("offset"), entry.get("size"), 2 * self._brick_bytes + 2**10
+    def _get_extent(self, number: BrickNumber) -> tuple[int, int]:
+        if not (entry := self._get_entry(number)):
+            raise OSError(f"brick {format_key(number)} is missing from {self.index.name}")
+        offset, size = entry.get("offset"), entry.get("size")
+        limit = 2 * self._brick_bytes + 2**10
         if (
             isinstance(offset, int)
             and isinstance(size, int)
@@ -140,23 +138,23 @@ class BrickSource:
             return offset, size
         raise ValueError(
             f"{self.index.name} claims the size {size!r} at offset {offset!r} for brick "
-            f"{_key(number)}, and the limit is 1 to {limit} bytes"
+            f"{format_key(number)}, and the limit is 1 to {limit} bytes"
         )
 
-    def _decoded(self, number: _Number, data: bytes | memoryview) -> NDArray[Any]:
+    def _decode(self, number: BrickNumber, data: bytes | memoryview) -> NDArray[Any]:
         try:
-            if self._document().get("compressed", self.compressed):
+            if self._get_index().get("compressed", self.compressed):
                 data = ungzip(data, self._brick_bytes)
             if len(data) != self._brick_bytes:
                 raise ValueError(
                     f"it is corrupt: its length is {len(data)}, not {self._brick_bytes}"
                 )
         except ValueError as error:
-            raise OSError(f"brick {_key(number)} of {self.payloads.name}: {error}") from error
+            raise OSError(f"brick {format_key(number)} of {self.payloads.name}: {error}") from error
         return np.frombuffer(data, self.dtype.newbyteorder("<")).reshape((self.edge + 2,) * 3)
 
 
-def _key(number: _Number) -> str:
+def format_key(number: BrickNumber) -> str:
     return "/".join(map(str, reversed(number)))
 
 
@@ -167,23 +165,23 @@ def read(location: Location, image: str | None) -> ImageDescriptor:
     if header is None:
         raise FileNotFoundError(f"{file} does not exist. Give the folder of a Kiln dataset.")
     try:
-        levels = _levels(header, file)
+        levels = _open_levels(header, file)
     except (AttributeError, LookupError, TypeError) as error:
         raise ValueError(f"its {HEADER} lacks a field or has a wrong one ({error!r}).") from error
     frame = WorldFrame(evidence=Evidence(str(location), "bricks"))
     found = ImageDescriptor(StoredPyramid(levels), VOXEL_DIMS, frame, name=file.parent.name)
-    ours = extension.Extension.of(header.get(extension.KEY), geometry_keys(header), location)
-    if ours is None:
+    extension = Extension.of(header.get(KEY), get_geometry(header), location)
+    if extension is None:
         return found
     try:
         windows: dict[str, Any] = {
             kind: (Window.of(stated),)
             for kind in ("windows", "ranges")
-            if (stated := header[extension.KEY].get(kind.removesuffix("s")))
+            if (stated := header[KEY].get(kind.removesuffix("s")))
         }
     except OverflowError as error:
         raise ValueError(f"the window in its {HEADER} is too large. Correct it.") from error
-    return ours.applied(replace(found, pyramid=StoredPyramid(levels, **windows)), location)
+    return extension.applied(replace(found, pyramid=StoredPyramid(levels, **windows)), location)
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
@@ -193,26 +191,29 @@ def check_orientation(location: Location, image: str | None) -> OrientationRepor
     return derived_report(levels[0].index_to_world, frame, "zyx", order="zyx")
 
 
-def geometry_keys(header: dict[str, Any]) -> dict[str, Any]:
+def get_geometry(header: dict[str, Any]) -> dict[str, Any]:
     return {key: header.get(key) for key in ("originalDimensions", "voxelSpacing")}
 
 
-def _levels(header: dict[str, Any], file: Location) -> tuple[StoredLevel, ...]:
+def _open_levels(header: dict[str, Any], file: Location) -> tuple[StoredLevel, ...]:
     if header["format"] not in DTYPES:
         raise ValueError(f"its format is {header['format']!r}, not one of {DTYPES}. Correct it.")
-    edge, spacing = _brick_edge(header), _spacing(header)
+    edge = _parse_edge(header)
+    spacing = _parse_spacing(header)
     full = header["originalDimensions"][::-1]
     require_sane_shape(full[::-1], "its originalDimensions")
-    if len(full) != 3 or math.prod(-(-size // edge) for size in full) > MAX_BRICKS:
+    if len(full) != 3 or math.prod(-(-size // edge) for size in full) > _MAX_BRICKS:
         raise ValueError(
             f"its originalDimensions are {full[::-1]}, and the limit is three sizes that make "
-            f"{MAX_BRICKS} bricks. Correct them."
+            f"{_MAX_BRICKS} bricks. Correct them."
         )
     lods = [level["lod"] for level in header["levels"]]
-    if 0 not in lods or len(set(lods) & set(range(_COARSEST_LOD + 1))) < len(lods):
+    if 0 not in lods or len(set(lods) & set(range(_MAX_LOD + 1))) < len(lods):
         raise ValueError(f"its levels are {lods[:40]}, but need 0, and each once. Correct them.")
-    levels, common = [], (np.dtype(header["format"]), edge, bool(header.get("compressed")))
-    for level in sorted(header["levels"], key=lambda one: one["lod"]):
+    dtype = np.dtype(header["format"])
+    compressed = bool(header.get("compressed"))
+    levels = []
+    for level in sorted(header["levels"], key=lambda level: level["lod"]):
         factor = 2 ** int(level["lod"])
         shape = tuple(-(-size // factor) for size in full)
         expected = {"dimensions": shape, "bricks": [-(-size // edge) for size in shape]}
@@ -222,26 +223,26 @@ def _levels(header: dict[str, Any], file: Location) -> tuple[StoredLevel, ...]:
                     f"its level {level['lod']} has the {key} {level[key]}, where "
                     f"originalDimensions makes it {list(reversed(sizes))}. Correct one."
                 )
-        files = (file.parent.child(level[key]) for key in ("binFile", "indexFile"))
-        source = BrickSource(file, file.stamp(), next(files), next(files), shape, *common)
+        payloads, index = (file.parent.child(level[key]) for key in ("binFile", "indexFile"))
+        source = BrickSource(file, file.stamp(), payloads, index, shape, dtype, edge, compressed)
         levels.append(StoredLevel(source, scaling(spacing * factor, spacing * (factor - 1) / 2)))
     return tuple(levels)
 
 
-def _brick_edge(header: dict[str, Any]) -> int:
+def _parse_edge(header: dict[str, Any]) -> int:
     edge = header.get("brickSize", BRICK)
-    fits = isinstance(edge, int) and 0 < edge <= MAX_EDGE
+    fits = isinstance(edge, int) and 0 < edge <= _MAX_EDGE
     if not fits or header.get("physicalSize", edge + 2) != edge + 2:
         raise ValueError(
             f"its brickSize is {edge!r} and its physicalSize {header.get('physicalSize')!r}. The "
-            f"limit is {MAX_EDGE}, and the second must be 2 more. Correct them."
+            f"limit is {_MAX_EDGE}, and the second must be 2 more. Correct them."
         )
     return int(edge)
 
 
-def _spacing(header: dict[str, Any]) -> Any:
+def _parse_spacing(header: dict[str, Any]) -> Floats:
     spacing = header.get("voxelSpacing") or [1, 1, 1]
-    if len(spacing) != 3 or not all(1 / _MAX_VALUE < step < _MAX_VALUE for step in spacing):
+    if len(spacing) != 3 or not all(1 / MAX_NUMBER < step < MAX_NUMBER for step in spacing):
         raise ValueError(
             f"its voxelSpacing is {spacing!r}, not three positive numbers. Correct it."
         )

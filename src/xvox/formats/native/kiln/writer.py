@@ -1,5 +1,7 @@
-"""Cut a block of bricks, with ghost borders, from levels that are already on disk.
-Write bricks that Kiln's viewer can stream.
+"""Write bricks that Kiln's viewer can stream.
+
+A brick's border comes from its neighbours, so the levels first go to a scratch Zarr store in one
+pass over the source. Tasks then cut blocks of bricks from it, which are joined into a file a level.
 """
 
 import datetime
@@ -21,31 +23,27 @@ from xvox.containers.compression import GZIP
 from xvox.containers.zarr.source import ZarrSource
 from xvox.errors import warn
 from xvox.formats import extension
-from xvox.formats.microscopy.ome_zarr.omero import stated_windows
-from xvox.formats.native.kiln.reader import DTYPES, HEADER, KILN_DTYPES, geometry_keys
+from xvox.formats.microscopy.ome_zarr.omero import get_stated_windows
+from xvox.formats.native.kiln import reader
+from xvox.formats.native.kiln.reader import DTYPES, HEADER, KILN_DTYPES, BrickNumber
 from xvox.formats.pyramid_writer import PyramidWriter, stored_dtype
 from xvox.formats.writing import SaveOptions, ValueStats, measure_tilt
 from xvox.geometry.window import Padding, Window
 from xvox.model.meaning import padding_of
 from xvox.model.properties import grid_of
-from xvox.multiscale.chunks import BORDER, BRICK, PADDED, brick_counts
+from xvox.multiscale.chunks import BORDER, BRICK, PADDED, brick_counts, split_shape
 from xvox.multiscale.downsample import halve_block
 from xvox.multiscale.source import VoxelSource
 from xvox.storage.target import Target
 
+_MAX_BRICKS = 1_250_000  # This keeps the finest index under the reader's size limit.
 _GZIP_LEVEL = 6
-
-Number = tuple[int, ...]
-
-# So that the finest index stays under the size that the reader takes.
-MAX_BRICKS_WRITTEN = 1_250_000
-
 _SIZES = {"brickSize": BRICK, "physicalSize": PADDED}
 
 
 @dataclass(frozen=True, eq=False)
-class Packer:
-    """Beyond the volume, a coarse brick repeats the *parent's* edge, so it is cut from that."""
+class _Packer:
+    """Pack one level's bricks. Coarse ones are cut from the finer level, whose edge they repeat."""
 
     source: VoxelSource
     lod: int
@@ -56,36 +54,37 @@ class Packer:
 
     @property
     def span(self) -> int:
-        """Bricks along a block's edge."""
+        """The number of bricks along a block's edge."""
         return 2 if self.lod else 4
 
-    def blocks(self) -> list[Number]:
-        return list(np.ndindex(*(-(-count // self.span) for count in self.counts)))
+    def list_blocks(self) -> list[list[range]]:
+        """Return each block as its brick numbers along each axis."""
+        boxes = split_shape(self.counts, (self.span,) * 3)
+        return [[range(cut.start, cut.stop) for cut in box] for box in boxes]
 
-    def name_block_file(self, block: Number) -> str:
-        return "_".join(map(str, (self.lod, *block)))
+    def name_block_file(self, brick: BrickNumber) -> str:
+        return "_".join(map(str, (self.lod, *(n // self.span for n in brick))))
 
-    def __call__(self, block: Number) -> dict[Number, dict[str, Any]]:
+    def __call__(self, block: list[range]) -> dict[BrickNumber, dict[str, Any]]:
         """Write the block's file, and return index entries with offsets in it."""
-        numbers = [
-            range(n * self.span, min((n + 1) * self.span, count))
-            for n, count in zip(block, self.counts, strict=True)
-        ]
-        values, entries, payloads, offset = self._values(numbers), {}, [], 0
-        for number in itertools.product(*numbers):
+        values = self._read_block(block)
+        entries, payloads = {}, []
+        offset = 0
+        for number in itertools.product(*block):
             starts = (n % self.span * BRICK for n in number)
             cuts = tuple(slice(start, start + PADDED) for start in starts)
             brick = np.ascontiguousarray(values[cuts], values.dtype.newbyteorder("<"))
             payloads.append(zlib_ng.compress(brick.data.cast("B"), _GZIP_LEVEL, GZIP))
             core = brick[(slice(BORDER, -BORDER),) * 3]
-            entries[number] = {"offset": offset, "size": len(payloads[-1]), **_statistics(core)}
+            entries[number] = {"offset": offset, "size": len(payloads[-1]), **_measure_brick(core)}
             offset += len(payloads[-1])
-        self.scratch.put(self.name_block_file(block), *payloads)
+        self.scratch.put(self.name_block_file(min(entries)), *payloads)
         return entries
 
-    def _values(self, numbers: list[range]) -> NDArray[Any]:
-        factor, box, margins = 2 if self.lod else 1, [], []
-        for along, size in zip(numbers, self.source.shape, strict=True):
+    def _read_block(self, block: list[range]) -> NDArray[Any]:
+        factor = 2 if self.lod else 1
+        box, margins = [], []
+        for along, size in zip(block, self.source.shape, strict=True):
             start = (along.start * BRICK - BORDER) * factor
             stop = (along.stop * BRICK + BORDER) * factor
             box.append(slice(max(start, 0), min(stop, size)))
@@ -94,30 +93,26 @@ class Packer:
         return halve_block(values, (2, 2, 2), self.method, self.padding) if self.lod else values
 
 
-def _statistics(core: NDArray[Any]) -> dict[str, Any]:
+def _measure_brick(core: NDArray[Any]) -> dict[str, Any]:
     if core.dtype.kind != "f":
-        mean = (2 * int(core.sum(dtype=np.int64)) + core.size) // (2 * core.size)
-        return {"min": int(core.min()), "max": int(core.max()), "avg": mean}
+        rounded = (2 * int(core.sum(dtype=np.int64)) + core.size) // (2 * core.size)
+        return {"min": int(core.min()), "max": int(core.max()), "avg": rounded}
     if not np.isfinite(core).all():
         return dict.fromkeys(("min", "max", "avg"))
-    return {
-        "min": float(core.min()),
-        "max": float(core.max()),
-        "avg": float(core.mean(dtype=float)),
-    }
+    mean = float(core.mean(dtype=float))
+    return {"min": float(core.min()), "max": float(core.max()), "avg": mean}
 
 
 def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
-    array = _one_volume(array)
+    array = _select_volume(array)
     shapes = [array.shape]
     while max(shapes[-1]) > BRICK:
         shapes.append(tuple(-(-size // 2) for size in shapes[-1]))
-    header = _header(array, shapes, options.path.name)
-    # Borders need a brick's neighbours, so the one pass over the source goes to disk first.
+    header = _make_header(array, shapes, options.path.name)
     levels, bricks = target.scratch("levels"), target.scratch("bricks")
     halvings = [(2, 2, 2)] * max(len(shapes) - 2, 0)
     pyramid = PyramidWriter(levels, 3, "zyx", halvings, options.progress, "mean-up")
-    [stated] = stated_windows(array, 1)
+    [stated] = get_stated_windows(array, 1)
     stats = ValueStats.of(array, None, target.scratch("stats"))
     method = pyramid.write(array, options.downsample, "Reading", stats if stated else None)
     method = method.replace("mean", pyramid.mean)
@@ -129,22 +124,23 @@ def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
     packers, tasks = [], []
     for lod, shape in enumerate(shapes):
         parent = ZarrSource(levels.location.child(str(max(lod - 1, 0))), 3)
-        packers.append(Packer(parent, lod, brick_counts(shape), method, bricks, padding_of(array)))
+        packers.append(_Packer(parent, lod, brick_counts(shape), method, bricks, padding_of(array)))
         pack = delayed(packers[-1], name=f"xvox-packer-{lod}-{bricks.location}")
-        tasks.append([pack(block) for block in packers[-1].blocks()])
+        tasks.append([pack(block) for block in packers[-1].list_blocks()])
     entries = run_tasks(tasks, "Writing bricks", options.progress)
     levels.remove()
     for packer, level, parts in zip(packers, header["levels"], entries, strict=True):
-        index = _joined(packer, parts, joined := target.make_temporary_path())
+        joined = target.make_temporary_path()
+        index = _join_blocks(packer, parts, joined)
         target.put_file(level["binFile"], joined)
-        target.put(level["indexFile"], _json(index))
+        target.put(level["indexFile"], _to_json(index))
     # The header comes last, so that an interrupted write leaves nothing that opens.
-    target.put(HEADER, _json(header))
+    target.put(HEADER, _to_json(header))
     target.commit()
 
 
-def _one_volume(array: xr.DataArray) -> xr.DataArray:
-    grid_of(array)  # Its refusal of poses names the remedies.
+def _select_volume(array: xr.DataArray) -> xr.DataArray:
+    grid_of(array)  # This raises a helpful error for an array with poses.
     if several := [dim for dim in array.dims[:-3] if array.sizes[dim] > 1]:
         raise ValueError(
             f"Bricks hold one volume. Select one first, as in isel({several[0]}=0), or with "
@@ -155,12 +151,12 @@ def _one_volume(array: xr.DataArray) -> xr.DataArray:
         raise TypeError(f"Bricks hold {', '.join(DTYPES)}, not {dtype}. Convert it with astype.")
     if dtype not in KILN_DTYPES:
         warn(f"Kiln cannot read {dtype} bricks; xvox can. For Kiln, convert to uint8 or uint16.")
-    if math.prod(brick_counts(array.shape[-3:])) > MAX_BRICKS_WRITTEN:
-        raise ValueError(f"This is over the limit of {MAX_BRICKS_WRITTEN} bricks. Use OME-Zarr.")
+    if math.prod(brick_counts(array.shape[-3:])) > _MAX_BRICKS:
+        raise ValueError(f"This is over the limit of {_MAX_BRICKS} bricks. Use OME-Zarr.")
     return array.isel(dict.fromkeys(array.dims[:-3], 0))
 
 
-def _header(array: xr.DataArray, shapes: list[tuple[int, ...]], name: str) -> dict[str, Any]:
+def _make_header(array: xr.DataArray, shapes: list[tuple[int, ...]], name: str) -> dict[str, Any]:
     if ".zarr" in name:
         warn(f"Kiln's viewer takes a URL with '.zarr' for OME-Zarr. Rename {name} for it.")
     if degrees := measure_tilt(grid_of(array)):
@@ -192,24 +188,21 @@ def _header(array: xr.DataArray, shapes: list[tuple[int, ...]], name: str) -> di
         "compressed": True,
         "createdAt": now.replace("+00:00", "Z"),
     }
-    return header | {extension.KEY: extension.describe(array, geometry_keys(header))}
+    return header | {extension.KEY: extension.describe(array, reader.get_geometry(header))}
 
 
-def _joined(
-    packer: Packer, parts: list[dict[Number, dict[str, Any]]], path: Path
+def _join_blocks(
+    packer: _Packer, parts: list[dict[BrickNumber, dict[str, Any]]], path: Path
 ) -> dict[str, Any]:
     """Copy the bricks from their blocks' files into one, x fastest, and return its index."""
     found = {number: entry for part in parts for number, entry in part.items()}
     entries = {}
     with path.open("wb") as joined:
-        for block, numbers in itertools.groupby(
-            np.ndindex(*packer.counts), lambda number: tuple(n // packer.span for n in number)
-        ):
-            name = packer.name_block_file(block)
+        for name, numbers in itertools.groupby(np.ndindex(*packer.counts), packer.name_block_file):
             with packer.scratch.location.child(name).open() as file:
                 for number in numbers:
                     file.seek((entry := found[number])["offset"])
-                    entries["/".join(map(str, number[::-1]))] = entry | {"offset": joined.tell()}
+                    entries[reader.format_key(number)] = entry | {"offset": joined.tell()}
                     joined.write(file.read(entry["size"]))
                 was_last = not file.read(1)
             if was_last:
@@ -225,5 +218,5 @@ def _joined(
         }
 
 
-def _json(document: dict[str, Any]) -> bytes:
+def _to_json(document: dict[str, Any]) -> bytes:
     return json.dumps(document, indent=2).encode()

@@ -1,1 +1,1 @@
-"""A VoxelData array in a Zarr store, laid out as xarray does."""
+"""The ``voxeldata`` format, which stores a VoxelData array in Zarr as xarray does."""

@@ -1,6 +1,4 @@
-"""The attributes that place a store's voxels. docs/voxeldata.md describes them.
-The reader contract for VoxelData stores: ours, ConfUSIus's and the voxeldata package's.
-"""
+"""Open a voxeldata store, and describe its geometry for the writer. See docs/voxeldata.md."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
@@ -11,10 +9,10 @@ import xarray as xr
 
 from xvox.errors import warn
 from xvox.formats.base import ImageDescriptor, ImageSelectionError, Reader
-from xvox.formats.extension import KEY, frame_from_json, frame_json, stored_affine
-from xvox.formats.microscopy.ome_zarr.group import Group, read_group, store_at
-from xvox.formats.native.voxeldata.store import AFFINE, UNNAMED, Member, members_of
-from xvox.formats.native.voxeldata.variables import decoded
+from xvox.formats.extension import KEY, frame_from_json, frame_json, require_version, stored_affine
+from xvox.formats.microscopy.ome_zarr.group import Group, omit, open_store, read_group
+from xvox.formats.native.voxeldata.store import AFFINE, UNNAMED, Member, read_members
+from xvox.formats.native.voxeldata.variables import decode_variables
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats
 from xvox.geometry.units import short_name
 from xvox.model.assemble import assemble, canonical_order
@@ -28,10 +26,10 @@ from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, stored_array
 from xvox.orientation.report import Evidence, Finding, OrientationReport
 from xvox.storage.location import Location
 
-UNITS = "voxel_to_world_units"
-# Those of the voxeldata package.
+_UNITS = "voxel_to_world_units"
+# The voxeldata package writes these two attributes.
 _NAMED, _STACKED_ALONG = "voxel_to_world_named_affines", "voxel_to_world_geometry_dims"
-GEOMETRY_KEYS = (AFFINE, UNITS, ATTRIBUTE, _NAMED, _STACKED_ALONG)
+GEOMETRY_KEYS = (AFFINE, _UNITS, ATTRIBUTE, _NAMED, _STACKED_ALONG)
 
 # Other readers take a missing unit for millimetres.
 _UNKNOWN = "unknown"
@@ -47,52 +45,52 @@ _MAX_LABEL = 2**53
 
 
 def describe_geometry(index: VoxelToWorldIndex) -> dict[str, Any]:
-    spaces = {name: one.matrix.tolist() for name, one in index.spaces.items()}
-    placed = {AFFINE: index.voxel_to_world.tolist(), UNITS: index.frame.units or _UNKNOWN}
+    spaces = {name: space.matrix.tolist() for name, space in index.spaces.items()}
+    placed = {AFFINE: index.voxel_to_world.tolist(), _UNITS: index.frame.units or _UNKNOWN}
     return placed | ({ATTRIBUTE: spaces} if spaces else {})
 
 
-def frames_of(index: VoxelToWorldIndex) -> dict[str, Any]:
+def describe_frames(index: VoxelToWorldIndex) -> dict[str, Any]:
     warnings = index.frame.evidence.warnings
     return {
         **frame_json(index.frame),
-        # The world's entry is always there, and has the source's lesser warnings too.
+        # For the world this key is always written, and holds all warnings from the source.
         "doubts": [[found.code, found.axis, found.message] for found in warnings],
-        "spaces": {name: frame_json(one.frame) for name, one in index.spaces.items()},
+        "spaces": {name: frame_json(space.frame) for name, space in index.spaces.items()},
         "written_with": describe_geometry(index),
     }
 
 
-def read_index(
+def _read_index(
     attrs: Mapping[Any, Any],
     labels: dict[str, AxisCoordinates],
-    ours: Mapping[str, Any] | None,
+    extension: Mapping[str, Any] | None,
     source: str,
 ) -> VoxelToWorldIndex:
     poses = len(labels["pose"].values) if "pose" in labels and labels["pose"].dims else None
     along = attrs.get(_STACKED_ALONG) or ["pose"]
-    affines = _matrices(attrs[AFFINE], f"its {AFFINE}", along, poses)
+    affines = _parse_matrices(attrs[AFFINE], f"its {AFFINE}", along, poses)
     if poses is not None:
         affines = np.broadcast_to(affines, (poses, 4, 4))
-    world, frames = _frames(attrs, ours, source)
+    world, frames = _read_frames(attrs, extension, source)
     spaces = {
         name: Space(
-            _matrices(matrix, f"its space {name!r}", along, poses),
+            _parse_matrices(matrix, f"its space {name!r}", along, poses),
             frames.get(name, WorldFrame(world.units)),
         )
-        for name, matrix in _named(attrs, source).items()
+        for name, matrix in _get_named_affines(attrs, source).items()
     }
     return VoxelToWorldIndex(affines, labels, world, spaces)
 
 
-def _named(attrs: Mapping[Any, Any], source: str) -> dict[str, Any]:
+def _get_named_affines(attrs: Mapping[Any, Any], source: str) -> dict[str, Any]:
     named = dict(attrs.get(_NAMED, attrs.get(ATTRIBUTE)) or {})
     if stale := sorted(set(attrs.get(ATTRIBUTE) or ()) - set(named)):
         warn(f"{source}: {stale} in {ATTRIBUTE!r} are left out, since {_NAMED!r} replaces that.")
     return named
 
 
-def _matrices(stored: Any, what: str, along: list[str], poses: int | None) -> Floats:
+def _parse_matrices(stored: Any, what: str, along: list[str], poses: int | None) -> Floats:
     matrices = np.array(stored, dtype=np.float64)
     if matrices.ndim > 2 and along != ["pose"]:
         if not (matrices == matrices[(0,) * (matrices.ndim - 2)]).all():
@@ -106,27 +104,27 @@ def _matrices(stored: Any, what: str, along: list[str], poses: int | None) -> Fl
     return checked
 
 
-def _frames(
-    attrs: Mapping[Any, Any], ours: Mapping[str, Any] | None, source: str
+def _read_frames(
+    attrs: Mapping[Any, Any], extension: Mapping[str, Any] | None, source: str
 ) -> tuple[WorldFrame, dict[str, WorldFrame]]:
-    """Those of the world, and of the spaces that still have the matrix that xvox wrote."""
-    units = attrs.get(UNITS, "mm")
+    """Return the frames of the world, and of the spaces whose matrices are as xvox wrote them."""
+    units = attrs.get(_UNITS, "mm")
     if not isinstance(units, str | None):
-        raise ValueError(f"its {UNITS} is {units!r}, not text. Correct it.")
+        raise ValueError(f"its {_UNITS} is {units!r}, not text. Correct it.")
     units = short_name(units) if units and units != _UNKNOWN else None
     unknown = WorldFrame(units, evidence=Evidence(source, "voxeldata", warnings=(_NO_ANATOMY,)))
-    if ours is None:
+    if extension is None:
         return unknown, {}
-    written = ours["written_with"]
+    written = extension["written_with"]
     if written[AFFINE] != attrs[AFFINE]:
         warn(f"{source}: its {AFFINE} was changed after xvox wrote it, so its anatomy is unknown.")
         return unknown, {}
     spaces = {
-        name: frame_from_json(one)
-        for name, one in ours["spaces"].items()
+        name: frame_from_json(space)
+        for name, space in extension["spaces"].items()
         if (attrs.get(ATTRIBUTE) or {}).get(name) == written[ATTRIBUTE][name]
     }
-    stored = frame_from_json(ours)
+    stored = frame_from_json(extension)
     if not any(stored.terms):
         return unknown.with_doubts_of(stored), spaces
     evidence = Evidence(source, "voxeldata", warnings=stored.evidence.warnings)
@@ -134,6 +132,7 @@ def _frames(
 
 
 def read(location: Location, image: str | None, *, fill_missing: bool = False) -> ImageDescriptor:
+    """Read a store written by xvox, ConfUSIus or the voxeldata package."""
     return _read(location, image, fill_missing)[0]
 
 
@@ -142,37 +141,36 @@ def check_orientation(location: Location, image: str | None) -> OrientationRepor
 
 
 def list_images(location: Location) -> dict[str, str]:
-    members = members_of(_group_at(store_at(location)))
+    members = read_members(_require_group(open_store(location)))
     return {
-        name: f"{one.document.get('shape')} along {', '.join(one.dims)}"
-        for name, one in members.items()
-        if AFFINE in one.attrs
+        name: f"{member.document.get('shape')} along {', '.join(member.dims)}"
+        for name, member in members.items()
+        if AFFINE in member.attrs
     }
 
 
 def _read(
     location: Location, image: str | None, fill_missing: bool = False
 ) -> tuple[ImageDescriptor, xr.DataArray]:
-    group, members, name = _chosen(store_at(location), image)
-    ours = group.attributes.get(KEY)
-    if ours is not None and not (isinstance(ours, dict) and ours.get("version") == VERSION):
-        version = ours.get("version") if isinstance(ours, dict) else None
-        raise ValueError(f"its {KEY!r} attribute has version {version!r}. Upgrade xvox.")
+    group, members, name = _choose_image(open_store(location), image)
+    extension = group.attributes.get(KEY)
+    if extension is not None:
+        require_version(extension, VERSION)
     try:
-        ours = ours if ours and ours["array"] == name else None
-        group = replace(group, is_complete=ours is not None and not fill_missing)
+        extension = extension if extension and extension["array"] == name else None
+        group = replace(group, is_complete=extension is not None and not fill_missing)
         members = {key: replace(member, group=group) for key, member in members.items()}
-        found = _image(members, name, ours, location)
+        found = _describe_image(members, name, extension, location)
         assert found.index is not None
         data = xr.Variable(found.dims, stored_array(found.pyramid))
         array = ensure_voxeldata(assemble(data, found.index, found.coords))
     except (AttributeError, LookupError, OverflowError, TypeError) as error:
         raise ValueError(f"its attributes are damaged ({error!r}). Restore them.") from error
-    # With the time attributes that were missing.
+    # The array's coordinates have gained any time attributes that the store lacks.
     return replace(found, coords={key: array[key].variable for key in found.coords}), array
 
 
-def _group_at(location: Location) -> Group:
+def _require_group(location: Location) -> Group:
     if (group := read_group(location)) is None:
         raise FileNotFoundError(
             f"{location} is not a Zarr store: it has neither zarr.json nor .zattrs. Check the path."
@@ -180,14 +178,15 @@ def _group_at(location: Location) -> Group:
     return group
 
 
-def _chosen(store: Location, image: str | None) -> tuple[Group, dict[str, Member], str]:
-    """The group, the array's name, and the arrays that it needs. A path may lead to either."""
+def _choose_image(store: Location, image: str | None) -> tuple[Group, dict[str, Member], str]:
+    """Return the group, the arrays needed and the image's name. Paths name a group or an array."""
     path = str(image or "").strip("/")
-    group, name = read_group(store.child(path)) if path else _group_at(store), None
+    group = read_group(store.child(path)) if path else _require_group(store)
+    name = None
     if group is not None and AFFINE in group.attributes:
-        group, name = _group_at(group.location.parent), group.location.name
-    members = members_of(group or _group_at(store), name)
-    images = [key for key, one in members.items() if AFFINE in one.attrs]
+        group, name = _require_group(group.location.parent), group.location.name
+    members = read_members(group or _require_group(store), name)
+    images = [key for key, member in members.items() if AFFINE in member.attrs]
     if not images:
         raise ValueError(
             f"no array with the attribute {AFFINE!r} is found in it. If it is in a subgroup, or at "
@@ -201,20 +200,20 @@ def _chosen(store: Location, image: str | None) -> tuple[Group, dict[str, Member
     if missing := [key for key in needed if key not in members and key not in WORLD_AXES]:
         raise ValueError(f"its coordinates {missing} are missing. Check that it was copied whole.")
     wanted = {name} | set(members[name].coordinates).difference(WORLD_AXES)
-    return group, {key: one for key, one in members.items() if key in wanted}, name
+    return group, {key: member for key, member in members.items() if key in wanted}, name
 
 
-def _image(
-    members: dict[str, Member], name: str, ours: Mapping[str, Any] | None, location: Location
+def _describe_image(
+    members: dict[str, Member], name: str, extension: Mapping[str, Any] | None, location: Location
 ) -> ImageDescriptor:
-    described, source, coords = decoded(members, name)
-    stored_attrs, names = dict(described.attrs), {} if ours is None else ours["names"]
-    attrs = {key: one for key, one in stored_attrs.items() if key not in GEOMETRY_KEYS}
-    for key, kept in ({} if ours is None else ours["attrs"]).items():
-        if key == name or key in coords:
-            (attrs if key == name else coords[key].attrs).update(kept)
-    coords = {names.get(key, key): one for key, one in coords.items()}
-    index = read_index(stored_attrs, _labels(coords, described), ours, str(location))
+    described, source, stored = decode_variables(members, name)
+    names = {} if extension is None else extension["names"]
+    attrs = omit(described.attrs, GEOMETRY_KEYS)
+    for key, kept in ({} if extension is None else extension["attrs"]).items():
+        if key == name or key in stored:
+            (attrs if key == name else stored[key].attrs).update(kept)
+    coords = {names.get(key, key): coord for key, coord in stored.items()}
+    index = _read_index(described.attrs, _read_labels(coords, described), extension, str(location))
     dims = canonical_order([*described.dims, *(d for d in VOXEL_DIMS if d not in described.dims)])
     if dims != described.dims:
         order = tuple(described.dims.index(d) if d in described.dims else None for d in dims)
@@ -224,18 +223,18 @@ def _image(
         StoredPyramid((level,)),
         tuple(map(str, dims)),
         index.frame,
-        {key: one for key, one in coords.items() if key not in index.labels},
+        omit(coords, index.labels),
         names.get(name, None if name == UNNAMED else name),
         attrs=attrs,
         index=index,
-        is_intensities=ours is not None and ours.get("intensities") is True,
+        is_intensities=extension is not None and extension.get("intensities") is True,
     )
 
 
-def _labels(
+def _read_labels(
     coords: Mapping[Hashable, xr.Variable], array: xr.Variable
 ) -> dict[str, AxisCoordinates]:
-    """The matrix maps these, not positions. Only poses can do without."""
+    """Return the index labels, which the affine maps. Only those of poses may be missing."""
     labels = {}
     if "pose" in array.dims and "pose" not in coords:
         labels["pose"] = AxisCoordinates.along("pose", np.arange(array.sizes["pose"]))
@@ -245,13 +244,11 @@ def _labels(
         values = coords[dim].values
         are_numbers = values.dtype.kind in "iuf" and (abs(values * 1.0) < _MAX_LABEL).all()
         if not are_numbers or (values % 1).any():
-            raise ValueError(f"its {dim} labels are lost, or no whole numbers. Restore them.")
-        is_scalar_pose = dim == "pose" and not values.ndim
-        labels[dim] = (
-            AxisCoordinates((), values.astype(np.int64))
-            if is_scalar_pose
-            else AxisCoordinates.along(dim, values)
-        )
+            raise ValueError(f"its {dim} labels are lost, or not integers. Restore them.")
+        if dim == "pose" and not values.ndim:
+            labels[dim] = AxisCoordinates((), values.astype(np.int64))
+        else:
+            labels[dim] = AxisCoordinates.along(dim, values)
     return labels
 
 

@@ -1,4 +1,4 @@
-"""The arrays of a Zarr group, from their metadata."""
+"""List the arrays of a Zarr group from their metadata, without importing zarr or dask."""
 
 import contextlib
 from dataclasses import dataclass
@@ -7,12 +7,12 @@ from typing import Any
 
 from xvox.concurrency.cancellation import for_each
 from xvox.containers.zarr.layout import METADATA_FILES
-from xvox.formats.microscopy.ome_zarr.group import Group, read_group
+from xvox.formats.microscopy.ome_zarr.group import Group, as_object, read_group
 from xvox.storage.location import Location
 
 AFFINE = "voxel_to_world"
 UNNAMED = "__xarray_dataarray_variable__"
-MAX_ARRAYS = 2**12
+_MAX_ARRAYS = 2**12
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,54 +33,54 @@ class Member:
 
 
 def holds_voxeldata(group: Group) -> bool:
-    """``group`` may be the array itself."""
-    with contextlib.suppress(PermissionError):  # how a bucket says "absent"
-        return AFFINE in group.attributes or _member(group, "k") is not None
+    """Return True for a voxeldata store, or for the image array inside one."""
+    with contextlib.suppress(PermissionError):  # A bucket may answer 403 for an absent key.
+        return AFFINE in group.attributes or _read_member(group, "k") is not None
     return False
 
 
 def holds_one_array(location: Location) -> bool:
-    """Whether this local folder has one array and its coordinates, and no other array or group."""
+    """Return True if a local folder has one image array, its coordinates, and no other node."""
     if (group := read_group(location)) is None:
         return False
-    members = members_of(group)
-    images = [name for name, one in members.items() if AFFINE in one.attrs]
-    folders = {path.name for path in Path(location.address).iterdir() if path.is_dir()}
-    return len(images) == 1 and folders <= {*images, *members[images[0]].coordinates}
+    members = read_members(group)
+    images = [name for name, member in members.items() if AFFINE in member.attrs]
+    return len(images) == 1 and set(_list_names(group)) <= {
+        *images,
+        *members[images[0]].coordinates,
+    }
 
 
-def members_of(group: Group, also: str | None = None) -> dict[str, Member]:
-    """Consolidated metadata goes stale when an array is edited, so it only supplies names."""
+def read_members(group: Group, also: str | None = None) -> dict[str, Member]:
+    """Read each array's own metadata. A consolidated copy may be stale, so it only gives names."""
     found: dict[str, Member | None] = {}
-    names = sorted({*_listed(group), *filter(None, [also])})
-    if len(names) > MAX_ARRAYS:
-        raise ValueError(f"it has over {MAX_ARRAYS} arrays. Save the one that you need by itself.")
+    names = sorted({*_list_names(group), *filter(None, [also])})
+    if len(names) > _MAX_ARRAYS:
+        raise ValueError(f"it has over {_MAX_ARRAYS} arrays. Save the one that you need by itself.")
 
     def fetch(name: str) -> None:
-        found[name] = _member(group, name)
+        found[name] = _read_member(group, name)
 
-    threads = 1 if group.location.is_local else group.location.transport.threads
-    for_each(fetch, names, threads)
-    named = found.get(also) if also else None
-    for_each(fetch, set(named.coordinates[:MAX_ARRAYS] if named else ()) - set(found), threads)
-    return {name: one for name in sorted(found) if (one := found[name]) is not None}
+    for_each(fetch, names, group.threads)
+    if also and (named := found.get(also)):
+        for_each(fetch, set(named.coordinates[:_MAX_ARRAYS]) - set(found), group.threads)
+    return {name: member for name in sorted(found) if (member := found[name]) is not None}
 
 
-def _listed(group: Group) -> list[str]:
+def _list_names(group: Group) -> list[str]:
     if group.location.is_local:
         return [path.name for path in Path(group.location.address).iterdir() if path.is_dir()]
     listing = group.location.child("zarr.json" if group.zarr_format == 3 else ".zmetadata")
     document = listing.read_json()
     for key in ("consolidated_metadata", "metadata")[3 - group.zarr_format :]:
-        document = document.get(key) if isinstance(document, dict) else None
-    keys = document if isinstance(document, dict) else {}
-    return [key.partition("/")[0] for key in keys if not key.startswith(".z")]
+        document = as_object(document).get(key)
+    return [key.partition("/")[0] for key in as_object(document) if not key.startswith(".z")]
 
 
-def _member(group: Group, name: str) -> Member | None:
+def _read_member(group: Group, name: str) -> Member | None:
     location = group.location.child(name)
     document = location.child(METADATA_FILES[group.zarr_format]).read_json()
-    if document is None or (isinstance(document, dict) and document.get("node_type") == "group"):
+    if document is None or as_object(document).get("node_type") == "group":
         return None
     attrs = document.get("attributes", {}) if isinstance(document, dict) else None
     if group.zarr_format == 2 and attrs is not None:

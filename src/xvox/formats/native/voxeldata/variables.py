@@ -1,4 +1,4 @@
-"""A store's variables as xarray decodes them: text, dates and packed numbers included."""
+"""Decode a store's variables as xarray does, including text, dates and packed numbers."""
 
 import json
 import math
@@ -34,27 +34,32 @@ _TIMEDELTAS = xr.coders.CFTimedeltaCoder(decode_via_units=False)
 
 
 def is_image_like(dims: tuple[Hashable, ...], dtype: np.dtype[Any]) -> bool:
-    """Such a coordinate, a mask for one, may be as large as the voxels."""
+    """Return True for a variable, such as a mask, that may be as large as the voxels."""
     return dtype.kind in "biufc" and sum(dim in VOXEL_DIMS for dim in dims) > 1
 
 
-def decoded(members: Mapping[str, Member], name: str) -> tuple[xr.Variable, VoxelSource, Any]:
-    """The array ``name``, of which only dims and attrs count; its voxels; and its coordinates."""
+def decode_variables(
+    members: Mapping[str, Member], name: str
+) -> tuple[xr.Variable, VoxelSource, dict[str, xr.Variable]]:
+    """Return the dims and attrs of array ``name`` as a variable, its voxels and its coordinates."""
     files: dict[str, Buffer] = {}
-    described = _described(members, files)
-    source, coords = _source(members[name], described[name]), {}
+    described = _open_metadata(members, files)
+    source = _open_voxels(members[name], described[name])
+    coords = {}
     for key, variable in described.items():
         if key != name and is_image_like(variable.dims, variable.dtype):
-            level = StoredLevel(_source(members[key], variable), np.eye(4))
+            level = StoredLevel(_open_voxels(members[key], variable), np.eye(4))
             data = stored_array(StoredPyramid((level,)))
             coords[key] = xr.Variable(variable.dims, data, variable.attrs)
         elif key != name:
-            coords[key] = _loaded(key, members[key], variable, files)
+            coords[key] = _load_coordinate(key, members[key], variable, files)
     return described[name], source, coords
 
 
-def _described(members: Mapping[str, Member], files: dict[str, Buffer]) -> dict[str, xr.Variable]:
-    """Lazy variables of a store in memory, which ``files`` backs and which has no chunks yet."""
+def _open_metadata(
+    members: Mapping[str, Member], files: dict[str, Buffer]
+) -> dict[str, xr.Variable]:
+    """Put the metadata in ``files``, a store in memory, and open its variables without chunks."""
     version = next(iter(members.values())).document.get("zarr_format")
     if version not in (2, 3):
         raise ValueError(f"its arrays are of Zarr {version!r}, not 2 or 3. Upgrade xvox.")
@@ -66,7 +71,7 @@ def _described(members: Mapping[str, Member], files: dict[str, Buffer]) -> dict[
         documents[f"{name}/{METADATA_FILES[version]}"] = member.document
         if version == 2:
             documents[f"{name}/.zattrs"] = member.attrs
-    files |= {key: Buffer.from_bytes(json.dumps(one).encode()) for key, one in documents.items()}
+    files |= {key: Buffer.from_bytes(json.dumps(documents[key]).encode()) for key in documents}
     try:
         for name, member in members.items():
             require_sane_shape(member.document["shape"], f"the shape of {name!r}")
@@ -81,38 +86,38 @@ def _described(members: Mapping[str, Member], files: dict[str, Buffer]) -> dict[
                 create_default_indexes=False,
             )
         return {name: dataset.variables[name] for name in members}
-    except Exception as error:  # zarr and xarray raise many kinds
+    except Exception as error:  # zarr and xarray raise many kinds of error.
         raise ValueError(f"its arrays' metadata cannot be used ({error!r}). Repair it.") from error
 
 
-def _source(member: Member, variable: xr.Variable) -> VoxelSource:
+def _open_voxels(member: Member, variable: xr.Variable) -> VoxelSource:
     group, version = member.group, member.document["zarr_format"]
     source = ZarrSource(member.location, version, False, group.file, group.is_complete)
     stated = {key: variable.encoding.get(key) for key in _PACKING}
     # A fill value of NaN changes nothing.
-    packing = {key: one for key, one in stated.items() if one is not None and one == one}
-    numbers = [np.asarray(one) for key, one in packing.items() if key != "_Unsigned"]
+    packing = {key: value for key, value in stated.items() if value is not None and value == value}
+    numbers = [np.asarray(value) for key, value in packing.items() if key != "_Unsigned"]
     dtype = variable.dtype.newbyteorder("=")
-    if not {dtype.kind, *(one.dtype.kind for one in numbers)} <= set("biufc"):
+    if not {dtype.kind, *(value.dtype.kind for value in numbers)} <= set("biufc"):
         raise ValueError(f"{member.location.name!r} is packed with {packing}. Correct that.")
     return _Unpacked(source, packing, dtype) if packing or dtype != source.dtype else source
 
 
-def _loaded(
+def _load_coordinate(
     name: str, member: Member, variable: xr.Variable, files: dict[str, Buffer]
 ) -> xr.Variable:
     try:
         with warnings.catch_warnings(action="ignore"):
             _fetch_chunks(name, member, files)
-            # Dates are decoded only now, since xarray looks at the values to choose their type.
+            # Decode dates after loading, since xarray looks at the values to choose their type.
             plain = xr.Dataset({"values": variable.load()})
             found = xr.decode_cf(plain, decode_timedelta=_TIMEDELTAS)["values"].variable
             values = found.values
     except OSError:
         raise
-    except Exception as error:  # each codec has its own class
+    except Exception as error:  # Each codec raises its own class of error.
         raise ValueError(f"its coordinate {name!r} is damaged ({error}). Restore it.") from error
-    if values.dtype.kind in "OT" and all(isinstance(one, str) for one in values.flat):
+    if values.dtype.kind in "OT" and all(isinstance(text, str) for text in values.flat):
         values = np.array(values.tolist(), dtype=str)
     return xr.Variable(found.dims, values, found.attrs)
 
@@ -124,7 +129,7 @@ def _fetch_chunks(name: str, member: Member, files: dict[str, Buffer]) -> None:
     if size > MAX_COORDINATE_BYTES or math.prod(counts) > _MAX_COORDINATE_CHUNKS:
         raise ValueError(f"it is over the limit of 256 MiB or {_MAX_COORDINATE_CHUNKS} chunks")
 
-    # Stores without this list left out the chunks that hold only the fill value.
+    # An array that is not in this list may omit the chunks that hold only the fill value.
     is_complete = group.is_complete and name in group.attributes[KEY].get("complete", ())
     # Text has no fixed size, so its chunks share the limit.
     is_text = layout.file.dtype.kind in "OT"

@@ -9,18 +9,15 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from zarr.abc.buffer import Buffer
 from zarr.storage import MemoryStore
 
 from xvox.concurrency.tasks import map_writes, run_tasks
 from xvox.containers.zarr.sink import ZarrSink
-from xvox.errors import warn
-from xvox.formats.extension import KEY, plain_attrs
-from xvox.formats.native.voxeldata.reader import (
-    GEOMETRY_KEYS,
-    VERSION,
-    describe_geometry,
-    frames_of,
-)
+from xvox.formats.extension import KEY, plain_attrs, warn_unsaved
+from xvox.formats.microscopy.ome_zarr.group import omit
+from xvox.formats.native.voxeldata import reader
+from xvox.formats.native.voxeldata.reader import GEOMETRY_KEYS, VERSION
 from xvox.formats.native.voxeldata.store import UNNAMED
 from xvox.formats.native.voxeldata.variables import MAX_COORDINATE_BYTES, is_image_like
 from xvox.formats.pyramid_writer import rechunk_for_writing
@@ -29,13 +26,13 @@ from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES
 from xvox.model.frame import ATTRIBUTE
 from xvox.model.meaning import is_intensities
 from xvox.model.properties import index_of
-from xvox.multiscale.chunks import BRICK
+from xvox.multiscale.chunks import BRICK, grow_block
 from xvox.multiscale.downsample import as_dask
 from xvox.storage.target import Target, is_windows_device
 
 _CHUNK_VOXELS = BRICK**3
 _SHARD_BYTES = 2**26
-# xarray or another reader would act on these, and change the values or their places.
+# xarray or another reader would act on these attributes, and change values or positions.
 _RESERVED = (
     *GEOMETRY_KEYS,
     *("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned", "_Encoding"),
@@ -48,93 +45,89 @@ _NO_LABEL = -(2**63)
 def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
     if others := [dim for dim in array.dims if not isinstance(dim, str)]:
         raise TypeError(f"Zarr names dimensions with text, not {others}. Rename them.")
-    index, lost = index_of(array), list[str]()
-    coords = _coordinates(array, lost)
-    stored = _stored_names(coords, array.dims)
-    name = _array_name(array, stored.values())
-    variables = {stored[key]: one for key, one in coords.items()} | {name: array.variable}
+    index = index_of(array)
+    lost: list[str] = []
+    coords = _prepare_coordinates(array, lost)
+    stored = _choose_names(coords, array.dims)
+    is_free = _is_free(array.name, [*stored.values(), *array.dims, *WORLD_AXES])
+    name = str(array.name) if is_free else UNNAMED
+    variables = {stored[key]: coord for key, coord in coords.items()} | {name: array.variable}
     attrs, set_aside = _split_attrs(variables, name, lost)
     names: dict[str, Any] = {new: str(old) for old, new in stored.items() if new != old}
     if array.name is not None and array.name != name:
         names[name] = array.name if type(array.name) is int else str(array.name)
-    if lost:
-        warn(f"Not saved, being too large or no numbers, text, lists or dicts: {', '.join(lost)}.")
-    attrs[name] |= describe_geometry(index)
+    warn_unsaved(lost)
+    attrs[name] |= reader.describe_geometry(index)
     if listed := [key for key in stored.values() if key not in array.dims]:
         attrs[name]["coordinates"] = " ".join(listed)
     _write_values(variables, target, options.progress)
-    ours = {"version": VERSION, "array": name, "names": names, "attrs": set_aside}
-    ours["complete"] = list(stored.values())
-    ours |= {"intensities": True} if is_intensities(array) else {}
-    _write_metadata(target, attrs, ours | frames_of(index))
+    extension = {"version": VERSION, "array": name, "names": names, "attrs": set_aside}
+    extension["complete"] = list(stored.values())
+    extension |= {"intensities": True} if is_intensities(array) else {}
+    _write_metadata(target, attrs, extension | reader.describe_frames(index))
     target.commit()
 
 
-def _coordinates(array: xr.DataArray, lost: list[str]) -> dict[Hashable, xr.Variable]:
+def _prepare_coordinates(array: xr.DataArray, lost: list[str]) -> dict[Hashable, xr.Variable]:
     coords = {}
-    for name, one in array.coords.variables.items():
+    for name, coord in array.coords.variables.items():
         if name in WORLD_AXES:
             continue
-        if isinstance(one.dtype, np.dtype) and is_image_like(one.dims, one.dtype):
-            coords[name] = one
+        if isinstance(coord.dtype, np.dtype) and is_image_like(coord.dims, coord.dtype):
+            coords[name] = coord
             continue
-        values = np.asarray(one.values if one.nbytes <= MAX_COORDINATE_BYTES else None)
+        values = np.asarray(coord.values if coord.nbytes <= MAX_COORDINATE_BYTES else None)
         if values.dtype.kind in "UOT" and all(isinstance(text, str) for text in values.flat):
             values = values.astype(object)  # Zarr has no settled type for text of a fixed length.
         elif values.dtype.kind not in "biufcMm":
             lost.append(f"the coordinate {name!r}")
             continue
-        coords[name] = xr.Variable(one.dims, values, one.attrs)
+        coords[name] = xr.Variable(coord.dims, values, coord.attrs)
     return coords
 
 
 def _is_free(name: Hashable, taken: Iterable[Hashable]) -> bool:
-    """A name is a folder's, on any system, and a word in the list ``coordinates``."""
+    """Return True if a name is unused, and fit for a folder and for the list ``coordinates``."""
     if not isinstance(name, str) or not re.fullmatch(r"(?!__)[\w-]{1,100}", name, re.ASCII):
         return False
-    return not is_windows_device(name) and name.lower() not in {str(one).lower() for one in taken}
+    return not is_windows_device(name) and name.lower() not in {str(key).lower() for key in taken}
 
 
-def _stored_names(coords: Iterable[Hashable], dims: Iterable[Hashable]) -> dict[Hashable, str]:
+def _choose_names(coords: Iterable[Hashable], dims: Iterable[Hashable]) -> dict[Hashable, str]:
     stored: dict[Hashable, str] = {}
     names = sorted(coords, key=lambda name: name not in (*VOXEL_DIMS, "time", "pose"))
     spare = (f"coordinate-{n}" for n in itertools.count())
     for name in names:
-        is_free = _is_free(name, stored.values())
-        stored[name] = (
-            str(name) if is_free else next(n for n in spare if _is_free(n, [*names, *dims]))
-        )
+        if _is_free(name, stored.values()):
+            stored[name] = str(name)
+        else:
+            stored[name] = next(new for new in spare if _is_free(new, [*names, *dims]))
     return stored
-
-
-def _array_name(array: xr.DataArray, taken: Iterable[str]) -> str:
-    is_free = _is_free(array.name, [*taken, *array.dims, *WORLD_AXES])
-    return str(array.name) if is_free else UNNAMED
 
 
 def _split_attrs(
     variables: Mapping[str, xr.Variable], array: str, lost: list[str]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """By variable: those that go on it, and those that are kept where no reader acts on them."""
+    """Return each variable's ordinary attributes, and the reserved ones that must be set aside."""
     attrs, set_aside = {}, {}
     for name, variable in variables.items():
-        own = {k: one for k, one in variable.attrs.items() if (name, k) != (array, ATTRIBUTE)}
+        own = omit(variable.attrs, [ATTRIBUTE] if name == array else [])
         plain = plain_attrs(own, lost)
         dated = variable.dtype.kind in "Mm" or "since" in str(plain.get("units"))
         reserved = {*_RESERVED, "units"} if dated else set(_RESERVED)
-        attrs[name] = {key: one for key, one in plain.items() if key not in reserved}
-        if aside := {key: one for key, one in plain.items() if key in reserved}:
+        attrs[name] = omit(plain, reserved)
+        if aside := {key: value for key, value in plain.items() if key in reserved}:
             set_aside[name] = aside
     return attrs, set_aside
 
 
 def _write_values(variables: Mapping[str, xr.Variable], target: Target, progress: bool) -> None:
-    large = {name: one for name, one in variables.items() if is_image_like(one.dims, one.dtype)}
-    small = {name: (one.dims, one.values) for name, one in variables.items() if name not in large}
+    large = {name: var for name, var in variables.items() if is_image_like(var.dims, var.dtype)}
+    small = {name: (var.dims, var.values) for name, var in variables.items() if name not in large}
     labels = {dim: {"fill_value": _NO_LABEL} for dim in ("pose", *VOXEL_DIMS) if dim in small}
     dataset = xr.Dataset(coords=xr.Coordinates(small, indexes={})).reset_coords()
-    # In memory first: zarr's own renames give up when a scanner blocks them.
-    files: dict[str, Any] = {}
+    # Encode in memory, so that only the target touches the disk. It retries blocked renames.
+    files: dict[str, Buffer] = {}
     dataset.to_zarr(
         MemoryStore(files),
         mode="w-",
@@ -145,17 +138,17 @@ def _write_values(variables: Mapping[str, xr.Variable], target: Target, progress
     )
     for key, content in files.items():
         target.put(key, content.to_bytes())
-    written = [_plan_writes(one, target.child(name)) for name, one in large.items()]
+    written = [_plan_writes(var, target.child(name)) for name, var in large.items()]
     run_tasks(written, "Writing", progress)
 
 
-def _write_metadata(target: Target, attrs: Mapping[str, Any], ours: dict[str, Any]) -> None:
-    """Last, so that an interrupted write leaves nothing that opens."""
+def _write_metadata(target: Target, attrs: Mapping[str, Any], extension: dict[str, Any]) -> None:
+    """Write the attributes. This comes last, so an interrupted write leaves nothing that opens."""
     documents = {name: target.location.child(f"{name}/zarr.json").read_json() for name in attrs}
     for name, document in documents.items():
         document["attributes"] = attrs[name] | document.get("attributes", {})
     listing = {"kind": "inline", "must_understand": False, "metadata": documents}
-    group = {"zarr_format": 3, "node_type": "group", "attributes": {KEY: ours}}
+    group = {"zarr_format": 3, "node_type": "group", "attributes": {KEY: extension}}
     target.put("zarr.json", json.dumps(group | {"consolidated_metadata": listing}).encode())
     for name, document in documents.items():
         target.put(f"{name}/zarr.json", json.dumps(document).encode())
@@ -163,20 +156,22 @@ def _write_metadata(target: Target, attrs: Mapping[str, Any], ours: dict[str, An
 
 def _plan_writes(variable: xr.Variable, target: Target) -> Any:
     shape, dtype = variable.shape, variable.dtype
-    chunks = _grown((1,) * len(shape), shape, _CHUNK_VOXELS)
-    shards = _grown(chunks, shape, _SHARD_BYTES // dtype.itemsize)
+    chunks = _choose_block((1,) * len(shape), shape, _CHUNK_VOXELS)
+    shards = _choose_block(chunks, shape, _SHARD_BYTES // dtype.itemsize)
     sink = ZarrSink(target, 3, chunks, shards)
     sink.create(shape, dtype, list(map(str, variable.dims)))
     return map_writes(sink.write, rechunk_for_writing(as_dask(variable.data, shards), shards))
 
 
-def _grown(block: tuple[int, ...], shape: tuple[int, ...], voxels: int) -> tuple[int, ...]:
-    """Multiples of ``block``: towards a cube in space, and once that is whole, along the rest."""
-    grown = list(block)
-    for axes in (range(len(shape))[-3:], *([axis] for axis in range(len(shape))[-4::-1])):
-        while growing := [axis for axis in axes if grown[axis] < shape[axis]]:
-            if 2 * math.prod(grown) > voxels:
-                return tuple(grown)
-            axis = min(reversed(growing), key=grown.__getitem__)
-            grown[axis] = min(2 * grown[axis], -(-shape[axis] // block[axis]) * block[axis])
-    return tuple(grown)
+def _choose_block(unit: tuple[int, ...], shape: tuple[int, ...], voxels: int) -> tuple[int, ...]:
+    """Join units up to ``voxels``: towards a cube in space, then along each other axis in turn."""
+    limits = [max(-(-size // edge), 1) * edge for size, edge in zip(shape, unit, strict=True)]
+
+    def may_grow(block: list[int], _: list[int]) -> bool:
+        return 2 * math.prod(map(min, block, limits)) <= voxels
+
+    block = list(unit)
+    last_first = range(len(shape))[::-1]
+    for axes in (last_first[:3], *([axis] for axis in last_first[3:])):
+        block = grow_block(block, shape, axes, may_grow)
+    return tuple(map(min, block, limits))
