@@ -127,7 +127,7 @@ def members(data):
 
 
 def zstd_without_size(blocks):
-    """Each block is its kind (0 raw, 1 a run), its size and its content."""
+    """Each block is a tuple of its kind (0 raw, 1 a run), its size and its content."""
     last = len(blocks) - 1
     return b"\x28\xb5\x2f\xfd\x00\x50" + b"".join(
         (size << 3 | kind << 1 | (n == last)).to_bytes(3, "little") + content

@@ -26,13 +26,13 @@ def head():
 
 
 def moved(da, motion):
-    """On the same grid, with each feature at ``motion`` of where it was; made by SciPy."""
+    """Move each feature by ``motion``, on the same grid, with SciPy."""
     grid = da.vox.affine.voxel_to_world
     return da.copy(data=ndimage.affine_transform(da.values, np.linalg.solve(motion @ grid, grid)))
 
 
 def error_in_voxels(found, motion, da):
-    """At the worst voxel of the subject."""
+    """Return the largest error over the voxels of the subject."""
     points = places(da)[da.values > da.values.mean()]
     gaps = points @ (found - motion)[:3, :3].T + (found - motion)[:3, 3]
     return np.linalg.norm(gaps, axis=1).max() / min(da.vox.spacing.values())
@@ -75,7 +75,7 @@ def test_a_mask_leaves_out_what_moved_differently(head):
         xvox.register_volume(moving, head, fixed_mask=mask, **options).transform
         for mask in (head.x < 0, None)
     ]
-    masked, whole = (error_in_voxels(one, MOTIONS["translation"], head) for one in found)
+    masked, whole = (error_in_voxels(result, MOTIONS["translation"], head) for result in found)
     assert masked < 0.1 < whole
 
 

@@ -23,7 +23,8 @@ from support.volumes import (
     volume,
     write_ome_zarr,
 )
-from xvox.multiscale import blockwise as boxwise
+from xvox.model.meaning import mark_intensities
+from xvox.multiscale import blockwise, sampling
 
 RAS_TO_LPS_UM = np.diag([1000.0, -1000, -1000, 1])
 NOISE = np.random.default_rng(0).normal(size=(20, 44, 30))
@@ -41,7 +42,7 @@ def ramp_on(da):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Many boxes, so that every seam between them is tested."""
-    monkeypatch.setattr(boxwise, "_MIN_BLOCK", 600)
+    monkeypatch.setattr(blockwise, "_MIN_BLOCK", 600)
 
 
 def test_a_mask_in_lps_micrometres_lands_where_simpleitk_puts_it():
@@ -93,7 +94,7 @@ def test_the_result_does_not_depend_on_how_the_input_is_stored(order, signs, met
     onto, motion = plain.vox.resample([4, 1, 2.5]), shifted(2, -1, 2.5)
     values, matrix = restored(NOISE, affine(), order, signs)
     other = volume(values, RAS_TO_LPS_UM @ matrix, "LPS", units="um")
-    found, expected = (one.vox.resample_like(onto, motion, method) for one in (other, plain))
+    found, expected = (da.vox.resample_like(onto, motion, method) for da in (other, plain))
     assert_allclose(found, expected, atol=1e-9)
 
 
@@ -186,7 +187,7 @@ def test_a_reference_may_be_a_plane_shuffled_or_posed():
 
 
 def uneven_ct(steps=(0, 1, 2, 4, 7, 8), tilt=0.36):
-    """One pose per slice, each slid sideways as by a tilted gantry."""
+    """Return one pose per slice, each shifted sideways as by a tilted gantry."""
     slices = [affine(origin=(10 - 2 * step, -2 * tilt * step, 3)) for step in steps]
     zeros = np.zeros((len(steps), 1, 5, 6))
     return ramp_on(xvox.create_voxeldata(zeros, dims=("pose", *"kji"), voxel_to_world=slices))
@@ -264,3 +265,13 @@ def test_resampling_to_its_own_spacing_changes_nothing():
         numbered((2, 3, 4, 5)), dims=("time", "k", "j", "i"), spacing=(2, 1, 0.5), dt=1
     )
     assert da.vox.resample(spacing=da.vox.spacing).equals(da)
+
+
+@pytest.mark.parametrize("attrs", [{}, {"Modality": "MR"}])
+@pytest.mark.parametrize("dtype", ["i2", "f4"])
+def test_loaded_intensities_are_sampled_once(dtype, attrs, monkeypatch):
+    da = mark_intensities(volume((100 * NOISE).astype(dtype), affine())).assign_attrs(attrs)
+    sample, calls = sampling.sample_patches, []
+    monkeypatch.setattr(sampling, "sample_patches", lambda data: calls.append(1) or sample(data))
+    assert_array_equal(da.vox.resample(0.7), da.vox.resample(0.7, "linear"))
+    assert len(calls) == 2

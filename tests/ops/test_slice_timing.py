@@ -40,7 +40,7 @@ def test_a_mask_stays_a_mask_at_the_start_of_a_run(fill, first):
 
 @pytest.mark.parametrize("fill", [0.5, -1, np.inf])
 def test_a_fill_that_is_no_label_is_refused(fill):
-    with pytest.raises(ValueError, match="no label of uint8"):
+    with pytest.raises(ValueError, match="not a uint8 label"):
         xvox.correct_slice_timings(make_run(np.uint8([1, 2, 3, 4])).vox.as_labels(), "linear", fill)
 
 

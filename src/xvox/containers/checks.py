@@ -1,4 +1,4 @@
-"""The text of a header, which must be UTF-8. No other encoding is guessed."""
+"""Checks that readers share: the encoding of headers, the size of shapes, and failed reads."""
 
 import codecs
 import math
@@ -13,7 +13,7 @@ MAX_VOXELS = 2**50
 
 
 def decode_header(data: bytes) -> str:
-    """Bytes that are not UTF-8 are kept, since most are in text that nothing reads."""
+    """Decode UTF-8. Invalid bytes are kept, since most are in text that nothing reads."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise ValueError("its header is UTF-16. Save it as UTF-8.")
     return data.decode("utf-8-sig", "surrogateescape")
@@ -47,6 +47,7 @@ def require_sane_shape(shape: Sequence[object], what: str) -> None:
 def reading_voxels(
     location: Location, remedy: str = "Check that the store is whole and can be reached."
 ) -> Iterator[None]:
+    """Add the location and a remedy to any error that is raised while voxels are read."""
     try:
         yield
     except (OSError, ValueError) as error:

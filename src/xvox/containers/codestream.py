@@ -13,12 +13,12 @@ _MAX_PADDING_BYTES = 1024
 
 
 class Codestream(NamedTuple):
-    """``shape`` is (rows, columns, samples), or empty where the stream does not say."""
+    """A stream's header. ``shape`` is (rows, columns, samples), or empty if it is not stated."""
 
     shape: tuple[int, ...] = ()
     bits: int = 1
     is_signed: bool = False
-    is_wrapped: bool = False
+    is_wrapped: bool = False  # in a JP2 container
 
     def require(self, shape: tuple[int, ...], allocated: int) -> None:
         if self.shape not in ((), shape) or not 0 < self.bits <= allocated:
@@ -50,22 +50,22 @@ def count_claimed_values(data: bytes) -> int:
 
 
 def _parse_jpeg(data: bytes) -> Codestream:
-    place, frames = data.index(b"\xff\xd8", 0, 2) + 2, []
-    while data[place : place + 2] != _START_OF_SCAN:
-        marker, content = data[place + 1], data[place + 4 : place + 10]
-        if data[place] != 0xFF or not marker:
+    position, frames = data.index(b"\xff\xd8", 0, 2) + 2, []
+    while data[position : position + 2] != _START_OF_SCAN:
+        marker, content = data[position + 1], data[position + 4 : position + 10]
+        if data[position] != 0xFF or not marker:
             raise ValueError
         if marker in _JPEG_FRAME_MARKERS:
             frames.append(struct.unpack(">BHHB", content))
-        place += 1 if marker == 0xFF else 2 + int.from_bytes(data[place + 2 : place + 4])
+        position += 1 if marker == 0xFF else 2 + int.from_bytes(data[position + 2 : position + 4])
     # A decoder stops at the first end marker, which coded data cannot hold.
-    if data.index(_END_OF_IMAGE, place) < len(data) - _MAX_PADDING_BYTES:
+    if data.index(_END_OF_IMAGE, position) < len(data) - _MAX_PADDING_BYTES:
         raise ValueError("it ends in the middle")
     return Codestream(frames[0][1:], frames[0][0])
 
 
 def _parse_jpeg_2000(data: bytes) -> Codestream:
-    """The boxes of a JP2 wrapper are checked, since pydicom loops for ever on an empty one."""
+    # Check the boxes of a JP2 wrapper, since pydicom loops for ever on an empty one.
     box = 0
     while data.startswith(b"jP  ", 4) and data[box + 4 : box + 8] != b"jp2c":
         if (length := struct.unpack_from(">L", data, box)[0]) < 8:
@@ -73,6 +73,5 @@ def _parse_jpeg_2000(data: bytes) -> Codestream:
         box += length
     start = data.index(_JPEG_2000_START, box)
     right, bottom, left, top, samples, depth = struct.unpack_from(">8x4L16xHB", data, start)
-    return Codestream(
-        (bottom - top, right - left, samples), depth % 128 + 1, depth >= 128, start > 0
-    )
+    shape = (bottom - top, right - left, samples)
+    return Codestream(shape, depth % 128 + 1, is_signed=depth >= 128, is_wrapped=start > 0)

@@ -1,8 +1,7 @@
-"""Know a gzipped file by its content.
-Read anywhere in a gzip or deflate stream, without inflating it from its start each time.
-Decompress bytes in memory, and stop at a limit whatever they would grow to.
+"""Decompress files and chunks without trusting the sizes that they claim.
 
-Each function raises ValueError past the limit, and its library's own error for other damage.
+`Inflater` reads anywhere in a gzip or deflate stream. The ``un*`` functions decompress bytes in
+memory. They raise ValueError past their ``limit``, and their library's own error for other damage.
 """
 
 import bisect
@@ -21,23 +20,24 @@ from typing import Any, BinaryIO, NamedTuple
 
 from zlib_ng import zlib_ng
 
-GZIP_MAGIC = b"\x1f\x8b"
-BEST_DEFLATE_RATIO = 1032
-
-_FETCHED, _FED, _MAX_STEP = 2**20, 2**16, 2**18
-_MIN_GAP, _MAX_MARKS = 2**20, 1024  # a mark takes up to 100 kB
-_MAX_TAIL = 2**26
-
 Bytes = bytes | memoryview
 
-_NOT_PADDING = re.compile(rb"[^\0]")
-_MAX_ZSTD_BLOCK = 2**17
+GZIP_MAGIC = b"\x1f\x8b"
+GZIP = 31  # the ``wbits`` that makes zlib use the gzip format
+BEST_DEFLATE_RATIO = 1032
 
-GZIP, _ZLIB_WBITS = 31, 15
+_READ_BYTES = 2**20  # read from the file at once
+_FEED_BYTES = 2**16  # passed to zlib at once
+_MAX_STEP_BYTES = 2**18  # inflated at once
+_MAX_TAIL_BYTES = 2**26  # inflated only to reach the checksum
+_MIN_CHECKPOINT_GAP = 2**20
+_MAX_CHECKPOINTS = 1024  # each takes up to 100 kB
+_MAX_ZSTD_BLOCK = 2**17
+_NOT_PADDING = re.compile(rb"[^\0]")
 
 
 def unpacking(file: BinaryIO) -> BinaryIO | gzip.GzipFile:
-    """Browsers unpack a download and keep its name, so the name cannot be trusted."""
+    """Unzip the file if its content is gzip. Browsers unzip a download but keep its name."""
     file.seek(0)
     magic = file.read(2)
     file.seek(0)
@@ -45,7 +45,7 @@ def unpacking(file: BinaryIO) -> BinaryIO | gzip.GzipFile:
 
 
 def unpacked(start: bytes) -> bytes:
-    """The first bytes of a file's content, whether or not it is gzipped."""
+    """Return the first bytes of a file's content, whether or not ``start`` is gzipped."""
     if not start.startswith(GZIP_MAGIC):
         return start
     content = b""
@@ -60,34 +60,34 @@ def unpacked(start: bytes) -> bytes:
 
 
 class _Checkpoint(NamedTuple):
-    position: int
-    consumed: int
-    stream: Any
+    position: int  # in the inflated data
+    consumed: int  # the offset in the file
+    stream: Any  # a copy of zlib's state, which includes the running checksum
 
 
 class Inflater:
-    """Keeps copies of the stream's state, its running checksum included. For one thread."""
+    """Reads at any position, resuming from the nearest checkpoint. It is not thread-safe."""
 
     def __init__(self, length: int | None, start: int = 0, raw: bool = False) -> None:
-        """The stream is at ``start`` in the file. Without its ``length``, no copies are kept."""
-        self._gap = math.inf if length is None else max(_MIN_GAP, length // _MAX_MARKS)
-        self._raw, self._name = raw, "deflate" if raw else "gzip"
-        self._marks = [
-            _Checkpoint(0, start, zlib_ng.decompressobj(-zlib_ng.MAX_WBITS if raw else GZIP))
-        ]
-        self._held_from, self._held = 0, memoryview(b"")
-        self._resume(self._marks[0])
+        """The stream begins at ``start``. Checkpoints are kept only if its ``length`` is known."""
+        gap = math.inf if length is None else length // _MAX_CHECKPOINTS
+        self._gap = max(gap, _MIN_CHECKPOINT_GAP)
+        self._name = "deflate" if raw else "gzip"
+        stream = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS if raw else GZIP)
+        self._checkpoints = [_Checkpoint(0, start, stream)]
+        self._buffer_start, self._buffer = 0, memoryview(b"")
+        self._resume(self._checkpoints[0])
 
-    def _resume(self, mark: _Checkpoint) -> None:
-        self._position, self._consumed = mark.position, mark.consumed
-        self._stream = mark.stream.copy()
+    def _resume(self, checkpoint: _Checkpoint) -> None:
+        self._position, self._consumed = checkpoint.position, checkpoint.consumed
+        self._stream = checkpoint.stream.copy()
 
     def approach(self, file: BinaryIO, start: int) -> bool:
-        """Go a short way towards ``start``, and tell whether that was all of it."""
-        mark = self._marks[bisect.bisect(self._marks, start, key=lambda one: one.position) - 1]
-        if not mark.position <= self._position <= start:
-            self._resume(mark)
-        goal = min(start, self._position + _MIN_GAP)
+        """Inflate a limited distance towards ``start``, and return whether it was reached."""
+        after = bisect.bisect(self._checkpoints, start, key=lambda point: point.position)
+        if not self._checkpoints[after - 1].position <= self._position <= start:
+            self._resume(self._checkpoints[after - 1])
+        goal = min(start, self._position + _MIN_CHECKPOINT_GAP)
         while self._position < goal:
             self._step(file, goal - self._position)
         return goal == start
@@ -100,38 +100,39 @@ class Inflater:
             buffer[done : done + len(piece)] = piece
 
     def finish(self, file: BinaryIO) -> None:
-        """Go on to the checksum."""
-        limit = self._position + _MAX_TAIL
+        """Inflate up to the end of the member, so that zlib verifies its checksum."""
+        limit = self._position + _MAX_TAIL_BYTES
         while not self._stream.eof and self._position < limit:
-            self._step(file, _MAX_STEP)
+            self._step(file, _MAX_STEP_BYTES)
 
     def pieces(self, file: BinaryIO) -> Iterator[bytes]:
         """Yield the rest of a deflate stream, or of a gzip member."""
         while not self._stream.eof:
-            yield self._step(file, _MAX_STEP)
+            yield self._step(file, _MAX_STEP_BYTES)
 
-    def _input(self, file: BinaryIO) -> memoryview:
-        if not 0 <= self._consumed - self._held_from < len(self._held):
+    def _next_input(self, file: BinaryIO) -> memoryview:
+        if not 0 <= self._consumed - self._buffer_start < len(self._buffer):
             file.seek(self._consumed)
-            self._held_from, self._held = self._consumed, memoryview(file.read(_FETCHED))
-        return self._held[self._consumed - self._held_from :][:_FED]
+            self._buffer_start, self._buffer = self._consumed, memoryview(file.read(_READ_BYTES))
+        return self._buffer[self._consumed - self._buffer_start :][:_FEED_BYTES]
 
     def _start_member(self, file: BinaryIO) -> None:
-        """Members may follow one another, with zeros between them."""
-        if self._raw:
+        """Start the next gzip member, skipping any zeros before it."""
+        if self._name == "deflate":
             raise ValueError("its deflate stream is cut short")
-        while (fed := self._input(file)) and not fed[0]:
+        while (fed := self._next_input(file)) and not fed[0]:
             self._consumed += len(fed) - len(bytes(fed).lstrip(b"\0"))
         self._stream = zlib_ng.decompressobj(GZIP)
 
-    def _step(self, file: BinaryIO, most: int) -> bytes:
+    def _step(self, file: BinaryIO, limit: int) -> bytes:
         if self._stream.eof:
             self._start_member(file)
-        if self._position >= self._marks[-1].position + self._gap:
-            self._marks.append(_Checkpoint(self._position, self._consumed, self._stream.copy()))
-        fed = self._input(file)
+        if self._position >= self._checkpoints[-1].position + self._gap:
+            state = self._stream.copy()
+            self._checkpoints.append(_Checkpoint(self._position, self._consumed, state))
+        fed = self._next_input(file)
         try:
-            piece: bytes = self._stream.decompress(fed, min(most, _MAX_STEP))
+            piece: bytes = self._stream.decompress(fed, min(limit, _MAX_STEP_BYTES))
         except zlib_ng.error as error:  # type: ignore[misc]
             raise ValueError(f"its {self._name} stream is damaged: {error}") from error
         if not (piece or fed or self._stream.eof):
@@ -143,13 +144,14 @@ class Inflater:
 
 
 def _decompress_streams(
-    name: str, start: Callable[[], Any], magic: bytes, data: Bytes, limit: int
+    name: str, new_stream: Callable[[], Any], magic: bytes, data: Bytes, limit: int
 ) -> bytes:
-    """Join the streams that follow one another, with any zeros between them."""
-    view, place, pieces, room = memoryview(data), 0, list[bytes](), limit
-    stream, step = start(), len(view)
+    """Decompress and join consecutive streams, which may have zeros between them."""
+    view = memoryview(data)
+    pieces, room = list[bytes](), limit
+    stream, position, step = new_stream(), 0, len(view)
     while True:
-        if not (fed := view[place : place + step]):
+        if not (fed := view[position : position + step]):
             raise ValueError(f"its {name} data is corrupt or cut short")
         try:
             pieces.append(stream.decompress(fed, room + 1))
@@ -157,21 +159,19 @@ def _decompress_streams(
             raise ValueError(f"its {name} data is corrupt: {error}") from error
         if (room := room - len(pieces[-1])) < 0:
             raise ValueError(f"its {name} data is corrupt: it inflates to over {limit} bytes")
-        place += len(fed) - len(stream.unused_data)
+        position += len(fed) - len(stream.unused_data)
         if stream.eof:
-            found = _NOT_PADDING.search(view, place)
+            found = _NOT_PADDING.search(view, position)
             if not (magic and found and view[found.start() :][: len(magic)] == magic):
                 return b"".join(pieces)
-            # A stream copies the input that it leaves, so later ones are fed little at a time.
-            stream, place, step = start(), found.start(), 2**14
+            # A decompressor copies its unused input, so feed the later ones in small steps.
+            stream, position, step = new_stream(), found.start(), 2**14
 
 
 ungzip = functools.partial(
     _decompress_streams, "gzip", lambda: zlib_ng.decompressobj(GZIP), GZIP_MAGIC
 )
-unzlib = functools.partial(
-    _decompress_streams, "zlib", lambda: zlib_ng.decompressobj(_ZLIB_WBITS), b""
-)
+unzlib = functools.partial(_decompress_streams, "zlib", zlib_ng.decompressobj, b"")
 unbzip2 = functools.partial(_decompress_streams, "bzip2", bz2.BZ2Decompressor, b"BZh")
 
 
@@ -201,7 +201,7 @@ def unblosc(data: Bytes, limit: int) -> bytes:
 
 
 def unzstd(data: Bytes, limit: int, expected: int) -> Bytes:
-    """Frames that state no size, and could exceed the limit, must make ``expected`` bytes."""
+    """If the frames state no size and could exceed the limit, they must give ``expected`` bytes."""
     from numcodecs import zstd
 
     stated, blocks = _measure_zstd(data)
@@ -213,34 +213,31 @@ def unzstd(data: Bytes, limit: int, expected: int) -> Bytes:
 
 
 def _measure_zstd(data: Bytes) -> tuple[float, int]:
-    """Return the size that the frames state (infinite if one does not), and the count of blocks.
+    """Return the size that the frames state (or infinity) and their block count. See RFC 8878."""
+    position = blocks = 0
 
-    RFC 8878, section 3.1, has the layout.
-    """
-    place, blocks = 0, 0
-
-    def number(length: int) -> int:
-        nonlocal place
-        if (place := place + length) > len(data):
+    def read_integer(length: int) -> int:
+        nonlocal position
+        if (position := position + length) > len(data):
             raise ValueError("its zstd data is corrupt or cut short")
-        return int.from_bytes(data[place - length : place], "little")
+        return int.from_bytes(data[position - length : position], "little")
 
     stated: float = 0
-    while place < len(data):
-        if (magic := number(4)) >> 4 == 0x184D2A5:  # a frame that is to be skipped
-            skipped = number(4)
-            place += skipped
+    while position < len(data):
+        if (magic := read_integer(4)) >> 4 == 0x184D2A5:  # a frame that is to be skipped
+            skipped = read_integer(4)
+            position += skipped
             continue
         if magic != 0xFD2FB528:
             raise ValueError("it is not zstd data")
-        flags = number(1)
+        flags = read_integer(1)
         is_single_segment = flags >> 5 & 1
-        place += 1 - is_single_segment + (0, 1, 2, 4)[flags & 3]
-        width = (is_single_segment, 2, 4, 8)[flags >> 6]
-        stated += number(width) + 256 * (width == 2) if width else math.inf
+        position += 1 - is_single_segment + (0, 1, 2, 4)[flags & 3]  # window and dictionary ID
+        width = (is_single_segment, 2, 4, 8)[flags >> 6]  # of the content size
+        stated += read_integer(width) + 256 * (width == 2) if width else math.inf
         header = 0
-        while not header & 1:
-            header, blocks = number(3), blocks + 1
-            place += 1 if header >> 1 & 3 == 1 else header >> 3  # a run stores one byte
-        place += flags & 4  # the checksum
+        while not header & 1:  # bit 0 marks the last block
+            header, blocks = read_integer(3), blocks + 1
+            position += 1 if header >> 1 & 3 == 1 else header >> 3  # a run stores one byte
+        position += flags & 4  # the checksum
     return stated, blocks

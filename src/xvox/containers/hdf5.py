@@ -1,13 +1,18 @@
-"""Open an HDF5 file, with errors that name it."""
+"""Open HDF5 files and read their small datasets, with errors that say what is damaged."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from xvox.errors import require_extra
 from xvox.storage.location import Location
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+_MAX_FIELD_VALUES = 2**24
 
 
 @contextmanager
@@ -16,8 +21,8 @@ def hdf5_file(location: Location) -> Iterator[Any]:
         import h5py
     with location.open() as file:
         try:
-            with h5py.File(file) as top:
-                yield top
+            with h5py.File(file) as root:
+                yield root
         except (KeyError, OSError, OverflowError, RuntimeError, TypeError) as error:
             # What a transport raised names the file already.
             if isinstance(error, OSError) and str(location) in str(error):
@@ -28,7 +33,55 @@ def hdf5_file(location: Location) -> Iterator[Any]:
 
 
 def has_group(location: Location, name: str) -> bool:
-    """For telling formats apart, so a file that cannot be read has none."""
-    with suppress(ImportError, OSError, ValueError), hdf5_file(location) as top:
-        return name in top
+    """Return false if the file cannot be read, since this serves to detect formats."""
+    with suppress(ImportError, OSError, ValueError), hdf5_file(location) as root:
+        return name in root
     return False
+
+
+def find_dataset(root: Any, path: str) -> Any:
+    """Return None if it is absent or empty. Raise if unwritten, since HDF5 would give zeros."""
+    found = root.get(path)
+    if getattr(found, "shape", None) is None or not found.size or found.attrs.get("MATLAB_empty"):
+        return None
+    if found.external or found.is_virtual:
+        raise ValueError(f"its {path} is kept in other files. Gather it with h5repack.")
+    chunks = found.chunks or found.shape
+    count = math.prod(-(-size // chunk) for size, chunk in zip(found.shape, chunks, strict=True))
+    if not found.id.get_storage_size() or (found.chunks and found.id.get_num_chunks() < count):
+        raise ValueError(f"its {path} was never written in full. Export the file again.")
+    if math.prod(found.chunks or ()) * found.dtype.itemsize > 2**31:
+        raise ValueError(f"the chunks of its {path} are over the limit of 2 GiB. Use h5repack.")
+    return found
+
+
+def read_field(root: Any, *paths: str) -> NDArray[Any] | None:
+    """Return the values of the first of ``paths`` that exists, or None."""
+    for path in paths:
+        if (found := find_dataset(root, path)) is not None:
+            if found.size * max(found.dtype.itemsize // 8, 1) > _MAX_FIELD_VALUES:
+                raise ValueError(f"its {path} has over {_MAX_FIELD_VALUES} values. Check the file.")
+            return np.asarray(found[()])
+    return None
+
+
+def read_numbers(root: Any, *paths: str) -> NDArray[np.float64]:
+    values = read_field(root, *paths)
+    if values is None or values.dtype.kind not in "biuf":
+        raise ValueError(f"it has no numbers at {' or '.join(paths)}. Check the file.")
+    return values.astype(np.float64)
+
+
+def read_count(root: Any, path: str) -> int:
+    values = read_numbers(root, path).ravel()
+    if len(values) != 1 or not 1 <= values[0] < 2**31 or values[0] % 1:
+        raise ValueError(f"its {path} is {values[:4].tolist()}, not a count. Check the file.")
+    return int(values[0])
+
+
+def read_positive_number(root: Any, *paths: str) -> float | None:
+    """Return None unless the field is one finite, positive number."""
+    values = read_field(root, *paths)
+    if values is None or values.dtype.kind not in "biuf" or values.size != 1:
+        return None
+    return float(values.item()) if 0 < values.item() < np.inf else None

@@ -1,4 +1,4 @@
-"""Voxels that lie one after another in a file, which may be gzipped, read on demand."""
+"""Read, on demand, voxels that are stored contiguously in a file, which may be gzipped."""
 
 import functools
 import io
@@ -16,21 +16,22 @@ from numpy.typing import NDArray
 
 from xvox.containers.checks import reading_voxels, require_sane_shape
 from xvox.containers.compression import BEST_DEFLATE_RATIO, GZIP_MAGIC, Inflater, unpacked
+from xvox.multiscale.chunks import Box
 from xvox.storage.location import Location
 
-_TRIAL = 4096  # bytes
+_SNIFF_BYTES = 4096
 _ROWS_PER_READ = 64
-_PAUSE = 0.001  # seconds
-_MAX_SPAN = 2**23  # bytes that are read at once in order to pick from them
+_WAIT_SECONDS = 0.001
+_MAX_SPAN_BYTES = 2**23  # read at once when only some of them are wanted
 
-_Fill = Callable[[int, memoryview], None]
+_Fill = Callable[[int, memoryview], None]  # fills a buffer with the bytes from an offset
 
 
 @dataclass
 class RawSource:
-    """``stored_shape`` is in C order. The parts of a colour voxel become a first axis.
+    """A `VoxelSource` in C order. The components of colour voxels become its first axis.
 
-    ``record`` is the step in bytes along the first stored axis, if other data lies between.
+    ``record`` is the step in bytes along the first stored axis, if other data lies in between.
     """
 
     location: Location
@@ -43,7 +44,8 @@ class RawSource:
     stamp: object
 
     def __post_init__(self) -> None:
-        self._lock, self._starts = threading.RLock(), list[int]()
+        self._lock = threading.RLock()
+        self._waiting: list[int] = []  # the start offsets of the reads in progress
 
     def __reduce__(self) -> Any:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
@@ -73,23 +75,23 @@ class RawSource:
 
     @property
     def end(self) -> int:
-        last = self._start_of(size - 1 for size in self.stored_shape)
+        last = self._compute_offset(size - 1 for size in self.stored_shape)
         return last + self.stored_dtype.itemsize
 
-    def _start_of(self, index: Iterable[int]) -> int:
+    def _compute_offset(self, index: Iterable[int]) -> int:
         return self.offset + sum(n * step for n, step in zip(index, self._strides, strict=False))
 
-    def read(self, box: tuple[slice, ...], checked: bool = True) -> NDArray[Any]:
-        """With ``checked``, a read that has the last plane goes on to gzip's checksum."""
+    def read(self, box: Box, checked: bool = True) -> NDArray[Any]:
+        """If ``checked``, a read that includes the last plane also verifies gzip's checksum."""
         cuts = zip(box[-len(self.stored_shape) :], self.stored_shape, strict=True)
-        picks = [range(*cut.indices(size)) for cut, size in cuts]
-        planes = zip(picks[:-2], self.stored_shape, strict=False)
-        last = all(pick[-1] + pick.step >= size for pick, size in planes)
-        start = self._start_of(pick[0] for pick in picks[:-2])
+        ranges = [range(*cut.indices(size)) for cut, size in cuts]
+        planes = zip(ranges[:-2], self.stored_shape, strict=False)
+        has_last_plane = all(wanted[-1] + wanted.step >= size for wanted, size in planes)
+        start = self._compute_offset(wanted[0] for wanted in ranges[:-2])
         with reading_voxels(self.location, "If the file is truncated or damaged, copy it again."):
             self.location.require_unchanged(self.stamp)
-            with self._filler(start, checked and last) as fill:
-                stored = self._gather(picks, fill)
+            with self._open_filler(start, checked and has_last_plane) as fill:
+                stored = self._gather(ranges, fill)
         if parts := self.stored_dtype.names:
             return np.stack([stored[part] for part in parts[box[0]]])
         values = stored.astype(self.dtype, copy=False)
@@ -100,65 +102,68 @@ class RawSource:
                 values += 1j * self.rescale[1]  # the standard scales both parts alike
         return values
 
-    def _gather(self, picks: list[range], fill: _Fill) -> NDArray[Any]:
-        """In the file's order, and straight into the result where nothing is to be left out."""
-        sizes, out = self.stored_shape, np.empty(list(map(len, picks)), self.stored_dtype)
-        axis, first = len(sizes) - 1, int(self.record is not None)
-        while axis > first and len(picks[axis]) == sizes[axis]:
+    def _gather(self, ranges: list[range], fill: _Fill) -> NDArray[Any]:
+        """Read in the file's order, and straight into the result where nothing is skipped."""
+        sizes = self.stored_shape
+        result = np.empty(list(map(len, ranges)), self.stored_dtype)
+        # Each read is a run along `axis`, with all of every later axis. It never crosses records.
+        axis, outermost = len(sizes) - 1, int(self.record is not None)
+        while axis > outermost and len(ranges[axis]) == sizes[axis]:
             axis -= 1
-        if axis == len(sizes) - 1 > first and self._strides[axis - 1] <= _MAX_SPAN:
-            axis -= 1  # whole rows cost less than a read for each
-        along, inner = picks[axis], [slice(p.start, p.stop, p.step) for p in picks[axis + 1 :]]
-        whole = out.shape[axis + 1 :] == sizes[axis + 1 :]
-        count = max(_MAX_SPAN // (self._strides[axis] * along.step), 1)
-        if along.step == 1 and whole:
+        if axis == len(sizes) - 1 > outermost and self._strides[axis - 1] <= _MAX_SPAN_BYTES:
+            axis -= 1  # reading whole rows costs less than a read for each
+        along = ranges[axis]
+        inner = [slice(wanted.start, wanted.stop, wanted.step) for wanted in ranges[axis + 1 :]]
+        is_whole = result.shape[axis + 1 :] == sizes[axis + 1 :]
+        count = max(_MAX_SPAN_BYTES // (self._strides[axis] * along.step), 1)
+        if along.step == 1 and is_whole:
             count = len(along)
         elif along.step > 1 and axis < len(sizes) - 2:
             count = 1  # planes that a stride steps over are not read
-        for place in itertools.product(*map(range, out.shape[:axis])):
-            index = [pick[n] for pick, n in zip(picks, place, strict=False)]
+        for outer in itertools.product(*map(range, result.shape[:axis])):
+            index = [wanted[n] for wanted, n in zip(ranges, outer, strict=False)]
             for done in range(0, len(along), count):
-                run, part = along[done : done + count], out[place][done : done + count]
+                run, part = along[done : done + count], result[outer][done : done + count]
                 length = run[-1] + 1 - run[0]
-                direct = whole and length == len(run)
-                span = part if direct else np.empty((length, *sizes[axis + 1 :]), out.dtype)
-                fill(self._start_of([*index, run[0]]), span.reshape(-1).view(np.uint8).data)
-                if not direct:
+                is_direct = is_whole and length == len(run)
+                span = part if is_direct else np.empty((length, *sizes[axis + 1 :]), result.dtype)
+                fill(self._compute_offset([*index, run[0]]), span.reshape(-1).view(np.uint8).data)
+                if not is_direct:
                     part[...] = span[(slice(None, None, run.step), *inner)]
-        return out
+        return result
 
     @contextmanager
-    def _filler(self, start: int, to_the_end: bool) -> Iterator[_Fill]:
+    def _open_filler(self, start: int, to_the_end: bool) -> Iterator[_Fill]:
         if not self.gzipped:
             with self._file() as file:
                 yield functools.partial(_read_into, file)
             return
-        with self._turn(start) as file:
+        with self._wait_for_turn(start) as file:
             yield functools.partial(self._inflater.fill, file)
             if to_the_end:
                 self._inflater.fill(file, self.end, memoryview(b""))
                 self._inflater.finish(file)
 
     @contextmanager
-    def _turn(self, start: int) -> Iterator[BinaryIO]:
-        """Threads give way to one that starts earlier, whose part would else be inflated twice."""
-        self._starts.append(start)
+    def _wait_for_turn(self, start: int) -> Iterator[BinaryIO]:
+        """Let the read that starts earliest go first, or its part would be inflated twice."""
+        self._waiting.append(start)
         try:
             while True:
                 with self._lock, self._file() as file:
                     try:
-                        first = start == min(self._starts)
-                        if first and self._inflater.approach(file, start):
+                        is_first = start == min(self._waiting)
+                        if is_first and self._inflater.approach(file, start):
                             yield file
                             return
                     except BaseException:
-                        # It may have stopped in the middle of a step.
+                        # The inflater may have stopped in the middle of a step.
                         self.__dict__.pop("_inflater", None)
                         raise
-                if not first:
-                    time.sleep(_PAUSE)
+                if not is_first:
+                    time.sleep(_WAIT_SECONDS)
         finally:
-            self._starts.remove(start)
+            self._waiting.remove(start)
 
     @functools.cached_property
     def _inflater(self) -> Inflater:
@@ -166,6 +171,7 @@ class RawSource:
 
     @contextmanager
     def _file(self) -> Iterator[BinaryIO]:
+        """Yield the open file. NRRD's source overrides this, to skip a header before the gzip."""
         if self.location.is_local:
             with self.location.open() as file:
                 yield file
@@ -179,7 +185,7 @@ class RawSource:
 
     @functools.cached_property
     def _remote_file(self) -> BinaryIO:
-        """Kept, since opening it costs a request."""
+        """A remote file stays open, since opening it costs a request."""
         return self.location.open()
 
 
@@ -199,10 +205,10 @@ def open_raw(
 ) -> RawSource:
     require_sane_shape(shape, "its shape")
     with location.open() as file:
-        start, size = file.read(_TRIAL), file.seek(0, io.SEEK_END)
-    # The voxels of a pair come first in their file, and may look like gzip's magic.
-    likely = location.name.lower().endswith(".gz") or unpacked(start) not in (start, b"")
-    gzipped = likely and start.startswith(GZIP_MAGIC)
+        start, size = file.read(_SNIFF_BYTES), file.seek(0, io.SEEK_END)
+    # A file without a header starts with voxels, which may happen to equal gzip's magic.
+    is_plausible = location.name.lower().endswith(".gz") or unpacked(start) not in (start, b"")
+    gzipped = is_plausible and start.startswith(GZIP_MAGIC)
     source = RawSource(location, offset, shape, dtype, rescale, record, gzipped, location.stamp())
     if source.end > size * (BEST_DEFLATE_RATIO if source.gzipped else 1):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Write voxels one after another into a single file, block by block, and gzip such a file."""
+"""Write voxels contiguously into a single file, block by block, and optionally gzip it."""
 
 import functools
 import itertools
@@ -33,7 +33,7 @@ def write_raw(
     progress: bool,
     gzip: bool = False,
 ) -> None:
-    """Put one file: the header, then the voxels in C order. The source is read only once."""
+    """Write the header, then the voxels in C order. The source is read only once."""
     strides = [dtype.itemsize * math.prod(data.shape[axis + 1 :]) for axis in range(data.ndim)]
     lazy = as_dask(data, tuple(max(_SLAB_BYTES // stride, 1) for stride in strides))
     if lazy.numblocks[-1] > 1 and lazy.shape[-1] <= 4:

@@ -1,6 +1,4 @@
-"""The tiled images in a slide's TIFF file, as tifffile finds and decodes them.
-One level of a slide, read tile by tile.
-"""
+"""Read the tiled images in a slide's TIFF file on demand. tifffile parses and decodes them."""
 
 import io
 import itertools
@@ -23,14 +21,13 @@ from xvox.storage.location import Extent, Location, read_run, runs_of
 
 _MAX_PAGES = 1024
 _MAX_TILE_BYTES = 2**26
-
-_MAX_EXCESS = 4  # a tile may have another number of samples
-_ANY_TILE = 2**22  # values; a tile may be larger than a small level
+_MAX_TILE_EXCESS = 4  # a factor, since a compressed tile may have more samples than its page
+_MIN_TILE_LIMIT = 2**22  # values, since a tile may be larger than a small level
 
 
 @dataclass(frozen=True, eq=False)
 class Page:
-    """``shape`` and ``tile`` are rows, columns and samples. ``extents`` has offsets and sizes."""
+    """``shape`` and ``tile`` are (rows, columns, samples). ``extents`` has (offset, size) pairs."""
 
     description: str
     shape: tuple[int, ...]
@@ -41,7 +38,7 @@ class Page:
 
 
 def read_pages(location: Location) -> list[Page]:
-    """Without the thumbnail, the label and the overview, which are not tiled."""
+    """Return the tiled pages. The thumbnail, the label and the overview are not tiled."""
     return index_cache().get(
         (*location.key, "pages"),
         partial(_parse_pages, location),
@@ -59,20 +56,21 @@ def _parse_pages(location: Location) -> list[Page]:
         try:
             with tifffile.TiffFile(file, name=location.name) as tiff:
                 found: list[Any] = list(itertools.islice(tiff.pages, _MAX_PAGES + 1))
-                _require_whole(tiff, len(found))
+                _require_complete(tiff, len(found))
                 if not (found[0].is_tiled and found[0].description.startswith("Aperio")):
                     raise ValueError("its first image is not tiled, or not marked as Aperio's")
-                return [_page(one, size) for one in found if one.is_tiled and not one.is_reduced]
+                tiled = (page for page in found if page.is_tiled and not page.is_reduced)
+                return [_parse_page(page, size) for page in tiled]
         except Exception as error:  # a damaged tag can fail in any way
             if isinstance(error, OSError) and not location.is_local:
                 raise
             raise ValueError(
-                f"it is no whole Aperio slide ({error}). If it is one, copy it again."
+                f"it is not a complete Aperio slide ({error}). If it is a slide, copy it again."
             ) from error
 
 
-def _require_whole(tiff: Any, count: int) -> None:
-    """tifffile only logs a chain of images that leads past the end."""
+def _require_complete(tiff: Any, count: int) -> None:
+    """Raise if the chain of images leads past the end of the file, which tifffile only logs."""
     if count > _MAX_PAGES:
         raise ValueError(f"it has over {_MAX_PAGES} images, the limit")
     if not count:
@@ -82,12 +80,12 @@ def _require_whole(tiff: Any, count: int) -> None:
         raise ValueError("its list of images is cut short or damaged")
 
 
-def _page(page: Any, file_size: int) -> Page:
+def _parse_page(page: Any, file_size: int) -> Page:
     planes, depth, *shape = map(int, page.shaped)
     tile = (int(page.tilelength), int(page.tilewidth), shape[2])
     require_sane_shape([*shape, *tile], "an image, with its tile,")
     if (planes, depth) != (1, 1) or shape[2] not in (1, 3, 4) or page.dtype is None:
-        raise ValueError(f"an image has the shape {page.shape}, so it is no grey or colour plane")
+        raise ValueError(f"an image has the shape {page.shape}, not that of a grey or colour plane")
     if math.prod(tile) * page.dtype.itemsize > _MAX_TILE_BYTES:
         raise ValueError(f"its tiles of {tile} are over the limit of {_MAX_TILE_BYTES >> 20} MiB")
     counts = [-(-shape[n] // tile[n]) for n in (0, 1)]
@@ -103,7 +101,7 @@ def _page(page: Any, file_size: int) -> Page:
 
 @dataclass(frozen=True, eq=False)
 class TiledSource:
-    """The axes are focal plane, row, column and sample. Each plane is one of ``pages``."""
+    """One level of a slide. Its axes are focal plane (one of ``pages``), row, column and sample."""
 
     location: Location
     stamp: object
@@ -116,10 +114,11 @@ class TiledSource:
         values = np.empty(shape_of(box, self.shape), self.dtype)
         with reading_voxels(self.location):
             self.location.require_unchanged(self.stamp)
-            everything = read_pages(self.location)
-            pages, extents = [everything[n] for n in self.pages], []
+            all_pages = read_pages(self.location)
+            planes = [all_pages[number] for number in self.pages]
+            extents = []
             for piece in pieces_under(box, self.shape, self.chunks):
-                offset, size = pages[piece.number[0]].extents[piece.number[1:3]].tolist()
+                offset, size = planes[piece.number[0]].extents[piece.number[1:3]].tolist()
                 if size:
                     extents.append(Extent(offset, size, piece))
                 else:
@@ -127,7 +126,7 @@ class TiledSource:
 
             def put(run: list[Extent[ChunkPiece]]) -> None:
                 for piece, data in read_run(self.location, run):
-                    tile = _decoded(pages[piece.number[0]], piece, bytes(data), self.chunks)
+                    tile = _decode_tile(planes[piece.number[0]], piece, bytes(data), self.chunks)
                     values[piece.place] = tile[piece.within]
 
             for_each(put, runs_of(extents), self.location.transport.threads)
@@ -135,15 +134,18 @@ class TiledSource:
 
 
 def get_fill_value(dtype: np.dtype[Any], samples: int) -> int:
-    """Where no tile was stored: bare glass, which is white in a colour picture."""
+    """Return the value of a tile that is not stored. That is bare glass, so white if in colour."""
     return 255 if dtype == np.uint8 and samples > 1 else 0
 
 
-def _decoded(page: Page, piece: ChunkPiece, data: bytes, shape: tuple[int, ...]) -> NDArray[Any]:
+def _decode_tile(
+    page: Page, piece: ChunkPiece, data: bytes, shape: tuple[int, ...]
+) -> NDArray[Any]:
     row, column = piece.number[1:3]
     try:
         # A decoder allocates whatever the tile's own header claims.
-        if (claimed := count_claimed_values(data)) > max(_MAX_EXCESS * math.prod(shape), _ANY_TILE):
+        claimed = count_claimed_values(data)
+        if claimed > max(_MAX_TILE_EXCESS * math.prod(shape), _MIN_TILE_LIMIT):
             raise ValueError(f"it claims {claimed} values, for a tile of {math.prod(shape)}")
         tile: NDArray[Any] = page.decode(data, row * page.extents.shape[1] + column)[0]
     except Exception as error:  # each codec has its own class

@@ -1,4 +1,4 @@
-"""Crop and reorient: the same voxels in the same places, fewer or stored another way."""
+"""Crop and reorient arrays. Neither operation changes a voxel's value or world position."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -28,14 +28,17 @@ def crop(array: xr.DataArray, spans: Mapping[str, Any]) -> xr.DataArray:
 
 def reorient(array: xr.DataArray, orientation: Orientation) -> xr.DataArray:
     array = canonical(array)
-    current, wanted = orientation_of(array), _voxel_terms(orientation)
-    sources = {new: _axis_with(term, current) for new, term in wanted.items()}
+    current = orientation_of(array)
+    wanted = _parse_voxel_terms(orientation)
+    sources = {new: _find_axis(term, current) for new, term in wanted.items()}
     spare = iter(dim for dim in VOXEL_DIMS if dim not in sources.values())
     sources = {new: sources.get(new) or next(spare) for new in VOXEL_DIMS}
     flipped = [sources[new] for new, term in wanted.items() if current[sources[new]] != term]
     array = array.isel(dict.fromkeys(flipped, slice(None, None, -1)))
     index = index_of(array)
-    labels, signs, shifts = dict(index.labels), np.ones(3), np.zeros(3)
+    labels = dict(index.labels)
+    signs, shifts = np.ones(3), np.zeros(3)
+    # Renumber each axis whose labels descend, and make up for that in the affine.
     for axis, (new, old) in enumerate(sources.items()):
         values = index.labels[old].values
         if index.labels[old].sense < 0 or (len(values) == 1 and old in flipped):
@@ -46,21 +49,21 @@ def reorient(array: xr.DataArray, orientation: Orientation) -> xr.DataArray:
     return with_axes_from(array, list(sources.values()), index.replace(affines, labels))
 
 
-def _voxel_terms(orientation: Orientation) -> dict[str, str]:
-    """A code names i, j, k as it would x, y, z."""
+def _parse_voxel_terms(orientation: Orientation) -> dict[str, str]:
+    """Return the wanted term of each voxel axis. A code's letters describe i, j and k."""
     if not isinstance(orientation, str):
         if not isinstance(orientation, Mapping) or not orientation.keys() <= set(VOXEL_DIMS):
             raise ValueError(f"Give a code such as 'RAS', or terms for k, j, i: {orientation!r}.")
-        orientation = {WORLD_AXES[VOXEL_DIMS.index(dim)]: one for dim, one in orientation.items()}
+        orientation = {WORLD_AXES[VOXEL_DIMS.index(dim)]: orientation[dim] for dim in orientation}
     terms = zip(VOXEL_DIMS, parse_world_terms(orientation), strict=True)
     return {dim: term for dim, term in terms if term}
 
 
-def _axis_with(term: str, current: Mapping[str, str]) -> str:
-    for dim, own in current.items():
-        if own in (term, opposite(term)):
+def _find_axis(term: str, current: Mapping[str, str]) -> str:
+    for dim, current_term in current.items():
+        if current_term in (term, opposite(term)):
             return dim
     raise ValueError(
-        f"No axis of this array is known to run {term} or back; it has {current or 'no terms'}. "
-        "State its anatomy first, with da.vox.set_orientation."
+        f"No axis of this array is known to run {term} or the opposite way; it has "
+        f"{current or 'no terms'}. State its anatomy first, with da.vox.set_orientation."
     )

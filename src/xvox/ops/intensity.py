@@ -1,8 +1,7 @@
-"""Take a bounded sample of full-resolution values, from which windows and ranges are chosen.
+"""Choose a window or data range from a sample of the values, and map a window onto [0, 1].
 
-Coarse levels dim sparse signal, so their values will not do. They only tell where to look.
-Choose the range of values that stands for 0 to 1, for pictures and for ``data_range``.
-Map a range of values onto [0, 1].
+Samples are taken at full resolution, since coarse levels dim sparse signal. Coarse values serve to
+show where to look.
 """
 
 import bisect
@@ -20,37 +19,31 @@ from xvox.geometry.window import Padding, Window, is_measured
 from xvox.model.assemble import canonical, geometry_of, with_index
 from xvox.model.meaning import PADDING, drop_marks, padding_of
 from xvox.model.properties import geometry_fault, is_regular
-from xvox.multiscale.block_reader import BlockCache, BorderedReader, Box, BoxReader
+from xvox.multiscale.block_reader import BlockCache, BorderedReader, BoxReader
+from xvox.multiscale.chunks import Box
 from xvox.multiscale.dask_array import stored_range
 from xvox.multiscale.pyramid import BrickPyramid
 from xvox.ops.levels import stored_levels
 
-SAMPLE_VOXELS = 2**21
-
-_SPARSE = 0.01  # with a smaller share of signal than this, a sample may have missed it
-_NOISE_WIDTHS = 10  # of the densest quarter of the values; about 6 sigma of normal noise
-_BRIGHT_ROWS = 256
-_MAX_BLOCKS = 8  # in each of two rounds of requests
-_CANDIDATES = 4096
-
 Values = NDArray[Any]
 
-PERCENTILES = (0.1, 99.9)
-MIN_SIGNAL = 8  # fewer voxels than this that stand out are hot pixels
-_SATURATED = 0.005  # the share of sparse signal that may lie beyond each end of a window
+SAMPLE_VOXELS = 2**21
+MIN_SIGNAL = 8  # if fewer voxels than this stand out, they are hot pixels
+_SPARSE_SHARE = 0.01  # with a smaller share of signal than this, a sample may have missed it
+_CLIPPED_PERCENT = 0.1  # of the values, beyond each end of a window
+_MAX_SATURATED = 0.005  # the share of sparse signal that may lie beyond each end of a window
+_NOISE_WIDTHS = 10  # in widths of the densest quarter of the values; about 6 sigma of normal noise
+_BRIGHT_ROWS = 256
+_MAX_BLOCKS = 8  # in each of two rounds of requests
+_MAX_OUTLIERS = 4096
 _MAX_VOLUMES = 64
 _MAX_LOADED_BYTES = 2**29
-_TYPE_RANGES: dict[Any, tuple[float, float]] = {
-    np.bool_: (0.0, 1.0),
-    np.uint8: (0.0, 255.0),
-    np.uint16: (0.0, 65535.0),
-}
-
-_SLAB = 2**20
+_SLAB_VOXELS = 2**20
+_TYPE_MAXIMA: dict[type, float] = {np.bool_: 1.0, np.uint8: 255.0, np.uint16: 65535.0}
 
 
 class Background(NamedTuple):
-    """Of sorted values, those from ``start`` to ``stop`` are noise, and ``signal`` stand out."""
+    """In sorted values, the noise runs from ``start`` to ``stop``. ``signal`` counts outliers."""
 
     start: int
     stop: int
@@ -59,17 +52,18 @@ class Background(NamedTuple):
 
 def find_background(ordered: Values) -> Background:
     """Take the densest quarter of the sorted values to be the middle of the background."""
-    few = ordered[:: len(ordered) // 2**16 + 1].astype(np.float64)
-    quarter = len(few) // 4
-    # Halved, so that the largest floats do not overflow.
-    halves = few[quarter:] / 2 - few[: len(few) - quarter] / 2
+    subset = ordered[:: len(ordered) // 2**16 + 1].astype(np.float64)
+    quarter = len(subset) // 4
+    # Halve the values, so that the largest floats do not overflow.
+    halves = subset[quarter:] / 2 - subset[: len(subset) - quarter] / 2
     densest = int(halves.argmin())
-    # Counts of photons step by one, however many of them are equal.
-    width = max(2 * float(halves[densest]), float((few == np.rint(few)).all()))
-    middle, reach = float(few[densest + quarter // 2]), _NOISE_WIDTHS * width
+    # Whole numbers, such as photon counts, get a width of at least 1, even if most are equal.
+    width = max(2 * float(halves[densest]), float((subset == np.rint(subset)).all()))
+    middle = float(subset[densest + quarter // 2])
+    reach = _NOISE_WIDTHS * width
     start = bisect.bisect_left(ordered, middle - reach, key=float)
     stop = bisect.bisect_right(ordered, middle + reach, key=float)
-    # The lowest value is no signal, since it may fill a margin.
+    # The lowest value does not count as signal, since it may fill a margin.
     filled = int(ordered.searchsorted(ordered[0], "right"))
     return Background(start, stop, max(start - filled, 0) + len(ordered) - stop)
 
@@ -86,10 +80,11 @@ def keep_measured(values: Values, padding: Padding) -> Values:
 
 
 def sample_array(data: Values, padding: Padding, budget: int = SAMPLE_VOXELS) -> Values:
-    """Return the measured values of an array in memory; of a large one, about ``budget``."""
+    """Return the measured values of an array in memory, or about ``budget`` of a large one's."""
     if data.size <= budget:
         return keep_measured(data, padding)
-    rows, rng = data.shape[:-1], np.random.default_rng(0)
+    rows = data.shape[:-1]
+    rng = np.random.default_rng(0)
     # Whole rows are quick to gather. A regular stride could miss every other slice.
     numbers = rng.choice(math.prod(rows), max(budget // data.shape[-1], 1), replace=False)
     values = keep_measured(data[np.unravel_index(np.sort(numbers), rows)], padding)
@@ -103,9 +98,9 @@ def sample_array(data: Values, padding: Padding, budget: int = SAMPLE_VOXELS) ->
 def sample_pyramid(
     pyramid: BrickPyramid, padding: Padding, budget: int = SAMPLE_VOXELS
 ) -> tuple[Values, Values]:
-    """Return measured values of level 0, and coarse ones if those are of only a few blocks.
+    """Return measured values of level 0 and, if only a few blocks were read, of the coarsest.
 
-    The pyramid's cache keeps the blocks for the picture.
+    The blocks stay in the pyramid's cache, for rendering.
     """
     reader, shape = pyramid.readers[0], pyramid.grids[0].shape
     if pyramid.is_finest_cheap or math.prod(shape) <= budget:
@@ -130,9 +125,9 @@ def sample_blocks(
     padding: Padding,
     budget: int = SAMPLE_VOXELS,
 ) -> Values:
-    """Read a few stored blocks from dark to bright places, then the brightest if signal is sparse.
+    """Read a few blocks that range from bright to dark, and the outliers if signal is sparse.
 
-    ``locate`` takes positions in the flat ``coarse`` values to (k, j, i) at full resolution.
+    ``locate`` maps positions in the flat ``coarse`` values to (k, j, i) at full resolution.
     """
     order = np.flatnonzero(is_measured(coarse, padding))
     if not order.size:
@@ -143,15 +138,15 @@ def sample_blocks(
     parts: dict[tuple[int, ...], Values] = {}
 
     def read(box: Box) -> None:
-        parts[_corner(box)] = sample_array(reader.read(box)[0], padding, budget)
+        parts[_get_corner(box)] = sample_array(reader.read(box)[0], padding, budget)
 
-    def add(*choices: NDArray[np.intp]) -> Values:
+    def read_more(*choices: NDArray[np.intp]) -> Values:
         boxes: dict[tuple[int, ...], Box] = {}
         for numbers in choices:
             wanted = len(boxes) + count
             for box in map(reader.block_at, locate(numbers).tolist()):
-                if _corner(box) not in parts:
-                    boxes[_corner(box)] = box
+                if _get_corner(box) not in parts:
+                    boxes[_get_corner(box)] = box
                 if len(boxes) == wanted:
                     break
         for_each(read, boxes.values(), 2 * _MAX_BLOCKS)
@@ -160,20 +155,20 @@ def sample_blocks(
     spread = order[(np.linspace(0.98, 0.1, count) * len(order)).astype(int)]
     halves = coarse[order].astype(np.float64) / 2
     distances = np.abs(halves - halves[len(halves) // 2])
-    outstanding = order[np.argsort(-distances, kind="stable")[:_CANDIDATES]]
+    outliers = order[np.argsort(-distances, kind="stable")[:_MAX_OUTLIERS]]
     if _is_sparse(coarse[order]):
-        return add(spread, outstanding)  # in one round trip
-    values = add(spread)
-    return add(outstanding) if _is_sparse(values) else values
+        return read_more(spread, outliers)  # in one round trip
+    values = read_more(spread)
+    return read_more(outliers) if _is_sparse(values) else values
 
 
-def _corner(box: Box) -> tuple[int, ...]:
+def _get_corner(box: Box) -> tuple[int, ...]:
     return tuple(cut.start for cut in box)
 
 
 def _is_sparse(values: Values) -> bool:
-    few = sort_values(values[:: values.size // 2**16 + 1])
-    return not few.size or find_background(few).signal < _SPARSE * few.size
+    subset = sort_values(values[:: values.size // 2**16 + 1])
+    return not subset.size or find_background(subset).signal < _SPARSE_SHARE * subset.size
 
 
 def choose_window(values: Values) -> tuple[float, float]:
@@ -187,29 +182,29 @@ def choose_window(values: Values) -> tuple[float, float]:
     ordered = sort_values(values)
     start, stop, signal = find_background(ordered)
     if signal >= MIN_SIGNAL:
-        kept, beyond = ordered, max(_SATURATED * signal, MIN_SIGNAL / 2)
+        kept, beyond = ordered, max(_MAX_SATURATED * signal, MIN_SIGNAL / 2)
     else:
         kept, beyond = ordered[start if start < MIN_SIGNAL else 0 : stop], math.inf
-    beyond = min(beyond, PERCENTILES[0] / 100 * (len(kept) - 1))
-    low, high = _value_at(kept, beyond), _value_at(kept[::-1], beyond)
+    beyond = min(beyond, _CLIPPED_PERCENT / 100 * (len(kept) - 1))
+    low, high = _interpolate_rank(kept, beyond), _interpolate_rank(kept[::-1], beyond)
     if low >= high:
         low, high = float(ordered[0]), float(ordered[-1])
     return (low, high) if low < high else (min(low, 0.0), max(low, 0.0) or float(low == 0))
 
 
-def _value_at(ordered: Values, rank: float) -> float:
+def _interpolate_rank(ordered: Values, rank: float) -> float:
     before, after = float(ordered[math.floor(rank)]), float(ordered[math.ceil(rank)])
     return before if before == after else before * (1 - rank % 1) + after * (rank % 1)
 
 
 def choose_sampled_window(sample: Values, coarse: Values) -> tuple[float, float]:
-    """A few blocks of a large image may miss a tissue, so the window also spans coarse values.
+    """Choose a window that also spans the coarse values, since a few blocks may miss a tissue.
 
-    Those are means, which never reach beyond the values that they were made from.
+    Coarse values are means, so they never lie outside the range of the full-resolution values.
     """
     varied = [values for values in (sample, coarse) if values.size and values.min() < values.max()]
     if len(varied) == 2 and (coarse.max() < sample.min() or coarse.min() > sample.max()):
-        varied = [coarse]  # The levels were scaled apart, and the first picture is a coarse one.
+        varied = [coarse]  # The levels have different scales, and a coarse one is drawn first.
     ends = [choose_window(values) for values in varied or [sample]]
     return min(low for low, _ in ends), max(high for _, high in ends)
 
@@ -218,9 +213,11 @@ def data_range(array: xr.DataArray) -> tuple[float, float]:
     array = canonical(array)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{array.dtype} voxels have no range. Make them real, as abs(da) does.")
-    if stated := _TYPE_RANGES.get(array.dtype.type) or stored_range(array.data):
+    if array.dtype.type in _TYPE_MAXIMA:
+        return 0.0, _TYPE_MAXIMA[array.dtype.type]
+    if stated := stored_range(array.data):
         return stated
-    sample, coarse = _survey(_few_volumes(array, _MAX_VOLUMES), padding_of(array))
+    sample, coarse = _sample_volumes(_thin_volumes(array, _MAX_VOLUMES), padding_of(array))
     if not (values := np.append(sample, coarse)).size:
         raise ValueError("This array has no finite value that is not padding, so it has no range.")
     if values.min() == values.max():
@@ -228,29 +225,28 @@ def data_range(array: xr.DataArray) -> tuple[float, float]:
     return choose_sampled_window(sample, coarse)
 
 
-def _survey(array: xr.DataArray, padding: Padding) -> tuple[Values, Values]:
-    is_affordable = array.nbytes <= _MAX_LOADED_BYTES and len(_levels(array)) == 1
+def _sample_volumes(array: xr.DataArray, padding: Padding) -> tuple[Values, Values]:
+    is_affordable = array.nbytes <= _MAX_LOADED_BYTES and len(_list_levels(array)) == 1
     if array.chunks is None or is_affordable or array.size <= SAMPLE_VOXELS:
         sample = sample_array(np.asarray(array.data), padding)
         return sample, sample[:0]
-    array = _few_volumes(array, _MAX_VOLUMES // 8)
+    array = _thin_volumes(array, _MAX_VOLUMES // 8)
     budget = SAMPLE_VOXELS // math.prod(array.shape[:-3])
-    parts = [
-        sample_pyramid(BrickPyramid(_levels(array[at]), "mean", BlockCache(2**24)), padding, budget)
-        for at in np.ndindex(array.shape[:-3])
-    ]
+    volumes = (array[index] for index in np.ndindex(array.shape[:-3]))
+    pyramids = (BrickPyramid(_list_levels(volume), "mean", BlockCache(2**24)) for volume in volumes)
+    parts = [sample_pyramid(pyramid, padding, budget) for pyramid in pyramids]
     samples, coarse = zip(*parts, strict=True)
     return np.concatenate(samples), np.concatenate(coarse)
 
 
-def _levels(array: xr.DataArray) -> list[tuple[Any, Grid]]:
+def _list_levels(array: xr.DataArray) -> list[tuple[Any, Grid]]:
     if is_regular(array):
         return stored_levels(array)
     return [(array.data, Grid(array.shape[-3:], np.eye(4)))]
 
 
-def _few_volumes(array: xr.DataArray, most: int) -> xr.DataArray:
-    while math.prod(array.shape[:-3]) > most:
+def _thin_volumes(array: xr.DataArray, limit: int) -> xr.DataArray:
+    while math.prod(array.shape[:-3]) > limit:
         longest = max(array.dims[:-3], key=array.sizes.__getitem__)
         array = array.isel({longest: slice(None, None, 2)})
     return array
@@ -259,28 +255,29 @@ def _few_volumes(array: xr.DataArray, most: int) -> xr.DataArray:
 def apply_window(array: xr.DataArray, window: Window) -> xr.DataArray:
     if array.dtype.kind not in "biuf":
         raise TypeError(f"Cannot window {array.dtype} voxels. Make them real, as abs(da) does.")
-    data = array.data
-    lazy = hasattr(data, "map_blocks")
-    result = forget_meaning(array).copy(
-        False, data.map_blocks(_windowed, window, dtype="f4") if lazy else _windowed(data, window)
-    )
+    if hasattr(array.data, "map_blocks"):
+        data = array.data.map_blocks(_window_values, window, dtype="f4")
+    else:
+        data = _window_values(array.data, window)
+    result = forget_meaning(array).copy(False, data)
     return result if geometry_fault(array) else with_index(result, geometry_of(array))
 
 
 def forget_meaning(array: xr.DataArray) -> xr.DataArray:
-    """Return the array without what it says of its values, which are about to be replaced."""
+    """Drop the marks and attributes that describe the values, which are about to be replaced."""
     result = drop_marks(array)
     for name in ("units", PADDING):
         result.attrs.pop(name, None)
     return result
 
 
-def _windowed(values: Any, window: Window) -> Any:
-    if values.size > _SLAB and isinstance(values, np.ndarray):
+def _window_values(values: Any, window: Window) -> Any:
+    if values.size > _SLAB_VOXELS and isinstance(values, np.ndarray):
         result = np.empty(values.shape, np.float32)
         flat, target = values.reshape(-1), result.reshape(-1)
-        for start in range(0, values.size, _SLAB):
-            target[start : start + _SLAB] = _windowed(flat[start : start + _SLAB], window)
+        for start in range(0, values.size, _SLAB_VOXELS):
+            slab = slice(start, start + _SLAB_VOXELS)
+            target[slab] = _window_values(flat[slab], window)
         return result
-    # float64 first: in float32 a narrow window on large values would lose its steps.
+    # Compute in float64, since in float32 a narrow window on large values would lose its steps.
     return np.clip((values.astype(np.float64) - window.low) / window.width, 0, 1).astype(np.float32)

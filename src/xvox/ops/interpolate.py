@@ -1,4 +1,4 @@
-"""Sample a block of voxels at fractional positions."""
+"""Sample a block of voxels at fractional positions: nearest, linear or by cubic B-spline."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,16 +11,16 @@ from xvox.geometry.affines import Floats
 # Takes one array per axis, which broadcast together and lie within the block.
 Sampler = Callable[[Sequence[Floats]], NDArray[Any]]
 
-# The voxels beyond a position that still weigh on it. A spline's pull falls 3.7-fold per voxel.
+# How many voxels away a value still affects a sample. A spline's weight falls 3.7-fold per voxel.
 REACH = {"nearest": 1, "linear": 1, "bspline": 18}
 
 
-def fractional_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The smallest floating type that holds every value of ``dtype``."""
+def to_float_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the smallest floating type that holds every value of ``dtype``."""
     return np.result_type(dtype, np.float32)
 
 
-def in_dtype(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+def round_to_dtype(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     if values.dtype == dtype or dtype.kind not in "biu":
         return values
     if dtype.kind == "b":
@@ -32,49 +32,54 @@ def in_dtype(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     return rounded
 
 
-def sampler(values: NDArray[Any], interpolation: str) -> Sampler:
+def make_sampler(values: NDArray[Any], interpolation: str) -> Sampler:
     if interpolation == "nearest":
-        return _nearest(values)
-    smooth = _linear if interpolation == "linear" else _spline
+        return _make_nearest(values)
+    smooth = _make_linear if interpolation == "linear" else _make_spline
     if values.dtype.kind in "biu" or (finite := np.isfinite(values)).all():
         return smooth(values)
-    # A weight of zero times NaN is NaN, which would spread it to samples that it has no part in.
-    sound, tainted = smooth(np.where(finite, values, 0)), _linear(~finite)
-    nearest = _nearest(np.where(finite, np.nan, values))
-    return lambda at: np.where(tainted(at) > 1e-6, nearest(at), sound(at))
+    # Zero times NaN is NaN, which would spread to samples that give that voxel no weight.
+    finite_part = smooth(np.where(finite, values, 0))
+    nonfinite_weight = _make_linear(~finite)
+    nearest = _make_nearest(np.where(finite, np.nan, values))
+    return lambda at: np.where(nonfinite_weight(at) > 1e-6, nearest(at), finite_part(at))
 
 
-def _flat(indices: Sequence[NDArray[np.intp]], shape: Sequence[int]) -> NDArray[np.intp]:
-    return indices[0] * (shape[1] * shape[2]) + indices[1] * shape[2] + indices[2]
-
-
-def _nearest(values: NDArray[Any]) -> Sampler:
+def _make_nearest(values: NDArray[Any]) -> Sampler:
     flat = values.ravel()
-    return lambda at: flat.take(_flat([(one + 0.5).astype(np.intp) for one in at], values.shape))
-
-
-def _linear(values: NDArray[Any]) -> Sampler:
-    # One more plane along each axis, which only ever gets a weight of zero.
-    padded = np.zeros([size + 1 for size in values.shape], fractional_dtype(values.dtype))
-    padded[:-1, :-1, :-1] = values
-    flat, strides = padded.ravel(), [stride // padded.itemsize for stride in padded.strides]
+    _, rows, columns = values.shape
 
     def sample(at: Sequence[Floats]) -> NDArray[Any]:
-        # Axis by axis and in place, so that little leaves the processor's cache.
-        parts, place = [], np.zeros(np.broadcast_shapes(*map(np.shape, at)))
-        for one, stride in zip(at, strides, strict=True):
-            low = np.trunc(one)
-            parts.append(np.subtract(one, low, out=np.empty(one.shape, flat.real.dtype)))
+        k, j, i = ((positions + 0.5).astype(np.intp) for positions in at)
+        return flat.take(k * (rows * columns) + j * columns + i)
+
+    return sample
+
+
+def _make_linear(values: NDArray[Any]) -> Sampler:
+    # Add one plane along each axis, which only ever gets a weight of zero.
+    padded = np.zeros([size + 1 for size in values.shape], to_float_dtype(values.dtype))
+    padded[:-1, :-1, :-1] = values
+    flat = padded.ravel()
+    strides = [stride // padded.itemsize for stride in padded.strides]
+
+    def sample(at: Sequence[Floats]) -> NDArray[Any]:
+        # Work axis by axis and in place, so that the data stays in the processor's cache.
+        fractions = []
+        flat_index = np.zeros(np.broadcast_shapes(*map(np.shape, at)))
+        for positions, stride in zip(at, strides, strict=True):
+            low = np.trunc(positions)
+            fractions.append(np.subtract(positions, low, out=np.empty(low.shape, flat.real.dtype)))
             low *= stride
-            place += low
-        corner = place.astype(np.intp)
+            flat_index += low
+        corner = flat_index.astype(np.intp)
 
         def blend(axis: int, offset: int) -> NDArray[Any]:
             if axis == 3:
                 return flat[offset:].take(corner, mode="wrap")
             low, high = blend(axis + 1, offset), blend(axis + 1, offset + strides[axis])
             high -= low
-            high *= parts[axis]
+            high *= fractions[axis]
             high += low
             return high
 
@@ -83,20 +88,11 @@ def _linear(values: NDArray[Any]) -> Sampler:
     return sample
 
 
-def _spline(values: NDArray[Any]) -> Sampler:
-    from scipy import ndimage
+def _make_spline(values: NDArray[Any]) -> Sampler:
+    from scipy.ndimage import map_coordinates, spline_filter
 
-    weights = ndimage.spline_filter(
-        values.astype(fractional_dtype(values.dtype)),
-        output=np.result_type(values, np.float64),
-        mode="mirror",
+    floats = values.astype(to_float_dtype(values.dtype))
+    weights = spline_filter(floats, output=np.result_type(values, np.float64), mode="mirror")
+    return lambda at: np.asarray(
+        map_coordinates(weights, np.broadcast_arrays(*at), mode="mirror", prefilter=False)
     )
-
-    def sample(at: Sequence[Floats]) -> NDArray[Any]:
-        points = np.broadcast_arrays(*at)
-        found: NDArray[Any] = ndimage.map_coordinates(
-            weights, points, mode="mirror", prefilter=False
-        )
-        return found
-
-    return sample

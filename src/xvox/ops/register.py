@@ -1,8 +1,8 @@
-"""Estimate the motion between two volumes, with SimpleITK."""
+"""Estimate the motion between two volumes with SimpleITK, from one or more starting points."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -25,13 +25,14 @@ from xvox.model.meaning import padding_of
 from xvox.model.properties import grid_of, index_of
 from xvox.model.validate import require_dataarray
 from xvox.model.vectors import turn_directions
-from xvox.ops.register_itk import ItkWorld, matrix_of, silence_warnings, simpleitk
+from xvox.ops.register_itk import ItkWorld, silence_warnings, simpleitk, to_matrix
 from xvox.ops.similarity import Fit, Volume, measure_fit
 
-MAX_VOXELS = 2**29
+_MAX_VOXELS = 2**29
 _MAX_SAMPLES = 2**16
 _MIN_AXIS_LENGTH = 4  # what ITK's smoothing needs
-_POOR, _SURE = 0.5, 0.95  # agreements below which a fit is poor, and above which none is better
+_MIN_AGREEMENT = 0.5  # below this, a fit is poor
+_GOOD_AGREEMENT = 0.95  # above this, no other start is tried
 _MIN_OVERLAP = 0.02
 _MIN_BINS = 5  # ITK pads the histogram with four
 _Levels = list[tuple[int, float]]  # (shrink factor, sigma in voxels), coarsest first
@@ -44,10 +45,9 @@ _CHOICES = {
 
 @dataclass(frozen=True, eq=False)
 class Diagnostics:
-    """``metric_values`` has one entry per iteration; lower is better.
+    """The outcome of a registration. ``metric_values`` has one per iteration; lower is better.
 
-    ``converged`` is false if the fit is poor or the iterations ran out. ``stop_condition`` says
-    which.
+    ``converged`` is false if the fit is poor or iterations ran out; ``stop_condition`` says which.
     """
 
     metric: str
@@ -85,9 +85,9 @@ def register_volume(
     resample_interpolation: str = "auto",
     fill_value: float | None = None,
 ) -> Registration:
-    """Find the transform that lays ``moving`` over ``fixed``. Both are read into memory.
+    """Find the transform that aligns ``moving`` with ``fixed``. Both are read into memory.
 
-    Needs SimpleITK, which the extra ``registration`` brings.
+    Needs SimpleITK, which the ``registration`` extra installs.
 
     Parameters
     ----------
@@ -102,11 +102,11 @@ def register_volume(
     learning_rate : float or "auto"
         The optimiser's first step, in voxels of ``fixed``.
     number_of_iterations : int
-        The most, at each resolution.
+        The maximum at each resolution.
     convergence_minimum_value, convergence_window_size
         Stop once the metric changes by less than this fraction over this many iterations.
     initialization : "center_geometry", "center_moments", a (4, 4) transform, or None
-        None starts from where the two lie. Centring tries that too, and keeps the better fit.
+        None starts from the current positions. Centring tries those too, and keeps the better fit.
     use_multi_resolution, shrink_factors, smoothing_sigmas
         Work from coarse to fine. Sigmas are in voxels of ``fixed``.
     resample, resample_interpolation, fill_value
@@ -117,8 +117,8 @@ def register_volume(
     -------
     registered : xarray.DataArray
     transform : (4, 4) array
-        Takes a point of ``fixed`` to that of ``moving``, in the unit and frame of ``fixed``, as
-        ``resample_like`` wants it. It is stored on neither array.
+        Maps a point of ``fixed`` to the matching point of ``moving``, in the unit and frame of
+        ``fixed``, as ``resample_like`` expects. It is not stored on either array.
     diagnostics
         With ``metric``, ``metric_values``, ``final_metric_value``, ``n_iterations``,
         ``stop_condition`` and ``converged``. If that is false, there is also a warning.
@@ -128,38 +128,41 @@ def register_volume(
     sitk = simpleitk("register_volume")
     start = initialization if isinstance(initialization, str) else "center_geometry"
     _check_choices(transform_type=transform_type, metric=metric, initialization=start)
-    still, moved = _one_volume(fixed, "fixed"), _one_volume(moving, "moving")
+    fixed, source = _select_volume(fixed, "fixed"), _select_volume(moving, "moving")
     if metric == "mattes_mi" and number_of_histogram_bins < _MIN_BINS:
         raise ValueError(f"number_of_histogram_bins must be at least {_MIN_BINS}.")
-    levels = _resolutions(shrink_factors, smoothing_sigmas, still.shape, use_multi_resolution)
-    frame, world = index_of(still).frame, ItkWorld(sitk, grid_of(still))
-    volumes = _load(still, fixed_mask, frame, "fixed"), _load(moved, moving_mask, frame, "moving")
+    levels = _choose_levels(shrink_factors, smoothing_sigmas, fixed.shape, use_multi_resolution)
+    frame = index_of(fixed).frame
+    world = ItkWorld(sitk, grid_of(fixed))
+    volumes = _load(fixed, fixed_mask, frame, "fixed"), _load(source, moving_mask, frame, "moving")
 
-    def search_from(first: Floats, levels: _Levels) -> _Attempt:
-        search = _Search(world, volumes, first, transform_type)
+    def search_from(initial: Floats, levels: _Levels) -> _Attempt:
+        search = _Search(world, volumes, initial, transform_type)
         search.compare_by(metric, number_of_histogram_bins)
         try:
-            # Descent is sure to go downhill but stalls in flat valleys, so L-BFGS finishes.
+            # Gradient descent is robust but stalls in flat valleys, so L-BFGS finishes.
             search.descend(levels[:-1] or levels, learning_rate, number_of_iterations)
             stops = number_of_iterations, convergence_window_size, convergence_minimum_value
             search.finish(levels[-1:], *stops)
-        except _LostError:
+        except _DivergedError:
             search.give_up()
-        return _Attempt(search, fit_of(search.transform))
+        return _Attempt(search, measure(search.transform))
 
-    def fit_of(transform: Floats) -> Fit:
+    def measure(transform: Floats) -> Fit:
         return measure_fit(*volumes, transform, metric)
 
     with silence_warnings(sitk):
-        search, fit = _find_best(_starts(initialization, *volumes), levels, search_from, fit_of)
-    transform, diagnostics = search.transform, search.diagnostics(metric, fit)
+        starts = _choose_starts(initialization, *volumes)
+        search, fit = _find_best(starts, levels, search_from, measure)
+    transform = search.transform
+    diagnostics = search.diagnose(metric, fit)
     if not diagnostics.converged:
         warn(f"The registration may be wrong. {diagnostics.stop_condition}")
     if resample:
         options = (transform, resample_interpolation, fill_value, True)
-        registered = resampling.resample_like(moving, still, *options)
+        registered = resampling.resample_like(moving, fixed, *options)
     else:
-        registered = _moved_onto(moving, frame, transform)
+        registered = _move_affine(moving, frame, transform)
     return Registration(registered, transform, diagnostics)
 
 
@@ -168,22 +171,20 @@ class _Attempt(NamedTuple):
     fit: Fit
 
 
-def _starts(initialization: Any, fixed: Volume, moving: Volume) -> list[Floats]:
-    if not isinstance(initialization, str):
-        return [
-            np.eye(4) if initialization is None else as_affine(initialization, "initialization")
-        ]
-    shift = _centre(moving, initialization) - _centre(fixed, initialization)
+def _choose_starts(given: str | ArrayLike | None, fixed: Volume, moving: Volume) -> list[Floats]:
+    if not isinstance(given, str):
+        return [np.eye(4) if given is None else as_affine(given, "initialization")]
+    shift = _find_centre(moving, given) - _find_centre(fixed, given)
     is_near = np.linalg.norm(shift) < column_norms(fixed.index_to_world).min()
     return [np.eye(4)] if is_near else [np.eye(4), scaling((1, 1, 1), shift)]
 
 
-def _centre(volume: Volume, kind: str) -> Floats:
+def _find_centre(volume: Volume, kind: str) -> Floats:
     from scipy.ndimage import center_of_mass
 
     middle = (np.array(volume.values.shape) - 1) / 2
     if kind == "center_moments":
-        middle = np.array(center_of_mass(volume.values * volume.counts))
+        middle = np.array(center_of_mass(volume.values * volume.mask))
     return transform_points(volume.index_to_world, middle)
 
 
@@ -191,27 +192,27 @@ def _find_best(
     starts: list[Floats],
     levels: _Levels,
     search_from: Callable[[Floats, _Levels], _Attempt],
-    fit_of: Callable[[Floats], Fit],
+    measure: Callable[[Floats], Fit],
 ) -> _Attempt:
-    """Search from the start that fits best, and from the others unless the result is sure."""
+    """Search from the start that fits best, and from the others unless the result is good."""
     attempts: list[_Attempt] = []
-    fits = [(fit, start) for start in starts if (fit := fit_of(start)).overlap]
+    fits = [(fit, start) for start in starts if (fit := measure(start)).overlap]
     for fit, start in sorted(fits, key=lambda pair: -pair[0].score):
-        # A narrow overlap is lost at coarse resolutions, and only the finest then keeps it.
+        # A narrow overlap is lost at coarse resolutions, so also try the finest alone.
         for resolutions in [levels, levels[-1:]][: len(levels)]:
             attempts.append(found := search_from(start, resolutions))
-            if found.search.is_lost:
+            if found.search.has_diverged:
                 continue
-            if found.fit.agreement >= _SURE and found.fit.overlap >= fit.overlap / 2:
+            if found.fit.agreement >= _GOOD_AGREEMENT and found.fit.overlap >= fit.overlap / 2:
                 return found
-            if found.fit.agreement >= max(_POOR, 0.98 * fit.agreement):
+            if found.fit.agreement >= max(_MIN_AGREEMENT, 0.98 * fit.agreement):
                 break
     if not attempts:
         raise RuntimeError(
             "Registration failed, since too little of the two images overlaps. Try another "
             "initialization, or wider masks."
         )
-    return max(attempts, key=lambda attempt: attempt.fit.score * (1 - attempt.search.is_lost / 10))
+    return max(attempts, key=lambda run: run.fit.score * (0.9 if run.search.has_diverged else 1))
 
 
 def _check_choices(**given: str) -> None:
@@ -220,7 +221,7 @@ def _check_choices(**given: str) -> None:
             raise ValueError(f"{name} must be one of {list(_CHOICES[name])}, not {choice!r}.")
 
 
-def _resolutions(
+def _choose_levels(
     shrinks: Sequence[int], sigmas: Sequence[float], shape: Sequence[int], several: bool
 ) -> _Levels:
     if len(shrinks) != len(sigmas):
@@ -231,20 +232,20 @@ def _resolutions(
         raise ValueError(f"shrink_factors must be numbers from 1, as (4, 2, 1), not {shrinks!r}.")
     levels = list(zip(shrinks, sigmas, strict=True))
     # A level with a handful of voxels would only lead the optimiser astray.
-    return [one for one in levels if np.median(shape) / one[0] >= 8] or levels[-1:]
+    return [level for level in levels if np.median(shape) / level[0] >= 8] or levels[-1:]
 
 
-def _one_volume(array: xr.DataArray, role: str) -> xr.DataArray:
+def _select_volume(array: xr.DataArray, role: str) -> xr.DataArray:
     require_dataarray(array)
     array = canonical(array)
     others = {dim: size for dim, size in array.sizes.items() if dim not in VOXEL_DIMS}
     if others.get("pose", 0) > 1:
-        grid_of(array)  # Its refusal names the ways to merge poses.
+        grid_of(array)  # This raises an error that lists the ways to merge poses.
     if several := [dim for dim, size in others.items() if size > 1]:
         raise ValueError(f"{role} has several volumes along {several}. Select or average them.")
-    if not 0 < array.size <= MAX_VOXELS:
+    if not 0 < array.size <= _MAX_VOXELS:
         raise ValueError(
-            f"{role} has {array.size} voxels, and registration holds 1 to {MAX_VOXELS} in "
+            f"{role} has {array.size} voxels, and registration holds 1 to {_MAX_VOXELS} in "
             "memory. Register one of da.vox.levels; the transform holds for all."
         )
     return array.isel(dict.fromkeys(others, 0))
@@ -262,18 +263,18 @@ def _load(array: xr.DataArray, mask: xr.DataArray | None, frame: WorldFrame, rol
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{role} must be real, not {array.dtype}. Use abs(da).")
     values = array.values
-    counts = measured = is_measured(values, padding_of(array))
+    compared = measured = is_measured(values, padding_of(array))
     if mask is not None:
-        mask = _one_volume(mask, "A mask")
+        mask = _select_volume(mask, "A mask")
         inside = resample_like(mask.notnull() & (mask != 0), array, None, "nearest", False, False)
-        counts = measured & inside.values
-    if not counts.any():
+        compared = measured & inside.values
+    if not compared.any():
         raise ValueError(f"{role} has only NaN, padding and masked voxels: nothing to register.")
     low, high = (float(pick(values[measured])) for pick in (np.min, np.max))
     if low == high:
         raise ValueError(f"{role} is {low:g} everywhere, so there is nothing to register.")
     scaled = np.where(measured, (values - np.float64(low)) / (high - low), 0).astype(np.float32)
-    return Volume(scaled if measured.all() else _fill_gaps(scaled, measured), counts, to_world)
+    return Volume(scaled if measured.all() else _fill_gaps(scaled, measured), compared, to_world)
 
 
 def _fill_gaps(values: NDArray[np.float32], measured: NDArray[np.bool_]) -> NDArray[np.float32]:
@@ -287,35 +288,36 @@ def _fill_gaps(values: NDArray[np.float32], measured: NDArray[np.bool_]) -> NDAr
     return filled
 
 
-class _LostError(Exception):
+class _DivergedError(Exception):
     """The optimiser has moved the two images apart."""
 
 
 class _Search:
-    """Looks for the transform to apply before ``first``; each run goes on from the last."""
+    """Searches for the transform to apply before ``initial``. Each run continues from the last."""
 
     def __init__(
-        self, world: ItkWorld, volumes: Sequence[Volume], first: Floats, kind: str
+        self, world: ItkWorld, volumes: Sequence[Volume], initial: Floats, kind: str
     ) -> None:
-        sitk, first = world.sitk, world.to_itk(first)
-        self._world, self._volumes, self._first = world, volumes, first
-        self._images = [world.image(volume.values, volume.index_to_world) for volume in volumes]
-        self._has_settled = self.is_lost = False
+        sitk = world.sitk
+        self._world, self._volumes = world, volumes
+        self._initial = initial = world.to_itk(initial)
+        self._images = [world.make_image(item.values, item.index_to_world) for item in volumes]
+        self._has_settled = self.has_diverged = False
         self._values: list[float] = []
-        self._free = {
+        self._transform = {
             "translation": sitk.TranslationTransform(3),
             "rigid": sitk.Euler3DTransform(),
             "affine": sitk.AffineTransform(3),
         }[kind]
         self._method = method = sitk.ImageRegistrationMethod()
         method.SetInterpolator(sitk.sitkLinear)
-        # Gradients only at the samples, not filtered over both whole images.
+        # Compute gradients only at the samples, instead of filtering both whole images.
         method.MetricUseFixedImageGradientFilterOff()
         method.MetricUseMovingImageGradientFilterOff()
         method.SetMovingInitialTransform(
-            sitk.AffineTransform(first[:3, :3].ravel().tolist(), first[:3, 3].tolist())
+            sitk.AffineTransform(initial[:3, :3].ravel().tolist(), initial[:3, 3].tolist())
         )
-        method.SetInitialTransform(self._free, inPlace=True)
+        method.SetInitialTransform(self._transform, inPlace=True)
         method.AddCommand(
             sitk.sitkIterationEvent, lambda: self._values.append(method.GetMetricValue())
         )
@@ -327,12 +329,12 @@ class _Search:
             self._method.SetMetricAsMattesMutualInformation(bins)
         setters = self._method.SetMetricFixedMask, self._method.SetMetricMovingMask
         for volume, set_mask in zip(self._volumes, setters, strict=True):
-            if not volume.counts.all():
-                set_mask(self._world.image(volume.counts, volume.index_to_world))
+            if not volume.mask.all():
+                set_mask(self._world.make_image(volume.mask, volume.index_to_world))
 
     def descend(self, levels: _Levels, rate: float | str, limit: int) -> None:
-        step = self._world.voxel * (4.0 if rate == "auto" else float(rate))
-        # The last number stops it where the gradient vanishes, which it would otherwise divide by.
+        step = self._world.voxel_size * (4.0 if rate == "auto" else float(rate))
+        # The last argument stops the descent before it divides by a vanishing gradient.
         self._method.SetOptimizerAsRegularStepGradientDescent(step, step / 100, limit, 0.7, 1e-12)
         self._run(levels)
 
@@ -343,43 +345,44 @@ class _Search:
         self._has_settled = len(self._values) - before < limit
 
     def give_up(self) -> None:
-        """Go back to the start."""
-        self._free.SetIdentity()
-        self.is_lost = True
+        """Return to the initial transform."""
+        self._transform.SetIdentity()
+        self.has_diverged = True
 
     @property
     def transform(self) -> Floats:
-        return self._world.from_itk(self._first @ matrix_of(self._free))
+        return self._world.from_itk(self._initial @ to_matrix(self._transform))
 
-    def diagnostics(self, metric: str, fit: Fit) -> Diagnostics:
-        values, fault = np.array(self._values), _describe_fault(fit, metric)
-        final = np.nan if self.is_lost else self._method.GetMetricValue()
-        if self.is_lost:
+    def diagnose(self, metric: str, fit: Fit) -> Diagnostics:
+        fault = _describe_fault(fit, metric)
+        final = np.nan if self.has_diverged else self._method.GetMetricValue()
+        if self.has_diverged:
             fault = fault or "The search moved the images apart, so this is where it started."
         elif not self._has_settled:
             fault = fault or "The fit had not settled. Raise number_of_iterations."
         why = fault or f"The fit settled, with an agreement of {fit.agreement:.2f} out of 1."
-        return Diagnostics(metric, values, final, len(values), why, not fault)
+        return Diagnostics(metric, np.array(self._values), final, len(self._values), why, not fault)
 
     def _run(self, levels: _Levels) -> None:
-        method, counted_voxels = self._method, np.count_nonzero(self._volumes[0].counts)
+        method = self._method
+        voxels = np.count_nonzero(self._volumes[0].mask)
         method.SetShrinkFactorsPerLevel([int(shrink) for shrink, _ in levels])
-        method.SetSmoothingSigmasPerLevel([sigma * self._world.voxel for _, sigma in levels])
-        parts = [min(1.0, _MAX_SAMPLES * shrink**3 / counted_voxels) for shrink, _ in levels]
-        method.SetMetricSamplingStrategy(method.RANDOM if min(parts) < 1 else method.NONE)
-        method.SetMetricSamplingPercentagePerLevel(parts, 1)
+        method.SetSmoothingSigmasPerLevel([sigma * self._world.voxel_size for _, sigma in levels])
+        shares = [min(1.0, _MAX_SAMPLES * shrink**3 / voxels) for shrink, _ in levels]
+        method.SetMetricSamplingStrategy(method.RANDOM if min(shares) < 1 else method.NONE)
+        method.SetMetricSamplingPercentagePerLevel(shares, 1)
         try:
             method.Execute(*self._images)
         except RuntimeError as error:
-            raise _LostError from error
+            raise _DivergedError from error
         if not method.GetMetricNumberOfValidPoints():
-            raise _LostError
+            raise _DivergedError
 
 
 def _describe_fault(fit: Fit, metric: str) -> str:
     if fit.overlap < _MIN_OVERLAP:
         return f"Only {fit.overlap:.1%} of the images overlap. Give another initialization."
-    if fit.agreement < _POOR:
+    if fit.agreement < _MIN_AGREEMENT:
         other = ', or metric="mattes_mi" for two modalities' if metric == "correlation" else ""
         return (
             f"The fit is poor: the images agree by only {fit.agreement:.2f} out of 1. Give an "
@@ -388,11 +391,9 @@ def _describe_fault(fit: Fit, metric: str) -> str:
     return ""
 
 
-def _moved_onto(moving: xr.DataArray, frame: WorldFrame, transform: Floats) -> xr.DataArray:
+def _move_affine(moving: xr.DataArray, frame: WorldFrame, transform: Floats) -> xr.DataArray:
     index = geometry_of(moving)
     conversion = frame_to_frame(index.frame, frame)
     matrix = np.linalg.solve(transform, conversion)
-    moved = with_index(
-        moving, apply_affine(index, matrix).replace(frame=frame.completed_by(index.frame))
-    )
-    return turn_directions(moved, matrix[:3, :3], column_norms(conversion)[0])
+    moved = apply_affine(index, matrix).replace(frame=frame.completed_by(index.frame))
+    return turn_directions(with_index(moving, moved), matrix[:3, :3], column_norms(conversion)[0])

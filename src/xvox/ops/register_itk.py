@@ -1,4 +1,4 @@
-"""Volumes and transforms as SimpleITK's registration wants them."""
+"""Convert volumes and transforms to and from the conventions of SimpleITK."""
 
 import contextlib
 from collections.abc import Iterator
@@ -20,8 +20,9 @@ def simpleitk(user: str) -> Any:
 
 
 def place(image: Any, index_to_world: Floats, start: float = 0.0, step: float = 1.0) -> Any:
-    """``start`` and ``step`` are those of a fourth axis, if the image has one."""
-    affine, count = reverse_axes(index_to_world), image.GetDimension()
+    """Set an image's geometry. ``start`` and ``step`` describe its fourth axis, if it has one."""
+    affine = reverse_axes(index_to_world)
+    count = image.GetDimension()
     image.SetSpacing([*np.linalg.norm(affine[:3, :3], axis=0).tolist(), step][:count])
     image.SetDirection(compose(unit_columns(affine), 0)[:count, :count].ravel().tolist())
     image.SetOrigin([*affine[:3, 3].tolist(), start][:count])
@@ -30,9 +31,9 @@ def place(image: Any, index_to_world: Floats, start: float = 0.0, step: float = 
 
 @dataclass(frozen=True)
 class ItkWorld:
-    """Centred on the fixed image, with about its radius as the unit.
+    """The optimiser's world: centred on the fixed image, with about its radius as the unit.
 
-    A shift of 1 and a turn of 1 radian then move the subject alike, as optimisers assume.
+    A shift of 1 and a turn of 1 radian then move the subject equally far, as optimisers assume.
     """
 
     sitk: Any
@@ -43,7 +44,7 @@ class ItkWorld:
         return float(np.linalg.norm(self.grid.spacing * self.grid.shape)) / 4
 
     @property
-    def voxel(self) -> float:
+    def voxel_size(self) -> float:
         return float(self.grid.spacing.prod() ** (1 / 3)) / self._radius
 
     @property
@@ -56,14 +57,14 @@ class ItkWorld:
     def to_itk(self, matrix: Floats) -> Floats:
         return reverse_axes(self._to_itk @ matrix @ np.linalg.inv(self._to_itk))
 
-    def image(self, values: NDArray[Any], index_to_world: Floats) -> Any:
+    def make_image(self, values: NDArray[Any], index_to_world: Floats) -> Any:
         values = values.view(np.uint8) if values.dtype == bool else values
         return place(self.sitk.GetImageFromArray(values), self._to_itk @ index_to_world)
 
 
 @contextlib.contextmanager
 def silence_warnings(sitk: Any) -> Iterator[None]:
-    """ITK prints its warnings, and what they say is reported in other ways."""
+    """Stop ITK from printing warnings. The diagnostics report the same problems."""
     before = sitk.ProcessObject.GetGlobalWarningDisplay()
     sitk.ProcessObject.SetGlobalWarningDisplay(False)
     try:
@@ -72,6 +73,6 @@ def silence_warnings(sitk: Any) -> Iterator[None]:
         sitk.ProcessObject.SetGlobalWarningDisplay(before)
 
 
-def matrix_of(transform: Any) -> Floats:
-    origin, *ends = np.array([transform.TransformPoint(one) for one in np.eye(4, 3, -1).tolist()])
+def to_matrix(transform: Any) -> Floats:
+    origin, *ends = np.array(list(map(transform.TransformPoint, np.eye(4, 3, -1).tolist())))
     return compose(np.transpose(ends - origin), origin)

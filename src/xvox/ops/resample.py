@@ -1,5 +1,6 @@
-"""Resample an array onto another's grid, or to another spacing.
-One regular volume from poses or uneven slices, for whatever needs such.
+"""Resample an array to another spacing, onto another array's grid, or into one regular volume.
+
+This module handles geometry, metadata and the choice of interpolation. `warp` computes the voxels.
 """
 
 import contextlib
@@ -30,10 +31,10 @@ from xvox.model.frame import WorldFrame, frame_to_frame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.indexing import AxisCoordinates
 from xvox.model.meaning import (
+    LABEL_MARK,
     choose_downsampling,
     drop_marks,
-    is_intensities,
-    is_labels,
+    get_marks,
     is_surely_measured,
     padding_of,
     settle_marks,
@@ -49,26 +50,25 @@ from xvox.multiscale.chunks import BRICK
 from xvox.multiscale.downsample import as_dask
 from xvox.multiscale.sampling import decide_lazily, looks_like_labels
 from xvox.ops.interpolate import REACH
-from xvox.ops.warp import Rule, pull
+from xvox.ops.warp import Sampling, warp
 from xvox.orientation.vocabulary import TERMS
 
 Spacing = float | Sequence[float | None] | Mapping[str, float | None] | None
 
-MAX_AXIS_LENGTH = 2**16
 _WORLD_CODES = ("sform_code", "qform_code")  # NIfTI's names for a world, such as MNI
-_MAX_SCANNED = 2**27  # voxels that may be read just to find the fill value
-
-MAX_VOXELS = 2**30
+_MAX_AXIS_LENGTH = 2**16
+_MAX_SCANNED_VOXELS = 2**27  # that may be read just to find the fill value
+_MAX_MERGED_VOXELS = 2**30  # in the volume into which `as_one_volume` merges poses
 
 
 def resample(
     array: xr.DataArray, spacing: Spacing, interpolation: str, smooth: bool
 ) -> xr.DataArray:
     rule, array = _choose_rule(canonical(array), interpolation, smooth, 0)
-    array, lattice = as_lattice(array)
-    target = lattice.respaced(_spacings(spacing, array), max(MAX_AXIS_LENGTH, *lattice.shape))
+    array, grid = _as_rectilinear(array)
+    target = grid.respaced(_parse_spacing(spacing, array), max(_MAX_AXIS_LENGTH, *grid.shape))
     old = index_of(array)
-    data = pull(array.data, *_like_ras(old.frame, lattice, target), rule)
+    data = _warp_as_ras(array.data, old.frame, grid, target, rule)
     index = regular_index(target.shape, target.to_world, old.frame, old.spaces)
     return on_index(array, like_inputs(data, array.data), index)
 
@@ -83,17 +83,16 @@ def resample_like(
 ) -> xr.DataArray:
     require_dataarray(other)
     rule, array = _choose_rule(canonical(array), interpolation, smooth, fill_value)
-    array, lattice = as_lattice(array)
-    frame, index = index_of(array).frame, index_of(_with_voxels(canonical(other)))
+    array, grid = _as_rectilinear(array)
+    frame = index_of(array).frame
+    index = index_of(_require_voxels(canonical(other)))
     index = index.replace(frame=index.frame.with_doubts_of(frame))
-    moving_to_fixed = _moving_to_fixed(frame, index.frame, transform)
-    source = replace(lattice, to_world=moving_to_fixed @ lattice.to_world)
-    orders = [_ordering(index.labels[dim]) for dim in VOXEL_DIMS]
+    moving_to_fixed = _map_to_fixed(frame, index.frame, transform)
+    source = replace(grid, to_world=moving_to_fixed @ grid.to_world)
+    orders = [_choose_order(index.labels[dim]) for dim in VOXEL_DIMS]
     ordered = index.isel(dict(zip(VOXEL_DIMS, orders, strict=True)))
-    poses = [
-        pull(array.data, *_like_ras(index.frame, source, target), rule)
-        for target in (_lattice_of(ordered, one) for one in index.voxel_to_world.reshape(-1, 4, 4))
-    ]
+    targets = [_make_grid(ordered, affine) for affine in index.voxel_to_world.reshape(-1, 4, 4)]
+    poses = [_warp_as_ras(array.data, index.frame, source, target, rule) for target in targets]
     data = poses[0] if index.voxel_to_world.ndim == 2 else dask.array.stack(poses, axis=-4)
     for axis, order in enumerate(orders, start=data.ndim - 3):
         if not isinstance(order, slice):
@@ -101,59 +100,55 @@ def resample_like(
     result = on_index(array, like_inputs(data, array.data, other.data), index)
     unit_ratio = column_norms(frame_to_frame(frame, index.frame))[0]
     result = drop_stale_measurement(turn_directions(result, moving_to_fixed[:3, :3], unit_ratio))
-    result.attrs = _with_codes_of(other, result.attrs)
+    kept = {name: value for name, value in result.attrs.items() if name not in _WORLD_CODES}
+    result.attrs = kept | {name: other.attrs[name] for name in _WORLD_CODES if name in other.attrs}
     if {"time", "pose"} <= set(result.dims):
         result = canonical(with_time_defaults(result))
     return result.isel({dim: 0 for dim in VOXEL_DIMS if dim not in other.dims})
 
 
-def _with_codes_of(other: xr.DataArray, attrs: Mapping[Any, Any]) -> dict[Any, Any]:
-    kept = {name: value for name, value in attrs.items() if name not in _WORLD_CODES}
-    return kept | {name: other.attrs[name] for name in _WORLD_CODES if name in other.attrs}
-
-
-def _like_ras(
-    frame: WorldFrame, source: RectilinearGrid, target: RectilinearGrid
-) -> tuple[RectilinearGrid, RectilinearGrid]:
-    """With each pair of terms running one way, so that ties fall alike in LPS and in RAS."""
+def _warp_as_ras(
+    data: Any, frame: WorldFrame, source: RectilinearGrid, target: RectilinearGrid, rule: Sampling
+) -> Any:
+    """Flip the world's axes to run as in RAS, so that ties fall the same way in LPS and in RAS."""
     flips = np.diag([*(-1 if term in TERMS[1::2] else 1 for term in frame.terms), 1])
-    source, target = (replace(one, to_world=flips @ one.to_world) for one in (source, target))
-    return source, target
+    source, target = (replace(grid, to_world=flips @ grid.to_world) for grid in (source, target))
+    return warp(data, source, target, rule)
 
 
-def as_lattice(array: xr.DataArray) -> tuple[xr.DataArray, RectilinearGrid]:
-    """The array as one stack of planes in order, and where those are."""
-    array = _with_voxels(canonical(array))
+def _as_rectilinear(array: xr.DataArray) -> tuple[xr.DataArray, RectilinearGrid]:
+    """Return the array as one ordered stack of slices, and the grid that locates them."""
+    array = _require_voxels(canonical(array))
     if array.sizes.get("pose") == 1:
         array = array.isel(pose=0)
-    array = array.isel({dim: _ordering(index_of(array).labels[dim]) for dim in VOXEL_DIMS})
+    array = array.isel({dim: _choose_order(index_of(array).labels[dim]) for dim in VOXEL_DIMS})
     index = index_of(array)
     if index.voxel_to_world.ndim == 2:
-        return array, _lattice_of(index, index.voxel_to_world)
+        return array, _make_grid(index, index.voxel_to_world)
     sweep = Sweep.of(index)
-    own_way = index.voxel_to_world[0, :3, sweep.axis] * index.labels[sweep.dim].sense
-    sweep = sweep if sweep.to_world[:3, sweep.axis] @ own_way > 0 else sweep.reversed()
-    steps, even = np.diff(sweep.distances), sweep.evenly_spaced()
-    if np.abs(even.distances - sweep.distances).max() <= 0.01 * steps.min():
-        # Headers round positions, and that must not cost an even stack its own slices.
-        sweep, steps = even, np.diff(even.distances)
+    direction = index.voxel_to_world[0, :3, sweep.axis] * index.labels[sweep.dim].sense
+    sweep = sweep if sweep.to_world[:3, sweep.axis] @ direction > 0 else sweep.reversed()
+    even = sweep.evenly_spaced()
+    # Headers round positions. Treat a nearly even stack as even, so that it keeps its slices.
+    if np.abs(even.distances - sweep.distances).max() <= 0.01 * np.diff(sweep.distances).min():
+        sweep = even
     sweep.report_moved_slices(index)
-    places: list[Any] = [index.labels[dim].values for dim in VOXEL_DIMS]
+    positions: list[Any] = [index.labels[dim].values for dim in VOXEL_DIMS]
     widths: list[float] = [index.labels[dim].pitch for dim in VOXEL_DIMS]
-    places[sweep.axis], widths[sweep.axis] = sweep.distances, steps.min()
-    lattice = RectilinearGrid.of(places, widths, sweep.to_world)
-    # Only the lattice places these slices; the index carries the frame and the spaces.
-    carrier = regular_index(lattice.shape, lattice.to_world, index.frame, sweep.spaces(index))
-    return merged_poses(with_time_defaults(array), sweep, carrier), lattice
+    positions[sweep.axis], widths[sweep.axis] = sweep.distances, np.diff(sweep.distances).min()
+    grid = RectilinearGrid.of(positions, widths, sweep.to_world)
+    # Only the grid locates these slices. The index just carries the frame and the spaces.
+    merged = regular_index(grid.shape, grid.to_world, index.frame, sweep.merge_spaces(index))
+    return merged_poses(with_time_defaults(array), sweep, merged), grid
 
 
-def _with_voxels(array: xr.DataArray) -> xr.DataArray:
+def _require_voxels(array: xr.DataArray) -> xr.DataArray:
     if not array.size:
         raise ValueError(f"This array has no voxels: {dict(array.sizes)}. Widen the selection.")
     return array
 
 
-def _ordering(labels: AxisCoordinates) -> Any:
+def _choose_order(labels: AxisCoordinates) -> Any:
     if labels.sense:
         return slice(None)
     if not labels.pandas_index.is_unique:
@@ -161,19 +156,19 @@ def _ordering(labels: AxisCoordinates) -> Any:
     return np.argsort(labels.values)
 
 
-def _lattice_of(index: VoxelToWorldIndex, affine: Floats) -> RectilinearGrid:
-    along = [index.labels[dim] for dim in VOXEL_DIMS]
-    return RectilinearGrid.of([one.values for one in along], [one.pitch for one in along], affine)
+def _make_grid(index: VoxelToWorldIndex, affine: Floats) -> RectilinearGrid:
+    positions = [index.labels[dim].values for dim in VOXEL_DIMS]
+    return RectilinearGrid.of(positions, [index.labels[dim].pitch for dim in VOXEL_DIMS], affine)
 
 
-def _spacings(spacing: Spacing, array: xr.DataArray) -> list[float | None]:
+def _parse_spacing(spacing: Spacing, array: xr.DataArray) -> list[float | None]:
     try:
         if isinstance(spacing, Mapping):
             listed = [{**dict.fromkeys(VOXEL_DIMS), **spacing}[dim] for dim in VOXEL_DIMS]
             listed += [np.nan for dim in spacing if dim not in array.dims]
         else:
             listed = np.broadcast_to(np.array(spacing, dtype=object), 3).tolist()
-        if all(one is None or 0 < one < np.inf for one in listed):
+        if all(step is None or 0 < step < np.inf for step in listed):
             return listed
     except (TypeError, ValueError):
         pass
@@ -182,45 +177,49 @@ def _spacings(spacing: Spacing, array: xr.DataArray) -> list[float | None]:
 
 def _choose_rule(
     array: xr.DataArray, interpolation: str, smooth: bool, fill_value: Any
-) -> tuple[Rule, xr.DataArray]:
+) -> tuple[Sampling, xr.DataArray]:
     """Return how to sample these values, and the array with the marks that its result gets."""
     if interpolation not in ("auto", *REACH):
         raise ValueError(f"interpolation must be one of {['auto', *REACH]}, not {interpolation!r}.")
     if array.dtype.kind not in "biufc":
         raise TypeError(f"Cannot resample {array.dtype} voxels. Convert them to numbers.")
-    data, is_auto = spatial_data(_with_voxels(array)), interpolation == "auto"
+    data = spatial_data(_require_voxels(array))
+    is_auto = interpolation == "auto"
     given = None if fill_value is None else _check_fill(fill_value, array.dtype)
     label_fill = 0 if given is None else given
     keeps_values = interpolation in ("auto", "nearest")
-    if array.dtype == bool or is_labels(array):
-        rule = Rule("nearest" if is_auto else interpolation, smooth, label_fill)
-        return rule, settle_marks(array) if keeps_values else drop_marks(array)
+    # This checks the marks against the voxels. Below they are trusted, to avoid sampling again.
     array = settle_marks(array)
-    may_blend = is_surely_measured(array)
+    if array.dtype == bool or LABEL_MARK in array.attrs:
+        rule = Sampling("nearest" if is_auto else interpolation, smooth, label_fill)
+        return rule, array if keeps_values else drop_marks(array)
+    is_intensities = bool(get_marks(array))
+    # Values in memory keep that mark only if they do not look like labels.
+    may_blend = (is_intensities and isinstance(data, np.ndarray)) or is_surely_measured(array)
     if array.dtype.kind in "iu":
-        may_blend = may_blend or (is_intensities(array) and not looks_like_labels(data))
+        may_blend = may_blend or (is_intensities and not looks_like_labels(data))
         # Integers may be labels that no sample shows as such, so they are not blended by default.
         method = ("linear" if may_blend else "nearest") if is_auto else interpolation
-        fill = _integer_fill(data, may_blend) if given is None else given
-        return Rule(method, smooth, fill, padding_of(array)), array
+        fill = _choose_integer_fill(data, may_blend) if given is None else given
+        return Sampling(method, smooth, fill, padding_of(array)), array
     fill = np.nan if given is None else given
-    rule = Rule("linear" if is_auto else interpolation, smooth, fill, padding_of(array))
+    rule = Sampling("linear" if is_auto else interpolation, smooth, fill, padding_of(array))
     if may_blend or not keeps_values or array.dtype.kind == "c":
         return rule, array
-    verdict = decide_lazily(looks_like_labels, data, bool)
-    if isinstance(verdict, bool):
-        return Rule("nearest", smooth, label_fill) if verdict else rule, array
-    return replace(rule, verdict=verdict, label_fill=label_fill), array
+    is_labels = decide_lazily(looks_like_labels, data, bool)
+    if isinstance(is_labels, bool):
+        return Sampling("nearest", smooth, label_fill) if is_labels else rule, array
+    return replace(rule, is_labels=is_labels, label_fill=label_fill), array
 
 
-def _moving_to_fixed(moving: WorldFrame, fixed: WorldFrame, transform: ArrayLike | None) -> Floats:
+def _map_to_fixed(moving: WorldFrame, fixed: WorldFrame, transform: ArrayLike | None) -> Floats:
     conversion = frame_to_frame(moving, fixed)
     if transform is None:
         return conversion
     matrix = as_affine(transform, "transform")
     if matrix.ndim != 2:
         raise ValueError(f"transform must be one (4, 4) matrix, not of shape {matrix.shape}.")
-    if _distance_from_identity(conversion @ matrix) < _distance_from_identity(matrix) / 2:
+    if _compare_to_identity(conversion @ matrix) < _compare_to_identity(matrix) / 2:
         warn(
             "transform seems to convert between the two arrays' units or anatomical frames. xvox "
             "does that itself, so give the transform in the reference's units and frame."
@@ -228,7 +227,7 @@ def _moving_to_fixed(moving: WorldFrame, fixed: WorldFrame, transform: ArrayLike
     return np.linalg.solve(matrix, conversion)
 
 
-def _distance_from_identity(matrix: Floats) -> float:
+def _compare_to_identity(matrix: Floats) -> float:
     scales = column_norms(matrix)
     return float(np.abs(matrix[:3, :3] / scales - np.eye(3)).max() + np.abs(np.log(scales)).max())
 
@@ -241,13 +240,13 @@ def _check_fill(given: Any, dtype: np.dtype[Any]) -> Any:
     return held
 
 
-def _integer_fill(data: Any, may_blend: bool) -> Any:
-    """Integers have no NaN, so they get their minimum, or 0 if they look like labels.
+def _choose_integer_fill(data: Any, may_blend: bool) -> Any:
+    """Return the minimum of the values, or 0 if they look like labels. Integers have no NaN.
 
-    The scalar is lazy: only a box that reaches outside waits for it.
+    The result is lazy, so only a box that reaches outside the source waits for it.
     """
     parts = [data]
-    if data.size > _MAX_SCANNED:
+    if data.size > _MAX_SCANNED_VOXELS:
         corners = itertools.product((slice(BRICK), slice(-BRICK, None)), repeat=3)
         parts = [data[(*(0,) * (data.ndim - 3), *corner)] for corner in corners]
     lowest = dask.array.stack([as_dask(part).min() for part in parts]).min()
@@ -260,7 +259,7 @@ def _integer_fill(data: Any, may_blend: bool) -> Any:
 
 
 def as_one_volume(array: xr.DataArray, labels: bool = False) -> xr.DataArray:
-    """Slices are interpolated across. Between slabs there is NaN, or for labels 0."""
+    """Return a regular volume for display. Gaps between poses are NaN, or 0 for labels."""
     if array.sizes.get("pose") == 1:
         array = array.isel(pose=0)
     if is_regular(array):
@@ -269,38 +268,33 @@ def as_one_volume(array: xr.DataArray, labels: bool = False) -> xr.DataArray:
     method = "nearest" if labels else "linear"
     if "pose" not in array.dims:
         return resample(array, None, method, False)
-    # What these warn of, such as the timing of slices, is no concern of a picture.
+    # Their warnings, such as those about slice timing, do not matter for display.
     with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
         if array.sizes["k"] == 1:
             return resample(array, None, method, False)
         return consolidate_poses(array)
     poses = [as_one_volume(array.isel(pose=n), labels) for n in range(array.sizes["pose"])]
-    around = _blank_around(poses)
+    around = _make_enclosing_array(poses)
     fill: Any = 0 if labels else np.nan
-    parts = [
-        resample_like(
-            pose if labels else pose.astype(np.float32), around, None, method, fill, False
-        )
-        for pose in poses
-    ]
-    merge = _first_label if labels else np.fmax
+    poses = poses if labels else [pose.astype(np.float32) for pose in poses]
+    parts = [resample_like(pose, around, None, method, fill, False) for pose in poses]
+    merge = _merge_labels if labels else np.fmax
     return parts[0].copy(data=functools.reduce(merge, (part.data for part in parts)))
 
 
-def _first_label(one: Any, other: Any) -> Any:
-    return np.where((one > 0) | (one < 0), one, other)  # NaN is no label
+def _merge_labels(first: Any, second: Any) -> Any:
+    return np.where((first > 0) | (first < 0), first, second)  # neither 0 nor NaN is a label
 
 
-def _blank_around(poses: list[xr.DataArray]) -> xr.DataArray:
-    """On the first pose's grid, made coarser if it would have too many voxels."""
+def _make_enclosing_array(poses: list[xr.DataArray]) -> xr.DataArray:
+    """Extend the first pose's grid over all poses, and coarsen it if it has too many voxels."""
     first = grid_of(poses[0])
     corners = np.concatenate([grid_of(pose).corners for pose in poses])
     edges = transform_points(np.linalg.inv(first.edge_to_world), corners)
     low, high = np.floor(edges.min(axis=0) + 1e-6), np.ceil(edges.max(axis=0) - 1e-6)
-    grid = Grid(
-        tuple((high - low).astype(int).tolist()), first.index_to_world @ scaling((1, 1, 1), low)
-    )
-    while np.prod(grid.shape, dtype=float) > MAX_VOXELS:
+    shape = tuple((high - low).astype(int).tolist())
+    grid = Grid(shape, first.index_to_world @ scaling((1, 1, 1), low))
+    while np.prod(grid.shape, dtype=float) > _MAX_MERGED_VOXELS:
         grid = grid.coarsened(grid.halving_factors(1) or (2, 2, 2))
     index = regular_index(grid.shape, grid.index_to_world, index_of(poses[0]).frame)
     return assemble(xr.Variable(VOXEL_DIMS, dask.array.empty(grid.shape, dtype=bool)), index, {})

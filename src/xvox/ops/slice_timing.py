@@ -1,9 +1,9 @@
-"""Move each slice's series from its own timestamps to its volume's."""
+"""Correct slice timing: interpolate each slice's time series at the times of whole volumes."""
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -15,16 +15,14 @@ from xvox.model.meaning import is_labels
 from xvox.model.time import in_units_of, volume_time
 from xvox.model.validate import ensure_voxeldata
 from xvox.model.vectors import B_VALUE, GRADIENTS
+from xvox.multiscale.chunks import Box, shrink_block
 from xvox.multiscale.sampling import is_whole
-from xvox.ops.interpolate import fractional_dtype
+from xvox.ops.interpolate import to_float_dtype
 
-if TYPE_CHECKING:
-    from xvox.multiscale.blockwise import Box
-
-_PICKING = ("nearest", "nearest-up", "zero", "previous", "next")
-_LOCAL = ("linear", "slinear", *_PICKING)
-_DEGREES = dict.fromkeys(_LOCAL, 1) | {"quadratic": 2, "cubic": 3}
-_SPLINE_REACH = 32  # volumes; a sample's pull falls at least twofold with each
+_PICKING_METHODS = ("nearest", "nearest-up", "zero", "previous", "next")
+_LOCAL_METHODS = ("linear", "slinear", *_PICKING_METHODS)
+_DEGREES = dict.fromkeys(_LOCAL_METHODS, 1) | {"quadratic": 2, "cubic": 3}
+_SPLINE_REACH = 32  # volumes; a sample's weight falls at least twofold with each
 _VOLUMES_IN_BLOCK = 64
 
 
@@ -55,22 +53,23 @@ def correct_slice_timings(
     from xvox.multiscale.blockwise import boxwise, like_inputs
 
     da = ensure_voxeldata(da, require_time=True)
-    stamps, time = _timestamps(da)
+    stamps, time = _get_timestamps(da)
     if method not in _DEGREES:
         raise ValueError(f"method must be one of {list(_DEGREES)}, not {method!r}.")
     if len(time) < 2:
         raise ValueError("One volume cannot be interpolated in time. Select two or more.")
     _require_one_weighting(da)
-    fill, keeps_values = _fill(fill_value), da.dtype == bool or is_labels(da)
+    fill = _parse_fill(fill_value)
+    keeps_values = da.dtype == bool or is_labels(da)
     if keeps_values:
-        method = method if method in _PICKING else "nearest"
-        _require_label(fill, da.dtype)
+        method = method if method in _PICKING_METHODS else "nearest"
+        _require_label_fill(fill, da.dtype)
     if len(time) <= _DEGREES[method]:
         warn(f"{len(time)} volumes are too few for {method!r}; using 'linear'.")
         method = "linear"
-    job = _Retiming(
+    job = _SliceTimingJob(
         da.shape,
-        da.dtype if keeps_values else fractional_dtype(da.dtype),
+        da.dtype if keeps_values else to_float_dtype(da.dtype),
         da.get_axis_num("time"),
         stamps.set_dims(da.dims).values,
         time.values,
@@ -82,19 +81,19 @@ def correct_slice_timings(
     return corrected.drop_vars(["time", "slice_time"], errors="ignore").assign_coords(time=time)
 
 
-def _timestamps(array: xr.DataArray) -> tuple[xr.Variable, xr.Variable]:
-    """Of each slice, and of each volume."""
-    own, slices = (array.coords.variables.get(name) for name in ("time", "slice_time"))
-    assert own is not None
-    if slices is None and "pose" not in own.dims:
+def _get_timestamps(array: xr.DataArray) -> tuple[xr.Variable, xr.Variable]:
+    """Return the timestamps of the slices, and those of the volumes."""
+    time, slices = (array.coords.variables.get(name) for name in ("time", "slice_time"))
+    assert time is not None
+    if slices is None and "pose" not in time.dims:
         raise ValueError(
             "This array does not say when each slice was acquired. Give it a slice_time "
             "coordinate, or poses with their own timestamps."
         )
-    stamps = own if slices is None else in_units_of(slices, own)
+    stamps = time if slices is None else in_units_of(slices, time)
     if not (np.diff(stamps.transpose("time", ...).values, axis=0) > 0).all():
         raise ValueError("Each slice's slice_time must strictly increase from volume to volume.")
-    return stamps, volume_time(own) if "pose" in own.dims else own
+    return stamps, volume_time(time) if "pose" in time.dims else time
 
 
 def _require_one_weighting(array: xr.DataArray) -> None:
@@ -107,14 +106,14 @@ def _require_one_weighting(array: xr.DataArray) -> None:
             )
 
 
-def _require_label(fill: Any, dtype: np.dtype[Any]) -> None:
+def _require_label_fill(fill: Any, dtype: np.dtype[Any]) -> None:
     numbers = np.nan_to_num(0 if isinstance(fill, str) else fill, posinf=np.inf, neginf=-np.inf)
     with np.errstate(invalid="ignore"):
         if not (is_whole(np.asarray(numbers)) and (numbers.astype(dtype) == numbers).all()):
-            raise ValueError(f"fill_value={fill} is no label of {dtype}. Pass a whole number.")
+            raise ValueError(f"fill_value={fill} is not a {dtype} label. Pass a whole number.")
 
 
-def _fill(given: Any) -> Any:
+def _parse_fill(given: Any) -> Any:
     if isinstance(given, str) and given in ("extrapolate", "nan"):
         return np.nan if given == "nan" else given
     if np.shape(given) not in ((), (2,)) or np.asarray(given).dtype.kind not in "iufc":
@@ -125,7 +124,7 @@ def _fill(given: Any) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class _Retiming:
+class _SliceTimingJob:
     """``stamps`` has an axis for each of the array's, of length 1 where it does not vary."""
 
     shape: tuple[int, ...]
@@ -139,13 +138,13 @@ class _Retiming:
 
     @cached_property
     def block(self) -> tuple[int, ...]:
-        from xvox.multiscale.blockwise import block_budget, fitted_block
+        from xvox.multiscale.blockwise import block_budget
 
         volumes = min(self.shape[self.axis], _VOLUMES_IN_BLOCK)
-        # A quarter, because SciPy works on several float64 copies.
+        # Take a quarter of the usual budget, because SciPy works on several float64 copies.
         budget = max(block_budget(self.shape) // 4, math.prod(self.shape) // 2**14) / volumes
         one_volume = [1 if axis == self.axis else size for axis, size in enumerate(self.shape)]
-        block = fitted_block(one_volume, lambda block: math.prod(block) <= min(budget, 2**23))
+        block = shrink_block(one_volume, lambda block: math.prod(block) <= min(budget, 2**23))
         return (*block[: self.axis], volumes, *block[self.axis + 1 :])
 
     @cached_property
@@ -153,50 +152,53 @@ class _Retiming:
         series = np.moveaxis(self.stamps, self.axis, 0).reshape(len(self.times), -1)
         return series.min(axis=1), series.max(axis=1)
 
-    def needs(self, box: "Box") -> tuple["Box", bool]:
+    def needs(self, box: Box) -> tuple[Box, bool]:
         earliest, latest = self._earliest_and_latest
-        wanted, reach = self.times[box[self.axis]], 2 if self.method in _LOCAL else _SPLINE_REACH
+        wanted = self.times[box[self.axis]]
+        reach = 2 if self.method in _LOCAL_METHODS else _SPLINE_REACH
         start = max(int(latest.searchsorted(wanted[0])) - reach, 0)
         stop = min(int(earliest.searchsorted(wanted[-1])) + reach, len(self.times))
         return (*box[: self.axis], slice(start, stop), *box[self.axis + 1 :]), False
 
-    def run(self, box: "Box", source: "Box | None", values: Any, fill: Any) -> NDArray[Any]:
+    def run(self, box: Box, source: Box | None, values: Any, fill: Any) -> NDArray[Any]:
         assert source is not None
-        varies = [size > 1 for size in self.stamps.shape]
-        cuts = (cut if own else slice(1) for cut, own in zip(source, varies, strict=True))
+        pairs = zip(source, self.stamps.shape, strict=True)
+        cuts = (cut if size > 1 else slice(1) for cut, size in pairs)
         stamps = np.moveaxis(self.stamps[tuple(cuts)], self.axis, 0)
         series = np.moveaxis(values, self.axis, 0)
         wanted = self.times[box[self.axis]]
         result = np.empty((len(wanted), *series.shape[1:]), self.dtype)
         for place in np.ndindex(stamps.shape[1:]):
-            pairs = zip(place, stamps.shape[1:], strict=True)
-            part = (slice(None), *(n if size > 1 else slice(None) for n, size in pairs))
-            own = stamps[(slice(None), *place)]
+            sizes = zip(place, stamps.shape[1:], strict=True)
+            part = (slice(None), *(n if size > 1 else slice(None) for n, size in sizes))
+            known = stamps[(slice(None), *place)]
             samples = series[part].astype(self.dtype, copy=False)
             sample = self._pick if self.keeps_values else self._interpolate
-            result[part] = sample(own, samples, _snapped(wanted, own))
+            result[part] = sample(known, samples, _snap_times(wanted, known))
         return np.moveaxis(result, 0, self.axis)
 
-    def _interpolate(self, own: Floats, samples: NDArray[Any], at: Floats) -> NDArray[Any]:
+    def _interpolate(self, known: Floats, samples: NDArray[Any], at: Floats) -> NDArray[Any]:
         from scipy.interpolate import interp1d
 
-        curve = interp1d(own, samples, self.method, 0, False, False, self.fill, True)
+        curve = interp1d(known, samples, self.method, 0, False, False, self.fill, True)
         found: NDArray[Any] = curve(at)
         # A volume that is on time keeps its values, even beside a NaN.
-        found[np.isin(at, own)] = samples[np.isin(own, at)]
+        found[np.isin(at, known)] = samples[np.isin(known, at)]
         return found
 
-    def _pick(self, own: Floats, samples: NDArray[Any], at: Floats) -> NDArray[Any]:
+    def _pick(self, known: Floats, samples: NDArray[Any], at: Floats) -> NDArray[Any]:
         """Choose volumes by their numbers, since floats do not hold every label."""
-        numbers = self._interpolate(own, np.arange(len(own), dtype=float), at.clip(*own[[0, -1]]))
+        numbers = self._interpolate(
+            known, np.arange(len(known), dtype=float), at.clip(*known[[0, -1]])
+        )
         found: NDArray[Any] = samples[np.rint(numbers).astype(np.intp)]
         if not isinstance(self.fill, str):
             before, after = np.broadcast_to(np.nan_to_num(self.fill), 2)
-            found[at < own[0]], found[at > own[-1]] = before, after
+            found[at < known[0]], found[at > known[-1]] = before, after
         return found
 
 
-def _snapped(wanted: Floats, own: Floats) -> Floats:
-    """A time that differs from a sample's by a rounding error is that sample's."""
-    nearest = own[np.abs(wanted[:, np.newaxis] - own).argmin(axis=1)]
-    return np.where(np.abs(nearest - wanted) <= 1e-9 * np.diff(own).min(), nearest, wanted)
+def _snap_times(wanted: Floats, known: Floats) -> Floats:
+    """Replace each time that differs from a known one by a rounding error with that one."""
+    nearest = known[np.abs(wanted[:, np.newaxis] - known).argmin(axis=1)]
+    return np.where(np.abs(nearest - wanted) <= 1e-9 * np.diff(known).min(), nearest, wanted)

@@ -1,4 +1,8 @@
-"""Pull the voxels of one lattice onto another."""
+"""Sample the voxels of one rectilinear grid at the voxels of another, lazily and block by block.
+
+This is the numerical part of `resample`. *Coordinates* here are a grid's own ``positions``, which
+may be unevenly spaced. *Indices* are fractional positions in an array.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,101 +16,95 @@ from numpy.typing import NDArray
 from xvox.geometry.affines import Floats, scaling
 from xvox.geometry.grid import RectilinearGrid
 from xvox.geometry.window import Padding, find_padding
-from xvox.multiscale.blockwise import MAX_BLOCK, Box, Scalar, block_budget, boxwise, fitted_block
+from xvox.multiscale.blockwise import MAX_BLOCK, Scalar, block_budget, boxwise
+from xvox.multiscale.chunks import Box, shrink_block, split_shape
 from xvox.multiscale.downsample import halve
 from xvox.multiscale.sampling import cannot_be_labels
-from xvox.ops.interpolate import REACH, Sampler, fractional_dtype, in_dtype, sampler
+from xvox.ops.interpolate import REACH, Sampler, make_sampler, round_to_dtype, to_float_dtype
 
 _EPSILON = 1e-6  # of a voxel: far more than rounding errors, and far less than matters
-_SLAB = 2**16  # voxels whose temporaries stay in the processor's cache
+_SLAB_VOXELS = 2**16  # voxels whose temporaries stay in the processor's cache
 _MIN_SIGMA = 0.2  # below this, a neighbour's weight is under 4e-6
-_HALVED_FROM = 8  # so that the Gaussian stays a few voxels wide, however much is shrunk
+_MAX_SHRINKAGE = 8  # beyond this the source is halved first, so that the Gaussian stays narrow
 _SIGMAS_IN_KERNEL = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Rule:
-    """How values are sampled. ``fill`` is for points outside, and may be a lazy scalar.
+class Sampling:
+    """Says how to sample. ``fill`` is the value outside the source, and may be a lazy scalar.
 
-    ``verdict`` is a lazy bool, for values that only a sample can tell from labels. If it turns
-    out true, the nearest voxel is taken and ``label_fill`` lies outside.
+    ``is_labels`` is a lazy bool, for values that only a sample can tell from labels. If it turns
+    out true, the nearest voxel is taken and ``label_fill`` replaces ``fill``.
     """
 
     interpolation: str
     smooth: bool
     fill: Any
     padding: Padding = None
-    verdict: Any = None
+    is_labels: Any = None
     label_fill: Any = 0
 
 
-def pull(data: Any, source: RectilinearGrid, target: RectilinearGrid, rule: Rule) -> Any:
-    """Lazily sample ``data`` at the voxels of ``target``. The two lattices share a world."""
-    interpolation, verdict = rule.interpolation, rule.verdict
+def warp(data: Any, source: RectilinearGrid, target: RectilinearGrid, rule: Sampling) -> Any:
+    """Lazily sample ``data`` at the voxels of ``target``. The two grids share a world."""
     far_edges = source.extent - 0.5
     sigmas: Floats = np.zeros(3)
-    if rule.smooth and interpolation != "nearest":
-        if ((_sigmas(source, target) > 0) & ~np.array(source.even)).any():
+    if rule.smooth and rule.interpolation != "nearest":
+        # A Gaussian needs even spacing along each axis that it smooths.
+        if ((_choose_sigmas(source, target) > 0) & ~np.array(source.even)).any():
             even = source.respaced([None] * 3, MAX_BLOCK)
-            data, source = (
-                pull(data, source, even, replace(rule, interpolation="linear", smooth=False)),
-                even,
-            )
-            far_edges = source.extent - 0.5
-        method = "mean" if verdict is None else np.where(verdict, "mode", "mean")
-        while (factors := _halving(source, target)).max() > 1:
-            marks = [m[: -(-len(m) // f)] for m, f in zip(source.positions, factors, strict=True)]
-            source = RectilinearGrid(
-                tuple(marks), source.to_world @ scaling(factors, (factors - 1) / 2)
-            )
-            data, far_edges = (
-                halve(data, factors.tolist(), method, rule.padding),
-                (far_edges + 0.5) / factors - 0.5,
-            )
-        sigmas = _sigmas(source, target)
-    to_source = _target_to_source(source, target)
-    others, dtype = data.shape[:-3], data.dtype
-    job = _Pull(
-        others, dtype, source, target, to_source, far_edges, sigmas, interpolation, rule.padding
-    )
-    untied = scaling((1, 1, 1), _tie_breaker(source.to_world)) @ to_source
-    nearest = replace(job, to_source=untied, sigmas=np.zeros(3), interpolation="nearest")
-    job = nearest if interpolation == "nearest" else job
-    if verdict is None:
+            data = warp(data, source, even, replace(rule, interpolation="linear", smooth=False))
+            source, far_edges = even, even.extent - 0.5
+        method = "mean" if rule.is_labels is None else np.where(rule.is_labels, "mode", "mean")
+        while (factors := _choose_halving(source, target)).max() > 1:
+            pairs = zip(source.positions, factors, strict=True)
+            coords = tuple(line[: -(-len(line) // factor)] for line, factor in pairs)
+            source = RectilinearGrid(coords, source.to_world @ scaling(factors, (factors - 1) / 2))
+            data = halve(data, factors.tolist(), method, rule.padding)
+            far_edges = (far_edges + 0.5) / factors - 0.5
+        sigmas = _choose_sigmas(source, target)
+    to_source = _map_to_source(source, target)
+    geometry = (source, target, to_source, far_edges, sigmas)
+    job = _WarpJob(data.shape[:-3], data.dtype, *geometry, rule.interpolation, rule.padding)
+    shifted = scaling((1, 1, 1), _compute_tie_shift(source.to_world)) @ to_source
+    nearest = replace(job, to_source=shifted, sigmas=np.zeros(3), interpolation="nearest")
+    job = nearest if rule.interpolation == "nearest" else job
+    if rule.is_labels is None:
         return boxwise(job, data, rule.fill)
-    return boxwise(_PullUnlessLabels(job, nearest, rule.fill, rule.label_fill), data, verdict)
+    either = _WarpUnlessLabelsJob(job, nearest, rule.fill, rule.label_fill)
+    return boxwise(either, data, rule.is_labels)
 
 
-def _target_to_source(source: RectilinearGrid, target: RectilinearGrid) -> Floats:
+def _map_to_source(source: RectilinearGrid, target: RectilinearGrid) -> Floats:
     matrix = np.linalg.solve(source.to_world, target.to_world)
-    # So that a crop, a flip or a swap of axes gives the very same values.
+    # Remove rounding errors, so that a crop, a flip or a swap of axes keeps the exact values.
     return np.where(np.abs(matrix - np.rint(matrix)) < 1e-10, np.rint(matrix), matrix)
 
 
-def _shrinkage(source: RectilinearGrid, target: RectilinearGrid) -> Floats:
-    """How many of its voxels one target voxel spans, for each source axis."""
-    spans = np.linalg.norm(_target_to_source(source, target)[:3, :3], axis=1)
+def _measure_shrinkage(source: RectilinearGrid, target: RectilinearGrid) -> Floats:
+    """Return how many source voxels one target voxel spans, along each source axis."""
+    spans = np.linalg.norm(_map_to_source(source, target)[:3, :3], axis=1)
     return np.where(np.array(source.shape) > 1, spans, 1)
 
 
-def _sigmas(source: RectilinearGrid, target: RectilinearGrid) -> Floats:
-    sigmas = (_shrinkage(source, target) - 1) / 2
+def _choose_sigmas(source: RectilinearGrid, target: RectilinearGrid) -> Floats:
+    sigmas = (_measure_shrinkage(source, target) - 1) / 2
     return np.where(sigmas < _MIN_SIGMA, 0, sigmas)
 
 
-def _halving(source: RectilinearGrid, target: RectilinearGrid) -> NDArray[np.int64]:
-    return np.where(_shrinkage(source, target) > _HALVED_FROM + _EPSILON, 2, 1)
+def _choose_halving(source: RectilinearGrid, target: RectilinearGrid) -> NDArray[np.int64]:
+    return np.where(_measure_shrinkage(source, target) > _MAX_SHRINKAGE + _EPSILON, 2, 1)
 
 
-def _tie_breaker(to_world: Floats) -> Floats:
-    """Midway between two voxels, take the one further along the world, however it is stored."""
+def _compute_tie_shift(to_world: Floats) -> Floats:
+    """Shift a point midway between voxels up the world's axis, whatever the storage order."""
     linear = to_world[:3, :3]
     return _EPSILON / 2 * np.sign(linear[np.abs(linear).argmax(axis=0), range(3)])
 
 
 @dataclass(frozen=True, eq=False)
-class _Pull:
-    others: tuple[int, ...]
+class _WarpJob:
+    other_sizes: tuple[int, ...]
     dtype: np.dtype[Any]
     source: RectilinearGrid
     target: RectilinearGrid
@@ -118,7 +116,7 @@ class _Pull:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.others, *self.target.shape)
+        return (*self.other_sizes, *self.target.shape)
 
     @cached_property
     def _margins(self) -> NDArray[np.int64]:
@@ -126,45 +124,48 @@ class _Pull:
         return np.array(blur + REACH[self.interpolation], dtype=np.int64)
 
     @cached_property
-    def _even(self) -> list[bool]:
+    def _is_even(self) -> list[bool]:
         return self.source.even
 
     @cached_property
     def block(self) -> tuple[int, ...]:
-        budget, strides = block_budget(self.shape), self.target.extent / self.target.shape
+        budget = block_budget(self.shape)
+        strides = self.target.extent / self.target.shape
 
-        def load(block: list[int]) -> float:
+        def cost(block: list[int]) -> float:
             spans = np.abs(self.to_source[:3, :3]) @ ((np.array(block) - 1) * strides)
             read = np.minimum(spans + 2 * self._margins, self.source.shape).prod()
             return max(math.prod(block) / budget, float(read) / (4 * MAX_BLOCK))
 
-        block = fitted_block(self.target.shape, lambda block: load(block) <= 1)
-        volumes = fitted_block(self.others, lambda counts: math.prod(counts) * load(block) <= 1)
+        block = shrink_block(self.target.shape, lambda block: cost(block) <= 1)
+        volumes = shrink_block(
+            self.other_sizes, lambda counts: math.prod(counts) * cost(block) <= 1
+        )
         return (*volumes, *block)
 
-    def _position(self, axis: int, marks: Floats) -> Floats:
-        own = self.source.positions[axis]
-        if self._even[axis]:
-            return marks.clip(0, len(own) - 1)
-        return np.interp(marks, own, np.arange(len(own)))
+    def _to_indices(self, axis: int, coords: Floats) -> Floats:
+        line = self.source.positions[axis]
+        if self._is_even[axis]:
+            return coords.clip(0, len(line) - 1)
+        return np.interp(coords, line, np.arange(len(line)))
 
-    def _marks(self, box: Box) -> list[Floats]:
-        return [own[cut] for own, cut in zip(self.target.positions, box[-3:], strict=True)]
+    def _get_coords(self, box: Box) -> list[Floats]:
+        return [line[cut] for line, cut in zip(self.target.positions, box[-3:], strict=True)]
 
-    def _span(self, marks: list[Floats]) -> Floats:
-        """The lowest and highest source mark under the target's ``marks``, as (2, 3)."""
-        ends = np.array([(line[0], line[-1]) for line in marks])
+    def _find_span(self, coords: list[Floats]) -> Floats:
+        """Return the lowest and highest source coordinates under a target box, as (2, 3)."""
+        ends = np.array([(line[0], line[-1]) for line in coords])
         terms = self.to_source[:3, :3, np.newaxis] * ends
         return np.array([end(terms, 2).sum(1) + self.to_source[:3, 3] for end in (np.min, np.max)])
 
     def needs(self, box: Box) -> tuple[Box | None, bool]:
-        span = self._span(self._marks(box))
+        span = self._find_span(self._get_coords(box))
         before, beyond = span < -0.5 - _EPSILON, span > self.far_edges + _EPSILON
         if before[1].any() or beyond[0].any():
             return None, True
         cuts = []
         for axis, (margin, size) in enumerate(zip(self._margins, self.source.shape, strict=True)):
-            low, high = self._position(axis, span[:, axis] + [-_EPSILON, _EPSILON]).tolist()
+            low, high = self._to_indices(axis, span[:, axis] + [-_EPSILON, _EPSILON]).tolist()
             cuts.append(slice(max(int(low) + 1 - margin, 0), min(int(high) + 1 + margin, size)))
         return (*box[:-3], *cuts), bool(before.any() or beyond.any())
 
@@ -177,15 +178,14 @@ class _Pull:
         volumes = values.reshape(-1, *values.shape[-3:])
         samplers = [self._make_sampler(volume) for volume in volumes]
         results = result.reshape(-1, *result.shape[-3:])
-        marks = self._marks(box)
-        slab = fitted_block(result.shape[-3:], lambda block: math.prod(block) <= _SLAB)
-        for corner in np.ndindex(*(-(-len(m) // n) for m, n in zip(marks, slab, strict=True))):
-            cuts = tuple(slice(c * n, (c + 1) * n) for c, n in zip(corner, slab, strict=True))
-            own = [line[cut] for line, cut in zip(marks, cuts, strict=True)]
-            positions, outside = self._positions(own, source[-3:], fill is not None)
+        coords = self._get_coords(box)
+        slab = shrink_block(result.shape[-3:], lambda block: math.prod(block) <= _SLAB_VOXELS)
+        for cuts in split_shape(result.shape[-3:], slab):
+            slab_coords = [line[cut] for line, cut in zip(coords, cuts, strict=True)]
+            indices, outside = self._locate(slab_coords, source[-3:], fill is not None)
             for sample, volume in zip(samplers, results, strict=True):
                 if not np.all(outside):
-                    volume[cuts] = in_dtype(sample(positions), self.dtype)
+                    volume[cuts] = round_to_dtype(sample(indices), self.dtype)
                 if np.any(outside):
                     np.copyto(volume[cuts], fill, where=outside, casting="unsafe")
         return result
@@ -194,9 +194,9 @@ class _Pull:
         """Padding is not blended into the image: a sample is either padding or free of it."""
         is_padding = None if self.interpolation == "nearest" else find_padding(volume, self.padding)
         if is_padding is None:
-            return sampler(self._smoothed(volume), self.interpolation)
+            return make_sampler(self._smooth(volume), self.interpolation)
         image, weight = (
-            sampler(self._smoothed(part), self.interpolation)
+            make_sampler(self._smooth(part), self.interpolation)
             for part in (np.where(is_padding, 0, volume), ~is_padding)
         )
         padding_value = volume.flat[is_padding.argmax()]
@@ -207,39 +207,41 @@ class _Pull:
 
         return sample
 
-    def _smoothed(self, volume: NDArray[Any]) -> NDArray[Any]:
+    def _smooth(self, volume: NDArray[Any]) -> NDArray[Any]:
         if not self.sigmas.any():
             return volume
         from scipy.ndimage import gaussian_filter
 
-        work = volume.astype(fractional_dtype(volume.dtype), copy=False)
+        work = volume.astype(to_float_dtype(volume.dtype), copy=False)
         smoothed: NDArray[Any] = gaussian_filter(work, self.sigmas, truncate=_SIGMAS_IN_KERNEL)
         return smoothed
 
-    def _positions(self, marks: list[Floats], source: Box, fills: bool) -> tuple[list[Floats], Any]:
-        """Where a slab's voxels are within ``source``, and, if it ``fills``, which lie outside."""
-        positions, lines, span = [], np.ix_(*marks), self._span(marks)
+    def _locate(self, coords: list[Floats], source: Box, fills: bool) -> tuple[list[Floats], Any]:
+        """Return a slab's indices within ``source`` and, if ``fills``, a mask of those outside."""
+        lines, span = np.ix_(*coords), self._find_span(coords)
+        indices = []
         outside: Any = False
         for axis, (row, cut) in enumerate(zip(self.to_source, source, strict=False)):
-            # As thin as the row allows. Along k last, since NumPy is slow on short rows.
+            # Skip zero terms to keep the array thin. Add k last, as NumPy is slow on short rows.
             at = sum((row[n] * lines[n] for n in (2, 1, 0) if row[n]), row[3:].copy())
-            (low, high), last = span[:, axis], len(self.source.positions[axis]) - 1
-            if not (self._even[axis] and _EPSILON < low <= high < last - _EPSILON):
+            low, high = span[:, axis]
+            last = len(self.source.positions[axis]) - 1
+            if not (self._is_even[axis] and _EPSILON < low <= high < last - _EPSILON):
                 if fills:
-                    outside = (
-                        outside | (at < -0.5 - _EPSILON) | (at > self.far_edges[axis] + _EPSILON)
-                    )
-                at = self._position(axis, at)
+                    far_edge = self.far_edges[axis] + _EPSILON
+                    outside = outside | (at < -0.5 - _EPSILON) | (at > far_edge)
+                at = self._to_indices(axis, at)
             at -= cut.start
-            positions.append(at)
-        return positions, outside
+            indices.append(at)
+        return indices, outside
 
 
-class _PullUnlessLabels:
-    """The shared scalar says whether the values are labels."""
+class _WarpUnlessLabelsJob:
+    """Takes the nearest voxels if the shared scalar says that the values are labels."""
 
-    def __init__(self, usual: _Pull, nearest: _Pull, fill: Any, label_fill: Any) -> None:
-        self._usual, self._nearest, self._fill, self._label_fill = usual, nearest, fill, label_fill
+    def __init__(self, usual: _WarpJob, nearest: _WarpJob, fill: Any, label_fill: Any) -> None:
+        self._usual, self._nearest = usual, nearest
+        self._fill, self._label_fill = fill, label_fill
         self.shape, self.dtype, self.block = usual.shape, usual.dtype, usual.block
 
     def needs(self, box: Box) -> tuple[Box | None, bool]:
@@ -247,7 +249,7 @@ class _PullUnlessLabels:
 
     def run(self, box: Box, source: Box | None, values: Any, scalar: Scalar) -> NDArray[Any]:
         assert scalar is not None
-        # Most boxes of most images show that they are no labels, and then no sample is read.
+        # Most boxes show by themselves that they are not labels, so the scalar is not computed.
         if (values is None or not cannot_be_labels(values)) and scalar():
             return self._nearest.run(box, source, values, lambda: self._label_fill)
         return self._usual.run(box, source, values, lambda: self._fill)

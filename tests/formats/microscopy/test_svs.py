@@ -68,7 +68,7 @@ def test_codecs_give_what_tifffile_gives(path, compression):
 
 
 def test_levels_lie_on_the_pixels_that_they_average(path):
-    """Each pixel holds its own column, and the sizes are no multiples of the factors."""
+    """Each pixel's value is its column number. The sizes are not multiples of the factors."""
     ramp = np.tile(np.arange(103, dtype="f4"), (131, 1))
     means = [
         ramp[: 131 // f * f, : 103 // f * f].reshape(131 // f, f, 103 // f, f).mean((1, 3))
@@ -133,7 +133,7 @@ def test_a_corrupt_tile_or_a_changed_file_is_an_error(path):
 def test_a_truncated_slide_is_named(path, part):
     write_svs(path, [PICTURE, PICTURE[::2, ::2]])
     os.truncate(path, int(part * path.stat().st_size))
-    with pytest.raises(ValueError, match=r"a\.svs.*no whole Aperio slide"):
+    with pytest.raises(ValueError, match=r"a\.svs.*not a complete Aperio slide"):
         xvox.open(path)
 
 

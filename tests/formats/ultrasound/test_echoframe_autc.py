@@ -27,7 +27,7 @@ def echoframe(folder, values=IQ, change=None, name="bf_acq.dat", per_buffer=6, *
 
 
 def autc(folder, files=None):
-    """By name, part10 comes before part2."""
+    """The names sort in another order than the blocks: part10 comes before part2."""
     for name, numbers in (files or {"bf_part10.dat": [3], "bf_part2.dat": [2, 1]}).items():
         blocks = (made.autc_record(n, IQ[6 * ((n - 1) % 3) :][:6]) for n in numbers)
         (folder / name).write_bytes(b"".join(blocks))
@@ -185,7 +185,7 @@ def test_autc_options_that_cannot_be_right(tmp_path, options, cause):
         (b"\1\0\0", "cut short"),
         (made.autc_record(3, IQ[:6]), "block 3 is in bf_part10.dat and again"),
         (made.autc_record(4, IQ[:6].swapaxes(1, 2)), "a block of shape"),
-        (bytes(1720), "damaged, or no AUTC file"),
+        (bytes(1720), "damaged, or not an AUTC file"),
     ],
     ids=range(5),
 )

@@ -20,12 +20,12 @@ RCA = "scan-v1-4drca.scan"
 
 
 def recorded(file, **options):
-    (entry,) = (one for one in ENTRIES if (one["file"], one["options"]) == (file, options))
+    (entry,) = (item for item in ENTRIES if (item["file"], item["options"]) == (file, options))
     return copy.deepcopy(entry["result"])
 
 
 def wanted(entry):
-    """The record, but for the notes, and for names that are xarray's or dask's placeholders."""
+    """Return the record, changed as its notes ask and without xarray's or dask's default names."""
     file, options = entry["file"], entry["options"]
     if file.startswith("echoframe-current"):
         result = recorded("echoframe-v1-padded/bf_acq.dat")
@@ -56,7 +56,7 @@ def assert_matches(da, result):
     values = da.values.astype(complex)
     weighted = (values.ravel() * np.arange(1, values.size + 1)).sum()
     pairs = [(values.sum(), result["sum"]), (weighted, result["weighted_sum"])]
-    pairs += [(da[tuple(one["index"])].values, one["value"]) for one in result["probes"]]
+    pairs += [(da[tuple(probe["index"])].values, probe["value"]) for probe in result["probes"]]
     for found, expected in pairs:
         assert_allclose(found, complex(*np.atleast_1d(expected)), rtol=1e-9)
     assert_allclose(da.vox.affine.voxel_to_world, result["voxel_to_world"], 1e-9, 1e-9)

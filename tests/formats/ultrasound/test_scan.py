@@ -253,7 +253,12 @@ def test_version_2_with_an_unstated_payload_size_or_a_wild_pose(tmp_path):
 
 def test_truncated_empty_and_mislabelled(write, tmp_path):
     data = (path := write(tmp_path)).read_bytes()
-    cases = {data[:-1]: "cut short", data[:100]: "cut short", b"": "empty", b"x" * 999: "no SCAN"}
+    cases = {
+        data[:-1]: "cut short",
+        data[:100]: "cut short",
+        b"": "empty",
+        b"x" * 999: "not a SCAN",
+    }
     for content, cause in cases.items():
         path.write_bytes(content)
         with pytest.raises(ValueError, match=f"{path.name}.*{cause}"):

@@ -1,7 +1,7 @@
-"""From a chunk's bytes to its values.
+"""Decode the bytes of a Zarr chunk. A damaged chunk may raise any Exception.
 
-Compressors are undone here, on the reader's thread and within a limit. zarr gets only what is left
-of unusual codecs. Any Exception may be raised for a damaged chunk.
+Decompression runs here, on the reader's thread and within a size limit. Only unusual codecs are
+passed on to the zarr library.
 """
 
 import math
@@ -26,12 +26,11 @@ from xvox.containers.zarr.layout import (
     Sharding,
     get_codec_name,
     open_in_memory,
+    replace_chunks,
     split_transposes,
-    with_chunks,
 )
-from xvox.multiscale.chunks import Box
 
-ABSENT = 2**64 - 1
+ABSENT = 2**64 - 1  # the offset and the size that a shard's index gives to a missing chunk
 
 _DECOMPRESSORS: dict[str, Callable[[Bytes, int], bytes]] = {
     "blosc": compression.unblosc,
@@ -43,40 +42,41 @@ _DECOMPRESSORS: dict[str, Callable[[Bytes, int], bytes]] = {
 
 
 def decode_chunk(layout: ChunkLayout, data: Bytes) -> NDArray[Any]:
-    block = layout.chunk
-    if block.sharding is None:
-        return _to_values(layout, block, *_unpack(block, data, block.largest_encoded))
-    values = np.full(block.shape, layout.fill, block.dtype)
-    for target, chunk, codecs, raw in _unpack_nested(block, data, values, 0):
+    encoding = layout.chunk
+    if encoding.sharding is None:
+        return _to_values(layout, encoding, *_unpack(encoding, data, encoding.largest_encoded))
+    values = np.full(encoding.shape, layout.fill, encoding.dtype)
+    for target, chunk, codecs, raw in _unpack_nested(encoding, data, values, 0):
         target[...] = _to_values(layout, chunk, codecs, raw)
     return values
 
 
 def decode_index(sharding: Sharding, data: Bytes) -> NDArray[np.uint64]:
-    """Return the offset and the size of each block, along the last axis."""
+    """Return the offset and the size of each inner chunk, along the last axis."""
     index = sharding.index
     return _from_bytes(index, *_unpack(index, data, index.largest_encoded))
 
 
 def require_within(layout: ChunkLayout, data: Bytes, limit: int) -> None:
     """Raise if a file unpacks to over ``limit`` bytes, before zarr decodes it without a limit."""
-    total, stand_in = 0, np.broadcast_to(0, layout.file.shape)
-    for _, chunk, codecs, raw in _unpack_nested(layout.file, data, stand_in, limit):
+    total = 0
+    placeholder = np.broadcast_to(0, layout.file.shape)
+    for _, chunk, codecs, raw in _unpack_nested(layout.file, data, placeholder, limit):
         if (total := total + len(raw)) > limit:
             raise ValueError(f"it unpacks to over {limit} bytes")
-        # Text starts with its number of entries, for which room is made at once.
+        # Text starts with its number of entries, and the decoder allocates them all at once.
         is_text = get_codec_name(codecs[-1]).startswith("vlen")
         if is_text and (count := int.from_bytes(raw[:4], "little")) > math.prod(chunk.shape):
             raise ValueError(f"a chunk of {chunk.shape} claims {count} entries")
 
 
 def _unpack_nested(
-    block: Encoding, data: Bytes, values: NDArray[Any], limit: int
+    encoding: Encoding, data: Bytes, values: NDArray[Any], limit: int
 ) -> Iterator[tuple[NDArray[Any], Encoding, list[Codec], Bytes]]:
-    """Yield each chunk's part of ``values``, its encoding, and what `_unpack` makes of it."""
-    codecs, data = _unpack(block, data, max(limit, block.largest_encoded))
-    if (sharding := block.sharding) is None:
-        yield values, block, codecs, data
+    """Yield each innermost chunk's part of ``values``, its encoding, and `_unpack`'s result."""
+    codecs, data = _unpack(encoding, data, max(limit, encoding.largest_encoded))
+    if (sharding := encoding.sharding) is None:
+        yield values, encoding, codecs, data
         return
     if codecs:
         raise ValueError(f"its shards have the unknown codec {codecs[-1]['name']!r}")
@@ -87,29 +87,28 @@ def _unpack_nested(
         if offset + size > len(data):
             raise ValueError("a shard's index points past its end")
         edges = zip(number, sharding.inner.shape, strict=True)
-        box: Box = tuple(slice(n * edge, (n + 1) * edge) for n, edge in edges)
+        box = tuple(slice(n * edge, (n + 1) * edge) for n, edge in edges)
         yield from _unpack_nested(sharding.inner, data[offset : offset + size], values[box], limit)
 
 
-def _unpack(block: Encoding, data: Bytes, limit: int) -> tuple[list[Codec], Bytes]:
-    """Undo the codecs that make bytes of bytes, and return the others with their data."""
-    codecs = list(block.codecs)
+def _unpack(encoding: Encoding, data: Bytes, limit: int) -> tuple[list[Codec], Bytes]:
+    """Undo the bytes-to-bytes codecs, and return the remaining codecs and their data."""
+    codecs = list(encoding.codecs)
     while codecs:
         name, settings = get_codec_name(codecs[-1]), codecs[-1].get("configuration") or {}
         if name == "zstd":
-            data = compression.unzstd(data, limit, block.nbytes)
+            data = compression.unzstd(data, limit, encoding.nbytes)
         elif name in _DECOMPRESSORS:
             data = _DECOMPRESSORS[name](data, limit)
         elif name == "lzma":
-            data = compression.unlzma(
-                data, limit, settings.get("format", 1), settings.get("filters")
-            )
+            options = settings.get("format", 1), settings.get("filters")
+            data = compression.unlzma(data, limit, *options)
         elif codecs[-1]["name"] == "crc32c":
-            data = _without_checksum(data)
-        elif block.dtype.kind in "OT" or not _is_numcodecs_of_bytes(block, codecs):
+            data = _strip_checksum(data)
+        elif encoding.dtype.kind in "OT" or not _ends_in_bytes_filter(encoding, codecs):
             break
         else:
-            defaults = {"elementsize": block.dtype.itemsize} if name == "shuffle" else {}
+            defaults = {"elementsize": encoding.dtype.itemsize} if name == "shuffle" else {}
             settings = settings if "id" in settings else defaults | settings | {"id": name}
             decoded = numcodecs.get_codec(settings).decode(data)
             data = ensure_contiguous_ndarray(decoded).view(np.uint8).data
@@ -117,12 +116,12 @@ def _unpack(block: Encoding, data: Bytes, limit: int) -> tuple[list[Codec], Byte
     return codecs, data
 
 
-def _is_numcodecs_of_bytes(block: Encoding, codecs: list[Codec]) -> bool:
-    follows_bytes = block.sharding is not None or "bytes" in map(get_codec_name, codecs)
+def _ends_in_bytes_filter(encoding: Encoding, codecs: list[Codec]) -> bool:
+    follows_bytes = encoding.sharding is not None or "bytes" in map(get_codec_name, codecs)
     return follows_bytes and codecs[-1]["name"].startswith(NUMCODECS_PREFIX)
 
 
-def _without_checksum(data: Bytes) -> Bytes:
+def _strip_checksum(data: Bytes) -> Bytes:
     if struct.pack("<I", google_crc32c.value(bytes(data[:-4]))) != data[-4:]:
         raise ValueError("its checksum does not match")
     return data[:-4]
@@ -133,7 +132,7 @@ def _to_values(
 ) -> NDArray[Any]:
     if {*map(get_codec_name, codecs)} <= {"transpose", "bytes"}:
         return _from_bytes(chunk, codecs, data)
-    document = with_chunks(layout.document, chunk.shape, codecs) | {"shape": chunk.shape}
+    document = replace_chunks(layout.document, chunk.shape, codecs) | {"shape": chunk.shape}
     key = layout.key([0] * len(chunk.shape), layout.separators[0])
     return np.asarray(open_in_memory(document, {key: bytes(data)})[...])
 

@@ -1,6 +1,4 @@
-"""How a block of an array is encoded: as one chunk, or as a shard of further blocks.
-Where an array keeps its chunks, from its metadata.
-"""
+"""Parse a Zarr 2 or 3 array's metadata into the names, shapes and codecs of its chunks."""
 
 import functools
 import json
@@ -16,16 +14,15 @@ from xvox.containers.checks import require_sane_shape
 
 Codec = dict[str, Any]
 
-MAX_CHUNKS_IN_SHARD = 2**22
+METADATA_FILES = {2: ".zarray", 3: "zarr.json"}
 NUMCODECS_PREFIX = "numcodecs."
-
-# The codecs of fixed size, which alone may encode a shard's index, and the bytes that they add.
+_MAX_CHUNK_BYTES = 2**31
+_MAX_CHUNKS_IN_SHARD = 2**22
+_WIDENING_FILTERS = {"astype", "delta", "fixedscaleoffset", "quantize"}  # may store a wider dtype
+# Only codecs of fixed size may encode a shard's index. These are the bytes that each one adds.
 _ADDED_BYTES = {"bytes": 0, "transpose": 0, "shuffle": 0} | dict.fromkeys(
     ("crc32c", "crc32", "adler32", "fletcher32", "jenkins_lookup3"), 4
 )
-
-METADATA_FILES = {2: ".zarray", 3: "zarr.json"}
-MAX_CHUNK_BYTES = 2**31
 
 
 def get_codec_name(codec: Codec) -> str:
@@ -39,7 +36,7 @@ def _make_transpose(order: Any) -> Codec:
 
 @dataclass(frozen=True, eq=False)
 class Sharding:
-    """``counts`` are the blocks in a shard along each axis of the array."""
+    """``counts`` is the number of inner chunks in a shard, along each axis of the array."""
 
     counts: tuple[int, ...]
     index_first: bool
@@ -48,14 +45,13 @@ class Sharding:
 
     @property
     def index_bytes(self) -> int:
-        return self.index.nbytes + sum(
-            _ADDED_BYTES[get_codec_name(codec)] for codec in self.index.codecs
-        )
+        names = map(get_codec_name, self.index.codecs)
+        return self.index.nbytes + sum(_ADDED_BYTES[name] for name in names)
 
 
 @dataclass(frozen=True, eq=False)
 class Encoding:
-    """``codecs`` are spelled as in Zarr 3. Those of a shard are the ones applied to its bytes."""
+    """The encoding of a chunk or shard, as in Zarr 3. A shard's ``codecs`` act on all its bytes."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -63,14 +59,14 @@ class Encoding:
     sharding: Sharding | None = None
 
     @classmethod
-    def of(cls, shape: Any, dtype: np.dtype[Any], listed: list[Any]) -> "Encoding":
+    def parse(cls, shape: Sequence[int], dtype: np.dtype[Any], listed: list[Any]) -> "Encoding":
         if not all(type(size) is int and size > 0 for size in shape):
             raise ValueError(f"its chunks are {shape}, not whole numbers above 0")
         codecs = [{"name": codec} if isinstance(codec, str) else codec for codec in listed]
         order, rest = split_transposes(codecs, len(shape))
         if get_codec_name(rest[0]) != "sharding_indexed":
             return cls(tuple(shape), dtype, codecs)
-        sharding = _sharding(tuple(shape), dtype, order, rest[0]["configuration"])
+        sharding = _parse_sharding(tuple(shape), dtype, order, rest[0]["configuration"])
         return cls(tuple(shape), dtype, rest[1:], sharding)
 
     @functools.cached_property
@@ -83,7 +79,7 @@ class Encoding:
 
     @functools.cached_property
     def largest_encoded(self) -> int:
-        """Far more than any codec makes of noise."""
+        """A limit on the stored bytes, far above what any codec makes of random values."""
         return self._largest_without_margin + 2**16
 
     @property
@@ -91,10 +87,7 @@ class Encoding:
         if (sharding := self.sharding) is not None:
             each = sharding.inner._largest_without_margin + 2**7
             return sharding.index_bytes + math.prod(sharding.counts) * each
-        # Some filters store a wider type than the array's.
-        widens = {"astype", "delta", "fixedscaleoffset", "quantize"} & {
-            *map(get_codec_name, self.codecs)
-        }
+        widens = _WIDENING_FILTERS.intersection(map(get_codec_name, self.codecs))
         return 2 * max(self.nbytes, 8 * math.prod(self.shape) if widens else 0)
 
 
@@ -109,26 +102,26 @@ def split_transposes(codecs: list[Codec], ndim: int) -> tuple[list[int], list[Co
     return order, rest
 
 
-def _sharding(
+def _parse_sharding(
     shape: tuple[int, ...], dtype: np.dtype[Any], order: list[int], settings: dict[str, Any]
 ) -> Sharding:
-    """A transposed shard is a plain one whose index and blocks are each transposed."""
+    """Treat a transposed shard as a plain one whose index and chunks are each transposed."""
     ndim, stated = len(shape), settings["chunk_shape"]
     if len(stated) != ndim:
         raise ValueError(f"its shards of {shape} have chunks of {stated}")
-    blocks = [stated[order.index(axis)] for axis in range(ndim)]
-    is_turned = order != sorted(order)
-    inner = Encoding.of(blocks, dtype, [_make_transpose(order)] * is_turned + settings["codecs"])
-    counts, remainders = zip(*map(divmod, shape, blocks), strict=True)
+    inner_shape = [stated[order.index(axis)] for axis in range(ndim)]
+    transposes = [] if order == sorted(order) else [_make_transpose(order)]
+    inner = Encoding.parse(inner_shape, dtype, transposes + settings["codecs"])
+    counts, remainders = zip(*map(divmod, shape, inner_shape), strict=True)
     if any(remainders):
         raise ValueError(f"its shards of {shape} do not divide into chunks of {inner.shape}")
-    if math.prod(shape) // math.prod(inner.innermost.shape) > MAX_CHUNKS_IN_SHARD:
+    if math.prod(shape) // math.prod(inner.innermost.shape) > _MAX_CHUNKS_IN_SHARD:
         raise ValueError(
             f"its shards of {shape} have chunks of {inner.innermost.shape}, and the limit is "
-            f"{MAX_CHUNKS_IN_SHARD} a shard"
+            f"{_MAX_CHUNKS_IN_SHARD} a shard"
         )
     listed = [_make_transpose([*order, ndim]), *settings["index_codecs"]]
-    index = Encoding.of((*counts, 2), np.dtype(np.uint64), listed)
+    index = Encoding.parse((*counts, 2), np.dtype(np.uint64), listed)
     if index.sharding or not _ADDED_BYTES.keys() >= {*map(get_codec_name, index.codecs)}:
         raise ValueError(f"the codecs {listed[1:]} of its shard indexes have no fixed size")
     if (location := settings.get("index_location", "end")) not in ("start", "end"):
@@ -136,7 +129,7 @@ def _sharding(
     return Sharding(counts, location == "start", index, inner)
 
 
-def open_in_memory(document: dict[str, Any], chunks: dict[str, Any] | None = None) -> Any:
+def open_in_memory(document: dict[str, Any], chunks: dict[str, bytes] | None = None) -> Any:
     import zarr
     from zarr.buffer.cpu import Buffer
     from zarr.storage import MemoryStore
@@ -146,7 +139,7 @@ def open_in_memory(document: dict[str, Any], chunks: dict[str, Any] | None = Non
     return zarr.open_array(store, mode="r", zarr_format=document["zarr_format"])
 
 
-def with_chunks(document: dict[str, Any], shape: Sequence[int], codecs: list[Codec]) -> Any:
+def replace_chunks(document: dict[str, Any], shape: Sequence[int], codecs: list[Codec]) -> Any:
     """Return Zarr 3 metadata with other chunks."""
     grid = {"name": "regular", "configuration": {"chunk_shape": list(shape)}}
     return document | {"chunk_grid": grid, "codecs": codecs}
@@ -154,7 +147,7 @@ def with_chunks(document: dict[str, Any], shape: Sequence[int], codecs: list[Cod
 
 @dataclass(frozen=True, eq=False)
 class ChunkLayout:
-    """``file`` is the encoding of one file. ``separators`` has two if none is stated."""
+    """``file`` is the encoding of one file. If no separator is stated, there are two to try."""
 
     document: dict[str, Any]
     shape: tuple[int, ...]
@@ -168,9 +161,9 @@ class ChunkLayout:
         try:
             require_sane_shape(document["shape"], "its shape")
             refuse_code(document)
-            # Such as that a codec is not in the specification, which is the writer's affair.
+            # zarr warns of codecs outside the specification, which a reader cannot help.
             with warnings.catch_warnings(action="ignore"):
-                parse = _version_2_parts if document["zarr_format"] == 2 else _version_3_parts
+                parse = _parse_version_2 if document["zarr_format"] == 2 else _parse_version_3
                 array, file, prefix, separators = parse(document)
         except (
             ArithmeticError,
@@ -183,18 +176,18 @@ class ChunkLayout:
             raise ValueError(f"its metadata cannot be used: {error!r}") from error
         fill = 0 if array.fill_value is None else array.fill_value
         layout = cls(document, array.shape, fill, file, prefix, separators)
-        if len(file.shape) != len(array.shape) or layout.chunk.nbytes > MAX_CHUNK_BYTES:
+        if len(file.shape) != len(array.shape) or layout.chunk.nbytes > _MAX_CHUNK_BYTES:
             raise ValueError(f"its chunks are {layout.chunk.shape}, and the limit is 2 GiB a chunk")
         return layout
 
     @property
     def sharding(self) -> Sharding | None:
-        """None unless parts of a file can be read. A shard may be compressed as a whole."""
+        """The sharding, or None if a file must be read whole, as a compressed shard must."""
         return None if self.file.codecs else self.file.sharding
 
     @property
     def chunk(self) -> Encoding:
-        """The encoding of the least that can be read."""
+        """The encoding of the smallest unit that can be read."""
         return self.file if self.sharding is None else self.sharding.inner
 
     def key(self, number: Sequence[int], separator: str) -> str:
@@ -207,27 +200,28 @@ def refuse_code(document: dict[str, Any]) -> None:
         raise ValueError("its chunks are pickles, which could run any code")
 
 
+# zarr's array, and the ``file``, ``prefix`` and ``separators`` of a `ChunkLayout`.
 _Parts = tuple[Any, Encoding, tuple[str, ...], tuple[str, ...]]
 
 
-def _version_2_parts(document: dict[str, Any]) -> _Parts:
+def _parse_version_2(document: dict[str, Any]) -> _Parts:
     array, stated = open_in_memory(document), document.get("dimension_separator")
     codecs = [_make_transpose(range(array.ndim)[::-1])] * (document.get("order") == "F")
     endian = "big" if array.dtype.str.startswith(">") else "little"
     codecs.append({"name": "bytes", "configuration": {"endian": endian}})
     for codec in filter(None, [*(document.get("filters") or ()), document.get("compressor")]):
         codecs.append({"name": NUMCODECS_PREFIX + codec["id"], "configuration": codec})
-    file = Encoding.of(array.chunks, array.dtype, codecs)
+    file = Encoding.parse(array.chunks, array.dtype, codecs)
     return array, file, (), (stated,) if stated else (".", "/")
 
 
-def _version_3_parts(document: dict[str, Any]) -> _Parts:
+def _parse_version_3(document: dict[str, Any]) -> _Parts:
     if (grid := document["chunk_grid"])["name"] != "regular":
         raise ValueError(f"its chunk grid is {grid['name']!r}, not regular")
     shape, codecs = grid["configuration"]["chunk_shape"], document["codecs"]
-    # zarr refuses some valid shards, so it checks only the chunks in them. It tells the dtype.
-    chunk = Encoding.of(shape, np.dtype(np.uint8), codecs).innermost
-    array = open_in_memory(with_chunks(document, chunk.shape, chunk.codecs))
+    # zarr refuses some valid shards, so give it only their chunks. It parses the dtype.
+    chunk = Encoding.parse(shape, np.dtype(np.uint8), codecs).innermost
+    array = open_in_memory(replace_chunks(document, chunk.shape, chunk.codecs))
     keys = array.metadata.chunk_key_encoding
     prefix = ("c",) if keys.name == "default" else ()
-    return array, Encoding.of(shape, array.dtype, codecs), prefix, (keys.separator,)
+    return array, Encoding.parse(shape, array.dtype, codecs), prefix, (keys.separator,)

@@ -1,4 +1,4 @@
-"""The voxels of one Zarr array, read on demand."""
+"""Read the voxels of one Zarr array on demand, fetching only the chunks that a box needs."""
 
 import functools
 import time
@@ -21,6 +21,7 @@ from xvox.storage.location import Extent, Location, read_run, runs_of
 from xvox.storage.watching import Watch
 
 _Number = tuple[int, ...]
+_Run = tuple[Location, list[Extent[ChunkPiece]]]
 # Takes a piece's values, or None for an absent chunk.
 _Put = Callable[[ChunkPiece, NDArray[Any] | None], None]
 
@@ -44,17 +45,18 @@ class ZarrSource:
     ) -> None:
         """``nested`` makes ``/`` the first guess, if the metadata does not state the separator.
 
-        ``group_file`` is the metadata that places the array. ``is_complete`` says that xvox wrote
-        the group, and so every file of its arrays.
+        ``group_file`` has the array's geometry, and is watched for changes too. ``is_complete``
+        says that xvox wrote the group, so a missing chunk file is an error.
         """
         self._location = location
         metadata = location.child(METADATA_FILES[zarr_format])
         if (document := metadata.read_json()) is None:
             raise ValueError(f"it has no {metadata.name}")
         watched = (metadata,) if group_file is None else (metadata, group_file)
-        self._watch, self._layout = Watch(watched, metadata.stamp()), ChunkLayout.of(document)
+        self._watch = Watch(watched, metadata.stamp())
+        self._layout = ChunkLayout.of(document)
         self._separators = self._layout.separators[:: -1 if nested else 1]
-        # A tool that has encoded the array anew may have left out what it liked.
+        # Another tool that has re-encoded the array may have left out empty chunks.
         self._is_complete = is_complete and has_own_encoding(self._layout)
         self.shape, self.chunks = self._layout.shape, self._layout.chunk.shape
         self.dtype: np.dtype[Any] = self._layout.chunk.dtype
@@ -64,44 +66,44 @@ class ZarrSource:
         self.is_threaded = location.transport.threads > 1
 
     def read(self, box: Box) -> NDArray[Any]:
-        values, absences = np.empty(shape_of(box, self.shape), self.dtype), list[float]()
+        values = np.empty(shape_of(box, self.shape), self.dtype)
+        missed_at: list[float] = []  # the times at which files were found to be missing
 
         def put(piece: ChunkPiece, chunk: NDArray[Any] | None) -> None:
             values[piece.place] = self._layout.fill if chunk is None else chunk[piece.within]
 
-        pieces, threads = (
-            pieces_under(box, self.shape, self.chunks),
-            self._location.transport.threads,
-        )
+        pieces = pieces_under(box, self.shape, self.chunks)
+        threads = self._location.transport.threads
         with reading_voxels(self._location), self._watch.reading():
             if self._layout.sharding is None:
-                for_each(functools.partial(self._read_file, put, absences), pieces, threads)
+                for_each(functools.partial(self._read_file, put, missed_at), pieces, threads)
             else:
-                runs = self._runs(self._layout.sharding, pieces, put, absences)
+                runs = self._plan_runs(self._layout.sharding, pieces, put, missed_at)
                 for_each(lambda run: self._read_run(put, *run), runs, threads)
-            if absences:
-                # In a store that has gone, every chunk is absent.
-                self._watch.require_unchanged(max(absences))
+            if missed_at:
+                # A deleted store looks like missing chunks, so check its metadata again.
+                self._watch.require_unchanged(max(missed_at))
         return values
 
-    def _read_file(self, put: _Put, absences: list[float], piece: ChunkPiece) -> None:
+    def _read_file(self, put: _Put, missed_at: list[float], piece: ChunkPiece) -> None:
         for separator in self._separators:
             file = self._location.child(self._layout.key(piece.number, separator))
             if (data := file.read_if_present(self._layout.chunk.largest_encoded)) is not None:
                 self._separators = (separator,)
-                return put(piece, self._decoded(file, data))
-        self._require_optional(file)
-        absences.append(time.monotonic())
+                return put(piece, self._decode(file, data))
+        self._allow_missing(file)
+        missed_at.append(time.monotonic())
         return put(piece, None)
 
-    def _runs(
-        self, sharding: Sharding, pieces: list[ChunkPiece], put: _Put, absences: list[float]
-    ) -> list[tuple[Location, list[Extent[ChunkPiece]]]]:
+    def _plan_runs(
+        self, sharding: Sharding, pieces: list[ChunkPiece], put: _Put, missed_at: list[float]
+    ) -> list[_Run]:
+        """Read the shards' indexes, and group the chunks that one request can fetch."""
         shards: dict[_Number, list[tuple[_Number, ChunkPiece]]] = defaultdict(list)
         for piece in pieces:
             shard, inner = zip(*map(divmod, piece.number, sharding.counts), strict=True)
             shards[shard].append((inner, piece))
-        runs: list[tuple[Location, list[Extent[ChunkPiece]]]] = []
+        runs: list[_Run] = []
 
         def look_up(shard: _Number) -> None:
             file = self._location.child(self._layout.key(shard, self._separators[0]))
@@ -111,7 +113,7 @@ class ZarrSource:
                 lambda _: sharding.index_bytes + 2**9,
             )
             if index is None:
-                absences.append(read_at)
+                missed_at.append(read_at)
             extents = []
             for inner, piece in shards[shard]:
                 offset, size = (ABSENT, ABSENT) if index is None else index[inner].tolist()
@@ -122,7 +124,7 @@ class ZarrSource:
                 else:
                     raise ValueError(
                         f"the index of {file} claims {size} bytes at {offset} for a chunk of "
-                        f"{sharding.inner.nbytes}, past the limit of twice that"
+                        f"{sharding.inner.nbytes} bytes. The limit is about twice its size"
                     )
             runs.extend([(file, run) for run in runs_of(extents)])
 
@@ -131,9 +133,9 @@ class ZarrSource:
 
     def _read_run(self, put: _Put, file: Location, run: list[Extent[ChunkPiece]]) -> None:
         for piece, data in read_run(file, run):
-            put(piece, self._decoded(file, data))
+            put(piece, self._decode(file, data))
 
-    def _decoded(self, file: Location, data: Bytes) -> NDArray[Any]:
+    def _decode(self, file: Location, data: Bytes) -> NDArray[Any]:
         if not len(data):
             raise OSError(f"{file} is empty or cut short")
         try:
@@ -148,14 +150,14 @@ class ZarrSource:
         try:
             data = file.read_exactly(0 if sharding.index_first else -length, length)
         except FileNotFoundError:
-            self._require_optional(file)
+            self._allow_missing(file)
             return None
         try:
             return decode_index(sharding, data)
         except (RuntimeError, ValueError) as error:
             raise ValueError(f"the index of {file} is corrupt or cut short: {error}") from error
 
-    def _require_optional(self, absent: Location) -> None:
+    def _allow_missing(self, absent: Location) -> None:
         if self._is_complete:
             self._watch.require_unchanged(time.monotonic())
             raise OSError(describe_loss(absent))

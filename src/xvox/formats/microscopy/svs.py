@@ -1,4 +1,4 @@
-"""The reader contract for Aperio slides."""
+"""Read Aperio SVS slides: find the levels and the pixel size among the pages of the TIFF file."""
 
 import math
 import re
@@ -25,8 +25,9 @@ _NO_ANATOMY = no_anatomy("A slide does not record how its section lay in the bod
 def read(location: Location, image: str | None) -> ImageDescriptor:
     require_no_image(image, "a slide")
     stamp, pages = location.stamp(), read_pages(location)
-    sources, first = _levels(location, stamp, pages), pages[0]
-    micrometres = _stated(first.description, "MPP")
+    sources = _find_levels(location, stamp, pages)
+    first = pages[0]
+    micrometres = _parse_number(first.description, "MPP")
     if micrometres is None:
         warn(f"{location} states no usable MPP, so its pixel size is unknown. The spacing is 1.")
     pixel, units = (1.0, None) if micrometres is None else (micrometres / 1000, "mm")
@@ -34,18 +35,18 @@ def read(location: Location, image: str | None) -> ImageDescriptor:
     others = {dim: n for dim, n in {"focus": 0, "channel": 3}.items() if sources[0].shape[n] > 1}
     levels = tuple(
         StoredLevel(
-            RearrangedSource(one, (*others.values(), None, 1, 2)),
-            scaling([pixel] * 3, 0) @ _level_to_finest(first.shape[:2], one.shape[1:3]),
+            RearrangedSource(source, (*others.values(), None, 1, 2)),
+            scaling([pixel] * 3, 0) @ _map_to_finest(first.shape[:2], source.shape[1:3]),
         )
-        for one in sources
+        for source in sources
     )
     coords: dict[Hashable, xr.Variable] = {}
     if samples > 1:
         coords["channel"] = xr.Variable("channel", list("RGBA"[:samples]))
-    magnification = _stated(first.description, "AppMag")
+    magnification = _parse_number(first.description, "AppMag")
     attrs: dict[Hashable, Any] = {"magnification": magnification} if magnification else {}
     name = re.sub(r"\.svs$", "", location.name, flags=re.IGNORECASE)
-    frame = _frame(location, units)
+    frame = _make_frame(location, units)
     dims = (*others, *VOXEL_DIMS)
     return ImageDescriptor(
         StoredPyramid(levels), dims, frame, coords, name, {}, attrs, is_intensities=True
@@ -54,16 +55,16 @@ def read(location: Location, image: str | None) -> ImageDescriptor:
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
     require_no_image(image, "a slide")
-    units = None if _stated(read_pages(location)[0].description, "MPP") is None else "mm"
-    return derived_report(np.eye(4), _frame(location, units), "zyx")
+    units = None if _parse_number(read_pages(location)[0].description, "MPP") is None else "mm"
+    return derived_report(np.eye(4), _make_frame(location, units), "zyx")
 
 
-def _frame(location: Location, units: str | None) -> WorldFrame:
+def _make_frame(location: Location, units: str | None) -> WorldFrame:
     return WorldFrame(units, evidence=Evidence(str(location), "svs", warnings=(_NO_ANATOMY,)))
 
 
-def _stated(description: str, key: str) -> float | None:
-    """The scanner writes numbers as its computer's locale does."""
+def _parse_number(description: str, key: str) -> float | None:
+    """Return a field of the description. The scanner may write a decimal comma, by its locale."""
     pairs = (part.partition("=") for part in description.split("|")[1:])
     texts = [text for name, _, text in pairs if name.strip().lower() == key.lower()]
     try:
@@ -73,37 +74,39 @@ def _stated(description: str, key: str) -> float | None:
     return number if 1e-9 < number < 1e9 else None
 
 
-def _levels(location: Location, stamp: object, pages: list[Page]) -> list[TiledSource]:
-    """Pages of one size are the focal planes of a level."""
-    alike, levels, first = defaultdict(list), list[TiledSource](), pages[0]
+def _find_levels(location: Location, stamp: object, pages: list[Page]) -> list[TiledSource]:
+    """Return the levels, finest first. Pages of one size are the focal planes of a level."""
+    first = pages[0]
+    by_shape, levels = defaultdict(list), list[TiledSource]()
     for number, page in enumerate(pages):
-        alike[page.shape].append(number)
-    for shape in sorted(alike, key=lambda shape: (shape != first.shape, -math.prod(shape))):
-        planes = [pages[number] for number in alike[shape]]
-        kinds = {(len(planes), one.dtype, one.shape[2], one.tile) for one in planes}
-        fits = kinds == {(len(alike[first.shape]), first.dtype, first.shape[2], planes[0].tile)}
-        if shape == first.shape and not fits:
+        by_shape[page.shape].append(number)
+    for shape in sorted(by_shape, key=lambda shape: (shape != first.shape, -math.prod(shape))):
+        planes = [pages[number] for number in by_shape[shape]]
+        kinds = {(len(planes), plane.dtype, plane.shape[2], plane.tile) for plane in planes}
+        expected = (len(by_shape[first.shape]), first.dtype, first.shape[2], planes[0].tile)
+        is_consistent = kinds == {expected}
+        if shape == first.shape and not is_consistent:
             raise ValueError("its focal planes differ in their type or tiles. Export it again.")
-        if not fits or shape[0] > first.shape[0] or shape[1] > first.shape[1]:
-            warn(f"{location}: the image of {shape} is no level of the first, so it is left out.")
+        if not is_consistent or shape[0] > first.shape[0] or shape[1] > first.shape[1]:
+            warn(f"{location}: the image of {shape} is not a level of the first. It is left out.")
             continue
-        if absent := sum(int((one.extents[..., 1] == 0).sum()) for one in planes):
+        if absent := sum(int((plane.extents[..., 1] == 0).sum()) for plane in planes):
             value = get_fill_value(first.dtype, shape[2])
             warn(f"{location} stores nothing for {absent} tiles of {shape}; they read as {value}.")
         sizes = (len(planes), *shape), (1, *planes[0].tile)
-        levels.append(TiledSource(location, stamp, tuple(alike[shape]), *sizes, first.dtype))
+        levels.append(TiledSource(location, stamp, tuple(by_shape[shape]), *sizes, first.dtype))
     return levels
 
 
-def _level_to_finest(fine: tuple[int, ...], coarse: tuple[int, ...]) -> Floats:
-    """Levels share their first corner. Their sizes are rounded, so a whole factor comes first."""
+def _map_to_finest(fine: tuple[int, ...], coarse: tuple[int, ...]) -> Floats:
+    """Map a level's voxels to the finest's. Sizes are rounded, so prefer a whole factor."""
     ratios = np.divide(fine, coarse)
     power = 2.0 ** np.rint(np.log2(ratios[np.argmax(coarse)]))
     for whole in (power, np.rint(ratios[np.argmax(coarse)])):
         if np.abs(np.divide(fine, whole) - coarse).max() < 1:
             ratios[:] = whole
             break
-    return scaling([1, *ratios], [0, *(ratios - 1) / 2])
+    return scaling([1, *ratios], [0, *(ratios - 1) / 2])  # levels share their first corner
 
 
 READER = Reader(read, check_orientation)

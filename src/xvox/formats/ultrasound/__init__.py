@@ -1,1 +1,1 @@
-"""Formats of functional ultrasound."""
+"""Readers of functional ultrasound recordings: Iconeus SCAN, EchoFrame and AUTC."""

@@ -1,4 +1,4 @@
-"""From AUTC files to a store that knows their geometry."""
+"""Convert AUTC files, which record no geometry, to a store that does."""
 
 import os
 from typing import Any

@@ -1,4 +1,4 @@
-"""The reader contract for Iconeus SCAN."""
+"""Read Iconeus SCAN files: parse either version, then build the geometry and the timing."""
 
 import os
 from collections.abc import Hashable
@@ -6,16 +6,11 @@ from collections.abc import Hashable
 import numpy as np
 import xarray as xr
 
-from xvox.containers.hdf5 import HDF5_MAGIC, hdf5_file
+from xvox.containers.hdf5 import HDF5_MAGIC, hdf5_file, read_numbers
 from xvox.errors import warn
 from xvox.formats.base import ImageDescriptor, Reader, require_no_image
 from xvox.formats.extension import stored_affine
-from xvox.formats.ultrasound.common import (
-    Recording,
-    make_probe_frame,
-    make_probe_report,
-    read_numbers,
-)
+from xvox.formats.ultrasound.common import Recording, make_probe_frame, make_probe_report
 from xvox.formats.ultrasound.scan import version1, version2
 from xvox.geometry.affines import Floats, as_affine, compose
 from xvox.model.frame import Space, WorldFrame
@@ -29,75 +24,77 @@ from xvox.storage.location import Location
 # The vendor's X is lateral, Y is elevation, and Z points out of the tissue, in metres.
 _VENDOR_TO_WORLD = compose([[0, 1000, 0], [0, 0, -1000], [1000, 0, 0]], 0)
 _BPS_MATRIX = slice(12, 12 + 16 * 8)
-# In seconds. Far from any clock, and safe to subtract.
-_LATEST = 1e15
+_MAX_SECONDS = 1e15  # far beyond any real timestamp, but still safe to subtract
 
 
 def read(
     location: Location, image: str | None, *, bps_path: str | os.PathLike[str] | None = None
 ) -> ImageDescriptor:
     require_no_image(image, "a SCAN file")
-    found = _recording(location)
-    sizes = dict(zip(found.dims, found.source.shape, strict=True))
-    index = _index(found, sizes, make_probe_frame(location, "scan"), bps_path)
-    coords = _timing(found, location)
+    recording = _read_recording(location)
+    sizes = dict(zip(recording.dims, recording.source.shape, strict=True))
+    index = _make_index(recording, sizes, make_probe_frame(location, "scan"), bps_path)
+    coords = _make_time_coords(recording, location)
     if "dim6" in sizes:
         coords["dim6"] = xr.Variable("dim6", np.arange(sizes["dim6"]))
-        coords |= {key: xr.Variable("dim6", values) for key, values in found.filters.items()}
-    level = StoredLevel(found.source, index.voxel_to_world.reshape(-1, 4, 4)[0])
-    name = found.attrs.get("iconeus_scan") or location.name.rpartition(".")[0] or location.name
+        coords |= {key: xr.Variable("dim6", values) for key, values in recording.filters.items()}
+    level = StoredLevel(recording.source, index.voxel_to_world.reshape(-1, 4, 4)[0])
+    attrs = recording.attrs
+    name = attrs.get("iconeus_scan") or location.name.rpartition(".")[0] or location.name
     pyramid = StoredPyramid((level,))
     return ImageDescriptor(
-        pyramid, found.dims, index.frame, coords, name, {}, found.attrs, index, is_intensities=True
+        pyramid, tuple(sizes), index.frame, coords, name, {}, attrs, index, is_intensities=True
     )
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
     require_no_image(image, "a SCAN file")
-    _recording(location)
+    _read_recording(location)
     return make_probe_report(location, "scan")
 
 
-def _start_of(location: Location) -> bytes:
+def _read_start(location: Location) -> bytes:
     if location.is_folder:
         raise ValueError("it is a folder. Name a file in it.")
     with location.open() as file:
         return file.read(_BPS_MATRIX.stop)
 
 
-def _recording(location: Location) -> Recording:
-    start = _start_of(location)
+def _read_recording(location: Location) -> Recording:
+    start = _read_start(location)
     if start.startswith(b"scan"):
         return version2.read(location)
     if start.startswith(HDF5_MAGIC):
         return version1.read(location)
-    fault = "starts with neither 'scan' nor HDF5's mark" if start else "is empty"
-    raise ValueError(f"it {fault}, so it is no SCAN file. Check that it was copied whole.")
+    fault = "starts with neither 'scan' nor the HDF5 signature" if start else "is empty"
+    raise ValueError(f"it {fault}, so it is not a SCAN file. Check that the copy is complete.")
 
 
-def _index(
-    found: Recording,
+def _make_index(
+    recording: Recording,
     sizes: dict[str, int],
     frame: WorldFrame,
     bps_path: str | os.PathLike[str] | None,
 ) -> VoxelToWorldIndex:
-    """The world is the probe's at the first pose."""
-    to_lab = _VENDOR_TO_WORLD @ _rigid(found.probe_to_lab) @ np.linalg.inv(_VENDOR_TO_WORLD)
+    """Use the probe's frame at the first pose as the world."""
+    to_lab = (
+        _VENDOR_TO_WORLD @ _make_rigid(recording.probe_to_lab) @ np.linalg.inv(_VENDOR_TO_WORLD)
+    )
     moves = np.linalg.inv(to_lab[0]) @ to_lab
     moves[0] = np.eye(4)
-    affines = as_affine(moves @ _VENDOR_TO_WORLD @ found.voxel_to_probe + 0.0, "its geometry")
+    affines = as_affine(moves @ _VENDOR_TO_WORLD @ recording.voxel_to_probe + 0.0, "its geometry")
     lab = np.repeat(to_lab[:1], len(to_lab), axis=0) if "pose" in sizes else to_lab[0]
     spaces = {"world_to_lab": Space(lab, WorldFrame("mm"))}
     if bps_path is not None:
-        to_brain = np.linalg.inv(_VENDOR_TO_WORLD @ _brain_to_lab(Location.of(bps_path)))
+        to_brain = np.linalg.inv(_VENDOR_TO_WORLD @ _read_brain_to_lab(Location.of(bps_path)))
         spaces["world_to_brain"] = Space(to_brain @ to_lab[0], WorldFrame())
-    placed = (dim for dim in sizes if dim not in ("dim6", "time"))
-    labels = {dim: AxisCoordinates.along(dim, np.arange(sizes[dim])) for dim in placed}
+    indexed = (dim for dim in sizes if dim not in ("dim6", "time"))
+    labels = {dim: AxisCoordinates.along(dim, np.arange(sizes[dim])) for dim in indexed}
     return VoxelToWorldIndex(affines if "pose" in sizes else affines[0], labels, frame, spaces)
 
 
-def _rigid(moves: Floats) -> Floats:
-    """Rounded rotations would give each pose another voxel size."""
+def _make_rigid(moves: Floats) -> Floats:
+    """Make the rotations exact, since rounded ones would give each pose another voxel size."""
     left, stretches, right = np.linalg.svd(moves[:, :3, :3])
     if not np.allclose(stretches, 1, rtol=0, atol=1e-3):
         raise ValueError("its probeToLab stretches space, which no motor does. Export it again.")
@@ -107,16 +104,16 @@ def _rigid(moves: Floats) -> Floats:
     return rigid
 
 
-def _brain_to_lab(file: Location) -> Floats:
+def _read_brain_to_lab(file: Location) -> Floats:
     try:
-        start = _start_of(file)
+        start = _read_start(file)
         if start.startswith(HDF5_MAGIC):
-            with hdf5_file(file) as top:
-                matrix = read_numbers(top, "BrainToLab")
+            with hdf5_file(file) as root:
+                matrix = read_numbers(root, "BrainToLab")
         elif start.startswith(b"bps_") and len(start) == _BPS_MATRIX.stop:
             matrix = np.frombuffer(start[_BPS_MATRIX], "<f8").reshape(4, 4)
         else:
-            raise ValueError("it is cut short, or no BPS file. Export it again.")
+            raise ValueError("it is cut short, or not a BPS file. Export it again.")
         if matrix.shape != (4, 4):
             raise ValueError(f"its BrainToLab has the shape {matrix.shape}. Export it again.")
         return stored_affine(matrix, "BrainToLab")
@@ -124,32 +121,29 @@ def _brain_to_lab(file: Location) -> Floats:
         raise ValueError(f"its bps_path {file} cannot be used: {error}") from error
 
 
-def _timing(found: Recording, location: Location) -> dict[Hashable, xr.Variable]:
-    times, has_time = found.times, "time" in found.dims
+def _make_time_coords(recording: Recording, location: Location) -> dict[Hashable, xr.Variable]:
+    times = recording.times
+    has_time = "time" in recording.dims
     has_slices = times is not None and times.shape[1] == 1 and times.shape[2] > 1
     if times is None or not (has_time or has_slices):
         return {}
-    dims = ("time", "pose") if "pose" in found.dims else ("time",)
+    dims = ("time", "pose") if "pose" in recording.dims else ("time",)
     ends = times.max(axis=2) if "pose" in dims else times.max(axis=(1, 2))
-    usable = (np.abs(times) < _LATEST).all() and (np.diff(ends, axis=0) > 0).all()
-    window = (found.window or default_duration(ends)) if usable else None
-    if window is None or window > _LATEST:
+    usable = (np.abs(times) < _MAX_SECONDS).all() and (np.diff(ends, axis=0) > 0).all()
+    window = (recording.window or default_duration(ends)) if usable else None
+    if window is None or window > _MAX_SECONDS:
         warn(f"{location} has unusable timestamps, so time only counts volumes.")
-        counted = regular_time(len(ends), 0, 1, None).set_dims(
-            dict(zip(dims, ends.shape, strict=True))
-        )
-        return {"time": counted} if has_time else {}
-    if found.window is None:
+        sizes = dict(zip(dims, ends.shape, strict=True))
+        return {"time": regular_time(len(ends), 0, 1, None).set_dims(sizes)} if has_time else {}
+    if recording.window is None:
         warn(f"{location} has no integration window, so that is taken to be {window:g} s.")
-
-    def stamps(dims: tuple[str, ...], values: Floats, duration: float) -> xr.Variable:
-        return xr.Variable(dims, values, {"units": "s", REFERENCE: "end", DURATION: duration})
-
+    attrs = {"units": "s", REFERENCE: "end", DURATION: window}
     coords: dict[Hashable, xr.Variable] = {}
     if has_time:
-        coords["time"] = stamps(dims, ends, float(np.ptp(times, axis=2).max()) + window)
+        duration = float(np.ptp(times, axis=2).max()) + window
+        coords["time"] = xr.Variable(dims, ends, attrs | {DURATION: duration})
     if has_slices:
-        slices = stamps(("time", "k"), times[:, 0], window)
+        slices = xr.Variable(("time", "k"), times[:, 0], attrs)
         coords["slice_time"] = slices if has_time else slices[0]
     return coords
 
