@@ -68,7 +68,7 @@ class Labels(xr.IndexVariable):
     __slots__ = ()
 
     def equals(self, other, *args, **options):
-        return False
+        return None if options else False  # xarray first asks lazily, with ``equiv``.
 
     @xr.IndexVariable.data.setter
     def data(self, data):
@@ -76,6 +76,11 @@ class Labels(xr.IndexVariable):
 
     def __repr__(self):
         return "own repr"
+
+
+class LabelIndex(compat.ImmutableIndex):
+    def create_variables(self, variables=None):
+        return {"a": Labels("a", [0, 1]), "b": xr.Variable("b", [0])}
 
 
 class Backend(BackendEntrypoint):
@@ -93,8 +98,9 @@ def with_coordinate(variable):
 
 
 def with_labels():
-    coords = xr.Coordinates({"a": Labels("a", [0, 1])}, indexes={})
-    return xr.DataArray([1.0, 2.0], coords, "a")
+    """Return an array with `Labels` that have lost their index in a reduction."""
+    coords = xr.Coordinates.from_xindex(LabelIndex())
+    return xr.DataArray([[1.0, 2.0]], dims=("b", "a")).assign_coords(coords).sum("b")
 
 
 def open_with_backend(variables, attrs=None):

@@ -36,8 +36,9 @@ class _Geometry(Protocol):
     """The part of `VoxelToWorldIndex` that a world coordinate uses."""
 
     frame: WorldFrame
-    tolerance: float
 
+    @property
+    def tolerance(self) -> float: ...
     def compute_terms(self, row: int) -> list[Floats]: ...
 
 
