@@ -35,7 +35,7 @@ def folder(tmp_path):
 
 
 def assert_agrees_with_brukerapi(da, folder):
-    """Each value tells which voxel it is, so the order of storage plays no part."""
+    """Each value identifies its voxel, so the check does not depend on the storage order."""
     theirs = Dataset(folder / "2dseq")
     values = theirs.data.reshape(theirs.data.shape[:3], order="F").T
     places = dense_world(values.shape, swap_order(theirs.affine)) * (1, -1, -1)

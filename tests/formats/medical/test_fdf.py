@@ -97,7 +97,7 @@ def test_a_missing_slice_is_a_gap(folder):
     assert_allclose(world_of(da), dense_world((5, 4, 5), MATRIX)[[0, 1, 4]], atol=ROUNDING)
 
 
-def test_a_missing_last_slice_or_echo_is_warned_of(folder):
+def test_a_missing_last_slice_or_echo_gives_a_warning(folder):
     for fields, cause in (({"slices": 4}, "3 of the 4 slices"), ({"echoes": 2}, "1 of the 2 ech")):
         with pytest.warns(xvox.XvoxWarning, match=cause):
             xvox.open(write_slices(folder, VALUES, MATRIX, **fields))
@@ -159,7 +159,7 @@ def test_headers_as_other_systems_save_them(path, change):
         (b"{5.0", b"{5.5", "whole"),
         (b"{5.0", b"{4.0", "describes 192 bytes"),
         (b"{5.0", b"{500000000.0", "limits"),
-        (b"bits = 32", b"bits = 24", "no number type"),
+        (b"bits = 32", b"bits = 24", "which FDF does not define"),
         (b'"cm", ', b'"Hz", ', "units of length"),
         (b"0.625", b"0,625", "span"),
         (b"0.625", b"nan,", "span"),

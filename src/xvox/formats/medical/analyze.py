@@ -1,4 +1,7 @@
-"""The reader contract for Analyze 7.5, with SPM's origin, scaling and ``.mat`` file."""
+"""Read Analyze 7.5, including SPM's origin, scaling and ``.mat`` file.
+
+NIfTI extends Analyze, so the NIfTI package parses the header and reads the voxels.
+"""
 
 import io
 from collections.abc import Hashable
@@ -38,14 +41,16 @@ def read(location: Location, image: str | None) -> ImageDescriptor:
     affine, frame = _read_geometry(header, location)
     sizes = sizes_of(header, "time")
     with np.errstate(all="ignore"):
-        slope, intercept = (float(one or 0) for one in header.get_slope_inter())
-    source, parts = open_voxels(location, header, tuple(sizes.values()), slope, intercept)
-    dims, coords = tuple(sizes), dict[Hashable, xr.Variable]()
+        slope, intercept = (float(value or 0) for value in header.get_slope_inter())
+    source, colors = open_voxels(location, header, tuple(sizes.values()), slope, intercept)
+    dims = tuple(sizes)
+    coords: dict[Hashable, xr.Variable] = {}
     if "time" in sizes:
         step = float(str(header["pixdim"][4]))
         coords["time"] = regular_time(sizes["time"], 0.0, step if 0 < step < np.inf else 1.0, None)
-    if parts:
-        dims, coords["channel"] = ("channel", *dims), xr.Variable("channel", list(parts))
+    if colors:
+        dims = ("channel", *dims)
+        coords["channel"] = xr.Variable("channel", list(colors))
     pyramid = StoredPyramid((StoredLevel(source, affine),), windows=(window_of(header),))
     return ImageDescriptor(pyramid, dims, frame, coords, stem_of(location.name))
 
@@ -60,9 +65,9 @@ def _read_header(location: Location, image: str | None) -> Any:
 
 
 def _read_geometry(header: Any, location: Location) -> tuple[Floats, WorldFrame]:
-    affine, basis = _read_mat_affine(location), "The .mat file beside it is followed."
-    if affine is None:
-        # A minus on the first size is FSL's way to say what the convention assumes.
+    basis = "The .mat file beside it is followed."
+    if (affine := _read_mat_affine(location)) is None:
+        # FSL negates the first voxel size to mark the mirror that SPM assumes anyway.
         header["pixdim"][1] = abs(header["pixdim"][1])
         warn_of_voxel_sizes(header, location)
         affine = _make_default_affine(header)
@@ -80,16 +85,18 @@ def _read_geometry(header: Any, location: Location) -> tuple[Floats, WorldFrame]
 
 
 def _make_default_affine(header: Any) -> Floats:
-    """The world's zero is at SPM's origin, which counts from 1, or else in the middle."""
-    sizes, origin = np.array((*shape_of(header), 1, 1)[:3]), header["origin"][:3].astype(int)
-    # To other programs the field is text, which gives numbers far outside the volume.
-    usable = origin.any() and ((-sizes < origin) & (origin < 2 * sizes)).all()
-    steps, zero = voxel_sizes(header), origin - 1 if usable else (sizes - 1) / 2
+    """Put the world's zero at SPM's origin, which counts from 1, or else at the centre."""
+    sizes = np.array((*shape_of(header), 1, 1)[:3])
+    origin = header["origin"][:3].astype(int)
+    # Other programs store text in this field, which reads as numbers far outside the volume.
+    is_usable = origin.any() and ((-sizes < origin) & (origin < 2 * sizes)).all()
+    zero = origin - 1 if is_usable else (sizes - 1) / 2
+    steps = voxel_sizes(header)
     return reverse_axes(_MIRROR @ scaling(steps, -zero * steps)) + 0.0
 
 
 def _read_mat_affine(location: Location) -> Floats | None:
-    """SPM's ``mat``, or the older ``M`` that leaves the mirror out. Both count voxels from 1."""
+    """Read SPM's ``mat``, or the older ``M``, which omits the mirror. Both count voxels from 1."""
     file = beside(location, ".mat")
     try:
         content = file and file.read_if_present(_MAX_MAT_BYTES)
@@ -101,11 +108,13 @@ def _read_mat_affine(location: Location) -> Floats | None:
     from scipy.io import loadmat
 
     try:
-        found = loadmat(io.BytesIO(content), variable_names=["mat", "M"])
-        matrices, mirror = (found["mat"], np.eye(4)) if "mat" in found else (found["M"], _MIRROR)
+        variables = loadmat(io.BytesIO(content), variable_names=["mat", "M"])
+        matrices, mirror = (
+            (variables["mat"], np.eye(4)) if "mat" in variables else (variables["M"], _MIRROR)
+        )
         stack = mirror @ np.moveaxis(np.atleast_3d(matrices), 2, 0) @ scaling((1, 1, 1), 1)
         affine = as_affine(reverse_axes(stack[0]), "the matrix")
-    except Exception as error:  # SciPy raises every kind, and FSL names its text matrices .mat
+    except Exception as error:  # SciPy raises many classes, and FSL's text matrices end in .mat
         warn(
             f"{location} is placed by its header alone, since {file} holds no matrix of SPM's "
             f"({error!r:.100}). Repair or move that file."

@@ -12,7 +12,7 @@ from support.volumes import world_of
 each_case = pytest.mark.corpus(where=lambda case: case["format"] == "dicom")
 
 
-def opened(shared, case):
+def open_case(shared, case):
     uneven = "slice_origins_ras_mm" in case
     expected = pytest.warns(xvox.XvoxWarning, match="from 1.14 to 7.38 mm apart")
     with expected if uneven else contextlib.nullcontext():
@@ -21,7 +21,7 @@ def opened(shared, case):
 
 @each_case
 def test_shape_sum_and_probes(shared, case):
-    da = opened(shared, case)
+    da = open_case(shared, case)
     xvox.validate_voxeldata(da)
     slices = da.sizes.get("pose", 1) * da.sizes["k"]
     others = [dim for dim in da.dims[:-3] if dim != "pose"]
@@ -42,7 +42,7 @@ def test_shape_sum_and_probes(shared, case):
 
 @each_case
 def test_it_renders(shared, case, gpu):
-    with contextlib.closing(opened(shared, case).vox.render(size=(32, 32))) as view:
+    with contextlib.closing(open_case(shared, case).vox.render(size=(32, 32))) as view:
         assert view.snapshot()[..., :3].any()
 
 

@@ -148,7 +148,7 @@ ENCODERS = {
 }
 
 
-def compressed(path, values, syntax):
+def write_compressed(path, values, syntax):
     colors = {"SamplesPerPixel": 3, "PhotometricInterpretation": "RGB", "PlanarConfiguration": 0}
     data = encapsulate([bytes(ENCODERS[syntax](values))])
     return write(path, image(values, PixelData=data, **colors), syntax)
@@ -156,7 +156,7 @@ def compressed(path, values, syntax):
 
 @pytest.mark.parametrize("syntax", ENCODERS)
 def test_deep_colour_keeps_its_values(tmp_path, syntax):
-    opened = xvox.open(compressed(tmp_path / "a.dcm", NOISE, syntax))
+    opened = xvox.open(write_compressed(tmp_path / "a.dcm", NOISE, syntax))
     assert_array_equal(opened[:, 0], np.moveaxis(NOISE, -1, 0))
 
 
@@ -178,7 +178,9 @@ def test_no_flipped_bit_in_the_markers_of_a_frame_ends_the_process(tmp_path):
                     refused += 1
         print(refused)
     """
-    paths = [compressed(tmp_path / f"{n}.dcm", NOISE, syntax) for n, syntax in enumerate(ENCODERS)]
+    paths = [
+        write_compressed(tmp_path / f"{n}.dcm", NOISE, syntax) for n, syntax in enumerate(ENCODERS)
+    ]
     done = python("-c", script, *map(str, paths))
     assert done.returncode == 0, done.stderr
     assert 30 < int(done.stdout) < 180

@@ -3,6 +3,8 @@
 import os
 import pickle
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -65,12 +67,14 @@ def test_files_are_grouped_without_their_pixels(tmp_path):
         tags = {"SeriesInstanceUID": f"1.{ord(prefix)}"}
         write_series(tmp_path, VALUES[:2], PLAIN, prefix=prefix, **tags)
     (tmp_path / "bad.dcm").touch()
-    survey = group_files(list_files(folder := Location.of(tmp_path)))
-    assert {key: sorted(file.name for file in one.files) for key, one in survey.images.items()} == {
+    index = group_files(list_files(folder := Location.of(tmp_path)))
+    assert {
+        key: sorted(file.name for file in series.files) for key, series in index.images.items()
+    } == {
         "1.1": ["a1.dcm", "a2.dcm"],
         "1.2": ["b1.dcm", "b2.dcm"],
     }
-    assert [one.location.name for one in survey.unreadable] == ["bad.dcm"]
+    assert [header.location.name for header in index.unreadable] == ["bad.dcm"]
     assert not folder.transport._versions
 
 
@@ -228,3 +232,9 @@ def test_no_identifier_reaches_an_array_or_what_is_written(tmp_path):
         assert secret.encode() not in written + repr(da).encode()
     assert not any(secret.encode() in pickle.dumps(da) for secret in IDENTIFIERS.values())
     assert np.array_equal(xvox.open(out / "a.nii"), VALUES)
+
+
+def test_the_header_scan_does_not_import_dask():
+    """Each worker process of a scan would pay for the import."""
+    script = "import sys, xvox.formats.medical.dicom.header; assert 'dask' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)

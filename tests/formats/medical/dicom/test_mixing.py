@@ -1,4 +1,4 @@
-"""Slices of different volumes never become one unnoticed."""
+"""The reader never silently joins slices of different volumes into one."""
 
 import shutil
 
@@ -11,7 +11,7 @@ from support.dicom import image, write
 
 
 def written(folder, pairs, tags=lambda t, z: {}):
-    """Slice z of volume t holds t."""
+    """Every slice of volume t is filled with the value t."""
     for t, z in pairs:
         own = {"InstanceNumber": 4 * t + z + 1} | tags(t, z)
         write(folder / f"{t}-{z}.dcm", image(np.full((4, 6), t, "int16"), (0, 0, z), **own))
@@ -46,12 +46,12 @@ def test_equal_losses_at_every_position_leave_separate_images(tmp_path, tag):
         (WHOLE[:2] + WHOLE[6:], lambda t, z: {}, "instance numbers run differently"),
     ],
 )
-def test_weaker_signs_are_warned_of(tmp_path, pairs, tags, cause):
+def test_weaker_signs_give_a_warning(tmp_path, pairs, tags, cause):
     with pytest.warns(xvox.XvoxWarning, match=f"may be mixed in one: .*{cause}"):
         xvox.open(written(tmp_path, pairs, tags))
 
 
-def test_halves_of_two_real_volumes_are_warned_of(shared, tmp_path):
+def test_halves_of_two_real_volumes_give_a_warning(shared, tmp_path):
     files = (shared / "corpus/dicom/mr_4d_ge").iterdir()
     for file in sorted(files, key=lambda file: dcmread(file).InstanceNumber)[2:6]:
         shutil.copy(file, tmp_path)
@@ -74,7 +74,7 @@ def test_slabs_and_slices_acquired_in_turn_are_whole_volumes(tmp_path, tags):
 
 
 def slabs(folder, numbers, times, **tags):
-    """One volume, in as many slabs as there are times."""
+    """Write one volume, with a slab for each time."""
     for z, number in enumerate(numbers):
         slab = z * len(times) // len(numbers)
         own = {"InstanceNumber": number, "AcquisitionNumber": slab, "AcquisitionTime": times[slab]}
@@ -90,7 +90,7 @@ def slabs(folder, numbers, times, **tags):
         ([1, 2, 3, 4, 5, 6], ["120000", "121000"], "10 minutes apart"),
     ],
 )
-def test_halves_of_two_acquisitions_are_warned_of(tmp_path, numbers, times, cause):
+def test_halves_of_two_acquisitions_give_a_warning(tmp_path, numbers, times, cause):
     with pytest.warns(xvox.XvoxWarning, match=f"may be mixed in one: .*{cause}"):
         xvox.open(slabs(tmp_path, numbers, times))
 

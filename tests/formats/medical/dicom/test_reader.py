@@ -1,4 +1,4 @@
-"""Where the voxels of a DICOM series are, and what they hold."""
+"""The positions and values of the voxels of a DICOM series."""
 
 import contextlib
 import pickle
@@ -42,7 +42,7 @@ def assert_holds(da, values=VALUES, matrix=PLAIN, atol=1e-5):
     assert_allclose(world_of(da), dense_world(values.shape[-3:], matrix), atol=atol, rtol=0)
 
 
-def warned(source, match, **options):
+def open_with_warning(source, match, **options):
     with pytest.warns(xvox.XvoxWarning, match=match):
         return xvox.open(source, **options)
 
@@ -112,7 +112,7 @@ def test_positions_of_one_decimal_give_the_grid_they_came_from(tmp_path, degrees
 def test_more_than_the_last_digit_explains_is_uneven(tmp_path, zs):
     for z in zs:
         write(tmp_path / f"{z}", image(VALUES[0], (0, 0, z)))
-    assert_allclose(warned(tmp_path, "unevenly").z[:, 0, 0, 0], zs)
+    assert_allclose(open_with_warning(tmp_path, "unevenly").z[:, 0, 0, 0], zs)
 
 
 def ramp(folder, ks):
@@ -132,7 +132,7 @@ IRREGULAR = [
 
 @pytest.mark.parametrize(("ks", "message", "dim"), IRREGULAR)
 def test_gaps_and_uneven_steps_open_exactly_and_resample(tmp_path, ks, message, dim):
-    da = pickle.loads(pickle.dumps(warned(ramp(tmp_path, ks), message)))
+    da = pickle.loads(pickle.dumps(open_with_warning(ramp(tmp_path, ks), message)))
     xvox.validate_voxeldata(da)
     assert da[dim].values.tolist() == (ks if dim == "k" else list(range(len(ks))))
     expected = (
@@ -153,9 +153,14 @@ def slices(da, **options):
 
 @pytest.mark.parametrize(("ks", "message", "dim"), IRREGULAR[1:3])
 def test_gaps_and_uneven_steps_render_as_the_whole_series_does(tmp_path, gpu, ks, message, dim):
-    da, whole = warned(ramp(tmp_path / "a", ks), message), ramp(tmp_path / "b", range(ks[-1] + 1))
+    da, whole = (
+        open_with_warning(ramp(tmp_path / "a", ks), message),
+        ramp(tmp_path / "b", range(ks[-1] + 1)),
+    )
     camera = xvox.Camera((0, 60, 8), (0, 10, 8), (1, 0, 0), height=24)
-    ours, truth = (slices(one, window=(350, 700), camera=camera) for one in (da, xvox.open(whole)))
+    ours, truth = (
+        slices(array, window=(350, 700), camera=camera) for array in (da, xvox.open(whole))
+    )
     both = (ours > 0) & (truth > 0)
     assert both.sum() > 0.85 * (truth > 0).sum() > 100
     assert np.median(np.abs(ours - truth)[both]) <= 2
@@ -164,7 +169,12 @@ def test_gaps_and_uneven_steps_render_as_the_whole_series_does(tmp_path, gpu, ks
 def test_slices_off_one_line_keep_their_places(tmp_path):
     for k, x in enumerate([0, 0, 3, 0]):
         write(tmp_path / f"{k}", image(VALUES[k], (x, 0, 2 * k)))
-    assert warned(tmp_path, "off one line").x[:, 0, 0, 0].values.tolist() == [0, 0, -3, 0]
+    assert open_with_warning(tmp_path, "off one line").x[:, 0, 0, 0].values.tolist() == [
+        0,
+        0,
+        -3,
+        0,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -192,7 +202,7 @@ def test_monochrome1_keeps_its_values_and_is_shown_inverted(tmp_path, gpu):
         for kind in ("MONOCHROME1", "MONOCHROME2")
     )
     assert_array_equal(inverted, VALUES)
-    light, dark = (slices(one)[12:20, 15] for one in (inverted, usual))
+    light, dark = (slices(array)[12:20, 15] for array in (inverted, usual))
     assert np.ptp(dark) > 50
     assert_allclose(light + dark, 255, atol=2)
 
@@ -239,8 +249,12 @@ def test_a_dose_grid(tmp_path, first, step):
 
 
 def test_frames_with_one_position_and_no_direction_say_so(tmp_path):
-    da = warned(write(tmp_path / "a", image(VALUES, SpacingBetweenSlices=2)), "are assumed")
-    assert [one.code for one in da.vox.validate_orientation().warnings] == ["orientation-assumed"]
+    da = open_with_warning(
+        write(tmp_path / "a", image(VALUES, SpacingBetweenSlices=2)), "are assumed"
+    )
+    assert [finding.code for finding in da.vox.validate_orientation().warnings] == [
+        "orientation-assumed"
+    ]
 
 
 def mosaic(sense):
@@ -325,7 +339,7 @@ def test_an_ultrasound_region_gives_the_spacing(tmp_path):
         for kind in (1, 3)
     ]
     tags = {"SequenceOfUltrasoundRegions": regions, "SpacingBetweenSlices": 0.5}
-    da = warned(
+    da = open_with_warning(
         write(tmp_path / "a", image(VALUES, None, None, None, **tags)), "anatomy are unknown"
     )
     assert_holds(da, VALUES, np.diag([0.5, 0.3, 0.2, 1]))
@@ -356,7 +370,7 @@ def test_a_secondary_capture_with_positions_is_placed(tmp_path):
 def test_without_positions_nothing_is_invented(tmp_path):
     for k in range(5):
         write(tmp_path / f"{9 - k}", image(VALUES[k], None, None, None, InstanceNumber=k))
-    da = warned(tmp_path, "position and anatomy are unknown")
+    da = open_with_warning(tmp_path, "position and anatomy are unknown")
     assert_array_equal(da, VALUES)
     assert (da.vox.orientation, da.vox.affine.units) == ({}, None)
     report = xvox.validate_orientation(tmp_path).to_dict()
@@ -364,7 +378,9 @@ def test_without_positions_nothing_is_invented(tmp_path):
 
 
 def test_the_frames_of_a_film_are_times(tmp_path):
-    da = warned(write(tmp_path / "a", image(VALUES, None, None, FrameTime=40)), "unknown")
+    da = open_with_warning(
+        write(tmp_path / "a", image(VALUES, None, None, FrameTime=40)), "unknown"
+    )
     assert_array_equal(da.isel(k=0), VALUES)
     assert_allclose(da.time, 0.04 * np.arange(5))
 
@@ -430,7 +446,7 @@ def test_signed_values_of_12_bits_in_each_syntax(tmp_path, syntax, server):
     dataset = enhanced(low_bits, PLAIN, BitsStored=12, PixelRepresentation=1)
     if syntax == uid.JPEG2000Lossless:
         dataset = enhanced(values, PLAIN, BitsStored=12)
-        frames = [encoded(one & 0xFFF, tmp_path / "a.dcm", syntax) for one in values]
+        frames = [encode_with_gdcm(frame & 0xFFF, tmp_path / "a.dcm", syntax) for frame in values]
         dataset.PixelData = encapsulate(frames)
     elif syntax.is_compressed:
         dataset.compress(syntax, values)
@@ -439,8 +455,8 @@ def test_signed_values_of_12_bits_in_each_syntax(tmp_path, syntax, server):
         assert_holds(xvox.open(source), values)
 
 
-def encoded(values, path, syntax):
-    """By GDCM, as unsigned numbers of 12 bits."""
+def encode_with_gdcm(values, path, syntax):
+    """Compress the values as unsigned 12-bit numbers."""
     import gdcm
 
     reader, change, writer = (
@@ -477,7 +493,7 @@ def test_lossy_jpeg_however_its_frames_are_split(tmp_path, fragments, table):
 
 def test_jpeg_2000_in_a_jp2_wrapper():
     path = get_testdata_file("GDCMJ2K_TextGBR.dcm")
-    da = warned(path, "unknown")
+    da = open_with_warning(path, "unknown")
     assert_array_equal(np.moveaxis(da.values[:, 0], 0, -1), dcmread(path).pixel_array)
 
 

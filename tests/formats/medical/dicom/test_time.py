@@ -15,7 +15,7 @@ EPI = {"ScanningSequence": "EP", "RepetitionTime": 2000}
 INTERLEAVED = np.array([0, 1, 0.5, 1.5])
 
 
-def opened(source, order=None):
+def open_checked(source, order=None):
     da = xvox.open(source)
     xvox.validate_voxeldata(da)
     assert da.values[:, -1, 0, 0].tolist() == (order or list(range(len(da))))
@@ -36,18 +36,18 @@ def opened(source, order=None):
 )
 def test_dates_midnight_and_short_times(tmp_path, dates, times, expected):
     each = lambda n, k: {"AcquisitionDate": dates[n], "AcquisitionTime": times[n]}  # noqa: E731
-    assert opened(write_run(tmp_path, 3, 2, each)).time.values.tolist() == expected
+    assert open_checked(write_run(tmp_path, 3, 2, each)).time.values.tolist() == expected
 
 
 def test_dates_and_zones_beat_instance_numbers(tmp_path):
     stamps = ["20201025024500+0200", "202010250215+0100", "2020102601+0100"]
     each = lambda n, k: {"AcquisitionDateTime": stamps[n], "InstanceNumber": 9 - 2 * n + k}  # noqa: E731
-    assert opened(write_run(tmp_path, 3, 2, each)).time.values.tolist() == [0, 1800, 83700]
+    assert open_checked(write_run(tmp_path, 3, 2, each)).time.values.tolist() == [0, 1800, 83700]
 
 
 def test_a_clock_of_whole_seconds_does_not_make_a_run_uneven(tmp_path):
     each = lambda n, k: {"AcquisitionTime": f"1200{int(2.5 * n + 0.6 * k):02}"}  # noqa: E731
-    da = opened(write_run(tmp_path, 4, 4, each, **EPI | {"RepetitionTime": 2500}))
+    da = open_checked(write_run(tmp_path, 4, 4, each, **EPI | {"RepetitionTime": 2500}))
     assert da.time.values.tolist() == [0, 2.5, 5, 7.5]
     assert "slice_time" not in da.coords
 
@@ -76,7 +76,7 @@ def ge_timer(n, k, ticks=1):
     ],
 )
 def test_slice_times_and_pauses_reach_the_sidecar(tmp_path, each, step):
-    da = opened(write_run(tmp_path / "run", 3, 4, each, **EPI))
+    da = open_checked(write_run(tmp_path / "run", 3, 4, each, **EPI))
     assert_allclose(da.slice_time, step * np.arange(3)[:, None] + INTERLEAVED, atol=1e-6)
     da.vox.save(tmp_path / "a.nii")
     keys = json.loads((tmp_path / "a.json").read_text())
@@ -85,7 +85,7 @@ def test_slice_times_and_pauses_reach_the_sidecar(tmp_path, each, step):
 
 def test_slice_timing_is_corrected(tmp_path):
     each = lambda n, k: {"AcquisitionTime": f"1200{2 * n + INTERLEAVED[k]:05.2f}"}  # noqa: E731
-    corrected = xvox.correct_slice_timings(opened(write_run(tmp_path, 3, 4, each, **EPI)))
+    corrected = xvox.correct_slice_timings(open_checked(write_run(tmp_path, 3, 4, each, **EPI)))
     assert_allclose(corrected[..., 0, 0], np.arange(3)[:, None] - INTERLEAVED / 2, atol=1e-6)
 
 
@@ -126,7 +126,7 @@ def test_a_mosaic_has_the_slice_times_that_its_later_volumes_agree_on(tmp_path, 
     ],
 )
 def test_times_that_are_not_those_of_slices_in_a_volume_are_left_out(tmp_path, each):
-    assert "slice_time" not in opened(write_run(tmp_path, 3, 4, each, **EPI)).coords
+    assert "slice_time" not in open_checked(write_run(tmp_path, 3, 4, each, **EPI)).coords
 
 
 def frames(tmp_path, each, count=3, **tags):
@@ -148,13 +148,13 @@ def test_the_repetition_time_of_enhanced_frames(tmp_path, planar, times, units):
             "MRTimingAndRelatedParametersSequence": {"RepetitionTime": 3000},
         }
 
-    da = opened(frames(tmp_path, each, EchoPlanarPulseSequence=planar))
+    da = open_checked(frames(tmp_path, each, EchoPlanarPulseSequence=planar))
     assert (da.time.values.tolist(), da.time.units) == (times, units)
 
 
 def test_time_offsets_alone_sort_the_frames(tmp_path):
     each = lambda n, k: {"TemporalPositionSequence": {"TemporalPositionTimeOffset": [0, 5, 20][n]}}  # noqa: E731
-    assert opened(frames(tmp_path, each)).time.values.tolist() == [0, 5, 20]
+    assert open_checked(frames(tmp_path, each)).time.values.tolist() == [0, 5, 20]
 
 
 STARTS, LENGTHS = np.array([0, 10, 70]), np.array([10, 60, 300])
@@ -170,7 +170,7 @@ STARTS, LENGTHS = np.array([0, 10, 70]), np.array([10, 60, 300])
 )
 def test_each_pet_frame_has_its_start_and_length(tmp_path, stamp):
     each = lambda n, k: {"ActualFrameDuration": int(1000 * LENGTHS[n]), **stamp(n)}  # noqa: E731
-    da = opened(write_run(tmp_path / "run", 3, 2, each, Modality="PT"))
+    da = open_checked(write_run(tmp_path / "run", 3, 2, each, Modality="PT"))
     da.isel(time=slice(1, None)).vox.save(tmp_path / "a.nii")
     keys = json.loads((tmp_path / "a.json").read_text())
     assert (keys["FrameTimesStart"], keys["FrameDuration"]) == ([10, 70], [60, 300])
@@ -187,7 +187,7 @@ def test_enhanced_pet_frames_have_their_lengths(tmp_path):
             }
         }
 
-    da = opened(frames(tmp_path, each, Modality="PT"))
+    da = open_checked(frames(tmp_path, each, Modality="PT"))
     assert_allclose([da.time, da.frame_duration], [STARTS, LENGTHS])
 
 
@@ -200,7 +200,7 @@ def test_spin_labelling_with_times_is_a_time_series(tmp_path):
             },
         }
 
-    da = opened(frames(tmp_path, each))
+    da = open_checked(frames(tmp_path, each))
     assert da.asl_context.values.tolist() == ["m0scan", "label", "control"]
     assert_allclose(da.slice_time, [[0, 0.1], [4, 4.1], [8, 8.1]])
 
@@ -216,7 +216,7 @@ def test_labels_and_controls_are_not_mixed_however_they_are_numbered(tmp_path):
             "private": [(*PHILIPS, 0x29, "CS", ["CONTROL", "LABEL"][n % 2])],
         }
 
-    da = opened(write_run(tmp_path, 4, 3, each, **EPI))
+    da = open_checked(write_run(tmp_path, 4, 3, each, **EPI))
     assert (da.values == np.arange(4)[:, None, None, None]).all()
     assert (da.dims[0], da.asl_context.values.tolist()) == ("volume", ["control", "label"] * 2)
 

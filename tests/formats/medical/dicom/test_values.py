@@ -1,4 +1,4 @@
-"""What the attributes say of a DICOM image's values and of its acquisition."""
+"""The attributes that describe a DICOM image's values and acquisition."""
 
 import json
 
@@ -16,7 +16,7 @@ VALUES = numbered((2, 6, 8), "int16")
 RESCALED = {"RescaleSlope": 1, "RescaleIntercept": -1024}
 
 
-def opened(tmp_path, values=VALUES[0], **tags):
+def save_and_open(tmp_path, values=VALUES[0], **tags):
     return xvox.open(write(tmp_path / "a.dcm", image(values, **tags)))
 
 
@@ -34,7 +34,7 @@ def opened(tmp_path, values=VALUES[0], **tags):
     ],
 )
 def test_units(tmp_path, tags, units):
-    assert opened(tmp_path, **tags).attrs.get("units") == units
+    assert save_and_open(tmp_path, **tags).attrs.get("units") == units
 
 
 def test_slices_in_different_units_have_none(tmp_path):
@@ -80,13 +80,15 @@ def test_the_padding_range_holds_exactly_the_padding(tmp_path, stated, slope, sy
 def test_float_padding(tmp_path):
     padding = {"FloatPixelPaddingValue": -8.5, "FloatPixelPaddingRangeLimit": -9.5}
     values = VALUES[0].astype("float32")
-    da = opened(tmp_path, values, PixelData=None, FloatPixelData=values.tobytes(), **padding)
+    da = save_and_open(tmp_path, values, PixelData=None, FloatPixelData=values.tobytes(), **padding)
     assert da.attrs["padding_range"] == [-9.5, -8.5]
 
 
 @pytest.mark.parametrize("modality", ["CT", "MR", "PT", "RTDOSE", "OT", "SEG"])
 def test_only_measured_values_are_marked_as_intensities(tmp_path, modality):
-    assert is_intensities(opened(tmp_path, Modality=modality)) == (modality not in ("OT", "SEG"))
+    assert is_intensities(save_and_open(tmp_path, Modality=modality)) == (
+        modality not in ("OT", "SEG")
+    )
 
 
 def sidecar(da, tmp_path):
@@ -104,7 +106,7 @@ def test_bids_keys_of_an_mr_image(tmp_path):
     times = {"EchoTime": 2.3, "InversionTime": 900, "RepetitionTime": 2300}
     private = {"StationName": "MRC35", "DeviceSerialNumber": "S4471", "AcquisitionDate": "20190725"}
     tags = same | times | private | {"ManufacturerModelName": "Big One", "Modality": "MR"}
-    keys = sidecar(opened(tmp_path, **tags), tmp_path)
+    keys = sidecar(save_and_open(tmp_path, **tags), tmp_path)
     expected = same | {key: pytest.approx(ms / 1000) for key, ms in times.items()}
     assert {key: keys[key] for key in expected} == expected
     assert keys["ManufacturersModelName"] == "Big One"
@@ -129,7 +131,9 @@ def test_the_repetition_time_of_a_line_is_not_that_of_the_volumes(tmp_path):
 def test_bids_keys_of_a_pet_image(tmp_path):
     tracer = item(Radiopharmaceutical="FDG", RadionuclideTotalDose=370e6)
     tags = {"Units": "BQML", "DecayCorrection": "NONE", "ActualFrameDuration": 90000}
-    da = opened(tmp_path, Modality="PT", RadiopharmaceuticalInformationSequence=[tracer], **tags)
+    da = save_and_open(
+        tmp_path, Modality="PT", RadiopharmaceuticalInformationSequence=[tracer], **tags
+    )
     expected = {
         "TracerName": "FDG",
         "InjectedRadioactivity": 370,

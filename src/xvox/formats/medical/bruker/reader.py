@@ -1,13 +1,11 @@
-"""The reader contract for ParaVision reconstructions.
-The frames in ``2dseq``, each with its own slope and offset.
-"""
+"""Find the reconstructions in a ParaVision folder, and open one slice pack as an array."""
 
 import math
 import re
 from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,46 +34,44 @@ from xvox.storage.location import Location
 _PACK_SUFFIX = re.compile(r"(^|/)pack\d+$")
 _ATTRS = {"protocol": "VisuAcquisitionProtocol", "sequence": "VisuAcqSequenceName"}
 _ATTRS |= {"subject_position": "VisuSubjectPosition", "subject_type": "VisuSubjectType"}
-
 _DTYPES = {"_8bit_unsgn_int": "u1", "_16bit_sgn_int": "i2", "_32bit_sgn_int": "i4"}
-_DTYPES["_32bit_float"] = "f4"
+_DTYPES |= {"_32bit_float": "f4"}
 _BYTE_ORDERS = {"littleendian": "<", "bigendian": ">"}
 
 
-@dataclass(frozen=True, eq=False)
-class _Volume:
+class _Volume(NamedTuple):
     folder: Location
     visu: VisuPars
-    axis: int | None
+    axis: int | None  # of the slice group
     pack: Pack
 
     def __str__(self) -> str:
         slices = [] if len(self.pack.core) == 3 else [len(self.pack.steps)]
         shape = " x ".join(map(str, [*slices, *self.pack.core]))
-        return f"{self.visu.word(_ATTRS['protocol'])} {shape}".strip()
+        return f"{self.visu.get_text(_ATTRS['protocol'])} {shape}".strip()
 
 
 def read(location: Location, image: str | None) -> ImageDescriptor:
-    volume = _select_volume(location, image)
-    visu, axis, pack = volume.visu, volume.axis, volume.pack
-    frames = _open_frames(volume.folder.child("2dseq"), visu, pack, axis)
-    for doubt in pack.doubts:
-        warn(f"{location}: {doubt} Check against a landmark.")
+    folder, visu, axis, pack = _select_volume(location, image)
+    frames = _open_frames(folder.child("2dseq"), visu, pack, axis)
+    for caveat in pack.caveats:
+        warn(f"{location}: {caveat}")
     others = [n for n, group in enumerate(visu.groups) if n != axis and group.size > 1]
     core = range(len(visu.groups), len(frames.shape))
     source = RearrangedSource(frames, (*others, *[axis, *core][-3:]))
     dims = _name_dims(visu, others)
     pyramid = StoredPyramid((StoredLevel(source, pack.affine),))
-    attrs: dict[Hashable, Any] = {key: t for key, name in _ATTRS.items() if (t := visu.word(name))}
-    if len(units := set(visu.texts("VisuCoreDataUnits"))) == 1 and any(units):
+    texts = {key: visu.get_text(name) for key, name in _ATTRS.items()}
+    attrs: dict[Hashable, Any] = {key: text for key, text in texts.items() if text}
+    if len(units := set(visu.get_texts("VisuCoreDataUnits"))) == 1 and any(units):
         attrs["units"] = units.pop()
     return ImageDescriptor(
         pyramid,
         (*dims.values(), *VOXEL_DIMS),
         make_world_frame(visu, pack, str(location)),
-        read_coordinates(visu, dims, volume.folder),
+        read_coordinates(visu, dims, folder),
         attrs=attrs,
-        is_intensities=visu.word("VisuSeriesTypeId") != "DERIVED_MASK",
+        is_intensities=visu.get_text("VisuSeriesTypeId") != "DERIVED_MASK",
     )
 
 
@@ -86,14 +82,18 @@ def check_orientation(location: Location, image: str | None) -> OrientationRepor
 
 
 def list_images(location: Location) -> dict[str, str]:
-    """A reconstruction that cannot be opened is listed with the cause."""
+    """List every reconstruction. For one that cannot be opened, the description says why."""
     images: dict[str, str] = {}
     for path in _find_reconstructions(location):
         try:
-            images |= {key: str(one) for key, one in _read_volumes(location, path).items()}
+            images |= _describe_volumes(_read_volumes(location, path))
         except (OSError, ValueError) as error:
             images[path or "."] = f"cannot be opened: {error}"
     return images
+
+
+def _describe_volumes(volumes: dict[str, _Volume]) -> dict[str, str]:
+    return {name: str(volume) for name, volume in volumes.items()}
 
 
 def _is_file(location: Location) -> bool:
@@ -101,10 +101,10 @@ def _is_file(location: Location) -> bool:
 
 
 def _find_reconstructions(location: Location) -> list[str]:
-    """Of the reconstructions, from the source. That of the source itself is empty."""
+    """Return their folders, relative to ``location``. The path of its own folder is ""."""
     if _is_file(location):
         if location.name.lower() not in FORMATS["bruker"].endings:
-            with location.open():  # If it is absent, that is the thing to say.
+            with location.open():  # If the file is missing, raise that error instead.
                 raise ValueError("a reconstruction's file must be named 2dseq. Rename it.")
         return [""]
     if not location.is_folder:
@@ -113,12 +113,11 @@ def _find_reconstructions(location: Location) -> list[str]:
             "2dseq, or name its folder with image=, such as 'pdata/1'."
         )
     root = Path(location.address)
-    found = [
-        file.parent.relative_to(root).parts for one in BRUKER_PATTERNS for file in root.glob(one)
-    ]
-    if not found:
+    files = (file for pattern in BRUKER_PATTERNS for file in root.glob(pattern))
+    if not (folders := [file.parent.relative_to(root).parts for file in files]):
         raise ValueError("it holds no 2dseq. Reconstruct the scan in ParaVision.")
-    return ["/".join(one) for one in sorted(found, key=lambda one: [n.zfill(9) for n in one])]
+    folders.sort(key=lambda parts: [part.zfill(9) for part in parts])  # so that 2 precedes 10
+    return ["/".join(parts) for parts in folders]
 
 
 def _read_volumes(location: Location, path: str) -> dict[str, _Volume]:
@@ -129,7 +128,7 @@ def _read_volumes(location: Location, path: str) -> dict[str, _Volume]:
     volumes = [_Volume(folder, visu, axis, pack) for pack in read_packs(visu, axis)]
     if len(volumes) == 1:
         return {path or ".": volumes[0]}
-    return {f"{path}/pack{n}".lstrip("/"): one for n, one in enumerate(volumes, 1)}
+    return {f"{path}/pack{n}".lstrip("/"): volume for n, volume in enumerate(volumes, 1)}
 
 
 def _select_volume(location: Location, image: str | None) -> _Volume:
@@ -137,10 +136,10 @@ def _select_volume(location: Location, image: str | None) -> _Volume:
     if path is None or location.is_local or _is_file(location):
         paths = _find_reconstructions(location)
         if path not in paths and (image is not None or len(paths) > 1):
-            select_image(list_images(location), image)
+            select_image(list_images(location), image)  # raises an error that lists the choices
         path = paths[0] if path is None else path
     volumes = _read_volumes(location, path)
-    return volumes[select_image({key: str(one) for key, one in volumes.items()}, image)]
+    return volumes[select_image(_describe_volumes(volumes), image)]
 
 
 def _name_dims(visu: VisuPars, axes: list[int]) -> dict[int, str]:
@@ -155,11 +154,11 @@ def _name_dims(visu: VisuPars, axes: list[int]) -> dict[int, str]:
 
 @dataclass(frozen=True, eq=False)
 class _FrameSource:
-    """The box ``kept`` of ``stored``. The two arrays of ``rescale`` broadcast to ``stored``."""
+    """Reads the ranges ``kept`` of ``stored``, and applies each frame's slope and offset."""
 
     stored: RawSource
     kept: tuple[range, ...]
-    rescale: tuple[Floats, Floats] | None
+    rescale: tuple[Floats, Floats] | None  # slopes and offsets, which broadcast to `stored`
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -179,37 +178,37 @@ class _FrameSource:
         box = tuple(slice(pick.start, pick.stop, pick.step) for pick in picks)
         values = self.stored.read(box).astype(self.dtype, copy=False)
         if self.rescale is not None:
-            slope, offset = (np.broadcast_to(one, self.stored.shape)[box] for one in self.rescale)
+            slope, offset = (np.broadcast_to(term, self.stored.shape)[box] for term in self.rescale)
             values *= slope
             values += offset
         return values
 
 
 def _open_frames(file: Location, visu: VisuPars, pack: Pack, axis: int | None) -> _FrameSource:
-    """The axes are the frame groups, slowest first, and then those of one frame."""
-    shape, dtype = (*(group.size for group in visu.groups), *pack.core), _read_dtype(visu)
+    """Return a source whose axes are the frame groups, slowest first, then those of a frame."""
+    shape = (*(group.size for group in visu.groups), *pack.core)
+    dtype = _read_dtype(visu)
     require_sane_shape(shape, "its shape")
-    size, needed = size_of(file), math.prod(shape) * dtype.itemsize
-    if size != needed:
+    needed = math.prod(shape) * dtype.itemsize
+    if (size := size_of(file)) != needed:
         raise ValueError(
             f"its visu_pars describes {needed} bytes, but 2dseq has {size}. One is truncated, or "
             "they are of different reconstructions; copy both again."
         )
     across = (..., 0, *(np.newaxis for _ in pack.core))
-    slope = visu.per_frame("VisuCoreDataSlope", default=1)[across]
-    offset = visu.per_frame("VisuCoreDataOffs", default=0)[across]
+    slope = visu.get_per_frame("VisuCoreDataSlope", default=1)[across]
+    offset = visu.get_per_frame("VisuCoreDataOffs", default=0)[across]
     stored = RawSource(file, 0, shape, dtype, None, None, False, file.stamp())
     kept = tuple(pack.steps if n == axis else range(size) for n, size in enumerate(shape))
-    return _FrameSource(
-        stored, kept, (slope, offset) if (slope != 1).any() or offset.any() else None
-    )
+    is_rescaled = (slope != 1).any() or offset.any()
+    return _FrameSource(stored, kept, (slope, offset) if is_rescaled else None)
 
 
 def _read_dtype(visu: VisuPars) -> np.dtype[Any]:
-    if (word := _DTYPES.get(visu.word("VisuCoreWordType").lower())) is None:
-        raise visu.bad("VisuCoreWordType", f"one of {', '.join(_DTYPES).upper()}")
-    if (order := _BYTE_ORDERS.get(visu.word("VisuCoreByteOrder").lower())) is None:
-        raise visu.bad("VisuCoreByteOrder", "littleEndian or bigEndian")
+    if (word := _DTYPES.get(visu.get_text("VisuCoreWordType").lower())) is None:
+        raise visu.make_error("VisuCoreWordType", f"one of {', '.join(_DTYPES).upper()}")
+    if (order := _BYTE_ORDERS.get(visu.get_text("VisuCoreByteOrder").lower())) is None:
+        raise visu.make_error("VisuCoreByteOrder", "littleEndian or bigEndian")
     return np.dtype(order + word)
 
 

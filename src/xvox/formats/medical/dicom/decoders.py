@@ -1,16 +1,17 @@
-"""Choose the library that decodes a compressed frame."""
+"""Choose the library that decodes a compressed frame, and plug imagecodecs into pydicom.
+
+pydicom's plugin interface looks up `DECODER_DEPENDENCIES` and `is_available` in this module.
+"""
 
 import functools
 from importlib.util import find_spec
-from typing import Any
 
 import numpy as np
 from pydicom import uid
-from pydicom.pixels.decoders.base import Decoder, get_decoder
+from pydicom.pixels import get_decoder
+from pydicom.pixels.decoders.base import Decoder, DecodeRunner  # documented at this path only
 
-from xvox.containers.codestream import (
-    Codestream,
-)
+from xvox.containers.codestream import Codestream
 from xvox.errors import describe_missing_extra
 
 _SYNTAXES = (*uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes, *uid.JPEG2000TransferSyntaxes)
@@ -26,7 +27,7 @@ def can_decode(syntax: uid.UID) -> bool:
 
 
 def choose_decoder(syntax: uid.UID, stream: Codestream, allocated: int) -> tuple[Decoder, str]:
-    """Return a decoder and its plugin. Pillow comes first, so that extras change no value."""
+    """Return a decoder and its plugin. Pillow comes first, so that extras never change values."""
     plugins = _list_plugins(syntax)
     if "pillow" in plugins and _suits_pillow(syntax, stream, allocated):
         return get_decoder(syntax), "pillow"
@@ -38,26 +39,27 @@ def choose_decoder(syntax: uid.UID, stream: Codestream, allocated: int) -> tuple
 
 
 def _list_plugins(syntax: uid.UID) -> list[str]:
+    """Leave out GDCM, which ends the process when a frame is damaged."""
     return [plugin for plugin in get_decoder(syntax).available_plugins if plugin != "gdcm"]
 
 
 def _suits_pillow(syntax: uid.UID, stream: Codestream, allocated: int) -> bool:
     if syntax not in uid.JPEG2000TransferSyntaxes:
         return stream.bits == allocated == 8
-    # It fails on some frames in a JP2 wrapper, which DICOM forbids and some writers add.
+    # Pillow fails on some frames in a JP2 wrapper, which DICOM forbids and some writers add.
     is_shallow = stream.bits <= (16 if stream.shape[2] == 1 else 8)
     return is_shallow and not (stream.is_wrapped and is_available(syntax))
 
 
 @functools.cache
 def _make_imagecodecs_decoder(syntax: uid.UID) -> Decoder:
-    """A decoder of our own leaves pydicom's as they are for the rest of the program."""
+    """Make a separate decoder, so that pydicom's own stay unchanged for the rest of the program."""
     decoder = Decoder(syntax)
     decoder.add_plugin("imagecodecs", (__name__, decode_frame.__name__))
     return decoder
 
 
-def decode_frame(data: bytes, runner: Any) -> bytes:
+def decode_frame(data: bytes, runner: DecodeRunner) -> bytes:
     """Return the samples as they were encoded. pydicom then corrects their sign and colours."""
     import imagecodecs
 

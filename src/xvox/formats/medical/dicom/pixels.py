@@ -1,20 +1,19 @@
-"""How one file stores its frames, and their stored values."""
+"""Describe how one file stores its frames, and decode the stored values of single frames."""
 
 import itertools
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pydicom
 from numpy.typing import NDArray
 from pydicom import uid
 from pydicom.encaps import encapsulate, generate_fragments, get_frame
-from pydicom.pixels.decoders.base import Decoder, get_decoder
-from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
-from pydicom.pixels.utils import pixel_array
+from pydicom.pixels import apply_color_lut, apply_modality_lut, get_decoder, pixel_array
+from pydicom.pixels.decoders.base import Decoder
 
 from xvox.concurrency.cache import index_cache
 from xvox.containers.codestream import codestream_of
@@ -25,8 +24,7 @@ from xvox.formats.medical.dicom.tags import PixelElement, Tags, parse_header
 from xvox.storage.location import Location
 
 _PALETTE = "PALETTE COLOR"
-_MAX_FRAME_PIXELS = 2**28  # pixels
-
+_MAX_FRAME_PIXELS = 2**28
 _UNDEFINED_LENGTH = 0xFFFFFFFF
 _ITEM, _END = b"\xfe\xff\x00\xe0", b"\xfe\xff\xdd\xe0"
 _CUT_SHORT = "its pixel data is cut short"
@@ -34,7 +32,7 @@ _CUT_SHORT = "its pixel data is cut short"
 
 @dataclass(frozen=True)
 class Pixels:
-    """``table_bits`` is the depth of a palette or modality table, or 0 without one."""
+    """A file's pixel data. ``table_bits`` is the depth of its palette or modality table, or 0."""
 
     location: Location
     stamp: object
@@ -52,30 +50,31 @@ class Pixels:
     table_bits: int
 
     @classmethod
-    def of(cls, location: Location, syntax: uid.UID, element: PixelElement, tags: Tags) -> "Pixels":
-        def whole(keyword: str, default: float = 0) -> int:
-            return int(tags.number(keyword, default))
+    def read(cls, location: Location, syntax: uid.UID, element: PixelElement, tags: Tags) -> Self:
+        def get_int(keyword: str, default: float = 0) -> int:
+            return int(tags.get_number(keyword, default))
 
-        samples, allocated = whole("SamplesPerPixel", 1), whole("BitsAllocated")
-        bits = whole("BitsStored", allocated)
-        photometric = tags.text("PhotometricInterpretation")
-        if photometric == _PALETTE and tags.text("SegmentationType") == "LABELMAP":
+        samples = get_int("SamplesPerPixel", 1)
+        allocated = get_int("BitsAllocated")
+        bits = get_int("BitsStored", allocated)
+        photometric = tags.get_text("PhotometricInterpretation")
+        if photometric == _PALETTE and tags.get_text("SegmentationType") == "LABELMAP":
             photometric = "MONOCHROME2"  # the palette only suggests colours for the numbers
-        if element.keyword == "PixelData" and whole("HighBit") >= bits > 0:
-            raise ValueError("its HighBit is not below BitsStored, and readers disagree on such")
+        if element.keyword == "PixelData" and get_int("HighBit") >= bits > 0:
+            raise ValueError("its HighBit is not below BitsStored, so its values are ambiguous")
         pixels = cls(
             location=location,
             stamp=location.stamp(),
             syntax=syntax,
             element=element,
-            frames=whole("NumberOfFrames") or 1,
-            rows=whole("Rows"),
-            columns=whole("Columns"),
+            frames=get_int("NumberOfFrames") or 1,
+            rows=get_int("Rows"),
+            columns=get_int("Columns"),
             samples=samples,
             allocated=allocated,
             bits=bits,
-            signed=bool(whole("PixelRepresentation")),
-            planar=whole("PlanarConfiguration"),
+            signed=bool(get_int("PixelRepresentation")),
+            planar=get_int("PlanarConfiguration"),
             photometric=photometric or ("MONOCHROME2" if samples == 1 else "RGB"),
             table_bits=_read_table_bits(tags, photometric),
         )
@@ -89,15 +88,14 @@ class Pixels:
         if self.rows * self.columns > _MAX_FRAME_PIXELS:
             raise ValueError(f"its frames of {self.rows}x{self.columns} are over 2**28 pixels")
         depths = {"PixelData": (1, 8, 16, 32, 64), "FloatPixelData": (32,)}
-        if self.allocated not in depths.get(self.element.keyword, (64,)) or not (
-            0 < self.bits <= self.allocated
-        ):
+        is_valid_depth = self.allocated in depths.get(self.element.keyword, (64,))
+        if not (is_valid_depth and 0 < self.bits <= self.allocated):
             raise ValueError(f"its BitsStored and BitsAllocated are {self.bits}, {self.allocated}")
-        colored = self.photometric == "RGB" or self.photometric.startswith("YBR")
-        known = colored or self.photometric in ("MONOCHROME1", "MONOCHROME2", _PALETTE)
-        if not known or self.samples != (3 if colored else 1):
+        is_color = self.photometric == "RGB" or self.photometric.startswith("YBR")
+        is_known = is_color or self.photometric in ("MONOCHROME1", "MONOCHROME2", _PALETTE)
+        if not is_known or self.samples != (3 if is_color else 1):
             raise ValueError(
-                f"its PhotometricInterpretation is not one for SamplesPerPixel {self.samples}"
+                f"its PhotometricInterpretation does not suit SamplesPerPixel {self.samples}"
             )
 
     def _check_length(self) -> None:
@@ -111,9 +109,9 @@ class Pixels:
                 self._find_frames()
             return
         needed = -(-self.frames * self._frame_bits // 8)
-        if (held := min(length, size - start)) < needed:
-            raise ValueError(f"{_CUT_SHORT}: it has {held} bytes of {needed}")
-        # Some writers pad to a block. More than that means that the stated shape is wrong.
+        if (present := min(length, size - start)) < needed:
+            raise ValueError(f"{_CUT_SHORT}: it has {present} bytes of {needed}")
+        # Some writers pad to a block. A greater excess means that the stated shape is wrong.
         if length - needed >= min(max(needed // self.frames, 2), 512):
             raise ValueError(f"its pixel data has {length} bytes, but its sizes call for {needed}")
 
@@ -143,7 +141,7 @@ class Pixels:
 
     @property
     def limits(self) -> tuple[int, int]:
-        """Of integers."""
+        """The lowest and highest value that a frame of integers can have."""
         if self.signed and not self.table_bits:
             return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
         return 0, 2 ** (self.table_bits or self.bits) - 1
@@ -161,16 +159,16 @@ class Pixels:
             raise ImportError(describe_missing_extra("dicom-codecs", needed_by))
 
     def decode(self, frames: Iterable[int]) -> Iterator[NDArray[Any]]:
-        """Each as (rows, columns), or (rows, columns, 3) in RGB."""
+        """Yield each frame with the shape (rows, columns), or (rows, columns, 3) for RGB."""
         self.location.require_unchanged(self.stamp)
         try:
-            yield from map(self._lookup(), self._stored_frames(frames))
+            yield from map(self._make_lookup(), self._read_frames(frames))
         except (OSError, ValueError):
             raise
         except Exception as error:
             raise ValueError(f"its pixel data cannot be decoded: {error}") from error
 
-    def _lookup(self) -> Callable[[NDArray[Any]], NDArray[Any]]:
+    def _make_lookup(self) -> Callable[[NDArray[Any]], NDArray[Any]]:
         """Return the function that applies the file's palette or modality table."""
         if not self.table_bits:
             return np.asarray
@@ -181,23 +179,23 @@ class Pixels:
             return lambda values: apply_color_lut(values, dataset)[..., :3]
         return lambda values: apply_modality_lut(values, dataset)
 
-    def _stored_frames(self, frames: Iterable[int]) -> Iterator[NDArray[Any]]:
-        with self._reader() as read:
+    def _read_frames(self, frames: Iterable[int]) -> Iterator[NDArray[Any]]:
+        with self._open_reader() as read:
             if self.allocated == 1 and not self.is_compressed:
-                yield from (self._unpacked(read, frame) for frame in frames)
-            elif (spans := self._spans()) is None:
-                yield from self._from_whole_file(frames)
+                yield from (self._unpack_bits(read, frame) for frame in frames)
+            elif (bounds := self._get_frame_bounds()) is None:
+                yield from self._read_whole_file(frames)
             else:
-                for start, stop in (spans[frame : frame + 2] for frame in frames):
-                    self._check_encoded(stop - start)
+                for start, stop in (bounds[frame : frame + 2] for frame in frames):
+                    self._check_frame_length(stop - start)
                     data = read(start, stop - start)
-                    yield self._decoded(
-                        b"".join(generate_fragments(data)) if self.is_compressed else data
-                    )
+                    if self.is_compressed:
+                        data = b"".join(generate_fragments(data))
+                    yield self._decode_frame(data)
 
     @contextmanager
-    def _reader(self) -> Iterator[Callable[[int, int], bytes]]:
-        """Yield the function that reads a number of bytes from a start."""
+    def _open_reader(self) -> Iterator[Callable[[int, int], bytes]]:
+        """Yield a function ``read(start, length)``, which inflates the file if necessary."""
         if self.element.deflated_at is None:
             yield self.location.read_exactly
             return
@@ -210,68 +208,66 @@ class Pixels:
         with self.location.open() as file:
             yield read
 
-    def _check_encoded(self, length: int) -> None:
-        """JPEG may carry colour profiles and comments. RLE has none, and may grow 64-fold."""
+    def _check_frame_length(self, length: int) -> None:
+        """Reject huge frames. JPEG may carry profiles and comments; RLE may expand 64-fold."""
         margin = 2**16 if self.syntax == uid.RLELossless else 2**24
-        if length > (
-            limit := 2 * self.rows * self.columns * self.samples * -(-self.allocated // 8) + margin
-        ):
+        decoded_length = self.rows * self.columns * self.samples * -(-self.allocated // 8)
+        if length > (limit := 2 * decoded_length + margin):
             raise ValueError(f"a compressed frame has {length} bytes, over the limit of {limit}")
 
-    def _spans(self) -> range | list[int] | None:
-        """Where each frame starts and the last ends; None if frames cannot be read singly."""
+    def _get_frame_bounds(self) -> range | list[int] | None:
+        """Return each frame's start, then the last one's end, or None if they are not known."""
         if self.is_compressed:
             key = ("dicom frames", self.location.key)
             return index_cache().get(key, self._find_frames, lambda _: 40 * self.frames + 400)
         # Big-endian bytes come in swapped pairs, which may straddle two frames.
         if self.allocated == 8 and not self.syntax.is_little_endian:
             return None
-        start, step = self.element.start, self._frame_bits // 8
-        return range(start, start + step * self.frames + 1, step)
+        step = self._frame_bits // 8
+        return range(self.element.start, self.element.start + step * self.frames + 1, step)
 
     def _find_frames(self) -> list[int] | None:
         table, items = self._walk_items()
-        if len(items) - 1 < self.frames:
-            raise ValueError(
-                f"{_CUT_SHORT}: it has {len(items) - 1} parts for {self.frames} frames"
-            )
+        if (count := len(items) - 1) < self.frames:
+            raise ValueError(f"{_CUT_SHORT}: it has {count} parts for {self.frames} frames")
         if self.frames == 1:
             return [items[0], items[-1]]
-        if len(items) - 1 == self.frames:
+        if count == self.frames:
             return items
         starts = [items[0] + offset for offset in table]
         usable = len(starts) == self.frames and starts == sorted(set(starts) & set(items))
         return [*starts, items[-1]] if usable else None
 
     def _walk_items(self) -> tuple[list[int], list[int]]:
-        """The table of offsets, and where each fragment starts and the last ends."""
-        places = [self.element.start]
+        """Return the offset table, and the start of each fragment followed by the last's end."""
+        starts = [self.element.start]
         with self.location.open() as file:
             while True:
-                file.seek(places[-1])
+                file.seek(starts[-1])
                 if len(head := file.read(8)) < 8 or head[:4] not in (_ITEM, _END):
                     raise ValueError(f"{_CUT_SHORT} or damaged")
                 if head[:4] == _END:
                     break
-                places.append(places[-1] + 8 + int.from_bytes(head[4:], "little"))
-            count = sum(b - a - 8 for a, b in itertools.pairwise(places[:2])) // 4
-            file.seek(places[0] + 8)
-            return list(struct.unpack(f"<{count}L", file.read(4 * count))), places[1:] or places
+                starts.append(starts[-1] + 8 + int.from_bytes(head[4:], "little"))
+            count = sum(b - a - 8 for a, b in itertools.pairwise(starts[:2])) // 4
+            file.seek(starts[0] + 8)
+            table = list(struct.unpack(f"<{count}L", file.read(4 * count)))
+        return table, starts[1:] or starts
 
-    def _decoded(self, data: bytes) -> NDArray[Any]:
+    def _decode_frame(self, data: bytes) -> NDArray[Any]:
         if not self.is_compressed:
-            return self._by_pydicom(data, get_decoder(self.syntax), "")
+            return self._run_decoder(data, get_decoder(self.syntax))
         stream = codestream_of(data, self.syntax)
         stream.require((self.rows, self.columns, self.samples), self.allocated)
         decoder, plugin = choose_decoder(self.syntax, stream, self.allocated)
-        values = self._by_pydicom(encapsulate([data]), decoder, plugin)
+        values = self._run_decoder(encapsulate([data]), decoder, plugin)
         if self.signed and not stream.is_signed:
             # pydicom takes the sign from the stream's top bit, which may be above BitsStored.
             unused = 8 * values.itemsize - self.bits
             values = values << unused >> unused
         return values
 
-    def _by_pydicom(self, data: bytes, decoder: Decoder, plugin: str) -> NDArray[Any]:
+    def _run_decoder(self, data: bytes, decoder: Decoder, plugin: str = "") -> NDArray[Any]:
         layout: dict[str, Any] = {
             "pixel_keyword": self.element.keyword,
             "number_of_frames": 1,
@@ -286,31 +282,30 @@ class Pixels:
         }
         return decoder.as_array(data, index=0, decoding_plugin=plugin, **layout)[0]
 
-    def _from_whole_file(self, frames: Iterable[int]) -> Iterator[NDArray[Any]]:
+    def _read_whole_file(self, frames: Iterable[int]) -> Iterator[NDArray[Any]]:
         with self.location.open() as file:
             dataset = pydicom.dcmread(file, force=True)
         dataset.file_meta.TransferSyntaxUID = self.syntax
         for frame in frames:
             if self.is_compressed:
                 data = get_frame(dataset.PixelData, frame, number_of_frames=self.frames)
-                self._check_encoded(len(data))
-                yield self._decoded(data)
+                self._check_frame_length(len(data))
+                yield self._decode_frame(data)
             else:
                 yield pixel_array(dataset, index=frame)
 
-    def _unpacked(self, read: Callable[[int, int], bytes], frame: int) -> NDArray[np.uint8]:
-        """pydicom loses a bit of a frame that starts inside a byte."""
+    def _unpack_bits(self, read: Callable[[int, int], bytes], frame: int) -> NDArray[np.uint8]:
+        """Unpack a 1-bit frame here, since pydicom loses a bit if it starts inside a byte."""
         start, skipped = divmod(frame * self._frame_bits, 8)
-        packed = np.frombuffer(
-            read(self.element.start + start, -(-(skipped + self._frame_bits) // 8)), np.uint8
-        )
-        bits = np.unpackbits(packed, bitorder="little")[skipped : skipped + self._frame_bits]
+        end = skipped + self._frame_bits
+        packed = np.frombuffer(read(self.element.start + start, -(-end // 8)), np.uint8)
+        bits = np.unpackbits(packed, bitorder="little")[skipped:end]
         return bits.reshape(self.rows, self.columns)
 
 
 def _read_table_bits(tags: Tags, photometric: str) -> int:
     if photometric == _PALETTE:
-        descriptor = tags.raw(0x00281101)
+        descriptor = tags.get_bytes(0x00281101)  # RedPaletteColorLookupTableDescriptor
         if len(descriptor) != 6:
             raise ValueError("its colour palette is missing")
         return max(descriptor[4:])

@@ -1,4 +1,4 @@
-"""Segmentations, whose frames each hold one segment in one slice, and omit what is empty."""
+"""Read segmentations, whose frames each hold one segment in one slice and omit empty slices."""
 
 import itertools
 from collections import Counter
@@ -27,17 +27,17 @@ _XYZ_TO_RGB = np.array(
 ) * (0.95047, 1.0, 1.08883)
 
 
-class Segment(NamedTuple):
+class _Segment(NamedTuple):
     number: int
     name: str
     color: tuple[int, ...]  # RGB, or empty
 
 
 class Segmentation(NamedTuple):
-    """What a file says of all its frames. ``sources`` counts the images that it was drawn on."""
+    """The properties that all frames share. ``sources`` counts the images it was drawn on."""
 
     kind: str
-    segments: tuple[Segment, ...]
+    segments: tuple[_Segment, ...]
     overlap: str
     maximum: float
     background: int
@@ -46,28 +46,29 @@ class Segmentation(NamedTuple):
 
 
 def read_segmentation(tags: Tags, pixels: Pixels) -> Segmentation | None:
-    """``tags`` include those of the first frame."""
-    kind, items = tags.text("SegmentationType"), tags.items("SegmentSequence")
+    """Return None for other kinds of image. ``tags`` must include those of the first frame."""
+    kind, items = tags.get_text("SegmentationType"), tags.get_items("SegmentSequence")
     if kind not in ("BINARY", "FRACTIONAL", "LABELMAP"):
         return None
     if kind != "LABELMAP" and len(items) > 1 and "ReferencedSegmentNumber" not in tags:
-        return None  # the tiles of a slide
-    series, palette = map(Tags, tags.items("ReferencedSeriesSequence")), _read_palette(tags)
+        return None  # its frames are the tiles of a whole-slide image
+    series = map(Tags, tags.get_items("ReferencedSeriesSequence"))
+    palette = _read_palette(tags)
     return Segmentation(
         kind,
         tuple(_read_segment(item, palette) for item in items),
-        tags.text("SegmentsOverlap"),
-        tags.hint("MaximumFractionalValue") or pixels.limits[1],
+        tags.get_text("SegmentsOverlap"),
+        tags.try_number("MaximumFractionalValue") or pixels.limits[1],
         int(sum(read_padding(tags, pixels)[:1])) if kind == "LABELMAP" else 0,
-        abs(tags.hint("SpacingBetweenSlices")),
-        sum(len(item.items("ReferencedInstanceSequence")) for item in series),
+        abs(tags.try_number("SpacingBetweenSlices")),
+        sum(len(item.get_items("ReferencedInstanceSequence")) for item in series),
     )
 
 
 def _read_palette(tags: Tags) -> dict[int, tuple[int, ...]]:
     """Return a label map's colours by number. pydicom fails on an odd count of 8-bit entries."""
-    descriptor = tags.hints("RedPaletteColorLookupTableDescriptor", 3)
-    tables = [tags.raw(tag) for tag in _PALETTE_TABLES]
+    descriptor = tags.try_numbers("RedPaletteColorLookupTableDescriptor", 3)
+    tables = [tags.get_bytes(tag) for tag in _PALETTE_TABLES]
     if not descriptor or not all(tables):
         return {}
     count, first, bits = map(int, descriptor)
@@ -77,15 +78,16 @@ def _read_palette(tags: Tags) -> dict[int, tuple[int, ...]]:
     return dict(enumerate(colors, start=first))
 
 
-def _read_segment(item: Dataset, palette: dict[int, tuple[int, ...]]) -> Segment:
+def _read_segment(item: Dataset, palette: dict[int, tuple[int, ...]]) -> _Segment:
     tags = Tags(item)
-    number, lab = int(tags.hint("SegmentNumber")), tags.hints("RecommendedDisplayCIELabValue", 3)
+    number = int(tags.try_number("SegmentNumber"))
+    lab = tags.try_numbers("RecommendedDisplayCIELabValue", 3)
     color = _to_rgb(lab) if lab else palette.get(number, ())
-    return Segment(number, str(item.get("SegmentLabel") or ""), color)
+    return _Segment(number, str(item.get("SegmentLabel") or ""), color)
 
 
 def _to_rgb(lab: Numbers) -> tuple[int, ...]:
-    """PS3.3 C.10.7.1.1 scales CIELab to 16 bits. highdicom and dcmqi take its white for sRGB's."""
+    """Convert 16-bit CIELab (PS3.3 C.10.7.1.1). Like highdicom and dcmqi, assume sRGB's white."""
     light, a, b = np.divide(lab, 0xFFFF) * (100, 255, 255) - (0, 128, 128)
     roots = (light + 16) / 116 + np.array([a / 500, 0, -b / 200])
     xyz = np.where(roots > 6 / 29, roots**3, 3 * (6 / 29) ** 2 * (roots - 4 / 29))
@@ -94,83 +96,76 @@ def _to_rgb(lab: Numbers) -> tuple[int, ...]:
     return tuple(np.rint(255 * rgb).astype(int).tolist())
 
 
-def make_label_table(found: Segmentation) -> dict[str, Any]:
+def make_label_table(seg: Segmentation) -> dict[str, Any]:
     """Return names and colours as OME-Zarr lists them."""
-    segments = [segment for segment in found.segments if segment.number or found.background]
+    segments = [segment for segment in seg.segments if segment.number or seg.background]
     names = [{"label-value": number, "name": name} for number, name, _ in segments if name]
     colors = [{"label-value": number, "rgba": [*rgb, 255]} for number, _, rgb in segments if rgb]
     return {key: listed for key, listed in (("properties", names), ("colors", colors)) if listed}
 
 
-def add_omitted_slices(planes: list[Plane], found: Segmentation) -> list[Plane]:
-    """Add a plane for each slice between the frames that has none. Its ``frame`` is -1."""
+def add_omitted_slices(planes: list[Plane], seg: Segmentation) -> list[Plane]:
+    """Add a placeholder plane, whose ``frame`` is -1, for each empty slice between the frames."""
     if not planes[0].is_placed:
         return planes
     places = [planes[n] for n in np.unique(number_places(planes), return_index=True)[1]]
     positions = np.array([plane.position for plane in places])
     gaps = np.diff(positions @ compute_axes(planes[0].cosines)[0])
     if len(places) == 1:
-        return [plane._replace(thickness=found.step or plane.thickness) for plane in planes]
-    if (
-        gaps.min() < 1e-3
-        or gaps.sum() / (step := _estimate_step(gaps, planes[0], found)) > MAX_K_LABELS
-    ):
+        return [plane._replace(thickness=seg.step or plane.thickness) for plane in planes]
+    if gaps.min() < 1e-3:
         return planes
-    omitted = [
-        plane.moved(shift * n / count)._replace(frame=-1)
-        for plane, shift, count in zip(
-            places, np.diff(positions, axis=0), np.rint(gaps / step).astype(int), strict=False
-        )
+    step = _estimate_step(gaps, planes[0], seg)
+    if gaps.sum() / step > MAX_K_LABELS:
+        return planes
+    counts = np.rint(gaps / step).astype(int)
+    return planes + [
+        plane.translate(shift * n / count)._replace(frame=-1)
+        for plane, shift, count in zip(places, np.diff(positions, axis=0), counts, strict=False)
         for n in range(1, count)
     ]
-    return planes + omitted
 
 
-def _estimate_step(gaps: Floats, plane: Plane, found: Segmentation) -> float:
+def _estimate_step(gaps: Floats, plane: Plane, seg: Segmentation) -> float:
     """Return the distance between the slices that the segmentation was drawn on."""
-    # Slices thinner than their spacing are ruled out if there are too few sources for them.
+    # The thickness cannot be the step if it would take more slices than there are sources.
     needed = gaps.sum() / (plane.thickness or np.inf) + 1
-    is_spaced = len(gaps) > 1 and len(gaps) < found.sources < round(needed)
-    for step in filter(None, (found.step, plane.thickness * (not is_spaced), gaps.min())):
+    is_spaced = len(gaps) > 1 and len(gaps) < seg.sources < round(needed)
+    for step in filter(None, (seg.step, plane.thickness * (not is_spaced), gaps.min())):
         counts = np.rint(gaps / step).clip(1)
         # The stated step may have few digits, so the gaps refine it.
         exact = float(gaps.sum() / counts.sum())
-        # If the sources include slices without frames, they are all of the slices.
-        if len(gaps) + 1 < found.sources < counts.sum() + 1:
+        # Sources that include empty slices list every slice, so reject a step that needs more.
+        if len(gaps) + 1 < seg.sources < counts.sum() + 1:
             continue
-        if (
-            np.abs(gaps / exact - counts).max() <= _GRID_TOLERANCE
-            and abs(exact / step - 1) < _STEP_TOLERANCE
-        ):
+        is_on_grid = np.abs(gaps / exact - counts).max() <= _GRID_TOLERANCE
+        if is_on_grid and abs(exact / step - 1) < _STEP_TOLERANCE:
             return exact
-    is_whole = found.sources == len(gaps) + 1
-    return (
-        np.inf if is_whole else max(float(np.quantile(gaps, 0.5, method="lower")), plane.thickness)
-    )
+    if seg.sources == len(gaps) + 1:
+        return np.inf  # every source has a frame, so no slice is omitted
+    return max(float(np.quantile(gaps, 0.5, method="lower")), plane.thickness)
 
 
-def arrange_segments(stack: Stack, found: Segmentation) -> VolumeLayout:
-    """Segments share one volume of labels, unless they may overlap or are fractions."""
-    numbers = [segment.number for segment in found.segments]
+def arrange_segments(stack: Stack, seg: Segmentation) -> VolumeLayout:
+    """Put all segments in one volume of labels, unless they may overlap or are fractional."""
+    numbers = [segment.number for segment in seg.segments]
     drawn = [
-        [_scale_to_segment(plane, found) for plane in place if plane.frame >= 0]
+        [_scale_to_segment(plane, seg) for plane in place if plane.frame >= 0]
         for place in stack.places
     ]
     numbers = sorted({*numbers, *(plane.segment for place in drawn for plane in place)})
-    may_overlap = found.overlap != "NO" and any(
+    may_overlap = seg.overlap != "NO" and any(
         len({plane.segment for plane in place}) > 1 for place in drawn
     )
-    is_split = len(numbers) > 1 and {"BINARY": may_overlap, "FRACTIONAL": True}.get(found.kind)
+    is_split = len(numbers) > 1 and {"BINARY": may_overlap, "FRACTIONAL": True}.get(seg.kind)
     ranked = [list(_number_repeats(place)) for place in drawn]
     count = 1 + max(rank for place in ranked for rank, _ in place)
-    cells: dict[tuple[int, int, int], list[Plane]] = {
-        key: []
-        for key in itertools.product(numbers if is_split else [0], range(count), range(len(drawn)))
-    }
+    keys = itertools.product(numbers if is_split else [0], range(count), range(len(drawn)))
+    cells: dict[tuple[int, int, int], list[Plane]] = {key: [] for key in keys}
     for k, place in enumerate(ranked):
         for rank, plane in place:
             cells[plane.segment if is_split else 0, rank, k].append(plane)
-    names = {segment.number: segment.name for segment in found.segments}
+    names = {segment.number: segment.name for segment in seg.segments}
     coords: Coords = {
         "segment": xr.Variable("segment", numbers),
         "segment_name": xr.Variable("segment", [names.get(number, "") for number in numbers]),
@@ -189,10 +184,10 @@ def arrange_segments(stack: Stack, found: Segmentation) -> VolumeLayout:
     )
 
 
-def _scale_to_segment(plane: Plane, found: Segmentation) -> Plane:
+def _scale_to_segment(plane: Plane, seg: Segmentation) -> Plane:
     """Scale a frame's stored values to its segment's number, or to fractions of 1."""
-    number = plane.segment or (found.segments[0].number if found.segments else 1)
-    slope = {"BINARY": number, "FRACTIONAL": 1 / found.maximum}.get(found.kind, 1)
+    number = plane.segment or (seg.segments[0].number if seg.segments else 1)
+    slope = {"BINARY": number, "FRACTIONAL": 1 / seg.maximum}.get(seg.kind, 1)
     return plane._replace(segment=number, values=plane.values._replace(rescale=(slope, 0.0)))
 
 
@@ -204,10 +199,10 @@ def _number_repeats(place: list[Plane]) -> Iterator[tuple[int, Plane]]:
         seen[plane.segment] += 1
 
 
-def choose_segment_dtype(found: Segmentation, planes: list[Plane]) -> np.dtype[Any]:
-    if found.kind == "BINARY":
-        numbers = [*(plane.segment for plane in planes), *(number for number, *_ in found.segments)]
+def choose_dtype(seg: Segmentation, planes: list[Plane]) -> np.dtype[Any]:
+    if seg.kind == "BINARY":
+        numbers = [*(plane.segment for plane in planes), *(number for number, *_ in seg.segments)]
         return np.min_scalar_type(max(numbers))
-    if found.kind == "FRACTIONAL":
+    if seg.kind == "FRACTIONAL":
         return np.dtype(np.float32)
-    return np.result_type(planes[0].pixels.dtype, np.min_scalar_type(found.background))
+    return np.result_type(planes[0].pixels.dtype, np.min_scalar_type(seg.background))

@@ -1,6 +1,4 @@
-"""Sort files into images: series, and within those the stacks that can be one array.
-The series of a whole tree, each under the folder from which `xvox.open` opens it.
-"""
+"""Group files into series, and split each series into the images that can each be one array."""
 
 import itertools
 import os
@@ -9,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import TypeVar
 
@@ -26,33 +24,36 @@ from xvox.storage.staging import LEFTOVER
 T = TypeVar("T")
 
 _MAX_FILES = 500_000
-
 _GRID_TOLERANCE = 0.05  # pixels, at the far corner
 _WORLD_UIDS = (attrgetter("study"), attrgetter("frame_of_reference"))
 _PLANE_NAMES = ("sagittal", "coronal", "axial")
+_CURRENT_INDEX: ContextVar["tuple[Path, SeriesIndex] | None"] = ContextVar("index", default=None)
 
 
 @dataclass(frozen=True)
 class Series:
-    """One image. ``damaged`` are files of its series that cannot be read, and keep it shut."""
+    """The planes of one image. It cannot be opened if its series has ``damaged`` files."""
 
     header: Header
     planes: list[Plane]
     damaged: list[Header] = field(default_factory=list)
-    copies: list[Location] = field(default_factory=list)
-    is_lone_plane: bool = False
-    has_several_worlds: bool = False
+    copies: list[Location] = field(default_factory=list)  # duplicate files, which are skipped
+    is_stray_slice: bool = False  # a single slice, off the grid of its series' main image
+    has_mixed_uids: bool = False
 
     @property
     def files(self) -> list[Location]:
-        found = [plane.pixels.location for plane in self.planes]
-        return list(dict.fromkeys([*found, *(one.location for one in self.damaged), *self.copies]))
+        with_planes = [plane.pixels.location for plane in self.planes]
+        return list(
+            dict.fromkeys([*with_planes, *(file.location for file in self.damaged), *self.copies])
+        )
 
     def describe(self) -> str:
         text = read_description(self.header.location)
         parts = [self.header.modality, text and repr(text), "localiser" * self.header.is_localizer]
         if self.planes:
-            first, count = self.planes[0], len(self.planes)
+            first = self.planes[0]
+            count = len(self.planes)
             if first.cosines and first.has_anatomy and not self.header.is_quadruped:
                 parts.append(_PLANE_NAMES[np.abs(compute_axes(first.cosines)[0]).argmax()])
             parts.append(f"{count} slice{'s' * (count > 1)} of {first.shape[0]}x{first.shape[1]}")
@@ -61,16 +62,16 @@ class Series:
 
 @dataclass(frozen=True)
 class SeriesIndex:
-    """``images`` by their ``image=``; ``unreadable`` are DICOM files of no known series."""
+    """Images by their ``image=`` value, and damaged DICOM files whose series is unknown."""
 
     images: dict[str, Series]
     unreadable: list[Header]
 
 
 def group_files(files: Iterable[Location]) -> SeriesIndex:
-    """Read each header once, and no pixels. What is no DICOM image is passed over.
+    """Read each header once, but no pixels, and skip files that are not DICOM images.
 
-    Names depend on the whole list: those for `list_files` a folder open from that folder.
+    Image names depend on the whole list, so pass `list_files` to get the names for that folder.
     """
     with ignore_warnings():
         return group_headers(list(map(_try_read_header, files)))
@@ -86,16 +87,19 @@ def _try_read_header(location: Location) -> Header:
 
 
 def group_headers(headers: list[Header]) -> SeriesIndex:
-    unreadable = [one for one in headers if one.fault and not one.series]
-    usable = [one for one in headers if one.planes or (one.fault and one.series)]
-    # Without a UID, files of one folder and number are taken for a series.
-    series = group_by(usable, lambda one: one.series or (one.location.parent.address, one.number))
+    unreadable = [file for file in headers if file.fault and not file.series]
+    usable = [file for file in headers if file.planes or (file.fault and file.series)]
+    # Without a UID, files of one folder and number count as one series.
+    series = group_by(
+        usable, lambda file: file.series or (file.location.parent.address, file.number)
+    )
     series.sort(key=lambda files: (files[0].number, files[0].series))
     images = [image for files in series for image in _split_series(files)]
     named = {}
     for alike in group_by(images, lambda image: image.header.number):
         for n, image in enumerate(alike, start=1):
-            named[f"{image.header.number}{f'.{n}' * (len(alike) > 1)}"] = image
+            suffix = f".{n}" if len(alike) > 1 else ""
+            named[f"{image.header.number}{suffix}"] = image
     return SeriesIndex(named, unreadable)
 
 
@@ -110,8 +114,9 @@ def list_files(folder: Location) -> list[Location]:
 
 
 def _walk(top: str) -> Iterator[str]:
-    """A folder that cannot be listed, and a broken link, are given too, so as to be reported."""
-    waiting, seen = [""], set()
+    """Yield relative paths. Include unlistable folders and broken links, so they are reported."""
+    waiting = [""]
+    seen = set()
     while waiting:
         here = Path(top, inside := waiting.pop())
         if (real := here.resolve()) in seen:
@@ -126,7 +131,7 @@ def _walk(top: str) -> Iterator[str]:
             if entry.name.startswith((".", "__MACOSX")) or entry.name.endswith(".zarr"):
                 continue
             if LEFTOVER.fullmatch(entry.name):
-                continue  # The files of a running save come and go.
+                continue  # These are the temporary files of a save in progress.
             if entry.is_dir():
                 waiting.append(f"{inside}{entry.name}/")
             elif entry.is_file() or not Path(entry).exists():
@@ -141,25 +146,25 @@ def group_by(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 
 def _split_series(files: list[Header]) -> list[Series]:
-    damaged = [one for one in files if one.fault]
-    twins = group_by((one for one in files if not one.fault), _get_identity)
-    copies = [one.location for same in twins for one in same[1:]]
+    damaged = [file for file in files if file.fault]
+    duplicates = group_by((file for file in files if not file.fault), _get_identity)
+    copies = [file.location for same in duplicates for file in same[1:]]
     images = []
-    worlds = _split_by_world([same[0] for same in twins])
-    for alike in (group for world in worlds for group in _split_by_segmentation(world)):
-        image = Series(alike[0], [], damaged, copies, has_several_worlds=_has_mixed_uids(alike))
-        for stack in _split_by_grid([plane for one in alike for plane in one.planes]):
+    worlds = _split_by_world([same[0] for same in duplicates])
+    for group in itertools.chain.from_iterable(map(_split_by_segmentation, worlds)):
+        image = Series(group[0], [], damaged, copies, has_mixed_uids=_has_mixed_uids(group))
+        for stack in _split_by_grid([plane for file in group for plane in file.planes]):
             extents = [stack] if image.header.segmentation else _split_by_extent(stack)
             images += [replace(image, planes=planes) for planes in extents]
-    images.sort(key=lambda image: (-len(image.planes), min(one.moment for one in image.planes)))
+    images.sort(key=lambda image: (-len(image.planes), min(plane.moment for plane in image.planes)))
     has_strays = len(images) > 1 and len(images[0].planes) > 2 and len(images[1].planes) == 1
     if has_strays and not images[0].header.segmentation:
-        images[1:] = [replace(image, is_lone_plane=True) for image in images[1:]]
+        images[1:] = [replace(image, is_stray_slice=True) for image in images[1:]]
     return images or [Series(damaged[0], [], damaged)]
 
 
 def _get_identity(header: Header) -> Hashable:
-    """More than the UID, since some anonymisers give all files the same."""
+    """Return a key that duplicates share. Some anonymisers give all files the same UID."""
     if not header.instance:
         return header.location.address
     first = header.planes[0]
@@ -167,15 +172,15 @@ def _get_identity(header: Header) -> Hashable:
 
 
 def _split_by_world(files: list[Header]) -> list[list[Header]]:
-    """Positions compare only within a study's frame of reference."""
-    groups = group_by(files, lambda one: (one.is_localizer, one.is_quadruped))
+    """Split by study and frame of reference, since positions compare only within those."""
+    groups = group_by(files, lambda file: (file.is_localizer, file.is_quadruped))
     for uid in _WORLD_UIDS:
         groups = [part for group in groups for part in _split_by_uid(group, uid)]
     return groups
 
 
 def _split_by_segmentation(files: list[Header]) -> Iterator[list[Header]]:
-    """Files are parts of one segmentation if they describe it alike, and repeat no frame."""
+    """Keep the files of a segmentation together if they describe it alike and repeat no frame."""
     for alike in group_by(files, lambda file: file.segmentation):
         frames = [{(plane.position, plane.segment) for plane in file.planes} for file in alike]
         if alike[0].segmentation and len(set().union(*frames)) < sum(map(len, frames)):
@@ -185,7 +190,7 @@ def _split_by_segmentation(files: list[Header]) -> Iterator[list[Header]]:
 
 
 def _split_by_uid(files: list[Header], uid: Callable[[Header], str]) -> list[list[Header]]:
-    """Some anonymisers give each file a UID of its own, which tells nothing."""
+    """Split by a UID, unless every file has its own, as after some anonymisers."""
     count = _count_uids(uid, files)
     return [files] if count < 2 or 2 < count == len(files) else group_by(files, uid)
 
@@ -199,22 +204,21 @@ def _count_uids(uid: Callable[[Header], str], files: list[Header]) -> int:
 
 
 def _split_by_grid(planes: list[Plane]) -> Iterator[list[Plane]]:
-    """Headers round their numbers, so planes go together if their far corners nearly agree."""
+    """Split by in-plane grid. Headers round their numbers, so far corners need only be close."""
     for alike in group_by(planes, _get_layout):
         stacks: list[list[Plane]] = []
-        known = np.empty((0, 6))
+        stack_edges = np.empty((0, 6))
         for same in group_by(alike, lambda plane: (plane.cosines, plane.spacing)):
             spacing = same[0].spacing or (1.0, 1.0)
             lengths = np.repeat(np.multiply(same[0].shape, spacing)[::-1], 3)
             edges = lengths * (same[0].cosines or 1.0)
-            near = np.flatnonzero(
-                np.abs(known - edges).max(axis=1) <= _GRID_TOLERANCE * min(spacing)
-            )
+            distances = np.abs(stack_edges - edges).max(axis=1)
+            near = np.flatnonzero(distances <= _GRID_TOLERANCE * min(spacing))
             if near.size:
                 stacks[near[0]] += same
             else:
                 stacks.append(same)
-                known = np.vstack([known, edges])
+                stack_edges = np.vstack([stack_edges, edges])
         yield from stacks
 
 
@@ -225,31 +229,28 @@ def _get_layout(plane: Plane) -> Hashable:
 
 
 def _split_by_extent(planes: list[Plane]) -> list[list[Plane]]:
-    """Volumes that cover different slices, such as an aborted last one, are different images."""
+    """Separate volumes that cover different slices, such as an aborted last volume."""
     if not planes[0].is_placed:
         return [planes]
     numbered = list(zip(number_places(planes).tolist(), planes, strict=True))
-    places = [[plane for _, plane in same] for same in group_by(numbered, lambda one: one[0])]
+    places = [[plane for _, plane in same] for same in group_by(numbered, itemgetter(0))]
     is_even = len(set(map(len, places))) == 1
     if is_even and not are_staggered(places):
         return [planes]
     for fields in (0, 1, 2, TIME_FIELD_COUNT):
-        volumes = group_by(numbered, lambda one: (one[1].contrast, one[1].moment[:fields]))  # noqa: B023
+        volumes = group_by(numbered, lambda pair: (pair[1].contrast, pair[1].moment[:fields]))  # noqa: B023
         if all(len(dict(volume)) == len(volume) for volume in volumes):
-            alike = group_by(volumes, lambda volume: frozenset(dict(volume)))
-            # Times that differ from slice to slice tell no volumes apart.
+            extents = group_by(volumes, lambda volume: frozenset(dict(volume)))
+            # Times that differ from slice to slice do not identify volumes.
             if 2 * len(volumes) <= len(planes) or (is_even and fields <= 2):
-                return [[plane for volume in same for _, plane in volume] for same in alike]
+                return [[plane for volume in same for _, plane in volume] for same in extents]
     return [planes]
 
 
-_CURRENT_INDEX: ContextVar[tuple[Path, SeriesIndex] | None] = ContextVar("survey", default=None)
-
-
 @contextmanager
-def surveyed(folder: str, survey: SeriesIndex) -> Iterator[None]:
-    """Take ``survey`` for the folder's. Else each of its series would read every header again."""
-    token = _CURRENT_INDEX.set((Path(Location.of(folder).address), survey))
+def surveyed(folder: str, index: SeriesIndex) -> Iterator[None]:
+    """Use ``index`` for the folder, so that opening each series does not reread every header."""
+    token = _CURRENT_INDEX.set((Path(Location.of(folder).address), index))
     try:
         yield
     finally:
@@ -262,37 +263,38 @@ def get_current_index(folder: Location) -> SeriesIndex | None:
 
 
 def series_in(headers: list[Header]) -> Iterator[tuple[Location, str | None, SeriesIndex]]:
-    """Each image's only file or its folder, its ``image=`` if needed, and a survey of it alone."""
-    homes = _assign_folders(headers)
-    below: dict[str, list[Header]] = {home: [] for home in homes.values()}
-    for header in sorted(headers, key=lambda one: one.location.address):
-        for folder in below.keys() & map(str, Path(header.location.address).parents):
-            below[folder].append(header)
-    for home, files in below.items():
-        # A name depends on all that lies below the folder, including what has a folder of its own.
-        survey = group_headers(files)
-        for name, series in survey.images.items():
-            if own := [file for file in series.files if homes[file.address] == home]:
-                image = name if len(survey.images) > 1 else None
+    """Yield each image's file or folder, its ``image=`` if needed, and an index of it alone."""
+    folders = _assign_folders(headers)
+    below: dict[str, list[Header]] = {folder: [] for folder in folders.values()}
+    for header in sorted(headers, key=lambda header: header.location.address):
+        for parent in below.keys() & map(str, Path(header.location.address).parents):
+            below[parent].append(header)
+    for folder, files in below.items():
+        # An image's name depends on every file below the folder, even those of nested series.
+        index = group_headers(files)
+        for name, series in index.images.items():
+            if own := [file for file in series.files if folders[file.address] == folder]:
+                image = name if len(index.images) > 1 else None
                 is_file = len(series.files) == 1 and len(series.planes) == len(series.header.planes)
-                place = (own[0], None) if is_file else (_locate_ancestor(own[0], home), image)
-                yield *place, SeriesIndex({name: series}, survey.unreadable)
+                target = (own[0], None) if is_file else (_locate_ancestor(own[0], folder), image)
+                yield *target, SeriesIndex({name: series}, index.unreadable)
 
 
 def _assign_folders(headers: list[Header]) -> dict[str, str]:
-    """A series may be spread over folders. If they repeat its files, each holds a copy."""
+    """Map each file to the folder that holds its whole series, or its own copy of the series."""
     by_series = defaultdict(list)
     for header in headers:
-        # Two drives of Windows have no folder in common.
+        # On Windows, paths on different drives have no common folder.
         drive = Path(header.location.address).drive
         by_series[header.series or _get_folder(header), drive].append(header)
-    homes: dict[str, str] = {}
+    folders: dict[str, str] = {}
     for files in by_series.values():
-        placed = {(one.instance, _get_folder(one)) for one in files if one.instance}
+        placed = {(file.instance, _get_folder(file)) for file in files if file.instance}
         has_copies = len(dict(placed)) < len(placed)
         shared = os.path.commonpath(list(map(_get_folder, files)))
-        homes |= {one.location.address: _get_folder(one) if has_copies else shared for one in files}
-    return homes
+        for file in files:
+            folders[file.location.address] = _get_folder(file) if has_copies else shared
+    return folders
 
 
 def _get_folder(header: Header) -> str:
@@ -300,8 +302,6 @@ def _get_folder(header: Header) -> str:
 
 
 def _locate_ancestor(file: Location, folder: str) -> Location:
-    """Spelled as the file is, if that reaches so far."""
-    shown = next(
-        (one for one in Path(file.shown).parents if local_path(one) == Path(folder)), folder
-    )
-    return Location(folder, str(shown), file.transport)
+    """Return a folder above ``file``, spelled as in the file's displayed path if possible."""
+    spellings = (path for path in Path(file.shown).parents if local_path(path) == Path(folder))
+    return Location(folder, str(next(spellings, folder)), file.transport)

@@ -1,4 +1,7 @@
-"""From the positions of planes to a grid: even, even with gaps, or one pose per slice."""
+"""Fit a grid to the positions of planes: an even one, one with gaps, or a pose for each slice.
+
+A *place* is one slice position. It holds a plane from each volume.
+"""
 
 from dataclasses import dataclass
 
@@ -9,16 +12,16 @@ from xvox.formats.medical.dicom.planes import Plane, compute_axes
 from xvox.geometry.affines import Floats, compose
 
 _PLACE_TOLERANCE = 0.02  # of a pixel
-_ROUNDING_MM = 0.025
-_ROUNDING_STEPS = 0.05
-_COARSE_DIGIT_MM = 0.1  # mm; some scanners write no more digits than this
+_ROUNDING_MM = 0.025  # how far rounding may move a slice off an even grid
+_ROUNDING_STEPS = 0.05  # the same limit, as a fraction of the step
+_COARSE_DIGIT_MM = 0.1  # some scanners round positions to this
 _LPS_TO_WORLD = np.array([[0, 0, 1, 0], [0, -1, 0, 0], [-1, 0, 0, 0], [0, 0, 0, 1.0]])
 MAX_K_LABELS = 2**16
 
 
 @dataclass(frozen=True, eq=False)
 class Stack:
-    """``places`` has the planes at each position. With poses, ``affines`` has one for each."""
+    """The planes at each place, their k labels, and one affine (or one for each pose)."""
 
     places: list[list[Plane]]
     affines: Floats
@@ -32,18 +35,18 @@ class Stack:
 
 
 def number_places(planes: list[Plane]) -> NDArray[np.int64]:
-    """Rising along the normal, and equal for planes in one place."""
+    """Return the number of each plane's place. The numbers increase along the normal."""
     first = planes[0]
     along = np.array([plane.position for plane in planes]) @ compute_axes(first.cosines).T
-    ranks = [
-        _rank(values, _PLACE_TOLERANCE * min(first.spacing)) for values in along.T * first.sense
-    ]
+    tolerance = _PLACE_TOLERANCE * min(first.spacing)
+    ranks = [_rank(values, tolerance) for values in along.T * first.normal_sign]
     return np.unique(np.transpose(ranks), axis=0, return_inverse=True)[1].ravel()
 
 
-def _rank(values: Floats, slack: float) -> NDArray[np.int64]:
+def _rank(values: Floats, tolerance: float) -> NDArray[np.int64]:
+    """Return the rank of each value. Values within ``tolerance`` of each other share a rank."""
     order = np.argsort(values)
-    ranks: NDArray[np.int64] = np.cumsum(np.diff(values[order], prepend=values.min()) > slack)
+    ranks: NDArray[np.int64] = np.cumsum(np.diff(values[order], prepend=values.min()) > tolerance)
     return ranks[np.argsort(order)]
 
 
@@ -54,26 +57,30 @@ def make_stack(planes: list[Plane]) -> Stack:
     places: list[list[Plane]] = [[] for _ in range(numbers.max() + 1)]
     for number, plane in zip(numbers, planes, strict=True):
         places[number].append(plane)
-    first, positions = places[0][0], np.array([place[0].position for place in places])
-    normal = compute_axes(first.cosines)[0] * first.sense
+    first = places[0][0]
+    positions = np.array([place[0].position for place in places])
+    normal = compute_axes(first.cosines)[0] * first.normal_sign
     steps = np.diff(positions @ normal)
     if not steps.size:
         return Stack(places, _make_affine(first, normal * (first.thickness or 1)), np.arange(1))
     if steps.min() <= _PLACE_TOLERANCE * min(first.spacing):
         return _stack_as_poses(places, normal * (first.thickness or 1), "some lie side by side")
     labels = _label_even_slices(steps)
-    stated = [place[0].frame >= 0 for place in places]  # a segmentation's omitted slices are not
+    stated = [place[0].frame >= 0 for place in places]  # False for a segmentation's omitted slices
     if labels is None or (line := _fit_line(positions[stated], labels[stated], normal)) is None:
-        way = (positions[-1] - positions[0]) / steps.sum()
-        apart = np.linalg.norm(np.diff(positions, axis=0), axis=1)
-        cause = f"they are from {apart.min():.4g} to {apart.max():.4g} mm apart, or off one line"
-        return _stack_as_poses(places, way * np.median(steps), cause)
+        direction = (positions[-1] - positions[0]) / steps.sum()
+        spacing = np.linalg.norm(np.diff(positions, axis=0), axis=1)
+        cause = (
+            f"they are from {spacing.min():.4g} to {spacing.max():.4g} mm apart, or off one line"
+        )
+        return _stack_as_poses(places, direction * np.median(steps), cause)
     start, step = line
     affine = _make_affine(first._replace(position=tuple(start.tolist())), step)
     return Stack(places, affine, labels, _describe_gaps(labels))
 
 
 def _label_even_slices(steps: Floats) -> NDArray[np.int64] | None:
+    """Return k labels that skip missing slices, or None if the steps suggest no even grid."""
     step = float(steps[steps < 1.25 * steps.min()].mean())
     if steps.sum() / step > max(MAX_K_LABELS, 2 * len(steps)):
         return None
@@ -90,14 +97,14 @@ def _fit_line(
 ) -> tuple[Floats, Floats] | None:
     """Return the first position and the step of even slices, if rounding explains the misfit."""
     step = (positions[-1] - positions[0]) / labels[-1]
-    apart = float(step @ normal)
+    spacing = float(step @ normal)
     misfit = np.linalg.norm(positions[0] + np.outer(labels, step) - positions, axis=1).max()
-    is_close = misfit <= min(_ROUNDING_MM, _ROUNDING_STEPS * apart)
+    is_close = misfit <= min(_ROUNDING_MM, _ROUNDING_STEPS * spacing)
     digits = positions / _COARSE_DIGIT_MM
-    is_coarse = np.abs(digits - np.rint(digits)).max() < 1e-3 and apart > 3 * _COARSE_DIGIT_MM
+    is_coarse = np.abs(digits - np.rint(digits)).max() < 1e-3 and spacing > 3 * _COARSE_DIGIT_MM
     if is_coarse and not is_close:
-        # Rounding must not pass for a tilt, so a step along the normal is tried first.
-        upright = normal * _fit_slope(positions, labels, normal, apart)
+        # Rounding must not be mistaken for a tilt, so a step along the normal is tried first.
+        upright = normal * _fit_slope(positions, labels, normal, spacing)
         tilted = [_fit_slope(positions[:, [n]], labels, np.ones(1), step[n]) for n in range(3)]
         for candidate in (upright, np.array(tilted)):
             starts = positions - np.outer(labels, candidate)
@@ -106,15 +113,15 @@ def _fit_line(
     return (positions[0], step) if is_close else None
 
 
-def _fit_slope(points: Floats, labels: NDArray[np.int64], way: Floats, guess: float) -> float:
-    """Return the multiple of ``way`` for each label that leaves the smallest worst error."""
+def _fit_slope(points: Floats, labels: NDArray[np.int64], direction: Floats, guess: float) -> float:
+    """Return the step per label, in units of ``direction``, that minimises the largest error."""
     from scipy.optimize import minimize_scalar
 
-    def spread(change: float) -> float:
-        return float(np.ptp(points - np.outer(labels, (guess + change) * way), axis=0).max())
+    def measure_spread(change: float) -> float:
+        return float(np.ptp(points - np.outer(labels, (guess + change) * direction), axis=0).max())
 
     reach = 2 * _COARSE_DIGIT_MM / labels[-1]
-    best = minimize_scalar(spread, bounds=(-reach, reach), options={"xatol": 1e-9 * reach})
+    best = minimize_scalar(measure_spread, bounds=(-reach, reach), options={"xatol": 1e-9 * reach})
     return round(guess + float(best.x), 9)
 
 
@@ -131,14 +138,12 @@ def _describe_gaps(labels: NDArray[np.int64]) -> tuple[str, ...]:
 
 def _stack_as_poses(places: list[list[Plane]], step: Floats, cause: str) -> Stack:
     first = places[0][0]
-    affines = np.array(
-        [_make_affine(first._replace(position=one[0].position), step) for one in places]
-    )
+    affines = [_make_affine(first._replace(position=place[0].position), step) for place in places]
     note = (
         f"its slices are unevenly spaced ({cause}), so each is a pose of its own. "
         "da.vox.resample() makes the grid regular."
     )
-    return Stack(places, affines, np.arange(1), (note,))
+    return Stack(places, np.array(affines), np.arange(1), (note,))
 
 
 def _make_affine(plane: Plane, step: Floats) -> Floats:
@@ -149,26 +154,26 @@ def _make_affine(plane: Plane, step: Floats) -> Floats:
 
 
 def make_direction_affine(cosines: tuple[float, ...]) -> Floats:
-    """For directions alone."""
+    """Return an affine with the directions of ``cosines``, but no spacing or position."""
     world: Floats = _LPS_TO_WORLD @ compose(compute_axes(cosines).T, 0.0)
     return world
 
 
 def _stack_unplaced(planes: list[Plane]) -> Stack:
-    """Planes are slices if the step between them is known, or if no length is."""
-    planes, first = sorted(planes, key=lambda plane: plane.moment[-2:]), planes[0]
+    """Stack planes that have no position, as time points of a cine loop or else as slices."""
+    first = planes[0]
+    planes = sorted(planes, key=lambda plane: (plane.moment.instance, plane.moment.frame))
     thickness = (first.thickness if first.spacing else 0) or 1.0
     note = "it lacks ImagePositionPatient, ImageOrientationPatient or PixelSpacing, so its {}."
     if first.cosines and len(planes) == 1:
         plane = first if first.spacing else first._replace(position=())
         affine = _make_affine(plane, compute_axes(first.cosines)[0] * thickness)
         return Stack([planes], affine, np.arange(1), (note.format("position is unknown"),))
-    is_film = any(plane.moment.trigger for plane in planes) or (
-        first.spacing and not first.thickness
-    )
-    places = [planes] if is_film else [[plane] for plane in planes]
+    # Untimed planes are slices if the step between them is known, or if no length is known.
+    is_timed = any(plane.moment.trigger for plane in planes)
+    is_cine = is_timed or (first.spacing and not first.thickness)
+    places = [planes] if is_cine else [[plane] for plane in planes]
     affine = np.diag([thickness, *(first.spacing or (1.0, 1.0)), 1.0])
-    lost = "position and anatomy are unknown" + ", and slices are in numbered order" * bool(
-        places[1:]
-    )
-    return Stack(places, affine, np.arange(len(places)), (note.format(lost),), False)
+    order = ", and slices are in numbered order" if len(places) > 1 else ""
+    lost = f"position and anatomy are unknown{order}"
+    return Stack(places, affine, np.arange(len(places)), (note.format(lost),), is_oriented=False)

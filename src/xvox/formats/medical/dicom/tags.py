@@ -1,16 +1,13 @@
-"""Values of a dataset's elements, taken from their bytes.
+"""Parse a file up to its pixel data, and read the values of its elements from their bytes.
 
-pydicom's own conversion takes longer than reading the file, and quotes what it finds wrong.
-No message here quotes a value, since a damaged length may have swallowed a patient's name.
-The private elements that are read, and Siemens' binary header within one of them.
-Parse a file up to its pixel data. A deflated one is never held whole.
+pydicom's own conversion takes longer than reading the file, and quotes what it finds wrong. No
+message here quotes a value, since an element with a damaged length may include a patient's name.
 """
 
 import functools
 import io
 import math
 import struct
-from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
 from pydicom import uid
@@ -23,30 +20,27 @@ from xvox.containers.compression import Inflater
 
 _STRUCT_CODES = {"US": "H", "SS": "h", "US or SS": "H", "UL": "L", "SL": "l", "FL": "f", "FD": "d"}
 _MAX_NAME_LENGTH = 64
-
-Numbers = tuple[float, ...]
-
 _PIXEL_KEYWORDS = {
     0x7FE00010: "PixelData",
     0x7FE00008: "FloatPixelData",
     0x7FE00009: "DoubleFloatPixelData",
 }
 _MAX_HEADER_BYTES = 2**26
-
 _DEFLATED = uid.DeflatedExplicitVRLittleEndian
 _SYNTAX_ELEMENT = b"\x02\x00\x10\x00UI"
 
 
 class PrivateTag(NamedTuple):
-    """A maker's own element. ``tag`` is its usual place, but the creator's block may be any."""
+    """A vendor's private element. ``tag`` is its usual tag, but a file may use another block."""
 
-    maker: str
+    vendor: str
     creator: str
     tag: int
     vr: str
 
 
 Key = str | PrivateTag
+Numbers = tuple[float, ...]
 
 
 @functools.cache
@@ -57,7 +51,7 @@ def _look_up_keyword(keyword: str) -> tuple[int, str]:
 
 
 class Tags:
-    """Of elements that several datasets have, the last one's counts. An empty one is absent."""
+    """The elements of several datasets, where later ones win. Empty elements count as absent."""
 
     def __init__(self, *datasets: Dataset, under: "Tags | None" = None) -> None:
         self._under = under
@@ -73,17 +67,17 @@ class Tags:
 
     @functools.cached_property
     def _blocks(self) -> dict[tuple[int, str], int]:
-        """The first tag of each private block, by its group and its creator."""
+        """The first tag of each private block, keyed by its group and its creator."""
         creators = (tag for tag in self._elements if tag & 0x1FF00 == 0x10000)
         own = {
-            (tag >> 16, self._text(tag).upper()): tag & 0xFFFF0000 | (tag & 0xFF) << 8
+            (tag >> 16, self._decode(tag).upper()): tag & 0xFFFF0000 | (tag & 0xFF) << 8
             for tag in creators
         }
         return own if self._under is None else self._under._blocks | own
 
     @functools.cached_property
-    def _maker(self) -> str:
-        return self.text("Manufacturer")
+    def _vendor(self) -> str:
+        return self.get_text("Manufacturer")
 
     def _locate(self, key: Key) -> tuple[int, str]:
         """Return the tag and its usual VR. The tag is -1 if the file lacks the private block."""
@@ -91,38 +85,36 @@ class Tags:
             return _look_up_keyword(key)
         if block := self._blocks.get((key.tag >> 16, key.creator)):
             return block | key.tag & 0xFF, key.vr
-        # Some anonymisers keep a maker's elements, but not the name of their creator.
-        is_orphan = self._maker.startswith(key.maker) and not self._find(
-            key.tag & 0xFFFF0000 | key.tag >> 8 & 0xFF
-        )
+        # Some anonymisers keep a vendor's elements, but not the name of their creator.
+        creator_tag = key.tag & 0xFFFF0000 | key.tag >> 8 & 0xFF
+        is_orphan = self._vendor.startswith(key.vendor) and not self._find(creator_tag)
         return key.tag if is_orphan else -1, key.vr
 
     def __contains__(self, key: Key) -> bool:
         return self._find(self._locate(key)[0]) is not None
 
-    def raw(self, tag: int | PrivateTag) -> bytes:
+    def get_bytes(self, tag: int | PrivateTag) -> bytes:
         found = self._find(tag if isinstance(tag, int) else self._locate(tag)[0])
         value = b"" if found is None else found[1].value
         return value if isinstance(value, bytes) else str(value).encode("latin-1", "replace")
 
-    def _text(self, tag: int) -> str:
-        return self.raw(tag).decode("latin-1").strip(" \0")
+    def _decode(self, tag: int) -> str:
+        return self.get_bytes(tag).decode("latin-1").strip(" \0")
 
-    def text(self, key: Key) -> str:
-        """For codes and UIDs, which are ASCII."""
-        return self._text(self._locate(key)[0]).upper()
+    def get_text(self, key: Key) -> str:
+        """Return an ASCII value, such as a code or a UID, in upper case."""
+        return self._decode(self._locate(key)[0]).upper()
 
-    def name(self, key: Key) -> str:
-        """Return a short ASCII text as it is spelled, or nothing if it is not such."""
-        text = self._text(self._locate(key)[0])
-        return (
-            text if len(text) <= _MAX_NAME_LENGTH and text.isascii() and text.isprintable() else ""
-        )
+    def get_name(self, key: Key) -> str:
+        """Return a value in its own letter case, or "" unless it is short, printable ASCII."""
+        text = self._decode(self._locate(key)[0])
+        is_name = len(text) <= _MAX_NAME_LENGTH and text.isascii() and text.isprintable()
+        return text if is_name else ""
 
-    def words(self, key: Key) -> tuple[str, ...]:
-        return tuple(word.strip() for word in self.text(key).split("\\"))
+    def get_words(self, key: Key) -> tuple[str, ...]:
+        return tuple(word.strip() for word in self.get_text(key).split("\\"))
 
-    def items(self, key: Key) -> list[Dataset]:
+    def get_items(self, key: Key) -> list[Dataset]:
         tag = self._locate(key)[0]
         if (found := self._find(tag)) is None:
             return []
@@ -130,12 +122,12 @@ class Tags:
         # Without a VR in the file, pydicom does not know that a private element is a sequence.
         return list(convert_SQ(value, True, True) if isinstance(value, bytes) else value)
 
-    def first(self, key: Key) -> "Tags":
-        """Return the elements of a sequence's first item; none if it is absent."""
-        return Tags(*self.items(key)[:1])
+    def get_first_item(self, key: Key) -> "Tags":
+        """Return the elements of a sequence's first item. They are empty if there is no item."""
+        return Tags(*self.get_items(key)[:1])
 
-    def numbers(self, key: Key, count: int | None = None) -> Numbers:
-        """Empty if absent. For elements that values or places depend on, so a bad one raises."""
+    def get_numbers(self, key: Key, count: int | None = None) -> Numbers:
+        """Return () if absent, and raise if invalid. Use it where voxels or positions need it."""
         try:
             numbers = self._parse(key)
         except (ValueError, struct.error):
@@ -145,92 +137,41 @@ class Tags:
             raise ValueError(f"its {key} is not {wanted}")
         return numbers
 
-    def number(self, key: Key, default: float) -> float:
-        return (self.numbers(key, 1) or (default,))[0]
+    def get_number(self, key: Key, default: float) -> float:
+        return (self.get_numbers(key, 1) or (default,))[0]
 
-    def hints(self, key: Key, count: int | None = None) -> Numbers:
-        """For elements that an image can do without, so a bad one counts as absent."""
+    def try_numbers(self, key: Key, count: int | None = None) -> Numbers:
+        """Return () if absent or invalid. Use it for elements that an image can do without."""
         try:
-            return self.numbers(key, count)
+            return self.get_numbers(key, count)
         except ValueError:
             return ()
 
-    def hint(self, *keys: Key) -> float:
-        """The first that is there, or 0."""
+    def try_number(self, *keys: Key) -> float:
+        """Return the first number of the first valid element among ``keys``, or 0."""
         for key in keys:
-            if found := self.hints(key):
+            if found := self.try_numbers(key):
                 return found[0]
         return 0.0
 
     def _parse(self, key: Key) -> Numbers:
-        tag, usual = self._locate(key)
+        tag, usual_vr = self._locate(key)
         if (found := self._find(tag)) is None:
             return ()
         element = found[1]
-        code = _STRUCT_CODES.get(usual if element.VR in (None, "UN") else element.VR)
+        code = _STRUCT_CODES.get(usual_vr if element.VR in (None, "UN") else element.VR)
         if code and isinstance(element.value, bytes):
             order = "<" if element.is_little_endian else ">"
             count = len(element.value) // struct.calcsize(order + code)
             return struct.unpack(f"{order}{count}{code}", element.value)
-        words = self.words(key)
+        words = self.get_words(key)
         return tuple(map(float, words)) if any(words) else ()
 
 
-_GE_ACQUISITION = partial(PrivateTag, "GE", "GEMS_ACQU_01")
-_GE_PARAMETERS = partial(PrivateTag, "GE", "GEMS_PARM_01")
-GE_B_VALUE = _GE_PARAMETERS(0x00431039, "IS")
-GE_GRADIENT = tuple(_GE_ACQUISITION(tag, "DS") for tag in (0x001910BB, 0x001910BC, 0x001910BD))
-GE_GROUP_DELAY = _GE_PARAMETERS(0x0043107C, "FL")
-GE_MULTIBAND = _GE_PARAMETERS(0x004310B6, "LO")
-GE_PROTOCOL = PrivateTag("GE", "GEMS_SERS_01", 0x0025101B, "OB")
-GE_TIMER = PrivateTag("GE", "GEMS_RELA_01", 0x0021105E, "DS")
-
-_PHILIPS = partial(PrivateTag, "PHILIPS", "PHILIPS IMAGING DD 001")
-_PHILIPS_MR_1 = partial(PrivateTag, "PHILIPS", "PHILIPS MR IMAGING DD 001")
-_PHILIPS_MR_5 = partial(PrivateTag, "PHILIPS", "PHILIPS MR IMAGING DD 005")
-PHILIPS_B_VALUE = _PHILIPS(0x20011003, "FL")
-PHILIPS_DIRECTIONALITY = _PHILIPS(0x20011004, "CS")
-PHILIPS_FRAME = _PHILIPS_MR_5(0x2005140F, "SQ")
-PHILIPS_GRADIENT = tuple(_PHILIPS_MR_1(tag, "FL") for tag in (0x200510B0, 0x200510B1, 0x200510B2))
-PHILIPS_LABEL_TYPE = _PHILIPS_MR_5(0x20051429, "CS")
-PHILIPS_TECHNIQUE = _PHILIPS(0x20011020, "LO")
-
-_SIEMENS = partial(PrivateTag, "SIEMENS", "SIEMENS MR HEADER")
-SIEMENS_B_MATRIX = _SIEMENS(0x00191027, "FD")
-SIEMENS_B_VALUE = _SIEMENS(0x0019100C, "IS")
-SIEMENS_CSA = PrivateTag("SIEMENS", "SIEMENS CSA HEADER", 0x00291010, "OB")
-SIEMENS_DIRECTIONALITY = _SIEMENS(0x0019100D, "CS")
-SIEMENS_GRADIENT = _SIEMENS(0x0019100E, "FD")
-SIEMENS_SLICE_TIMES = _SIEMENS(0x00191029, "FD")
-
-_UIH = partial(PrivateTag, "UIH", "IMAGE PRIVATE HEADER")
-UIH_B_VALUE = _UIH(0x00651009, "FD")
-UIH_GRADIENT = _UIH(0x00651037, "FD")
-UIH_TILES = _UIH(0x00651051, "SQ")
-
-_CSA_COUNT = slice(76, 80)  # where an entry has its number of items
-
-
-def read_csa(tags: Tags, *names: str) -> list[Numbers]:
-    """Return the numbers of each named entry of Siemens' CSA image header."""
-    data = tags.raw(SIEMENS_CSA)
-    starts = (data.find(name.encode() + b"\0") for name in names)
-    # Parsing takes longer than reading the file, and most files have none of these entries.
-    if not any(start >= 0 and any(data[start:][_CSA_COUNT]) for start in starts):
-        return [() for _ in names]
-    from nibabel.nicom import csareader
-
-    try:
-        entries = csareader.read(data)["tags"]
-        return [tuple(map(float, entries.get(name, {}).get("items", ()))) for name in names]
-    except (AssertionError, ValueError, csareader.CSAError, struct.error):
-        return [() for _ in names]  # an anonymiser has overwritten parts of it
-
-
 class PixelElement(NamedTuple):
-    """The pixel data: its value is ``length`` bytes at ``start``, in a file of ``size``.
+    """Locates the pixel data, which is ``length`` bytes at ``start`` in a file of ``size`` bytes.
 
-    In a deflated file these count inflated bytes, of the stream that begins at ``deflated_at``.
+    In a deflated file, these count inflated bytes of the stream that begins at ``deflated_at``.
     """
 
     keyword: str
@@ -249,27 +190,30 @@ def parse_header(file: BinaryIO) -> tuple[FileDataset, PixelElement | None]:
         return bool(keyword)
 
     stream: Any = file
+    deflated_at = None
     if (meta := _read_meta_if_deflated(file)) is None:
         file.seek(0)
-        dataset, deflated_at = read_partial(file, is_pixels, force=True), None
+        dataset = read_partial(file, is_pixels, force=True)
     else:
-        deflated_at, stream = file.tell(), _DeflatedHeader(file)
+        deflated_at = file.tell()
+        stream = _DeflatedHeader(file)
         elements = read_dataset(stream, False, True, stop_when=is_pixels)
         dataset = FileDataset("", elements, None, meta, False, True)
-        if stream.failure:  # pydicom passes over some errors.
+        if stream.failure:  # pydicom swallows some errors.
             raise stream.failure
     if not found:
         return dataset, None
-    (keyword, head, length), start = found[-1], stream.tell()
+    keyword, prefix_length, length = found[-1]
+    start = stream.tell() + prefix_length
     size = file.seek(0, io.SEEK_END) if meta is None else stream.measure()
-    return dataset, PixelElement(keyword, start + head, length, size, deflated_at)
+    return dataset, PixelElement(keyword, start, length, size, deflated_at)
 
 
 def _read_meta_if_deflated(file: BinaryIO) -> FileMetaDataset | None:
-    """This leaves a deflated file at the start of its stream."""
+    """Return a deflated file's meta information, and leave the file at the start of its stream."""
     file.seek(0)
     start = file.read(1024)
-    # Most files are spared a second parse of their meta information.
+    # This check saves most files from having their meta information parsed twice.
     if _SYNTAX_ELEMENT in start and _DEFLATED.encode() not in start:
         return None
     file.seek(0)
@@ -279,22 +223,22 @@ def _read_meta_if_deflated(file: BinaryIO) -> FileMetaDataset | None:
 
 
 class _DeflatedHeader(io.BytesIO):
-    """The start of a deflate stream, which is inflated as far as it is read."""
+    """The start of a deflate stream. It is inflated only as far as it is read, to save memory."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._pieces, self._held = Inflater(None, file.tell(), raw=True).pieces(file), 0
+        self._pieces = Inflater(None, file.tell(), raw=True).pieces(file)
+        self._length = 0
         self.failure: Exception | None = None
 
     def read(self, size: int | None = -1, /) -> bytes:
         start = self.tell()
         try:
             if size is None or not 0 <= size <= _MAX_HEADER_BYTES - start:
-                raise ValueError(
-                    f"its deflated header is over the limit of {_MAX_HEADER_BYTES >> 20} MiB"
-                )
-            self.seek(self._held)
-            while self._held < start + size and (piece := self._next_piece()) is not None:
-                self._held += self.write(piece)
+                limit = _MAX_HEADER_BYTES >> 20
+                raise ValueError(f"its deflated header is over the limit of {limit} MiB")
+            self.seek(self._length)
+            while self._length < start + size and (piece := next(self._pieces, None)) is not None:
+                self._length += self.write(piece)
         except (OSError, ValueError) as error:
             self.failure = error
             raise
@@ -302,8 +246,5 @@ class _DeflatedHeader(io.BytesIO):
         return super().read(size)
 
     def measure(self) -> int:
-        """Return the size of the whole stream, of which no more is kept."""
-        return self._held + sum(map(len, iter(self._next_piece, None)))
-
-    def _next_piece(self) -> bytes | None:
-        return next(self._pieces, None)
+        """Return the inflated size of the whole stream, without keeping the rest of it."""
+        return self._length + sum(map(len, self._pieces))

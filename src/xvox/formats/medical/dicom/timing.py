@@ -1,4 +1,4 @@
-"""The times of a series' volumes and slices, and the lengths of its frames."""
+"""Make the coordinates ``time``, ``slice_time`` and ``frame_duration`` from the planes' times."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
@@ -17,11 +17,11 @@ _HOUR = DAY // 24
 _CLOCK_JITTER = 0.02  # of the repetition time
 _TRIGGER_JITTER = 0.002  # s
 _SLICE_JITTER = 0.0051  # s; Siemens' clock ticks every 2.5 ms
-_GE_TICKS_PER_SECOND = 10**4  # in a second, on the timer of old releases
+_GE_TICKS_PER_SECOND = 10**4  # on the timer of old releases
 
 
 def unwrap_clocks(places: list[list[Plane]]) -> list[list[Plane]]:
-    """Return the planes with clocks that compare, though dates be missing or all made the same."""
+    """Make clocks comparable across midnight, even if dates are missing or were all made equal."""
     timed = [plane.moment for place in places for plane in place if plane.moment.clock]
     days = {moment.clock // DAY for moment in timed}
     is_dated = 1 not in days
@@ -31,17 +31,17 @@ def unwrap_clocks(places: list[list[Plane]]) -> list[list[Plane]]:
     span = late.clock % DAY - early.clock % DAY
     # Across midnight, the earliest time of day belongs to a later image than the latest does.
     numbers = [(moment.temporal, moment.acquisition, moment.instance) for moment in (early, late)]
-    signs = (DAY - span < _HOUR, numbers[0] >= numbers[1])
-    wraps = span > DAY / 2 and (all(signs) if is_dated else any(signs))
+    clues = (DAY - span < _HOUR, numbers[0] >= numbers[1])
+    wraps = span > DAY / 2 and (all(clues) if is_dated else any(clues))
     if len(days) == 1 and not wraps:
         return places
 
-    def run_on(plane: Plane) -> Plane:
+    def unwrap(plane: Plane) -> Plane:
         time = plane.moment.clock % DAY
         clock = time + DAY * (2 if wraps and time < late.clock % DAY - DAY // 2 else 1)
         return plane._replace(moment=plane.moment._replace(clock=plane.moment.clock and clock))
 
-    return [list(map(run_on, place)) for place in places]
+    return [list(map(unwrap, place)) for place in places]
 
 
 def _tabulate(volumes: Volumes, read: Callable[[Plane], float | None]) -> Floats:
@@ -52,13 +52,12 @@ def _tabulate(volumes: Volumes, read: Callable[[Plane], float | None]) -> Floats
 def _tabulate_clocks(volumes: Volumes) -> Floats:
     """Return seconds from the earliest plane, and NaN where there is no time."""
     zero = min(filter(None, (plane.moment.clock for row in volumes for plane in row)), default=0)
-    return _tabulate(
-        volumes, lambda p: (p.moment.clock - zero) / SECOND if p.moment.clock else None
-    )
+    ticks = _tabulate(volumes, lambda p: p.moment.clock - zero if p.moment.clock else None)
+    return ticks / SECOND
 
 
 def _tabulate_timers(volumes: Volumes) -> Floats:
-    """Return GE's timer in seconds. It is 0 in the file for a slice that it missed."""
+    """Return GE's timer in seconds, and NaN for slices that it missed, where the file has 0."""
     timers = _tabulate(volumes, lambda plane: plane.timing.timer or None)
     steps = np.abs(np.diff(timers, axis=int(len(volumes) == 1)))
     is_ticks = 2 * (steps > 100 * volumes[0][0].timing.period).sum() > np.isfinite(steps).sum()
@@ -70,50 +69,51 @@ def _has_whole_seconds(volumes: Volumes) -> bool:
 
 
 def make_time_coords(volumes: Volumes) -> Coords:
-    """Return ``time`` and ``frame_duration``; nothing if the volumes differ other than in time."""
+    """Return ``time`` and ``frame_duration``, or nothing if the volumes differ in contrast."""
     if len({volume[0].contrast._replace(context="") for volume in volumes}) > 1:
         return {}
-    lengths = np.median(_tabulate(volumes, lambda plane: plane.timing.duration), axis=1)
+    durations = np.median(_tabulate(volumes, lambda plane: plane.timing.duration), axis=1)
     triggers = _tabulate(volumes, lambda plane: plane.moment.trigger).min(axis=1) / 1000
-    # The phases of a heartbeat each gather counts throughout the scan.
-    if not (lengths > 0).all() or np.ptp(triggers):
+    # In a gated scan each cardiac phase gathers counts throughout, so it has no frame duration.
+    if not (durations > 0).all() or np.ptp(triggers):
         return {} if (time := _infer_time(volumes, triggers)) is None else {"time": time}
-    if (time := _infer_time(volumes, triggers, lengths)) is None:
+    if (time := _infer_time(volumes, triggers, durations)) is None:
         return {}
     if time.attrs["units"] == "s":
-        time.attrs[DURATION] = float(lengths.min())
-    return {"time": time, "frame_duration": xr.Variable("time", lengths, {"units": "s"})}
+        time.attrs[DURATION] = float(durations.min())
+    return {"time": time, "frame_duration": xr.Variable("time", durations, {"units": "s"})}
 
 
 def _infer_time(
-    volumes: Volumes, triggers: Floats, lengths: Floats | None = None
+    volumes: Volumes, triggers: Floats, durations: Floats | None = None
 ) -> xr.Variable | None:
-    def starts(read: Callable[[Plane], float]) -> Floats:
+    """Use the first kind of time that increases from each volume to the next."""
+
+    def read_earliest(read: Callable[[Plane], float]) -> Floats:
         return np.array([min(map(read, volume)) for volume in volumes])
 
     timing = volumes[0][0].timing
-    temporal = _normalize_counter(starts(lambda plane: plane.moment.temporal))
-    acquired = _normalize_counter(starts(lambda plane: plane.moment.acquisition))
+    temporal = _normalize_counter(read_earliest(lambda plane: plane.moment.temporal))
+    acquired = _normalize_counter(read_earliest(lambda plane: plane.moment.acquisition))
     counts = (temporal, acquired, np.arange(len(volumes)))
-    planned = next(found for found in counts if found is not None) * timing.period
+    planned = next(count for count in counts if count is not None) * timing.period
     # GE's group delay is a pause after each volume.
-    busy = timing.repetition if timing.period > timing.repetition else np.inf
+    max_duration = timing.repetition if timing.period > timing.repetition else np.inf
     for times, jitter, rounding in _list_recorded_times(volumes, triggers):
         if _is_rising(times):
             misfit = times - planned
             is_as_planned = np.abs(np.diff(misfit)).max() <= jitter or np.ptp(misfit) < rounding
-            return _make_time(
-                times[0] + planned if timing.period and is_as_planned else times, busy
-            )
-    if _is_rising(references := starts(lambda plane: plane.moment.reference) / 1000):
-        if lengths is None:
+            times = times[0] + planned if timing.period and is_as_planned else times
+            return _make_time(times, max_duration)
+    if _is_rising(references := read_earliest(lambda plane: plane.moment.reference) / 1000):
+        if durations is None:
             return _make_time(references, reference="center")
-        return _make_time(_infer_frame_starts(references, lengths))
+        return _make_time(_infer_frame_starts(references, durations))
     # Philips gives a label and its control one time, and does not say which came first.
     if temporal is acquired is None and len({row[0].contrast.context for row in volumes}) > 1:
         return None
     if timing.period:
-        return _make_time(planned, busy)
+        return _make_time(planned, max_duration)
     return None if temporal is None else _make_time(temporal, units=UNKNOWN_UNITS)
 
 
@@ -137,22 +137,26 @@ def _is_rising(times: Floats) -> bool:
 
 
 def _normalize_counter(numbers: Floats) -> Floats | None:
-    """From 0 in steps of 1, with a gap where a volume is missing; None if they do not rise."""
+    """Rescale a counter to 0, 1, 2, with gaps for missing volumes. Return None unless it rises."""
     step = float(np.diff(numbers).min())
     return (numbers - numbers[0]) / step if step > 0 else None
 
 
-def _infer_frame_starts(references: Floats, lengths: Floats) -> Floats:
-    """FrameReferenceTime is the start of a frame for some makers, and its middle for others."""
-    starts = references - lengths / 2
-    abut = np.ptp(lengths) and np.allclose(np.diff(references), lengths[:-1], rtol=0.01)
-    return references if abut or starts[0] < -lengths[0] / 10 or not _is_rising(starts) else starts
+def _infer_frame_starts(references: Floats, durations: Floats) -> Floats:
+    """Convert FrameReferenceTime, which vendors set to either a frame's start or its middle."""
+    starts = references - durations / 2
+    are_adjacent = np.ptp(durations) and np.allclose(np.diff(references), durations[:-1], rtol=0.01)
+    return (
+        references
+        if are_adjacent or starts[0] < -durations[0] / 10 or not _is_rising(starts)
+        else starts
+    )
 
 
 def _make_time(
-    times: Floats, longest: float = np.inf, units: str = "s", reference: str = "start"
+    times: Floats, max_duration: float = np.inf, units: str = "s", reference: str = "start"
 ) -> xr.Variable:
-    duration = round(min(float(np.diff(times).min()), longest), 9)
+    duration = round(min(float(np.diff(times).min()), max_duration), 9)
     attrs = {"units": units, REFERENCE: reference, DURATION: duration}
     return xr.Variable("time", np.round(times, 9), attrs)
 
@@ -161,24 +165,23 @@ def make_slice_time_coords(volumes: Volumes, time: xr.Variable | None, dim: str)
     """Return ``slice_time`` along ``dim``. Without ``time``, it counts from a volume's start."""
     timing = volumes[0][0].timing
     if time is None:
-        window = timing.repetition * bool(timing.period)
+        window = timing.repetition if timing.period else 0.0
     else:
-        window = time.attrs[DURATION] * (
-            (time.attrs["units"], time.attrs[REFERENCE]) == ("s", "start")
-        )
+        is_usable = time.attrs["units"] == "s" and time.attrs[REFERENCE] == "start"
+        window = time.attrs[DURATION] if is_usable else 0.0
     if not (timing.has_slices and window):
         return {}
-    found = (
-        _compute_delays(table, window, timing.period > 0) for table in _list_slice_times(volumes)
-    )
-    if (delays := next((table for table in found if table is not None), None)) is None:
+    for table in _list_slice_times(volumes):
+        if (delays := _compute_delays(table, window, timing.period > 0)) is not None:
+            break
+    else:
         return {}
-    turns = np.unique(delays[-1])
+    onsets = np.unique(delays[-1])
     # Early multiband sequences recorded the times that one band would have taken.
-    is_single_band = timing.bands > 1 and len(turns) == delays.shape[1]
+    is_single_band = timing.bands > 1 and len(onsets) == delays.shape[1]
     if is_single_band or (time is None and np.ptp(delays, axis=0).any()):
         return {}
-    duration = round(float(min(window - delays.max(), np.diff(turns).min())), 9)
+    duration = round(float(min(window - delays.max(), np.diff(onsets).min())), 9)
     attrs = {"units": "s", REFERENCE: "start", DURATION: duration}
     if time is None:
         return {"slice_time": xr.Variable(dim, delays[0], attrs)}
@@ -198,7 +201,7 @@ def _list_slice_times(volumes: Volumes) -> Iterator[Floats]:
 
 
 def _compute_delays(clocks: Floats, window: float, is_periodic: bool) -> Floats | None:
-    """Return each slice's time within its volume; None unless they differ and all fit into it."""
+    """Return each slice's time within its volume, or None unless they differ and fit ``window``."""
     delays: Floats = np.round(clocks - clocks.min(axis=1, keepdims=True), 6)
     spans = delays.max(axis=1)
     fits = (spans > 0) & (spans < window - 1e-6)
