@@ -1,10 +1,11 @@
-"""``.values`` may read without dask, which must show in nothing but speed and memory."""
+"""A stored array behaves like any dask array, although ``.values`` may read without dask."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import numpy as np
 import pytest
+import xarray as xr
 from dask.callbacks import Callback
 
 import xvox
@@ -57,3 +58,33 @@ def test_a_progress_bar_sees_the_read(stored):
     with Callback(posttask=lambda key, *_: done.append(key)):
         np.testing.assert_array_equal(stored.values, VALUES)
     assert done
+
+
+def test_a_stored_time_series_is_interpolated(tmp_path):
+    frames = np.stack([VALUES * factor for factor in (1.0, 3.0, 7.0)])
+    series = xvox.create_voxeldata(
+        frames, dims=("time", *"kji"), spacing=(1, 1, 1), dt=1, units="mm"
+    )
+    series.vox.save(tmp_path / "a.ome.zarr")
+    found = xvox.open(tmp_path / "a.ome.zarr").interp(time=[0.5, 1.5])
+    np.testing.assert_allclose(found, [2 * VALUES, 5 * VALUES])
+
+
+MIXING_CALLS = {
+    "apply_ufunc": lambda a, b: xr.apply_ufunc(np.subtract, a, b, dask="parallelized"),
+    "unify_chunks": lambda a, b: xr.unify_chunks(a, b)[0],
+    "Dataset.compute": lambda a, b: xr.Dataset({"a": a, "b": b}).compute().to_dataarray(),
+    "Dataset.persist": lambda a, b: xr.Dataset({"a": a, "b": b}).persist().to_dataarray(),
+    "where": lambda a, b: xr.where(a > 500, a, b),
+    "concat": lambda a, b: xr.concat([a, b], "channel"),
+    "dot": lambda a, b: xr.dot(a, b, dim="k"),
+    "subtract": lambda a, b: a - b,
+}
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["stored first", "computed first"])
+@pytest.mark.parametrize("name", MIXING_CALLS)
+def test_xarray_mixes_a_stored_array_with_a_computed_one(stored, name, order):
+    arrays = [stored, stored // 2][::order]
+    expected = MIXING_CALLS[name](*(array.compute() for array in arrays))
+    np.testing.assert_array_equal(MIXING_CALLS[name](*arrays), expected)

@@ -1,4 +1,8 @@
-"""Work that can be called off from another thread, down to its open requests."""
+"""Cancel work from another thread, down to its open requests.
+
+Work runs inside a `CancelScope`. Once the scope is cancelled, `result_of` and `for_each` raise
+`Cancelled` inside it. A scope also tells the storage layer which checks it may postpone.
+"""
 
 import contextlib
 from collections import deque
@@ -12,32 +16,32 @@ from xvox.concurrency.pools import pool
 
 T = TypeVar("T")
 
-_CHECKS_AT_ONCE = 8
+_CHECK_THREADS = 8
 
 
 class Cancelled(BaseException):
-    """Not an Exception, so that nothing takes it for a failed read."""
+    """The work was cancelled. This is no Exception, so no handler takes it for a failed read."""
 
 
 @dataclass
-class _LastChecks:
+class _PostponedChecks:
     checks: dict[Hashable, Callable[[], object]] = field(default_factory=dict)
     is_open: bool = True
 
 
 class CancelScope:
     def __init__(self, is_for_view: bool = False) -> None:
-        self.called_off: Future[None] = Future()
+        self.cancelled: Future[None] = Future()
         parent = _CURRENT.get()
-        self.last_checks: _LastChecks | None = parent.last_checks if parent else None
+        self.postponed: _PostponedChecks | None = parent.postponed if parent else None
         self.is_for_view: bool = is_for_view or (parent is not None and parent.is_for_view)
 
     def cancel(self, *_: object) -> None:
         with contextlib.suppress(InvalidStateError):
-            self.called_off.set_result(None)
+            self.cancelled.set_result(None)
 
     def run(self, func: Callable[..., T], *arguments: Any) -> T:
-        if self.called_off.done():
+        if self.cancelled.done():
             raise Cancelled
         token = _CURRENT.set(self)
         try:
@@ -46,54 +50,31 @@ class CancelScope:
             _CURRENT.reset(token)
 
 
-_CURRENT: ContextVar[CancelScope | None] = ContextVar("errand", default=None)
+_CURRENT: ContextVar[CancelScope | None] = ContextVar("cancel_scope", default=None)
 
 
-def result_of(future: "Future[T]") -> T:
-    """Wait for ``future``, unless this thread's errand is called off first."""
-    if errand := _CURRENT.get():
-        either: list[Future[Any]] = [future, errand.called_off]
+def _make_child_scope() -> CancelScope:
+    scope = CancelScope()
+    if parent := _CURRENT.get():
+        parent.cancelled.add_done_callback(scope.cancel)
+    return scope
+
+
+def result_of(future: Future[T]) -> T:
+    """Wait for ``future``, unless this thread's scope is cancelled first."""
+    if (scope := _CURRENT.get()) and not future.done():
+        either: list[Future[Any]] = [future, scope.cancelled]
         wait(either, return_when=FIRST_COMPLETED)
         if not future.done():
             raise Cancelled
     return future.result()
 
 
-@contextlib.contextmanager
-def checking_last() -> Iterator[None]:
-    """Run the checks that reads postpone within the block once, side by side, at its end."""
-    errand, last = CancelScope(), _LastChecks()
-    if parent := _CURRENT.get():
-        parent.called_off.add_done_callback(errand.cancel)
-    errand.last_checks, token = last, _CURRENT.set(errand)
-    try:
-        yield
-    finally:
-        _CURRENT.reset(token)
-        last.is_open = False
-    for_each(lambda check: check(), list(last.checks.values()), _CHECKS_AT_ONCE)
-
-
-def is_for_view() -> bool:
-    """Return whether this thread reads the blocks of a picture."""
-    errand = _CURRENT.get()
-    return errand is not None and errand.is_for_view
-
-
-def postpone(name: Hashable, check: Callable[[], object]) -> bool:
-    """Leave ``check`` to the enclosing `checking_last`. Return False if there is none."""
-    last = errand.last_checks if (errand := _CURRENT.get()) else None
-    if last is None:
-        return False
-    last.checks[name] = check
-    return last.is_open
-
-
 def for_each(func: Callable[[T], object], items: Iterable[T], threads: int) -> None:
     """Call ``func`` on up to ``threads`` items at a time. The first failure stops the rest."""
-    queue, errand, errors = deque(items), CancelScope(), list[BaseException]()
-    if parent := _CURRENT.get():
-        parent.called_off.add_done_callback(errand.cancel)
+    queue = deque(items)
+    scope = _make_child_scope()
+    errors: list[BaseException] = []
 
     def work() -> None:
         while not errors:
@@ -102,17 +83,46 @@ def for_each(func: Callable[[T], object], items: Iterable[T], threads: int) -> N
             except IndexError:
                 return
             try:
-                errand.run(func, item)
+                scope.run(func, item)
             except BaseException as error:
                 errors.append(error)
-                errand.cancel()
+                scope.cancel()
 
-    helpers = [pool("read", threads).submit(work) for _ in range(min(threads, len(queue)) - 1)]
+    workers = [pool("read", threads).submit(work) for _ in range(min(threads, len(queue)) - 1)]
     try:
         # The caller works too, so a busy pool can delay this but never block it.
         work()
-        wait([helper for helper in helpers if not helper.cancel()])
+        wait([worker for worker in workers if not worker.cancel()])
     finally:
-        errand.cancel()
+        scope.cancel()
     if errors:
         raise errors[0]
+
+
+@contextlib.contextmanager
+def checking_last() -> Iterator[None]:
+    """Collect the checks that reads `postpone`, and run each once, in parallel, at the end."""
+    scope = _make_child_scope()
+    scope.postponed = postponed = _PostponedChecks()
+    token = _CURRENT.set(scope)
+    try:
+        yield
+    finally:
+        _CURRENT.reset(token)
+        postponed.is_open = False
+    for_each(lambda check: check(), list(postponed.checks.values()), _CHECK_THREADS)
+
+
+def postpone(name: Hashable, check: Callable[[], object]) -> bool:
+    """Leave ``check`` to the enclosing `checking_last`. Return False if there is none."""
+    scope = _CURRENT.get()
+    if scope is None or scope.postponed is None:
+        return False
+    scope.postponed.checks[name] = check
+    return scope.postponed.is_open
+
+
+def is_for_view() -> bool:
+    """Return whether this thread reads the blocks of a picture."""
+    scope = _CURRENT.get()
+    return scope is not None and scope.is_for_view

@@ -1,18 +1,19 @@
-"""Things that a forked child must not share with its parent."""
+"""Thread pools, and other objects that each process must create for itself after a fork."""
 
 import functools
 import os
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from xvox._compat.dask import forget_thread_pools
+
 T = TypeVar("T")
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
-_making = threading.RLock()
+_lock = threading.RLock()
 
 
 def per_process(make: Callable[..., T]) -> Callable[..., T]:
@@ -26,7 +27,7 @@ def per_process(make: Callable[..., T]) -> Callable[..., T]:
     def get(*arguments: object) -> T:
         key = (os.getpid(), *arguments)
         if key not in made:
-            with _making:
+            with _lock:
                 if key not in made:
                     made[key] = make(*arguments)
         return made[key]
@@ -39,14 +40,11 @@ def pool(name: str, threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, f"xvox-{name}")
 
 
-def _after_fork() -> None:
-    global _making
-    _making = threading.RLock()
-    # dask keeps pools whose threads the child does not have, and would wait for them forever.
-    if threaded := sys.modules.get("dask.threaded"):
-        vars(threaded).update(default_pool=None, pools_lock=threading.Lock())
-        threaded.pools.clear()
+def _reset_after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    forget_thread_pools()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=_reset_after_fork)

@@ -8,15 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-import dask
 import dask.array
 import numpy as np
-from dask.base import compute, get_scheduler, persist
+from dask.base import compute, persist
 from dask.system import CPU_COUNT
-from dask.threaded import get as threaded_scheduler
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-# It is given the index of a block's first element, and the block's values.
+from xvox._compat.dask import Chunks, is_scheduled_on_threads
+
+# Takes the index of a block's first element, and the block's values.
 BlockFunction = Callable[[list[int], NDArray[Any]], NDArray[Any] | None]
 
 
@@ -28,12 +28,12 @@ class _BlockTask:
 
     def __call__(self, block: Any, block_id: tuple[int, ...] = ()) -> NDArray[Any]:
         bounds = [edges[n : n + 2] for edges, n in zip(self.edges, block_id, strict=True)]
-        values = check_block(block, tuple(stop - start for start, stop in bounds), self.dtype)
+        values = _check_block(block, tuple(stop - start for start, stop in bounds), self.dtype)
         result = self.function([start for start, _ in bounds], values)
         return np.zeros((1,) * values.ndim, bool) if result is None else result
 
 
-def check_block(block: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+def _check_block(block: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Check a block's shape and dtype. dask does not, and a file's header relies on them."""
     values = np.asarray(block)
     if values.shape != shape or not np.can_cast(values.dtype, dtype):
@@ -44,7 +44,9 @@ def check_block(block: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDA
     return values.astype(dtype, copy=False)
 
 
-def map_writes(function: BlockFunction, data: Any, chunks: Any = None, dtype: Any = bool) -> Any:
+def map_writes(
+    function: BlockFunction, data: Any, chunks: Chunks | None = None, dtype: DTypeLike = bool
+) -> Any:
     """Return a dask array that calls ``function`` on each block of ``data``.
 
     Pass ``chunks`` and ``dtype`` if the function returns a block for further tasks.
@@ -67,7 +69,7 @@ def run_tasks(lazy: Any, title: str, progress: bool) -> Any:
             from tqdm.std import tqdm
 
             stack.enter_context(TqdmCallback(tqdm_class=tqdm, desc=title, unit="task"))
-        if get_scheduler() in (None, threaded_scheduler):
+        if is_scheduled_on_threads():
             # With a pool of our own, no thread is left writing after a failure.
             with ThreadPoolExecutor(dask.config.get("num_workers", None) or CPU_COUNT) as pool:
                 return compute(lazy, scheduler="threads", pool=pool)[0]

@@ -21,9 +21,9 @@ from xvox.geometry.window import Padding
 from xvox.model.assemble import canonical
 from xvox.model.meaning import LABEL_MARK, choose_downsampling, padding_of
 from xvox.multiscale.adapters import RearrangedSource
-from xvox.multiscale.chunks import BRICK
+from xvox.multiscale.chunks import BRICK, grow_block, shrink_block
 from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, is_stored, stored_array
-from xvox.multiscale.downsample import as_dask, halve_block, halved_chunks
+from xvox.multiscale.downsample import as_dask, halve_block, halve_chunks
 from xvox.multiscale.source import VoxelSource
 from xvox.storage.target import Target
 
@@ -55,7 +55,8 @@ class PyramidWriter:
         Choosing a method for "auto" takes a sample of the values. To read a lazy source only once,
         the method is guessed first, and then checked against the level 0 that was written.
         """
-        method, padding = downsample, padding_of(array)
+        method = downsample
+        padding = padding_of(array)
         is_guess = method == "auto" and array.chunks is not None and array.dtype != bool
         if is_guess:
             method = "mode" if LABEL_MARK in array.attrs else "mean"
@@ -90,14 +91,15 @@ class PyramidWriter:
     ) -> Any:
         """Return a dask array whose computation writes every level."""
         block, shard = _choose_block_and_shard(data)
-        level, method = as_dask(data, block), method.replace("mean", self.mean)
+        level = as_dask(data, block)
+        method = method.replace("mean", self.mean)
         for number, factors in enumerate([*self.halvings, None]):
             level = rechunk_for_writing(level, block)
             sink = None if has_finest and not number else self._create_sink(number, level, shard)
             task = _LevelTask(self, sink, stats if number == 0 else None, factors, method, padding)
             if factors is None:
                 break
-            chunks = halved_chunks(level.chunks, factors)
+            chunks = halve_chunks(level.chunks, factors)
             level = map_writes(task, level, chunks, stored_dtype(level.dtype))
             per_axis = (*(1 for _ in shard[:-3]), *factors)
             block = tuple(map(max, np.floor_divide(block, per_axis).tolist(), shard))
@@ -139,43 +141,30 @@ class _LevelTask:
 
 
 def rechunk_for_writing(data: Any, chunks: tuple[int, ...]) -> Any:
-    """A stored array takes new chunks for free. For others, keep a cluster from shuffling."""
+    """Rechunk without a cluster's shuffle. A stored array takes new chunks for free."""
     return data.rechunk(chunks, method=None if is_stored(data) else "tasks")
 
 
 def stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Few viewers know bool."""
+    """Return the dtype to write. Few viewers read bool, so it becomes uint8."""
     return np.dtype(np.uint8) if dtype.kind == "b" else dtype.newbyteorder("=")
 
 
 def _choose_block_and_shard(data: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """A block covers a chunk of the source, so that no chunk is decoded again and again."""
+    """A block covers a source chunk if memory allows, so that no chunk is decoded repeatedly."""
     chunk: Sequence[int] = getattr(data, "chunksize", (1,) * data.ndim)
     if is_stored(data):
-        chunk = list(map(max, data.selection.block_lengths(data.selection.source.chunks)))
-    sizes = data.shape[-3:]
+        chunk = data.selection.chunk_shape
+
+    def count_voxels(edges: Sequence[int], others: Sequence[int] = ()) -> int:
+        return math.prod(others) * math.prod(map(min, edges, data.shape[-3:]))
+
+    limit = _MAX_BLOCK_BYTES // data.dtype.itemsize
     edges = [max(BRICK, 1 << (length - 1).bit_length()) for length in chunk[-3:]]
-    others = list(chunk[:-3])
-
-    def voxels(block: Sequence[int]) -> int:
-        return math.prod(map(min, block, sizes))
-
-    while math.prod(others) * voxels(edges) * data.dtype.itemsize > _MAX_BLOCK_BYTES:
-        along = others if math.prod(others) > 1 else edges
-        longest = along.index(max(along))
-        along[longest] = -(-along[longest] // 2)
-    edges = _grown(edges, sizes, _SHARD_VOXELS // math.prod(others))
-    shard = list(edges)
-    while voxels(shard) > _SHARD_VOXELS:
-        shard[shard.index(max(shard))] //= 2
+    others = shrink_block(chunk[:-3], lambda others: count_voxels(edges, others) <= limit)
+    edges = shrink_block(edges, lambda edges: count_voxels(edges, others) <= limit)
+    edges = grow_block(
+        edges, data.shape[-3:], (2, 1, 0), lambda _, new: count_voxels(new, others) <= _SHARD_VOXELS
+    )
+    shard = shrink_block(edges, lambda shard: count_voxels(shard) <= _SHARD_VOXELS)
     return (*others, *edges), (*(1 for _ in others), *shard)
-
-
-def _grown(edges: list[int], sizes: Sequence[int], voxels: int) -> list[int]:
-    while growing := [axis for axis in (2, 1, 0) if edges[axis] < sizes[axis]]:
-        larger = list(edges)
-        larger[min(growing, key=edges.__getitem__)] *= 2
-        if math.prod(map(min, larger, sizes)) > voxels:
-            break
-        edges = larger
-    return edges

@@ -1,6 +1,4 @@
-"""Voxel sources that show another one differently.
-What the readers of images that come in several files, or several to a folder, share.
-"""
+"""Voxel sources that wrap others to reorder axes, select voxels, convert values or join files."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,40 +13,38 @@ from xvox.multiscale.source import Selection, VoxelSource
 
 @dataclass(frozen=True, eq=False)
 class RearrangedSource:
-    """``order`` has the stored axis for each axis; None gives a new one of length 1.
+    """A source with other axes. ``order`` has the stored axis for each, or None for a new one.
 
-    A stored axis of length 1 may be left out.
+    A new axis has length 1, and a stored axis of length 1 may be left out.
     """
 
     stored: VoxelSource
     order: tuple[int | None, ...]
 
-    def _arranged(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
+    def _rearrange(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(1 if axis is None else sizes[axis] for axis in self.order)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._arranged(self.stored.shape)
+        return self._rearrange(self.stored.shape)
 
     @property
     def chunks(self) -> tuple[int, ...]:
-        return self._arranged(self.stored.chunks)
+        return self._rearrange(self.stored.chunks)
 
     @property
     def dtype(self) -> np.dtype[Any]:
         return self.stored.dtype
 
-    def read(self, box: tuple[slice, ...]) -> NDArray[Any]:
+    def read(self, box: Box) -> NDArray[Any]:
         cuts = {axis: cut for axis, cut in zip(self.order, box, strict=True) if axis is not None}
         cuts |= {axis: slice(0, 1) for axis in range(len(self.stored.shape)) if axis not in cuts}
         values = self.stored.read(tuple(cuts[axis] for axis in sorted(cuts)))
-        return values.transpose(list(cuts)).reshape(self._arranged(values.shape))
+        return values.transpose(list(cuts)).reshape(self._rearrange(values.shape))
 
 
 @dataclass(frozen=True, eq=False)
 class SelectedSource:
-    """Shows a selection of another source's voxels as a source."""
-
     selection: Selection
 
     @property
@@ -57,19 +53,19 @@ class SelectedSource:
 
     @property
     def chunks(self) -> tuple[int, ...]:
-        return tuple(map(max, self.selection.block_lengths(self.selection.source.chunks)))
+        return self.selection.chunk_shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
         return self.selection.dtype
 
-    def read(self, box: tuple[slice, ...]) -> NDArray[Any]:
+    def read(self, box: Box) -> NDArray[Any]:
         return self.selection[box]
 
 
 @dataclass(frozen=True, eq=False)
 class ConvertedSource:
-    """The base of those that change values, and keep the shape."""
+    """The base class of sources that change another source's values and keep its shape."""
 
     stored: VoxelSource
 
@@ -85,13 +81,13 @@ class ConvertedSource:
 class BoolSource(ConvertedSource):
     dtype = np.dtype(bool)
 
-    def read(self, box: tuple[slice, ...]) -> NDArray[np.bool_]:
+    def read(self, box: Box) -> NDArray[np.bool_]:
         return self.stored.read(box).astype(bool)
 
 
 @dataclass(frozen=True, eq=False)
 class JoinedSource:
-    """``parts`` have one shape, with as many axes as ``shape``, and fill that in C order."""
+    """Tile ``shape`` in C order with equally shaped ``parts`` that have as many axes as it."""
 
     parts: tuple[VoxelSource, ...]
     shape: tuple[int, ...]
@@ -106,12 +102,13 @@ class JoinedSource:
         return self.parts[0].chunks
 
     def read(self, box: Box) -> NDArray[Any]:
-        values, each = np.empty(shape_of(box, self.shape), self.dtype), self.parts[0].shape
-        counts = [whole // part for whole, part in zip(self.shape, each, strict=True)]
+        values = np.empty(shape_of(box, self.shape), self.dtype)
+        part_shape = self.parts[0].shape
+        counts = [whole // part for whole, part in zip(self.shape, part_shape, strict=True)]
 
-        def put(piece: ChunkPiece) -> None:
+        def read_piece(piece: ChunkPiece) -> None:
             part = self.parts[int(np.ravel_multi_index(piece.number, counts))]
             values[piece.place] = part.read(piece.within)
 
-        for_each(put, pieces_under(box, self.shape, each), self.threads)
+        for_each(read_piece, pieces_under(box, self.shape, part_shape), self.threads)
         return values

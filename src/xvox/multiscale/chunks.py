@@ -125,7 +125,7 @@ def choose_dask_block(shape: Sequence[int], chunks: Sequence[int], voxels: int) 
 def choose_view_block(
     shape: Sequence[int], chunks: Sequence[int], axes: Sequence[int]
 ) -> tuple[int, ...]:
-    """Join whole chunks along ``axes`` until a read is worth its overhead and is no thin sheet."""
+    """Join whole chunks along ``axes`` until a block is worth a read's overhead and is not thin."""
 
     def may_grow(block: list[int], _: list[int]) -> bool:
         voxels = math.prod(block[axis] for axis in axes)

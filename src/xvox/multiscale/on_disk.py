@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from xvox.multiscale.chunks import Box
 from xvox.storage.stats import TrafficCounter
 
 # xarray keeps an array that has one of these as it is, and reads any other.
@@ -16,18 +17,15 @@ _PROTOCOLS = ("__array_function__", "__array_namespace__", "__dask_graph__")
 def keep_lazy(data: Any) -> Any:
     """Return an array on disk as a dask array that reads only what is selected; any other as is."""
     is_on_disk = all(hasattr(data, name) for name in ("chunks", "dtype", "shape"))
-    if (
-        not is_on_disk
-        or any(hasattr(data, name) for name in _PROTOCOLS)
-        or not np.prod(data.shape or 0)
-    ):
+    is_duck_array = any(hasattr(data, name) for name in _PROTOCOLS)
+    if not is_on_disk or is_duck_array or not np.prod(data.shape or 0):
         return data
     from xvox.multiscale.dask_array import SourceInfo, StoredLevel, StoredPyramid, stored_array
 
     # The origin lets save refuse to replace what the array is read from.
     path = _find_path(data)
     origin = None if path is None else SourceInfo(str(path), TrafficCounter())
-    source = _OnDisk(data, path, _identify_folder(path))
+    source = _OnDisk(data, path, _read_folder_inode(path))
     return stored_array(StoredPyramid((StoredLevel(source, np.eye(4)),), origin))
 
 
@@ -39,8 +37,8 @@ def _find_path(data: Any) -> Path | None:
     return Path(name).resolve() if isinstance(name, str) and Path(name).is_file() else None
 
 
-def _identify_folder(path: Path | None) -> int | None:
-    """An HDF5 file stays open, but zarr would read a new folder's chunks, or zeros."""
+def _read_folder_inode(path: Path | None) -> int | None:
+    """Return a folder's inode. zarr would not notice a replaced folder; HDF5 files stay open."""
     return path.stat().st_ino if path is not None and path.is_dir() else None
 
 
@@ -48,7 +46,7 @@ def _identify_folder(path: Path | None) -> int | None:
 class _OnDisk:
     array: Any
     path: Path | None
-    folder: int | None
+    inode: int | None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -61,11 +59,11 @@ class _OnDisk:
 
     @property
     def chunks(self) -> tuple[int, ...]:
-        """An HDF5 dataset without chunks lies in C order."""
+        """An HDF5 dataset without chunks is stored in C order, so it is read in planes."""
         return tuple(self.array.chunks or (*(1 for _ in self.shape[:-2]), *self.shape[-2:]))
 
-    def read(self, box: tuple[slice, ...]) -> NDArray[Any]:
+    def read(self, box: Box) -> NDArray[Any]:
         values = np.asarray(self.array[box], self.dtype)
-        if _identify_folder(self.path) != self.folder:
+        if _read_folder_inode(self.path) != self.inode:
             raise OSError(f"{self.path} has been replaced since it was opened; open it again.")
         return values

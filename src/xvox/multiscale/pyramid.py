@@ -1,4 +1,4 @@
-"""The levels that bricks are cut from."""
+"""The pyramid that the renderer reads bricks from: stored levels, then derived coarser ones."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ MAX_DERIVED_BYTES = 2**34
 _MAX_KEPT_BYTES = 2**29
 _WHOLE_BRICK = ((0,), (BRICK,))
 
-# How levels are halved; or what chooses that from the coarsest level given, if any is missing.
+# A downsampling method, or a function that chooses one from the coarsest level that was given.
 Method = str | Callable[[Any], str]
 
 
@@ -32,18 +32,16 @@ class BrickPyramid:
     def __init__(
         self, levels: Sequence[tuple[Any, Grid]], method: Method, cache: BlockCache
     ) -> None:
-        complete = down_to_one_brick(levels, method)
-        self.cache, self.dtype = cache, np.dtype(levels[0][0].dtype)
+        complete = _complete_levels(levels, method)
+        original = levels[0][0]
+        self.cache = cache
+        self.dtype = np.dtype(original.dtype)
         self.in_memory = not any(hasattr(data, "dask") for data, _ in [levels[0], *complete])
-        # Without stored levels, all of level 0 has been read for the others.
-        is_read = len(levels) == 1 and levels[0][0].nbytes <= CACHE_BYTES
-        self.is_finest_cheap = is_read or not hasattr(levels[0][0], "dask")
-        # Of what it has computed, beyond the array that it was given.
-        self.nbytes = sum(
-            data.nbytes
-            for data, _ in complete
-            if not hasattr(data, "dask") and data is not levels[0][0]
-        )
+        # Without stored levels, all of level 0 has been read to derive the others.
+        is_read = len(levels) == 1 and original.nbytes <= CACHE_BYTES
+        self.is_finest_cheap = is_read or not hasattr(original, "dask")
+        computed = [data for data, _ in complete if not hasattr(data, "dask")]
+        self.nbytes = sum(data.nbytes for data in computed if data is not original)
         self.readers = [
             (BorderedReader if has_borders(data) else BoxReader)(data, self.cache)
             for data, _ in complete
@@ -63,9 +61,9 @@ class BrickPyramid:
         return sum(map(math.prod, self.counts.tolist()))
 
     def boxes(self, keys: NDArray[np.int64], spans: ArrayLike = _WHOLE_BRICK) -> Floats:
-        """The low and high ends in level 0, as (brick, 2, 3), of a span of voxels in each brick.
+        """Return where a span of each brick's voxels starts and ends in level 0, as (n, 2, 3).
 
-        A coarse level may stop short of the volume's faces; its outer bricks draw up to them.
+        A coarse level may stop short of the volume's faces, so outer bricks extend to them.
         """
         levels, numbers = keys[:, :1], keys[:, np.newaxis, 1:]
         in_level = numbers * BRICK + np.asarray(spans)
@@ -86,9 +84,9 @@ class BrickPyramid:
         return self.readers[level].read(tuple(slice(n, n + 1) for n in index))[0].item()
 
     def read_brick(self, key: BrickKey, shows: Shows | None = None) -> tuple[NDArray[Any], bool]:
-        """A brick with its ghost border. Beyond the volume, the edge voxels repeat.
+        """Return ``(values, exact)`` for a brick and its border. Edge voxels repeat outwards.
 
-        Voxels that cannot be seen may be stood in for; the flag is true if none is.
+        ``exact`` is false if voxels that ``shows`` calls invisible were substituted.
         """
         box, margins = [], []
         for number, size in zip(key[1:], self.grids[key.level].shape, strict=True):
@@ -99,7 +97,8 @@ class BrickPyramid:
         return np.pad(values, margins, mode="edge") if np.any(margins) else values, exact
 
 
-def down_to_one_brick(given: Sequence[tuple[Any, Grid]], method: Method) -> list[tuple[Any, Grid]]:
+def _complete_levels(given: Sequence[tuple[Any, Grid]], method: Method) -> list[tuple[Any, Grid]]:
+    """Drop or derive levels, so that the last is the first one that fits in a brick."""
     for number, (_, grid) in enumerate(given):
         if max(grid.shape) <= BRICK:
             return list(given[: number + 1])
@@ -111,15 +110,15 @@ def down_to_one_brick(given: Sequence[tuple[Any, Grid]], method: Method) -> list
             "that reads every voxel. Change values with da.vox.map_levels, which keeps stored "
             "levels; or write a pyramid with da.vox.save and open that; or crop it."
         )
-    levels = [*given[:-1], (_kept_if_small(data), grid)]
+    levels = [*given[:-1], (_compute_if_small(data), grid)]
     method = method if isinstance(method, str) else method(levels[-1][0])
     while factors := grid.halving_factors(BRICK):
         grid = grid.coarsened(factors)
-        levels.append((_kept_if_small(halve(levels[-1][0], factors, method)), grid))
+        levels.append((_compute_if_small(halve(levels[-1][0], factors, method)), grid))
     return levels
 
 
-def _kept_if_small(data: Any) -> Any:
+def _compute_if_small(data: Any) -> Any:
     """Compute a level once if memory allows, so that the coarser ones do not read it again."""
     if data.nbytes > _MAX_KEPT_BYTES or not hasattr(data, "dask"):
         return data

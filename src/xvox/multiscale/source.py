@@ -2,6 +2,7 @@
 
 import operator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -61,8 +62,8 @@ class Selection:
     def dtype(self) -> np.dtype[Any]:
         return self.source.dtype
 
-    @property
-    def chunks(self) -> tuple[int, ...]:
+    @cached_property
+    def chunk_shape(self) -> tuple[int, ...]:
         """The most voxels that the selection takes from one stored chunk, along each axis."""
         return tuple(map(max, self.block_lengths(self.source.chunks)))
 

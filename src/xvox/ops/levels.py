@@ -1,4 +1,4 @@
-"""An array's pyramid: the stored one while it is true, else one derived from the values."""
+"""List an array's levels: its file's if the values are unchanged, or else derived ones."""
 
 import math
 from dataclasses import replace
@@ -27,18 +27,18 @@ def levels_of(array: xr.DataArray) -> list[xr.DataArray]:
             data, grid = levels[-1]
             coarse = halve(data, factors, method, padding_of(array))
             levels.append((coarse, grid.coarsened(factors)))
-    return [array, *(on_grid(array, data, grid) for data, grid in levels[1:])]
+    return [array, *(place_on_grid(array, data, grid) for data, grid in levels[1:])]
 
 
-def on_grid(array: xr.DataArray, data: Any, grid: Grid) -> xr.DataArray:
-    """An array like ``array`` but for its voxels and their grid."""
+def place_on_grid(array: xr.DataArray, data: Any, grid: Grid) -> xr.DataArray:
+    """Return an array like ``array``, with other voxels on another grid."""
     old = index_of(array)
     index = regular_index(grid.shape, grid.index_to_world, old.frame, old.spaces)
     return on_index(array, data, index)
 
 
 def stored_levels(array: xr.DataArray) -> list[tuple[Any, Grid]]:
-    """The array's own data and grid, then the same region of each coarser stored level.
+    """Return the array's own data and grid, then the same region of each coarser stored level.
 
     Levels are placed relative to the array, so they follow whatever was done to its geometry.
     """
@@ -46,7 +46,7 @@ def stored_levels(array: xr.DataArray) -> list[tuple[Any, Grid]]:
     levels = [(data, grid)]
     if is_stored(data) and _is_spatial_box(data):
         for number in range(1, len(data.pyramid.levels)):
-            coarse, position_to_fine = _same_region(data, number)
+            coarse, position_to_fine = _select_region(data, number)
             coarse_grid = Grid(coarse.shape[-3:], grid.index_to_world @ position_to_fine)
             # A strided selection is already as coarse as the first levels.
             if (coarse_grid.spacing > levels[-1][1].spacing * 1.01).any():
@@ -59,25 +59,27 @@ def _is_spatial_box(data: StoredArray) -> bool:
     spatial = range(len(picks))[-3:]
     shapes = [level.source.shape for level in data.pyramid.levels]
     return sorted(axes[-3:]) == list(spatial) and all(
-        # One plane has no direction that would tell on which side of it a thicker one lies.
+        # A single plane has no direction, so a thicker one cannot be placed relative to it.
         isinstance(picks[axis], range)
         and (len(picks[axis]) > 1 or len({shape[axis] for shape in shapes}) == 1)
         for axis in spatial
     )
 
 
-def _same_region(data: StoredArray, number: int) -> tuple[StoredArray, Floats]:
-    """The part of stored level ``number`` under ``data``, and its positions in those of data."""
+def _select_region(data: StoredArray, number: int) -> tuple[StoredArray, Floats]:
+    """Return the part of level ``number`` under ``data``, and its map to positions in ``data``."""
     pyramid, selection = data.pyramid, data.selection
     level = pyramid.levels[number]
     coarse_to_fine = np.linalg.solve(pyramid.levels[0].index_to_world, level.index_to_world)
-    picks, scales, shifts = list(selection.picks), [], []
+    picks = list(selection.picks)
+    scales, shifts = [], []
     for axis in selection.axes[-3:]:
-        row, fine = axis - len(picks) + 3, picks[axis]
+        row = axis - len(picks) + 3
+        fine = picks[axis]
         assert isinstance(fine, range)
         fine = fine if len(fine) > 1 else range(fine[0], fine[0] + 1)
         scale, shift = coarse_to_fine[row, row], coarse_to_fine[row, 3]
-        picks[axis] = coarse = _covering(fine, scale, shift, level.source.shape[axis])
+        picks[axis] = coarse = _find_covering(fine, scale, shift, level.source.shape[axis])
         scales.append(coarse.step * scale / fine.step)
         shifts.append((coarse.start * scale + shift - fine.start) / fine.step)
     rest = replace(pyramid, levels=pyramid.levels[number:], token=f"{pyramid.token}+{number}")
@@ -85,8 +87,8 @@ def _same_region(data: StoredArray, number: int) -> tuple[StoredArray, Floats]:
     return stored_array(rest, coarse_selection), scaling(scales, shifts)
 
 
-def _covering(fine: range, scale: float, shift: float, size: int) -> range:
-    """The coarse voxels that hold the centres of ``fine``, in the same direction."""
+def _find_covering(fine: range, scale: float, shift: float, size: int) -> range:
+    """Return the coarse voxels that hold the centres of ``fine``, in the same direction."""
     first, last = (
         min(max(math.floor((end - shift) / scale + 0.5 + 1e-6), 0), size - 1)
         for end in (fine[0], fine[-1])
