@@ -1,4 +1,4 @@
-"""What readers share for vectors and gradients, which files hold in frames of their own."""
+"""Helpers for readers whose files store vectors, tensors or gradients in their own frame."""
 
 import warnings
 from collections.abc import Hashable
@@ -10,20 +10,21 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from xvox.formats.base import ImageDescriptor
-from xvox.formats.medical.nrrd.key_values import take_diffusion_coordinates, take_nominal_b_value
+from xvox.formats.medical.nrrd.diffusion import take_diffusion_coordinates, take_nominal_b_value
 from xvox.geometry.affines import Floats, unit_columns
 from xvox.model import vectors
 from xvox.model.frame import ATTRIBUTE, WorldFrame, frame_to_frame
 from xvox.multiscale.adapters import ConvertedSource
+from xvox.multiscale.chunks import Box
 from xvox.orientation.vocabulary import parse_world_terms
 
-# ITK's vectors are in LPS. This matrix leads there from RAS, and back.
+# ITK's vectors are in LPS. This matrix converts (z, y, x) from RAS to LPS, and back.
 BETWEEN_LPS_AND_RAS = np.diag([1.0, -1, -1])
 
 
 @dataclass(frozen=True, eq=False)
-class _Mixed(ConvertedSource):
-    """Along ``axis``, the values are ``matrix`` times the stored ones."""
+class _MixedSource(ConvertedSource):
+    """Multiplies the stored components along ``axis`` by ``matrix``."""
 
     axis: int
     matrix: Floats
@@ -32,7 +33,7 @@ class _Mixed(ConvertedSource):
     def dtype(self) -> np.dtype[Any]:
         return vectors.mixed_dtype(self.stored.dtype, self.matrix)
 
-    def read(self, box: tuple[slice, ...]) -> NDArray[Any]:
+    def read(self, box: Box) -> NDArray[Any]:
         rows = self.matrix[box[self.axis]]
         needed = np.flatnonzero(rows.any(axis=0))
         span = slice(int(needed[0]), int(needed[-1]) + 1)
@@ -47,7 +48,8 @@ def mix_components(image: ImageDescriptor, dim: str, matrix: Floats) -> ImageDes
         return image
     axis = image.dims.index(dim)
     levels = tuple(
-        replace(level, source=_Mixed(level.source, axis, matrix)) for level in image.pyramid.levels
+        replace(level, source=_MixedSource(level.source, axis, matrix))
+        for level in image.pyramid.levels
     )
     return replace(image, pyramid=replace(image.pyramid, levels=levels, ranges=()))
 
@@ -62,7 +64,7 @@ def make_stored_coordinate(
 ) -> xr.Variable:
     """Return the coordinate for a file's components. ``to_world`` is None for an unknown frame.
 
-    ITK calls any pixel of several numbers a "vector", so three integers are taken for channels.
+    ITK calls any pixel of several numbers a "vector", so one of integers is taken for channels.
     """
     is_signed = dtype.kind in ("f" if kind == "vector" else "if")
     if to_world is not None and is_signed and vectors.can_turn(kind, size):
@@ -73,15 +75,15 @@ def make_stored_coordinate(
 
 
 def upgrade_directions(image: ImageDescriptor) -> ImageDescriptor:
-    """Give the right meaning to a copy that was saved before directions had a frame.
+    """Convert an image that an earlier xvox saved without a frame for its directions.
 
     Such a copy has the space ``world_to_measurement``, or holds the components of one of ITK's
-    NIfTI files. Its coordinate of components names no frame, and its gradients have no b-values.
+    NIfTI files. Its component coordinate names no frame, and its gradients have no b-values.
     """
     spaces = image.spaces if image.index is None else image.index.spaces
     if (space := spaces.get(vectors.MEASUREMENT)) is None or space.matrix.ndim > 2:
         is_itk = "dim4" in image.coords and image.coords["dim4"].attrs.get("kind") == "vector"
-        return _upgrade_field(image, _from_lps(image.frame)) if is_itk else image
+        return _upgrade_field(image, _make_lps_to_world(image.frame)) if is_itk else image
     linear = unit_columns(np.linalg.inv(space.matrix))
     if (new := _upgrade_gradients(image, linear)) is None:
         return _upgrade_field(image, linear)
@@ -91,7 +93,7 @@ def upgrade_directions(image: ImageDescriptor) -> ImageDescriptor:
     return replace(new, spaces=spaces, attrs=attrs, index=index)
 
 
-def _from_lps(frame: WorldFrame) -> Floats:
+def _make_lps_to_world(frame: WorldFrame) -> Floats:
     try:
         return frame_to_frame(WorldFrame(None, parse_world_terms("LPS")), frame)[:3, :3]
     except ValueError:
@@ -99,7 +101,8 @@ def _from_lps(frame: WorldFrame) -> Floats:
 
 
 def _upgrade_field(image: ImageDescriptor, to_world: Floats) -> ImageDescriptor:
-    coords, dtype = dict(image.coords), image.pyramid.levels[0].source.dtype
+    coords = dict(image.coords)
+    dtype = image.pyramid.levels[0].source.dtype
     for dim, old in image.coords.items():
         kind = old.attrs.get("kind", vectors.DISPLACEMENT)
         if dim in image.dims and kind != vectors.DISPLACEMENT and "frame" not in old.attrs:
@@ -117,7 +120,7 @@ def _upgrade_gradients(image: ImageDescriptor, linear: Floats) -> ImageDescripto
     if vectors.has_gradients(coords):
         parts = [coords[name] for name in vectors.GRADIENTS]
         table = np.column_stack([part.values.ravel() for part in parts])
-        b_values = take_nominal_b_value(attrs, np.square(table).sum(axis=1), least=1.0)
+        b_values = take_nominal_b_value(attrs, np.square(table).sum(axis=1), min_weight=1.0)
         listed = vectors.gradient_coordinates("volume", b_values, table)
         found = {
             name: xr.Variable(parts[0].dims, column.values.reshape(parts[0].shape), column.attrs)
@@ -125,7 +128,7 @@ def _upgrade_gradients(image: ImageDescriptor, linear: Floats) -> ImageDescripto
         }
     else:
         sizes = dict(zip(image.dims[:-3], image.pyramid.levels[0].source.shape, strict=False))
-        # Keys that make no table were reported when their own file was opened.
+        # Invalid keys were already reported when the original file was opened.
         with warnings.catch_warnings(action="ignore"):
             found = take_diffusion_coordinates(attrs, sizes, image.name)
     if not found:

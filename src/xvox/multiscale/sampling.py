@@ -1,43 +1,48 @@
-"""Look at a bounded sample of an array's voxels, at full resolution.
+"""Decide from a bounded sample of an array's voxels, at full resolution, whether they are labels.
 
-Coarse levels hide sparse signal and blur labels, so whatever is decided from the values (a default
-window, whether an unmarked image is an atlas) is decided from a few small boxes of the array.
+Coarse levels hide sparse signal and blur labels. So whatever is decided from the values (a default
+window, whether an unmarked image is an atlas) is decided from a few small boxes, called patches.
 """
 
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
+
+from xvox.multiscale.adapters import ConvertedSource
+from xvox.multiscale.chunks import Box
+from xvox.multiscale.source import Selection, VoxelSource
 
 Appearance = Literal["mask", "labels", "other"]
 
-_WHOLE_VOXELS = 2**21  # a volume up to this size is one patch
-_EDGE = 32  # divides the usual chunk sizes, so that a patch lies in one chunk
-_PLACES = (1 / 2, 1 / 4, 3 / 4)
-_ENOUGH_VOXELS = 2**12  # outside the background, to tell that values are not labels
+_MAX_SINGLE_PATCH_VOXELS = 2**21  # a volume up to this size is one patch
+_PATCH_EDGE = 32  # divides the usual chunk sizes, so that a patch lies in one chunk
+_PATCH_POSITIONS = (1 / 2, 1 / 4, 3 / 4)
+_MIN_FOREGROUND_VOXELS = 2**12  # for one patch alone to rule out labels
 _FEW_VALUES = 32
-_MAX_READ = 2**30  # voxels, if all of them are needed anyway
-_MAX_SEARCHED = 2**26  # voxels, if a crop may be all that is needed
+_MAX_READ_VOXELS = 2**30  # if all of them are needed anyway
+_MAX_SEARCHED_VOXELS = 2**26  # if a crop may be all that is needed
 # How often a voxel of a typical label equals its neighbour: 0 is as often as by chance, 1 always.
-_FLAT = 0.2
-# Of neighbours along one axis that are both outside the background, the share that are equal.
-_STEADY = 0.4
+_MIN_FLATNESS = 0.2
+# Along each axis, this share of the neighbouring pairs in the foreground must be equal.
+_MIN_EQUAL_SHARE = 0.4
 
 
 def sample_patches(data: Any) -> Iterator[NDArray[Any]]:
-    """Yield up to 27 boxes of k, j and i, the middle one first.
+    """Yield up to 27 patches of k, j and i from an array or a `Selection`, the middle one first.
 
     The others are read together, and only if they are asked for.
     """
     *others, depth, rows, columns = data.shape
-    if not data.size:
+    if 0 in data.shape:
         return
-    is_small = depth * rows * columns <= _WHOLE_VOXELS
-    cuts = [[slice(None)] if is_small else _cuts_along(size) for size in (depth, rows, columns)]
+    is_small = depth * rows * columns <= _MAX_SINGLE_PATCH_VOXELS
+    cuts = [[slice(None)] if is_small else _choose_cuts(size) for size in (depth, rows, columns)]
     boxes = list(itertools.product(*cuts))
     volumes = math.prod(others)
     numbers = list(dict.fromkeys((0, volumes // 2, volumes - 1)))
@@ -54,9 +59,11 @@ def sample_patches(data: Any) -> Iterator[NDArray[Any]]:
     yield from map(_read, patches)
 
 
-def _cuts_along(size: int) -> list[slice]:
-    starts = dict.fromkeys(int(size * place) // _EDGE * _EDGE for place in _PLACES)
-    return [slice(start, start + _EDGE) for start in starts]
+def _choose_cuts(size: int) -> list[slice]:
+    starts = dict.fromkeys(
+        int(size * place) // _PATCH_EDGE * _PATCH_EDGE for place in _PATCH_POSITIONS
+    )
+    return [slice(start, start + _PATCH_EDGE) for start in starts]
 
 
 def _read(patch: Any) -> NDArray[Any]:
@@ -80,7 +87,7 @@ def classify_values(
     flat as long as they are few. In memory, or with ``may_read_all``, a blank sample is followed by
     a search, and what looks like labels is checked against every voxel.
     """
-    is_thorough = (may_read_all or isinstance(data, np.ndarray)) and data.size <= _MAX_READ
+    is_thorough = (may_read_all or isinstance(data, np.ndarray)) and data.size <= _MAX_READ_VOXELS
     found, top = _classify_sample(data, is_claimed, may_search=is_thorough)
     if found == "other" or not is_thorough:
         return found
@@ -109,8 +116,8 @@ def _classify_sample(data: Any, is_claimed: bool, may_search: bool) -> tuple[App
         if not is_whole(patch):
             return "other", None
         patches.append(np.nan_to_num(patch))
-        # Most images are plainly no labels, and then cost one patch.
-        if len(patches) == 1 and not is_claimed and _is_plainly_measured(patches[0]):
+        # Most images are clearly not labels, and one patch is enough to show it.
+        if len(patches) == 1 and not is_claimed and _is_clearly_intensities(patches[0]):
             return "other", None
     if not patches:
         return "other", None
@@ -136,25 +143,61 @@ def _find_foreground(data: Any, background: Any) -> NDArray[Any]:
     """Return a patch around the first voxel that is not background, if there is one."""
     differs = (data != background) & (data == data)  # NaN is background too
     *volume, k, j, i = map(int, np.unravel_index(int(differs.argmax()), data.shape))
-    box = (slice(max(at - _EDGE, 0), at + _EDGE) for at in (k, j, i))
+    box = (slice(max(at - _PATCH_EDGE, 0), at + _PATCH_EDGE) for at in (k, j, i))
     return _read(data[(*volume, *box)])
 
 
+def _is_clearly_intensities(patch: NDArray[Any]) -> bool:
+    around = (slice(max(n // 2 - _PATCH_EDGE, 0), n // 2 + _PATCH_EDGE) for n in patch.shape)
+    middle = patch[tuple(around)]
+    _, counts = np.unique(middle, return_counts=True)
+    is_enough = len(counts) > 2 and middle.size - counts.max() >= _MIN_FOREGROUND_VOXELS
+    return is_enough and not _is_flat([middle])
+
+
+def _is_flat(patches: list[NDArray[Any]]) -> bool:
+    """Return whether voxels tend to equal their neighbours, as they do inside labelled regions."""
+    values, counts = np.unique(np.concatenate([p.ravel() for p in patches]), return_counts=True)
+    background = values[counts.argmax()]  # left out, since any image may have a flat background
+    pairs, equal_pairs = np.zeros(len(values)), np.zeros(len(values))
+    for axis in range(3):
+        lines = [np.moveaxis(patch, axis, 0) for patch in patches]
+        here = np.concatenate([line[:-1].ravel() for line in lines])
+        beside = np.concatenate([line[1:].ravel() for line in lines])
+        inside = here != background
+        here, beside = here[inside], beside[inside]
+        is_equal = here == beside
+        # A ramp is flat along all axes but one.
+        if is_equal.sum() < _MIN_EQUAL_SHARE * np.count_nonzero(beside != background):
+            return False
+        numbers = values.searchsorted(here)
+        pairs += np.bincount(numbers, minlength=len(values))
+        equal_pairs += np.bincount(numbers[is_equal], minlength=len(values))
+    # Each value counts once, so the many grey levels at soft edges outvote a few flat regions.
+    seen = pairs > 0
+    by_chance = counts[seen] / counts.sum()
+    flatness = (equal_pairs[seen] / pairs[seen] - by_chance) / (1 - by_chance)
+    return bool(seen.any() and flatness.mean() >= _MIN_FLATNESS)
+
+
 def looks_like_labels(data: Any) -> bool:
-    """Of a lazy array, every voxel is read only if the sample is blank and the array small."""
+    """Return whether the values look like labels or a mask.
+
+    A lazy array is read whole only if its sample is blank and the array is small.
+    """
     if isinstance(data, np.ndarray):
         return classify_values(data) != "other"
-    return _classify_sample(data, False, may_search=data.size <= _MAX_SEARCHED)[0] != "other"
+    return _classify_sample(data, False, may_search=data.size <= _MAX_SEARCHED_VOXELS)[0] != "other"
 
 
 def cannot_be_labels(values: NDArray[Any]) -> bool:
-    """Return whether some voxels show by themselves that their image is no label image."""
+    """Return whether these voxels alone show that their image is not a label image."""
     few = values.flat[:: max(values.size // _FEW_VALUES**2, 1)]
     return not is_whole(few) or len(np.unique(few)) == len(few) >= _FEW_VALUES / 2
 
 
-def decide_lazily(decide: Callable[[Any], Any], array: Any, dtype: Any) -> Any:
-    """Return ``decide(array)``, which takes a sample. For a lazy array it is a lazy scalar."""
+def decide_lazily(decide: Callable[[Any], Any], array: Any, dtype: DTypeLike) -> Any:
+    """Return ``decide(array)``, as a lazy scalar if the array is lazy. ``decide`` samples it."""
     import dask.array
     from dask.base import is_dask_collection, tokenize
     from dask.delayed import delayed
@@ -167,44 +210,48 @@ def decide_lazily(decide: Callable[[Any], Any], array: Any, dtype: Any) -> Any:
 
 
 class _Decision:
-    """Hides the array from dask, which would compute all of it as an argument."""
+    """A task that hides its array from dask, which would compute all of it as an argument."""
 
-    def __init__(self, decide: Callable[[Any], Any], array: Any, dtype: Any) -> None:
+    def __init__(self, decide: Callable[[Any], Any], array: Any, dtype: DTypeLike) -> None:
         self._decide, self._array, self._dtype = decide, array, dtype
 
     def __call__(self) -> NDArray[Any]:
         return np.array(self._decide(self._array), self._dtype)
 
 
-def _is_plainly_measured(patch: NDArray[Any]) -> bool:
-    middle = patch[
-        tuple(slice(max(size // 2 - _EDGE, 0), size // 2 + _EDGE) for size in patch.shape)
-    ]
-    _, counts = np.unique(middle, return_counts=True)
-    is_enough = len(counts) > 2 and middle.size - counts.max() >= _ENOUGH_VOXELS
-    return is_enough and not _is_flat([middle])
+def round_near_whole(values: NDArray[Any], tolerance: float | NDArray[Any]) -> NDArray[Any]:
+    """Round the values that are within ``tolerance`` of a whole number, and keep the others."""
+    whole = np.rint(values) + 0  # turns -0.0 into 0.0
+    with np.errstate(invalid="ignore"):
+        return np.where(np.abs(values - whole) <= tolerance, whole, values)
 
 
-def _is_flat(patches: list[NDArray[Any]]) -> bool:
-    """The commonest value is left out, since the background of any image may be flat."""
-    values, counts = np.unique(np.concatenate([p.ravel() for p in patches]), return_counts=True)
-    background = values[counts.argmax()]
-    pairs, equal_pairs = np.zeros(len(values)), np.zeros(len(values))
-    for axis in range(3):
-        lines = [np.moveaxis(patch, axis, 0) for patch in patches]
-        here = np.concatenate([line[:-1].ravel() for line in lines])
-        beside = np.concatenate([line[1:].ravel() for line in lines])
-        inside = here != background
-        here, beside = here[inside], beside[inside]
-        is_equal = here == beside
-        # A ramp is flat along all axes but one.
-        if is_equal.sum() < _STEADY * np.count_nonzero(beside != background):
-            return False
-        numbers = values.searchsorted(here)
-        pairs += np.bincount(numbers, minlength=len(values))
-        equal_pairs += np.bincount(numbers[is_equal], minlength=len(values))
-    # Each value counts once, so the many grey levels at soft edges outvote a few flat regions.
-    seen = pairs > 0
-    by_chance = counts[seen] / counts.sum()
-    flatness = (equal_pairs[seen] / pairs[seen] - by_chance) / (1 - by_chance)
-    return bool(seen.any() and flatness.mean() >= _FLAT)
+def holds_labels(source: VoxelSource, is_claimed: bool) -> bool:
+    """Return whether a sample shows labels. If the file claims labels, whole numbers suffice."""
+    data = Selection.of_all(source)
+    if is_claimed:
+        return all(map(is_whole, sample_patches(data)))
+    return classify_values(data) != "other"
+
+
+@dataclass(frozen=True, eq=False)
+class LabelRoundingSource(ConvertedSource):
+    """Reads ``rounded`` if that holds labels, and ``stored`` if not. The first read decides.
+
+    Files often scale labels to fill an integer type, so that 2 comes back as 1.9997. ``rounded``
+    is the same image with such values made whole, within the tolerance of its format.
+    """
+
+    rounded: VoxelSource
+    is_claimed: bool = False
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.stored.dtype
+
+    @cached_property
+    def _chosen(self) -> VoxelSource:
+        return self.rounded if holds_labels(self.rounded, self.is_claimed) else self.stored
+
+    def read(self, box: Box) -> NDArray[Any]:
+        return self._chosen.read(box)

@@ -1,4 +1,4 @@
-"""What a MINC file says of its values and volumes."""
+"""A MINC file states what its values and volumes mean."""
 
 import pickle
 

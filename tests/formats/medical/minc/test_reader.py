@@ -28,7 +28,7 @@ def write(request, path):
     return lambda *arguments, **options: request.param(path, *arguments, **options)
 
 
-def changed(name, **attrs):
+def change_attrs(name, **attrs):
     return PLAIN | {name: PLAIN[name] | attrs}
 
 
@@ -64,7 +64,7 @@ def test_floats_are_not_scaled(write):
 
 
 def test_units_are_those_of_the_fastest_axis(write):
-    da = xvox.open(write(VALUES, changed("zspace", units="cm")))
+    da = xvox.open(write(VALUES, change_attrs("zspace", units="cm")))
     assert (da.vox.affine.units, da.vox.spacing["k"], da.vox.origin["z"]) == ("mm", 20, -70)
 
 
@@ -103,10 +103,10 @@ def test_it_is_known_by_content_and_read_over_http(tmp_path, server, name):
 @pytest.mark.parametrize(
     ("dimensions", "options", "cause"),
     [
-        (changed("zspace", spacing="irregular"), {}, "zspace has irregular spacing"),
-        (changed("xspace", step=0.0), {}, "steps and direction cosines"),
-        (changed("xspace", step="1,5"), {}, "xspace:step"),
-        (changed("xspace", direction_cosines=np.zeros(3)), {}, "direction cosines"),
+        (change_attrs("zspace", spacing="irregular"), {}, "zspace has irregular spacing"),
+        (change_attrs("xspace", step=0.0), {}, "steps and direction cosines"),
+        (change_attrs("xspace", step="1,5"), {}, "xspace:step"),
+        (change_attrs("xspace", direction_cosines=np.zeros(3)), {}, "direction cosines"),
         ({"a": {}, "b": {}, "xspace": {}}, {}, "dimensions"),
         (PLAIN, {"valid_range": np.array([0, 1e6])}, "valid_range"),
         (PLAIN, {"complete": "false"}, "incomplete"),

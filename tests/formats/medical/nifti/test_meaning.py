@@ -1,4 +1,4 @@
-"""What a NIfTI or NRRD file says of its values, and what its copies still say."""
+"""NIfTI and NRRD files state what their values mean, and their copies keep that."""
 
 import json
 import warnings
@@ -26,12 +26,12 @@ def path(tmp_path):
     return tmp_path / "a.nii"
 
 
-def saved(array, path, name="b.nii"):
+def save_and_load(array, path, name="b.nii"):
     array.vox.save(path.with_name(name), overwrite=True)
     return nibabel.load(path.with_name(name), mmap=False)
 
 
-def copied(array, path, name):
+def save_and_open(array, path, name):
     array.vox.save(path.with_name(name), overwrite=True)
     return xvox.open(path.with_name(name))
 
@@ -41,7 +41,7 @@ def with_sidecar(path, values, **keys):
     return xvox.open(write_nifti(path, values))
 
 
-def keys_of(array, path):
+def save_and_read_keys(array, path):
     array.vox.save(path.with_name("b.nii"), overwrite=True)
     return json.loads(path.with_name("b.json").read_text())
 
@@ -49,7 +49,7 @@ def keys_of(array, path):
 def through(way, array, path):
     if way == "nibabel":
         return xvox.from_nibabel(array.vox.to_nibabel())
-    return xvox.from_sitk(array.vox.to_sitk()) if way == "sitk" else copied(array, path, way)
+    return xvox.from_sitk(array.vox.to_sitk()) if way == "sitk" else save_and_open(array, path, way)
 
 
 def doubts(report):
@@ -84,16 +84,16 @@ def test_doubt_survives_a_copy(path, way, code):
 @pytest.mark.parametrize("term", ["left-to-right", "right-to-left"])
 def test_a_settled_conflict_does_not_come_back(path, form, term):
     da = xvox.open(write_mirrored(path), coordinate_affine=form).vox.set_orientation(i=term)
-    image = saved(da, path)
+    image = save_and_load(da, path)
     assert_allclose(image.get_qform(), image.get_sform())
     assert nibabel.aff2axcodes(image.affine)[0] == ("R" if term == "left-to-right" else "L")
     assert not doubts(xvox.validate_orientation(path.with_name("b.nii")))
 
 
 def test_a_move_is_not_undone_by_forms_that_came_through_another_format(path):
-    da = copied(xvox.open(write_nifti(path, NOISE, np.eye(4))), path, "b.nrrd")
+    da = save_and_open(xvox.open(write_nifti(path, NOISE, np.eye(4))), path, "b.nrrd")
     assert_allclose(
-        saved(da.vox.affine.apply(affine((1, 1, 1))), path).affine[:3, 3], (3.5, 10, -7)
+        save_and_load(da.vox.affine.apply(affine((1, 1, 1))), path).affine[:3, 3], (3.5, 10, -7)
     )
 
 
@@ -134,7 +134,7 @@ def test_many_names_survive_a_file_that_itk_writes(path):
     assert copy.attrs["image-label"] == atlas.attrs["image-label"]
 
 
-def segments_in(path):
+def read_segments(path):
     header = nrrd.read_header(str(path))
     numbers = [key[7:-3] for key in header if key.endswith("_ID")]
     fields = ("Layer", "LabelValue", "Name")
@@ -145,7 +145,7 @@ def test_slicer_sees_every_label_with_its_name_and_colour(path):
     volume(ATLAS[:4]).vox.as_labels(NAMES, COLORS).chunk(3).vox.save(
         target := path.with_suffix(".nrrd")
     )
-    listed, header = segments_in(target)
+    listed, header = read_segments(target)
     assert [(value, name[:8]) for _, value, name in listed] == [
         ("2", "white ma"),
         ("17", "hippocam"),
@@ -158,10 +158,10 @@ def test_slicer_sees_every_label_with_its_name_and_colour(path):
 
 def test_new_labels_do_not_take_the_segments_of_their_source(path):
     volume(ATLAS).vox.as_labels(NAMES).vox.save(path.with_suffix(".nrrd"))
-    keys = segments_in(path.with_suffix(".nrrd"))[1]
+    keys = read_segments(path.with_suffix(".nrrd"))[1]
     stale = {key: keys[key] for key in keys if key.startswith("Segment")}
-    copied(volume(ATLAS).assign_attrs(stale).vox.as_labels({17: "lesion"}), path, "b.nrrd")
-    listed = segments_in(path.with_name("b.nrrd"))[0]
+    save_and_open(volume(ATLAS).assign_attrs(stale).vox.as_labels({17: "lesion"}), path, "b.nrrd")
+    listed = read_segments(path.with_name("b.nrrd"))[0]
     assert [name for _, _, name in listed[:3]] == ["Label_2", "Label_3", "lesion"]
 
 
@@ -182,21 +182,21 @@ def test_slicers_layers_follow_a_selection(path):
         "properties": [{"label-value": 2, "name": "lung"}],
         "colors": [{"label-value": 2, "rgba": [0, 128, 255, 255]}],
     }
-    assert_array_equal(copied(da[::-1], path, "b.nrrd"), da[::-1])
-    assert segments_in(target)[0] == [("0", "1", "sphere"), ("1", "1", "rib"), ("1", "2", "lung")]
-    assert segments_in(target)[1]["sizes"].tolist() == [2, 2, 2, 3]
-    copied(copied(da[1], path, "c.nii"), path, "b.nrrd")
-    assert segments_in(target)[0] == [("0", "1", "sphere")]
-    assert not copied(da * 0.5, path, "b.nrrd").vox.is_labels
+    assert_array_equal(save_and_open(da[::-1], path, "b.nrrd"), da[::-1])
+    assert read_segments(target)[0] == [("0", "1", "sphere"), ("1", "1", "rib"), ("1", "2", "lung")]
+    assert read_segments(target)[1]["sizes"].tolist() == [2, 2, 2, 3]
+    save_and_open(save_and_open(da[1], path, "c.nii"), path, "b.nrrd")
+    assert read_segments(target)[0] == [("0", "1", "sphere")]
+    assert not save_and_open(da * 0.5, path, "b.nrrd").vox.is_labels
     assert b"Segment" not in target.read_bytes()
 
 
 def test_a_modality_says_intensities_but_not_of_a_mask_made_from_them(path):
     ct = with_sidecar(path, (100 * NOISE).astype("int16"), Modality="CT")
     for name in ("b.nii", "b.nrrd"):
-        assert is_intensities(copied(ct[1:], path, name))
+        assert is_intensities(save_and_open(ct[1:], path, name))
         mask = (ct > 0).astype("int16").assign_attrs(ct.attrs)
-        assert not is_intensities(copied(mask, path, name))
+        assert not is_intensities(save_and_open(mask, path, name))
     assert not is_intensities(with_sidecar(path, (NOISE > 0).astype("uint8"), Modality="CT"))
 
 
@@ -228,30 +228,34 @@ def annotations(header):
 )
 def test_a_copy_keeps_what_the_header_said(path, way, name, kind, endianness):
     source = write_annotated(path.with_name(name), kind, endianness)
-    image = saved(through(way, xvox.open(source)[1:].compute(), path), path)
+    image = save_and_load(through(way, xvox.open(source)[1:].compute(), path), path)
     assert annotations(image.header) == annotations(nibabel.load(source).header)
     assert_array_equal(image.get_fdata().T, NOISE[1:])
 
 
 def test_an_intent_goes_with_the_values_that_it_described(path):
     da = xvox.open(write_annotated(path))
-    saved(da, path)
+    save_and_load(da, path)
     assert not path.with_name("b.json").exists()
-    for result in (da**2, da > 1, copied(da**2, path, "c.nrrd")):
-        assert saved(result.assign_attrs(da.attrs), path).header.get_intent() == ("none", (), "")
-    assert saved(da.vox.reorient("ASR"), path).header.get_dim_info() == (2, 0, 1)
+    for result in (da**2, da > 1, save_and_open(da**2, path, "c.nrrd")):
+        assert save_and_load(result.assign_attrs(da.attrs), path).header.get_intent() == (
+            "none",
+            (),
+            "",
+        )
+    assert save_and_load(da.vox.reorient("ASR"), path).header.get_dim_info() == (2, 0, 1)
 
 
 def test_a_matrix_of_unknown_frame_keeps_its_intent_while_it_is_whole(path):
     values = numbered((6, 1, 3, 4, 5), "float32")
     da = xvox.open(write_nifti(path, values, intent_code=1005, intent_p1=3))
-    image = saved(da[:, 1:], path)
+    image = save_and_load(da[:, 1:], path)
     assert image.header.get_intent() == ("symmetric matrix", (3,), "")
     assert_array_equal(image.get_fdata().T, values[:, :, 1:])
     for part in (da[0], da[:3], da[::-1]):
-        assert saved(part, path).header["intent_code"] == 0
+        assert save_and_load(part, path).header["intent_code"] == 0
     with pytest.warns(xvox.XvoxWarning, match="were not turned"):
-        saved(da.vox.reorient("LAS"), path)
+        save_and_load(da.vox.reorient("LAS"), path)
 
 
 def test_a_damaged_extension_is_named(path):
@@ -275,21 +279,21 @@ def test_lists_by_volume_and_by_slice_follow_a_selection(path):
     values = numbered((4, 3, 4, 5), "float32")
     da = with_sidecar(path, values, SliceGain=[7, 8, 9], **by_volume, **others)
     assert da.decay_correction_factor.values.tolist() == [1, 2, 3.5, 4]
-    for source in (da, copied(da, path, "c.nrrd")):
-        keys = keys_of(source[2:, ::-2], path)
+    for source in (da, save_and_open(da, path, "c.nrrd")):
+        keys = save_and_read_keys(source[2:, ::-2], path)
         assert [keys[key] for key in by_volume] == [[3.5, 4]] * 3
         assert (keys["SliceGain"], {key: keys[key] for key in others}) == ([9, 7], others)
-    keys = keys_of(da[2], path)
+    keys = save_and_read_keys(da[2], path)
     assert (keys["EchoTime"], keys["DecayCorrectionFactor"]) == (3.5, [3.5])
-    assert "EchoTime" not in keys_of(da.mean("time", keep_attrs=True), path)
-    assert copied(da.assign_attrs(Weights=[1, 2, 3, 4]), path, "c.nii").attrs["Weights"] == [
+    assert "EchoTime" not in save_and_read_keys(da.mean("time", keep_attrs=True), path)
+    assert save_and_open(da.assign_attrs(Weights=[1, 2, 3, 4]), path, "c.nii").attrs["Weights"] == [
         1,
         2,
         3,
         4,
     ]
     with pytest.warns(xvox.XvoxWarning, match="ScaleFactor"):
-        assert "ScaleFactor" not in keys_of(da.assign_attrs(ScaleFactor=[1] * 9), path)
+        assert "ScaleFactor" not in save_and_read_keys(da.assign_attrs(ScaleFactor=[1] * 9), path)
 
 
 def test_the_asl_context_follows_a_selection(tmp_path):
@@ -304,7 +308,7 @@ def test_attributes_from_dicom_get_their_bids_keys(path):
     da = da.assign_coords(
         echo_time=((), 2.46, {"units": "ms"}), frame_duration=((), 60.0, {"units": "s"})
     )
-    keys = keys_of(da, path)
+    keys = save_and_read_keys(da, path)
     assert [keys[key] for key in ("Modality", "Units", "EchoTime")] == ["PT", "Bq/mL", 0.00246]
     assert (keys["FrameDuration"], "modality" in keys) == ([60], False)
     attrs = xvox.open(path.with_name("b.nii")).attrs
@@ -317,8 +321,8 @@ def test_slice_order_in_the_header(path, code):
     da = xvox.open(write_nifti(path, numbered((2, 5, 4, 3)), **fields))
     expected = nibabel.load(path).header.get_slice_times()
     assert_allclose(da.slice_time[1] - 1, expected, atol=1e-6)
-    assert saved(da, path, "a.nii.gz").header["slice_code"] == code
-    header = saved(da[:, ::-1], path).header
+    assert save_and_load(da, path, "a.nii.gz").header["slice_code"] == code
+    header = save_and_load(da[:, ::-1], path).header
     assert_allclose(header.get_slice_times(), expected[::-1], atol=1e-6)
 
 
@@ -333,7 +337,10 @@ def test_nrrd_keys_stay_keys_and_those_by_volume_follow_a_selection(path):
     da = xvox.open(
         write_by_hand(path.with_suffix(".nrrd"), bytes(48), pairs, sizes="3 2 2 2", **place)
     )
-    assert copied(da[1:], path, "b.nrrd").attrs == {"scanner": "Zoë\nsecond line", "space": "y"}
+    assert save_and_open(da[1:], path, "b.nrrd").attrs == {
+        "scanner": "Zoë\nsecond line",
+        "space": "y",
+    }
     image = sitk.ReadImage(path.with_name("b.nrrd"))
     assert image.GetMetaData("scanner") == "Zoë\nsecond line"
     assert image.GetMetaData("axis 3 index values") == "5 9"

@@ -211,7 +211,7 @@ def test_a_form_that_is_not_set_cannot_be_chosen(path):
         xvox.open(write_nifti(path, VALUES), coordinate_affine="qform")
 
 
-def test_an_implausible_step_is_kept_and_warned_of(path):
+def test_an_implausible_step_is_kept_with_a_warning(path):
     write_nifti(path, numbered((2, 3, 4, 5)), pixdim=[1, 1, 1, 1, 2000, 1, 1, 1])
     with pytest.warns(xvox.XvoxWarning, match="may be meant as ms"):
         assert xvox.open(path).time.values.tolist() == [0, 2000]
@@ -249,11 +249,11 @@ def test_frames_read_one_by_one_inflate_the_file_about_once(path, monkeypatch, o
     values, step, inflated = numbered((12, 8, 128, 256)) // 999, Inflater._step, []
     path.write_bytes(gzip.compress(write_nifti(path, values).read_bytes(), 1))
 
-    def counted(*arguments):
+    def count_bytes(*arguments):
         inflated.append(len(piece := step(*arguments)))
         return piece
 
-    monkeypatch.setattr(Inflater, "_step", counted)
+    monkeypatch.setattr(Inflater, "_step", count_bytes)
     da = xvox.open(path)
     assert not inflated
     for time in range(12)[::order]:

@@ -13,16 +13,16 @@ SERIES = numbered((2, 3, 4, 5), "float32")
 
 
 @pytest.fixture
-def opened(tmp_path):
-    """A series with volumes 2 s apart, and a sidecar of those keys or bytes."""
+def open_with_sidecar(tmp_path):
+    """Open a series with volumes 2 s apart, and a sidecar of the given keys or bytes."""
 
-    def opened(keys, values=SERIES, fields=None, **options):
+    def open_with_sidecar(keys, values=SERIES, fields=None, **options):
         fields = {"pixdim": [1, 1, 1, 1, 2, 1, 1, 1]} | (fields or {})
         content = keys if isinstance(keys, bytes) else json.dumps(keys).encode()
         (tmp_path / "a.json").write_bytes(content)
         return xvox.open(write_nifti(tmp_path / "a.nii", values, **fields), **options)
 
-    return opened
+    return open_with_sidecar
 
 
 @pytest.mark.parametrize(
@@ -34,14 +34,14 @@ def opened(tmp_path):
         ({"FrameTimesStart": [0, 30], "FrameDuration": [30, 60]}, [0, 30], 30),
     ],
 )
-def test_volume_times(opened, keys, times, duration):
-    time = opened(keys).time
+def test_volume_times(open_with_sidecar, keys, times, duration):
+    time = open_with_sidecar(keys).time
     assert (time.values.tolist(), time.attrs["volume_acquisition_duration"]) == (times, duration)
 
 
-def test_pet_frames_keep_their_durations_through_a_selection(opened, tmp_path):
+def test_pet_frames_keep_their_durations_through_a_selection(open_with_sidecar, tmp_path):
     keys = {"FrameTimesStart": [0, 30, 90], "FrameDuration": [30, 60, 300]}
-    opened(keys, numbered((3, 3, 4, 5)))[1:].vox.save(tmp_path / "b.nii")
+    open_with_sidecar(keys, numbered((3, 3, 4, 5)))[1:].vox.save(tmp_path / "b.nii")
     saved = json.loads((tmp_path / "b.json").read_text())
     assert (saved["FrameTimesStart"], saved["FrameDuration"]) == ([30, 90], [60, 300])
 
@@ -55,15 +55,15 @@ def test_pet_frames_keep_their_durations_through_a_selection(opened, tmp_path):
         ({"SliceTiming": [0, 0.001, 0]}, {"xyzt_units": 2 | 16}, "k", [0, 1, 0]),
     ],
 )
-def test_slice_times(opened, keys, fields, dim, first):
-    stamps = opened(keys, fields=fields).slice_time
+def test_slice_times(open_with_sidecar, keys, fields, dim, first):
+    stamps = open_with_sidecar(keys, fields=fields).slice_time
     assert stamps.dims == ("time", dim)
     assert_allclose(stamps, np.add.outer([0, 2], first))
 
 
-def test_slice_times_are_those_that_the_correction_needs(opened):
+def test_slice_times_are_those_that_the_correction_needs(open_with_sidecar):
     ramp = np.add.outer([0, 2.0], [0, 1, 0.5])[..., None, None] + np.zeros(SERIES.shape)
-    corrected = xvox.correct_slice_timings(opened({"SliceTiming": [0, 1, 0.5]}, ramp))
+    corrected = xvox.correct_slice_timings(open_with_sidecar({"SliceTiming": [0, 1, 0.5]}, ramp))
     assert_allclose(corrected - corrected.time, 0, atol=1e-12)
 
 
@@ -76,18 +76,18 @@ def test_slice_times_are_those_that_the_correction_needs(opened):
         ({"RepetitionTime": 3}, "sidecar is followed", [0, 3]),
     ],
 )
-def test_timing_that_contradicts_the_header_is_warned_of(opened, keys, cause, times):
+def test_timing_that_contradicts_the_header_gives_a_warning(open_with_sidecar, keys, cause, times):
     with pytest.warns(xvox.XvoxWarning, match=cause):
-        da = opened(keys)
+        da = open_with_sidecar(keys)
     assert "slice_time" not in da.coords
     assert da.time.values.tolist() == times
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("step", ["2", "2.0", "20E-1", '"2.0"'])
-def test_a_sidecar_as_other_systems_save_it(opened, encoding, step):
+def test_a_sidecar_as_other_systems_save_it(open_with_sidecar, encoding, step):
     text = f'{{\r\n\t"repetitiontime": {step},\r\n\t"TaskName": "répit"\r\n}}\r\n'
-    da = opened(text.encode(encoding), fields={"pixdim": [1, 1, 1, 1, 0, 1, 1, 1]})
+    da = open_with_sidecar(text.encode(encoding), fields={"pixdim": [1, 1, 1, 1, 0, 1, 1, 1]})
     assert (da.time.values.tolist(), da.attrs["task_name"]) == ([0, 2], "répit")
 
 
@@ -107,14 +107,16 @@ def test_a_sidecar_as_other_systems_save_it(opened, encoding, step):
         ({"ConfUSIusAffines": {"world_to_lab": [1]}}, "4x4"),
     ],
 )
-def test_a_bad_sidecar_names_its_cause_and_can_be_left_out(opened, keys, cause):
+def test_a_bad_sidecar_names_its_cause_and_can_be_left_out(open_with_sidecar, keys, cause):
     with pytest.raises(ValueError, match=rf"a\.nii.*{cause}.*sidecar=False"):
-        opened(keys)
-    assert_array_equal(opened(keys, sidecar=False), SERIES)
+        open_with_sidecar(keys)
+    assert_array_equal(open_with_sidecar(keys, sidecar=False), SERIES)
 
 
-def test_identifiers_are_left_out_and_unknown_keys_kept(opened):
-    attrs = opened({"PatientName": "A^B", "patientID": "7", "EchoTime": 0.03, "Mine": [1]}).attrs
+def test_identifiers_are_left_out_and_unknown_keys_kept(open_with_sidecar):
+    attrs = open_with_sidecar(
+        {"PatientName": "A^B", "patientID": "7", "EchoTime": 0.03, "Mine": [1]}
+    ).attrs
     assert set(attrs) == {"echo_time", "Mine", "sform_code", "affines"}
 
 
@@ -182,13 +184,13 @@ def test_the_halves_of_a_pair_may_differ_in_case(tmp_path):
         assert_array_equal(xvox.open(tmp_path / name, sidecar=False), SERIES[0])
 
 
-def test_further_axes_take_the_names_that_confusius_gave(opened):
+def test_further_axes_take_the_names_that_confusius_gave(open_with_sidecar):
     keys = {"ConfUSIusDim4Name": "angle", "ConfUSIusDim4Coordinates": [-5, 5]}
-    assert_array_equal(opened(keys, SERIES[:, None]).sel(angle=5), SERIES[1])
+    assert_array_equal(open_with_sidecar(keys, SERIES[:, None]).sel(angle=5), SERIES[1])
 
 
-def test_directions_follow_a_reorientation(opened, tmp_path):
-    da = opened({"SliceTiming": [0, 1, 0.5], "PhaseEncodingDirection": "j-"})
+def test_directions_follow_a_reorientation(open_with_sidecar, tmp_path):
+    da = open_with_sidecar({"SliceTiming": [0, 1, 0.5], "PhaseEncodingDirection": "j-"})
     da.vox.reorient("IRP").vox.save(tmp_path / "b.nii")
     assert json.loads((tmp_path / "b.json").read_text()) == {
         "RepetitionTime": 2,
@@ -198,8 +200,8 @@ def test_directions_follow_a_reorientation(opened, tmp_path):
     }
 
 
-def test_a_resampled_series_loses_what_was_tied_to_its_slices(opened, tmp_path):
-    da = opened({"SliceTiming": [0, 1, 0.5], "PhaseEncodingDirection": "j-"})
+def test_a_resampled_series_loses_what_was_tied_to_its_slices(open_with_sidecar, tmp_path):
+    da = open_with_sidecar({"SliceTiming": [0, 1, 0.5], "PhaseEncodingDirection": "j-"})
     da.vox.resample(spacing=(1, 1, 1)).vox.save(tmp_path / "b.nii")
     assert json.loads((tmp_path / "b.json").read_text()) == {"RepetitionTime": 2}
 

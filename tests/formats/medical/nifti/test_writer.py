@@ -34,12 +34,12 @@ def path(tmp_path):
     return tmp_path / "a.nii"
 
 
-def saved(array, path, **options):
+def save_and_load(array, path, **options):
     array.vox.save(path, **options)
     return nibabel.load(path, mmap=False)
 
 
-def sidecar(path):
+def read_sidecar(path):
     return json.loads(path.with_suffix(".json").read_text())
 
 
@@ -73,7 +73,7 @@ def test_nibabel_and_simpleitk_find_each_voxel_where_it_was(tmp_path, seed):
     truth = np.stack({"RAS": (z, y, x), "LPS": (z, -y, -x), "ASL": (y, x, -z)}[world], -1)
 
     path = tmp_path / ("a.nii", "a.nii.gz")[seed // 12]
-    image, itk = saved(da, path), SimpleITK.ReadImage(path)
+    image, itk = save_and_load(da, path), SimpleITK.ReadImage(path)
     assert_array_equal(image.get_fdata().T, values[cuts])
     assert_array_equal(SimpleITK.GetArrayFromImage(itk), values[cuts])
     for form in (image.get_sform(), image.get_qform()):
@@ -88,13 +88,13 @@ def test_nibabel_and_simpleitk_find_each_voxel_where_it_was(tmp_path, seed):
 def test_values_are_exact(path, dtype):
     largest = np.iinfo(dtype).max if np.dtype(dtype).kind in "iu" else 1001
     values = np.resize(np.array([0, 1, 2, largest], dtype), (3, 4, 5))
-    assert_array_equal(np.asarray(saved(volume(values), path).dataobj).T, values)
+    assert_array_equal(np.asarray(save_and_load(volume(values), path).dataobj).T, values)
     assert_array_equal(xvox.open(path), values)
     assert xvox.open(path).dtype == ("f4" if dtype == "f2" else values.dtype.newbyteorder("="))
 
 
 def test_labels_held_as_floats_stay_whole(path):
-    image = saved(volume(VALUES * 100.0).astype("int16"), path, downsample="mode")
+    image = save_and_load(volume(VALUES * 100.0).astype("int16"), path, downsample="mode")
     assert (image.dataobj.slope, image.header.get_intent()[0]) == (1, "label")
     assert_array_equal(image.get_fdata().T, VALUES * 100)
 
@@ -109,7 +109,7 @@ def test_a_large_file_is_one_gzip_member(tmp_path):
 
 def test_shear_goes_to_the_sform_alone(path):
     with pytest.warns(xvox.XvoxWarning, match="qform cannot hold shear"):
-        image = saved(volume(VALUES, OBLIQUE), path)
+        image = save_and_load(volume(VALUES, OBLIQUE), path)
     assert image.header["qform_code"] == 0
     assert_allclose(swap_order(image.affine), OBLIQUE, atol=1e-6)
 
@@ -118,7 +118,7 @@ def test_shear_goes_to_the_sform_alone(path):
     ("units", "stated", "step"), [("nm", "micron", 0.002), ("m", "meter", 2), (None, "unknown", 2)]
 )
 def test_units(path, units, stated, step):
-    header = saved(volume(VALUES, affine(), units=units), path).header
+    header = save_and_load(volume(VALUES, affine(), units=units), path).header
     assert (header.get_xyzt_units()[0], header.get_zooms()[2]) == (stated, pytest.approx(step))
 
 
@@ -128,7 +128,7 @@ def test_units(path, units, stated, step):
 def test_version_2_serves_where_version_1_cannot(path, array):
     with pytest.raises(ValueError, match="NIfTI-1 cannot hold"):
         array.vox.save(path, version="1")
-    assert isinstance(saved(array, path), nibabel.Nifti2Image)
+    assert isinstance(save_and_load(array, path), nibabel.Nifti2Image)
     assert_array_equal(xvox.open(path).vox.affine.voxel_to_world, array.vox.affine.voxel_to_world)
 
 
@@ -138,7 +138,7 @@ def test_each_form_leads_to_the_space_asked_for(path):
     with pytest.raises(ValueError, match="sform='moon' is no space"):
         da.vox.save(path, sform="moon")
     with pytest.warns(xvox.XvoxWarning, match="no known anatomy"):
-        image = saved(da, path, qform="lab", sform="atlas")
+        image = save_and_load(da, path, qform="lab", sform="atlas")
     assert_allclose(swap_order(image.get_qform()), spaces["lab"] @ TURNED, atol=1e-5)
     assert_allclose(swap_order(image.get_sform()), spaces["atlas"] @ TURNED, atol=1e-5)
     for form in ("qform", "sform"):
@@ -157,29 +157,29 @@ def two_forms(tmp_path):
 
 
 def test_both_forms_and_their_codes_outlive_a_crop(two_forms, path):
-    header = saved(xvox.open(two_forms)[1:], path).header
+    header = save_and_load(xvox.open(two_forms)[1:], path).header
     assert (header["sform_code"], header["qform_code"]) == (4, 1)
     assert_allclose(swap_order(header.get_sform()), TURNED @ shifted(z=1), atol=1e-5)
     assert_allclose(swap_order(header.get_qform()), affine() @ shifted(z=1), atol=1e-5)
 
 
 def test_saving_does_not_undo_a_registration(two_forms, path):
-    header = saved(xvox.open(two_forms).vox.affine.apply(shifted(x=9)), path).header
+    header = save_and_load(xvox.open(two_forms).vox.affine.apply(shifted(x=9)), path).header
     assert (header["sform_code"], header["qform_code"]) == (2, 2)
     for form in (header.get_sform(), header.get_qform()):
         assert_allclose(swap_order(form), shifted(x=9) @ TURNED, atol=1e-5)
 
 
-def test_an_sform_that_is_not_the_arrays_world_is_warned_of(two_forms, path):
+def test_an_sform_that_is_not_the_arrays_world_gives_a_warning(two_forms, path):
     da = xvox.open(two_forms, coordinate_affine="qform")
     with pytest.warns(xvox.XvoxWarning, match="sform='world'"):
-        assert_allclose(swap_order(saved(da, path).affine), TURNED, atol=1e-5)
-    image = saved(da, path, sform="world", overwrite=True)
+        assert_allclose(swap_order(save_and_load(da, path).affine), TURNED, atol=1e-5)
+    image = save_and_load(da, path, sform="world", overwrite=True)
     assert_allclose(swap_order(image.affine), affine(), atol=1e-5)
 
 
 def test_no_anatomy_is_invented(path):
-    header = saved(volume(VALUES, affine(origin=(0, 0, 0)), None), path).header
+    header = save_and_load(volume(VALUES, affine(origin=(0, 0, 0)), None), path).header
     assert (header["sform_code"], header["qform_code"]) == (0, 0)
     with pytest.warns(xvox.XvoxWarning, match="no known anatomy"):
         volume(VALUES, TURNED, None).vox.save(path, overwrite=True)
@@ -191,7 +191,7 @@ def test_a_quadrupeds_terms_come_back(path):
     terms = {"z": "caudal-to-cranial", "y": "ventral-to-dorsal", "x": "right-to-left"}
     da = volume(VALUES, affine(), terms)
     with pytest.warns(xvox.XvoxWarning, match="NIfTI's world is RAS"):
-        assert nibabel.aff2axcodes(saved(da, path).affine)[0] == "L"
+        assert nibabel.aff2axcodes(save_and_load(da, path).affine)[0] == "L"
     assert xvox.open(path).vox.orientation == da.vox.orientation
 
 
@@ -201,15 +201,15 @@ def test_an_assumed_orientation_is_not_passed_off_as_known(path):
 
 
 def test_even_times_are_written_in_seconds(path):
-    header = saved(series([500, 2500, 4500], 1500, "ms"), path).header
+    header = save_and_load(series([500, 2500, 4500], 1500, "ms"), path).header
     assert (header["toffset"], header["pixdim"][4], header.get_xyzt_units()[1]) == (0.5, 2, "sec")
-    assert sidecar(path) == {"RepetitionTime": 2, "DelayAfterTrigger": 0.5, "DelayTime": 0.5}
+    assert read_sidecar(path) == {"RepetitionTime": 2, "DelayAfterTrigger": 0.5, "DelayTime": 0.5}
 
 
 def test_uneven_times_are_in_the_sidecar_alone(path):
     with pytest.warns(xvox.XvoxWarning, match="uneven times"):
-        assert saved(series([0, 1, 5]), path).header["pixdim"][4] == 0
-    assert sidecar(path) == {"VolumeTiming": [0, 1, 5], "FrameAcquisitionDuration": 1}
+        assert save_and_load(series([0, 1, 5]), path).header["pixdim"][4] == 0
+    assert read_sidecar(path) == {"VolumeTiming": [0, 1, 5], "FrameAcquisitionDuration": 1}
 
 
 @pytest.mark.parametrize(
@@ -238,7 +238,7 @@ def test_dimensions_coordinates_and_attributes_come_back(path, change):
 
 def test_colour_is_niftis_own_type(path):
     da = xr.concat([volume(VALUES.astype("uint8") + n) for n in range(4)], "channel")
-    stored = saved(da.assign_coords(channel=list("RGBA")).chunk(channel=1), path).dataobj
+    stored = save_and_load(da.assign_coords(channel=list("RGBA")).chunk(channel=1), path).dataobj
     assert_array_equal(np.asarray(stored)["B"].T, VALUES + 2)
 
 
@@ -297,20 +297,20 @@ def test_vectors_stay_vectors(path, ending):
     values, source = numbered((3, 4, 5, 3), "float32"), path.with_name(f"v.{ending}")
     SimpleITK.WriteImage(SimpleITK.GetImageFromArray(values, isVector=True), source)
     da = xvox.open(source)
-    header, itk = saved(da, path).header, SimpleITK.ReadImage(path)
+    header, itk = save_and_load(da, path).header, SimpleITK.ReadImage(path)
     assert (header["intent_code"], header.get_data_shape()) == (1007, (5, 4, 3, 1, 3))
     assert (itk.GetSize(), itk.GetNumberOfComponentsPerPixel()) == ((5, 4, 3), 3)
     assert_array_equal(SimpleITK.GetArrayFromImage(itk), values)
     assert path.with_suffix(".json").exists() == (ending == "nrrd")
     xr.testing.assert_equal(xvox.open(path), da)
-    assert saved(da[0], path, overwrite=True).header["intent_code"] == 0
+    assert save_and_load(da[0], path, overwrite=True).header["intent_code"] == 0
 
 
 @pytest.mark.parametrize("intent", [0, 1006, 1007])
 def test_the_intent_of_a_fifth_axis_is_kept(path, intent):
     source = write_nifti(path.with_name("v.nii"), numbered((3, 1, 3, 4, 5)), intent_code=intent)
     da = xvox.open(source).assign_attrs(affines={"lab": shifted(z=5)})
-    assert saved(da[:, 1:], path).header["intent_code"] == intent
+    assert save_and_load(da[:, 1:], path).header["intent_code"] == intent
     image = xvox.from_nibabel(xvox.open(path).vox.to_nibabel()).vox.to_nibabel()
     assert (image.header["intent_code"], image.shape) == (intent, (5, 4, 2, 1, 3))
 
@@ -328,20 +328,20 @@ def test_the_intent_of_a_fifth_axis_is_kept(path, intent):
 def test_volumes_that_are_no_times_are_the_fourth_axis(path, sizes, stored):
     values = numbered((*sizes.values(), 3, 4, 5))
     da = volume(VALUES).expand_dims(sizes).copy(data=values)
-    header = saved(da, path).header
+    header = save_and_load(da, path).header
     assert (header.get_data_shape()[3:], header.get_xyzt_units()[1]) == (stored, "unknown")
     xr.testing.assert_equal(xvox.open(path).transpose(*da.dims), da)
 
 
 def test_diffusion_dicom_becomes_four_dimensions(shared, path):
     da = xvox.open(shared / "corpus/dicom/mr_4d_oblique")
-    assert_array_equal(saved(da, path).get_fdata().T, da)
+    assert_array_equal(save_and_load(da, path).get_fdata().T, da)
     assert xvox.open(path).b_value.values.tolist() == [0, 1500]
 
 
 def test_the_codes_are_those_of_the_image_resampled_onto(two_forms, path):
     atlas, scan = xvox.open(two_forms), volume(VALUES, affine())
-    header = saved(scan.assign_attrs(sform_code=1).vox.resample_like(atlas), path).header
+    header = save_and_load(scan.assign_attrs(sform_code=1).vox.resample_like(atlas), path).header
     assert (header["sform_code"], header["qform_code"]) == (4, 1)
-    header = saved(atlas.vox.resample_like(scan), path, overwrite=True).header
+    header = save_and_load(atlas.vox.resample_like(scan), path, overwrite=True).header
     assert (header["sform_code"], header["qform_code"]) == (2, 2)

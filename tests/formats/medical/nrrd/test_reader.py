@@ -4,6 +4,8 @@ import bz2
 import codecs
 import gzip
 import os
+import subprocess
+import sys
 
 import nrrd
 import numpy as np
@@ -31,7 +33,7 @@ MATRIX = swap_order(XYZ)
 
 
 @pytest.fixture
-def opened(tmp_path):
+def open_nrrd(tmp_path):
     def write_and_open(data=RAW, pairs=(), **fields):
         return xvox.open(write_by_hand(tmp_path / "a.nrrd", data, pairs, **fields))
 
@@ -45,6 +47,11 @@ def test_the_corpus(shared, case):
     report = xvox.validate_orientation(path).to_dict()
     assert (report["format"], report["axes"]) == ("nrrd", case["upstream"]["axes"])
     assert set(report["warnings"]) - {"orientation-absent"} == set(case["upstream"]["warnings"])
+
+
+def test_other_formats_convert_directions_without_loading_pynrrd():
+    code = "import sys, xvox.formats.directions; assert 'nrrd' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.corpus(where=lambda case: case["format"] == "nrrd")
@@ -82,8 +89,8 @@ def test_a_crop_fetches_little(tmp_path, server):
         "left-posterior-superior": (-1, -1),
     }.items(),
 )
-def test_anatomical_spaces_open_into_ras(opened, space, signs):
-    da = opened(**PLACE | {"space": space})
+def test_anatomical_spaces_open_into_ras(open_nrrd, space, signs):
+    da = open_nrrd(**PLACE | {"space": space})
     assert_holds(da, VALUES, swap_order(np.diag([*signs, 1, 1]) @ XYZ))
     assert da.vox.orientation["i"] == ("left-to-right" if signs[0] > 0 else "right-to-left")
     assert da.vox.affine.units is None
@@ -101,21 +108,21 @@ def test_anatomical_spaces_open_into_ras(opened, space, signs):
         ({}, "no-space", np.eye(4)),
     ],
 )
-def test_other_spaces_have_no_anatomy(opened, fields, code, xyz):
-    assert_holds(da := opened(**fields), VALUES, swap_order(xyz))
+def test_other_spaces_have_no_anatomy(open_nrrd, fields, code, xyz):
+    assert_holds(da := open_nrrd(**fields), VALUES, swap_order(xyz))
     assert da.vox.orientation == {}
     assert da.vox.validate_orientation().to_dict()["warnings"] == [code, "orientation-absent"]
 
 
 @pytest.mark.parametrize("encoding", ["raw", "gzip"])
 @pytest.mark.parametrize("axis", range(4))
-def test_an_axis_that_is_not_spatial_may_be_anywhere(opened, tmp_path, axis, encoding):
+def test_an_axis_that_is_not_spatial_may_be_anywhere(open_nrrd, tmp_path, axis, encoding):
     values, sizes, directions = numbered((2, 3, 4, 5), "<u2"), ["5", "4", "3"], DIRECTIONS.split()
     sizes.insert(axis, "2")
     directions.insert(axis, "none")
     data = np.moveaxis(values, 0, 3 - axis).tobytes()
     fields = PLACE | {"sizes": " ".join(sizes), "space_directions": " ".join(directions)}
-    da = opened(gzip.compress(data) if encoding == "gzip" else data, encoding=encoding, **fields)
+    da = open_nrrd(gzip.compress(data) if encoding == "gzip" else data, encoding=encoding, **fields)
     assert_holds(da, values, MATRIX)
     assert list(xvox.validate_orientation(tmp_path / "a.nrrd").axes) == [
         str(n) for n in range(4) if n != axis
@@ -123,19 +130,19 @@ def test_an_axis_that_is_not_spatial_may_be_anywhere(opened, tmp_path, axis, enc
 
 
 @pytest.mark.parametrize("space", ["RAST", "right-anterior-superior-time"])
-def test_a_space_with_time(opened, space):
+def test_a_space_with_time(open_nrrd, space):
     values = numbered((2, 3, 4, 5), "<u2")
     directions = DIRECTIONS.replace(")", ",0)") + " (0,0,0,40)"
     fields = {"space_origin": "(10,20,30,5)", "space_units": '"mm" "mm" "mm" "ms"'}
-    da = opened(values.data, sizes="5 4 3 2", space=space, space_directions=directions, **fields)
+    da = open_nrrd(values.data, sizes="5 4 3 2", space=space, space_directions=directions, **fields)
     assert_holds(da, values, MATRIX)
     assert (da.time.values.tolist(), da.time.units) == ([5, 45], "ms")
     assert da.vox.orientation["i"] == "left-to-right"
 
 
-def test_a_time_step_that_rounding_swallows_is_unknown(opened):
+def test_a_time_step_that_rounding_swallows_is_unknown(open_nrrd):
     axes = {"kinds": "space space time", "spacings": "1 1 1", "axis_mins": "0 0 1e30"}
-    assert opened(**axes).time.units == "unknown"
+    assert open_nrrd(**axes).time.units == "unknown"
 
 
 def test_planes_series_colours_and_complex_numbers_of_simpleitk(tmp_path):
@@ -154,15 +161,15 @@ def test_planes_series_colours_and_complex_numbers_of_simpleitk(tmp_path):
     assert_array_equal(through_itk(SimpleITK.GetImageFromArray(numbers)), numbers)
 
 
-def test_colours_are_channels(opened):
-    da = opened(sizes="3 5 4", kinds="RGB-color domain domain")
+def test_colours_are_channels(open_nrrd):
+    da = open_nrrd(sizes="3 5 4", kinds="RGB-color domain domain")
     assert da.channel.values.tolist() == ["R", "G", "B"]
     assert_array_equal(da[:, 0], VALUES.reshape(4, 5, 3).transpose(2, 0, 1))
 
 
-def test_units_are_carried_and_mixed_ones_converted(opened):
-    assert opened(**PLACE, space_units='"µm" "microns" "um"').vox.affine.units == "um"
-    mixed = opened(**PLACE, space_units='"um" "um" "mm"')
+def test_units_are_carried_and_mixed_ones_converted(open_nrrd):
+    assert open_nrrd(**PLACE, space_units='"µm" "microns" "um"').vox.affine.units == "um"
+    mixed = open_nrrd(**PLACE, space_units='"um" "um" "mm"')
     assert_holds(mixed, VALUES, np.diag([1000, 1, 1, 1]) @ MATRIX)
 
 
@@ -173,8 +180,8 @@ def test_units_are_carried_and_mixed_ones_converted(opened):
         ({"axis_maxs": "10 -12 8", "centerings": "cell ??? node"}, (4, -3, 2), (0, -1.5, 1)),
     ],
 )
-def test_axis_mins_are_edges_of_cells(opened, fields, spacing, origin):
-    assert_holds(opened(axis_mins="0 0 0", **fields), VALUES, affine(spacing, origin))
+def test_axis_mins_are_edges_of_cells(open_nrrd, fields, spacing, origin):
+    assert_holds(open_nrrd(axis_mins="0 0 0", **fields), VALUES, affine(spacing, origin))
 
 
 ENCODED = {
@@ -193,16 +200,16 @@ ENCODED = {
 
 
 @pytest.mark.parametrize("form", ENCODED)
-def test_encodings_and_skips(opened, tmp_path, form):
+def test_encodings_and_skips(open_nrrd, tmp_path, form):
     data, fields = ENCODED[form]
-    assert_holds(opened(data, **PLACE, **fields), VALUES, MATRIX)
+    assert_holds(open_nrrd(data, **PLACE, **fields), VALUES, MATRIX)
     (tmp_path / "the data").write_bytes(data)
-    assert_holds(opened(b"", **PLACE, **fields, data_file="./the data"), VALUES, MATRIX)
+    assert_holds(open_nrrd(b"", **PLACE, **fields, data_file="./the data"), VALUES, MATRIX)
 
 
-def test_raw_data_may_start_like_gzip(opened, tmp_path):
+def test_raw_data_may_start_like_gzip(open_nrrd, tmp_path):
     (tmp_path / "a.gz").write_bytes(b"\x1f\x8b" + RAW[2:] + b"\n")
-    assert opened(b"", data_file="a.gz")[0, 0, 0] == 0x8B1F
+    assert open_nrrd(b"", data_file="a.gz")[0, 0, 0] == 0x8B1F
 
 
 @pytest.mark.parametrize(
@@ -253,9 +260,9 @@ def test_headers_as_other_systems_save_them(tmp_path, change):
     assert_holds(xvox.open(path), VALUES, MATRIX)
 
 
-def test_keys_become_attributes_but_for_dicom_tags(opened):
+def test_keys_become_attributes_but_for_dicom_tags(open_nrrd):
     pairs = ["note: x:=Zoë\\nb\\\\n", "space:=y", "0010|0010:=Doe", "affines:=1", "Segment0_ID:=a"]
-    attrs = opened(pairs=pairs).attrs
+    attrs = open_nrrd(pairs=pairs).attrs
     assert attrs == {"note: x": "Zoë\nb\\n", "space": "y", "Segment0_ID": "a", "image-label": {}}
 
 
@@ -303,9 +310,9 @@ def test_vectors_keep_their_values_and_know_their_frame(tmp_path):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_header_is_named(opened, data, fields, cause):
+def test_a_bad_header_is_named(open_nrrd, data, fields, cause):
     with pytest.raises(ValueError, match=f"a.nrrd.*{cause}"):
-        opened(data, **fields)
+        open_nrrd(data, **fields)
 
 
 @pytest.mark.parametrize("data", [b"", b"\x89PNG\r\n", b"NRRD0009\n"])
@@ -315,11 +322,11 @@ def test_another_kind_of_file_is_named(tmp_path, data):
         xvox.open(tmp_path / "a.nrrd")
 
 
-def test_a_misspelt_field_or_a_header_that_describes_too_little_is_warned_of(opened):
+def test_a_misspelt_field_or_a_header_that_describes_too_little_gives_a_warning(open_nrrd):
     with pytest.warns(xvox.XvoxWarning, match="'space orgin' is no field"):
-        opened(space_orgin="(1,2,3)", content="a", thicknesses="1 1 1")
+        open_nrrd(space_orgin="(1,2,3)", content="a", thicknesses="1 1 1")
     with pytest.warns(xvox.XvoxWarning, match="60 bytes after its voxels"):
-        opened(type="uchar")
+        open_nrrd(type="uchar")
 
 
 @pytest.mark.parametrize(
@@ -339,9 +346,9 @@ def test_a_misspelt_field_or_a_header_that_describes_too_little_is_warned_of(ope
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_damaged_data_is_an_error_never_zeros(opened, encoding, data):
+def test_damaged_data_is_an_error_never_zeros(open_nrrd, encoding, data):
     with pytest.raises(OSError, match=r"Cannot read the voxels of .*a\.nrrd"):
-        opened(data, encoding=encoding).compute()
+        open_nrrd(data, encoding=encoding).compute()
 
 
 @pytest.mark.parametrize(

@@ -36,8 +36,8 @@ def path(tmp_path):
     return tmp_path / "a.nrrd"
 
 
-def by_simpleitk(path):
-    """The values, and the (z, y, x) of each."""
+def read_with_simpleitk(path):
+    """Return the values, and the (z, y, x) of each voxel."""
     image = SimpleITK.ReadImage(path)
     indices = np.ndindex(image.GetSize()[::-1])
     points = [image.TransformIndexToPhysicalPoint(index[::-1])[::-1] for index in indices]
@@ -53,7 +53,7 @@ def test_simpleitk_finds_every_voxel_where_it_was(path, seed):
     cut = tuple(slice(random.integers(3), None, random.choice([1, 2, 3, -1, -2])) for _ in range(3))
     da = volume(VALUES, matrix, code, units=units).chunk(2)[cut]
     da.transpose(*random.permutation(da.dims)).vox.save(path)
-    values, points = by_simpleitk(path)
+    values, points = read_with_simpleitk(path)
     world = np.moveaxis(dense_world(VALUES.shape, matrix)[cut], -1, 0)
     lps = np.stack(TO_LPS[code](*world), -1)
     assert_array_equal(values, VALUES[cut])
@@ -73,7 +73,7 @@ def test_values_are_exact(path, dtype):
     if kind in "iu":
         values[0, 0, :2] = np.iinfo(dtype).min, np.iinfo(dtype).max
     volume(values.astype(dtype)).vox.save(path)
-    assert_array_equal(by_simpleitk(path)[0], values)
+    assert_array_equal(read_with_simpleitk(path)[0], values)
     assert_array_equal(back := xvox.open(path), values)
     assert back.dtype == ("f4" if dtype == "f2" else values.dtype)
 
@@ -102,9 +102,9 @@ def test_time_names_attributes_and_spaces_come_back(path):
     assert back.attrs["note"] == da.attrs["note"]
     for name in ("echo", "time"):
         xr.testing.assert_identical(back[name].variable, da[name].variable)
-    assert_allclose(*(world_of(one.vox.affine.apply("world_to_lab")) for one in (back, da)))
+    assert_allclose(*(world_of(image.vox.affine.apply("world_to_lab")) for image in (back, da)))
     da[0].vox.save(path, overwrite=True)
-    series, points = by_simpleitk(path)
+    series, points = read_with_simpleitk(path)
     assert_array_equal(np.moveaxis(series, -1, 0), values[0])
     assert_allclose(points, world_of(da))
 
@@ -114,7 +114,7 @@ def test_colours(path):
     da = xvox.create_voxeldata(values, dims=("channel", "k", "j", "i"), voxel_to_world=affine())
     da.assign_coords(channel=list("RGB")).vox.save(path)
     assert nrrd.read_header(str(path))["kinds"][-1] == "RGB-color"
-    assert_array_equal(np.moveaxis(by_simpleitk(path)[0], -1, 0), values)
+    assert_array_equal(np.moveaxis(read_with_simpleitk(path)[0], -1, 0), values)
 
 
 def test_gradients_follow_a_selection_and_keep_their_way_through_the_body(path):
@@ -151,7 +151,7 @@ def test_a_quadruped_is_warned_of_and_never_mirrored(path, x):
     with pytest.warns(xvox.XvoxWarning, match="NRRD has no space"):
         da.vox.save(path)
     sign = 1 if x == "right-to-left" else -1
-    assert_allclose(by_simpleitk(path)[1], world_of(da) * (1, -1, sign))
+    assert_allclose(read_with_simpleitk(path)[1], world_of(da) * (1, -1, sign))
     assert xvox.open(path).vox.orientation == da.vox.orientation
     assert xvox.validate_orientation(path).axes["2"] == "caudal-to-rostral"
 

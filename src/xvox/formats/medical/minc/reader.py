@@ -1,5 +1,6 @@
-"""The reader contract for MINC.
-The coordinates that describe a MINC file's volumes: times, frame lengths and diffusion.
+"""Open a MINC file: read its geometry, and the times and diffusion gradients of its volumes.
+
+`variables` hides the difference between MINC 1 and MINC 2, and `values` supplies the voxels.
 """
 
 import re
@@ -19,8 +20,8 @@ from xvox.formats.medical.minc.variables import (
     list_programs,
     read_hdf5_variables,
     read_netcdf_variables,
-    variable_of,
 )
+from xvox.formats.medical.nifti import FRAME_DURATION
 from xvox.formats.registry import NETCDF_MAGICS
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine, compose
 from xvox.geometry.units import (
@@ -38,33 +39,29 @@ from xvox.orientation.report import Evidence, OrientationReport
 from xvox.orientation.vocabulary import RAS
 from xvox.storage.location import Location
 
-_SPACE = ("zspace", "yspace", "xspace")
+_SPATIAL_DIMS = ("zspace", "yspace", "xspace")
 _RESERVED = {*VOXEL_DIMS, *WORLD_AXES, "pose", "channel"}
-
 _REFERENCES = {"centre": "center", "center": "center", "end": "end"}
 _DIRECTIONS = ("direction_x", "direction_y", "direction_z")
-# netCDF fills what was never written with about 1e37.
-_UNWRITTEN = 1e30
+_MAX_WIDTH = 1e30  # netCDF fills values that were never written with about 1e37
 
 Coords = dict[Hashable, xr.Variable]
 
 
 def read(location: Location, image: str | None) -> ImageDescriptor:
-    variables = _variables(location, image)
+    variables = _read_variables(location, image)
     stored = variables["image"]
-    if stored.text("complete") == "false":
-        raise ValueError(
-            "its image is marked as incomplete: writing it was cut off. Make it again."
-        )
-    affine, frame = _geometry(variables, location)
-    others = sorted(set(stored.dims) - set(_SPACE), key=lambda dim: (dim == "time", dim))
-    order = [*others, *_spatial(stored)]
+    if stored.get_keyword("complete") == "false":
+        raise ValueError("its image is marked as incomplete: writing was cut off. Make it again.")
+    affine, frame = _read_geometry(variables, location)
+    others = sorted(set(stored.dims) - set(_SPATIAL_DIMS), key=lambda dim: (dim == "time", dim))
+    order = [*others, *_list_spatial_dims(stored)]
     axes = tuple(stored.dims.index(dim) if dim in stored.dims else None for dim in order)
     meaning = read_meaning(variables)
     source = open_values(variables, axes, meaning, location)
     sizes = dict(zip(others, source.shape, strict=False))
     dims = ("channel" if dim == "vector_dimension" else dim for dim in others)
-    coords = read_coordinates(variables, sizes, location)
+    coords = _read_coordinates(variables, sizes, location)
     name = re.sub(r"\.mnc2?(\.gz)?$", "", location.name, flags=re.IGNORECASE)
     # libminc gives this name to the displacements of a nonlinear transform.
     if sizes == {"vector_dimension": 3} and re.search(r"_grid_\d+$", name):
@@ -81,11 +78,11 @@ def read(location: Location, image: str | None) -> ImageDescriptor:
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
-    """The RFC-4 suite calls the slowest axis of a MINC file i."""
-    return derived_report(*_geometry(_variables(location, image), location), names="ijk")
+    """Return the orientation report. As in the RFC-4 suite, it calls the slowest axis i."""
+    return derived_report(*_read_geometry(_read_variables(location, image), location), names="ijk")
 
 
-def _variables(location: Location, image: str | None) -> Variables:
+def _read_variables(location: Location, image: str | None) -> Variables:
     require_no_image(image, "a MINC file")
     with location.open() as file:
         start = file.read(4096)
@@ -100,72 +97,74 @@ def _variables(location: Location, image: str | None) -> Variables:
     if (stored := variables.get("image")) is None:
         raise ValueError("it has no variable 'image', so it is not MINC.")
     dims = set(stored.dims)
-    if len(dims) != len(stored.shape) or len(dims & set(_SPACE)) < 2 or dims & _RESERVED:
+    if len(dims) != len(stored.shape) or len(dims & set(_SPATIAL_DIMS)) < 2 or dims & _RESERVED:
         raise ValueError(
             f"its image of shape {stored.shape} has the dimensions {stored.dims}, which must each "
-            f"have a name of their own, and two or more of {_SPACE}. Check it with mincinfo."
+            f"have a name of their own, and two or more of {_SPATIAL_DIMS}. Check it with mincinfo."
         )
     return variables
 
 
-def _spatial(stored: Variable) -> list[str]:
-    """The dimensions for k, j and i. A single plane gets the one that it lacks as its k."""
-    absent = [dim for dim in _SPACE if dim not in stored.dims]
-    return absent + [dim for dim in stored.dims if dim in _SPACE]
+def _list_spatial_dims(stored: Variable) -> list[str]:
+    """Return the dimensions for k, j and i. A single plane gets its missing dimension as k."""
+    absent = [dim for dim in _SPATIAL_DIMS if dim not in stored.dims]
+    return absent + [dim for dim in stored.dims if dim in _SPATIAL_DIMS]
 
 
-def _geometry(variables: Variables, location: Location) -> tuple[Floats, WorldFrame]:
-    dims = [variable_of(variables, name) for name in _spatial(variables["image"])]
-    stated = [short_name(dim.text("units")) or "mm" for dim in dims]
-    columns, origin = [], np.zeros(3)
-    for dim, units in zip(dims, stated, strict=True):
-        if dim.text("spacing") == "irregular":
+def _read_geometry(variables: Variables, location: Location) -> tuple[Floats, WorldFrame]:
+    dims = [variables[name] for name in _list_spatial_dims(variables["image"])]
+    all_units = [short_name(dim.get_keyword("units")) or "mm" for dim in dims]
+    columns = []
+    origin = np.zeros(3)
+    for dim, units in zip(dims, all_units, strict=True):
+        if dim.get_keyword("spacing") == "irregular":
             raise ValueError(
                 f"its {dim.name} has irregular spacing. Make it regular with mincresample."
             )
-        axis = np.eye(3)[::-1][_SPACE.index(dim.name)]
-        cosines = dim.numbers("direction_cosines", *axis)[::-1]
+        axis = np.eye(3)[::-1][_SPATIAL_DIMS.index(dim.name)]
+        cosines = dim.get_numbers("direction_cosines", *axis)[::-1]
         with np.errstate(all="ignore"):
-            way = cosines / np.linalg.norm(cosines) * length_ratio(units, stated[-1])
-            columns.append(way * dim.numbers("step", 1.0))
-            origin += way * dim.numbers("start", 0.0)
+            direction = cosines / np.linalg.norm(cosines) * length_ratio(units, all_units[-1])
+            columns.append(direction * dim.get_numbers("step", 1.0))
+            origin += direction * dim.get_numbers("start", 0.0)
     with np.errstate(all="ignore"):
         matrix = compose(np.transpose(columns), origin) + 0.0
         affine = as_affine(matrix, "the matrix of its steps and direction cosines")
-    return affine, WorldFrame(stated[-1], RAS, Evidence(str(location), "minc"))
+    return affine, WorldFrame(all_units[-1], RAS, Evidence(str(location), "minc"))
 
 
-def read_coordinates(variables: Variables, sizes: Mapping[str, int], location: Location) -> Coords:
-    """``sizes`` has the dimensions beside space, by MINC's names."""
+def _read_coordinates(variables: Variables, sizes: Mapping[str, int], location: Location) -> Coords:
+    """Return the coordinates of the non-spatial dimensions. ``sizes`` uses MINC's names."""
     coords = Coords()
     for name, count in sizes.items():
-        dim = variable_of(variables, name)
+        dim = variables[name]
         if name == "time":
-            coords |= _read_times(dim, variable_of(variables, "time-width"), count)
+            coords |= _read_times(dim, variables["time-width"], count)
         elif name != "vector_dimension" and _is_listed(dim, count):
-            attrs = {"units": dim.string("units")} if dim.string("units") else {}
-            coords[name] = xr.Variable(name, dim.small_values(), attrs)
+            attrs = {"units": dim.get_text("units")} if dim.get_text("units") else {}
+            coords[name] = xr.Variable(name, dim.read_values(), attrs)
     return coords | _read_diffusion(variables, sizes, location)
 
 
 def _is_listed(dim: Variable, count: int) -> bool:
-    return dim.text("spacing") == "irregular" and dim.shape == (count,)
+    return dim.get_keyword("spacing") == "irregular" and dim.shape == (count,)
 
 
 def _read_times(dim: Variable, width: Variable, count: int) -> Coords:
     widths = _read_widths(width, count)
-    # MINC's times are in seconds. But without lengths, an axis with no unit may count volumes.
-    units = short_name(dim.text("units") or width.text("units") or ("" if widths is None else "s"))
-    start, step = dim.numbers("start", 0.0)[0], dim.numbers("step", 1.0)[0]
+    # MINC's default unit is the second, but an axis with no unit and no widths may count volumes.
+    width_units = width.get_keyword("units")
+    units = short_name(dim.get_keyword("units") or width_units or ("" if widths is None else "s"))
+    start, step = dim.get_numbers("start", 0.0)[0], dim.get_numbers("step", 1.0)[0]
     time = regular_time(count, start, float(step), units if units in DURATIONS else None)
     if _is_listed(dim, count):
-        times = dim.small_values()
+        times = dim.read_values()
         time = xr.Variable("time", times, time.attrs | {DURATION: default_duration(times) or 1.0})
     time.attrs[DURATION] = abs(time.attrs[DURATION]) or 1.0
-    time.attrs[REFERENCE] = _REFERENCES.get(dim.text("alignment"), "start")
+    time.attrs[REFERENCE] = _REFERENCES.get(dim.get_keyword("alignment"), "start")
     coords: Coords = {"time": time}
     if widths is not None:
-        coords = _with_lengths(time, widths / duration_ratio_if_known(units, width.text("units")))
+        coords = _add_frame_lengths(time, widths / duration_ratio_if_known(units, width_units))
     times = coords["time"].values
     if not (np.isfinite(times).all() and (np.diff(times) > 0).all()):
         raise ValueError("its times do not increase. Correct them with minc_modify_header.")
@@ -173,27 +172,26 @@ def _read_times(dim: Variable, width: Variable, count: int) -> Coords:
 
 
 def _read_widths(width: Variable, count: int) -> Floats | None:
-    """Converters leave zeros, or nothing, where they knew no length."""
-    listed = width.shape == (count,)
-    widths = width.small_values() if listed else np.repeat(width.numbers("width", 0.0), count)
-    return widths if ((widths > 0) & (widths < _UNWRITTEN)).all() else None
+    """Return the frames' lengths, or None if a converter left them zero or unwritten."""
+    is_listed = width.shape == (count,)
+    widths = width.read_values() if is_listed else np.repeat(width.get_numbers("width", 0.0), count)
+    return widths if ((widths > 0) & (widths < _MAX_WIDTH)).all() else None
 
 
-def _with_lengths(time: xr.Variable, widths: Floats) -> Coords:
+def _add_frame_lengths(time: xr.Variable, widths: Floats) -> Coords:
     if np.ptp(widths):
-        # One duration cannot lead from the middle of each frame to its start.
+        # The time coordinate has one duration, so frames of unequal length get their start times.
         starts = onsets(xr.Variable("time", time.values, time.attrs | {DURATION: widths}))
         time = xr.Variable("time", starts.values, time.attrs | {REFERENCE: "start"})
     time.attrs[DURATION] = float(widths.min())
     if time.attrs["units"] not in DURATIONS:
-        return {"time": time, "frame_duration": xr.Variable("time", widths)}
+        return {"time": time, FRAME_DURATION: xr.Variable("time", widths)}
     seconds = widths * duration_ratio(time.attrs["units"], "s")
-    return {"time": time, "frame_duration": xr.Variable("time", seconds, {"units": "s"})}
+    return {"time": time, FRAME_DURATION: xr.Variable("time", seconds, {"units": "s"})}
 
 
 def _read_diffusion(variables: Variables, sizes: Mapping[str, int], location: Location) -> Coords:
-    acquisition = variable_of(variables, "acquisition")
-    b_values, *parts = map(acquisition.listed, ("bvalues", *_DIRECTIONS))
+    b_values, *parts = map(variables["acquisition"].get_list, ("bvalues", *_DIRECTIONS))
     if not sizes or not (b_values > 0).any():
         return {}
     fitting = [name for name, count in sizes.items() if count == len(b_values)]
@@ -204,20 +202,18 @@ def _read_diffusion(variables: Variables, sizes: Mapping[str, int], location: Lo
             "not update them; correct them with minc_modify_header."
         )
         return {}
-    directions = np.column_stack(parts) * _signs_to_world(variables) if len(parts[0]) else None
+    directions = np.column_stack(parts) * _choose_signs(variables) if len(parts[0]) else None
     dim = "channel" if fitting[-1] == "vector_dimension" else fitting[-1]
     # dcm2mnc writes -1 for an unweighted volume that has no b-value.
     return gradient_coordinates(dim, b_values.clip(0), directions)
 
 
-def _signs_to_world(variables: Variables) -> tuple[int, int, int]:
-    """dcm2mnc copies DICOM's LPS directions. It negates z in those from Siemens's private tags."""
+def _choose_signs(variables: Variables) -> tuple[int, int, int]:
     if "dcm2mnc" not in list_programs(variables):
         return 1, 1, 1
-    study = variable_of(variables, "study")
-    is_private = "siemens" in study.text("manufacturer") and "xa" not in study.text(
-        "software_version"
-    )
+    # dcm2mnc copies DICOM's LPS directions, and negates z in those from Siemens's private tags.
+    is_siemens = "siemens" in variables["study"].get_keyword("manufacturer")
+    is_private = is_siemens and "xa" not in variables["study"].get_keyword("software_version")
     return -1, -1, -1 if is_private else 1
 
 

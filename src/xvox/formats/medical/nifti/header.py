@@ -1,9 +1,10 @@
-"""A NIfTI header, and the geometry that it states.
-Labels that were scaled to fill an integer type come back as 1.999. Make them whole again.
+"""Read a NIfTI or Analyze header, the geometry that it states, and the voxels that it describes.
+
+A file is single (``.nii``) or a pair (``.hdr`` and ``.img``). This module also finds companions,
+which are the files with the same stem. ``header`` is one of nibabel's header objects throughout.
 """
 
 import contextlib
-import functools
 import gzip
 import math
 import os
@@ -29,7 +30,8 @@ from xvox.geometry.affines import VOXEL_DIMS, Floats, as_affine, reverse_axes, s
 from xvox.geometry.window import Window
 from xvox.model.frame import Space, WorldFrame
 from xvox.multiscale.adapters import ConvertedSource
-from xvox.multiscale.sampling import classify_values, is_whole, sample_patches
+from xvox.multiscale.chunks import Box
+from xvox.multiscale.sampling import LabelRoundingSource, holds_labels, round_near_whole
 from xvox.multiscale.source import VoxelSource
 from xvox.orientation.report import Evidence, Finding
 from xvox.orientation.vocabulary import RAS, UNKNOWN, derive_anatomy
@@ -39,11 +41,11 @@ PAIR_ENDING = re.compile(r"\.(hdr|img)(\.gz)?$", re.IGNORECASE)
 FORMS = ("sform", "qform")
 LENGTH_UNITS = {1: "m", 2: "mm", 3: "um"}
 LABEL_INTENTS = (1002, 1003)
-HUGE = 1e38  # no true number in a header is larger, and sums of such overflow
+MAX_NUMBER = 1e38  # no valid number in a header is larger, and sums of larger ones overflow
 
 _ENDING = re.compile(r"\.(nii|hdr|img)(\.gz)?$", re.IGNORECASE)
 _MAX_HEADER_BYTES = 540
-_MAX_QUATERNION = 1.01  # no rounding explains a longer one
+_MAX_QUATERNION = 1.01  # rounding errors cannot explain a greater length
 _LENGTH_BITS = 0b111
 _SPM_TYPES = {130: "int8", 132: "uint16", 136: "uint32"}
 _CIFTI_INTENTS = range(3000, 3100)
@@ -53,14 +55,13 @@ _NO_FORM = Finding(
     "qform_code and sform_code are both 0, so the file does not say which way its axes run. "
     "If you know, state it with da.vox.set_orientation.",
 )
+_RELATIVE_ROUNDING = 1e-6  # left by the header's float32 slope and intercept
+_MIN_CLAIMED_TOLERANCE = 0.05  # for values that the intent declares to be labels
+_MAX_LABEL_SLOPE = 0.5  # with a greater one, every value is within half a slope of a whole number
 
-_ROUNDING = 1e-6  # of a value, by the header's float32 slope and intercept
-_NEAR_LABEL = 0.05
-_COARSEST_STEP = 0.5  # with a coarser one, every value is within half a step of a whole number
 
-
-def member_of_pair(location: Location, wanted: str) -> Location:
-    """The ``hdr`` or ``img`` file of a pair. A single file is both."""
+def find_pair_member(location: Location, wanted: str) -> Location:
+    """Return the ``hdr`` or ``img`` file of a pair. A single file serves as both."""
     match = PAIR_ENDING.search(location.name)
     if match is None:
         return location
@@ -81,19 +82,19 @@ def stem_of(name: str) -> str:
 
 
 def spell_ending(ending: str) -> list[str]:
-    """Return the letter cases in which a companion is looked for; the first that exists counts."""
+    """Return the ending in each letter case that a companion may have, the preferred one first."""
     start, _, suffix = ending.rpartition(".")
     return [f"{start}.{case(suffix)}" for case in (str.lower, str.upper, str.title)]
 
 
 def beside(location: Location, ending: str) -> Location | None:
-    """The file of the same stem. A name without one of our endings has none."""
+    """Return the companion with this ending, or None if the image's name has no NIfTI ending."""
     if (match := _ENDING.search(location.name)) is None:
         return None
     files = [location.with_ending(match[0], spelling) for spelling in spell_ending(ending)]
     if location.is_local:
         return next((file for file in files if os.path.lexists(file.address)), files[0])
-    # Each guess costs a request, so only an upper-case image is asked for upper-case companions.
+    # Each guess costs a request, so try an upper-case ending only if the image has one.
     return next(filter(_is_served, files[:2]), files[0]) if match[1].isupper() else files[0]
 
 
@@ -101,24 +102,28 @@ def _is_served(file: Location) -> bool:
     try:
         return file.read_if_present(MAX_METADATA_BYTES) is not None
     except PermissionError:
-        return False  # Buckets refuse what they do not have.
+        return False  # Buckets deny access to files that do not exist.
+
+
+def read_start(location: Location, count: int) -> bytes:
+    """Read up to ``count`` bytes from the start of a file, which may be gzipped."""
+    with location.open() as file:
+        try:
+            return unpacking(file).read(count)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise ValueError(f"its gzip stream is damaged ({error}). Copy it again.") from error
 
 
 def read_header(location: Location, format: str = "nifti") -> Any:
-    """The header of a NIfTI or an Analyze file, whichever ``format`` says."""
+    """Read a header of the given ``format``, which is "nifti" or "analyze"."""
     try:
-        member = member_of_pair(location, "hdr")
+        member = find_pair_member(location, "hdr")
     except FileNotFoundError:
         # Some scanners name their own files .img.
         if (other := detect_by_content(location)) not in (None, format):
             raise OtherFormatError(str(other)) from None
         raise
-    with member.open() as file:
-        try:
-            block = unpacking(file).read(_MAX_HEADER_BYTES)
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise ValueError(f"its gzip stream is damaged ({error}). Copy it again.") from error
-    found, header = _parse(block, format)
+    found, header = _parse(read_start(member, _MAX_HEADER_BYTES), format)
     if found == "analyze" and not PAIR_ENDING.search(location.name):
         raise ValueError(
             "its header lacks NIfTI's magic. If it is Analyze, name its two files .hdr and .img."
@@ -144,17 +149,130 @@ def _parse(block: bytes, wanted: str) -> tuple[str, Any]:
 
 
 def shape_of(header: Any) -> tuple[int, ...]:
-    """Fastest first."""
+    """Return the sizes of the axes, fastest first, or ``(0,)`` if they are invalid."""
     try:
         return tuple(map(int, header.get_data_shape()))
     except HeaderDataError:
         return (0,)
 
 
+def window_of(header: Any) -> Window | None:
+    low, high = float(header["cal_min"]), float(header["cal_max"])
+    return Window.between(low, high) if -math.inf < low < high < math.inf else None
+
+
+def list_forms(header: Any) -> list[str]:
+    """Return the forms whose code is set, the sform first."""
+    return [form for form in FORMS if header[f"{form}_code"] > 0]
+
+
+def read_geometry(header: Any, location: object, wanted: str = "auto") -> tuple[Floats, WorldFrame]:
+    """Return the affine and its frame. "auto" prefers the sform, then the qform, then pixdim."""
+    forms = list_forms(header)
+    if wanted not in ("auto", *forms):
+        cause = f"its {wanted}_code is 0" if wanted in FORMS else f"there is no form {wanted!r}"
+        raise ValueError(f"{cause}. coordinate_affine may be one of {['auto', *forms]}.")
+    used = next(iter(forms), None) if wanted == "auto" else wanted
+    if used != "sform":
+        warn_of_voxel_sizes(header, location)
+    affine = _read_form(header, used) if used else scaling(voxel_sizes(header)[::-1], 0)
+    findings = tuple(_compare_forms(header, str(used))) if len(forms) == 2 else ()
+    evidence = Evidence(str(location), "nifti", warnings=findings if forms else (_NO_FORM,))
+    units = LENGTH_UNITS.get(int(header["xyzt_units"]) & _LENGTH_BITS)
+    return affine, WorldFrame(units, RAS if forms else UNKNOWN, evidence)
+
+
+def warn_of_voxel_sizes(header: Any, location: object) -> None:
+    stated = header["pixdim"][1 : 1 + min(header["dim"][0], 3)]
+    if not ((stated > 0) & (stated < MAX_NUMBER)).all():
+        warn(
+            f"{location} has the voxel sizes {stated.tolist()}, which must be positive. "
+            f"Using {voxel_sizes(header).tolist()}; check left and right."
+        )
+
+
+def spaces_of(header: Any, affine: Floats, frame: WorldFrame) -> dict[str, Space]:
+    """Return a reference space for each usable form. The orientation report names the others."""
+    spaces = {}
+    for name in list_forms(header):
+        with contextlib.suppress(ValueError):
+            form = _read_form(header, name)
+            to_form = np.eye(4) if (form == affine).all() else form @ np.linalg.inv(affine) + 0.0
+            spaces[f"world_to_{name}"] = Space(to_form, frame)
+    return spaces
+
+
+def voxel_sizes(header: Any) -> Floats:
+    sizes = np.abs(header["pixdim"][1:4])
+    return np.where((sizes > 0) & (sizes < MAX_NUMBER), sizes, 1).astype(np.float64)
+
+
+def _read_form(header: Any, name: str) -> Floats:
+    repaired = type(header)(header.binaryblock, header.endianness, check=False)
+    repaired["pixdim"][:4] = [-1 if header["pixdim"][0] < 0 else 1, *voxel_sizes(header)]
+    try:
+        with np.errstate(all="ignore"):
+            _shorten_quaternion(repaired)
+            matrix = repaired.get_sform() if name == "sform" else repaired.get_qform()
+        if np.abs(matrix).max() > MAX_NUMBER:
+            raise ValueError("it holds huge numbers")
+        return as_affine(reverse_axes(matrix), "the matrix")
+    except (ValueError, HeaderDataError) as error:
+        raise ValueError(
+            f"its {name} is unusable ({error}). Repair it, or choose with coordinate_affine=."
+        ) from error
+
+
+def _shorten_quaternion(header: Any) -> None:
+    """Normalize a (b, c, d) that rounding made too long. As in NIfTI's library, it is 180°."""
+    fields = [f"quatern_{part}" for part in "bcd"]
+    length = math.hypot(*(float(header[field]) for field in fields))
+    if 1 < length < _MAX_QUATERNION:
+        for field in fields:
+            header[field] = float(header[field]) / length
+
+
+def warn_if_mirrored(frame: WorldFrame, source: object) -> None:
+    for found in frame.evidence.warnings:
+        if found.code == "qform-sform-mirrored":
+            warn(f"{source}: {found.message}")
+
+
+def _compare_forms(header: Any, used: str) -> Iterator[Finding]:
+    other = "qform" if used == "sform" else "sform"
+    advice = (
+        f"xvox uses the {used}; tools that use the {other} will place this image differently. "
+        "Choose a form with coordinate_affine=."
+    )
+    advice_on_sides = f"{advice[:-1]}, then confirm its sides with da.vox.set_orientation."
+    try:
+        sform, qform = (_read_form(header, name) for name in FORMS)
+    except ValueError:
+        message = f"The {other} is unusable, so xvox uses the {used}. Set its code to 0."
+        yield Finding("qform-sform-matrix-mismatch", None, message)
+        return
+    s_terms, q_terms = (
+        [found.term for found in derive_anatomy(unit_columns(form), RAS, VOXEL_DIMS).values()][::-1]
+        for form in (sform, qform)
+    )
+    if s_terms != q_terms:
+        message = f"By the sform i, j, k run {s_terms}, by the qform {q_terms}. {advice_on_sides}"
+        yield Finding("qform-sform-axcode-mismatch", None, message)
+    if not np.allclose(qform, sform, rtol=1e-5, atol=1e-4):
+        message = f"The qform and sform differ by up to {np.abs(qform - sform).max():.3g}. {advice}"
+        yield Finding("qform-sform-matrix-mismatch", None, message)
+    if np.linalg.det(unit_columns(sform)) * np.linalg.det(unit_columns(qform)) < 0:
+        message = (
+            "The qform and sform are mirror images, so one of them swaps the body's sides. "
+            f"Check against a known landmark. {advice_on_sides}"
+        )
+        yield Finding("qform-sform-mirrored", None, message)
+
+
 def open_voxels(
     location: Location, header: Any, shape: tuple[int, ...], slope: float, intercept: float
 ) -> tuple[VoxelSource, tuple[str, ...]]:
-    """Return the voxels, and the names of their colour parts, if they have such."""
+    """Return the voxel source, and the names of its colour channels if it has any."""
     offset = float(header["vox_offset"])
     if not 0 <= offset < 2**62:
         raise ValueError(f"its header is damaged: vox_offset is {offset}.")
@@ -171,202 +289,59 @@ def open_voxels(
     if not dtype.itemsize:
         raise ValueError(f"its datatype {code} cannot be read. Convert the file.")
     intercept = intercept if math.isfinite(intercept) else 0.0
-    plain = dtype.names or slope == 0 or not math.isfinite(slope) or (slope, intercept) == (1, 0)
-    if not plain and max(abs(slope), abs(intercept)) > HUGE:
+    is_scaled = math.isfinite(slope) and slope != 0 and (slope, intercept) != (1, 0)
+    rescale = (slope, intercept) if is_scaled and not dtype.names else None
+    if rescale and max(abs(slope), abs(intercept)) > MAX_NUMBER:
         raise ValueError(f"its header is damaged: it scales by {slope:g} and adds {intercept:g}.")
-    rescale = None if plain else (slope, intercept)
-    source = open_raw(member_of_pair(location, "img"), int(offset), shape, dtype, rescale)
+    source = open_raw(find_pair_member(location, "img"), int(offset), shape, dtype, rescale)
     is_claimed = "intent_code" in header and int(header["intent_code"]) in LABEL_INTENTS
     if tolerance := label_tolerance(dtype, rescale, is_claimed):
-        return WholeLabels(source, tolerance, is_claimed), ()
+        return LabelRoundingSource(source, _RoundedSource(source, tolerance), is_claimed), ()
     return source, dtype.names or ()
-
-
-def window_of(header: Any) -> Window | None:
-    low, high = float(header["cal_min"]), float(header["cal_max"])
-    return Window.between(low, high) if -math.inf < low < high < math.inf else None
-
-
-def read_geometry(header: Any, location: object, wanted: str = "auto") -> tuple[Floats, WorldFrame]:
-    """By default the sform if it is set, else the qform, else voxel sizes without anatomy."""
-    forms = [name for name in FORMS if header[f"{name}_code"] > 0]
-    if wanted not in ("auto", *forms):
-        cause = f"its {wanted}_code is 0" if wanted in FORMS else f"there is no form {wanted!r}"
-        raise ValueError(f"{cause}. coordinate_affine may be one of {['auto', *forms]}.")
-    used = next(iter(forms), None) if wanted == "auto" else wanted
-    if used != "sform":
-        warn_of_voxel_sizes(header, location)
-    affine = _form(header, used) if used else scaling(voxel_sizes(header)[::-1], 0)
-    findings = tuple(_disagreements(header, str(used))) if len(forms) == 2 else ()
-    evidence = Evidence(str(location), "nifti", warnings=findings if forms else (_NO_FORM,))
-    units = LENGTH_UNITS.get(int(header["xyzt_units"]) & _LENGTH_BITS)
-    return affine, WorldFrame(units, RAS if forms else UNKNOWN, evidence)
-
-
-def warn_of_voxel_sizes(header: Any, location: object) -> None:
-    stated = header["pixdim"][1 : 1 + min(header["dim"][0], 3)]
-    if not ((stated > 0) & (stated < HUGE)).all():
-        warn(
-            f"{location} has the voxel sizes {stated.tolist()}, which must be positive. "
-            f"Using {voxel_sizes(header).tolist()}; check left and right."
-        )
-
-
-def spaces_of(header: Any, affine: Floats, frame: WorldFrame) -> dict[str, Space]:
-    """The way to each form's world. An unusable qform is left to the orientation report."""
-    spaces = {}
-    for name in FORMS:
-        if header[f"{name}_code"] > 0:
-            with contextlib.suppress(ValueError):
-                form = _form(header, name)
-                way = np.eye(4) if (form == affine).all() else form @ np.linalg.inv(affine) + 0.0
-                spaces[f"world_to_{name}"] = Space(way, frame)
-    return spaces
-
-
-def voxel_sizes(header: Any) -> Floats:
-    sizes = np.abs(header["pixdim"][1:4])
-    return np.where((sizes > 0) & (sizes < HUGE), sizes, 1).astype(np.float64)
-
-
-def _form(header: Any, name: str) -> Floats:
-    tidy = type(header)(header.binaryblock, header.endianness, check=False)
-    tidy["pixdim"][:4] = [-1 if header["pixdim"][0] < 0 else 1, *voxel_sizes(header)]
-    try:
-        with np.errstate(all="ignore"):
-            _shorten_quaternion(tidy)
-            matrix = tidy.get_sform() if name == "sform" else tidy.get_qform()
-        if np.abs(matrix).max() > HUGE:
-            raise ValueError("it holds huge numbers")
-        return as_affine(reverse_axes(matrix), "the matrix")
-    except (ValueError, HeaderDataError) as error:
-        raise ValueError(
-            f"its {name} is unusable ({error}). Repair it, or choose with coordinate_affine=."
-        ) from error
-
-
-def _shorten_quaternion(header: Any) -> None:
-    """The NIfTI library takes (b, c, d) of a length over 1 for a half turn, as rounding gives."""
-    fields = [f"quatern_{part}" for part in "bcd"]
-    length = math.hypot(*(float(header[field]) for field in fields))
-    for field in fields if 1 < length < _MAX_QUATERNION else ():
-        header[field] = float(header[field]) / length
-
-
-def warn_if_mirrored(frame: WorldFrame, source: object) -> None:
-    for found in frame.evidence.warnings:
-        if found.code == "qform-sform-mirrored":
-            warn(f"{source}: {found.message}")
-
-
-def _disagreements(header: Any, used: str) -> Iterator[Finding]:
-    other = "qform" if used == "sform" else "sform"
-    advice = (
-        f"xvox uses the {used}; tools that use the {other} will place this image differently. "
-        "Choose a form with coordinate_affine=."
-    )
-    settling = f"{advice.removesuffix('.')}, then confirm its sides with da.vox.set_orientation."
-    try:
-        sform, qform = (_form(header, name) for name in FORMS)
-    except ValueError:
-        message = f"The {other} is unusable, so xvox uses the {used}. Set its code to 0."
-        yield Finding("qform-sform-matrix-mismatch", None, message)
-        return
-    s_terms, q_terms = (
-        [found.term for found in derive_anatomy(unit_columns(form), RAS, VOXEL_DIMS).values()][::-1]
-        for form in (sform, qform)
-    )
-    if s_terms != q_terms:
-        message = f"By the sform i, j, k run {s_terms}, by the qform {q_terms}. {settling}"
-        yield Finding("qform-sform-axcode-mismatch", None, message)
-    if not np.allclose(qform, sform, rtol=1e-5, atol=1e-4):
-        message = f"The qform and sform differ by up to {np.abs(qform - sform).max():.3g}. {advice}"
-        yield Finding("qform-sform-matrix-mismatch", None, message)
-    if np.linalg.det(unit_columns(sform)) * np.linalg.det(unit_columns(qform)) < 0:
-        message = (
-            "The qform and sform are mirror images, so one of them swaps the body's sides. "
-            f"Check against a known landmark. {settling}"
-        )
-        yield Finding("qform-sform-mirrored", None, message)
 
 
 def label_tolerance(
     stored: np.dtype[Any], rescale: tuple[float, float] | None, is_claimed: bool
 ) -> float:
-    """Return how far scaling may have moved a label; 0 if the header rules out such labels."""
+    """Return how far scaling may have moved a label, or 0 if the header rules that out."""
     if rescale is None or stored.kind not in "iuf" or not any(part % 1 for part in rescale):
         return 0.0
     slope, intercept = rescale
     if stored.kind == "f":
-        return _NEAR_LABEL * is_claimed
+        return _MIN_CLAIMED_TOLERANCE if is_claimed else 0.0
     highest = float(np.iinfo(stored).max) * slope + intercept
-    dust = _ROUNDING * (abs(highest) + abs(intercept))
+    rounding = _RELATIVE_ROUNDING * (abs(highest) + abs(intercept))
     if is_claimed:
-        return max(abs(slope) / 2 + dust, _NEAR_LABEL)
+        return max(abs(slope) / 2 + rounding, _MIN_CLAIMED_TOLERANCE)
     # nibabel and SPM give the highest stored number to the highest label.
-    is_likely = abs(slope) < _COARSEST_STEP and abs(highest - round(highest)) <= dust
-    return abs(slope) / 2 + dust if is_likely else 0.0
-
-
-@dataclass(frozen=True)
-class _Snapped:
-    """Enough of an array for `sample_patches`, whose values near whole numbers are those."""
-
-    source: Any
-    tolerance: float
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.source.shape)
-
-    @property
-    def dtype(self) -> Any:
-        return self.source.dtype
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def __getitem__(self, key: tuple[Any, ...]) -> NDArray[Any]:
-        parts = [slice(part, part + 1) if isinstance(part, int) else part for part in key]
-        box = tuple(slice(*part.indices(n)) for part, n in zip(parts, self.shape, strict=True))
-        is_loaded = isinstance(self.source, np.ndarray)
-        values = self.source[box] if is_loaded else self.source.read(box)
-        return _snap(values.reshape(values.shape[-3:]), self.tolerance)
-
-    def holds_labels(self, is_claimed: bool) -> bool:
-        if is_claimed:
-            return all(map(is_whole, sample_patches(self)))
-        return classify_values(self) != "other"
-
-
-def _snap(values: NDArray[Any], tolerance: float) -> NDArray[Any]:
-    whole = np.rint(values) + 0
-    with np.errstate(invalid="ignore"):
-        return np.where(np.abs(values - whole) <= tolerance, whole, values)
+    is_likely = abs(slope) < _MAX_LABEL_SLOPE and abs(highest - round(highest)) <= rounding
+    return abs(slope) / 2 + rounding if is_likely else 0.0
 
 
 def make_whole(values: NDArray[Any], tolerance: float, is_claimed: bool) -> NDArray[Any]:
-    """Return loaded values as `WholeLabels` would read them."""
-    is_labels = tolerance and _Snapped(values, tolerance).holds_labels(is_claimed)
-    return _snap(values, tolerance) if is_labels else values
+    """Round scaled labels that are already in memory, as `open_voxels` does for a file's."""
+    if tolerance and holds_labels(_RoundedSource(_LoadedSource(values), tolerance), is_claimed):
+        return round_near_whole(values, tolerance)
+    return values
+
+
+class _LoadedSource:
+    def __init__(self, values: NDArray[Any]) -> None:
+        self._values = values
+        self.shape = self.chunks = values.shape
+        self.dtype = values.dtype
+
+    def read(self, box: Box) -> NDArray[Any]:
+        return self._values[box]
 
 
 @dataclass(frozen=True, eq=False)
-class WholeLabels(ConvertedSource):
-    """The first read takes a sample, and the values are rounded only if it shows labels."""
-
+class _RoundedSource(ConvertedSource):
     tolerance: float
-    is_claimed: bool
 
     @property
     def dtype(self) -> np.dtype[Any]:
         return self.stored.dtype
 
-    @functools.cached_property
-    def _holds_labels(self) -> bool:
-        return _Snapped(self.stored, self.tolerance).holds_labels(self.is_claimed)
-
-    def read(self, box: tuple[slice, ...]) -> NDArray[Any]:
-        is_labels, values = self._holds_labels, self.stored.read(box)
-        return _snap(values, self.tolerance) if is_labels else values
+    def read(self, box: Box) -> NDArray[Any]:
+        return round_near_whole(self.stored.read(box), self.tolerance)

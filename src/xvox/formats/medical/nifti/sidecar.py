@@ -1,5 +1,7 @@
-"""The JSON file beside a NIfTI file, and the attributes that its keys stand for.
-Sidecar lists with an entry for each volume or slice are coordinates, so they follow a crop.
+"""Convert the keys of a NIfTI file's BIDS sidecar to and from attributes and coordinates.
+
+A list with one entry per volume or slice becomes a coordinate, so that it follows a selection.
+``volumes`` and ``slices`` map the dimension of each to its length. `timing` handles the time keys.
 """
 
 import contextlib
@@ -16,24 +18,26 @@ import xarray as xr
 
 from xvox.errors import warn
 from xvox.formats.extension import KEY
-from xvox.formats.medical.nifti.header import HUGE, beside, spell_ending, stem_of
+from xvox.formats.medical.nifti.header import MAX_NUMBER, beside, spell_ending, stem_of
 from xvox.geometry.affines import VOXEL_DIMS
 from xvox.geometry.units import DURATIONS, duration_ratio
 from xvox.storage.location import Location
+
+_Sizes = Mapping[str, int]
 
 AFFINES = "ConfUSIusAffines"
 PHASE_KEY = "PhaseEncodingDirection"
 PET_KEYS = ("FrameTimesStart", "FrameDuration")
 
-_SMALL_FOLDER = 256
-# In seconds as attributes.
+_MAX_LISTED_ENTRIES = 256
+# These keys are in milliseconds, and their attributes in seconds.
 _MILLISECONDS = {
     "ClutterFilterWindowDuration",
     "ClutterFilterWindowStride",
     "PowerDopplerIntegrationDuration",
     "PowerDopplerIntegrationStride",
 }
-# Which keys become attributes in snake case. A key that is added here changes what users see.
+# These keys become attributes in snake case. Adding one changes the names that users see.
 _BIDS_KEYS = """
     AcquisitionDuration BeamformingMethod BeamformingSoundVelocity BodyPart ClutterFilters
     CompoundSamplingFrequency DelayAfterTrigger DelayTime DeviceSerialNumber EchoTime
@@ -46,7 +50,7 @@ _BIDS_KEYS = """
     TaskDescription TaskName TotalReadoutTime TransmitFrequency TransmitVoltage
 """
 
-# These are lists also for one volume. The last two are dcm2niix's, and all others BIDS's.
+# These are lists even for one volume. The last two are dcm2niix's, and all others BIDS's.
 _ALWAYS_LISTS = """
     DecayCorrectionFactor PromptRate RandomRate ScaleFactor ScatterFraction SinglesRate
     DecayFactor FrameReferenceTime
@@ -55,7 +59,7 @@ _NUMBERS_OR_LISTS = """
     BigDelta EchoTime FlipAngle InversionTime LabelingDuration PostLabelingDelay
     RepetitionTimePreparation SmallDelta VascularCrushingVENC
 """.split()  # noqa: SIM905
-# Lists of numbers whose length can match that of an axis by chance.
+# These lists are never coordinates, although their length can match that of an axis by chance.
 _OTHER_LISTS = """
     AcquisitionMatrix AcquisitionVoxelSize BackgroundSuppressionPulseTime BolusCutOffDelayTime
     ImageOrientationPatient ImageOrientationPatientDICOM ImagePositionPatient LabelingOrientation
@@ -65,11 +69,11 @@ _OTHER_LISTS = """
 """.split()  # noqa: SIM905
 
 
-def snake_case(key: str) -> str:
+def _to_snake_case(key: str) -> str:
     return re.sub("(?<=[a-z])([A-Z])", r"_\1", key).lower()
 
 
-_ATTRS = {key: snake_case(key) for key in (*_BIDS_KEYS.split(), *_MILLISECONDS)} | {
+_ATTRS = {key: _to_snake_case(key) for key in (*_BIDS_KEYS.split(), *_MILLISECONDS)} | {
     "ConfUSIusUnits": "units",
     "ConfUSIusLongName": "long_name",
     "ConfUSIusCmap": "cmap",
@@ -78,12 +82,17 @@ _KEYS = {attr: key for key, attr in _ATTRS.items()}
 _AXIS_KEYS = ("SliceEncodingDirection", "SliceTiming", "VolumeTiming", PHASE_KEY)
 _SPELLINGS = {key.lower(): key for key in (*_ATTRS, *_AXIS_KEYS, *PET_KEYS)}
 _IDENTIFIERS = {"patientname", "patientid", "patientbirthdate", "accessionnumber"}
+_LIST_NAMES = {key: _to_snake_case(key) for key in (*_ALWAYS_LISTS, *_NUMBERS_OR_LISTS)}
+_LIST_KEYS = {name: key for key, name in _LIST_NAMES.items()}
+_UNITS = dict.fromkeys(_NUMBERS_OR_LISTS, "s")
+_UNITS |= {"FlipAngle": "degree", "VascularCrushingVENC": "cm/s"}
 
 
 def read_sidecar(location: Location) -> dict[str, Any]:
-    """The keys that apply to the image. Those of a nearer file override those of a farther."""
-    own, merged = beside(location, ".json"), dict[str, Any]()
-    for file in [*inherited(location, ".json"), own] if own else []:
+    """Return the keys that apply to the image. A nearer file overrides a farther one."""
+    own = beside(location, ".json")
+    merged: dict[str, Any] = {}
+    for file in [*find_inherited(location, ".json"), own] if own else []:
         try:
             document = file.read_json()
         except PermissionError as error:
@@ -103,11 +112,11 @@ def read_sidecar(location: Location) -> dict[str, Any]:
     return merged
 
 
-def inherited(location: Location, ending: str) -> Iterator[Location]:
-    """In a BIDS dataset, a file applies if it has our suffix and no entity that we lack."""
+def find_inherited(location: Location, ending: str) -> Iterator[Location]:
+    """Yield the BIDS files with the image's suffix and no entity that it lacks, farthest first."""
     folders = Path(location.address).parents if location.is_local else ()
-    marked = (n for n, one in enumerate(folders) if (one / "dataset_description.json").exists())
-    if (depth := next(marked, None)) is None:
+    roots = (n for n, path in enumerate(folders) if (path / "dataset_description.json").exists())
+    if (depth := next(roots, None)) is None:
         return
     *entities, suffix = stem_of(location.name).split("_")
     for folder in folders[depth::-1]:
@@ -121,11 +130,11 @@ def inherited(location: Location, ending: str) -> Iterator[Location]:
 
 def _guess_stems(folder: Path, entities: list[str], suffix: str) -> set[str]:
     """List a small folder. In a large one it costs less to try each name that BIDS allows."""
-    most = min(max(_SMALL_FOLDER, 2 ** len(entities)), sys.maxsize)
+    limit = min(max(_MAX_LISTED_ENTRIES, 2 ** len(entities)), sys.maxsize)
     names = []
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        names = [entry.name for entry in itertools.islice(entries, most)]
-    if len(names) < most:
+        names = [entry.name for entry in itertools.islice(entries, limit)]
+    if len(names) < limit:
         return {name.rpartition(".")[0] for name in names}
     counts = range(len(entities) + 1)
     subsets = (subset for count in counts for subset in itertools.combinations(entities, count))
@@ -151,46 +160,39 @@ def convert_from_attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def add_bids_twins(keys: dict[str, Any]) -> dict[str, Any]:
-    """Give DICOM's ``modality`` and ``units`` their BIDS keys, and return what is left over."""
-    left = {}
+def add_bids_aliases(keys: dict[str, Any]) -> dict[str, Any]:
+    """Add the BIDS keys for DICOM's ``modality`` and ``units``. Return the replaced attributes."""
+    replaced = {}
     if "Modality" not in keys and re.fullmatch("[A-Z]{2,8}", str(keys.get("modality"))):
-        left["modality"] = keys["Modality"] = keys.pop("modality")
+        replaced["modality"] = keys["Modality"] = keys.pop("modality")
     if "Modality" in keys and "ConfUSIusUnits" in keys:
         keys["Units"] = keys["ConfUSIusUnits"]
-    return left
+    return replaced
 
 
-def drop_bids_twins(keys: dict[str, Any], kept: Mapping[Hashable, Any]) -> None:
-    """Remove the keys that only repeat an attribute. Our own key has the ``kept`` ones."""
+def drop_bids_aliases(keys: dict[str, Any], kept: Mapping[Hashable, Any]) -> None:
+    """Remove the keys that only repeat an attribute. ``kept`` has the extension's attributes."""
     for key, value in (("Modality", kept.get("modality")), ("Units", keys.get("ConfUSIusUnits"))):
         if value is not None and keys.get(key) == value:
             del keys[key]
 
 
 def _is_milliseconds(key: str, value: Any) -> bool:
-    return key in _MILLISECONDS and isinstance(value, int | float) and abs(value) < HUGE
-
-
-_NAMES = {key: snake_case(key) for key in (*_ALWAYS_LISTS, *_NUMBERS_OR_LISTS)}
-_UNITS = dict.fromkeys(_NUMBERS_OR_LISTS, "s") | {
-    "FlipAngle": "degree",
-    "VascularCrushingVENC": "cm/s",
-}
-_LIST_KEYS = {name: key for key, name in _NAMES.items()}
+    return key in _MILLISECONDS and isinstance(value, int | float) and abs(value) < MAX_NUMBER
 
 
 def _is_numbers(value: Any) -> bool:
     return isinstance(value, list) and all(type(entry) in (int, float) for entry in value)
 
 
-def _is_unknown_key(key: str) -> bool:
-    return key[:1].isupper() and key not in (*_NAMES, *_OTHER_LISTS)
+def _may_be_coordinate(key: str) -> bool:
+    """Return true for the known lists by volume, and for unknown keys in BIDS's style."""
+    return key in _LIST_NAMES or (key[:1].isupper() and key not in _OTHER_LISTS)
 
 
-def _dim_of(key: str, value: Any, volumes: Mapping[str, int], slices: Mapping[str, int]) -> str:
+def _find_list_dim(key: str, value: Any, volumes: _Sizes, slices: _Sizes) -> str:
     """Return the dimension that a key's list runs along, or "" if it has none."""
-    if not _is_numbers(value) or not (key in _NAMES or _is_unknown_key(key)):
+    if not _is_numbers(value) or not _may_be_coordinate(key):
         return ""
     if "Slice" in key:
         sizes = {**slices, **volumes}
@@ -199,68 +201,69 @@ def _dim_of(key: str, value: Any, volumes: Mapping[str, int], slices: Mapping[st
     return next((dim for dim, size in sizes.items() if size == len(value)), "")
 
 
-def is_mistakable(
-    key: str, value: Any, volumes: Mapping[str, int], slices: Mapping[str, int]
-) -> bool:
+def looks_like_coordinate(key: str, value: Any, volumes: _Sizes, slices: _Sizes) -> bool:
     """Return whether an attribute of the user's would be read back as a coordinate."""
-    return key not in _NAMES and bool(_dim_of(key, value, volumes, slices))
+    return key not in _LIST_NAMES and bool(_find_list_dim(key, value, volumes, slices))
 
 
 def take_list_coordinates(
     keys: dict[str, Any],
-    volumes: Mapping[str, int],
-    slices: Mapping[str, int],
+    volumes: _Sizes,
+    slices: _Sizes,
     kept: Collection[Hashable],
     attributes: Collection[Hashable],
 ) -> dict[Hashable, xr.Variable]:
-    """Remove the lists from ``keys``. Our own key has the ``kept`` ones, and the ``attributes``."""
+    """Remove the lists from ``keys``, and return them as coordinates.
+
+    The extension already has the coordinates in ``kept``, and marks ``attributes`` as such.
+    """
     coords: dict[Hashable, xr.Variable] = {}
     for key in list(keys):
-        name = _NAMES.get(key, key)
-        if name in kept and (key in _NAMES or _is_unknown_key(key)):
+        name = _LIST_NAMES.get(key, key)
+        if name in kept and _may_be_coordinate(key):
             del keys[key]
-        elif key not in attributes and (dim := _dim_of(key, keys[key], volumes, slices)):
-            coords[name] = xr.Variable(dim, np.array(keys.pop(key), float), _attrs_of(key))
+        elif key not in attributes and (dim := _find_list_dim(key, keys[key], volumes, slices)):
+            coords[name] = xr.Variable(dim, np.array(keys.pop(key), float), _make_list_attrs(key))
     return coords
 
 
-def _attrs_of(key: str) -> dict[str, str]:
+def _make_list_attrs(key: str) -> dict[str, str]:
     return {"units": _UNITS[key]} if key in _UNITS else {}
 
 
 def describe_frame_lists(
     array: xr.DataArray, fourth: list[Hashable]
 ) -> tuple[dict[str, Any], list[str]]:
-    """Return the keys, and the coordinates that they hold whole."""
+    """Return the keys for lists by volume or slice, and the coordinates that they hold exactly."""
     keys, held = {}, []
     for name, coordinate in array.coords.variables.items():
         key = _LIST_KEYS.get(str(name), str(name))
         is_along_axis = coordinate.ndim == 1 and coordinate.dims[0] in (*fourth, *VOXEL_DIMS)
-        if not (key in _NAMES or _is_unknown_key(key)) or coordinate.dtype.kind not in "iuf":
+        if not _may_be_coordinate(key) or coordinate.dtype.kind not in "iuf":
             continue
         if (is_along_axis or not coordinate.ndim) and np.isfinite(coordinate.values).all():
             values, units = coordinate.values, str(coordinate.attrs.get("units"))
             if _UNITS.get(key) == "s" and units in DURATIONS and units != "s":
                 values = np.round(values * duration_ratio(units, "s"), 12)
             keys[key] = np.array(values, ndmin=int(key not in _UNITS))
-            is_plain = coordinate.attrs == _attrs_of(key) and coordinate.dtype == float
+            is_plain = coordinate.attrs == _make_list_attrs(key) and coordinate.dtype == float
             is_plain &= name not in array.dims
             if is_plain and fourth and coordinate.dims == tuple(fourth) and "Slice" not in key:
                 held.append(str(name))
     return {key: values.tolist() for key, values in keys.items()}, held
 
 
-def drop_misfits(keys: dict[str, Any], count: int, slices: int) -> dict[str, Any]:
-    """Leave out the lists among attributes, which a selection of volumes has made wrong."""
+def drop_stale_lists(keys: dict[str, Any], count: int, slices: int) -> dict[str, Any]:
+    """Leave out the lists among the attributes that a selection of volumes has made stale."""
     stale = [
         key
-        for key in _NAMES
+        for key in _LIST_NAMES
         if _is_numbers(keys.get(key)) and len(keys[key]) not in (1, count, slices)
         if count > 1 or key in _ALWAYS_LISTS
     ]
     if stale:
         warn(
-            f"The attributes {stale} are not saved, since they have no entry for exactly each of "
+            f"The attributes {stale} are not saved, since they do not have one entry for each of "
             f"the {count} volumes. As coordinates, such lists follow a selection."
         )
     return {key: value for key, value in keys.items() if key not in stale}

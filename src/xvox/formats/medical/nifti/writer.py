@@ -1,5 +1,7 @@
-"""From an array's world to the qform and sform, which are RAS in m, mm or um.
-Write a NIfTI file and its sidecar.
+"""Write a NIfTI file and its companions.
+
+The array's world becomes the qform and sform, which are RAS in m, mm or um. Whatever the header
+and BIDS cannot hold goes in the sidecar, as xvox's own extension.
 """
 
 from collections.abc import Hashable
@@ -13,37 +15,15 @@ import xarray as xr
 from xvox.containers.raw_sink import write_raw
 from xvox.errors import warn
 from xvox.formats import extension
-from xvox.formats.medical.nifti import timing
+from xvox.formats.medical.nifti import metadata, sidecar, timing
 from xvox.formats.medical.nifti.companions import (
     describe_asl_context,
     describe_gradients,
+    find_gradient_dims,
     plan_companions,
-    volume_dims,
 )
 from xvox.formats.medical.nifti.header import FORMS, LENGTH_UNITS, read_geometry, shape_of
-from xvox.formats.medical.nifti.metadata import (
-    INTENT,
-    Extensions,
-    coordinate_of,
-    extensions_of,
-    holds_volumes,
-    pack_extensions,
-    set_intent,
-    set_text_fields,
-    states_intensities,
-    world_to_stored,
-)
-from xvox.formats.medical.nifti.reader import fingerprint, sizes_of
-from xvox.formats.medical.nifti.sidecar import (
-    AFFINES,
-    PET_KEYS,
-    add_bids_twins,
-    convert_from_attrs,
-    describe_frame_lists,
-    drop_misfits,
-    is_mistakable,
-)
-from xvox.formats.medical.nifti.timing import describe_timing, set_slice_fields
+from xvox.formats.medical.nifti.reader import make_fingerprint, sizes_of
 from xvox.formats.writing import (
     SaveOptions,
     is_sheared,
@@ -59,26 +39,25 @@ from xvox.model.assemble import geometry_of, regular_index, with_index
 from xvox.model.frame import ATTRIBUTE, Space, WorldFrame, same_matrices
 from xvox.model.meaning import LABEL_MARK
 from xvox.model.properties import grid_of
-from xvox.model.vectors import is_displacement
 from xvox.multiscale.dask_array import stored_window
 from xvox.orientation.vocabulary import RAS, UNKNOWN, opposite, pair_of
 from xvox.storage.target import Target, has_content
 
-OWN = "world"
+OWN = "world"  # the name of the array's own world among its spaces
 
-_ALIGNED, _CODES = 2, range(1, 6)
-
-_MAX_IN_VERSION_1 = 2**15 - 1
-_MAX_ROUNDING = 0.01  # of a voxel, by version 1's float32
+_CODES = range(1, 6)
+_ALIGNED = 2  # the code for a space that has no standard name
+_MAX_VERSION_1_SIZE = 2**15 - 1
+_MAX_ROUNDING = 0.01  # in voxels, from storing the sform as NIfTI-1's float32
 _MAX_OTHER_DIMS = 3
 _COLOURS = (["R", "G", "B"], ["R", "G", "B", "A"])
 
 
 @dataclass(frozen=True, eq=False)
 class Forms:
-    """``frame`` describes the sform's world, and ``spaces`` lead on from there.
+    """The qform and sform to write. ``frame`` is the sform's world, where ``spaces`` start.
 
-    ``motion`` leads there from the array's world, and ``unit_ratio`` is its change of unit.
+    ``motion`` maps the array's world to the sform's, and ``unit_ratio`` is its change of unit.
     """
 
     matrices: dict[str, Floats]
@@ -89,15 +68,17 @@ class Forms:
     unit_ratio: float
 
 
-def forms_of(array: xr.DataArray, asked: dict[str, str | None]) -> Forms:
-    index, to_world = geometry_of(array), grid_of(array).index_to_world
+def _choose_forms(array: xr.DataArray, asked: dict[str, str | None]) -> Forms:
+    """Choose each form's space: the one asked for, else its source's, else the array's world."""
+    index = geometry_of(array)
+    to_world = grid_of(array).index_to_world
     spaces = {OWN: Space(np.eye(4), index.frame)} | dict(index.spaces)
     for form, name in asked.items():
         if name is not None and name not in spaces:
             raise ValueError(f"{form}={name!r} is no space of this array. It has {list(spaces)}.")
-    units = _file_units(index.frame.units)
+    units = _choose_units(index.frame.units)
     # ITK converts the unit of a file's positions to mm, but not that of its displacements.
-    if units in LENGTHS and is_displacement(array):
+    if units in LENGTHS and vectors.is_displacement(array):
         units = "mm"
     placed = {name: in_file(space, units, to_world) for name, space in spaces.items()}
     defaults = {form: f"world_to_{form}" for form in FORMS if f"world_to_{form}" in spaces}
@@ -109,7 +90,7 @@ def forms_of(array: xr.DataArray, asked: dict[str, str | None]) -> Forms:
         for form, name in defaults.items()
         if spaces[name].frame.evidence.format == "nifti" or f"{form}_code" in array.attrs
     ]
-    # A registration has left the forms of the source behind, and saving must not undo it.
+    # After a registration the world matches neither of the source's forms. Saving must keep it.
     moved = opened and not any(same_matrices(placed[n][0], placed[OWN][0]) for n in opened)
     chosen = {form: asked[form] or (OWN if moved else defaults.get(form, OWN)) for form in FORMS}
     sform, frame = placed[chosen["sform"]]
@@ -121,28 +102,30 @@ def forms_of(array: xr.DataArray, asked: dict[str, str | None]) -> Forms:
         )
     matrices = {form: placed[chosen[form]][0] for form in FORMS}
     lost = {form for form in FORMS if f"world_to_{form}" in spaces and form not in defaults}
-    codes = {form: _code(array, form, chosen[form], bool(moved) or form in lost) for form in FORMS}
+    is_new = {form: bool(moved) or form in lost for form in FORMS}
+    codes = {form: _choose_code(array, form, chosen[form], is_new[form]) for form in FORMS}
     if "qform_code" not in array.attrs and chosen["qform"] == OWN and not elsewhere:
         codes["qform"] = codes["sform"]
-    codes = _truthful_codes(codes, matrices, frame)
+    codes = _clear_false_codes(codes, matrices, frame)
     used = {chosen[form] for form in FORMS if codes[form]} & {OWN, *defaults.values()}
-    back = to_world @ np.linalg.inv(sform)
+    sform_to_world = to_world @ np.linalg.inv(sform)
     kept = {
-        _kept_name(name): Space(space.matrix @ back, space.frame)
+        _rename_kept_space(name): Space(space.matrix @ sform_to_world, space.frame)
         for name, space in spaces.items()
         if name not in used and (name != OWN or elsewhere)
         if name not in defaults.values() or not same_matrices(placed[name][0], sform)
     }
     if same_matrices(matrices["qform"], placed[OWN][0]) and codes["qform"]:
-        kept.pop(_kept_name(OWN), None)
-    frame, ratio = frame.with_doubts_of(index.frame), _ratio(index.frame.units, units)
+        kept.pop(_rename_kept_space(OWN), None)
+    frame = frame.with_doubts_of(index.frame)
+    ratio = _get_unit_ratio(index.frame.units, units)
     return Forms(matrices, codes, frame, kept, sform @ np.linalg.inv(to_world), ratio)
 
 
-def _truthful_codes(
+def _clear_false_codes(
     codes: dict[str, int], matrices: dict[str, Floats], frame: WorldFrame
 ) -> dict[str, int]:
-    """0 for a form that would claim an anatomy without need, or that cannot hold its matrix."""
+    """Zero the code of a form that would needlessly claim an anatomy, or cannot hold its shear."""
     sform, qform = matrices["sform"], matrices["qform"]
     if not any(frame.terms) and _is_plain(sform) and (qform == sform).all():
         codes = dict.fromkeys(FORMS, 0)
@@ -156,13 +139,13 @@ def _truthful_codes(
     return codes | {"qform": 0}
 
 
-def _kept_name(name: str) -> str:
+def _rename_kept_space(name: str) -> str:
     former = {OWN: "world", **{f"world_to_{form}": form for form in FORMS}}
     return f"world_to_former_{former[name]}" if name in former else name
 
 
-def _code(array: xr.DataArray, form: str, space: str, moved: bool) -> int:
-    """The source's code names the source's space, such as MNI, and no other."""
+def _choose_code(array: xr.DataArray, form: str, space: str, moved: bool) -> int:
+    """Return the form's code. The source's code, such as MNI, is valid only for its own space."""
     code = array.attrs.get(f"{form}_code", _ALIGNED)
     if not isinstance(code, int | np.integer) or code not in (0, *_CODES):
         raise ValueError(f"attrs['{form}_code'] is {code!r}. NIfTI has the codes 1 to 5.")
@@ -170,7 +153,7 @@ def _code(array: xr.DataArray, form: str, space: str, moved: bool) -> int:
     return int(code) if code and kept else _ALIGNED
 
 
-def _file_units(units: str | None) -> str | None:
+def _choose_units(units: str | None) -> str | None:
     short = units and short_name(units)
     if short is None or short in LENGTH_UNITS.values():
         return short
@@ -181,14 +164,19 @@ def _file_units(units: str | None) -> str | None:
 
 
 def in_file(space: Space, units: str | None, to_world: Floats) -> tuple[Floats, WorldFrame]:
-    """Axes with the terms of RAS or their opposites go to their rows, and others fill the rest."""
-    terms, pairs = space.frame.terms, [pair_of(str(term)) for term in RAS]
+    """Return the matrix from voxels to ``space`` in the file's axes and unit, and its frame.
+
+    Axes with a term of RAS, or its opposite, go to that term's row. The others fill the rest.
+    """
+    terms = space.frame.terms
+    pairs = [pair_of(str(term)) for term in RAS]
     rows = {n: pairs.index(pair_of(t)) for n, t in enumerate(terms) if t and pair_of(t) in pairs}
     for column in sorted(set(range(3)) - set(rows), key=lambda column: column in rows.values()):
         free = set(range(3)) - set(rows.values())
         rows[column] = column if column in free else min(free)
-    ratio = _ratio(space.frame.units, units)
-    linear, new_terms = np.zeros((3, 3)), list(terms)
+    ratio = _get_unit_ratio(space.frame.units, units)
+    linear = np.zeros((3, 3))
+    new_terms = list(terms)
     for column, row in rows.items():
         flipped = terms[column] == opposite(str(RAS[row]))
         linear[row, column] = -ratio if flipped else ratio
@@ -197,13 +185,13 @@ def in_file(space: Space, units: str | None, to_world: Floats) -> tuple[Floats, 
     return matrix, WorldFrame(units, tuple(new_terms), space.frame.evidence)
 
 
-def _ratio(own: str | None, units: str | None) -> float:
+def _get_unit_ratio(own: str | None, units: str | None) -> float:
     is_known = own and units and short_name(own) in LENGTHS and units in LENGTHS
     return length_ratio(str(own), str(units)) if is_known else 1.0
 
 
 def _is_plain(matrix: Floats) -> bool:
-    """Whether voxel sizes alone can say it."""
+    """Return whether the matrix is a positive scaling, which voxel sizes alone can state."""
     return bool((matrix == np.diag(np.abs(np.diag(matrix)))).all())
 
 
@@ -212,13 +200,13 @@ def _warn_of_anatomy(frame: WorldFrame, codes: dict[str, int]) -> None:
         state = f"run {frame.terms}" if any(frame.terms) else "have no known anatomy"
         warn(
             f"NIfTI's world is RAS, and other tools will take this one for that, but its z, y, x "
-            f"{state}. The sidecar keeps the truth for xvox. See da.vox.set_orientation."
+            f"{state}. The sidecar records this for xvox. See da.vox.set_orientation."
         )
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """``data`` is in the file's order, and ``dtype`` that of one of its values there.
+    """The content of a file. ``data`` is in the file's order, and is written as ``dtype``.
 
     ``tables`` has the text of further files by their ending. ``components`` has the attributes
     of a field's coordinate, in the sform's world.
@@ -227,7 +215,7 @@ class Plan:
     data: Any
     dtype: np.dtype[Any]
     header: Any
-    extensions: Extensions
+    extensions: metadata.Extensions
     sidecar: dict[str, Any]
     tables: dict[str, str]
     forms: Forms
@@ -235,50 +223,53 @@ class Plan:
 
 
 def plan(array: xr.DataArray, version: str | None, qform: str | None, sform: str | None) -> Plan:
-    """Everything but the voxels, so that a refusal comes before any of them is read."""
+    """Decide everything except the voxels, so that any error comes before they are read."""
     refuse_poses(array, "NIfTI")
-    forms = forms_of(array, {"qform": qform, "sform": sform})
+    forms = _choose_forms(array, {"qform": qform, "sform": sform})
     array = vectors.sort_components(array)
     array = vectors.turn_directions(array, forms.motion[:3, :3], forms.unit_ratio)
-    fourth, keys, held = describe_timing(array)
+    fourth, keys, held = timing.describe_timing(array)
     colour = ["channel"] if _is_colour(array) else []
-    on_fourth, others = _further_dims(array, fourth.name, colour)
+    on_fourth, others = _assign_further_dims(array, fourth.name, colour)
     array = array.transpose(*colour, *others, *on_fourth, *VOXEL_DIMS)
     shape = list(array.shape[len(colour) :])[::-1]
-    shape[3:3] = [1] if others and not on_fourth else []
-    header, dtype = _header(shape, forms, fourth, version), portable_dtype(array.dtype, "NIfTI")
+    if others and not on_fourth:
+        shape.insert(3, 1)
+    header = _make_header(shape, forms, fourth, version)
+    dtype = portable_dtype(array.dtype, "NIfTI")
     header.set_data_dtype("".join(array["channel"].values) if colour else dtype)
     affine = forms.matrices["sform"]
-    in_header = set_text_fields(header, array.attrs, affine)
-    set_slice_fields(header, keys)
+    in_header = metadata.set_text_fields(header, array.attrs, affine)
+    timing.set_slice_fields(header, keys)
     if (window := stored_window(array.data)) is not None:
         header["cal_min"], header["cal_max"] = window.low, window.high
-    set_intent(header, array, others, affine)
-    implied = coordinate_of(header, {str(n): array.sizes[n] for n in others}, dtype)
+    metadata.set_intent(header, array, others, affine)
+    implied = metadata.coordinate_of(header, {str(n): array.sizes[n] for n in others}, dtype)
     held += [str(dim) for dim, labels in implied.items() if labels.identical(array[dim].variable)]
     tables, in_tables = describe_gradients(array, header, affine, on_fourth)
     tables |= describe_asl_context(array, on_fourth)
-    lists, in_lists = describe_frame_lists(array, on_fourth)
-    attribute_keys = _attribute_keys(array, in_header, (*shape, 1)[3])
+    lists, in_lists = sidecar.describe_frame_lists(array, on_fourth)
+    attribute_keys = _make_attribute_keys(array, in_header, (*shape, 1)[3])
     is_named = array.dims[len(colour) :] != tuple(sizes_of(header, fourth.name))
     is_named |= any(dim not in held and "kind" not in array[dim].attrs for dim in implied)
     held += [*colour, *in_tables, *in_lists]
-    own_keys = _own_keys(array, forms, header, held, is_named, attribute_keys)
+    own_keys = _make_own_keys(array, forms, header, held, is_named, attribute_keys)
     if (dim := vectors.component_dim(array)) is not None:
-        array = vectors.mix_along(array, dim, world_to_stored(header, array[dim].variable))
-    data, extensions = array.transpose(..., *colour).data, extensions_of(array)
+        array = vectors.mix_along(array, dim, metadata.world_to_stored(header, array[dim].variable))
+    data = array.transpose(..., *colour).data
     document = attribute_keys | lists | keys | own_keys
     field = None if dim is None else array[dim].attrs
+    extensions = metadata.collect_extensions(array)
     return Plan(data, dtype, header, extensions, document, tables, forms, field)
 
 
-def _further_dims(
+def _assign_further_dims(
     array: xr.DataArray, fourth: str, colour: list[str]
 ) -> tuple[list[Hashable], list[Hashable]]:
     """Return the dimension for the fourth axis, if there is one, and those for later axes."""
     others = [dim for dim in array.dims if dim not in (*colour, *VOXEL_DIMS)]
-    weighted = [dim for dim in others if dim in volume_dims(array.coords.variables)]
-    volumes = weighted or [dim for dim in others if holds_volumes(array, dim)]
+    weighted = [dim for dim in others if dim in find_gradient_dims(array.coords.variables)]
+    volumes = weighted or [dim for dim in others if metadata.holds_volumes(array, dim)]
     on_fourth: list[Hashable] = [fourth] if fourth in others else volumes[-1:]
     others = [dim for dim in others if dim not in on_fourth]
     if len(others) > _MAX_OTHER_DIMS:
@@ -289,30 +280,13 @@ def _further_dims(
     return on_fourth, others
 
 
-def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
-    """Write the image, and replace or remove the files that go with it."""
-    file = plan(array, options.version, options.qform, options.sform)
-    has_slice_code = bool(file.header["slice_code"])
-    companions = plan_companions(options.path, file.sidecar, file.tables, has_slice_code)
-    for path, content in companions.items():
-        if not has_content(path, content):
-            options.check_overwrite(path)
-    warn_of_hidden_doubts(file)
-    header, extensions = file.header.copy(), pack_extensions(file.extensions)
-    header["vox_offset"] = header.sizeof_hdr + len(extensions)
-    gzip = options.path.name.lower().endswith(".gz")
-    start = header.binaryblock + extensions
-    write_raw(target, start, file.data, file.dtype, options.progress, gzip)
-    target.commit(companions)
-
-
 def warn_of_hidden_doubts(plan: Plan) -> None:
-    if plan.forms.frame.terms == RAS and _hides_doubts(plan.header, plan.forms):
+    if plan.forms.frame.terms == RAS and _hides_uncertainty(plan.header, plan.forms):
         warn_of_doubts(plan.forms.frame, "NIfTI")
 
 
-def _hides_doubts(header: Any, forms: Forms) -> bool:
-    """Two forms that conflict show that doubt themselves."""
+def _hides_uncertainty(header: Any, forms: Forms) -> bool:
+    """Return whether the header omits an uncertainty. Two conflicting forms show theirs."""
     if not forms.frame.evidence.doubts:
         return False
     return not read_geometry(header, "the header")[1].has_doubts_of(forms.frame)
@@ -323,8 +297,10 @@ def _is_colour(array: xr.DataArray) -> bool:
     return fits and array["channel"].values.tolist() in _COLOURS
 
 
-def _header(shape: list[int], forms: Forms, fourth: timing.FourthAxis, version: str | None) -> Any:
-    if version != "2" and (cause := _beyond_version_1(shape, forms)):
+def _make_header(
+    shape: list[int], forms: Forms, fourth: timing.FourthAxis, version: str | None
+) -> Any:
+    if version != "2" and (cause := _find_version_1_obstacle(shape, forms)):
         if version:
             raise ValueError(f"NIfTI-1 cannot hold {cause}. Leave version= out, for NIfTI-2.")
         version = "2"
@@ -336,14 +312,15 @@ def _header(shape: list[int], forms: Forms, fourth: timing.FourthAxis, version: 
         if forms.codes[form]:
             getattr(header, f"set_{form}")(reverse_axes(forms.matrices[form]), forms.codes[form])
     length = next((code for code in LENGTH_UNITS if LENGTH_UNITS[code] == forms.frame.units), 0)
-    header["xyzt_units"], header["toffset"] = length | fourth.code, fourth.start
+    header["xyzt_units"] = length | fourth.code
+    header["toffset"] = fourth.start
     if fourth != timing.FourthAxis():
         header["pixdim"][4] = fourth.step
     return header
 
 
-def _beyond_version_1(shape: list[int], forms: Forms) -> str | None:
-    if max(shape) > _MAX_IN_VERSION_1:
+def _find_version_1_obstacle(shape: list[int], forms: Forms) -> str | None:
+    if max(shape) > _MAX_VERSION_1_SIZE:
         return f"an axis of {max(shape)} voxels"
     sizes, matrix = tuple(shape[2::-1]), forms.matrices["sform"]
     exact, rounded = Grid(sizes, matrix), Grid(sizes, matrix.astype(np.float32))
@@ -352,21 +329,19 @@ def _beyond_version_1(shape: list[int], forms: Forms) -> str | None:
     return None
 
 
-def _attribute_keys(array: xr.DataArray, in_header: list[str], volumes: int) -> dict[str, Any]:
-    elsewhere = (ATTRIBUTE, LABEL_MARK, "qform_code", "sform_code", INTENT, *in_header)
-    attrs, lost = (
-        {name: array.attrs[name] for name in array.attrs if name not in elsewhere},
-        list[str](),
-    )
-    keys = convert_from_attrs(extension.plain_attrs(attrs, lost))
+def _make_attribute_keys(array: xr.DataArray, in_header: list[str], volumes: int) -> dict[str, Any]:
+    elsewhere = (ATTRIBUTE, LABEL_MARK, "qform_code", "sform_code", metadata.INTENT, *in_header)
+    attrs = {name: value for name, value in array.attrs.items() if name not in elsewhere}
+    lost: list[str] = []
+    keys = sidecar.convert_from_attrs(extension.plain_attrs(attrs, lost))
     if lost:
         warn(f"Not saved, being no numbers, text, lists or dicts: {', '.join(lost)}.")
-    superseded = (*timing.VOLUME_KEYS, *PET_KEYS) if "time" in array.dims else ()
+    superseded = (*timing.VOLUME_KEYS, *sidecar.PET_KEYS) if "time" in array.dims else ()
     keys = {key: value for key, value in keys.items() if key not in superseded}
-    return drop_misfits(keys, volumes, array.sizes["k"])
+    return sidecar.drop_stale_lists(keys, volumes, array.sizes["k"])
 
 
-def _own_keys(
+def _make_own_keys(
     array: xr.DataArray,
     forms: Forms,
     header: Any,
@@ -374,20 +349,38 @@ def _own_keys(
     is_named: bool,
     keys: dict[str, Any],
 ) -> dict[str, Any]:
-    """Return what neither the header nor BIDS has a place for, and complete ``keys``."""
+    """Return the keys for what neither the header nor BIDS can hold, and complete ``keys``."""
     index = regular_index(array.shape[-3:], forms.matrices["sform"], forms.frame, forms.spaces)
     bare = with_index(array, index)
     bare.attrs = {LABEL_MARK: labels} if (labels := array.attrs.get(LABEL_MARK)) else {}
-    # An attribute that looks like a list by volume stays an attribute.
+    # Record the attributes that look like lists by volume, so that they stay attributes.
     along = {"time": (*shape_of(header), 0)[3]}, {"k": array.sizes["k"]}
-    listed = [key for key in keys if is_mistakable(key, keys[key], *along)]
-    bare = bare.assign_attrs({key: keys[key] for key in listed} | add_bids_twins(keys))
-    ours = extension.describe(bare, fingerprint(header), held)
-    stated = states_intensities(header, array.attrs | keys, array.dtype)
+    listed = [key for key in keys if sidecar.looks_like_coordinate(key, keys[key], *along)]
+    bare = bare.assign_attrs({key: keys[key] for key in listed} | sidecar.add_bids_aliases(keys))
+    ours = extension.describe(bare, make_fingerprint(header), held)
+    stated = metadata.states_intensities(header, array.attrs | keys, array.dtype)
     implied = forms.frame.terms == (RAS if forms.codes["sform"] else UNKNOWN)
     implied &= forms.frame.units in (None, *LENGTH_UNITS.values())
-    implied &= stated == ours.get("intensities", False) and not _hides_doubts(header, forms)
+    implied &= stated == ours.get("intensities", False) and not _hides_uncertainty(header, forms)
     if implied and not is_named and not any(ours[k] for k in ("spaces", "coords", "attrs", "bool")):
         return {}
     matrices = {name: space["matrix"] for name, space in ours["spaces"].items()}
-    return ({AFFINES: matrices} if matrices else {}) | {extension.KEY: ours}
+    return ({sidecar.AFFINES: matrices} if matrices else {}) | {extension.KEY: ours}
+
+
+def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
+    """Write the image, and replace or remove its companions."""
+    file = plan(array, options.version, options.qform, options.sform)
+    has_slice_code = bool(file.header["slice_code"])
+    companions = plan_companions(options.path, file.sidecar, file.tables, has_slice_code)
+    for path, content in companions.items():
+        if not has_content(path, content):
+            options.check_overwrite(path)
+    warn_of_hidden_doubts(file)
+    header = file.header.copy()
+    extensions = metadata.pack_extensions(file.extensions)
+    header["vox_offset"] = header.sizeof_hdr + len(extensions)
+    gzip = options.path.name.lower().endswith(".gz")
+    start = header.binaryblock + extensions
+    write_raw(target, start, file.data, file.dtype, options.progress, gzip)
+    target.commit(companions)

@@ -1,4 +1,4 @@
-"""A NRRD header: its fields, as pynrrd parses them, and its key/value pairs."""
+"""Read and check a NRRD header: its fields, which pynrrd parses, and its key/value pairs."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ MAX_HEADER_BYTES = 2**26
 MAX_AXES = 16
 MAX_LINES = 2**18
 
-_MAX_FIELD = 2**14
+_MAX_FIELD_LENGTH = 2**14
 _PER_AXIS = (
     *("sizes", "space directions", "spacings", "axis mins", "axis maxs"),
     *("centerings", "kinds", "units"),
@@ -52,15 +52,15 @@ class Header:
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """Fastest first, as every field lists its axes."""
+        """The sizes of the axes, fastest first, which is the order of every field."""
         return tuple(self.fields["sizes"].tolist())
 
     @property
     def kinds(self) -> list[str]:
-        stated = [kind.lower() for kind in self.per_axis("kinds", "none")]
+        stated = [kind.lower() for kind in self.get_per_axis("kinds", "none")]
         return ["" if kind in ("none", "???") else kind for kind in stated]
 
-    def per_axis(self, name: str, default: Any) -> list[Any]:
+    def get_per_axis(self, name: str, default: Any) -> list[Any]:
         return list(self.fields.get(name, [default] * len(self.sizes)))
 
     @property
@@ -77,9 +77,8 @@ class Header:
             raise ValueError(f"its type {stated!r} is none of NRRD's number types. Correct it.")
         if code[1] == "1" or self.encoding == "text":
             return np.dtype(code)
-        if (
-            order := {"little": "<", "big": ">"}.get(self.fields.get("endian", "").lower())
-        ) is None:
+        order = {"little": "<", "big": ">"}.get(self.fields.get("endian", "").lower())
+        if order is None:
             raise ValueError("its endian field is neither little nor big. Add or correct it.")
         return np.dtype(order + code)
 
@@ -87,7 +86,7 @@ class Header:
 def read_header(location: Location) -> Header:
     fields, pairs, listed = dict[str, Any](), dict[str, str](), list[str]()
     with location.open() as file:
-        lines = _lines(file)
+        lines = _decode_lines(file)
         length, magic = next(lines, (0, ""))
         if not re.fullmatch(r"NRRD(000[1-5]|00\.01)\s*", magic):
             raise ValueError("it does not start with NRRD0001 to NRRD0005. Check that it is whole.")
@@ -97,13 +96,13 @@ def read_header(location: Location) -> Header:
             if fields.get("data file", "").split()[:1] == ["LIST"]:
                 listed.append(_require_utf8(line.strip()))
             elif not line.startswith("#"):
-                _take(line, fields, pairs, location)
+                _parse_line(line, fields, pairs, location)
     _require_consistent(fields)
     return Header(fields, pairs, listed, length)
 
 
-def lines_from(file: BinaryIO, start: int) -> Iterator[bytes]:
-    """A remote file has no buffer, and would be read byte by byte."""
+def read_lines(file: BinaryIO, start: int) -> Iterator[bytes]:
+    """Yield the lines from ``start``. Read in blocks, since a remote file has no buffer."""
     file.seek(start)
     unfinished: list[bytes] = []
     while block := file.read(2**14):
@@ -118,22 +117,22 @@ def lines_from(file: BinaryIO, start: int) -> Iterator[bytes]:
         yield last
 
 
-def _lines(file: BinaryIO) -> Iterator[tuple[int, str]]:
-    """Each with the offset of its end."""
+def _decode_lines(file: BinaryIO) -> Iterator[tuple[int, str]]:
+    """Yield the offset of each line's end, and its text."""
     end = 0
-    for number, line in enumerate(lines_from(file, 0)):
+    for number, line in enumerate(read_lines(file, 0)):
         if number > MAX_LINES:
             raise ValueError(f"its header has over {MAX_LINES} lines. Check the file.")
         end += len(line)
         yield end, decode_header(line).rstrip("\r\n")
 
 
-def _take(line: str, fields: dict[str, Any], pairs: dict[str, str], source: Location) -> None:
+def _parse_line(line: str, fields: dict[str, Any], pairs: dict[str, str], source: Location) -> None:
     name, colon, text = line.partition(":")
     field = _FIELDS.get(plain := "".join(name.lower().split()))
     if ":=" in line and (field is None or text.startswith("=")):
         key, _, value = check_text(line, source).partition(":=")
-        pairs[_unescaped(key)] = _unescaped(value)
+        pairs[_unescape(key)] = _unescape(value)
     elif not colon:
         raise ValueError(
             f"its header has the line {line[:40]!r}, which is no field. It may be cut short, or "
@@ -142,14 +141,14 @@ def _take(line: str, fields: dict[str, Any], pairs: dict[str, str], source: Loca
     elif field in fields:
         raise ValueError(f"its header states {field!r} twice. Remove one.")
     elif field is not None:
-        fields[field] = _parsed(field, _require_utf8(text.strip()))
+        fields[field] = _parse_field(field, _require_utf8(text.strip()))
     elif plain not in _UNUSED:
         # It may be a misspelt field of the geometry.
         warn(f"{source}: {name[:40]!r} is no field of NRRD, so it is ignored. Check its spelling.")
 
 
 def _require_utf8(text: str) -> str:
-    """A unit or a file name is of no use with escapes in it."""
+    """Reject undecodable text, because a unit or a file name is useless with escapes in it."""
     if (shown := escape_undecoded(text)) != text:
         raise ValueError(
             f"its header has '{shown[:80]}', which is not UTF-8. Write that in UTF-8 or ASCII."
@@ -157,16 +156,16 @@ def _require_utf8(text: str) -> str:
     return text
 
 
-def _parsed(field: str, text: str) -> Any:
+def _parse_field(field: str, text: str) -> Any:
     try:
-        if len(text) > _MAX_FIELD:
-            raise ValueError(f"it is over {_MAX_FIELD} characters")
+        if len(text) > _MAX_FIELD_LENGTH:
+            raise ValueError(f"it is over {_MAX_FIELD_LENGTH} characters")
         if field == "sizes" and not all(re.fullmatch(r"\+?\d{1,18}", n) for n in text.split()):
             raise ValueError("sizes are whole numbers")  # pynrrd would round them
         if field in ("space directions", "space origin", "measurement frame"):
             text = " ".join(re.findall(r"\([^()]*\)|none|.", "".join(text.lower().split())))
         if field == "space directions":
-            return [nrrd.parse_optional_vector(one, float) for one in text.split()]
+            return [nrrd.parse_optional_vector(word, float) for word in text.split()]
         return nrrd.read_header(["NRRD0005", f"{field}: {text}"])[field]
     except (nrrd.NRRDError, IndexError, ValueError) as error:
         raise ValueError(f"its {field!r} is {text[:80]!r} ({error}). Correct it.") from error
@@ -190,9 +189,9 @@ def is_field(name: str) -> bool:
     return "".join(name.lower().split()) in (*_FIELDS, *_UNUSED)
 
 
-def escaped(text: str) -> str:
+def escape(text: str) -> str:
     return text.replace("\\", "\\\\").replace("\n", "\\n")
 
 
-def _unescaped(text: str) -> str:
+def _unescape(text: str) -> str:
     return re.sub(r"\\([\\n])", lambda found: "\n" if found[1] == "n" else "\\", text)

@@ -1,5 +1,6 @@
-"""The voxels of one NRRD data file, in each encoding.
-The data files that a NRRD header names.
+"""Find the data files that a NRRD header names, and read their voxels in any encoding.
+
+Raw and gzip data are read in parts. Text, hex and bzip2 data must be decoded whole.
 """
 
 import io
@@ -20,26 +21,24 @@ from xvox.containers.checks import reading_voxels
 from xvox.containers.compression import BEST_DEFLATE_RATIO, GZIP_MAGIC, unbzip2, ungzip
 from xvox.containers.raw import RawSource
 from xvox.errors import warn
-from xvox.formats.medical.nrrd.header import MAX_LINES, Header, lines_from
+from xvox.formats.medical.nrrd.header import MAX_LINES, Header, read_lines
 from xvox.multiscale.adapters import JoinedSource
 from xvox.multiscale.chunks import Box
 from xvox.multiscale.source import VoxelSource
 from xvox.storage.location import Location
 
-MAX_DECODED = 2**31
-
+_MAX_DECODED = 2**31
+_MAX_FILES = 2**16
+_MAX_EXTRA = 2**26  # decoded bytes besides the voxels
 _MAGIC = {"gzip": GZIP_MAGIC, "bzip2": b"BZh"}
-_MAX_EXTRA = 2**26  # decoded bytes beside the voxels
-
-MAX_FILES = 2**16
 
 _NUMBERED = re.compile(r"([^%]*%0?\d{0,2}[di][^%]*?) ([-+]?\d+) ([-+]?\d+) ([-+]?\d+)(?: (\d+))?")
 _LISTED = re.compile(r"LIST(?: (\d+))?")
 
 
 @dataclass(frozen=True)
-class Stored:
-    """``shape`` is in C order, and its last ``plane_axes`` axes hold one plane."""
+class VoxelLayout:
+    """The voxels' layout. ``shape`` is in C order, and its last ``plane_axes`` hold one plane."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -50,9 +49,10 @@ class Stored:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def open_data(location: Location, start: int, header: Header, stored: Stored) -> VoxelSource:
-    """``start`` is where the lines and bytes to skip begin."""
-    encoding, stamp = header.encoding, location.stamp()
+def _open_data(location: Location, start: int, header: Header, stored: VoxelLayout) -> VoxelSource:
+    """Open the voxels of one file. The header's line and byte skips count from ``start``."""
+    encoding = header.encoding
+    stamp = location.stamp()
     lines, skip = (header.fields.get(name, 0) for name in ("line skip", "byte skip"))
     if not 0 <= lines <= MAX_LINES or skip < (0 if encoding in ("text", "hex") else -1):
         raise ValueError(
@@ -60,7 +60,7 @@ def open_data(location: Location, start: int, header: Header, stored: Stored) ->
         )
     with location.open() as file:
         size = file.seek(0, io.SEEK_END)
-        start += sum(map(len, itertools.islice(lines_from(file, start), lines)))
+        start += sum(map(len, itertools.islice(read_lines(file, start), lines)))
         file.seek(start)
         if encoding in _MAGIC and not file.read(3).startswith(_MAGIC[encoding]):
             raise ValueError(
@@ -74,37 +74,37 @@ def open_data(location: Location, start: int, header: Header, stored: Stored) ->
         start, skip = 0, size - stored.nbytes if skip < 0 else start + skip
     if encoding == "raw" or (encoding == "gzip" and skip >= 0):
         raw = (location, skip, stored.shape, stored.dtype, None, None, encoding == "gzip", stamp)
-        return Streamed(*raw, start, stored.plane_axes)
-    if max(stored.nbytes + skip, size - start) > MAX_DECODED:
+        return _StreamedSource(*raw, start, stored.plane_axes)
+    if max(stored.nbytes + skip, size - start) > _MAX_DECODED:
         raise ValueError(
             f"its {encoding} data must be decoded whole, and is over the limit of "
-            f"{MAX_DECODED >> 30} GiB for that. Convert it to raw or gzip."
+            f"{_MAX_DECODED >> 30} GiB for that. Convert it to raw or gzip."
         )
-    return Decoded(location, stamp, start, size, skip, encoding, stored)
+    return _DecodedSource(location, stamp, start, size, skip, encoding, stored)
 
 
-def _require_room(name: str, size: int, skip: int, encoding: str, stored: Stored) -> None:
-    least = {
+def _require_room(name: str, size: int, skip: int, encoding: str, stored: VoxelLayout) -> None:
+    needed = {
         "raw": skip + stored.nbytes,
         "hex": skip + 2 * stored.nbytes,
         "text": skip + 2 * math.prod(stored.shape) - 1,
         "gzip": (skip + stored.nbytes) // BEST_DEFLATE_RATIO,
     }.get(encoding, 0)
-    if size < least:
+    if size < needed:
         raise ValueError(
-            f"its header needs at least {least} bytes of {encoding} data, and {name} has {size}. "
+            f"its header needs at least {needed} bytes of {encoding} data, and {name} has {size}. "
             "The file is truncated, or its sizes, type or encoding are wrong."
         )
 
 
-def _check_spare(location: Location, spare: int, stored: Stored) -> None:
-    """The format lets bytes follow the data, but a row or more points to a wrong header."""
+def _check_spare(location: Location, spare: int, stored: VoxelLayout) -> None:
+    """Warn of a row or more of extra bytes. NRRD allows them, but they suggest a wrong header."""
     if spare > max(stored.shape[-1] * stored.dtype.itemsize - 1, 16):
         warn(f"{location} has {spare} bytes after its voxels. Check the header's sizes and type.")
 
 
 @dataclass
-class Streamed(RawSource):
+class _StreamedSource(RawSource):
     """Raw voxels, or a gzip stream that begins at ``start``."""
 
     start: int
@@ -119,11 +119,11 @@ class Streamed(RawSource):
     @contextmanager
     def _file(self) -> Iterator[BinaryIO]:
         with super()._file() as file:
-            yield cast(BinaryIO, _Tail(file, self.start)) if self.start else file
+            yield cast(BinaryIO, _OffsetFile(file, self.start)) if self.start else file
 
 
 @dataclass(frozen=True)
-class _Tail:
+class _OffsetFile:
     file: BinaryIO
     start: int
 
@@ -135,8 +135,8 @@ class _Tail:
 
 
 @dataclass(frozen=True, eq=False)
-class Decoded:
-    """Data in which no voxel can be found without decoding all of it."""
+class _DecodedSource:
+    """Voxels that cannot be read without decoding the whole file. The result is cached."""
 
     location: Location
     stamp: object
@@ -144,7 +144,7 @@ class Decoded:
     end: int
     skip: int
     encoding: str
-    stored: Stored
+    stored: VoxelLayout
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -166,20 +166,21 @@ class Decoded:
         return values[box].astype(self.dtype)
 
     def _decode(self) -> NDArray[Any]:
-        data, needed = self.location.read_exactly(self.start, self.end - self.start), self.stored
+        data = self.location.read_exactly(self.start, self.end - self.start)
+        stored = self.stored
         if self.encoding == "text":
-            data = _from_text(data[self.skip :], needed.dtype)
+            data = _from_text(data[self.skip :], stored.dtype)
         elif self.encoding == "hex":
-            digits = data[self.skip :].translate(None, b" \t\r\n\v\f")[: 2 * needed.nbytes]
+            digits = data[self.skip :].translate(None, b" \t\r\n\v\f")[: 2 * stored.nbytes]
             data = bytes.fromhex(digits.decode("latin-1"))
         else:
             decompress = ungzip if self.encoding == "gzip" else unbzip2
-            data = decompress(data, needed.nbytes + self.skip + _MAX_EXTRA)
-            data = data[self.skip :] if self.skip >= 0 else data[-needed.nbytes :]
-        count = math.prod(needed.shape)
-        if len(data) < needed.nbytes or (self.encoding == "text" and len(data) > needed.nbytes):
-            raise ValueError(f"it has {len(data) // needed.dtype.itemsize} values, not {count}")
-        return np.frombuffer(data, needed.dtype, count).reshape(needed.shape)
+            data = decompress(data, stored.nbytes + self.skip + _MAX_EXTRA)
+            data = data[self.skip :] if self.skip >= 0 else data[-stored.nbytes :]
+        count = math.prod(stored.shape)
+        if len(data) < stored.nbytes or (self.encoding == "text" and len(data) > stored.nbytes):
+            raise ValueError(f"it has {len(data) // stored.dtype.itemsize} values, not {count}")
+        return np.frombuffer(data, stored.dtype, count).reshape(stored.shape)
 
 
 def _from_text(text: bytes, dtype: np.dtype[Any]) -> bytes:
@@ -190,32 +191,35 @@ def _from_text(text: bytes, dtype: np.dtype[Any]) -> bytes:
     return np.loadtxt(words, part, comments=None, ndmin=1, encoding="latin-1").tobytes()
 
 
-def open_voxels(location: Location, header: Header, stored: Stored, outside: bool) -> VoxelSource:
+def open_voxels(
+    location: Location, header: Header, stored: VoxelLayout, outside: bool
+) -> VoxelSource:
     if "data file" not in header.fields:
-        return open_data(location, header.length, header, stored)
-    names, axes = _names(header)
+        return _open_data(location, header.length, header, stored)
+    names, axes = _list_data_files(header)
     # The two parts of a complex number are an axis of the file, but not of ``stored``.
     axes -= len(header.sizes) - len(stored.shape)
-    part = replace(stored, shape=_shape_of_each(stored.shape, axes, len(names)))
-    parts = tuple(_open_one(location, name, header, part, outside) for name in names)
+    part = replace(stored, shape=_divide_shape(stored.shape, axes, len(names)))
+    parts = tuple(_open_data_file(location, name, header, part, outside) for name in names)
     return JoinedSource(parts, stored.shape, location.transport.threads) if parts[1:] else parts[0]
 
 
-def _names(header: Header) -> tuple[Sequence[str], int]:
-    """With the number of axes that each file holds."""
-    text, count = header.fields["data file"], len(header.sizes)
+def _list_data_files(header: Header) -> tuple[Sequence[str], int]:
+    """Return the names of the data files, and the number of axes that each holds."""
+    text = header.fields["data file"]
+    count = len(header.sizes)
     if found := _LISTED.fullmatch(" ".join(text.split())):
         return header.listed, int(found[1] or count - 1)
     if not (found := _NUMBERED.fullmatch(" ".join(text.split()))):
         return [text], count
     first, last, step = map(int, found.group(2, 3, 4))
     numbers = range(first, last + (1 if step > 0 else -1), step) if step else range(0)
-    return [found[1] % n for n in numbers[: MAX_FILES + 1]], int(found[5] or count - 1)
+    return [found[1] % n for n in numbers[: _MAX_FILES + 1]], int(found[5] or count - 1)
 
 
-def _shape_of_each(shape: tuple[int, ...], axes: int, files: int) -> tuple[int, ...]:
-    if files > MAX_FILES:
-        raise ValueError(f"it names more data files than the limit of {MAX_FILES}. Join them.")
+def _divide_shape(shape: tuple[int, ...], axes: int, files: int) -> tuple[int, ...]:
+    if files > _MAX_FILES:
+        raise ValueError(f"it names more data files than the limit of {_MAX_FILES}. Join them.")
     if files and axes == len(shape) and shape[0] % files == 0:
         return (shape[0] // files, *shape[1:])
     if 0 < axes < len(shape) and math.prod(shape[:-axes]) == files:
@@ -226,20 +230,20 @@ def _shape_of_each(shape: tuple[int, ...], axes: int, files: int) -> tuple[int, 
     )
 
 
-def _open_one(
-    location: Location, name: str, header: Header, part: Stored, outside: bool
+def _open_data_file(
+    location: Location, name: str, header: Header, part: VoxelLayout, outside: bool
 ) -> VoxelSource:
-    file = _resolved(location, name, outside)
+    file = _locate_data_file(location, name, outside)
     try:
-        return open_data(file, 0, header, part)
+        return _open_data(file, 0, header, part)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
         raise FileNotFoundError(
             f"{location} has its voxels in {name!r}, which is not there. Put it beside the header."
         ) from error
 
 
-def _resolved(location: Location, name: str, outside: bool) -> Location:
-    """A header from elsewhere must not make a private file into voxels unasked."""
+def _locate_data_file(location: Location, name: str, outside: bool) -> Location:
+    """Locate a data file. An untrusted header must not expose files outside its own folder."""
     path = PureWindowsPath(name)  # which knows both separators
     if not (path.anchor or ".." in path.parts):
         return location.parent.child(path.as_posix())

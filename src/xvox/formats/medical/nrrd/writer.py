@@ -1,4 +1,4 @@
-"""Write a NRRD file, with an attached header and raw voxels."""
+"""Write a NRRD file with an attached header and raw voxels, in LPS and mm as ITK expects."""
 
 import json
 from typing import Any
@@ -9,15 +9,12 @@ import xarray as xr
 from xvox.containers.raw_sink import write_raw
 from xvox.errors import warn
 from xvox.formats import extension
-from xvox.formats.medical.nrrd import key_values as key_pairs
-from xvox.formats.medical.nrrd.geometry import kind_of
-from xvox.formats.medical.nrrd.header import MAX_AXES, MAX_HEADER_BYTES, escaped
-from xvox.formats.medical.nrrd.key_values import (
-    describe_diffusion,
-    describe_segments,
-    is_segment_key,
-)
-from xvox.formats.medical.nrrd.reader import fingerprint
+from xvox.formats.medical.nrrd import key_values
+from xvox.formats.medical.nrrd.diffusion import describe_diffusion
+from xvox.formats.medical.nrrd.geometry import choose_kind
+from xvox.formats.medical.nrrd.header import MAX_AXES, MAX_HEADER_BYTES, escape
+from xvox.formats.medical.nrrd.key_values import describe_segments, is_segment_key
+from xvox.formats.medical.nrrd.reader import make_fingerprint
 from xvox.formats.writing import SaveOptions, portable_dtype, refuse_poses, warn_of_doubts
 from xvox.geometry.affines import Floats, compose, reverse_axes, unit_columns
 from xvox.geometry.units import LENGTHS, length_ratio, short_name
@@ -37,31 +34,28 @@ def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
     refuse_poses(array, "NRRD")
     if array.ndim + (array.dtype.kind == "c") > MAX_AXES:
         raise ValueError(f"NRRD holds {MAX_AXES} axes. Save with format='voxeldata'.")
-    array = _in_ras(vectors.sort_components(array))
-    motion, ratio = _to_file(geometry_of(array).frame)
+    array = _convert_to_ras(vectors.sort_components(array))
+    motion, ratio = _make_world_to_file(geometry_of(array).frame)
     segment_pairs = describe_segments(array)
     if not (segment_pairs or array.attrs.get(LABEL_MARK)):
         array.attrs = {key: array.attrs[key] for key in array.attrs if not is_segment_key(key)}
-    data, measurement = _stored_components(array, motion, ratio)
+    data, measurement = _express_components(array, motion, ratio)
     dtype = portable_dtype(data.dtype, "NRRD").newbyteorder("<")
     # 3D Slicer has the layers of a segmentation on the fastest axis.
     is_layered = bool(segment_pairs) and array.ndim == 4
     data = data.transpose(1, 2, 3, 0) if is_layered else data
     diffusion_pairs, held = describe_diffusion(array, motion[:3, :3])
-    fields = _fields(array, dtype, is_layered)
+    fields = _make_fields(array, dtype, is_layered)
     if measurement is not None and array.ndim > 3:
         columns = unit_columns(reverse_axes(measurement)) + 0.0
         fields["measurement frame"] = list(map(tuple, columns.T))
-    made = segment_pairs | diffusion_pairs | key_pairs.frame_list_pairs(array)
-    plain = {
-        key: text
-        for key, text in key_pairs.convert_from_attrs(array.attrs).items()
-        if key not in made
-    }
+    made = segment_pairs | diffusion_pairs | key_values.describe_frame_lists(array)
+    texts = key_values.convert_from_attrs(array.attrs)
+    plain = {key: text for key, text in texts.items() if key not in made}
     array.attrs = {key: value for key, value in array.attrs.items() if key not in plain}
-    pairs = plain | made | _own_pair(array, fields, held)
-    lines = [f"{name}: {_text(value)}" for name, value in fields.items()]
-    lines += [f"{key}:={escaped(text).replace(chr(13), ' ')}" for key, text in pairs.items()]
+    pairs = plain | made | _make_own_pair(array, fields, held)
+    lines = [f"{name}: {_format_value(value)}" for name, value in fields.items()]
+    lines += [f"{key}:={escape(text).replace(chr(13), ' ')}" for key, text in pairs.items()]
     header = "\n".join(["NRRD0005", *lines, "", ""]).encode(errors="replace")
     if len(header) > MAX_HEADER_BYTES // 2:
         raise ValueError(
@@ -73,8 +67,8 @@ def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
     target.commit()
 
 
-def _to_ras(frame: WorldFrame) -> Floats:
-    """Axes with human terms go to their rows; the others fill the rest, and mirror nothing."""
+def _make_world_to_ras(frame: WorldFrame) -> Floats:
+    """Return the matrix that takes human terms to RAS. Other axes fill the rest, unmirrored."""
     human = Body.of(tuple(term if term in _HUMAN else None for term in frame.terms))
     rows = human.axes.copy()
     if human.handedness != Body.of(frame.terms).handedness:
@@ -82,26 +76,26 @@ def _to_ras(frame: WorldFrame) -> Floats:
     return compose(rows, 0)
 
 
-def _in_ras(array: xr.DataArray) -> xr.DataArray:
-    """As it will open: with labels that are positions, and in RAS if its terms are human."""
+def _convert_to_ras(array: xr.DataArray) -> xr.DataArray:
+    """Return the array as it will open: with positions as labels, and in RAS if it is human."""
     index, grid = geometry_of(array), grid_of(array)
-    human = set(index.frame.terms) <= _HUMAN
-    turn = _to_ras(index.frame) if human else np.eye(4)
-    frame = WorldFrame(index.frame.units, RAS, index.frame.evidence) if human else index.frame
-    spaces = {name: Space(one.matrix @ turn.T, one.frame) for name, one in index.spaces.items()}
+    is_human = set(index.frame.terms) <= _HUMAN
+    turn = _make_world_to_ras(index.frame) if is_human else np.eye(4)
+    frame = WorldFrame(index.frame.units, RAS, index.frame.evidence) if is_human else index.frame
+    spaces = {name: Space(old.matrix @ turn.T, old.frame) for name, old in index.spaces.items()}
     array = vectors.turn_directions(array, turn[:3, :3])
     return with_index(array, regular_index(grid.shape, turn @ grid.index_to_world, frame, spaces))
 
 
-def _to_file(frame: WorldFrame) -> tuple[Floats, float]:
-    """Return the matrix to LPS and mm, which ITK takes every NRRD for, and its change of unit."""
-    turn = _RAS_TO_LPS @ _to_ras(frame) if any(frame.terms) else np.eye(4)
+def _make_world_to_file(frame: WorldFrame) -> tuple[Floats, float]:
+    """Return the matrix to LPS and mm, which ITK assumes for every NRRD, and its unit ratio."""
+    turn = _RAS_TO_LPS @ _make_world_to_ras(frame) if any(frame.terms) else np.eye(4)
     is_length = frame.units and short_name(frame.units) in LENGTHS
     ratio = length_ratio(str(frame.units), "mm") if is_length else 1.0
     return compose(turn[:3, :3] * ratio, 0), ratio
 
 
-def _stored_components(
+def _express_components(
     array: xr.DataArray, motion: Floats, ratio: float
 ) -> tuple[Any, Floats | None]:
     """Return the values for the file, and the matrix from their frame to its space."""
@@ -117,17 +111,19 @@ def _stored_components(
     return vectors.express_in_world(array, motion[:3, :3], ratio).data, np.eye(4)
 
 
-def _fields(array: xr.DataArray, dtype: np.dtype[Any], is_layered: bool) -> dict[str, Any]:
+def _make_fields(array: xr.DataArray, dtype: np.dtype[Any], is_layered: bool) -> dict[str, Any]:
     index = geometry_of(array)
-    frame, units, (motion, _) = index.frame, _file_units(index.frame.units), _to_file(index.frame)
+    frame = index.frame
+    units = _choose_units(frame.units)
+    motion, _ = _make_world_to_file(frame)
     matrix = reverse_axes(motion @ index.voxel_to_world)[:3] + 0.0
     parts = [("complex", 2, None)] if dtype.kind == "c" else []
     spatial = [("domain", array.shape[-1 - n], tuple(matrix[:, n])) for n in range(3)]
-    others = [(kind_of(array, dim), array.sizes[dim], None) for dim in array.dims[-4::-1]]
+    others = [(choose_kind(array, dim), array.sizes[dim], None) for dim in array.dims[-4::-1]]
     listed = [*others, *spatial] if is_layered else [*parts, *spatial, *others]
     kinds, sizes, directions = map(list, zip(*listed, strict=True))
     number = np.finfo(dtype).dtype if parts else dtype
-    fields: dict[str, Any] = {
+    return {
         "type": {"float32": "float", "float64": "double"}.get(number.name, number.name),
         "dimension": len(sizes),
         **({"space": "left-posterior-superior"} if frame.terms == RAS else {"space dimension": 3}),
@@ -139,19 +135,18 @@ def _fields(array: xr.DataArray, dtype: np.dtype[Any], is_layered: bool) -> dict
         "space origin": tuple(matrix[:, 3]),
         **({"space units": [f'"{units}"'] * 3} if units else {}),
     }
-    return fields
 
 
-def _file_units(units: str | None) -> str | None:
+def _choose_units(units: str | None) -> str | None:
     if units is None or short_name(units) in LENGTHS:
         return units and "mm"
     warn(f"{units!r} is no known length, so other tools will see no unit, or take it for mm.")
     return None
 
 
-def _own_pair(array: xr.DataArray, fields: dict[str, Any], held: list[str]) -> dict[str, str]:
-    """What NRRD has no field for; nothing if there is no such thing."""
-    ours = extension.describe(array, fingerprint(fields), held)
+def _make_own_pair(array: xr.DataArray, fields: dict[str, Any], held: list[str]) -> dict[str, str]:
+    """Return the extension as a key/value pair, unless NRRD's fields already hold everything."""
+    ours = extension.describe(array, make_fingerprint(fields), held)
     frame = geometry_of(array).frame
     implied = frame.units in (None, "mm") and (frame.terms == RAS or not any(frame.terms))
     kept = ("spaces", "dims", "coords", "attrs", "bool", "doubts", "intensities")
@@ -160,11 +155,11 @@ def _own_pair(array: xr.DataArray, fields: dict[str, Any], held: list[str]) -> d
     return {extension.KEY: json.dumps(ours, allow_nan=False, separators=(",", ":"))}
 
 
-def _text(value: Any) -> str:
+def _format_value(value: Any) -> str:
     if isinstance(value, tuple):
         return f"({','.join(repr(float(number)) for number in value)})"
     if isinstance(value, list):
-        return " ".join(map(_text, value))
+        return " ".join(map(_format_value, value))
     return "none" if value is None else str(value)
 
 
