@@ -51,7 +51,7 @@ def _make_nearest(values: NDArray[Any]) -> Sampler:
 
     def sample(at: Sequence[Floats]) -> NDArray[Any]:
         k, j, i = ((positions + 0.5).astype(np.intp) for positions in at)
-        return flat.take(k * (rows * columns) + j * columns + i)
+        return np.asarray(flat.take(k * (rows * columns) + j * columns + i))
 
     return sample
 
