@@ -18,13 +18,12 @@ from numpy.typing import NDArray
 from xvox._compat.dask import Chunks, build_array
 from xvox.concurrency.cancellation import for_each
 from xvox.concurrency.pools import CORES
-from xvox.multiscale.chunks import Box, pieces_under, shrink_block, split_shape, to_edges
+from xvox.multiscale.chunks import Box, pieces_under, split_shape, to_edges
 from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, is_stored, stored_array
 
 # Returns the one value that all boxes share, such as a fill value. The first call may compute it.
 Scalar = Callable[[], Any] | None
 
-fitted_block = shrink_block
 MAX_BLOCK = 2**24
 _MIN_BLOCK = 2**21
 _MAX_EAGER_BYTES = 2**30
@@ -123,7 +122,7 @@ def _build_graph(job: Job, data: Any, scalar: Any, chunks: Chunks) -> Any:
         source, needs_scalar = job.needs(box)
         references, copies = [], []
         for chunk, within, place in pieces_under(source, data.shape, edges) if source else ():
-            key = (data.name, *chunk)
+            key: Any = (data.name, *chunk)
             # A large chunk is cut first, so that a block never holds many of them at once.
             if math.prod(map(tuple.__getitem__, data.chunks, chunk)) > _MIN_BLOCK:
                 piece = Task((f"{name}-piece", *number, *chunk), _cut_out, TaskRef(key), within)
