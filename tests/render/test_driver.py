@@ -1,4 +1,4 @@
-"""Drivers of real GPUs, imitated around the software one: slow, forgetful, full, lost, forked."""
+"""Imitate GPU drivers that are slow, drop work, run out of memory, get lost or are forked."""
 
 import math
 import sys
@@ -15,7 +15,7 @@ from support.processes import python
 from xvox.render import tiles as batches
 from xvox.render.atlas import SLOT_BYTES, choose_slot_counts
 from xvox.render.device import shared_device
-from xvox.viewer import renderer_pool as stage
+from xvox.viewer import renderer_pool
 
 HEAD = xvox.phantom(32).compute()
 PLAIN = {"size": (96, 96), "shading": False, "annotations": False}
@@ -183,7 +183,7 @@ def test_a_device_that_is_always_lost_is_an_error(monkeypatch):
 @pytest.fixture
 def memory(monkeypatch):
     """The device has ``room`` for so many 3-D textures, of which an atlas takes two."""
-    stage._release_others(lambda: None)
+    renderer_pool._release_others(lambda: None)
     memory = SimpleNamespace(room=math.inf, held=set(), most=0)
     create, destroy = native.GPUDevice.create_texture, native.GPUTexture.destroy
 
@@ -205,7 +205,7 @@ def memory(monkeypatch):
 
 @pytest.mark.parametrize(("most_bytes", "atlases"), [(2**30, 4), (2 * SLOT_BYTES, 2)])
 def test_idle_atlases_go_before_a_new_one_is_made(memory, monkeypatch, most_bytes, atlases):
-    monkeypatch.setattr(stage, "MAX_ATLAS_BYTES", most_bytes)
+    monkeypatch.setattr(renderer_pool, "MAX_ATLAS_BYTES", most_bytes)
     views = [HEAD.vox.render(**PLAIN) for _ in range(6)]
     assert memory.most == 2 * atlases
     assert views[-1].stats["atlas_bytes"] == SLOT_BYTES
@@ -255,7 +255,8 @@ def test_a_widget_shows_the_notice_in_place_of_the_log(monkeypatch, caplog):
     monkeypatch.setitem(shared_device().adapter.info, "adapter_type", "CPU")
     with HEAD.vox.render(**PLAIN) as view:
         view._repr_mimebundle_()
-        assert "WGPUPY_WGPU_ADAPTER_NAME" in view._widget._frame(view, {}, [])["status"]["text"]
+        reply = view._widget._frame(view._model, {}, [])
+        assert "WGPUPY_WGPU_ADAPTER_NAME" in reply["status"]["text"]
     assert "WGPUPY_WGPU_ADAPTER_NAME" not in caplog.text
 
 
@@ -291,7 +292,7 @@ view = render()
 view.snapshot()
 shared_device().destroy()
 view.snapshot()
-holder = threading.Thread(target=view._stage._lock.acquire)  # as a thread that is drawing does
+holder = threading.Thread(target=view._model.lease._lock.acquire)  # as a drawing thread does
 holder.start()
 holder.join()
 fork(render, lambda: view.update(mode="mip"), view.snapshot, lambda: view.pick(8, 8), view.close)

@@ -96,7 +96,7 @@ def test_labels_are_hidden_by_what_is_before_them(mode):
     wall[:, 10:14], mask[:, 2:6] = 1, 1
     options = {"labels": volume(mask), "label_opacity": 1, "window": (0.5, 1)}
     options["opacity"] = [(0.5, 0), (1, 1)]
-    before, behind = (colors(volume(wall), mode, camera=one, **options) for one in (FRONT, BACK))
+    before, behind = (colors(volume(wall), mode, camera=eye, **options) for eye in (FRONT, BACK))
     assert (before == 255).all()
     assert (np.ptp(behind, axis=-1) > 100).all()
 

@@ -1,4 +1,4 @@
-"""Pictures keep what values mean: labels, sparse signal, padding, gaps and doubt."""
+"""Pictures keep what values mean: labels, sparse signal, padding, gaps and uncertainty."""
 
 import json
 
@@ -39,7 +39,7 @@ def ends_of(plot):
 
 def window_of(da, *mode):
     with da.vox.render(*mode or ["mip"], **PLAIN) as view:
-        return controls_of(view)["channels"][0]["window"]
+        return controls_of(view._model)["channels"][0]["window"]
 
 
 def with_means(path, values):
@@ -64,7 +64,7 @@ def test_a_label_image_alone_has_exactly_its_colours(mode):
     assert_array_equal(view.snapshot()[..., :3], np.broadcast_to(expected, (64, 64, 3)))
     assert [view.pick(column, 30).label for column in (16, 31, 32, 48)] == [900, 900, 70001, 1]
     assert view.pick(2, 30) is None
-    assert hover_text(view, (20, 30)).endswith("label 900 putamen")
+    assert hover_text(view._model, (20, 30)).endswith("label 900 putamen")
 
 
 def test_slices_and_plots_of_a_label_image_have_only_its_colours():
@@ -154,7 +154,7 @@ def test_the_stored_means_of_an_unmarked_atlas_are_not_drawn_as_labels(tmp_path)
 def test_rare_beads_set_the_window_and_the_histogram(tmp_path, stored):
     da = xvox.open(with_means(tmp_path / "a.zarr", beads())) if stored else volume(beads())
     with da.vox.render("mip", **PLAIN) as view:
-        channel = controls_of(view)["channels"][0]
+        channel = controls_of(view._model)["channels"][0]
     assert 2700 < channel["window"][1] <= 3000
     assert any(channel["histogram"]["counts"][64:])
 
@@ -172,7 +172,9 @@ def test_dim_beads_show_in_a_default_volume_rendering_and_stay_when_the_window_m
     view = volume(values).vox.render(camera=FRONT, **PLAIN)
     picture = view.snapshot()[..., 0]
     assert (picture[48, 48] > 25, picture[16, 16] > 200, picture[32, 32]) == (True, True, 0)
-    apply_event(view, {"kind": "look", "channel": 0, "name": "window", "value": [1545, 2910]})
+    apply_event(
+        view._model, {"kind": "look", "channel": 0, "name": "window", "value": [1545, 2910]}
+    )
     assert_allclose(view.snapshot()[..., 0], picture, atol=1)
 
 
@@ -213,6 +215,7 @@ def test_doubt_of_the_image_or_its_labels_is_written_in_red(tmp_path, doubt):
     for da, labels, note in [(doubtful, None, doubt), (sure, doubtful, f"of labels {doubt}")]:
         assert f"orientation {note}" in da.vox.plot(labels=labels).info["description"]
         view = da.vox.render(labels=labels, size=(400, 400))
-        assert f"orientation {note}" in [shape.get("text") for shape in view._overlay(view._layout)]
+        overlay = view._model.build_overlay(view._model.layout)
+        assert f"orientation {note}" in [shape.get("text") for shape in overlay]
         corner = view.snapshot()[:20, :100].astype(int)
         assert (corner[..., 0] - corner[..., 1]).max() > 100

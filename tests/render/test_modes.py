@@ -90,7 +90,7 @@ def test_slices_are_world_planes_through_one_point_however_the_voxels_lie(storag
     options = {"size": (123, 41), "position": position, "zoom": 8, "window": (0, 102)}
     view = da.vox.render("slices", **PLAIN | options)
     picture = view.snapshot()[..., 0]
-    pixel = view._layout.panels[0].scene.projection.pixel
+    pixel = view._model.layout.panels[0].scene.projection.pixel
     across, down = np.meshgrid(*[np.arange(-20, 21) * pixel] * 2)
     z, y, x = np.eye(3)
     # Axial and coronal have the subject's left on the right; sagittal has the nose on the left.

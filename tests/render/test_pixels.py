@@ -44,7 +44,7 @@ RANGES = {
 
 def snapshot(da, skipping=True, **options):
     with da.vox.render(**PLAIN | options) as view:
-        view._stage.renderer.marcher.skipping = skipping
+        view._model.lease.renderer.marcher.skipping = skipping
         return view.snapshot(), view.stats
 
 

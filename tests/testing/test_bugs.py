@@ -154,7 +154,7 @@ TWINS = {
 
 @pytest.fixture
 def no_shrinking():
-    """It starts only once a bug is caught, and takes ten times as long."""
+    """Turn off shrinking, which starts once a bug is caught and takes ten times as long."""
     settings.register_profile("unshrunk", settings(), phases=[Phase.generate])
     settings.register_profile("former", settings())
     settings.load_profile("unshrunk")

@@ -89,7 +89,7 @@ def test_reorienting_moves_no_voxel_and_gives_the_terms_asked_for(array, data):
 
 
 def interpolated(values, at, interpolation):
-    """None outside, and where rounding decides."""
+    """Return None outside the array, and where rounding would decide."""
     if (np.abs(at % 1 - 0.5) < 2e-3).any():
         return None
     if ((at < -0.5) | (at > np.array(values.shape[-3:]) - 0.5)).any():
@@ -142,7 +142,7 @@ def test_saving_and_opening_keep_values_places_and_anatomy(name, data):
     extra_dims, poses = extras_for(name.rpartition(".")[2]), st.sampled_from([None, None, 1])
     array = data.draw(voxel_arrays(dtype=DTYPES, extra_dims=extra_dims, poses=poses))
     with tempfile.TemporaryDirectory() as folder:
-        # Saving warns of what other tools will not see. Opening has no such excuse.
+        # Saving may warn of what other tools will not see, but opening must not warn.
         with warnings.catch_warnings(action="ignore", category=xvox.XvoxWarning):
             array.vox.save(Path(folder, name))
         opened = xvox.open(Path(folder, name)).compute()
@@ -153,7 +153,7 @@ def test_saving_and_opening_keep_values_places_and_anatomy(name, data):
     assert_same_grid(opened, array)
     assert_same_place(opened, array)
     # A format may restate the world's axes, but no distance from its origin.
-    distances = ([np.linalg.norm(place) for _, place in voxels(one)] for one in (opened, array))
+    distances = ([np.linalg.norm(place) for _, place in voxels(da)] for da in (opened, array))
     assert_allclose(*distances, atol=1e-4)
 
 

@@ -21,7 +21,7 @@ SHRINKING = settings(max_examples=200, phases=[Phase.generate, Phase.shrink])
 
 
 def drawn(strategy, count=100):
-    """Under all the health checks, but for that of the clock."""
+    """Draw examples under all of hypothesis's health checks, except that for speed."""
     examples = []
 
     @settings(max_examples=count, suppress_health_check=[HealthCheck.too_slow])
@@ -81,8 +81,8 @@ def test_default_arrays_are_regular_and_of_every_kind():
     assert {array.vox.affine.units for array in examples} == {"mm", "um", "m", None}
     assert {len(array.vox.orientation) for array in examples} == {0, 1, 2, 3}
     labels = [array[dim].values for array in examples for dim in "kji" if array.sizes[dim] > 1]
-    assert {one[1] - one[0] for one in labels} == {1, 2, -1, -3}
-    assert {one[0] > 0 for one in labels} == {True, False}
+    assert {axis[1] - axis[0] for axis in labels} == {1, 2, -1, -3}
+    assert {axis[0] > 0 for axis in labels} == {True, False}
 
 
 def test_every_part_of_an_array_can_be_fixed():
@@ -161,7 +161,7 @@ def test_restorages_vary_each_part_and_carry_coordinates_and_spaces():
     assert len({other.xindexes["z"].frame.terms for other in examples}) == 2
     for other in examples:
         assert (other.values // 4 == other.row.variable.set_dims(other.sizes).values).all()
-        in_atlas = [one.vox.affine.apply("atlas").vox.affine.bounding_box for one in (other, array)]
+        in_atlas = [da.vox.affine.apply("atlas").vox.affine.bounding_box for da in (other, array)]
         assert_allclose(*in_atlas)
 
 
@@ -197,7 +197,7 @@ UNKNOWN = volume(numbered((2, 3, 4)), None, None, units=None)
         (xst.restorages(UNKNOWN, units="mm"), "unit is unknown"),
         (xst.restorages(UNKNOWN, orientation="LPS"), "cannot be restated"),
     ],
-    ids=lambda one: one if isinstance(one, str) else "",
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_arguments_are_named(strategy, message):
     with pytest.raises(ValueError, match=message):
@@ -239,9 +239,9 @@ import sys
 sys.modules["hypothesis"] = None
 import xvox
 assert not {"xvox.testing", "nibabel", "SimpleITK"} & set(sys.modules)
-one = xvox.create_voxeldata([[[1]]], dims="kji", spacing=(1, 1, 1))
-xvox.testing.assert_same_place(one, one)
-xvox.testing.assert_same_grid(one, one)
+da = xvox.create_voxeldata([[[1]]], dims="kji", spacing=(1, 1, 1))
+xvox.testing.assert_same_place(da, da)
+xvox.testing.assert_same_grid(da, da)
 for use in (lambda: xvox.testing.strategies, lambda: xvox.testing.check_storage_invariance(len)):
     try:
         use()
@@ -255,5 +255,5 @@ print(xvox.testing.strategies.affines.__name__)
 def test_the_kit_loads_lazily_and_names_its_extra():
     command = [sys.executable, "-c", WITHOUT_HYPOTHESIS]
     *errors, name = subprocess.check_output(command, text=True).splitlines()
-    assert ["xvox[testing]. Run: pip install hypothesis" in one for one in errors] == [True, True]
+    assert ["xvox[testing]. Run: pip install hypothesis" in line for line in errors] == [True, True]
     assert name == "affines"

@@ -1,4 +1,4 @@
-"""Homogeneous 4x4 matrices, ordered (z, y, x) by (k, j, i)."""
+"""Helpers for 4x4 affines, whose rows are ordered (z, y, x) and whose columns are (k, j, i)."""
 
 from typing import Any, TypeAlias
 
@@ -10,11 +10,10 @@ Floats: TypeAlias = NDArray[np.floating[Any]]
 VOXEL_DIMS = ("k", "j", "i")
 WORLD_AXES = ("z", "y", "x")
 
-# In voxels: places this close are one. It absorbs float32 headers, and 3 * 0.1 not being 0.3.
+# Positions within this many voxels count as equal. It absorbs rounding, as in float32 headers.
 SAME_PLACE = 1e-3
-
-# The volume of the cell spanned by unit-length columns, so that the test has no unit.
-_FLATTEST_CELL = 1e-9
+# An affine is singular if its columns, scaled to length 1, span less than this volume.
+_MIN_VOLUME = 1e-9
 
 
 def as_affine(matrix: ArrayLike, name: str) -> Floats:
@@ -29,10 +28,8 @@ def as_affine(matrix: ArrayLike, name: str) -> Floats:
             f"The last row of {name} must be 0 0 0 1, not {affine[..., 3, :].tolist()}. "
             "If the translation is there, transpose the matrix."
         )
-    if (
-        not column_norms(affine).all()
-        or (np.abs(np.linalg.det(unit_columns(affine))) < _FLATTEST_CELL).any()
-    ):
+    has_zero_column = not column_norms(affine).all()
+    if has_zero_column or (np.abs(np.linalg.det(unit_columns(affine))) < _MIN_VOLUME).any():
         raise ValueError(f"{name} is singular: it puts different voxels in the same place.")
     affine[..., 3, :] = (0, 0, 0, 1)
     affine.flags.writeable = False
@@ -47,7 +44,7 @@ def compose(linear: ArrayLike, translation: ArrayLike) -> Floats:
 
 
 def scaling(scale: ArrayLike, translation: ArrayLike) -> Floats:
-    """The matrix of ``point * scale + translation``."""
+    """Return the affine for ``point * scale + translation``."""
     return compose(np.diag(np.asarray(scale, dtype=np.float64)), translation)
 
 
@@ -67,6 +64,6 @@ def unit_columns(affine: Floats) -> Floats:
 
 
 def reverse_axes(affine: ArrayLike) -> Floats:
-    """Convert (x, y, z) by (i, j, k) to (z, y, x) by (k, j, i), or back."""
+    """Reverse the order of both sets of axes: from (x, y, z) and (i, j, k) to xvox's, or back."""
     order = [2, 1, 0, 3]
     return np.asarray(affine, dtype=np.float64)[np.ix_(order, order)]

@@ -1,4 +1,4 @@
-"""Cameras, and the rays that they cast."""
+"""The public `Camera`, and the `Projection` that turns it into a ray for each pixel."""
 
 import math
 from dataclasses import dataclass, replace
@@ -14,12 +14,12 @@ _FIT_MARGIN = 1.06
 
 @dataclass(frozen=True, init=False)
 class Camera:
-    """Where a picture is taken from. Nothing behind ``position`` is drawn.
+    """The point of view of a picture. Nothing behind ``position`` is drawn.
 
     Parameters
     ----------
     position, target : three numbers
-        World (z, y, x) of the eye, and of the point in the middle of the picture.
+        The world position (z, y, x) of the eye, and of the point in the middle of the picture.
     up : three numbers
         The world direction (z, y, x) that points up in the picture.
     height : float, optional
@@ -54,13 +54,13 @@ class Camera:
         if fov is not None and not 0 < fov < 180:
             raise ValueError(f"A camera's fov must be between 0 and 180 degrees, not {fov}.")
         for name, vector in (("position", position), ("target", target), ("up", up)):
-            object.__setattr__(self, name, _three_numbers(name, vector))
+            object.__setattr__(self, name, _parse_vector(name, vector))
         object.__setattr__(self, "height", None if height is None else float(height))
         object.__setattr__(self, "fov", None if fov is None else float(fov))
         _check_aim(self)
 
 
-def _three_numbers(name: str, vector: ArrayLike) -> tuple[float, ...]:
+def _parse_vector(name: str, vector: ArrayLike) -> tuple[float, ...]:
     values = np.asarray(vector, dtype=np.float64)
     if values.shape != (3,) or not np.isfinite(values).all():
         raise ValueError(f"A camera's {name} must be three finite numbers (z, y, x): {vector!r}.")
@@ -80,7 +80,7 @@ def _check_aim(camera: Camera) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Projection:
-    """A camera, a picture size and the world's handedness: all that fixes each pixel's ray.
+    """The rays of a picture, which follow from a camera, a size and the world's handedness.
 
     At ``depth`` along ``forward``, a pixel is ``pixel + depth * pixel_growth`` wide.
     """
@@ -96,9 +96,9 @@ class Projection:
     @classmethod
     def of(cls, camera: Camera, size: tuple[int, int], handedness: int) -> "Projection":
         """``handedness`` is +1 where (x, y, z) is right-handed in the real world, else -1."""
-        forward = _unit(np.subtract(camera.target, camera.position))
+        forward = _normalize(np.subtract(camera.target, camera.position))
         # Vectors are stored (z, y, x), which reverses the sign of a cross product.
-        right = _unit(np.cross(camera.up, forward))
+        right = _normalize(np.cross(camera.up, forward))
         up = np.cross(forward, right)
         if camera.height is not None:
             pixel, growth = camera.height / size[1], 0.0
@@ -107,41 +107,40 @@ class Projection:
         return cls(np.array(camera.position), right * handedness, up, forward, size, pixel, growth)
 
     def resized(self, size: tuple[int, int]) -> "Projection":
-        """All of the same picture, in another number of pixels."""
+        """Return a projection that covers at least the same picture with another pixel count."""
         wider = max(self.size[0] / size[0], self.size[1] / size[1])
         growth = self.pixel_growth * wider
         return replace(self, size=size, pixel=self.pixel * wider, pixel_growth=growth)
 
     def through(self, column: float, row: float) -> "Projection":
-        """A picture of that one pixel, whose ray runs along ``forward``."""
-        aside = (column - (self.size[0] - 1) / 2) * self.right
-        aside = aside - (row - (self.size[1] - 1) / 2) * self.up
-        forward = _unit(self.forward + aside * self.pixel_growth)
-        right = _unit(self.right - forward * (self.right @ forward))
-        up = _unit(self.up - forward * (self.up @ forward) - right * (self.up @ right))
+        """Return the projection of just this pixel, whose ray then runs along ``forward``."""
+        width, height = self.size
+        aside = (column - (width - 1) / 2) * self.right - (row - (height - 1) / 2) * self.up
+        forward = _normalize(self.forward + aside * self.pixel_growth)
+        right = _normalize(self.right - forward * (self.right @ forward))
+        up = _normalize(self.up - forward * (self.up @ forward) - right * (self.up @ right))
         eye = self.eye + aside * self.pixel
         return replace(self, eye=eye, right=right, up=up, forward=forward, size=(1, 1))
 
     def to_view(self, points: Floats) -> Floats:
-        """World points as (right, up, depth) from the eye."""
+        """Convert world points to (right, up, depth), measured from the eye."""
         seen: Floats = (points - self.eye) @ np.stack([self.right, self.up, self.forward], axis=1)
         return seen
 
     def pixel_at(self, depth: Floats) -> Floats:
-        widths: Floats = self.pixel + depth * self.pixel_growth
-        return widths
+        return self.pixel + depth * self.pixel_growth
 
 
 def framing_camera(corners: Floats, towards_eye: Floats, up: Floats, aspect: float) -> Camera:
-    """An orthographic camera that just shows all ``corners``; ``aspect`` is width / height."""
+    """Return an orthographic camera that just shows ``corners``; ``aspect`` is width / height."""
     center = corners.mean(axis=0)
     offsets = corners - center
-    eye = center + _unit(towards_eye) * 2 * np.linalg.norm(offsets, axis=1).max()
-    right = _unit(np.cross(towards_eye, up))
+    eye = center + _normalize(towards_eye) * 2 * np.linalg.norm(offsets, axis=1).max()
+    right = _normalize(np.cross(towards_eye, up))
     half_width = np.abs(offsets @ right).max()
-    half_height = np.abs(offsets @ _unit(np.cross(right, towards_eye))).max()
+    half_height = np.abs(offsets @ _normalize(np.cross(right, towards_eye))).max()
     return Camera(eye, center, up, height=2 * _FIT_MARGIN * max(half_height, half_width / aspect))
 
 
-def _unit(vector: Floats) -> Floats:
+def _normalize(vector: Floats) -> Floats:
     return vector / np.linalg.norm(vector)

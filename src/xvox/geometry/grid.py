@@ -1,7 +1,4 @@
-"""A regular block of voxels, placed in the world.
-A block of voxels whose planes may be unevenly spaced.
-Which voxels of a grid have their centres in a box of the world.
-"""
+"""Regular and unevenly spaced grids of voxels in the world, and the voxels within a world box."""
 
 import itertools
 from collections.abc import Sequence
@@ -14,13 +11,12 @@ from numpy.typing import ArrayLike, NDArray
 from xvox.geometry.affines import SAME_PLACE, Floats, column_norms, scaling, transform_points
 
 UNIT_CUBE_CORNERS = np.array(list(itertools.product((0.0, 1.0), repeat=3)))
-
 _TRIPLES_OF_FACES = np.array(list(itertools.combinations(range(12), 3)))
 
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """``index_to_world`` maps array positions; an integer position is a voxel's centre."""
+    """A regular grid. ``index_to_world`` maps array positions; integers are voxel centres."""
 
     shape: tuple[int, ...]
     index_to_world: Floats
@@ -31,21 +27,21 @@ class Grid:
 
     @property
     def edge_to_world(self) -> Floats:
-        """The same map for edge coordinates, in which voxel n spans n to n + 1."""
+        """The affine for edge coordinates, in which voxel n spans n to n + 1."""
         return self.index_to_world @ scaling((1, 1, 1), -0.5)
 
     @property
     def corners(self) -> Floats:
-        """World positions of the eight outer corners."""
+        """The world positions of the eight outer corners."""
         return transform_points(self.edge_to_world, UNIT_CUBE_CORNERS * self.shape)
 
     def coarsened(self, factors: Sequence[int]) -> "Grid":
-        """The grid whose voxels are blocks of ``factors``; the last ones may overhang."""
+        """Return the grid whose voxels are blocks of ``factors``. The last ones may overhang."""
         shape = tuple(-(-size // factor) for size, factor in zip(self.shape, factors, strict=True))
         return Grid(shape, self.index_to_world @ scaling(factors, (np.array(factors) - 1) / 2))
 
     def halving_factors(self, largest: int) -> tuple[int, ...] | None:
-        """Factors for the next pyramid level, or None once no axis exceeds ``largest``.
+        """Return the factors for the next level, or None once no axis exceeds ``largest``.
 
         Finer axes are halved first, so that coarse voxels tend towards cubes.
         """
@@ -58,7 +54,7 @@ class Grid:
 
 @dataclass(frozen=True, eq=False)
 class RectilinearGrid:
-    """Plane n of an axis is at ``marks[axis][n]``, which ascend from 0. A voxel is 1 wide."""
+    """A grid that may be uneven. ``positions`` of the planes ascend from 0, in voxel widths."""
 
     positions: tuple[Floats, ...]
     to_world: Floats
@@ -67,14 +63,15 @@ class RectilinearGrid:
     def of(
         cls, places: Sequence[ArrayLike], widths: ArrayLike, to_world: Floats
     ) -> "RectilinearGrid":
-        """From monotonic ``places`` along each axis, and the voxel width in the same terms."""
-        given = [np.asarray(one, dtype=np.float64) for one in places]
-        steps = np.copysign(widths, [one[-1] - one[0] for one in given])
-        marks = []
-        for one, step in zip(given, steps, strict=True):
-            own, even = (one - one[0]) / step, np.arange(len(one), dtype=np.float64)
-            marks.append(even if np.abs(own - even).max() <= SAME_PLACE else own)
-        return cls(tuple(marks), to_world @ scaling(steps, [one[0] for one in given]))
+        """Build a grid from monotonic ``places`` on each axis, and ``widths`` in the same unit."""
+        axes = [np.asarray(axis, dtype=np.float64) for axis in places]
+        steps = np.copysign(widths, [axis[-1] - axis[0] for axis in axes])
+        positions = []
+        for axis, step in zip(axes, steps, strict=True):
+            exact = (axis - axis[0]) / step
+            even = np.arange(len(axis), dtype=np.float64)
+            positions.append(even if np.abs(exact - even).max() <= SAME_PLACE else exact)
+        return cls(tuple(positions), to_world @ scaling(steps, [axis[0] for axis in axes]))
 
     @classmethod
     def regular(cls, shape: Sequence[int], to_world: Floats) -> "RectilinearGrid":
@@ -86,15 +83,15 @@ class RectilinearGrid:
 
     @property
     def even(self) -> list[bool]:
-        return [bool((one == np.arange(len(one))).all()) for one in self.positions]
+        return [bool((axis == np.arange(len(axis))).all()) for axis in self.positions]
 
     @property
     def extent(self) -> Floats:
-        """From outer edge to outer edge, in voxel widths."""
-        return np.array([one[-1] + 1 for one in self.positions])
+        """The length of each axis from outer edge to outer edge, in voxel widths."""
+        return np.array([axis[-1] + 1 for axis in self.positions])
 
     def respaced(self, spacing: Sequence[float | None], longest: int) -> "RectilinearGrid":
-        """A regular one with the same outer edges. None keeps an axis's voxel width."""
+        """Return a regular grid with the same outer edges. None keeps an axis's voxel width."""
         widths = column_norms(self.to_world)
         wanted = np.array([new or old for new, old in zip(spacing, widths, strict=True)])
         shape = np.maximum(np.floor(self.extent * widths / wanted + 0.5), 1)
@@ -104,13 +101,11 @@ class RectilinearGrid:
                 f"the limit is {longest}. Check its unit: the voxels are {widths.tolist()} wide."
             )
         steps = self.extent / shape
-        return RectilinearGrid.regular(
-            shape.astype(int), self.to_world @ scaling(steps, (steps - 1) / 2)
-        )
+        return self.regular(shape.astype(int), self.to_world @ scaling(steps, (steps - 1) / 2))
 
 
 def label_ranges(affine: Floats, labels: Sequence[NDArray[Any]], box: Floats) -> Floats | None:
-    """The lowest and highest label, as (2, 3), of the voxels in ``box``; None if there are none.
+    """Return the lowest and highest labels, as (2, 3), of the voxels centred in ``box``, or None.
 
     ``labels`` ascend along each axis. ``box`` is (low, high) by (z, y, x) and may be infinite.
     """
@@ -119,21 +114,21 @@ def label_ranges(affine: Floats, labels: Sequence[NDArray[Any]], box: Floats) ->
     scale = column_norms(affine).min()
     linear = affine[:3, :3] / scale
     bounds = (box - affine[:3, 3]) / scale + [[-SAME_PLACE], [SAME_PLACE]]
-    hull = _hull(linear, np.array([(one[0], one[-1]) for one in labels]).T, bounds)
+    hull = _find_hull(linear, np.array([(line[0], line[-1]) for line in labels]).T, bounds)
     if hull is None:
         return None
-    near = [one[(low <= one) & (one <= high)] for one, low, high in zip(labels, *hull, strict=True)]
+    near = [line[(lo <= line) & (line <= hi)] for line, lo, hi in zip(labels, *hull, strict=True)]
     ranges = np.empty((2, 3))
     for axis, (end, order) in itertools.product(range(3), enumerate((1, -1))):
-        planes = (one for one in near[axis][::order] if _is_hit(linear, near, bounds, axis, one))
+        planes = (n for n in near[axis][::order] if _is_hit(linear, near, bounds, axis, n))
         if (label := next(planes, None)) is None:
             return None
         ranges[end, axis] = label
     return ranges
 
 
-def _hull(linear: Floats, ends: Floats, bounds: Floats) -> Floats | None:
-    """The extent in labels of the solid that the grid and the box share, from its corners."""
+def _find_hull(linear: Floats, ends: Floats, bounds: Floats) -> Floats | None:
+    """Return the label range of the intersection of the grid and the box, from its corners."""
     farthest = np.abs(linear).sum() * np.abs(ends).max() + 1
     normals = np.concatenate([-np.eye(3), np.eye(3), -linear, linear])
     limits = np.concatenate([-ends[0], ends[1], -bounds[0], bounds[1]]).clip(-farthest, farthest)
@@ -146,7 +141,7 @@ def _hull(linear: Floats, ends: Floats, bounds: Floats) -> Floats | None:
 def _is_hit(
     linear: Floats, labels: Sequence[NDArray[Any]], bounds: Floats, axis: int, label: int
 ) -> bool:
-    """Whether one plane of voxels has a centre within ``bounds``: each line does in one span."""
+    """Return whether a plane of voxels has a centre within ``bounds``, testing it row by row."""
     across, along = (other for other in range(3) if other != axis)
     starts = linear[:, axis] * label + np.outer(labels[across], linear[:, across])
     # A slope of zero would divide zero by zero; a tiny one gives the same answer.

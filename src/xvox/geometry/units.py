@@ -33,7 +33,7 @@ _SHORT = {spelled: short for short, spelled in _SPELLED.items()} | {
 
 
 def short_name(unit: str) -> str:
-    """The short name of a unit. A unit that xvox does not know stays as written.
+    """Return the short name of a unit. A unit that xvox does not know stays as written.
 
     >>> [short_name(unit) for unit in ("Micrometres", "micron", "mm", "parsec")]
     ['um', 'um', 'mm', 'parsec']
@@ -50,21 +50,21 @@ def spelled_name(unit: str) -> str:
 
 
 def length_ratio(source: str, target: str) -> float:
-    """What to multiply a length in ``source`` units by to have it in ``target`` units."""
-    return _ratio(source, target, LENGTHS)
+    """Return the factor that converts a length from ``source`` units to ``target`` units."""
+    return _compute_ratio(source, target, LENGTHS)
 
 
 def duration_ratio(source: str, target: str) -> float:
-    return _ratio(source, target, DURATIONS)
+    return _compute_ratio(source, target, DURATIONS)
 
 
 def duration_ratio_if_known(source: object, target: object) -> float:
-    """A unit that is missing, or is no unit of time, is taken to be the other's."""
-    units = [short_name(str(one)) for one in (source, target)]
+    """Return the conversion factor, or 1 if either unit is missing or is not a unit of time."""
+    units = [short_name(str(unit)) for unit in (source, target)]
     return duration_ratio(*units) if set(units) <= set(DURATIONS) else 1.0
 
 
-def _ratio(source: str, target: str, known: dict[str, tuple[str, float]]) -> float:
+def _compute_ratio(source: str, target: str, known: dict[str, tuple[str, float]]) -> float:
     source, target = short_name(source), short_name(target)
     if source == target:
         return 1.0
@@ -72,5 +72,5 @@ def _ratio(source: str, target: str, known: dict[str, tuple[str, float]]) -> flo
         raise ValueError(
             f"Cannot convert {source!r} to {target!r}; the known units are {', '.join(known)}."
         )
-    # Rounded, because division misses a power of ten by a bit.
+    # Round the result, because division can miss a power of ten in the last bit.
     return float(f"{known[source][1] / known[target][1]:.14e}")

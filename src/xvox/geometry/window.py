@@ -1,6 +1,4 @@
-"""A range of values that is mapped onto [0, 1].
-Pixel padding: values that only fill the space around an image, as outside a CT's circle.
-"""
+"""Intensity windows, and pixel padding: values that fill the space outside a scanned region."""
 
 import math
 import re
@@ -25,11 +23,13 @@ CT_PRESETS = {
     "vessels": (300, 600),
 }
 
-Padding = Sequence[float] | None  # the lowest and the highest such value
+Padding = Sequence[float] | None  # the lowest and the highest padding value
 
 
 @dataclass(frozen=True)
 class Window:
+    """The range of voxel values that is mapped onto [0, 1]."""
+
     center: float
     width: float
 
@@ -42,7 +42,7 @@ class Window:
 
     @classmethod
     def of(cls, given: Any) -> "Window":
-        """From (center, width), or the name of a CT preset."""
+        """Parse ``(center, width)``, or the name of a CT preset."""
         try:
             if isinstance(given, str):
                 return cls(*CT_PRESETS[re.sub("[ _]", "-", given.lower())])
@@ -71,7 +71,7 @@ def find_padding(values: NDArray[Any], padding: Padding) -> NDArray[np.bool_] | 
     """Return where the values are padding, or None if none is."""
     if padding is None or values.dtype.kind not in "iuf":
         return None
-    # Float32 voxels hold the ends rounded.
+    # Round the ends in the same way as float voxels were rounded.
     low, high = np.array(padding, values.dtype if values.dtype.kind == "f" else None)
     found: NDArray[np.bool_] = (low <= values) & (values <= high)
     return found if found.any() else None

@@ -1,1 +1,1 @@
-"""The RFC-4 vocabulary, its rules, and the report on them."""
+"""The anatomical terms of OME-Zarr RFC-4, the rules that check them, and the resulting report."""

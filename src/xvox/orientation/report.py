@@ -1,6 +1,4 @@
-"""What a check of orientation found.
-Hold a report against the orientation that a script relies on.
-"""
+"""The orientation report: its findings, and its comparison with what a script expects."""
 
 import html
 from collections.abc import Iterable, Mapping
@@ -10,36 +8,32 @@ from typing import Any, Literal, TypeAlias
 from xvox.geometry.affines import VOXEL_DIMS
 from xvox.orientation.vocabulary import parse_world_terms
 
-# The file gives two answers for which way an axis runs.
-_CONFLICTS = frozenset(
-    {
-        "duplicate-anatomical-axis",
-        "orientation-contradicts-affine",
-        "qform-sform-axcode-mismatch",
-        "qform-sform-mirrored",
-    }
-)
-# With one of these, the terms are not known to be right.
-_DOUBTS = _CONFLICTS | {"orientation-assumed"}
-# This one swaps left and right, so it is a violation. The RFC-4 suite's JSON has it as a warning.
+# These codes mean that the file gives two different directions for an axis.
+_CONFLICTS = {
+    "duplicate-anatomical-axis",
+    "orientation-contradicts-affine",
+    "qform-sform-axcode-mismatch",
+    "qform-sform-mirrored",
+}
+# These codes make the orientation uncertain.
+_UNCERTAIN = _CONFLICTS | {"orientation-assumed"}
+# This can swap left and right, so xvox reports a violation. The RFC-4 suite's JSON has a warning.
 _MIRRORED = "qform-sform-mirrored"
-# These say nothing of which way an axis runs, so the canonical JSON has no place for them.
-_GEOMETRY_CODES = frozenset(
-    {
-        "geometry-unreadable",
-        "labels-misaligned",
-        "level-misaligned",
-        "missing-units",
-        "shear-or-tilt",
-    }
-)
+# These codes are not about the direction of an axis, so the suite's JSON leaves them out.
+_GEOMETRY_CODES = {
+    "geometry-unreadable",
+    "labels-misaligned",
+    "level-misaligned",
+    "missing-units",
+    "shear-or-tilt",
+}
 
 Expected: TypeAlias = str | Mapping[str, str]
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One broken rule. ``axis`` is None where no single axis is at fault."""
+    """One violation or warning. ``axis`` is None if no single axis is at fault."""
 
     code: str
     axis: str | None
@@ -48,9 +42,9 @@ class Finding:
 
 @dataclass(frozen=True)
 class Evidence:
-    """Where a world's terms came from, and what was wrong with them there.
+    """The source of a world's anatomical terms, and the findings about that source.
 
-    ``layout`` has the warnings about the source's levels and labels, which no copy inherits.
+    ``layout`` has the warnings about its levels and label images, which copies do not inherit.
     """
 
     source: str | None = None
@@ -62,11 +56,11 @@ class Evidence:
 
     @property
     def doubts(self) -> tuple[Finding, ...]:
-        """The findings that make the terms assumed or conflicting. Every copy inherits them."""
-        return tuple(found for found in self.warnings if found.code in _DOUBTS)
+        """The findings that make the orientation uncertain. Every copy inherits them."""
+        return tuple(found for found in self.warnings if found.code in _UNCERTAIN)
 
     def with_doubts(self, doubts: Iterable[Finding]) -> "Evidence":
-        """Return this evidence with the doubts of another source, each kind and axis once."""
+        """Return this evidence with more such findings, but each code only once per axis."""
         known = {(found.code, found.axis) for found in self.warnings}
         new = [found for found in doubts if (found.code, found.axis) not in known]
         return replace(self, warnings=(*self.warnings, *new)) if new else self
@@ -74,16 +68,16 @@ class Evidence:
 
 @dataclass(frozen=True, repr=False)
 class OrientationReport:
-    """Which way each axis runs through the body, and what speaks against it.
+    """The anatomical direction of each axis, and the problems that were found with it.
 
     Attributes
     ----------
     axes : dict
         The anatomical term of each axis that has one.
     violations, warnings : list
-        Findings with ``code``, ``axis`` and ``message``.
+        The findings. Each has a ``code``, an ``axis`` and a ``message``.
     rfc4_valid : bool or None
-        Whether declared terms obey RFC-4. None for terms derived from a matrix.
+        Whether the declared terms obey RFC-4. It is None if the terms are derived from an affine.
     """
 
     axes: dict[str, str]
@@ -106,7 +100,7 @@ class OrientationReport:
             raise ValueError(f"The orientation of {self._subject} is invalid. {reasons}")
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as the canonical JSON object of the RFC-4 conformance suite.
+        """Return the report as the canonical JSON object of the RFC-4 conformance suite.
 
         Warnings about units, shear, levels and labels are not part of it. That suite counts
         ``qform-sform-mirrored`` as a warning, so it is listed as one.
@@ -128,7 +122,14 @@ class OrientationReport:
 
     @property
     def basis(self) -> Literal["stated", "derived", "assumed", "conflicting", "unknown"]:
-        """What the terms rest on. Those of a source that breaks a rule count as unknown."""
+        """How the terms are known, and so how far they can be trusted.
+
+        - ``"stated"``: the source declares them in RFC-4 metadata.
+        - ``"derived"``: they follow from the affine and the anatomy of its world.
+        - ``"assumed"``: they rest only on a convention of the format.
+        - ``"conflicting"``: the source gives two different directions for an axis.
+        - ``"unknown"``: no axis has a term, or the source breaks another rule of RFC-4.
+        """
         codes = {found.code for found in (*self.violations, *self.warnings)}
         if codes & _CONFLICTS:
             return "conflicting"
@@ -138,17 +139,16 @@ class OrientationReport:
             return "assumed"
         return "stated" if self._evidence.declared else "derived"
 
-    def _verdict(self) -> str:
+    def _summarize(self) -> str:
         if self.violations:
             return "INVALID"
         if not self.axes:
             return "unknown"
-        basis = {"stated": "declared, valid RFC-4", "derived": "derived from the affine"}.get(
-            self.basis, self.basis
-        )
+        wording = {"stated": "declared, valid RFC-4", "derived": "derived from the affine"}
+        basis = wording.get(self.basis, self.basis)
         return f"{basis}, with warnings" if self.warnings else basis
 
-    def _rows(self) -> list[tuple[str, str]]:
+    def _list_rows(self) -> list[tuple[str, str]]:
         names = dict.fromkeys([*self._axis_names, *self.axes])
         rows = [(name, self.axes.get(name, "unknown")) for name in names]
         for level, findings in (("violation", self.violations), ("warning", self.warnings)):
@@ -156,16 +156,16 @@ class OrientationReport:
         return rows
 
     def __repr__(self) -> str:
-        rows = (f"  {name}: {text}" for name, text in self._rows())
-        return "\n".join([f"Orientation of {self._subject}: {self._verdict()}", *rows])
+        rows = (f"  {name}: {text}" for name, text in self._list_rows())
+        return "\n".join([f"Orientation of {self._subject}: {self._summarize()}", *rows])
 
     def _repr_html_(self) -> str:
         left = 'style="text-align: left"'
         rows = "".join(
             f"<tr><th {left}>{html.escape(name)}</th><td {left}>{html.escape(text)}</td></tr>"
-            for name, text in self._rows()
+            for name, text in self._list_rows()
         )
-        title = f"Orientation of {html.escape(self._subject)}: <b>{self._verdict()}</b>"
+        title = f"Orientation of {html.escape(self._subject)}: <b>{self._summarize()}</b>"
         # The class keeps Jupyter from reading dollar signs in a file's name as mathematics.
         return f'<div class="tex2jax_ignore mathjax_ignore">{title}<table>{rows}</table></div>'
 
@@ -177,14 +177,15 @@ def make_report(
     further_warnings: list[Finding] | None = None,
     voxel_terms: dict[str, str] | None = None,
 ) -> OrientationReport:
-    """``voxel_terms`` are by k, j and i, where ``axes`` has other names."""
+    """Assemble a report. If ``axes`` has other names, ``voxel_terms`` has those of k, j and i."""
     warnings = [*evidence.warnings, *(further_warnings or []), *evidence.layout]
     mirrored = [found for found in warnings if found.code == _MIRRORED]
     warnings = [found for found in warnings if found.code != _MIRRORED]
+    warnings.sort(key=lambda found: found.code != "not-roughly-aligned")  # the suite's order
     return OrientationReport(
         axes,
         [*evidence.violations, *mirrored],
-        sorted(warnings, key=lambda found: found.code != "not-roughly-aligned"),  # as the suite
+        warnings,
         not evidence.violations if evidence.declared else None,
         evidence,
         axis_names,
@@ -193,7 +194,7 @@ def make_report(
 
 
 def expected_terms(expect: Expected) -> dict[str, str]:
-    """By axis name. A code says where i, j and k point."""
+    """Return the expected term of each axis. A code such as "RAS" describes i, j and k."""
     if isinstance(expect, str):
         return dict(zip(VOXEL_DIMS, map(str, parse_world_terms(expect)), strict=True))
     if not isinstance(expect, Mapping) or not expect or None in expect.values():
@@ -204,23 +205,23 @@ def expected_terms(expect: Expected) -> dict[str, str]:
 
 
 def expecting(report: OrientationReport, expect: Expected | None) -> OrientationReport:
-    """Add a violation for each axis that is not known to run as expected."""
+    """Return the report with a violation for each axis that is not known to run as expected."""
     if expect is None:
         return report
     found = {dim: report._voxel_terms.get(dim) for dim in VOXEL_DIMS}
     if not isinstance(expect, str):
-        # The format's names come first: MINC's i is the array's k.
+        # The format's own axis names take precedence: MINC's i, for example, is the array's k.
         found |= dict.fromkeys(report._axis_names) | report.axes
-    is_doubted = bool(report._evidence.doubts)
-    faults = [
-        Finding("wrong-orientation", axis, _why(axis, term, found, report.basis))
+    is_uncertain = bool(report._evidence.doubts)
+    mismatches = [
+        Finding("wrong-orientation", axis, _explain_mismatch(axis, term, found, report.basis))
         for axis, term in expected_terms(expect).items()
-        if is_doubted or found.get(axis) != term
+        if is_uncertain or found.get(axis) != term
     ]
-    return replace(report, violations=[*report.violations, *faults])
+    return replace(report, violations=[*report.violations, *mismatches])
 
 
-def _why(axis: str, term: str, found: Mapping[str, str | None], basis: str) -> str:
+def _explain_mismatch(axis: str, term: str, found: Mapping[str, str | None], basis: str) -> str:
     wanted = f"Axis {axis!r} was expected to run {term}"
     if axis not in found:
         return f"{wanted}, but there is no such axis. Name one of {', '.join(found)}."

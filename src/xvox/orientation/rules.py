@@ -1,5 +1,6 @@
-"""The rules of RFC-4, numbered as its conformance suite numbers them.
-Warnings that RFC-4 has no rule for: what else misplaces an image.
+"""Checks that produce findings: the rules of RFC-4, and warnings about shear, units and levels.
+
+R1 to R8 are the numbers that the RFC-4 conformance suite gives its rules.
 """
 
 import itertools
@@ -15,19 +16,18 @@ from xvox.orientation.report import Finding
 from xvox.orientation.vocabulary import TERMS, AxisAnatomy, pair_of
 
 _MAX_OBLIQUE_DEGREES = 15.0
-# A turn of exactly 15 degrees must pass after a header has rounded it to float32.
+# A rotation of exactly 15 degrees must still pass after a header has rounded it to float32.
 _ROUNDING_DEGREES = 1e-4
-
-# Above the rounding of cosines to three decimals, and below any gantry's step.
+# Cosines that are rounded to three decimals cause less shear, and any gantry tilt causes more.
 SHEAR_DEGREES = 0.1
-# In voxels of the coarser grid. Taking every f-th voxel moves the first corner by under a half,
-# and rounding sizes down moves the last by up to one more.
-_FIRST_CORNER, _ANY_CORNER = 0.501, 1.5
+# How far a level's corners may be off, in its own voxels. Taking every n-th voxel moves the first
+# corner by less than half a voxel, and rounding sizes down moves the last by up to one more.
+_MAX_FIRST_GAP, _MAX_GAP = 0.501, 1.5
 
 
 @dataclass
 class DeclaredAxes:
-    """``terms`` lists every known term, even on an axis that breaks a rule."""
+    """The result of `check_declared_axes`. ``terms`` includes axes that break a rule."""
 
     terms: dict[str, str] = field(default_factory=dict)
     violations: list[Finding] = field(default_factory=list)
@@ -45,16 +45,16 @@ def check_declared_axes(axes: Sequence[Mapping[str, Any]]) -> DeclaredAxes:
             message = f"Axis {name!r} has a null orientation; leave the key out instead."
             found.warnings.append(Finding("null-orientation", name, message))
             continue
-        faults = list(_axis_faults(axis))
+        faults = list(_check_axis(axis))
         term = orientation.get("value") if isinstance(orientation, dict) else None
         if isinstance(term, str) and term in TERMS:
-            faults += _duplicate_faults(term, found.terms)
+            faults += _check_duplicate(term, found.terms)
             found.terms[name] = term
         found.violations += [Finding(code, name, f"Axis {name!r} {why}") for code, why in faults]
     return found
 
 
-def _axis_faults(axis: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _check_axis(axis: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     orientation = axis["orientation"]
     if axis.get("type") != "space":  # R1
         why = f"has type {axis.get('type')!r}; only a 'space' axis may have an orientation."
@@ -74,15 +74,15 @@ def _axis_faults(axis: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "bad-value", f"has the value {term!r}; use one of the 24 terms, as 'left-to-right'."
 
 
-def _duplicate_faults(term: str, earlier: Mapping[str, str]) -> Iterator[tuple[str, str]]:  # R5
-    rivals = [name for name, other in earlier.items() if pair_of(other) == pair_of(term)]
-    if rivals:
-        why = f"is {term}, but axis {rivals[0]!r} already runs that way or back; correct one."
+def _check_duplicate(term: str, earlier: Mapping[str, str]) -> Iterator[tuple[str, str]]:  # R5
+    duplicates = [name for name, other in earlier.items() if pair_of(other) == pair_of(term)]
+    if duplicates:
+        why = f"is {term}, but axis {duplicates[0]!r} already runs that way or back; correct one."
         yield "duplicate-anatomical-axis", why
 
 
 def check_alignment(anatomy: Mapping[str, AxisAnatomy]) -> list[Finding]:
-    """Apply R8: a term should describe its axis well."""
+    """Apply R8: warn of each axis that is far from the direction that its term names."""
     return [
         Finding(
             "not-roughly-aligned",
@@ -96,7 +96,7 @@ def check_alignment(anatomy: Mapping[str, AxisAnatomy]) -> list[Finding]:
 
 
 def check_shear(directions: Floats, names: Sequence[str]) -> list[Finding]:
-    """``directions`` has unit columns, which ``names`` name. Of a stack, the worst counts."""
+    """Warn if the unit columns of ``directions`` are not at right angles, in any pose."""
     stack = directions.reshape(-1, 3, 3)
     cosines = np.abs(stack.transpose(0, 2, 1) @ stack).max(axis=0, initial=0)
     pair = max(itertools.combinations(range(3), 2), key=lambda pair: float(cosines[pair]))
@@ -120,17 +120,18 @@ def check_units(units: str | None) -> list[Finding]:
 
 
 def misfit(reference: Grid, other: Grid) -> str | None:
-    """How ``other`` fails to cover the region of ``reference``, or None if it does."""
-    gaps = transform_points(np.linalg.inv(reference.edge_to_world), other.corners)
-    gaps -= transform_points(np.linalg.inv(reference.edge_to_world), reference.corners)
+    """Describe how far ``other`` is from covering ``reference``. Return None if it fits."""
+    to_voxels = np.linalg.inv(reference.edge_to_world)
+    gaps = transform_points(to_voxels, other.corners)
+    gaps -= transform_points(to_voxels, reference.corners)
     coarse = np.abs(gaps) / np.maximum(other.spacing / reference.spacing, 1)
-    if coarse[0].max() <= _FIRST_CORNER and coarse.max() <= _ANY_CORNER:
+    if coarse[0].max() <= _MAX_FIRST_GAP and coarse.max() <= _MAX_GAP:
         return None
     return f"has a corner {np.abs(gaps).max():.3g} voxels from that of level 0"
 
 
 def check_levels(shapes: Sequence[tuple[int, ...]], matrices: Sequence[Floats]) -> list[Finding]:
-    """Each shape ends with k, j and i."""
+    """Warn of each level that does not cover level 0. Each shape ends with k, j and i."""
     grids = [Grid(shape[-3:], matrix) for shape, matrix in zip(shapes, matrices, strict=True)]
     findings = []
     for number, shape in enumerate(shapes[1:], 1):

@@ -1,6 +1,6 @@
-"""The 24 anatomical terms of RFC-4. ``A-to-B`` grows from A towards B.
-The terms of voxel axes, derived from the terms of the world that they lie in.
-How a body lies in a world: its handedness, and the way to each of its sides.
+"""The 24 anatomical terms of RFC-4, and the directions of voxel axes and the body in a world.
+
+The term ``A-to-B`` describes an axis whose coordinate increases from side A towards side B.
 """
 
 import itertools
@@ -12,8 +12,7 @@ import numpy as np
 
 from xvox.geometry.affines import WORLD_AXES, Floats
 
-# The terms of the world's z, y and x; None where unknown.
-WorldTerms: TypeAlias = tuple[str | None, ...]
+WorldTerms: TypeAlias = tuple[str | None, ...]  # for the world's z, y and x; None where unknown
 
 _PAIRS = (
     ("left", "right"),
@@ -36,9 +35,9 @@ RAS: WorldTerms = ("inferior-to-superior", "posterior-to-anterior", "left-to-rig
 
 UP, FRONT, RIGHT = range(3)
 
-# Where a term may point on the body, as (axis, sign), likeliest first. A quadruped's head is in
-# front and its back is up; beside human terms that take those places, they turn upright.
-_PLACES = {
+# The body directions that a term can mean, as (axis, sign), with the likeliest first. A quadruped's
+# head is in front and its back is up, but it stands upright if human terms take those directions.
+_BODY_DIRECTIONS = {
     "left-to-right": [(RIGHT, 1)],
     "posterior-to-anterior": [(FRONT, 1)],
     "inferior-to-superior": [(UP, 1)],
@@ -65,7 +64,7 @@ _TERM_OF_LETTER = {LETTERS[ends(term)[1]]: term for term in TERMS if ends(term)[
 
 
 def parse_world_terms(orientation: str | Mapping[str, str | None] | None) -> WorldTerms:
-    """Read a code that says where x, y and z point, or terms by axis name.
+    """Parse a code that says where x, y and z point, or terms by axis name.
 
     >>> parse_world_terms("LPS")
     ('inferior-to-superior', 'anterior-to-posterior', 'right-to-left')
@@ -75,8 +74,8 @@ def parse_world_terms(orientation: str | Mapping[str, str | None] | None) -> Wor
     if orientation is None:
         return UNKNOWN
     by_axis = _parse_code(orientation) if isinstance(orientation, str) else orientation
-    if strangers := [axis for axis in by_axis if axis not in WORLD_AXES]:
-        raise ValueError(f"orientation describes the world axes z, y and x, not {strangers}.")
+    if unknown_axes := [axis for axis in by_axis if axis not in WORLD_AXES]:
+        raise ValueError(f"orientation describes the world axes z, y and x, not {unknown_axes}.")
     known = [term for term in by_axis.values() if term is not None]
     for term in known:
         if term not in TERMS:
@@ -101,7 +100,7 @@ class AxisAnatomy(NamedTuple):
 
 
 def nearest_world_axes(direction: Floats) -> tuple[int, ...]:
-    """The world axis of each unit column. No world axis serves twice, however oblique."""
+    """Return the nearest world axis for each unit column, without using any axis twice."""
     return max(
         itertools.permutations(range(3)),
         key=lambda rows: float((direction[rows, range(3)] ** 2).sum()),
@@ -111,7 +110,7 @@ def nearest_world_axes(direction: Floats) -> tuple[int, ...]:
 def derive_anatomy(
     direction: Floats, world_terms: WorldTerms, names: Sequence[str]
 ) -> dict[str, AxisAnatomy]:
-    """Name each unit column of ``direction`` after its world axis, where that has a term."""
+    """Return the term of each unit column of ``direction`` whose nearest world axis has one."""
     anatomy = {}
     for column, row in enumerate(nearest_world_axes(direction)):
         term, cosine = world_terms[row], direction[row, column]
@@ -123,9 +122,9 @@ def derive_anatomy(
 
 @dataclass(frozen=True, eq=False)
 class Body:
-    """Rows of ``axes`` are the world directions (z, y, x) of up, front and right.
+    """How a body lies in a world. The rows of ``axes`` point up, front and right, as (z, y, x).
 
-    Rows missing from ``known`` are filled in as near to RAS as a right-handed world allows.
+    Rows that are not in ``known`` are guessed, as close to RAS as a right-handed world allows.
     """
 
     axes: Floats
@@ -134,26 +133,26 @@ class Body:
     @classmethod
     def of(cls, terms: WorldTerms) -> "Body":
         axes = np.zeros((3, 3))
-        ways: dict[str, Floats] = {}
-        for term, way in zip(terms, np.eye(3), strict=True):
+        directions: dict[str, Floats] = {}
+        for term, direction in zip(terms, np.eye(3), strict=True):
             if term is not None:
-                ways |= {term: way, opposite(term): -way}
-        for term, places in _PLACES.items():
-            free = [(axis, sign) for axis, sign in places if not axes[axis].any()]
-            if term in ways and free:
+                directions |= {term: direction, opposite(term): -direction}
+        for term, candidates in _BODY_DIRECTIONS.items():
+            free = [(axis, sign) for axis, sign in candidates if not axes[axis].any()]
+            if term in directions and free:
                 axis, sign = free[0]
-                axes[axis] = sign * ways[term]
+                axes[axis] = sign * directions[term]
         known = frozenset(axis for axis in range(3) if axes[axis].any())
-        return cls(_completed(axes), known)
+        return cls(_fill_unknown_axes(axes), known)
 
     @property
     def handedness(self) -> int:
-        """+1 where the world's (x, y, z) is right-handed, -1 where it is a mirror image."""
+        """The sign +1 if the world's (x, y, z) is right-handed, or -1 if it is a mirror image."""
         return 1 if np.linalg.det(self.axes) > 0 else -1
 
 
 def named_sides(terms: WorldTerms) -> list[tuple[str, Floats]]:
-    """Each side that the terms name, with the world direction that leads to it."""
+    """List each side that the terms name, with the world direction that leads to it."""
     return [
         (side, sign * np.eye(3)[axis])
         for axis, term in enumerate(terms)
@@ -162,7 +161,7 @@ def named_sides(terms: WorldTerms) -> list[tuple[str, Floats]]:
     ]
 
 
-def _completed(axes: Floats) -> Floats:
+def _fill_unknown_axes(axes: Floats) -> Floats:
     missing = [axis for axis in range(3) if not axes[axis].any()]
     unused = [axis for axis in range(3) if not axes[:, axis].any()]
     axes[missing, unused] = 1

@@ -1,1 +1,1 @@
-"""The GPU side: atlas, page table and raymarcher."""
+"""The GPU raymarcher. `renderer.Renderer` draws a `scene.Scene` with the other modules here."""

@@ -1,31 +1,20 @@
-"""The one graphics device that all views share, and the ways in which it fails.
+"""The graphics device that all views share, and the fence through which work is submitted."""
 
-wgpu-py does not implement ``device.lost``. Most calls on a lost device raise a validation error
-that says so, but a submission aborts the process. So every submission directly follows an
-encoder's ``finish``, which raises.
-Proof that the device ran a submission.
-
-Metal ends work that takes too long, and wgpu goes on as if it had finished. So each submission
-leaves a number that no earlier one left, and the host reads it back.
-"""
-
-import ctypes
 import logging
 import os
-import re
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import wgpu
 
-from xvox._compat.wgpu import shorten_type_parsing
+from xvox._compat.wgpu import is_lost, patch_type_parser, prevent_release
 
-NORM16 = "texture-format16bit-norm"
-
+NORM16 = "texture-format16bit-norm"  # the optional feature that allows r16unorm textures
+MAX_FENCE_INCREMENT = 2**15  # the most that one submission may add to its fence number
+_HEADER_BYTES = 64  # room for the fence number, which keeps the results after it aligned
 _LINUX_REMEDY = (
     "Without a GPU, install Mesa's software Vulkan driver: "
     "`sudo apt-get install mesa-vulkan-drivers` on Debian and Ubuntu, "
@@ -34,21 +23,18 @@ _LINUX_REMEDY = (
 )
 
 _lock = threading.Lock()
-_device: Any = None
+_device: wgpu.GPUDevice | None = None
 _is_announced = False
 _driver_process: int | None = None  # the process that started the driver
 
-MAX_FENCE_INCREMENT = 2**15  # what one submission may add to its number
-_HEAD = 64  # bytes before the results, which keeps them aligned
-
 
 def is_driver_inherited() -> bool:
-    """Whether this process is a fork of one that had started the driver."""
+    """Return whether this process is a fork of one that had started the driver."""
     return _driver_process not in (None, os.getpid())
 
 
 def require_own_driver() -> None:
-    """A fork lacks the driver's threads, and would wait for them forever."""
+    """Raise in a fork, which lacks the driver's threads and would wait for them forever."""
     if is_driver_inherited():
         raise RuntimeError(
             "Cannot render in a process that was forked after its parent had rendered: graphics "
@@ -57,23 +43,21 @@ def require_own_driver() -> None:
         )
 
 
-def find_adapter() -> Any:
+def find_adapter() -> wgpu.GPUAdapter:
     global _driver_process
     require_own_driver()
     _driver_process = os.getpid()
-    from wgpu.backends import wgpu_native
-
-    shorten_type_parsing(wgpu_native.ffi)
+    patch_type_parser()
     try:
-        with _runtime_dir():
+        with _ensure_runtime_dir():
             return wgpu.gpu.request_adapter_sync(power_preference="high-performance")
     except RuntimeError as error:
         remedy = _LINUX_REMEDY if sys.platform == "linux" else "Update your graphics driver."
         raise RuntimeError(f"Cannot render: there is no graphics adapter. {remedy}") from error
 
 
-def shared_device() -> Any:
-    """Return the device, which is a new one if the last was lost."""
+def shared_device() -> wgpu.GPUDevice:
+    """Return the device of this process. Request a new one at first use, and after a loss."""
     global _device
     require_own_driver()
     with _lock:
@@ -81,42 +65,19 @@ def shared_device() -> Any:
             adapter = find_adapter()
             features = list({NORM16} & set(adapter.features))
             _device = adapter.request_device_sync(required_features=features)
-            # Releasing a device waits for it, which aborts after a loss and can hang in a fork.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(_device))
+            prevent_release(_device)
         return _device
 
 
-def discard_device(device: Any) -> None:
+def discard_device(device: wgpu.GPUDevice) -> None:
     global _device
     with _lock:
         if _device is device:
             _device = None
 
 
-def is_lost(device: Any) -> bool:
-    try:
-        device.create_buffer(size=4, usage="COPY_DST")
-    except wgpu.GPUError as error:
-        return reports_loss(error)
-    return False
-
-
-def reports_loss(error: Exception) -> bool:
-    return _reports(error, r"device (is |was )?lost")
-
-
-def reports_no_memory(error: Exception) -> bool:
-    return isinstance(error, wgpu.GPUOutOfMemoryError) or _reports(error, "not enough memory")
-
-
-def _reports(error: Exception, pattern: str) -> bool:
-    """wgpu-native passes these faults on as validation errors, so only the text tells them."""
-    from_wgpu = isinstance(error, wgpu.GPUError | RuntimeError)
-    return from_wgpu and re.search(pattern, str(error), re.IGNORECASE) is not None
-
-
-def take_notice(device: Any) -> str:
-    """Return the notice about a software adapter, but only once in a process."""
+def take_notice(device: wgpu.GPUDevice) -> str:
+    """Return the notice about a software adapter the first time, and an empty string later."""
     global _is_announced
     if _is_announced or device.adapter.info["adapter_type"] != "CPU":
         return ""
@@ -129,15 +90,15 @@ def take_notice(device: Any) -> str:
     )
 
 
-def log_software_notice(device: Any) -> None:
-    """This is no warning, since a program that makes warnings fatal must still draw."""
+def log_software_notice(device: wgpu.GPUDevice) -> None:
+    """Log the notice. A Python warning would stop programs that turn warnings into errors."""
     if notice := take_notice(device):
         logging.getLogger("xvox").warning(notice)
 
 
 @contextmanager
-def _runtime_dir() -> Iterator[None]:
-    """Mesa prints errors, which notebooks show in red, if XDG_RUNTIME_DIR is not set."""
+def _ensure_runtime_dir() -> Iterator[None]:
+    """Set XDG_RUNTIME_DIR for a moment. Without it Mesa prints errors, which notebooks show."""
     if os.environ.get("XDG_RUNTIME_DIR"):
         yield
         return
@@ -153,40 +114,49 @@ class DroppedWorkError(RuntimeError):
 
 
 class Fence:
-    def __init__(self, device: Any) -> None:
-        self._device, self._number = device, 0
-        self._readable: Any = None
+    """Submits commands, and reads back a number which proves that the device ran them.
+
+    Metal aborts work that takes too long, and wgpu carries on as if it had finished. So each
+    submission writes a new number to a buffer, and the caller checks what comes back.
+    """
+
+    def __init__(self, device: wgpu.GPUDevice) -> None:
+        self._device = device
+        self._number = 0
+        self._readable: wgpu.GPUBuffer | None = None
 
     def next_number(self) -> int:
-        """Return a number that is out of reach of counting up from the last."""
+        """Return a nonzero number that the previous submission cannot have counted up to."""
         self._number = (self._number + 4 * MAX_FENCE_INCREMENT) % 2**32 or 4 * MAX_FENCE_INCREMENT
         return self._number
 
     def submit(
         self,
-        encoder: Any,
-        counter: Any,
-        results: Any = None,
+        encoder: wgpu.GPUCommandEncoder,
+        counter: wgpu.GPUBuffer,
+        results: wgpu.GPUBuffer | None = None,
         size: int = 0,
-        take: Callable[[memoryview], None] = lambda _: None,
+        consume: Callable[[memoryview], None] = lambda _: None,
     ) -> int:
-        """Run the commands, wait, and return the first word of the buffer ``counter``.
+        """Run the commands, wait for them, and return the first word of ``counter``.
 
-        ``take`` gets the first ``size`` bytes of ``results`` in place, which spares a copy.
+        ``consume`` receives a view of the first ``size`` bytes of ``results``, which saves a copy.
         """
-        # An interrupt may leave the buffer mapped, so it is kept only after a whole turn.
+        total = _HEADER_BYTES + size
+        # An interrupt may leave the buffer mapped, so it is reused only if this call completes.
         readable, self._readable = self._readable, None
-        if readable is None or readable.size < _HEAD + size:
-            readable = self._device.create_buffer(size=_HEAD + size, usage="MAP_READ|COPY_DST")
+        if readable is None or readable.size < total:
+            readable = self._device.create_buffer(size=total, usage="MAP_READ|COPY_DST")
         if size:
-            encoder.copy_buffer_to_buffer(results, 0, readable, _HEAD, size)
+            encoder.copy_buffer_to_buffer(results, 0, readable, _HEADER_BYTES, size)
         encoder.copy_buffer_to_buffer(counter, 0, readable, 0, 4)
+        # On a lost device `submit` aborts the process, but `finish` raises just before it.
         self._device.queue.submit([encoder.finish()])
-        readable.map_sync("READ", 0, _HEAD + size)
-        mapped = readable.read_mapped(0, _HEAD + size, copy=False)
+        readable.map_sync("READ", 0, total)
+        mapped = readable.read_mapped(0, total, copy=False)
         number = int.from_bytes(mapped[:4], "little")
         if size:
-            take(mapped[_HEAD:])
+            consume(mapped[_HEADER_BYTES:])
         readable.unmap()
         self._readable = readable
         return number

@@ -1,7 +1,4 @@
-"""The page table: a hash table from a brick to its slots, as large as the view needs.
-
-``shaders/page_table.wgsl`` reads it, and must hash alike.
-"""
+"""The hash table in which shaders/page_table.wgsl finds a brick's slots. Both must hash alike."""
 
 from dataclasses import dataclass
 
@@ -13,64 +10,64 @@ from xvox.render.refinement import Pages
 from xvox.render.residency import Residency, Resident
 from xvox.render.scene import Node, Scene
 
-TABLE_WIDTH = 64  # pages in a row of the texture
+PAGES_IN_ROW = 64  # of the texture that stores the table
 
 _IN_USE, _LOADED, _REFINED, _HAS_NAN = 1, 2, 4, 8
 _HASH_FACTORS = (1, 19349663, 83492791, 2654435761)
-_WHOLE = np.array([(-1,) * 3, (65,) * 3])
+_WHOLE_BRICK = np.array([(-1,) * 3, (65,) * 3])
 
 
 @dataclass(frozen=True, eq=False)
 class PageTable:
-    """``texels`` is (page, 1 + channels, 4). ``boxes`` are world corners around all that shows."""
-
-    texels: NDArray[np.uint32]
-    nodes: dict[int, Node]
-    base_levels: list[int]
+    texels: NDArray[np.uint32]  # (page, 1 + channels, 4): a key, then an entry for each channel
+    nodes: dict[int, Node]  # by row
+    base_levels: list[int]  # for each layer, the level at which lookups start
     has_nan: bool
-    boxes: Floats
-
-    @classmethod
-    def of(cls, scene: Scene, pages: Pages, residency: Residency) -> "PageTable":
-        loaded = {
-            node: residents
-            for node, state in pages.items()
-            if state is not None and (residents := residency.residents(scene, node))
-        }
-        for layer, visibilities in enumerate(scene.visibilities):
-            residency.map_cells([loaded[n] for n in loaded if n.layer == layer], visibilities)
-        # A power of two, at most a quarter full, so that few lookups need a second try.
-        size = max(TABLE_WIDTH, 1 << (4 * len(pages) - 1).bit_length())
-        texels, rows = np.zeros((size, 1 + len(scene.channels), 4), np.uint32), _rows(pages, size)
-        texels[list(rows.values()), 0] = [_key(node) for node in rows]
-        texels[list(rows.values()), 1, 1] = _IN_USE
-        places, words, windowings = [], [], []
-        for node, residents in loaded.items():
-            for number, one in enumerate(residents):
-                x, y, z = residency.atlas.place(one.slot)
-                flags = _REFINED * bool(pages[node]) | _HAS_NAN * one.encoding.has_nan
-                places.append((rows[node], 1 + number))
-                words.append((x | y << 8 | z << 16, _IN_USE | _LOADED | flags))
-                windowings.append(one.encoding.windowing(scene.layers[node.layer][number].window))
-        gains = np.array(windowings, np.float32).view(np.uint32)
-        texels[tuple(np.transpose(places))] = np.hstack([np.array(words, np.uint32), gains])
-        leaves = [node for node, refined in pages.items() if not refined]
-        return cls(
-            texels,
-            {row: node for node, row in rows.items()},
-            [max(key.level for of, key in leaves if of == n) for n in range(len(scene.layers))],
-            any(one.encoding.has_nan for residents in loaded.values() for one in residents),
-            _boxes(scene, leaves, loaded),
-        )
+    boxes: Floats  # (box, 8, 3) world corners, around everything that may be visible
 
 
-def _key(node: Node) -> tuple[int, int, int, int]:
+def build_page_table(scene: Scene, pages: Pages, residency: Residency) -> PageTable:
+    loaded = {
+        node: residents
+        for node, state in pages.items()
+        if state is not None and (residents := residency.get_residents(scene, node))
+    }
+    for layer, visibilities in enumerate(scene.visibilities):
+        residency.map_cells([loaded[node] for node in loaded if node.layer == layer], visibilities)
+    # The size is a power of two. The table is at most a quarter full, so few lookups collide.
+    size = max(PAGES_IN_ROW, 1 << (4 * len(pages) - 1).bit_length())
+    rows = _assign_rows(pages, size)
+    texels = np.zeros((size, 1 + len(scene.channels), 4), np.uint32)
+    texels[list(rows.values()), 0] = [_to_key(node) for node in rows]
+    texels[list(rows.values()), 1, 1] = _IN_USE
+    places, words, gains = [], [], []
+    for node, residents in loaded.items():
+        for number, resident in enumerate(residents):
+            x, y, z = residency.atlas.locate(resident.slot)
+            flags = (_REFINED * bool(pages[node])) | (_HAS_NAN * resident.encoding.has_nan)
+            places.append((rows[node], 1 + number))
+            words.append((x | (y << 8) | (z << 16), _IN_USE | _LOADED | flags))
+            window = scene.layers[node.layer][number].window
+            gains.append(resident.encoding.to_gain_and_bias(window))
+    gain_bits = np.array(gains, np.float32).view(np.uint32)
+    texels[tuple(np.transpose(places))] = np.hstack([np.array(words, np.uint32), gain_bits])
+    leaves = [node for node, refined in pages.items() if not refined]
+    return PageTable(
+        texels,
+        {row: node for node, row in rows.items()},
+        [max(key.level for layer, key in leaves if layer == n) for n in range(len(scene.layers))],
+        any(resident.encoding.has_nan for residents in loaded.values() for resident in residents),
+        _find_boxes(scene, leaves, loaded),
+    )
+
+
+def _to_key(node: Node) -> tuple[int, int, int, int]:
     level, k, j, i = node.key
-    return i, j, k, level | node.layer << 8
+    return i, j, k, level | (node.layer << 8)
 
 
-def _rows(pages: Pages, size: int) -> dict[Node, int]:
-    hashes = np.array([_key(node) for node in pages]) @ _HASH_FACTORS % size
+def _assign_rows(pages: Pages, size: int) -> dict[Node, int]:
+    hashes = np.array([_to_key(node) for node in pages]) @ _HASH_FACTORS % size
     rows, taken = {}, set()
     for node, row in zip(pages, hashes.tolist(), strict=True):
         while row in taken:
@@ -80,15 +77,15 @@ def _rows(pages: Pages, size: int) -> dict[Node, int]:
     return rows
 
 
-def _boxes(scene: Scene, leaves: list[Node], loaded: dict[Node, list[Resident]]) -> Floats:
-    """A brick that is not loaded may hold anything."""
+def _find_boxes(scene: Scene, leaves: list[Node], loaded: dict[Node, list[Resident]]) -> Floats:
+    """Return a box around the visible part of each leaf, or all of a leaf that is not loaded."""
     corners = []
     for layer, (channel, *_) in enumerate(scene.layers):
         spans = {
             node.key: span
             for node in leaves
             if node.layer == layer
-            and (span := loaded[node][0].visible if node in loaded else _WHOLE) is not None
+            and (span := loaded[node][0].visible if node in loaded else _WHOLE_BRICK) is not None
         }
         keys = np.array(list(spans), np.int64).reshape(-1, 4)
         boxes = channel.pyramid.boxes(keys, np.reshape(list(spans.values()), (-1, 2, 3)))

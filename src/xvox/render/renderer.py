@@ -1,4 +1,4 @@
-"""Draw scenes from one atlas, which is made again if the device fails."""
+"""Draw scenes: load their bricks into one atlas, cast rays, and recover from device faults."""
 
 import math
 import time
@@ -6,55 +6,48 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from xvox._compat.wgpu import is_loss_error, is_lost, is_memory_error
 from xvox.geometry.camera import Projection
 from xvox.render.atlas import SLOT_BYTES, Atlas
-from xvox.render.device import (
-    DroppedWorkError,
-    discard_device,
-    is_lost,
-    reports_loss,
-    reports_no_memory,
-    require_own_driver,
-    shared_device,
-)
-from xvox.render.page_table import PageTable
+from xvox.render.device import DroppedWorkError, discard_device, require_own_driver, shared_device
+from xvox.render.page_table import PageTable, build_page_table
 from xvox.render.raycast import Hit, Marcher, Trace
-from xvox.render.refinement import Pages, Search, pages_of, trees_of
+from xvox.render.refinement import Pages, Refinement, build_trees, collect_pages
 from xvox.render.residency import Residency
 from xvox.render.scene import Node, Picture, Scene
 
-# Rays that only scout for bricks are this many pixels apart, unless that leaves too few.
+# A scouting pass only finds out which bricks rays enter. It casts a ray for every fourth pixel,
+# but at least 48 along each side of the picture.
 _SCOUT_SPACING, _MIN_SCOUTS = 4, 48
-_MAX_FAULTS = 3  # of the device, between two settled pictures
+_MAX_FAULTS = 3  # device faults in a row before the error reaches the caller
 
 T = TypeVar("T")
 
 
 class Renderer:
-    """One thread at a time may use it, but any may `interrupt`.
+    """Draws scenes. Only one thread may use it at a time, but any thread may call `interrupt`.
 
     ``free_memory`` is called when the device is full, and returns whether it freed any.
     """
 
     def __init__(self, wanted_slots: int, memory: int, free_memory: Callable[[], bool]) -> None:
-        self._needs, self._free_memory = (wanted_slots, memory), free_memory
+        self._wanted_slots, self._memory, self._free_memory = wanted_slots, memory, free_memory
         self._device: Any = None
-        self._is_open, self._faults = False, 0
-        self._search: Search | None = None
-        self._scouted = False
-        self._settled = False
+        self._refinement: Refinement | None = None
+        self._is_open = self._scouted = self._settled = False
+        self._faults = self._page_count = 0
         self.levels_drawn: list[int] = []
-        self._page_count = 0
-        self._recovering(lambda: None)
+        self._run_with_recovery(lambda: None)  # opens the device
 
     def _open(self) -> None:
         self._device = shared_device()
-        self._atlas = Atlas(self._device, *self._needs)
-        self._residency, self._is_open = Residency(self._atlas), True
+        self._atlas = Atlas(self._device, self._wanted_slots, self._memory)
+        self._residency = Residency(self._atlas)
+        self._is_open = True
         self.marcher = Marcher(self._atlas)
 
-    def _recovering(self, work: Callable[[], T]) -> T:
-        """Do ``work``. After a fault of the device, do it again with an empty atlas."""
+    def _run_with_recovery(self, work: Callable[[], T]) -> T:
+        """Call ``work``. After a device fault, call it again with a new, empty atlas."""
         while True:
             try:
                 if not self._is_open:
@@ -65,9 +58,9 @@ class Renderer:
                     raise
 
     def _recover(self, error: Exception) -> bool:
-        """Prepare another try. Return False if the device is not at fault."""
-        lost = reports_loss(error) or (self._device is not None and is_lost(self._device))
-        full = not lost and reports_no_memory(error)
+        """Prepare for another attempt. Return False if the device did not cause the error."""
+        lost = is_loss_error(error) or (self._device is not None and is_lost(self._device))
+        full = not lost and is_memory_error(error)
         if not (lost or full or isinstance(error, DroppedWorkError)):
             return False
         self.close()
@@ -78,7 +71,7 @@ class Renderer:
             return True
         self._faults = 0
         if full:
-            size = min(self._needs[0] * SLOT_BYTES, self._needs[1])
+            size = min(self._wanted_slots * SLOT_BYTES, self._memory)
             raise MemoryError(
                 f"The graphics device has no room to draw with an atlas of {size / 2**20:.0f} MiB. "
                 "Pass a smaller memory= or size=, or close other programs that use the device."
@@ -89,74 +82,77 @@ class Renderer:
         ) from error
 
     def render_final(self, scene: Scene, deadline: float | None = None) -> Picture | None:
-        """Load what the scene needs and draw it. None if interrupted or out of time; call again."""
-        picture = self._recovering(lambda: self._settle(scene, deadline))
+        """Load and draw the scene. Return None if interrupted or late; another call resumes."""
+        picture = self._run_with_recovery(lambda: self._settle(scene, deadline))
         if picture is not None:
             self._faults = 0
         return picture
 
     def _settle(self, scene: Scene, deadline: float | None) -> Picture | None:
-        search = self._search_for(scene)
-        while self._receive(search, deadline):
-            pages = search.pages()
-            missing = [node for node in pages if pages[node] is None and search.is_open(node)]
-            view, final = scene.projection, self._scouted or not missing
-            size = view.size if final else _scouting_size(view.size)
-            table, final = self._table(scene, pages), size == view.size
-            if final:
+        """Alternate loading and casting rays, until the rays enter no brick that can be added."""
+        refinement = self._get_refinement(scene)
+        view = scene.projection
+        while self._receive(refinement, deadline):
+            pages = refinement.list_pages()
+            missing = {node for node in pages if pages[node] is None and refinement.can_load(node)}
+            size = view.size if self._scouted or not missing else _choose_scouting_size(view.size)
+            table = self._build_table(scene, pages)
+            if is_final := size == view.size:
                 trace = self.marcher.trace(scene, view, table)
             else:
-                # Light changes no ray's path, and is most of its cost.
+                # Lighting takes most of a ray's time, and does not change its path.
                 trace = self.marcher.trace(replace(scene, shading=False), view.resized(size), table)
-            self._scouted = not search.take_next(set(missing).intersection(trace.entered), pages)
-            if self._scouted and final:
-                self._settled, self.levels_drawn = True, _levels_drawn(trace, pages)
+            self._scouted = not refinement.request_next(missing.intersection(trace.entered), pages)
+            if self._scouted and is_final:
+                self._settled = True
+                self.levels_drawn = _list_levels_drawn(trace, pages)
                 return trace.picture
             if deadline is not None and time.monotonic() > deadline:
                 break
         return None
 
-    def _search_for(self, scene: Scene) -> Search:
-        if self._search is None or self._search.scene is not scene:
-            self._search = Search(scene, self._residency)
+    def _get_refinement(self, scene: Scene) -> Refinement:
+        if self._refinement is None or self._refinement.scene is not scene:
+            self._refinement = Refinement(scene, self._residency)
             self._scouted = self._settled = False
-        return self._search
+        return self._refinement
 
-    def _receive(self, search: Search, deadline: float | None) -> bool:
+    def _receive(self, refinement: Refinement, deadline: float | None) -> bool:
         try:
-            return search.receive(deadline)
+            return refinement.receive(deadline)
         except BaseException:
-            self._search = None
+            self._refinement = None
             raise
 
     def forget_failures(self) -> None:
-        """Let the next `settle` try again the bricks that failed."""
-        if self._search is not None and self._search.failures:
-            self._search = None
+        """Make the next `render_final` retry the bricks that could not be read."""
+        if self._refinement is not None and self._refinement.failures:
+            self._refinement = None
 
     def is_settled(self, scene: Scene) -> bool:
-        return self._settled and self._search is not None and self._search.scene is scene
+        """Return whether `render_final` has finished this scene, and its bricks are loaded."""
+        return self._settled and self._refinement is not None and self._refinement.scene is scene
 
     def jittered(self, scene: Scene, phase: float) -> Picture:
-        """Another pass over a scene that is settled."""
+        """Draw a settled scene again, with its samples shifted along the rays by ``phase``."""
 
         def draw() -> Picture:
-            table = self._table(scene, self._search_for(scene).pages())
+            table = self._build_table(scene, self._get_refinement(scene).list_pages())
             return self.marcher.trace(scene, scene.projection, table, phase).picture
 
-        return self._redrawing(scene, draw)
+        return self._redraw(scene, draw)
 
     def render_preview(self, scene: Scene) -> Picture | None:
-        """A picture from the bricks that are resident. None if not even the coarsest are."""
-        trace = self._recovering(lambda: self._trace_resident(scene, scene.projection, False))
+        """Draw the bricks that are in the atlas. Return None if even the coarsest are missing."""
+        trace = self._run_with_recovery(lambda: self._trace_resident(scene, scene.projection))
         return None if trace is None else trace.picture
 
     def pick(self, scene: Scene, ray: Projection) -> Hit | None:
-        trace = self._redrawing(scene, lambda: self._trace_resident(scene, ray, True))
+        trace = self._redraw(scene, lambda: self._trace_resident(scene, ray, picking=True))
         return None if trace is None else trace.hit
 
-    def _redrawing(self, scene: Scene, draw: Callable[[], T]) -> T:
-        """A fault empties the atlas, so a scene that was settled is loaded again first."""
+    def _redraw(self, scene: Scene, draw: Callable[[], T]) -> T:
+        """Call ``draw``. If a fault empties the atlas, first load a settled scene again."""
         was_settled = self.is_settled(scene)
 
         def work() -> T:
@@ -164,24 +160,26 @@ class Renderer:
                 self._settle(scene, None)
             return draw()
 
-        result = self._recovering(work)
+        result = self._run_with_recovery(work)
         self._faults = 0
         return result
 
-    def _trace_resident(self, scene: Scene, view: Projection, picking: bool) -> Trace | None:
-        if (pages := self._resident_pages(scene)) is None:
+    def _trace_resident(
+        self, scene: Scene, view: Projection, picking: bool = False
+    ) -> Trace | None:
+        if (pages := self._list_resident_pages(scene)) is None:
             return None
-        return self.marcher.trace(scene, view, self._table(scene, pages), picking=picking)
+        return self.marcher.trace(scene, view, self._build_table(scene, pages), picking=picking)
 
-    def _resident_pages(self, scene: Scene) -> Pages | None:
-        trees = trees_of(scene)
-        pages = pages_of(trees, lambda node: self._residency.residents(scene, node) is not None)
+    def _list_resident_pages(self, scene: Scene) -> Pages | None:
+        trees = build_trees(scene)
+        pages = collect_pages(trees, lambda node: bool(self._residency.get_residents(scene, node)))
         roots = [Node(layer, tree.root) for layer, tree in enumerate(trees)]
         return None if any(pages[root] is None for root in roots) else pages
 
-    def _table(self, scene: Scene, pages: Pages) -> PageTable:
+    def _build_table(self, scene: Scene, pages: Pages) -> PageTable:
         self._residency.touch(scene, (node for node in pages if pages[node] is not None))
-        table = PageTable.of(scene, pages, self._residency)
+        table = build_page_table(scene, pages, self._residency)
         self._page_count = len(table.texels)
         return table
 
@@ -190,12 +188,12 @@ class Renderer:
 
     @property
     def failures(self) -> list[OSError]:
-        """One for each brick that the latest scene lacks."""
-        return [] if self._search is None else list(self._search.failures.values())
+        """The read error of each brick that the latest scene lacks."""
+        return [] if self._refinement is None else list(self._refinement.failures.values())
 
     def loaded_nodes(self) -> list[Node]:
-        """Those that the latest scene is drawn from."""
-        pages = {} if self._search is None else self._search.pages()
+        """Return the bricks that the latest scene is drawn from."""
+        pages = {} if self._refinement is None else self._refinement.list_pages()
         return [node for node in pages if pages[node] is not None]
 
     @property
@@ -215,35 +213,36 @@ class Renderer:
 
     @staticmethod
     def stats_of(renderer: "Renderer | None") -> dict[str, Any]:
-        """A view that has given up its renderer counts nothing."""
+        """Return the figures for ``View.stats``, which are 0 for a view without a renderer."""
         require_own_driver()
         device = shared_device() if renderer is None else renderer._device
-        figures: dict[str, Callable[[Renderer], Any]] = {
-            "atlas_bytes": lambda one: one.atlas_bytes,
-            "atlas_slots": lambda one: one._atlas.capacity,
-            "page_table_entries": lambda one: one._page_count,
-            "resident_bricks": lambda one: len(one._residency),
-            "loaded_bricks": lambda one: one.loads,
-            "loading_bricks": lambda one: one._residency.loader.pending,
-            "evicted_bricks": lambda one: one._residency.slots.evictions,
-            "limited_by_memory": lambda one: one._search is not None and one._search.limited,
+        getters: dict[str, Callable[[Renderer], int]] = {
+            "atlas_bytes": lambda self: self.atlas_bytes,
+            "atlas_slots": lambda self: self._atlas.capacity,
+            "page_table_entries": lambda self: self._page_count,
+            "resident_bricks": lambda self: len(self._residency),
+            "loaded_bricks": lambda self: self.loads,
+            "loading_bricks": lambda self: self._residency.loader.pending,
+            "evicted_bricks": lambda self: self._residency.slots.evictions,
+            "limited_by_memory": lambda self: bool(self._refinement and self._refinement.limited),
         }
-        found = {name: 0 if renderer is None else get(renderer) for name, get in figures.items()}
-        return {"adapter": device.adapter.info["device"], **found}
+        figures = {name: 0 if renderer is None else get(renderer) for name, get in getters.items()}
+        return {"adapter": device.adapter.info["device"], **figures}
 
     def close(self) -> None:
         if self._is_open:
-            self._is_open, self._search = False, None
+            self._is_open = False
+            self._refinement = None
             self._residency.loader.close()
             self._atlas.close()
 
 
-def _scouting_size(size: tuple[int, int]) -> tuple[int, int]:
+def _choose_scouting_size(size: tuple[int, int]) -> tuple[int, int]:
     factor = min(max(1 / _SCOUT_SPACING, _MIN_SCOUTS / min(size)), 1)
     return math.ceil(size[0] * factor), math.ceil(size[1] * factor)
 
 
-def _levels_drawn(trace: Trace, pages: Pages) -> list[int]:
-    """No ray is cast where all is empty, so the finest bricks count without being entered."""
+def _list_levels_drawn(trace: Trace, pages: Pages) -> list[int]:
+    """List the image's levels in use. Leaves count even if they are empty and got no rays."""
     drawn = {*trace.entered, *(node for node in pages if pages[node] is False)}
     return sorted({node.key.level for node in drawn if not node.layer and pages[node] is not None})

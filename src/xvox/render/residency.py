@@ -1,6 +1,4 @@
-"""Load the bricks that are wanted now, in order, in the background.
-The bricks in the atlas: loading them, and keeping their distance maps current.
-"""
+"""Track which bricks are in the atlas, and load the missing ones on background threads."""
 
 import threading
 import time
@@ -21,14 +19,13 @@ from xvox.render.scene import Channel, Node, Scene
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
+_Name = tuple[Hashable, BrickKey]  # a channel's name, and one of its bricks
+_Arrival = tuple[NDArray[Any], Encoding, Visibility | None]  # texels, and fields of `Resident`
 
-_AT_ONCE = 16
-_OVERTIME = 0.05  # seconds past a deadline in which bricks that are there are still taken
-_MAX_HELD = 64  # loaded or loading, and not yet taken
-
+_MAX_RUNNING = 16  # bricks that load at once
+_MAX_HELD = 64  # bricks that are loading or loaded, and that the caller has not collected
+_GRACE_SECONDS = 0.05  # bricks that have arrived are handed out for this long past a deadline
 _BATCH = 64  # bricks whose cells are mapped at a time
-
-_Name = tuple[Hashable, BrickKey]
 
 
 class Loader(Generic[K, T]):
@@ -40,26 +37,26 @@ class Loader(Generic[K, T]):
         self._interrupted = False
 
     def request(self, keys: Sequence[K], load: Callable[[K], T]) -> None:
-        """Bricks that were wanted before and are not now are called off, with their requests."""
+        """Load these bricks in order, and cancel all others, including their reads in flight."""
         wanted = set(keys)
         with self._changed:
             for key in self._running.keys() - wanted:
                 self._running.pop(key).cancel()
-            self._arrived = {key: one for key, one in self._arrived.items() if key in wanted}
+            self._arrived = {key: value for key, value in self._arrived.items() if key in wanted}
             begun = self._running.keys() | self._arrived.keys()
             self._queue = deque((key, load) for key in keys if key not in begun)
             self._start_more()
 
-    def arrivals(self, deadline: float | None) -> Iterator[tuple[K, T | OSError]]:
-        """Each wanted brick as it comes, or why it cannot be read. `interrupt` ends it early."""
+    def collect(self, deadline: float | None) -> Iterator[tuple[K, T | OSError]]:
+        """Yield each brick or read error as it arrives, until the deadline or an `interrupt`."""
         while True:
-            patience = None if deadline is None else deadline - time.monotonic()
-            if patience is not None and patience < -_OVERTIME:
+            timeout = None if deadline is None else deadline - time.monotonic()
+            if timeout is not None and timeout < -_GRACE_SECONDS:
                 return
             with self._changed:
                 try:
                     self._changed.wait_for(
-                        lambda: self._arrived or self._interrupted or not self._running, patience
+                        lambda: self._arrived or self._interrupted or not self._running, timeout
                     )
                 except KeyboardInterrupt:
                     self.close()
@@ -67,7 +64,8 @@ class Loader(Generic[K, T]):
                 if self._interrupted or not self._arrived:
                     self._interrupted = False
                     return
-                outcome = self._arrived.pop(key := next(iter(self._arrived)))
+                key = next(iter(self._arrived))
+                outcome = self._arrived.pop(key)
                 self._start_more()
             if isinstance(outcome, BaseException) and not isinstance(outcome, OSError):
                 self.close()
@@ -86,24 +84,25 @@ class Loader(Generic[K, T]):
 
     def close(self) -> None:
         with self._changed:
-            for errand in self._running.values():
-                errand.cancel()
+            for scope in self._running.values():
+                scope.cancel()
             self._queue, self._running, self._arrived = deque(), {}, {}
 
     def _start_more(self) -> None:
-        while self._queue and len(self._running) < min(_AT_ONCE, _MAX_HELD - len(self._arrived)):
+        limit = min(_MAX_RUNNING, _MAX_HELD - len(self._arrived))
+        while self._queue and len(self._running) < limit:
             key, load = self._queue.popleft()
-            self._running[key] = errand = CancelScope()
-            pool("bricks", 2 * _AT_ONCE).submit(self._run, key, load, errand)
+            self._running[key] = scope = CancelScope()
+            pool("bricks", 2 * _MAX_RUNNING).submit(self._run, key, load, scope)
 
-    def _run(self, key: K, load: Callable[[K], T], errand: CancelScope) -> None:
+    def _run(self, key: K, load: Callable[[K], T], scope: CancelScope) -> None:
         outcome: T | BaseException
         try:
-            outcome = errand.run(load, key)
+            outcome = scope.run(load, key)
         except (Exception, Cancelled) as error:
             outcome = error
         with self._changed:
-            if self._running.get(key) is errand:
+            if self._running.get(key) is scope:
                 del self._running[key]
                 self._arrived[key] = outcome
                 self._start_more()
@@ -114,19 +113,17 @@ class Loader(Generic[K, T]):
 class Resident:
     slot: int
     encoding: Encoding
-    # If some voxels were stood in for: what made them invisible.
+    # If the reader substituted invisible voxels, the brick is valid only for this visibility.
     only_for: Visibility | None
-    # Of a layer's first channel: what its cells were mapped for, and a box around the visible.
+    # Only a layer's first channel has these: the inputs of its cell map, and its visible box.
     mapped_for: object = None
     visible: NDArray[np.int64] | None = None
 
 
-_Arrival = tuple[NDArray[Any], Encoding, Visibility | None]
-
-
 class Residency:
     def __init__(self, atlas: Atlas) -> None:
-        self.atlas, self.slots = atlas, SlotAllocator(atlas.capacity)
+        self.atlas = atlas
+        self.slots = SlotAllocator(atlas.capacity)
         self.loader = Loader[_Name, _Arrival]()
         self.loads = 0
         self._residents: dict[int, Resident] = {}
@@ -134,8 +131,8 @@ class Residency:
     def __len__(self) -> int:
         return len(self._residents)
 
-    def residents(self, scene: Scene, node: Node) -> list[Resident] | None:
-        """One for each channel, if all are there; though perhaps loaded for another window."""
+    def get_residents(self, scene: Scene, node: Node) -> list[Resident] | None:
+        """Return the brick of each channel, or None if one is missing. They may be outdated."""
         found = []
         for channel in scene.layers[node.layer]:
             slot = self.slots.get((channel.name, node.key))
@@ -145,44 +142,44 @@ class Residency:
         return found
 
     def is_current(self, scene: Scene, node: Node) -> bool:
-        found = self.residents(scene, node)
+        found = self.get_residents(scene, node)
         return found is not None and all(map(_suits, found, scene.visibilities[node.layer]))
 
     def touch(self, scene: Scene, nodes: Iterable[Node]) -> None:
-        self.slots.touch(_names(scene, nodes))
+        self.slots.touch(_list_names(scene, nodes))
 
     def reserve(self, scene: Scene, nodes: Iterable[Node]) -> None:
-        """Filtering rounds a little differently in each slot, so loading must not choose it."""
-        self.slots.reserve(_names(scene, nodes))
+        """Assign slots up front. Rounding differs by slot, so arrival order must not decide."""
+        self.slots.reserve(_list_names(scene, nodes))
 
     def request(self, scene: Scene, nodes: Sequence[Node]) -> None:
-        """Start loading these, and call off all others. Touch what must stay first."""
+        """Start loading these bricks, and cancel all others. First `touch` those that must stay."""
         self.touch(scene, nodes)
         jobs: dict[_Name, tuple[Channel, Visibility, bool]] = {}
         for layer, key in nodes:
-            for channel, visibility in zip(
-                scene.layers[layer], scene.visibilities[layer], strict=True
-            ):
-                if (slot := self.slots.get(name := (channel.name, key))) is None:
-                    self._residents.pop(slot := self.slots.take(name), None)
+            channels = zip(scene.layers[layer], scene.visibilities[layer], strict=True)
+            for channel, visibility in channels:
+                name = (channel.name, key)
+                if (slot := self.slots.get(name)) is None:
+                    slot = self.slots.take(name)
+                    self._residents.pop(slot, None)
                 if slot not in self._residents or not _suits(self._residents[slot], visibility):
                     jobs[name] = channel, visibility, scene.rgb or channel.recode is not None
         norm16 = self.atlas.norm16
 
         def load(name: _Name) -> _Arrival:
             channel, visibility, needs_all = jobs[name]
-            voxels, exact = channel.pyramid.read_brick(
-                name[1], None if needs_all else visibility.shows
-            )
+            shows = None if needs_all else visibility.shows
+            voxels, exact = channel.pyramid.read_brick(name[1], shows)
             voxels = voxels if channel.recode is None else channel.recode(voxels)
             return *encode(voxels, visibility.window, norm16), None if exact else visibility
 
         self.loader.request(list(jobs), load)
 
     def receive(self, deadline: float | None) -> dict[_Name, OSError]:
-        """Take in bricks until all have come or the time is up. Returns those that failed."""
+        """Upload bricks until all have arrived or the time is up. Return the read errors."""
         failures = {}
-        for name, outcome in self.loader.arrivals(deadline):
+        for name, outcome in self.loader.collect(deadline):
             if isinstance(outcome, OSError):
                 failures[name] = outcome
             elif (slot := self.slots.get(name)) is not None:
@@ -192,24 +189,22 @@ class Residency:
         return failures
 
     def map_cells(self, bricks: list[list[Resident]], visibilities: tuple[Visibility, ...]) -> None:
-        """The channels of a brick share one map, in the slot of the first."""
-
-        def purpose(channels: list[Resident]) -> object:
-            return visibilities, [one.encoding for one in channels]
-
-        stale = [channels for channels in bricks if channels[0].mapped_for != purpose(channels)]
+        """Update stale cell maps. A brick's channels share one map, in the slot of the first."""
+        stale = []
+        for channels in bricks:
+            encodings = [resident.encoding for resident in channels]
+            if channels[0].mapped_for != (visibilities, encodings):
+                stale.append((channels[0], encodings))
         for start in range(0, len(stale), _BATCH):
             batch = stale[start : start + _BATCH]
-            maps = compute_cell_maps(
-                [[one.encoding for one in channels] for channels in batch], visibilities
-            )
-            for channels, (cells, visible) in zip(batch, maps, strict=True):
-                self.atlas.write(self.atlas.cells, channels[0].slot, cells)
-                channels[0].mapped_for, channels[0].visible = purpose(channels), visible
+            maps = compute_cell_maps([encodings for _, encodings in batch], visibilities)
+            for (first, encodings), (cells, visible) in zip(batch, maps, strict=True):
+                self.atlas.write(self.atlas.cells, first.slot, cells)
+                first.mapped_for, first.visible = (visibilities, encodings), visible
 
 
-def _names(scene: Scene, nodes: Iterable[Node]) -> Iterable[_Name]:
-    return ((one.name, key) for layer, key in nodes for one in scene.layers[layer])
+def _list_names(scene: Scene, nodes: Iterable[Node]) -> Iterable[_Name]:
+    return ((channel.name, key) for layer, key in nodes for channel in scene.layers[layer])
 
 
 def _suits(resident: Resident, visibility: Visibility) -> bool:

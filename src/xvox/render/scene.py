@@ -1,12 +1,9 @@
-"""The transfer function: a colour and an opacity for each windowed value.
-All that a frame depends on.
-"""
+"""The renderer's input: a `Scene` of channels, each with a pyramid and a transfer function."""
 
 import colorsys
-import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,11 +18,11 @@ from xvox.render.encode import Visibility
 
 Picture = NDArray[np.uint8]
 
-ENTRIES = 4096
-TABLE_WIDTH = 64  # the table is stored as a square, which every device can hold
+ENTRIES = 4096  # of a transfer function's table
+_TABLE_WIDTH = 64  # the table is stored as a square, which fits on every device
 _MAX_OPACITY = 1 - 1e-12
 
-# As shaders/composite.wgsl numbers them. "lod" is the first, in the colours of the levels.
+# The modes in the order of shaders/composite.wgsl. "lod" is "dvr" with a colour for each level.
 SHADER_MODES = ("dvr", "mip", "minip", "mean", "iso", "plane")
 MAX_CHANNELS = 8
 MAX_PLANES = 12
@@ -34,7 +31,7 @@ MAX_PICTURE_SIDE = 4096
 
 @dataclass(frozen=True, eq=False)
 class Transfer:
-    """``extinction`` is how often light is halved along one finest spacing."""
+    """A transfer function. ``extinction`` is how often light halves along one finest spacing."""
 
     colors: NDArray[np.uint8]
     extinction: NDArray[np.float32]
@@ -43,23 +40,23 @@ class Transfer:
     def of(cls, cmap: Any, opacity: ArrayLike) -> "Transfer":
         values = np.linspace(0, 1, ENTRIES)
         alpha = np.interp(values, *opacity_points(opacity).T)
-        return cls(_colors(cmap, values), extinction_of(alpha))
+        return cls(_sample_colormap(cmap, values), extinction_of(alpha))
 
-    @functools.cached_property
+    @cached_property
     def table(self) -> NDArray[np.uint32]:
-        """Two words an entry: packed RGBA, and the bits of the extinction."""
+        """The table for the shaders. An entry is two words: packed RGBA, and the extinction."""
         words = [self.colors.view(np.uint32)[:, 0], self.extinction.view(np.uint32)]
-        return np.stack(words, axis=-1).reshape(-1, TABLE_WIDTH, 2)
+        return np.stack(words, axis=-1).reshape(-1, _TABLE_WIDTH, 2)
 
 
 def level_color(level: int) -> tuple[int, ...]:
-    """Red for the finest. Neighbours differ clearly, and the eighth is red again."""
+    """Return a level's colour in "lod" mode. Level 0 is red, and the hues repeat after seven."""
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(level * 2 / 7 % 1, 0.75, 1))
 
 
-@functools.cache
+@cache
 def level_colors() -> Transfer:
-    """The labels' table before it has labels. Its last entries are the colours of the levels."""
+    """Return an empty table for labels, whose last entries are the colours of the levels."""
     colors = np.zeros((ENTRIES, 4), np.uint8)
     colors[:-65:-1, :3] = [level_color(level) for level in range(64)]
     return Transfer(colors, np.zeros(ENTRIES, np.float32))
@@ -75,9 +72,8 @@ def opacity_points(opacity: ArrayLike) -> Floats:
     except (TypeError, ValueError):
         points = np.empty(0)
     shaped = points.ndim == 2 and points.shape[1] == 2 and len(points) > 0
-    if not (
-        shaped and ((points >= 0) & (points <= 1)).all() and (np.diff(points[:, 0]) >= 0).all()
-    ):
+    in_range = ((points >= 0) & (points <= 1)).all()
+    if not (shaped and in_range and (np.diff(points[:, 0]) >= 0).all()):
         raise ValueError(
             "opacity must list (windowed value, alpha) pairs in rising order of value, with both "
             f"in [0, 1], such as [(0, 0), (1, 0.3)]; got {opacity!r}."
@@ -85,7 +81,7 @@ def opacity_points(opacity: ArrayLike) -> Floats:
     return points
 
 
-def _colors(cmap: Any, values: Floats) -> NDArray[np.uint8]:
+def _sample_colormap(cmap: Any, values: Floats) -> NDArray[np.uint8]:
     from cmap import Colormap
 
     try:
@@ -104,12 +100,12 @@ def parse_color(color: Any) -> tuple[float, ...]:
     try:
         return tuple(Color(color))[:3]
     except (ValueError, TypeError) as error:
-        raise ValueError(f"{color!r} is not a colour. Use 'white' or '#203040', say.") from error
+        raise ValueError(f"{color!r} is not a colour. Try 'white' or '#203040'.") from error
 
 
 @dataclass(frozen=True, eq=False)
 class Channel:
-    """``name`` stands for the voxels in the atlas. ``recode`` turns them into what is windowed."""
+    """One volume. ``name`` identifies it in the atlas. ``recode`` maps voxels before windowing."""
 
     name: Hashable
     pyramid: BrickPyramid
@@ -120,7 +116,7 @@ class Channel:
 
 
 class Node(NamedTuple):
-    """One brick of all the channels of a layer."""
+    """A brick of a layer, in all of its channels. Layer 0 is the image, and 1 is the labels."""
 
     layer: int
     key: BrickKey
@@ -128,18 +124,18 @@ class Node(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Scene:
-    """``channels`` share one grid. ``planes`` keep the world points on their positive side."""
+    """Everything that a picture depends on. The ``channels`` share one grid."""
 
     mode: str
     projection: Projection
     channels: tuple[Channel, ...]
     labels: Channel | None = None
     rgb: bool = False
-    nearest: bool = False  # whether the channels are labels, which are never interpolated
+    nearest: bool = False  # true if the channels are label images, which are never interpolated
     shading: bool = False
     background: tuple[float, ...] = (0, 0, 0)
-    planes: Floats = field(default_factory=lambda: np.empty((0, 4)))
-    level: int | None = None
+    planes: Floats = field(default_factory=lambda: np.empty((0, 4)))  # each keeps its positive side
+    level: int | None = None  # the level to draw, in place of the one that suits the pixels
 
     @property
     def layers(self) -> tuple[tuple[Channel, ...], ...]:
@@ -158,8 +154,8 @@ class Scene:
         return np.rint(np.multiply([*self.background, 1], 255)).astype(np.uint8)
 
     @property
-    def floor_shows(self) -> bool:
-        """Whether what a projection skips stands for the colour map's end, and cannot be NaN."""
+    def fills_skipped(self) -> bool:
+        """True for MIP and MinIP of integers (no NaN): skipped voxels get the map's end colour."""
         return self.mode in ("mip", "minip") and self.channels[0].pyramid.dtype.kind != "f"
 
     @cached_property
@@ -172,24 +168,23 @@ class Scene:
 
     @cached_property
     def visibilities(self) -> tuple[tuple[Visibility, ...], ...]:
-        """For each layer and channel."""
+        """The values that are visible, by layer and channel."""
         image = tuple(
-            Visibility(channel.window, self._visible(channel).tobytes(), self.mode == "minip")
+            Visibility(channel.window, self._find_visible(channel).tobytes(), self.mode == "minip")
             for channel in self.channels
         )
         if self.labels is None:
             return (image,)
-        return image, (
-            Visibility(self.labels.window, (self.labels.transfer.extinction > 0).tobytes()),
-        )
+        entries = self.labels.transfer.extinction > 0
+        return image, (Visibility(self.labels.window, entries.tobytes()),)
 
-    def _visible(self, channel: Channel) -> NDArray[np.bool_]:
-        """The entries of the transfer table that can change a pixel."""
+    def _find_visible(self, channel: Channel) -> NDArray[np.bool_]:
+        """Return a flag for each entry of the transfer table that can change a pixel."""
         entries = np.arange(ENTRIES)
         if self.mode == "iso":
             return entries >= min(int(channel.threshold * (ENTRIES - 1)), ENTRIES - 1)
         if not self.is_projection:
             return channel.transfer.extinction > 0
-        if self.mode in ("mip", "minip") and (self.floor_shows or self.empty_looks_like_background):
+        if self.fills_skipped or self.empty_looks_like_background:
             return entries > 0 if self.mode == "mip" else entries < ENTRIES - 1
         return entries >= 0

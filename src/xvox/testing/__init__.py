@@ -1,6 +1,6 @@
 """Find orientation bugs in code that works on VoxelData arrays.
 
-The assertions need nothing more. ``strategies`` and `check_storage_invariance` need hypothesis.
+``strategies`` and `check_storage_invariance` need hypothesis. The two assertions do not.
 """
 
 import importlib

@@ -1,24 +1,28 @@
-"""Compare two arrays in the world, and say what went wrong."""
+"""Assert that two arrays agree in the world, and if they do not, give the simplest explanation."""
 
-from collections.abc import Hashable
+import itertools
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS
+from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS, unit_columns
 from xvox.geometry.units import duration_ratio_if_known
 from xvox.model.properties import geometry_fault, index_of
 from xvox.model.validate import require_dataarray
 from xvox.model.vectors import GRADIENTS, component_dim, express_in_world, has_gradients
-from xvox.testing.comparison import Closeness, Comparison, how_moved
-from xvox.testing.messages import describe_extent, describe_storage_change
-from xvox.testing.positions import AxisPermutation, VoxelPositions, turns
-from xvox.testing.storage import turn_to_frame, with_grid_dims
+from xvox.multiscale.sampling import is_whole
+from xvox.testing import positions
+from xvox.testing.positions import AxisPermutation, VoxelPositions, list_permutations, locate_voxels
+from xvox.testing.storage import restore_grid_dims, turn_to_frame
 
 _GRID_DIMS = ("pose", *VOXEL_DIMS)
 _SAME_DIRECTION = 1e-4  # files keep about that many decimals of a gradient
+_SAMPLED_PLANES = 8
+_MIN_SHIFT_BITS = 10  # a region with less information may match one of the 26 shifts by chance
 
 
 def assert_same_grid(
@@ -39,20 +43,21 @@ def assert_same_grid(
     AssertionError: The grid is mirrored left to right...
     """
     __tracebackhide__ = True
-    mine, theirs = _lattices(_placed(actual, "actual"), _placed(expected, "expected"))
+    mine, theirs = _locate_both(_check_array(actual, "actual"), _check_array(expected, "expected"))
     fitting = (
-        turn
-        for turn in turns(mine.shape, theirs.shape)
-        if mine.turned(turn).thickened().gaps(theirs.thickened()).max() <= tolerance
+        permutation
+        for permutation in list_permutations(mine.shape, theirs.shape)
+        if mine.permute(permutation).thicken().measure_gaps(theirs.thicken()).max() <= tolerance
     )
-    if (turn := next(fitting, None)) == AxisPermutation():
+    if (permutation := next(fitting, None)) == AxisPermutation():
         return
     if mine.shape == theirs.shape:
-        message = f"The grid {how_moved(mine, theirs, tolerance)}"
+        message = f"The grid {positions.describe_move(mine, theirs, tolerance)}"
     else:
-        message = f"The grid has {describe_extent(mine)}; expected {describe_extent(theirs)}."
-    if turn is not None:
-        message += f" It has the same voxels, stored another way: {describe_storage_change(turn)}."
+        message = f"The grid {positions.describe_extents(mine, theirs)}"
+    if permutation is not None:
+        change = positions.describe_storage_change(permutation)
+        message += f" It has the same voxels, stored another way: {change}."
     raise AssertionError(message)
 
 
@@ -73,9 +78,9 @@ def assert_same_place(
     Parameters
     ----------
     rtol, atol : float
-        For values, as in `numpy.isclose`. NaN equals NaN.
+        The tolerances for values, as in `numpy.isclose`. NaN equals NaN.
     tolerance : float
-        For positions, in voxels.
+        The tolerance for positions, in voxels.
 
     Examples
     --------
@@ -87,11 +92,12 @@ def assert_same_place(
     AssertionError: The image is mirrored left to right...
     """
     __tracebackhide__ = True
-    actual, expected = _placed(actual, "actual"), _placed(expected, "expected")
-    mine, theirs = _lattices(actual, expected)
+    actual, expected = _check_array(actual, "actual"), _check_array(expected, "expected")
+    mine, theirs = _locate_both(actual, expected)
     if len(mine.matrices) > 1:
-        poses = _matching_poses(mine, theirs, tolerance)
-        actual, mine = actual.isel(pose=poses), mine.poses(poses)
+        poses = _match_poses(mine, theirs, tolerance)
+        actual = actual.isel(pose=poses)
+        mine = mine.select_poses(poses)
     others = [dim for dim in expected.dims if dim not in _GRID_DIMS]
     own_units, units = (index_of(array).frame.units for array in (actual, expected))
     actual = express_in_world(turn_to_frame(actual, index_of(expected).frame))
@@ -99,30 +105,30 @@ def assert_same_place(
     if own_units != units and component_dim(actual) is not None:
         # Displacements that are converted to another unit and back are rounded twice.
         rtol = max(rtol, 4 * float(np.finfo(np.result_type(actual.dtype, np.float32)).eps))
-    fault = _other_dims_fault(actual, expected, others) or _gradients_fault(actual, expected)
+    fault = _compare_other_dims(actual, expected, others) or _compare_gradients(actual, expected)
     if fault is None:
-        values = _values(actual, others), _values(expected, others)
-        fault = Comparison(mine, theirs, *values, Closeness(rtol, atol), tolerance).fault(others)
+        values = _read_values(actual, others), _read_values(expected, others)
+        fault = _Comparison(mine, theirs, *values, Closeness(rtol, atol), tolerance).explain(others)
     if fault is not None:
         raise AssertionError(fault)
 
 
-def _placed(array: xr.DataArray, role: str) -> xr.DataArray:
+def _check_array(array: xr.DataArray, role: str) -> xr.DataArray:
     require_dataarray(array)
     if fault := geometry_fault(array):
         raise AssertionError(f"The {role} array is not a VoxelData array. {fault}")
     if not array.size:
         raise AssertionError(f"The {role} array is empty: its sizes are {dict(array.sizes)}.")
-    return with_grid_dims(array)
+    return restore_grid_dims(array)
 
 
-def _lattices(
+def _locate_both(
     actual: xr.DataArray, expected: xr.DataArray
 ) -> tuple[VoxelPositions, VoxelPositions]:
-    """Both in the frame of ``expected``."""
+    """Return the voxel positions of both arrays, in the world frame of ``expected``."""
     frame = index_of(expected).frame
     try:
-        mine, theirs = (VoxelPositions.of(index_of(array), frame) for array in (actual, expected))
+        mine, theirs = (locate_voxels(index_of(array), frame) for array in (actual, expected))
     except ValueError as error:
         raise AssertionError(f"The two are in different worlds. {error}") from None
     if (count := len(mine.matrices)) != len(theirs.matrices):
@@ -130,18 +136,20 @@ def _lattices(
     return mine, theirs
 
 
-def _matching_poses(mine: VoxelPositions, theirs: VoxelPositions, tolerance: float) -> list[int]:
-    """The first unused pose with the same centre, for each; as stored if one has none."""
-    stored, matched = list(range(len(mine.matrices))), list[int]()
+def _match_poses(mine: VoxelPositions, theirs: VoxelPositions, tolerance: float) -> list[int]:
+    """Return the pose of ``mine`` for each of ``theirs``, or the stored order if one has none."""
+    stored = list(range(len(mine.matrices)))
+    matched: list[int] = []
     for centre, matrix in zip(theirs.centres, theirs.matrices, strict=True):
         apart = np.abs(np.linalg.solve(matrix[:3, :3], (mine.centres - centre).T)).max(axis=0)
         near = [pose for pose in stored if apart[pose] <= tolerance and pose not in matched]
-        # Poses that turn about one centre are told apart by their axes.
+        # Poses that rotate about the same centre differ only in their axes.
+        wanted = theirs.select_poses([len(matched)])
         fitting = (
             pose
             for pose in near
-            for turn in turns(mine.shape, theirs.shape)
-            if mine.poses([pose]).turned(turn).gaps(theirs.poses([len(matched)]))[0] <= tolerance
+            for permutation in list_permutations(mine.shape, theirs.shape)
+            if mine.select_poses([pose]).permute(permutation).measure_gaps(wanted)[0] <= tolerance
         )
         if (pose := next(fitting, None)) is None:
             return stored
@@ -149,11 +157,11 @@ def _matching_poses(mine: VoxelPositions, theirs: VoxelPositions, tolerance: flo
     return matched
 
 
-def _values(array: xr.DataArray, others: list[Hashable]) -> NDArray[Any]:
+def _read_values(array: xr.DataArray, others: list[Hashable]) -> NDArray[Any]:
     return np.asarray(array.variable.set_dims([*others, *_GRID_DIMS]).values)
 
 
-def _other_dims_fault(
+def _compare_other_dims(
     actual: xr.DataArray, expected: xr.DataArray, others: list[Hashable]
 ) -> str | None:
     mine, theirs = (
@@ -165,15 +173,13 @@ def _other_dims_fault(
     for dim in others:
         if dim in actual.coords and dim in expected.coords:
             own, wanted = actual[dim].variable, expected[dim].variable
-            if not _same_coordinate(own, wanted):
-                own_text, wanted_text = (
-                    f"{one.values} {one.attrs.get('units', '')}".rstrip() for one in (own, wanted)
-                )
-                return f"Its {dim} is {own_text}, not {wanted_text}."
+            if not _is_same_coordinate(own, wanted):
+                texts = (f"{v.values} {v.attrs.get('units', '')}".rstrip() for v in (own, wanted))
+                return f"Its {dim} is {', not '.join(texts)}."
     return None
 
 
-def _gradients_fault(actual: xr.DataArray, expected: xr.DataArray) -> str | None:
+def _compare_gradients(actual: xr.DataArray, expected: xr.DataArray) -> str | None:
     if not all(has_gradients(array.coords.variables) for array in (actual, expected)):
         return None
     for name in GRADIENTS:
@@ -183,13 +189,135 @@ def _gradients_fault(actual: xr.DataArray, expected: xr.DataArray) -> str | None
     return None
 
 
-def _same_coordinate(actual: xr.Variable, expected: xr.Variable) -> bool:
+def _is_same_coordinate(actual: xr.Variable, expected: xr.Variable) -> bool:
     sizes = {**actual.sizes, **expected.sizes}
-    mine, theirs = (one.set_dims(sizes).values for one in (actual, expected))
+    mine, theirs = (variable.set_dims(sizes).values for variable in (actual, expected))
     if not {mine.dtype.kind, theirs.dtype.kind} <= set("iuf"):
         return bool(np.array_equal(mine, theirs))
-    if (ratio := duration_ratio_if_known(*(v.attrs.get("units") for v in (actual, expected)))) != 1:
+    ratio = duration_ratio_if_known(actual.attrs.get("units"), expected.attrs.get("units"))
+    if ratio != 1:
         mine = mine * ratio
     steps = np.diff(np.unique(theirs))
-    slack = SAME_PLACE * steps.min() if steps.size else 1e-6 * np.abs(theirs).max()
-    return bool(Closeness(atol=slack).where(mine, theirs).all())
+    atol = SAME_PLACE * steps.min() if steps.size else 1e-6 * np.abs(theirs).max()
+    return bool(Closeness(atol=atol).compare(mine, theirs).all())
+
+
+@dataclass(frozen=True)
+class Closeness:
+    rtol: float = 0.0
+    atol: float = 0.0
+
+    def compare(self, actual: NDArray[Any], expected: NDArray[Any]) -> NDArray[np.bool_]:
+        """Return where the values are close. NaN equals NaN."""
+        both_nan = (actual != actual) & (expected != expected)
+        same: NDArray[np.bool_] = (actual == expected) | both_nan
+        if (self.rtol or self.atol) and {actual.dtype.kind, expected.dtype.kind} <= set("biufc"):
+            same = same | np.isclose(actual, expected, self.rtol, self.atol)
+        return same
+
+    def is_close(self, actual: NDArray[Any], expected: NDArray[Any]) -> bool:
+        """Return whether all values are close. Test a sample first, since most calls fail."""
+        strides = (slice(None, None, n // _SAMPLED_PLANES + 1) for n in expected.shape[-3:])
+        few: Any = (..., *strides)
+        return all(self.compare(actual[part], expected[part]).all() for part in [few, ...])
+
+
+@dataclass(frozen=True, eq=False)
+class _Comparison:
+    """The positions and values of two arrays. The values have the axes (..., pose, k, j, i)."""
+
+    mine: VoxelPositions
+    theirs: VoxelPositions
+    actual: NDArray[Any]
+    expected: NDArray[Any]
+    close: Closeness
+    tolerance: float
+
+    def explain(self, others: list[Hashable]) -> str | None:
+        """Return how the arrays differ, or None. ``others`` names the leading dimensions."""
+        possible = list(list_permutations(self.mine.shape, self.theirs.shape))
+        if not possible:
+            return f"The image {positions.describe_extents(self.mine, self.theirs)}"
+        placed = next(filter(self._has_same_positions, possible), None)
+        if placed is not None and self._has_same_values(placed):
+            return None
+        # The permutation that pairs equal values shows where each value has gone.
+        equal = list(filter(self._has_same_values, possible))
+        if placed and (numbers := _find_renumbering(placed.apply(self.actual), self.expected)):
+            return positions.describe_renumbering(numbers, is_symmetric=bool(equal))
+        if equal or placed is None:
+            moved = self.mine.permute(min(equal or possible, key=self._measure_rotation))
+            change = positions.describe_move(moved, self.theirs, self.tolerance)
+            return f"The image {change}" if equal else f"The values differ, and the grid {change}"
+        return self._explain_values(placed.apply(self.actual), others)
+
+    def _has_same_positions(self, permutation: AxisPermutation) -> bool:
+        gaps = self.mine.permute(permutation).measure_gaps(self.theirs)
+        return bool(gaps.max() <= self.tolerance)
+
+    def _measure_rotation(self, permutation: AxisPermutation) -> float:
+        mine = unit_columns(self.mine.permute(permutation).matrices)
+        return float(np.abs(mine - unit_columns(self.theirs.matrices)).sum())
+
+    def _has_same_values(self, permutation: AxisPermutation) -> bool:
+        return self.close.is_close(permutation.apply(self.actual), self.expected)
+
+    def _explain_values(self, actual: NDArray[Any], others: list[Hashable]) -> str:
+        wrong = ~self.close.compare(actual, self.expected)
+        first = np.unravel_index(wrong.argmax(), wrong.shape)
+        steps = [steps[n] for steps, n in zip(self.theirs.steps, first[-3:], strict=True)]
+        point = self.theirs.matrices[first[-4], :3] @ [*steps, 1]
+        place = positions.format_point(self.theirs, point)
+        place += "".join(f", {dim} position {n}" for dim, n in zip(others, first, strict=False))
+        shifted = next(self._find_shifts(actual, wrong), None)
+        return (f"The image is {shifted}. " if shifted else "") + (
+            f"The voxels are in the same places, but {wrong.sum()} of {wrong.size} values "
+            f"differ. At {place} it has {actual[first]}, not {self.expected[first]}."
+        )
+
+    def _find_shifts(self, actual: NDArray[Any], wrong: NDArray[np.bool_]) -> Iterator[str]:
+        """Yield the shifts by one voxel that explain the values, except at the edge."""
+        cuts = {0: slice(None), 1: slice(1, None), -1: slice(None, -1)}
+        for by in sorted(itertools.product(cuts, repeat=3), key=np.count_nonzero)[1:]:
+            source: Any = (..., *(cuts[-step] for step in by))
+            target: Any = (..., *(cuts[step] for step in by))
+            if (
+                wrong[target].any()
+                and self.close.is_close(actual[target], self.expected[source])
+                and _count_bits(self.expected[source]) >= _MIN_SHIFT_BITS
+                and not _is_rescaled(actual, self.expected)
+            ):
+                offset = self.theirs.matrices[0, :3, :3] @ by
+                yield positions.describe_shift(offset, self.theirs, 0.5)
+
+
+def _find_renumbering(actual: NDArray[Any], expected: NDArray[Any]) -> dict[int, int]:
+    """Return the new number of each object, if both have the same objects on a background of 0."""
+    background = expected == 0
+    if not (background.any() and np.array_equal(actual == 0, background)):
+        return {}
+    if not all(is_whole(values) and np.isfinite(values).all() for values in (actual, expected)):
+        return {}
+    old, firsts, objects = np.unique(expected, return_index=True, return_inverse=True)
+    new = actual.flat[firsts]
+    # Any two images whose values are all different would look renumbered.
+    if 2 * len(old) > expected.size or len(np.unique(new)) < len(old):
+        return {}
+    if not np.array_equal(new[objects], actual):
+        return {}
+    return {int(was): int(now) for was, now in zip(old, new, strict=True) if was != now}
+
+
+def _count_bits(values: NDArray[Any]) -> float:
+    """Return the information in the values. A uniform patch has none, and matches anywhere."""
+    _, counts = np.unique(values, return_counts=True)
+    return float((counts * np.log2(values.size / counts)).sum())
+
+
+def _is_rescaled(actual: NDArray[Any], expected: NDArray[Any]) -> bool:
+    """Return whether a slope and an offset explain the values. On a ramp they look like a shift."""
+    if not all(part.dtype.kind in "iuf" and np.isfinite(part).all() for part in (actual, expected)):
+        return False
+    mine, theirs = (part - part.mean(dtype=np.float64) for part in (actual, expected))
+    slope = np.vdot(mine, theirs) / (np.vdot(theirs, theirs) or 1)
+    return bool(np.abs(mine - slope * theirs).max() <= 1e-6 * np.abs(mine).max())

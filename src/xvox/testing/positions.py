@@ -1,7 +1,7 @@
-"""The places of an array's voxels, kept axis by axis, and the 48 ways to store them."""
+"""The world positions of an array's voxels, and words for how two sets of positions differ."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,9 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from xvox.geometry.affines import VOXEL_DIMS, Floats, scaling
+from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, scaling, unit_columns
 from xvox.model.frame import WorldFrame, frame_to_frame
 from xvox.model.index import VoxelToWorldIndex
+from xvox.orientation.vocabulary import RAS, TERMS, ends, nearest_world_axes, pair_of
+
+_ROUNDING = 1e-5  # a relative error that is larger than that of float32 headers
+_AMOUNTS = {"0.5": "half a voxel", "1": "one voxel"}
+_SWAPS_LPS_AND_RAS = {pair_of(str(term)) for term in RAS[1:]}
 
 
 class AxisPermutation(NamedTuple):
@@ -20,13 +25,13 @@ class AxisPermutation(NamedTuple):
     order: tuple[int, ...] = (0, 1, 2)
     signs: tuple[int, ...] = (1, 1, 1)
 
-    def of(self, values: NDArray[Any]) -> NDArray[Any]:
-        turned = np.moveaxis(values, [axis - 3 for axis in self.order], (-3, -2, -1))
-        return np.flip(turned, tuple(axis - 3 for axis in range(3) if self.signs[axis] < 0))
+    def apply(self, values: NDArray[Any]) -> NDArray[Any]:
+        moved = np.moveaxis(values, [axis - 3 for axis in self.order], (-3, -2, -1))
+        return np.flip(moved, tuple(axis - 3 for axis in range(3) if self.signs[axis] < 0))
 
 
-def turns(shape: tuple[int, ...], wanted: tuple[int, ...]) -> Iterator[AxisPermutation]:
-    """Those that give the wanted shape, simplest first."""
+def list_permutations(shape: tuple[int, ...], wanted: tuple[int, ...]) -> Iterator[AxisPermutation]:
+    """Yield the permutations and flips that turn ``shape`` into ``wanted``, simplest first."""
     for order in itertools.permutations(range(3)):
         if tuple(shape[axis] for axis in order) == wanted:
             for signs in sorted(itertools.product((1, -1), repeat=3), key=sum, reverse=True):
@@ -35,20 +40,11 @@ def turns(shape: tuple[int, ...], wanted: tuple[int, ...]) -> Iterator[AxisPermu
 
 @dataclass(frozen=True, eq=False)
 class VoxelPositions:
-    """``steps`` count voxels from the first along each axis; ``matrices`` place them, by pose."""
+    """Each pose has a matrix to the world from ``steps``, which count voxels along each axis."""
 
     matrices: Floats
     steps: tuple[NDArray[Any], ...]
     frame: WorldFrame
-
-    @classmethod
-    def of(cls, index: VoxelToWorldIndex, frame: WorldFrame) -> "VoxelPositions":
-        labels = [index.labels[dim] for dim in VOXEL_DIMS]
-        pitches = [one.pitch * (one.sense or 1) for one in labels]
-        firsts = [one.values[0] for one in labels]
-        steps = tuple((one.values - firsts[n]) // pitches[n] for n, one in enumerate(labels))
-        matrices = index.voxel_to_world.reshape(-1, 4, 4) @ scaling(pitches, firsts)
-        return cls(frame_to_frame(index.frame, frame) @ matrices, steps, frame)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -57,35 +53,205 @@ class VoxelPositions:
     @cached_property
     def centres(self) -> Floats:
         middle = [(steps.min() + steps.max()) / 2 for steps in self.steps]
-        centres: Floats = self.matrices[:, :3] @ [*middle, 1]
-        return centres
+        return np.asarray(self.matrices[:, :3] @ [*middle, 1])
 
     @cached_property
     def _to_voxels(self) -> Floats:
         return np.linalg.inv(self.matrices[:, :3, :3])
 
-    def poses(self, chosen: list[int]) -> "VoxelPositions":
+    def select_poses(self, chosen: list[int]) -> "VoxelPositions":
         return VoxelPositions(self.matrices[chosen], self.steps, self.frame)
 
-    def turned(self, turn: AxisPermutation) -> "VoxelPositions":
-        steps = [self.steps[axis][::sign] for axis, sign in zip(*turn, strict=True)]
-        firsts = [one[0] for one in steps]
-        matrices = self.matrices[..., [*turn.order, 3]] @ scaling(turn.signs, firsts)
-        counted = tuple((one - one[0]) * sign for one, sign in zip(steps, turn.signs, strict=True))
+    def permute(self, permutation: AxisPermutation) -> "VoxelPositions":
+        steps = [self.steps[axis][::sign] for axis, sign in zip(*permutation, strict=True)]
+        firsts = [line[0] for line in steps]
+        matrices = self.matrices[..., [*permutation.order, 3]] @ scaling(permutation.signs, firsts)
+        counted = tuple((steps[n] - firsts[n]) * permutation.signs[n] for n in range(3))
         return VoxelPositions(matrices, counted, self.frame)
 
-    def thickened(self) -> "VoxelPositions":
-        """With a neighbour for a lone plane, so that its thickness and direction count."""
-        steps = tuple(one if len(one) > 1 else np.arange(2) for one in self.steps)
+    def thicken(self) -> "VoxelPositions":
+        """Give a single plane a neighbour, so that its thickness and direction are compared."""
+        steps = tuple(line if len(line) > 1 else np.arange(2) for line in self.steps)
         return VoxelPositions(self.matrices, steps, self.frame)
 
-    def gaps(self, other: "VoxelPositions") -> Floats:
-        """For each pose, how far a voxel is at most from its counterpart, in the other's voxels."""
+    def measure_gaps(self, other: "VoxelPositions") -> Floats:
+        """Return each pose's largest distance between paired voxels, in voxels of ``other``."""
         mine = other._to_voxels @ self.matrices[:, :3]
         theirs = other._to_voxels @ other.matrices[:, :3]
         low = high = mine[..., 3] - theirs[..., 3]
         for axis, (own, others) in enumerate(zip(self.steps, other.steps, strict=True)):
             apart = mine[..., axis, np.newaxis] * own - theirs[..., axis, np.newaxis] * others
             low, high = low + apart.min(axis=-1), high + apart.max(axis=-1)
-        gaps: Floats = np.maximum(-low, high).max(axis=-1)
-        return gaps
+        return np.asarray(np.maximum(-low, high).max(axis=-1))
+
+
+def locate_voxels(index: VoxelToWorldIndex, frame: WorldFrame) -> VoxelPositions:
+    axes = [index.labels[dim] for dim in VOXEL_DIMS]
+    pitches = [axis.pitch * (axis.sense or 1) for axis in axes]
+    firsts = [axis.values[0] for axis in axes]
+    steps = tuple((axis.values - firsts[n]) // pitches[n] for n, axis in enumerate(axes))
+    matrices = index.voxel_to_world.reshape(-1, 4, 4) @ scaling(pitches, firsts)
+    return VoxelPositions(frame_to_frame(index.frame, frame) @ matrices, steps, frame)
+
+
+def join_and(words: Iterable[str]) -> str:
+    *most, last = words
+    return f"{', '.join(most)} and {last}" if most else last
+
+
+def format_point(voxels: VoxelPositions, place: Floats) -> str:
+    parts = (f"{axis} {value + 0.0:.6g}" for axis, value in zip(WORLD_AXES, place, strict=True))
+    return f"{', '.join(parts)} {voxels.frame.units or ''}".rstrip()
+
+
+def describe_extents(actual: VoxelPositions, expected: VoxelPositions) -> str:
+    return f"has {_describe_extent(actual)}; expected {_describe_extent(expected)}."
+
+
+def _describe_extent(voxels: VoxelPositions) -> str:
+    reach = np.abs(voxels.matrices[:, :3, :3]) @ [np.ptp(steps) / 2 for steps in voxels.steps]
+    low, high = (voxels.centres - reach).min(axis=0), (voxels.centres + reach).max(axis=0)
+    start, end = format_point(voxels, low), format_point(voxels, high)
+    return f"{voxels.shape} voxels, from {start} to {end}"
+
+
+def describe_storage_change(permutation: AxisPermutation) -> str:
+    """Describe how an array is stored, given the permutation to the expected order."""
+    parts = []
+    if permutation.order != AxisPermutation().order:
+        dims = ", ".join(VOXEL_DIMS[n] for n in permutation.order)
+        parts.append(f"its {dims} are the expected k, j, i")
+    if flipped := sorted(axis for axis, sign in zip(*permutation, strict=True) if sign < 0):
+        parts.append(f"it runs the other way along {join_and(VOXEL_DIMS[n] for n in flipped)}")
+    return ", and ".join(parts)
+
+
+def describe_renumbering(numbers: Mapping[int, int], *, is_symmetric: bool) -> str:
+    changes = [f"{new} for {old}" for old, new in numbers.items()]
+    shown = changes if len(changes) <= 4 else [*changes[:3], f"{len(changes) - 3} more"]
+    note = " They lie symmetrically, so reversing or swapping axes would do that too."
+    return (
+        "The objects are in the same places, but are numbered differently: "
+        f"it has {join_and(shown)}.{note if is_symmetric else ''}"
+    )
+
+
+def describe_move(mine: VoxelPositions, theirs: VoxelPositions, tolerance: float) -> str:
+    pose = int((mine.thicken().measure_gaps(theirs.thicken()) > tolerance).argmax())
+    where = f", in the pose at position {pose}," if len(mine.matrices) > 1 else ""
+    moved = _describe_transform(mine.select_poses([pose]), theirs.select_poses([pose]), tolerance)
+    return f"is{where} {moved}."
+
+
+def _describe_transform(actual: VoxelPositions, expected: VoxelPositions, tolerance: float) -> str:
+    """Name the transform that has moved the voxels of one pose from their expected places."""
+    mine, theirs = actual.matrices[0, :3, :3], expected.matrices[0, :3, :3]
+    pairs = zip(VOXEL_DIMS, actual.steps, expected.steps, strict=True)
+    if uneven := [dim for dim, own, other in pairs if not np.array_equal(own, other)]:
+        dims = join_and(uneven)
+        return f"spaced differently along {dims}, where at least one of the two has gaps"
+    drift = np.abs(np.linalg.solve(theirs, mine) - np.eye(3)) @ expected.shape
+    if drift.max() > tolerance:
+        change = ", and ".join(_describe_linear_change(mine, theirs, expected))
+        if _is_shifted(actual.centres[0] - expected.centres[0], theirs, tolerance):
+            here, there = (format_point(side, side.centres[0]) for side in (actual, expected))
+            change += f"; its centre is at {here}, not {there}"
+        if change:
+            return change.removeprefix("; ")
+    return describe_shift(actual.centres[0] - expected.centres[0], expected, tolerance / 2)
+
+
+def _is_shifted(offset: Floats, linear: Floats, tolerance: float) -> bool:
+    return bool(np.abs(np.linalg.solve(linear, offset)).max() > tolerance)
+
+
+def describe_shift(offset: Floats, expected: VoxelPositions, tolerance: float) -> str:
+    voxels = np.abs(np.linalg.solve(expected.matrices[0, :3, :3], offset))
+    dims_by_amount: dict[str, list[str]] = {}
+    for dim, amount in zip(VOXEL_DIMS, voxels, strict=True):
+        if amount > tolerance or amount == voxels.max():
+            dims_by_amount.setdefault(f"{amount:.3g}", []).append(dim)
+    parts = (
+        f"{_AMOUNTS.get(amount, f'{amount} voxels')} along {join_and(dims)}"
+        for amount, dims in dims_by_amount.items()
+    )
+    offset = np.where(np.abs(offset) > _ROUNDING * np.abs(offset).max(), offset, 0)
+    return f"shifted by {', and '.join(parts)} ({format_point(expected, offset)})"
+
+
+def _describe_linear_change(
+    mine: Floats, theirs: Floats, expected: VoxelPositions
+) -> Iterator[str]:
+    in_world, in_voxels = mine @ np.linalg.inv(theirs), np.linalg.solve(theirs, mine)
+    if _is_axis_aligned(in_voxels):
+        nearest = nearest_world_axes(unit_columns(theirs))
+        yield from _describe_axis_change(in_voxels, VOXEL_DIMS, nearest, expected)
+    elif _is_axis_aligned(in_world):
+        yield from _describe_axis_change(in_world, WORLD_AXES, range(3), expected)
+    else:
+        yield from _describe_rotation(in_world)
+        if _is_close(mine, theirs.T) or _is_close(unit_columns(mine), unit_columns(theirs).T):
+            yield "its matrix is the transpose of the expected one"
+        elif _is_diagonal(mine):
+            yield "its matrix has lost its direction"
+
+
+def _is_close(first: Floats, second: Floats) -> bool:
+    return bool(np.abs(first - second).max() <= _ROUNDING * np.abs(second).max())
+
+
+def _is_diagonal(linear: Floats) -> bool:
+    return _is_close(linear, np.diag(np.diag(linear)))
+
+
+def _is_axis_aligned(linear: Floats) -> bool:
+    """Return whether the matrix only swaps, flips and stretches axes."""
+    return int((np.abs(unit_columns(linear)) > _ROUNDING).sum()) == 3
+
+
+def _describe_axis_change(
+    linear: Floats, names: Sequence[str], world_axes: Sequence[int], expected: VoxelPositions
+) -> Iterator[str]:
+    rows = np.abs(linear).argmax(axis=0)
+    factors = linear[rows, range(3)]
+    if swapped := [names[n] for n in range(3) if rows[n] != n]:
+        yield f"transposed, with {join_and(swapped)} changing places"
+    if flipped := [n for n in (2, 1, 0) if factors[n] < 0]:
+        terms = [expected.frame.terms[world_axes[n]] for n in flipped]
+        ways = [_name_axis(term, names[n]) for term, n in zip(terms, flipped, strict=True)]
+        confused = {pair_of(str(term)) for term in terms} == _SWAPS_LPS_AND_RAS and not swapped
+        yield f"mirrored {join_and(ways)}{', as when LPS is taken for RAS' if confused else ''}"
+    sizes = np.abs(factors)
+    stretched = [n for n in range(3) if abs(sizes[n] - 1) > _ROUNDING]
+    if stretched and _is_close(sizes, np.full(3, sizes[0])):
+        yield _describe_scale(sizes[0])
+    elif stretched:
+        yield "stretched " + join_and(f"by {sizes[n]:.6g} along {names[n]}" for n in stretched)
+
+
+def _name_axis(term: str | None, name: str) -> str:
+    if term is None:
+        return f"along {name}"
+    # A mirror has no direction, so a pair is always named the same way round.
+    return " to ".join(ends(next(first for first in TERMS if pair_of(first) == pair_of(term))))
+
+
+def _describe_scale(factor: float) -> str:
+    decades = np.log10(factor)
+    is_unit_ratio = round(decades) != 0 and abs(decades - round(decades)) < _ROUNDING
+    return f"scaled by {factor:.6g}" + (", as when units are mixed" if is_unit_ratio else "")
+
+
+def _describe_rotation(linear: Floats) -> Iterator[str]:
+    left, sizes, right = np.linalg.svd(linear)
+    rotation = left @ right
+    if not _is_close(sizes, np.full(3, sizes[0])):
+        yield f"sheared or stretched, by factors from {sizes[2]:.4g} to {sizes[0]:.4g}"
+    elif abs(sizes[0] - 1) > _ROUNDING:
+        yield _describe_scale(sizes[0])
+    if np.linalg.det(rotation) < 0:
+        is_mirror = _is_close(rotation, rotation.T) and not _is_diagonal(rotation)
+        yield "mirrored in an oblique plane" if is_mirror else "of the opposite handedness"
+    elif not _is_close(rotation, np.eye(3)):
+        cosine = np.clip((np.trace(rotation) - 1) / 2, -1, 1)
+        yield f"rotated by {np.degrees(np.arccos(cosine)):.3g} degrees"

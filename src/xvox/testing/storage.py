@@ -1,4 +1,4 @@
-"""The same physical image, stored another way."""
+"""Store an array another way without changing the physical image, and describe the change."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import NDArray
 
 from xvox.geometry.affines import VOXEL_DIMS, scaling
 from xvox.model.affine_ops import apply_affine, in_units
@@ -16,19 +17,22 @@ from xvox.model.indexing import AxisCoordinates
 from xvox.model.properties import index_of
 from xvox.model.vectors import turn_directions
 from xvox.orientation.vocabulary import pair_of, parse_world_terms
-from xvox.testing.messages import listed
+from xvox.testing.positions import join_and
+
+Orientation = str | Mapping[str, str | None] | None
+Chunks = int | str | tuple[Any, ...] | Mapping[Any, Any] | None  # as xarray's `chunk` takes them
 
 
 @dataclass(frozen=True)
 class Storage:
-    """The arguments of ``strategies.restorages``, once drawn. None keeps the array's own."""
+    """One drawn set of the arguments of ``strategies.restorages``. None means no change."""
 
     order: Sequence[str] | None
     flips: Sequence[str] | None
     labels: tuple[int, int] | None
     units: str | None
-    orientation: str | Mapping[str, str | None] | None
-    chunks: Any
+    orientation: Orientation
+    chunks: Chunks
 
     def __post_init__(self) -> None:
         if sorted(self.order or VOXEL_DIMS) != sorted(VOXEL_DIMS):
@@ -36,38 +40,39 @@ class Storage:
         if not set(self.flips or ()) <= set(VOXEL_DIMS):
             raise ValueError(f"flips must be some of k, j and i, not {self.flips!r}.")
 
-    def of(self, array: xr.DataArray) -> xr.DataArray:
-        array = with_grid_dims(array)
+    def apply(self, array: xr.DataArray) -> xr.DataArray:
+        array = restore_grid_dims(array)
         order, flips = tuple(self.order or VOXEL_DIMS), tuple(self.flips or ())
-        index = self._in_frame(self._rearranged(geometry_of(array), order, flips))
-        flipped = turn_to_frame(array, index.frame).isel(
-            dict.fromkeys(flips, slice(None, None, -1))
-        )
-        stored = with_axes_from(flipped, order, index)
+        index = self._change_frame(self._rearrange(geometry_of(array), order, flips))
+        reverse = dict.fromkeys(flips, slice(None, None, -1))
+        stored = with_axes_from(turn_to_frame(array, index.frame).isel(reverse), order, index)
         if self.chunks is None:
             return stored
         if self.chunks is False:
             return stored.compute()
-        # The values alone, so that coordinates stay in memory.
+        # Chunk only the values, so that coordinates stay in memory.
         return stored.copy(deep=False, data=stored.variable.chunk(self.chunks).data)
 
-    def _rearranged(
+    def _rearrange(
         self, index: VoxelToWorldIndex, order: tuple[str, ...], flips: tuple[str, ...]
     ) -> VoxelToWorldIndex:
-        labels, scales, shifts = dict(index.labels), [], []
+        labels = dict(index.labels)
+        scales, shifts = [], []
         for new, old in zip(VOXEL_DIMS, order, strict=True):
-            own, sign = index.labels[old], -1 if old in flips else 1
-            values, pitch = own.values[::sign], own.pitch * (own.sense or 1)
+            own = index.labels[old]
+            sign = -1 if old in flips else 1
+            values = own.values[::sign]
+            pitch = own.pitch * (own.sense or 1)
             start, step = self.labels or (own.values[0], pitch)
-            labels[new] = spaced(new, (values - values[0]) // (sign * pitch), start, step)
-            # A lone plane is one label thick, whatever the step.
+            labels[new] = make_labels(new, (values - values[0]) // (sign * pitch), start, step)
+            # A single plane is one label thick, whatever the step.
             scales.append(sign * pitch / step if len(values) > 1 else sign)
             shifts.append(values[0] - scales[-1] * start)
         columns = [*map(VOXEL_DIMS.index, order), 3]
         matrices = index.voxel_to_world[..., columns] @ scaling(scales, shifts) + 0.0
         return index.replace(matrices, labels)
 
-    def _in_frame(self, index: VoxelToWorldIndex) -> VoxelToWorldIndex:
+    def _change_frame(self, index: VoxelToWorldIndex) -> VoxelToWorldIndex:
         if self.units is not None:
             index = in_units(index, self.units)
         if self.orientation is None:
@@ -82,11 +87,11 @@ class Storage:
         return apply_affine(index, matrix, self.orientation)
 
     def __str__(self) -> str:
-        return listed(list(self._changes()) or ["no change at all"])
+        return join_and(list(self._list_changes()) or ["no change at all"])
 
-    def _changes(self) -> Iterator[str]:
+    def _list_changes(self) -> Iterator[str]:
         if self.flips:
-            yield f"{listed(self.flips)} reversed"
+            yield f"{join_and(self.flips)} reversed"
         if self.order and tuple(self.order) != VOXEL_DIMS:
             yield f"its axes in the order {', '.join(self.order)}"
         if self.labels:
@@ -105,13 +110,15 @@ def turn_to_frame(array: xr.DataArray, frame: WorldFrame) -> xr.DataArray:
     return turn_directions(array, linear, float(np.abs(linear).max()))
 
 
-def with_grid_dims(array: xr.DataArray) -> xr.DataArray:
-    """With the k, j or i that a scalar selection took. It spares most arrays a new index."""
+def restore_grid_dims(array: xr.DataArray) -> xr.DataArray:
+    """Restore a k, j or i that a scalar selection has dropped. Return other arrays as they are."""
     indexed = index_of(array).sizes.keys()
     return array if indexed == {*VOXEL_DIMS, *{"pose"} & set(array.dims)} else canonical(array)
 
 
-def spaced(dim: str, counts: Any, start: int, step: int) -> AxisCoordinates:
-    if not all(isinstance(one, int | np.integer) for one in (start, step)) or not step:
-        raise ValueError(f"labels must be a whole start and a step but 0, not {(start, step)}.")
+def make_labels(dim: str, counts: NDArray[Any], start: int, step: int) -> AxisCoordinates:
+    if not all(isinstance(n, int | np.integer) for n in (start, step)) or not step:
+        raise ValueError(
+            f"labels must be an integer start and a nonzero step, not {(start, step)}."
+        )
     return AxisCoordinates.along(dim, start + step * counts)

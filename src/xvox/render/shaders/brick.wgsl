@@ -1,16 +1,16 @@
-// Sampling inside one brick, where points run from 0 to BRICK.
+// Reads values inside one brick, where coordinates run from 0 to BRICK.
 
 override BORDER: f32;       // ghost voxels that let filtering cross a seam
 override HALF_FLOATS: bool;
 override ANY_NAN: bool;
-override NEAREST: bool;     // the image is labels
+override NEAREST: bool;     // the image is a label image, so it is not interpolated
 
 const ENTRIES = 4096.0;
 const ENTRIES_IN_ROW = 64u;
 
 @group(0) @binding(2) var trilinear: sampler;
 @group(0) @binding(4) var atlas: texture_3d<f32>;
-// A square of entries for each channel, and then one for the labels.
+// The transfer functions: a square of entries for each channel, and then one for the labels.
 @group(0) @binding(6) var transfer: texture_2d<u32>;
 
 struct Material {
@@ -18,11 +18,11 @@ struct Material {
     extinction: f32,  // how often light is halved along one finest spacing
 }
 
-fn within_brick(point: vec3f) -> vec3f {
+fn clamp_to_brick(point: vec3f) -> vec3f {
     return clamp(point, vec3f(0), vec3f(BRICK));
 }
 
-fn in_atlas(texels: Texels, point: vec3f) -> vec3f {
+fn brick_to_atlas(texels: Texels, point: vec3f) -> vec3f {
     return vec3f(texels.slot) * (BRICK + 2.0 * BORDER) + BORDER + point;
 }
 
@@ -30,15 +30,15 @@ fn windowed_at(texels: Texels, point: vec3f) -> f32 {
     if NEAREST {
         return nearest_texel(texels, point) * texels.gain + texels.bias;
     }
-    let place = in_atlas(texels, point) * (1.0 / vec3f(textureDimensions(atlas)));
+    let place = brick_to_atlas(texels, point) * (1.0 / vec3f(textureDimensions(atlas)));
     return textureSampleLevel(atlas, trilinear, place, 0.0).r * texels.gain + texels.bias;
 }
 
 fn nearest_texel(texels: Texels, point: vec3f) -> f32 {
-    return textureLoad(atlas, vec3i(in_atlas(texels, floor(point))), 0).r;
+    return textureLoad(atlas, vec3i(brick_to_atlas(texels, floor(point))), 0).r;
 }
 
-// In a brick that has NaN, the lowest bit of a texel marks it.
+// In a brick that contains NaN, the lowest bit of a texel is set where the voxel is NaN.
 fn is_number(texels: Texels, point: vec3f) -> bool {
     if !ANY_NAN {
         return true;
@@ -48,7 +48,7 @@ fn is_number(texels: Texels, point: vec3f) -> bool {
     return ((texels.flags & HAS_NAN) == 0u) | ((bits & 1u) == 0u);
 }
 
-// Per voxel of the brick's level. Half a voxel each way stays within the ghost border.
+// Returns the gradient per voxel of the brick's level. Half a voxel each way stays in the border.
 fn gradient_at(texels: Texels, point: vec3f) -> vec3f {
     if NEAREST {
         return label_gradient(texels, point);
@@ -61,7 +61,7 @@ fn gradient_at(texels: Texels, point: vec3f) -> vec3f {
     );
 }
 
-fn material_of(channel: u32, windowed: f32) -> Material {
+fn look_up_material(channel: u32, windowed: f32) -> Material {
     let n = u32(saturate(windowed) * (ENTRIES - 1.0) + 0.5) + channel * u32(ENTRIES);
     let entry = textureLoad(transfer, vec2u(n % ENTRIES_IN_ROW, n / ENTRIES_IN_ROW), 0);
     return Material(unpack4x8unorm(entry.x).rgb, bitcast<f32>(entry.y));

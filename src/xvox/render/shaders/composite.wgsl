@@ -1,4 +1,4 @@
-// What a sample of the image adds to its pixel, in each mode.
+// Adds a sample of the image to its pixel, in the way that the mode requires.
 
 override MODE: u32;
 
@@ -9,23 +9,23 @@ const MEAN = 3u;
 const ISO = 4u;
 const PLANE = 5u;
 
-// For each channel of a projection: its peak or its sum, and how much of it has been seen.
-// A minimum is kept as the peak of 1 minus the value.
-var<private> tally: array<f32, MAX_CHANNELS>;
-var<private> seen: array<f32, MAX_CHANNELS>;
-// The first sample inside an isosurface, and the step before it.
+// A projection keeps each channel's maximum or sum, and the length of ray that was sampled.
+// MinIP keeps the maximum of 1 minus the value.
+var<private> accumulated: array<f32, MAX_CHANNELS>;
+var<private> sampled_length: array<f32, MAX_CHANNELS>;
+// The t of the first sample inside an isosurface, and the length of its step.
 var<private> hit = vec2f(FAR, 0.0);
 
-// `thickness` is the length of ray that the sample stands for; with none it adds nothing.
+// `thickness` is the length of ray that the sample represents. If it is 0, nothing is added.
 fn add_sample(page: Page, point: vec3f, t: f32, thickness: f32) {
     if MODE == DVR {
         if LABELLED {
-            // Within a step labels come first, so that they show on a cut through opaque matter.
+            // Within a step, labels come first, so that they show on a cut through opaque voxels.
             add_labels_until(select(0.0, t + 0.5 * thickness, thickness > 0.0));
         }
-        add_matter(matter_at(page, point), page, point, t, thickness);
+        composite(classify(page, point), page, point, t, thickness);
     } else if MODE == ISO {
-        let inside = (thickness > 0.0) & (t < hit.x) & (deepest(page, point).x >= 0.0);
+        let inside = (thickness > 0.0) & (t < hit.x) & (find_max_excess(page, point).x >= 0.0);
         hit = select(hit, vec2f(t, thickness), inside);
     } else {
         for (var c = 0u; c < CHANNELS; c++) {
@@ -35,61 +35,61 @@ fn add_sample(page: Page, point: vec3f, t: f32, thickness: f32) {
 }
 
 fn add_to_projection(page: Page, c: u32, point: vec3f, t: f32, thickness: f32) {
-    let texels = texels_of(page, c);
+    let texels = get_texels(page, c);
     let windowed = windowed_at(texels, point);
     let value = select(windowed, 1.0 - windowed, MODE == MINIP);
     let weight = select(0.0, thickness, is_number(texels, point));
-    seen[c] += weight;
+    sampled_length[c] += weight;
     if MODE == MEAN {
-        tally[c] += value * weight;
+        accumulated[c] += value * weight;
     } else {
-        tally[c] = max(tally[c], select(0.0, value, weight > 0.0));
+        accumulated[c] = max(accumulated[c], select(0.0, value, weight > 0.0));
     }
-    // Above any label's claim, since the image shows through them.
-    claim(select(0.0, 2.0 + max(value, 0.0), weight > 0.0 && (value > 0.0 || MODE == PLANE)), t, page, IMAGE);
+    // Adding 2 outscores every label, because the image shows through the labels.
+    offer_pick(select(0.0, 2.0 + max(value, 0.0), weight > 0.0 && (value > 0.0 || MODE == PLANE)), t, page, IMAGE);
 }
 
-// How far the channel that is deepest inside its isosurface is so, and that channel.
-fn deepest(page: Page, point: vec3f) -> vec2f {
+// Returns the most by which a channel exceeds its isosurface's threshold, and that channel.
+fn find_max_excess(page: Page, point: vec3f) -> vec2f {
     var found = vec2f(-FAR, 0.0);
     for (var c = 0u; c < CHANNELS; c++) {
-        let texels = texels_of(page, c);
+        let texels = get_texels(page, c);
         let excess = windowed_at(texels, point) - frame.thresholds[c].x;
         found = select(found, vec2f(excess, f32(c)), is_number(texels, point) & (excess > found.x));
     }
     return found;
 }
 
-// What a cell must be able to exceed to be worth sampling; below 0 if that cannot be told.
+// Returns the value that a cell must exceed to be worth sampling, or -1 if every cell is.
 fn peak_so_far() -> f32 {
     if MODE != MIP && MODE != MINIP {
         return -1.0;
     }
     var lowest = FAR;
     for (var c = 0u; c < CHANNELS; c++) {
-        lowest = min(lowest, select(-1.0, tally[c], seen[c] > 0.0));
+        lowest = min(lowest, select(-1.0, accumulated[c], sampled_length[c] > 0.0));
     }
     return lowest;
 }
 
-fn is_spent() -> bool {
+fn is_finished() -> bool {
     if MODE == DVR {
-        return transmitted < MIN_TRANSMITTANCE;
+        return transmittance < MIN_TRANSMITTANCE;
     }
     return (hit.x < FAR) | (!PICKING & (peak_so_far() >= 1.0));
 }
 
-// `crossed` says that the ray went through the image's box.
+// `crossed` is true if the ray went through the image's box.
 fn projected_color(crossed: bool) -> vec3f {
     var color = vec3f(0);
     var any_seen = false;
     for (var c = 0u; c < CHANNELS; c++) {
-        let shows = (seen[c] > 0.0) | (crossed & (frame.floor_shows != 0u));
-        var value = select(tally[c], 1.0 - tally[c], MODE == MINIP);
+        let shows = (sampled_length[c] > 0.0) | (crossed & (frame.fills_skipped != 0u));
+        var value = select(accumulated[c], 1.0 - accumulated[c], MODE == MINIP);
         if MODE == MEAN {
-            value /= max(seen[c], 1e-30);
+            value /= max(sampled_length[c], 1e-30);
         }
-        color += select(vec3f(0), material_of(c, value).color, shows);
+        color += select(vec3f(0), look_up_material(c, value).color, shows);
         any_seen |= shows;
     }
     return select(frame.background, color, any_seen);

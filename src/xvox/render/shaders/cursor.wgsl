@@ -1,15 +1,15 @@
-// A ray's way through one layer: from brick to brick, leaping over what cannot be seen.
+// Moves along a ray through one layer, from brick to brick, and skips empty space.
 
 override CELL: f32;  // voxels along the edge of a cell of the distance map
 override SKIPPING: bool;
 
-// For each cell: the distance to a visible one, and the most that a projection can find in it.
+// Each cell has its distance to a visible cell, and an upper bound of its windowed values.
 @group(0) @binding(5) var cells: texture_3d<u32>;
 
 // The samples in one brick are at `first + n * stride`, for n below `count`.
 //
-// Each stands for the step that starts `lead` before it, cut off where the volume ends.
-// `lead` is a part of the finest step so far.
+// A sample represents the step that starts `lead` before it, cut off where the volume ends.
+// `lead` is a fraction of the shortest step so far.
 struct Cursor {
     page: Page,
     first: vec3f,
@@ -18,12 +18,12 @@ struct Cursor {
     count: f32,
     n: f32,
     start: f32,  // the t of the first sample
-    next: f32,   // and of the next brick's
+    next: f32,   // the t of the next brick's first sample
     lead: f32,
     end: f32,
 }
 
-fn cursor_before(span: vec2f) -> Cursor {
+fn start_cursor(span: vec2f) -> Cursor {
     var cursor: Cursor;
     cursor.next = span.x;
     cursor.lead = FAR;
@@ -31,11 +31,11 @@ fn cursor_before(span: vec2f) -> Cursor {
     return cursor;
 }
 
-// On to the next brick that has a visible sample, if there is one. `voxels` is a step's length.
+// Advances to the next brick that has a visible sample, if any. `voxels` is the length of a step.
 fn seek(before: Cursor, layer: u32, ray: Ray, leave: f32, voxels: f32, phase: f32, peak: f32) -> Cursor {
     var at = before;
     at.n = at.count;
-    // The condition repeats the break's: with one exit, Mesa 22's OpenGL loses these values.
+    // The `break` repeats this condition: with a single exit, Mesa 22's OpenGL loses these values.
     while at.next < at.end {
         at.page = page_at(layer, ray.origin + at.next * ray.direction, ray.direction);
         let direction = ray.direction * at.page.level.scale;
@@ -51,7 +51,7 @@ fn seek(before: Cursor, layer: u32, ray: Ray, leave: f32, voxels: f32, phase: f3
         // Every brick advances the ray, but the first may lie wholly before the first sample.
         at.count = max(ceil(reach / at.step), f32(!entering));
         at.n = next_visible(at, 0.0, peak);
-        // A step too small for float32 at this distance would never end the loop.
+        // Always advance: far from the eye, float32 can round a step to 0, and the loop would hang.
         at.next = max(at.start + at.count * at.step, at.start * 1.0000002);
         if (at.n < at.count) | !(at.next < at.end) {
             break;
@@ -60,20 +60,20 @@ fn seek(before: Cursor, layer: u32, ray: Ray, leave: f32, voxels: f32, phase: f3
     return at;
 }
 
-fn point_of(at: Cursor, n: f32) -> vec3f {
-    return within_brick(at.first + n * at.stride);
+fn point_at(at: Cursor, n: f32) -> vec3f {
+    return clamp_to_brick(at.first + n * at.stride);
 }
 
-fn t_of(at: Cursor, n: f32) -> f32 {
+fn t_at(at: Cursor, n: f32) -> f32 {
     return at.start + n * at.step;
 }
 
-// The length of ray that a sample stands for; none for one past the brick's last.
-fn thickness_of(at: Cursor, n: f32) -> f32 {
-    return select(0.0, clamp(at.end - t_of(at, n), 0.0, at.step), n < at.count);
+// Returns the length of ray that a sample represents, which is 0 after the brick's last sample.
+fn thickness_at(at: Cursor, n: f32) -> f32 {
+    return select(0.0, clamp(at.end - t_at(at, n), 0.0, at.step), n < at.count);
 }
 
-// The first sample from `start` on whose cell is visible and may exceed `peak`; or one past the end.
+// Returns the first n from `start` whose cell is visible and may exceed `peak`, or an n >= `count`.
 fn next_visible(at: Cursor, start: f32, peak: f32) -> f32 {
     let in_brick = BRICK / CELL;
     let corner = vec3i(at.page.first.slot) * i32(in_brick);
@@ -84,13 +84,13 @@ fn next_visible(at: Cursor, start: f32, peak: f32) -> f32 {
         return n;
     }
     loop {
-        let point = point_of(at, n);
+        let point = point_at(at, n);
         let cell = min(floor(point / CELL), vec3f(in_brick - 1.0));
         let entry = vec2f(textureLoad(cells, corner + vec3i(cell), 0).rg);
         let distance = max(entry.x, f32(entry.y <= peak * 255.0));
-        // Every cell nearer than `distance` is empty: leave that cube.
+        // Every cell nearer than `distance` is empty, so jump out of that cube.
         let face = (cell + select(vec3f(1.0 - distance), vec3f(distance), rising)) * CELL;
-        n += select(max(ceil(least((face - point) * per_voxel)), 1.0), 0.0, distance == 0.0);
+        n += select(max(ceil(min_component((face - point) * per_voxel)), 1.0), 0.0, distance == 0.0);
         if (distance == 0.0) | (n >= at.count) {
             break;
         }

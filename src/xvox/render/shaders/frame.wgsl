@@ -1,7 +1,7 @@
-// What one frame is drawn from, and the ray of each pixel. uniforms.py fills it.
+// The uniforms of one frame, which raycast.py fills in, and the ray of each pixel.
 //
-// A layer's voxel space is its level 0's, ordered (i, j, k), where voxel n spans n to n + 1.
-// View space is (right, up, forward) in the world, counted in the image's finest spacings.
+// A layer's voxel space is that of its level 0. It is ordered (i, j, k); voxel n spans n to n + 1.
+// View space has the world directions (right, up, forward), in units of the image's finest spacing.
 
 const IMAGE = 0u;
 const LABELS = 1u;
@@ -10,7 +10,7 @@ const MAX_PLANES = 12;
 const MAX_CHANNELS = 8;
 const FAR = 1e30;
 
-// A point of voxel space is `point * scale + shift` in the level's own voxels.
+// `point * scale + shift` converts from voxel space to the level's own voxels.
 struct Level {
     scale: vec3f,
     shift: vec3f,
@@ -20,7 +20,7 @@ struct Level {
 struct Layer {
     view_to_voxel: mat3x3f,
     eye: vec3f,
-    base_level: u32,  // every point has a page of this level, or of none finer
+    base_level: u32,  // lookups start here: the coarsest level with a page that is not refined
     shape: vec3f,
     coarsest_level: u32,
     levels: array<Level, MAX_LEVELS>,
@@ -30,19 +30,19 @@ struct Frame {
     background: vec3f,
     pixel: f32,         // a pixel's width at the eye; 0 in perspective
     size: vec2u,
-    pixel_growth: f32,  // and its growth with depth; 0 if orthographic
-    jitter: f32,        // from 0 to 1; below 0 for none
+    pixel_growth: f32,  // the width that a pixel gains per unit of depth; 0 if orthographic
+    jitter: f32,        // shifts the samples by 0 to 1 steps; negative turns jitter off
     page_mask: u32,
     plane_count: u32,
-    floor_shows: u32,   // whether a projection's skipped voxels have the colour map's end
+    fills_skipped: u32, // nonzero if a projection gives skipped voxels the colour map's end colour
     thresholds: array<vec4f, MAX_CHANNELS>,
-    planes: array<vec4f, MAX_PLANES>,  // what is kept has `dot(plane, vec4f(point, 1)) >= 0`
+    planes: array<vec4f, MAX_PLANES>,  // a point is kept if `dot(plane, vec4f(point, 1)) >= 0`
     layers: array<Layer, 2>,
 }
 
 @group(0) @binding(0) var<uniform> frame: Frame;
 
-// `origin + t * direction`, where t measures the world in any space.
+// The points `origin + t * direction`. The same t is the same world point in every space.
 struct Ray {
     origin: vec3f,
     direction: vec3f,
@@ -57,7 +57,7 @@ fn ray_in_view(pixel: vec2u) -> Ray {
 fn ray_in_layer(in_view: Ray, layer: u32) -> Ray {
     let view_to_voxel = frame.layers[layer].view_to_voxel;
     let direction = view_to_voxel * in_view.direction;
-    // No component is 0, so that dividing by it gives no NaN.
+    // Replace components of 0, because dividing by them would give NaN.
     let tiny = vec3f(1e-20);
     return Ray(
         frame.layers[layer].eye + view_to_voxel * in_view.origin,
@@ -65,12 +65,12 @@ fn ray_in_layer(in_view: Ray, layer: u32) -> Ray {
     );
 }
 
-// The t at which a ray enters, and at which it leaves. A miss leaves before it enters.
+// Returns the t at which a ray enters and leaves a layer. For a miss, the first is the larger.
 fn span_in_layer(ray: Ray, layer: u32, unclipped: vec2f) -> vec2f {
     let to_low = -ray.origin / ray.direction;
     let to_high = (frame.layers[layer].shape - ray.origin) / ray.direction;
-    let enter = -least(-min(to_low, to_high));
-    return vec2f(max(unclipped.x, enter), min(unclipped.y, least(max(to_low, to_high))));
+    let enter = -min_component(-min(to_low, to_high));
+    return vec2f(max(unclipped.x, enter), min(unclipped.y, min_component(max(to_low, to_high))));
 }
 
 fn span_unclipped(in_view: Ray) -> vec2f {
@@ -84,12 +84,12 @@ fn span_unclipped(in_view: Ray) -> vec2f {
     return span;
 }
 
-// Where in its step a pixel's ray takes each sample. Neighbours differ, so that no rings form.
-fn phase_of(pixel: vec2u) -> f32 {
+// Returns where within a step the ray samples. Neighbouring pixels differ, which prevents rings.
+fn choose_phase(pixel: vec2u) -> f32 {
     let noise = dot(vec2f(pixel % 1024u), vec2f(0.7548777, 0.5698403));
     return select(clamp(fract(noise + frame.jitter), 0.001, 0.999), 0.5, frame.jitter < 0.0);
 }
 
-fn least(three: vec3f) -> f32 {
-    return min(three.x, min(three.y, three.z));
+fn min_component(v: vec3f) -> f32 {
+    return min(v.x, min(v.y, v.z));
 }

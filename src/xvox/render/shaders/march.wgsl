@@ -1,4 +1,4 @@
-// The entry point: one ray for each pixel, and the colour that it finds.
+// The entry point, which casts one ray for each pixel. raycast.py joins all files into one module.
 
 const TILE = 8u;  // a workgroup draws TILE by TILE pixels
 const BISECTIONS = 7;
@@ -6,7 +6,7 @@ const BISECTIONS = 7;
 // The tiles of one submission. The host tells from `finished` whether the driver ran them all.
 struct Batch {
     finished: atomic<u32>,
-    tiles: array<u32>,  // `row << 16 | column`
+    tiles: array<u32>,  // `(row << 16) | column`
 }
 
 @group(0) @binding(7) var<storage, read_write> batch: Batch;
@@ -27,9 +27,9 @@ fn march(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) l
 }
 
 fn draw(pixel: vec2u) {
-    let color = color_of(pixel);
-    let first_pixel = NOTES + frame.page_mask + 1u;
-    // As a difference, so that the cleared pixels of tiles with no rays stand for the background.
+    let color = trace_pixel(pixel);
+    let first_pixel = HEADER_WORDS + frame.page_mask + 1u;
+    // Store the XOR with the background, so that the zeros in tiles without rays mean background.
     let difference = pack4x8unorm(vec4f(color, 1.0)) ^ pack4x8unorm(vec4f(frame.background, 1.0));
     results[first_pixel + pixel.y * frame.size.x + pixel.x] = difference;
     if cut_short {
@@ -37,13 +37,13 @@ fn draw(pixel: vec2u) {
     }
 }
 
-fn color_of(pixel: vec2u) -> vec3f {
+fn trace_pixel(pixel: vec2u) -> vec3f {
     let in_view = ray_in_view(pixel);
     let unclipped = span_unclipped(in_view);
     let ray = ray_in_layer(in_view, IMAGE);
     let span = span_in_layer(ray, IMAGE, unclipped);
     if LABELLED {
-        start_labels(in_view, unclipped, phase_of(pixel));
+        start_labels(in_view, unclipped, choose_phase(pixel));
     }
     if MODE == PLANE {
         return color_at_eye(ray, span, unclipped);
@@ -51,7 +51,7 @@ fn color_of(pixel: vec2u) -> vec3f {
     cut_at = select(-FAR, span.x, span.x == unclipped.x && span.x > 0.0);
     var behind = frame.background;
     if span.x < span.y {
-        sample_along(ray, span, phase_of(pixel));
+        sample_along(ray, span, choose_phase(pixel));
     }
     if MODE == ISO {
         if hit.x < FAR {
@@ -62,24 +62,24 @@ fn color_of(pixel: vec2u) -> vec3f {
     }
     if LABELLED {
         add_labels_until(hit.x);
-        cut_short |= (hit.x == FAR) & (transmitted >= MIN_TRANSMITTANCE) & (label_at.next < label_at.end);
+        cut_short |= (hit.x == FAR) & (transmittance >= MIN_TRANSMITTANCE) & (label_at.next < label_at.end);
     }
-    return light + transmitted * behind;
+    return light + transmittance * behind;
 }
 
-// A slice is the plane through an orthographic eye.
+// Draws a slice, which is the plane through an orthographic camera's eye.
 fn color_at_eye(ray: Ray, span: vec2f, unclipped: vec2f) -> vec3f {
     if span.x <= 0.0 && span.y >= 0.0 {
         let page = page_at(IMAGE, ray.origin, ray.direction);
-        add_sample(page, within_brick(point_in_brick(page, ray.origin)), 0.0, 1.0);
+        add_sample(page, clamp_to_brick(point_in_brick(page, ray.origin)), 0.0, 1.0);
     }
     if LABELLED {
         add_label_at_eye(unclipped);
     }
-    return light + transmitted * projected_color(false);
+    return light + transmittance * projected_color(false);
 }
 
-// Bisect the step before the hit. The last turn looks at the surface itself.
+// Finds the surface by bisecting the step before the hit. The last iteration samples the surface.
 fn surface_color(ray: Ray, enter: f32) -> vec3f {
     var outside = max(hit.x - 2.0 * hit.y, enter);
     var page: Page;
@@ -88,17 +88,17 @@ fn surface_color(ray: Ray, enter: f32) -> vec3f {
     for (var turn = 0; turn <= BISECTIONS; turn++) {
         let t = select(0.5 * (outside + hit.x), hit.x, turn == BISECTIONS);
         page = page_at(IMAGE, ray.origin + t * ray.direction, ray.direction);
-        point = within_brick(point_in_brick(page, ray.origin + t * ray.direction));
-        found = deepest(page, point);
+        point = clamp_to_brick(point_in_brick(page, ray.origin + t * ray.direction));
+        found = find_max_excess(page, point);
         hit.x = select(hit.x, t, found.x >= 0.0);
         outside = select(t, outside, found.x >= 0.0);
     }
-    claim(1.0, hit.x, page, IMAGE);
-    let color = material_of(u32(found.y), 1.0).color;
+    offer_pick(1.0, hit.x, page, IMAGE);
+    let color = look_up_material(u32(found.y), 1.0).color;
     if !SHADING {
         return color;
     }
-    // Where the box or a plane cuts the solid open, the values' slope is not the face's.
-    let shaded = lit(0.85 * color, 1e6 * gradient_at(texels_of(page, u32(found.y)), point), page, IMAGE);
+    // Where the box or a plane cuts the solid open, the gradient is not the face's normal.
+    let shaded = shade(0.85 * color, 1e6 * gradient_at(get_texels(page, u32(found.y)), point), page, IMAGE);
     return select(shaded, 0.6 * color, outside <= enter);
 }

@@ -2,13 +2,13 @@
 
 override STEP: f32;  // voxels from one sample to the next
 
-// Whether the driver broke off one of the ray's loops.
+// True if the driver has broken off one of the ray's loops.
 var<private> cut_short = false;
 
 // Lanes run in lockstep, and a software driver even runs the branches that no lane takes. So
 // seeking and sampling have loops of their own, and empty bricks never reach the costly one.
 fn sample_along(ray: Ray, span: vec2f, phase: f32) {
-    var at = cursor_before(span);
+    var at = start_cursor(span);
     loop {
         at = seek(at, IMAGE, ray, span.y, STEP, phase, peak_so_far());
         if MODE == DVR && SHADING && !LABELLED {
@@ -16,15 +16,15 @@ fn sample_along(ray: Ray, span: vec2f, phase: f32) {
         } else {
             sample_in_brick(at);
         }
-        if !(at.next < at.end) | is_spent() {
+        if !(at.next < at.end) | is_finished() {
             break;
         }
     }
-    cut_short |= (at.next < at.end) & !is_spent();
+    cut_short |= (at.next < at.end) & !is_finished();
 }
 
-// Six samples between two looks at the distance map. They are written out because Mesa's
-// software driver ends a ray after 65535 turns of all its loops together.
+// Takes six samples for each look at the distance map. They are unrolled because Mesa's
+// software driver stops a ray after 65535 iterations of all its loops together.
 fn sample_in_brick(at: Cursor) {
     var n = at.n;
     loop {
@@ -37,7 +37,7 @@ fn sample_in_brick(at: Cursor) {
             take_sample(at, n + 5.0);
         }
         n += select(6.0, 1.0, LABELLED);
-        n = next_visible(at, select(n, at.count, is_spent()), peak_so_far());
+        n = next_visible(at, select(n, at.count, is_finished()), peak_so_far());
         if n >= at.count {
             break;
         }
@@ -46,19 +46,19 @@ fn sample_in_brick(at: Cursor) {
 }
 
 fn take_sample(at: Cursor, n: f32) {
-    let thickness = thickness_of(at, n);
-    add_sample(at.page, point_of(at, n), t_of(at, n), thickness);
+    let thickness = thickness_at(at, n);
+    add_sample(at.page, point_at(at, n), t_at(at, n), thickness);
 }
 
-// Lighting costs six more fetches, so lanes first look for a pair of samples that needs it.
+// Lighting costs six more texture reads, so each lane first finds a pair of samples that needs it.
 fn light_in_brick(at: Cursor) {
     var n = at.n;
     loop {
-        var near: Matter;
-        var far: Matter;
+        var near: Sample;
+        var far: Sample;
         loop {
-            near = matter_at(at.page, point_of(at, n));
-            far = matter_at(at.page, point_of(at, n + 1.0));
+            near = classify(at.page, point_at(at, n));
+            far = classify(at.page, point_at(at, n + 1.0));
             let shows = near.extinction + far.extinction > 0.0;
             if !shows {
                 n = next_visible(at, n + 2.0, -1.0);
@@ -67,16 +67,16 @@ fn light_in_brick(at: Cursor) {
                 break;
             }
         }
-        take_matter(near, at, n);
-        take_matter(far, at, n + 1.0);
+        composite_at(near, at, n);
+        composite_at(far, at, n + 1.0);
         n += 2.0;
-        if (n >= at.count) | is_spent() {
+        if (n >= at.count) | is_finished() {
             break;
         }
     }
-    cut_short |= (n < at.count) & !is_spent();
+    cut_short |= (n < at.count) & !is_finished();
 }
 
-fn take_matter(matter: Matter, at: Cursor, n: f32) {
-    add_matter(matter, at.page, point_of(at, n), t_of(at, n), thickness_of(at, n));
+fn composite_at(sample: Sample, at: Cursor, n: f32) {
+    composite(sample, at.page, point_at(at, n), t_at(at, n), thickness_at(at, n));
 }
