@@ -5,10 +5,10 @@ NIfTI extends Analyze, so the NIfTI package parses the header and reads the voxe
 
 import io
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
 import xarray as xr
+from nibabel.spm2analyze import Spm2AnalyzeHeader
 
 from xvox.errors import warn
 from xvox.formats.base import ImageDescriptor, Reader, derived_report, require_no_image
@@ -59,12 +59,13 @@ def check_orientation(location: Location, image: str | None) -> OrientationRepor
     return derived_report(*_read_geometry(_read_header(location, image), location))
 
 
-def _read_header(location: Location, image: str | None) -> Any:
+def _read_header(location: Location, image: str | None) -> Spm2AnalyzeHeader:
     require_no_image(image, "an Analyze file")
-    return read_header(location, "analyze")
+    header: Spm2AnalyzeHeader = read_header(location, "analyze")
+    return header
 
 
-def _read_geometry(header: Any, location: Location) -> tuple[Floats, WorldFrame]:
+def _read_geometry(header: Spm2AnalyzeHeader, location: Location) -> tuple[Floats, WorldFrame]:
     basis = "The .mat file beside it is followed."
     if (affine := _read_mat_affine(location)) is None:
         # FSL negates the first voxel size to mark the mirror that SPM assumes anyway.
@@ -84,7 +85,7 @@ def _read_geometry(header: Any, location: Location) -> tuple[Floats, WorldFrame]
     return affine, WorldFrame(units if units in LENGTHS else "mm", RAS, evidence)
 
 
-def _make_default_affine(header: Any) -> Floats:
+def _make_default_affine(header: Spm2AnalyzeHeader) -> Floats:
     """Put the world's zero at SPM's origin, which counts from 1, or else at the centre."""
     sizes = np.array((*shape_of(header), 1, 1)[:3])
     origin = header["origin"][:3].astype(int)

@@ -10,7 +10,7 @@ import xvox
 from support.dicom import image, write
 
 
-def written(folder, pairs, tags=lambda t, z: {}):
+def write_slices(folder, pairs, tags=lambda t, z: {}):
     """Every slice of volume t is filled with the value t."""
     for t, z in pairs:
         own = {"InstanceNumber": 4 * t + z + 1} | tags(t, z)
@@ -28,7 +28,7 @@ NUMBERING = ["TemporalPositionIdentifier", "AcquisitionNumber", "EchoTime", "Inv
 
 @pytest.mark.parametrize("tag", [*NUMBERING, "DiffusionBValue"])
 def test_equal_losses_at_every_position_leave_separate_images(tmp_path, tag):
-    written(tmp_path, WHOLE[2:-2], lambda t, z: {tag: 10 * t + 10})
+    write_slices(tmp_path, WHOLE[2:-2], lambda t, z: {tag: 10 * t + 10})
     with pytest.raises(ValueError, match="holds 3 DICOM images"):
         xvox.open(tmp_path)
     assert [held(tmp_path, image=f"1.{n}") for n in (1, 2, 3)] == [[1] * 4, [0] * 2, [2] * 2]
@@ -48,7 +48,7 @@ def test_equal_losses_at_every_position_leave_separate_images(tmp_path, tag):
 )
 def test_weaker_signs_give_a_warning(tmp_path, pairs, tags, cause):
     with pytest.warns(xvox.XvoxWarning, match=f"may be mixed in one: .*{cause}"):
-        xvox.open(written(tmp_path, pairs, tags))
+        xvox.open(write_slices(tmp_path, pairs, tags))
 
 
 def test_halves_of_two_real_volumes_give_a_warning(shared, tmp_path):
@@ -70,10 +70,10 @@ def test_halves_of_two_real_volumes_give_a_warning(shared, tmp_path):
     ],
 )
 def test_slabs_and_slices_acquired_in_turn_are_whole_volumes(tmp_path, tags):
-    assert held(written(tmp_path, WHOLE, tags)) == [[t] * 4 for t in range(3)]
+    assert held(write_slices(tmp_path, WHOLE, tags)) == [[t] * 4 for t in range(3)]
 
 
-def slabs(folder, numbers, times, **tags):
+def write_slabs(folder, numbers, times, **tags):
     """Write one volume, with a slab for each time."""
     for z, number in enumerate(numbers):
         slab = z * len(times) // len(numbers)
@@ -92,7 +92,7 @@ def slabs(folder, numbers, times, **tags):
 )
 def test_halves_of_two_acquisitions_give_a_warning(tmp_path, numbers, times, cause):
     with pytest.warns(xvox.XvoxWarning, match=f"may be mixed in one: .*{cause}"):
-        xvox.open(slabs(tmp_path, numbers, times))
+        xvox.open(write_slabs(tmp_path, numbers, times))
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_halves_of_two_acquisitions_give_a_warning(tmp_path, numbers, times, cau
     ],
 )
 def test_slabs_steps_and_beds_of_one_scan_are_one_volume(tmp_path, numbers, times, modality):
-    assert held(slabs(tmp_path, numbers, times, Modality=modality)) == list(range(6))
+    assert held(write_slabs(tmp_path, numbers, times, Modality=modality)) == list(range(6))
 
 
 @pytest.mark.parametrize("tag", ["InversionTime", "FlipAngle", "KVP"])
@@ -115,7 +115,7 @@ def test_settings_tell_volumes_apart_and_are_no_times(tmp_path, tag):
     def tags(t, z):
         return {tag: [10, 50, 90][t], "AcquisitionTime": f"12000{(t + z) % 3}"}
 
-    da = xvox.open(written(tmp_path, WHOLE, tags))
+    da = xvox.open(write_slices(tmp_path, WHOLE, tags))
     assert (da.dims[0], held(tmp_path)) == ("volume", [[t] * 4 for t in range(3)])
     if tag == "InversionTime":
         assert da.inversion_time.values.tolist() == [10, 50, 90]
@@ -126,14 +126,16 @@ def test_pet_frames_follow_their_reference_times(tmp_path):
         falling = {"InstanceNumber": 12 - 4 * t - z, "AcquisitionTime": "120000"}
         return {"FrameReferenceTime": [5000, 20000, 60000][t], **falling}
 
-    da = xvox.open(written(tmp_path, WHOLE, tags))
+    da = xvox.open(write_slices(tmp_path, WHOLE, tags))
     xvox.validate_voxeldata(da)
     assert (da.time.values.tolist(), da.values[:, 0, 0, 0].tolist()) == ([5, 20, 60], [0, 1, 2])
 
 
 @pytest.mark.parametrize("tag", ["FrameOfReferenceUID", "StudyInstanceUID"])
 def test_positions_compare_only_within_a_frame_of_reference(tmp_path, tag):
-    two = written(tmp_path / "a", WHOLE[:2] + WHOLE[6:8], lambda t, z: {tag: f"1.9.{t}"})
+    two = write_slices(tmp_path / "a", WHOLE[:2] + WHOLE[6:8], lambda t, z: {tag: f"1.9.{t}"})
     assert [held(two, image=name) for name in ("1.1", "1.2")] == [[0, 0], [1, 1]]
     with pytest.warns(xvox.XvoxWarning, match=f"{tag}.* of its own"):
-        assert held(written(tmp_path / "b", WHOLE[:4], lambda t, z: {tag: f"1.9.{z}"})) == [0] * 4
+        assert (
+            held(write_slices(tmp_path / "b", WHOLE[:4], lambda t, z: {tag: f"1.9.{z}"})) == [0] * 4
+        )

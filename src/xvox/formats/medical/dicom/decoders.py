@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 import numpy as np
 from pydicom import uid
-from pydicom.pixels import get_decoder
+from pydicom.pixels import get_decoder  # type: ignore[attr-defined]
 from pydicom.pixels.decoders.base import Decoder, DecodeRunner  # documented at this path only
 
 from xvox.containers.codestream import Codestream

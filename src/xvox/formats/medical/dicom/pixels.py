@@ -12,7 +12,7 @@ import pydicom
 from numpy.typing import NDArray
 from pydicom import uid
 from pydicom.encaps import encapsulate, generate_fragments, get_frame
-from pydicom.pixels import apply_color_lut, apply_modality_lut, get_decoder, pixel_array
+from pydicom.pixels import apply_color_lut, apply_modality_lut, get_decoder, pixel_array  # type: ignore[attr-defined]
 from pydicom.pixels.decoders.base import Decoder
 
 from xvox.concurrency.cache import index_cache
