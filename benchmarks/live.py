@@ -15,7 +15,7 @@ STEADY = "xvox's full frame after a rotation"
 def rows():
     shown = scene.reference("dvr")
     view, count = xvox_view(shown), itertools.count()
-    live = ProgressiveRenderer(view)
+    live = ProgressiveRenderer(view._model)
 
     def turned(draw):
         view.update(camera=xvox_camera(shown, 1.7 * next(count)))

@@ -17,12 +17,12 @@ from pathlib import Path
 import xarray as xr
 
 import xvox
-from xvox.cli.main import _parser
+from xvox.cli.main import _make_parser
 from xvox.formats import registry
 from xvox.orientation.report import Finding
 from xvox.scene.picking import Pick
 from xvox.scene.settings import MODES, PRESETS, Settings
-from xvox.storage.http_routing import _OF_A_REQUEST, HttpOptions
+from xvox.storage.http_routing import _REQUEST_OPTIONS, HttpOptions
 from xvox.storage.stats import Network
 from xvox.viewer.view import View
 
@@ -69,7 +69,8 @@ def exports(module):
         one, full = getattr(module, name), f"{module.__name__}.{name}"
         if inspect.isclass(one) and issubclass(one, BaseException | xr.Index):
             # Users catch, filter or recognise these; only xvox makes them.
-            found[full] = {f"is a {base.__name__}": {} for base in one.__mro__[1:-1]}
+            bases = [base for base in one.__mro__[1:-1] if "._" not in base.__module__]
+            found[full] = {f"is a {base.__name__}": {} for base in bases}
         elif one is xvox.OrientationReport:
             found |= {full: {}} | members(full, one)
         elif callable(one):
@@ -128,7 +129,7 @@ def _values():
         "da.vox.render(mode=)": MODES,
         "da.vox.render(preset=)": PRESETS,
         "view.state": [field.name for field in dataclasses.fields(Settings)],
-        "xvox.open(storage_options=)": [*http, *_OF_A_REQUEST],
+        "xvox.open(storage_options=)": [*http, *_REQUEST_OPTIONS],
         "extras": project["optional-dependencies"],
         "xarray engines": project["entry-points"]["xarray.backends"],
     }
@@ -150,7 +151,7 @@ def describe():
         found |= exports(module)
     for prefix, owner in owners.items():
         found |= members(prefix, owner)
-    return found | _format_options() | _values() | commands(_parser())
+    return found | _format_options() | _values() | commands(_make_parser())
 
 
 def broken(promised, current):

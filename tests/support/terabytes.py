@@ -42,7 +42,7 @@ def in_rounds(latency=0.1):
 
 def first_picture(view):
     """The first that a widget would show."""
-    live = ProgressiveRenderer(view)
+    live = ProgressiveRenderer(view._model)
     while (picture := live.frame().picture) is None:
         pass
     return picture
