@@ -16,10 +16,10 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def gpu():
     """Without an adapter, render tests skip on a developer's machine and fail in CI."""
-    from xvox.render.device import shared_device
+    from xvox.render.device import get_device
 
     try:
-        return shared_device()
+        return get_device()
     except RuntimeError as error:
         if os.environ.get("CI"):
             raise

@@ -85,7 +85,7 @@ def test_a_replaced_store_is_noticed_beside_another_read(server):
     watch, held, done = opened.data.selection.source._watch, threading.Event(), threading.Event()
 
     def read_slowly():
-        with contextlib.suppress(OSError), watch.reading():
+        with contextlib.suppress(OSError), watch.check_after_read():
             held.set()
             done.wait(30)
 

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose
 
 import xvox
 from support.volumes import affine, dense_world, places, volume
-from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, stored_array
+from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, make_stored_array
 
 SHAPE = (6, 8, 72)  # long enough for levels to be derived
 SLOPE = np.array([3.0, -7, 0.5])
@@ -42,7 +42,7 @@ class Chain(RuleBasedStateMachine):
         halved = dense_world([size // 2 for size in SHAPE], coarse) @ SLOPE
         levels = StoredLevel(InMemory(self.values), fine), StoredLevel(InMemory(halved), coarse)
         self.da = volume(
-            stored_array(StoredPyramid(levels)), fine, attrs={"affines": {"start": np.eye(4)}}
+            make_stored_array(StoredPyramid(levels)), fine, attrs={"affines": {"start": np.eye(4)}}
         )
         self.to_ras, self.start = np.eye(4), self.world
 

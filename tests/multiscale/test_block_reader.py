@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from xvox.concurrency.cache import SharedCache
-from xvox.concurrency.cancellation import Cancelled, CancelScope, result_of
+from xvox.concurrency.cancellation import Cancelled, CancelScope, wait_for
 from xvox.multiscale.block_reader import BlockCache
 
 
@@ -41,7 +41,7 @@ def test_a_block_that_nobody_waits_for_is_cancelled():
     def read():
         caller.cancel()
         try:
-            result_of(Future())
+            wait_for(Future())
         finally:
             stopped.set()
 
@@ -61,7 +61,7 @@ def test_a_failed_block_is_not_read_again_until_failures_are_forgotten():
 
     for expected in (1, 1, 2):
         if expected == 2:
-            cache.forgive()
+            cache.forget_failures()
         with pytest.raises(OSError, match="down"):
             list(cache.read_blocks({"key": read}, 8))
         assert len(attempts) == expected

@@ -14,7 +14,7 @@ import xvox
 from support.processes import python
 from xvox.render import tiles as batches
 from xvox.render.atlas import SLOT_BYTES, choose_slot_counts
-from xvox.render.device import shared_device
+from xvox.render.device import get_device
 from xvox.viewer import renderer_pool
 
 HEAD = xvox.phantom(32).compute()
@@ -156,17 +156,17 @@ def test_dropped_uploads_are_made_again(monkeypatch):
 
 
 def lose(tiles=0):
-    shared_device().destroy()
+    get_device().destroy()
     return tiles
 
 
 def test_views_outlive_a_lost_device(driver):
     with HEAD.vox.render(**PLAIN) as view, HEAD.vox.render(**PLAIN) as idle:
-        expected, seen, first = view.snapshot(2), idle.pick(48, 48), shared_device()
+        expected, seen, first = view.snapshot(2), idle.pick(48, 48), get_device()
         assert seen is not None
         driver.runs = once(lose, at=2)  # in the middle of the jittered passes
         assert_array_equal(view.snapshot(2), expected)
-        assert shared_device() is not first
+        assert get_device() is not first
         assert_array_equal(idle.pick(48, 48).position, seen.position)
     expected = picture()
     lose()
@@ -252,7 +252,7 @@ def test_the_atlas_is_compact_where_textures_may_be_long(slots):
 
 def test_a_widget_shows_the_notice_in_place_of_the_log(monkeypatch, caplog):
     monkeypatch.setattr("xvox.render.device._is_announced", False)
-    monkeypatch.setitem(shared_device().adapter.info, "adapter_type", "CPU")
+    monkeypatch.setitem(get_device().adapter.info, "adapter_type", "CPU")
     with HEAD.vox.render(**PLAIN) as view:
         view._repr_mimebundle_()
         reply = view._widget._frame(view._model, {}, [])
@@ -262,8 +262,8 @@ def test_a_widget_shows_the_notice_in_place_of_the_log(monkeypatch, caplog):
 
 def test_a_gpu_is_not_announced(monkeypatch, caplog):
     monkeypatch.setattr("xvox.render.device._is_announced", False)
-    monkeypatch.setitem(shared_device().adapter.info, "adapter_type", "DiscreteGPU")
-    monkeypatch.setitem(shared_device().adapter.info, "device", "A card")
+    monkeypatch.setitem(get_device().adapter.info, "adapter_type", "DiscreteGPU")
+    monkeypatch.setitem(get_device().adapter.info, "device", "A card")
     picture()
     assert "A card" not in caplog.text
 
@@ -286,11 +286,11 @@ def fork(*jobs):
             print("spawn" if "spawn" in str(error) else error, flush=True)
     os._exit(0)
 
-from xvox.render.device import shared_device
+from xvox.render.device import get_device
 fork(render)
 view = render()
 view.snapshot()
-shared_device().destroy()
+get_device().destroy()
 view.snapshot()
 holder = threading.Thread(target=view._model.lease._lock.acquire)  # as a drawing thread does
 holder.start()

@@ -14,7 +14,7 @@ from xvox.model.meaning import as_labels
 from xvox.render.encode import encode
 from xvox.scene.palette import Palette
 from xvox.scene.settings import MODES
-from xvox.viewer.interaction import apply_event, controls_of, hover_text
+from xvox.viewer.interaction import apply_event, describe_controls, describe_hover
 
 PLAIN = {"size": (64, 64), "annotations": False, "shading": False}
 FRONT = xvox.Camera((7.5, 99, 7.5), (7.5, 0, 7.5), (1, 0, 0), height=16)
@@ -39,7 +39,7 @@ def ends_of(plot):
 
 def window_of(da, *mode):
     with da.vox.render(*mode or ["mip"], **PLAIN) as view:
-        return controls_of(view._model)["channels"][0]["window"]
+        return describe_controls(view._model)["channels"][0]["window"]
 
 
 def with_means(path, values):
@@ -64,7 +64,7 @@ def test_a_label_image_alone_has_exactly_its_colours(mode):
     assert_array_equal(view.snapshot()[..., :3], np.broadcast_to(expected, (64, 64, 3)))
     assert [view.pick(column, 30).label for column in (16, 31, 32, 48)] == [900, 900, 70001, 1]
     assert view.pick(2, 30) is None
-    assert hover_text(view._model, (20, 30)).endswith("label 900 putamen")
+    assert describe_hover(view._model, (20, 30)).endswith("label 900 putamen")
 
 
 def test_slices_and_plots_of_a_label_image_have_only_its_colours():
@@ -154,7 +154,7 @@ def test_the_stored_means_of_an_unmarked_atlas_are_not_drawn_as_labels(tmp_path)
 def test_rare_beads_set_the_window_and_the_histogram(tmp_path, stored):
     da = xvox.open(with_means(tmp_path / "a.zarr", beads())) if stored else volume(beads())
     with da.vox.render("mip", **PLAIN) as view:
-        channel = controls_of(view._model)["channels"][0]
+        channel = describe_controls(view._model)["channels"][0]
     assert 2700 < channel["window"][1] <= 3000
     assert any(channel["histogram"]["counts"][64:])
 

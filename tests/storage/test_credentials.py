@@ -12,7 +12,8 @@ from numpy.testing import assert_array_equal
 import xvox
 from support.servers import RangeServer
 from support.volumes import numbered, volume
-from xvox.storage.location import Location, without_secrets
+from xvox.storage.location import Location
+from xvox.storage.urls import strip_secrets
 
 VALUES = numbered((4, 5, 6), "uint16")
 
@@ -30,7 +31,7 @@ def sent(server, name):
 
 
 def read(url, **options):
-    return Location.of(url, options).read_if_present(100)
+    return Location.parse(url, options).read_if_present(100)
 
 
 @pytest.fixture
@@ -92,7 +93,7 @@ def test_a_signed_url_goes_out_byte_for_byte(server, other, query):
     signed = f"/%61?{query}"
     server.fault = lambda request: redirect(other.url + signed)
     assert read(other.url + signed) == read(f"{server.url}/b") == b"content"
-    assert Location.of(f"{other.url}/?{query}#top").child("a").read_if_present(9) == b"content"
+    assert Location.parse(f"{other.url}/?{query}#top").child("a").read_if_present(9) == b"content"
     assert [target for target, _ in other.heads] == [signed, signed, f"/a?{query}"]
 
 
@@ -128,14 +129,14 @@ def test_no_traceback_holds_a_password_or_a_query(server, fault, form):
     ],
 )
 def test_only_secrets_are_left_out(url, shown):
-    assert without_secrets(url) == shown
+    assert strip_secrets(url) == shown
 
 
 def test_no_attribute_or_saved_file_holds_a_secret(server, tmp_path):
     volume(VALUES).vox.save(server.root / "a.zarr")
     url = server.url.replace("://", "://me:hush@") + "/a.zarr?key=hush"
     da = xvox.open(url, storage_options={"headers": {"X-Key": "hush"}})
-    assert "hush" not in repr((da, da.attrs, da.encoding, da.data.name, Location.of(url)))
+    assert "hush" not in repr((da, da.attrs, da.encoding, da.data.name, Location.parse(url)))
     for name in ("b.zarr", "b.nii"):
         da.vox.save(tmp_path / name)
     assert not any(b"hush" in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())

@@ -18,7 +18,7 @@ def test_a_folder_is_listed_on_disk_and_in_other_file_systems(tmp_path, scheme):
     for name, content in FILES.items():
         with fsspec.open(f"{url}/{name}", "wb", auto_mkdir=True) as file:
             file.write(content)
-    folder = Location.of(url)
+    folder = Location.parse(url)
     assert folder.list_folder() == (["sub"], ["a.dcm", "b.dcm"])
     assert {name: folder.child(name).read_if_present(9) for name in folder.list_files()} == FILES
     with pytest.raises(FileNotFoundError, match="absent"):
@@ -27,7 +27,7 @@ def test_a_folder_is_listed_on_disk_and_in_other_file_systems(tmp_path, scheme):
 
 def test_http_says_that_it_cannot_list(server):
     with pytest.raises(OSError, match=f"{server.url}.*cannot be listed"):
-        Location.of(server.url).list_folder()
+        Location.parse(server.url).list_folder()
 
 
 def test_nothing_shows_before_the_commit_and_scratch_files_never_do(tmp_path):

@@ -21,7 +21,8 @@ from numpy.testing import assert_array_equal
 import xvox
 from support.servers import plain_reply
 from support.volumes import volume, write_nifti
-from xvox.storage.location import Location, local_path
+from xvox.storage.location import Location
+from xvox.storage.urls import to_local_path
 
 VALUES = np.random.default_rng(0).integers(1, 60000, (20, 50, 50), dtype=np.uint16)
 DATA = VALUES.tobytes()
@@ -120,7 +121,7 @@ def test_an_encodings_own_etag_or_a_mirrors_own_date_is_no_change(server):
         headers |= {"ETag": '"1-gzip"', "Content-Encoding": "gzip"}
         return web.Response(body=gzip.compress(DATA), headers=headers)
 
-    server.fault, location = compressing, Location.of(f"{server.url}/a")
+    server.fault, location = compressing, Location.parse(f"{server.url}/a")
     assert location.read_exactly(0, len(DATA)) == location.read_exactly(0, len(DATA)) == DATA
     assert location.read_exactly(400, 10) == DATA[400:410]
 
@@ -135,7 +136,7 @@ def test_the_rest_of_a_short_206_is_asked_for(server, total):
             reply.headers["Content-Range"] = reply.headers["Content-Range"].split("/")[0] + "/*"
         return reply
 
-    server.fault, location = short, Location.of(f"{server.url}/a")
+    server.fault, location = short, Location.parse(f"{server.url}/a")
     assert location.read_exactly(5, 30000) == DATA[5:30005]
     with pytest.raises(OSError, match="cut short"):
         location.read_exactly(len(DATA) - 9000, 9001)
@@ -149,14 +150,14 @@ def test_short_replies_of_two_versions_are_not_joined(server):
         request, server.root, lambda _: {"ETag": f'"{len(server.requests)}"'}, most=7000
     )
     with pytest.raises(OSError, match="changed since"):
-        Location.of(f"{server.url}/a").read_exactly(0, 8000)
+        Location.parse(f"{server.url}/a").read_exactly(0, 8000)
 
 
 def test_retry_after_as_a_date_counts_on_the_servers_clock(server):
     (server.root / "a").write_bytes(b"1")
     replies = [web.Response(status=429, headers={"Date": date(0), "Retry-After": date(1)})]
     server.fault, start = lambda request: replies.pop() if replies else None, time.monotonic()
-    assert Location.of(f"{server.url}/a").read_if_present(1) == b"1"
+    assert Location.parse(f"{server.url}/a").read_if_present(1) == b"1"
     assert 1 <= time.monotonic() - start < 20
 
 
@@ -176,7 +177,7 @@ def test_a_drip_meets_the_deadline_and_a_slow_transfer_does_not(server, kind):
         return web.Response()
 
     server.fault, start = drip, time.monotonic()
-    location = Location.of(f"{server.url}/a", {"timeout": 0.5, "retries": 0})
+    location = Location.parse(f"{server.url}/a", {"timeout": 0.5, "retries": 0})
     if kind == "honest":
         assert location.read_if_present(len(DATA)) == DATA
     else:
@@ -196,8 +197,8 @@ def test_a_bucket_is_never_listed_and_may_forbid_what_is_absent(server, reach):
     )
     assert_array_equal(xvox.open(url, storage_options=options), VALUES)
     with pytest.raises(PermissionError, match="forbidden_is_absent"):
-        Location.of(url, options).child("absent").read_if_present(9)
-    lenient = Location.of(url, options | {"forbidden_is_absent": True})
+        Location.parse(url, options).child("absent").read_if_present(9)
+    lenient = Location.parse(url, options | {"forbidden_is_absent": True})
     assert lenient.child("absent").read_if_present(9) is None
     assert all(target.startswith("/b/a.zarr") for target, _ in server.heads)
 
@@ -214,7 +215,7 @@ def refusal_peak(read):
 
 @pytest.mark.parametrize("kind", ["path", "fsspec", "http", "s3"])
 def test_an_oversized_file_is_refused_before_it_is_held(server, reach, kind):
-    location = Location.of(*reach(kind, "b/a"))
+    location = Location.parse(*reach(kind, "b/a"))
     server.fault = lambda request: None
     (file := server.root / "b/a").touch()
     assert location.read_if_present(0) == b""
@@ -226,7 +227,7 @@ def test_an_oversized_file_is_refused_before_it_is_held(server, reach, kind):
 def test_a_reply_is_not_inflated_past_the_limit(server):
     body, headers = gzip.compress(bytes(2**26)), {"Content-Encoding": "gzip"}
     server.fault = lambda request: web.Response(body=body, headers=headers)
-    assert refusal_peak(lambda: Location.of(f"{server.url}/a").read_if_present(10**5)) < 2**24
+    assert refusal_peak(lambda: Location.parse(f"{server.url}/a").read_if_present(10**5)) < 2**24
 
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
@@ -237,7 +238,7 @@ def test_a_member_is_not_unpacked_past_its_stated_size(tmp_path, method):
         archive.writestr("large", bytes(2**24 + 2**22))
         archive.getinfo("large").file_size = 1000
         archive.getinfo("large").CRC = 0
-    folder = Location.of(file).inside_zip(["whole"])
+    folder = Location.parse(file).inside_zip(["whole"])
     assert folder.child("whole").read_if_present(len(DATA)) == DATA
     assert folder.child("empty").read_if_present(0) == b""
     assert refusal_peak(lambda: folder.child("large").read_if_present(1000)) < 2**24
@@ -247,7 +248,7 @@ def test_an_oversized_directory_of_an_archive_is_refused(tmp_path):
     with (tmp_path / "a.zip").open("wb") as file:
         file.seek(2**29)
         file.write(struct.pack("<4s4H2LH", b"PK\5\6", 0, 0, 1, 1, 2**29, 0, 0))
-    assert refusal_peak(lambda: Location.of(tmp_path / "a.zip").inside_zip(["a"])) < 2**24
+    assert refusal_peak(lambda: Location.parse(tmp_path / "a.zip").inside_zip(["a"])) < 2**24
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no such names")
@@ -258,15 +259,15 @@ def test_all_spellings_of_a_file_url(tmp_path, monkeypatch, name):
     hosts = ("", "localhost", "LocalHost", "127.0.0.1", socket.gethostname())
     starts = ["file:", "FILE://", *(f"file://{host}" for host in hosts)]
     for url in [f"{start}{tmp_path}/{name}" for start in starts] + [f"file:{name}"]:
-        assert local_path(url) == file, url
+        assert to_local_path(url) == file, url
         assert_array_equal(xvox.open(url), VALUES)
-    assert local_path("file://localhost2/a") == tmp_path / "localhost2/a"
-    assert Location.of(f"local://{file}").resolved == str(file.resolve())
+    assert to_local_path("file://localhost2/a") == tmp_path / "localhost2/a"
+    assert Location.parse(f"local://{file}").resolved == str(file.resolve())
 
 
 @pytest.mark.parametrize("root", ["/", "memory://", "http://127.0.0.1/"])
 def test_a_root_is_the_folder_of_its_files(root):
-    folder = Location.of(f"{root}a").parent
+    folder = Location.parse(f"{root}a").parent
     for parent in (folder, folder.parent):
-        assert parent.child("b").address == Location.of(f"{root}b").address
+        assert parent.child("b").address == Location.parse(f"{root}b").address
     assert folder.child("b").shown == f"{root}b"

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import xvox
 from support.volumes import affine, numbered, volume
-from xvox.model.vectors import component_coordinate, gradient_coordinates
+from xvox.model.vectors import make_component_coord, make_gradient_coords
 from xvox.testing import assert_same_grid, assert_same_place, check_storage_invariance
 from xvox.testing.strategies import restorages
 
@@ -61,8 +61,8 @@ def test_a_grid_is_given_no_cause_that_does_not_fit(matrix, absent):
 
 def make_field():
     values = numbered((3, 2, 2, 3, 4), "float32") / 7
-    coords = gradient_coordinates("volume", [0, 1000], np.array([[0, 0, 0], [0.36, 0.48, 0.8]]))
-    coords["component"] = component_coordinate("component", "displacement", 3)
+    coords = make_gradient_coords("volume", [0, 1000], np.array([[0, 0, 0], [0.36, 0.48, 0.8]]))
+    coords["component"] = make_component_coord("component", "displacement", 3)
     return xvox.create_voxeldata(
         values, dims=("component", "volume", *"kji"), spacing=(1, 2, 3), orientation="RAS"
     ).assign_coords(coords)

@@ -17,7 +17,7 @@ from xvox.geometry.affines import Floats
 from xvox.geometry.window import Window
 from xvox.model import meaning, properties
 from xvox.model.affine_ops import Orientation, with_terms
-from xvox.model.assemble import geometry_of, with_index
+from xvox.model.assemble import get_geometry, with_index
 from xvox.model.assign_geometry import restore_geometry
 from xvox.ops.crop_reorient import crop, reorient
 from xvox.orientation.report import Expected, OrientationReport
@@ -59,17 +59,17 @@ class VoxAccessor:
     @property
     def origin(self) -> dict[Hashable, float]:
         """The z, y and x of the first voxel's centre, and the first value of other dimensions."""
-        return properties.origin_of(self._array)
+        return properties.get_origin(self._array)
 
     @property
     def spacing(self) -> dict[Hashable, float | None]:
         """The distance between neighbours along each dimension; None where it is uneven."""
-        return properties.spacing_of(self._array)
+        return properties.get_spacing(self._array)
 
     @property
     def direction(self) -> Floats:
         """The unit vectors along which positions in k, j and i grow, as (z, y, x) columns."""
-        return properties.direction_of(self._array)
+        return properties.get_direction(self._array)
 
     @property
     def orientation(self) -> dict[str, str]:
@@ -82,7 +82,7 @@ class VoxAccessor:
         >>> head.vox.orientation["i"], head[:, :, ::-1].vox.orientation["i"]
         ('left-to-right', 'right-to-left')
         """
-        return properties.orientation_of(self._array)
+        return properties.get_orientation(self._array)
 
     def set_orientation(self, **terms: str | None) -> xr.DataArray:
         """State which way voxel axes run, as in ``set_orientation(k="rostral-to-caudal")``.
@@ -91,7 +91,7 @@ class VoxAccessor:
         one unknown. ``z``, ``y`` and ``x`` name the world's axes instead. Naming the left-right
         axis resolves an orientation that was assumed or conflicting.
         """
-        return with_index(self._array, with_terms(geometry_of(self._array), terms))
+        return with_index(self._array, with_terms(get_geometry(self._array), terms))
 
     def reorient(self, orientation: Orientation | None = None, **terms: str) -> xr.DataArray:
         """Swap and flip k, j and i so that they run as asked. Voxels keep their world positions.
@@ -122,7 +122,7 @@ class VoxAccessor:
         >>> xvox.phantom(8).vox.validate_orientation(expect="LAS").ok
         False
         """
-        return properties.orientation_report(self._array, expect)
+        return properties.report_orientation(self._array, expect)
 
     @property
     def is_labels(self) -> bool:
@@ -251,9 +251,9 @@ class VoxAccessor:
         A stored array uses the file's levels. Otherwise each level halves the one before, down to
         64 voxels a side, with the mean of intensities, the commonest label or a mask's maximum.
         """
-        from xvox.ops.levels import levels_of
+        from xvox.ops.levels import list_levels
 
-        return levels_of(self._array)
+        return list_levels(self._array)
 
     def map_levels(self, func: Callable[[xr.DataArray], ArrayLike]) -> xr.DataArray:
         """Apply a voxel-wise function to every stored level, so that none has to be derived.
@@ -297,14 +297,14 @@ class VoxAccessor:
         """
         from xvox.ops.intensity import apply_window
 
-        return apply_window(self._array, Window.of(center if width is None else (center, width)))
+        return apply_window(self._array, Window.parse(center if width is None else (center, width)))
 
     @property
     def network(self) -> Network:
         """``requests``, ``total_bytes`` and ``throughput`` of this array's remote sources."""
-        from xvox.multiscale.dask_array import network_of
+        from xvox.multiscale.dask_array import get_network
 
-        return network_of(self._array.data)
+        return get_network(self._array.data)
 
     def save(
         self,

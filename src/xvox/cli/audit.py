@@ -25,8 +25,8 @@ from xvox.cli.audit_results import (
 from xvox.cli.io import require_output, say
 from xvox.concurrency.pools import CORES
 from xvox.formats.discovery import Entry, find_entries, group_dicom_files, identify_entry
-from xvox.storage.location import local_path
 from xvox.storage.staging import replace_file
+from xvox.storage.urls import to_local_path
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -118,7 +118,9 @@ def _walk(paths: list[str]) -> list[Entry]:
     seen: set[str] = set()
     for path in paths:
         for entry in find_entries(path, seen):
-            entries.setdefault((str(local_path(entry.source) or entry.source), entry.format), entry)
+            entries.setdefault(
+                (str(to_local_path(entry.source) or entry.source), entry.format), entry
+            )
     return list(entries.values())
 
 

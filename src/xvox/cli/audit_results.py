@@ -16,7 +16,7 @@ import xvox
 from xvox.cli.io import escape_controls
 from xvox.formats.discovery import Entry
 from xvox.orientation.report import Finding
-from xvox.orientation.vocabulary import LETTERS, ends
+from xvox.orientation.vocabulary import LETTERS, split_term
 
 UNREADABLE, READER_WARNING, NO_PICTURE = "input-unreadable", "reader-warning", "no-picture"
 
@@ -92,7 +92,9 @@ class AuditResult:
     @property
     def directions(self) -> str:
         """The sides towards which i, j and k point, such as ``LAS``."""
-        sides = [ends(self.voxel_axes[dim])[1] if dim in self.voxel_axes else "?" for dim in "ijk"]
+        sides = [
+            split_term(self.voxel_axes[dim])[1] if dim in self.voxel_axes else "?" for dim in "ijk"
+        ]
         marks = [LETTERS.get(side, side) for side in sides]
         return ("" if max(map(len, marks)) == 1 else ",").join(marks)
 
@@ -127,9 +129,9 @@ def audit_image(
 def _reuse_series_index(entry: Entry) -> AbstractContextManager[None]:
     if entry.series_index is None:
         return nullcontext()
-    from xvox.formats.medical.dicom.series import surveyed
+    from xvox.formats.medical.dicom.series import use_index
 
-    return surveyed(entry.source, entry.series_index)
+    return use_index(entry.source, entry.series_index)
 
 
 def _take_report(result: AuditResult, source: str, given: dict[str, Any]) -> None:

@@ -18,8 +18,9 @@ from xvox.errors import require_extra, warn
 from xvox.formats.registry import detect_format
 from xvox.geometry.affines import VOXEL_DIMS
 from xvox.model.properties import is_regular
-from xvox.storage.location import Location, without_secrets
+from xvox.storage.location import Location
 from xvox.storage.staging import replace_file
+from xvox.storage.urls import strip_secrets
 
 if TYPE_CHECKING:
     from xvox.viewer.view import View
@@ -123,7 +124,7 @@ def _regularize(volume: xr.DataArray, arguments: Namespace) -> xr.DataArray:
         with suppress(ValueError):
             if is_regular(stacked := xvox.consolidate_poses(volume)):
                 return stacked
-    source = without_secrets(arguments.source) if "://" in arguments.source else arguments.source
+    source = strip_secrets(arguments.source) if "://" in arguments.source else arguments.source
     try:
         regular: xr.DataArray = volume.vox.resample(interpolation=arguments.interpolation)
     except ValueError as error:
@@ -232,7 +233,7 @@ def orient(arguments: Namespace) -> None:
     """Write or correct the anatomical terms of a local OME-Zarr. No voxel changes."""
     from xvox.formats.microscopy.ome_zarr.repair import write_terms
 
-    location, terms = Location.of(arguments.store), dict(arguments.terms)
+    location, terms = Location.parse(arguments.store), dict(arguments.terms)
     try:
         if len(terms) < len(arguments.terms):
             raise ValueError("an axis is named twice. Name each once.")

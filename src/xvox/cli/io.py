@@ -49,7 +49,7 @@ def require_output(path: Path) -> None:
         raise FileNotFoundError(f"Cannot save {path}: there is no such folder. Make it first.")
     if path.is_dir():
         raise FileExistsError(f"{path} is a folder, so it is not replaced. Name a file.")
-    if path.is_file() and (format := detect_by_content(Location.of(path.absolute()))):
+    if path.is_file() and (format := detect_by_content(Location.parse(path.absolute()))):
         raise FileExistsError(f"{path} is {format} data, so it is not replaced. Name another file.")
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
-from xvox.concurrency.cancellation import Cancelled, CancelScope, result_of
+from xvox.concurrency.cancellation import Cancelled, CancelScope, wait_for
 from xvox.concurrency.pools import per_process
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class SharedCache:
             if is_new:
                 self.run(shared, read, size)
             try:
-                return cast(T, result_of(shared.future))
+                return cast(T, wait_for(shared.future))
             except (Cancelled, KeyboardInterrupt) as error:
                 # If it was another thread that was interrupted, this one takes over the read.
                 if is_new or not shared.future.done() or shared.future.exception() is not error:

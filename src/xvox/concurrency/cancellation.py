@@ -1,6 +1,6 @@
 """Cancel work from another thread, down to its open requests.
 
-Work runs inside a `CancelScope`. Once the scope is cancelled, `result_of` and `for_each` raise
+Work runs inside a `CancelScope`. Once the scope is cancelled, `wait_for` and `for_each` raise
 `Cancelled` inside it. A scope also tells the storage layer which checks it may postpone.
 """
 
@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from xvox.concurrency.pools import pool
+from xvox.concurrency.pools import get_pool
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ def _make_child_scope() -> CancelScope:
     return scope
 
 
-def result_of(future: Future[T]) -> T:
+def wait_for(future: Future[T]) -> T:
     """Wait for ``future``, unless this thread's scope is cancelled first."""
     if (scope := _CURRENT.get()) and not future.done():
         either: list[Future[Any]] = [future, scope.cancelled]
@@ -88,7 +88,7 @@ def for_each(func: Callable[[T], object], items: Iterable[T], threads: int) -> N
                 errors.append(error)
                 scope.cancel()
 
-    workers = [pool("read", threads).submit(work) for _ in range(min(threads, len(queue)) - 1)]
+    workers = [get_pool("read", threads).submit(work) for _ in range(min(threads, len(queue)) - 1)]
     try:
         # The caller works too, so a busy pool can delay this but never block it.
         work()
@@ -100,7 +100,7 @@ def for_each(func: Callable[[T], object], items: Iterable[T], threads: int) -> N
 
 
 @contextlib.contextmanager
-def checking_last() -> Iterator[None]:
+def collect_checks() -> Iterator[None]:
     """Collect the checks that reads `postpone`, and run each once, in parallel, at the end."""
     scope = _make_child_scope()
     scope.postponed = postponed = _PostponedChecks()
@@ -114,7 +114,7 @@ def checking_last() -> Iterator[None]:
 
 
 def postpone(name: Hashable, check: Callable[[], object]) -> bool:
-    """Leave ``check`` to the enclosing `checking_last`. Return False if there is none."""
+    """Leave ``check`` to the enclosing `collect_checks`. Return False if there is none."""
     scope = _CURRENT.get()
     if scope is None or scope.postponed is None:
         return False

@@ -36,7 +36,7 @@ def per_process(make: Callable[..., T]) -> Callable[..., T]:
 
 
 @per_process
-def pool(name: str, threads: int) -> ThreadPoolExecutor:
+def get_pool(name: str, threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, f"xvox-{name}")
 
 

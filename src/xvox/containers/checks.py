@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from xvox.errors import warn
-from xvox.storage.location import Location, builtin_kind
+from xvox.storage.location import Location, get_builtin_error
 
 MAX_AXIS_LENGTH = 2**24
 MAX_VOXELS = 2**50
@@ -44,14 +44,14 @@ def require_sane_shape(shape: Sequence[object], what: str) -> None:
 
 
 @contextmanager
-def reading_voxels(
+def explain_read_errors(
     location: Location, remedy: str = "Check that the store is whole and can be reached."
 ) -> Iterator[None]:
     """Add the location and a remedy to any error that is raised while voxels are read."""
     try:
         yield
     except (OSError, ValueError) as error:
-        kind = builtin_kind(error)
+        kind = get_builtin_error(error)
         raise (OSError if kind is FileNotFoundError else kind)(
             f"Cannot read the voxels of {location} ({error}). {remedy}"
         ) from error

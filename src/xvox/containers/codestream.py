@@ -28,7 +28,7 @@ class Codestream(NamedTuple):
             )
 
 
-def codestream_of(data: bytes, syntax: uid.UID) -> Codestream:
+def parse_codestream(data: bytes, syntax: uid.UID) -> Codestream:
     if syntax == uid.RLELossless:
         return Codestream()
     is_2000 = syntax in uid.JPEG2000TransferSyntaxes

@@ -23,7 +23,7 @@ from zlib_ng import zlib_ng
 Bytes = bytes | memoryview
 
 GZIP_MAGIC = b"\x1f\x8b"
-GZIP = 31  # the ``wbits`` that makes zlib use the gzip format
+GZIP_WBITS = 31  # the ``wbits`` that makes zlib use the gzip format
 BEST_DEFLATE_RATIO = 1032
 
 _READ_BYTES = 2**20  # read from the file at once
@@ -36,7 +36,7 @@ _MAX_ZSTD_BLOCK = 2**17
 _NOT_PADDING = re.compile(rb"[^\0]")
 
 
-def unpacking(file: BinaryIO) -> BinaryIO | gzip.GzipFile:
+def open_decompressed(file: BinaryIO) -> BinaryIO | gzip.GzipFile:
     """Unzip the file if its content is gzip. Browsers unzip a download but keep its name."""
     file.seek(0)
     magic = file.read(2)
@@ -44,7 +44,7 @@ def unpacking(file: BinaryIO) -> BinaryIO | gzip.GzipFile:
     return gzip.GzipFile(fileobj=file) if magic == GZIP_MAGIC else file
 
 
-def unpacked(start: bytes) -> bytes:
+def decompress_start(start: bytes) -> bytes:
     """Return the first bytes of a file's content, whether or not ``start`` is gzipped."""
     if not start.startswith(GZIP_MAGIC):
         return start
@@ -73,7 +73,7 @@ class Inflater:
         gap = math.inf if length is None else length // _MAX_CHECKPOINTS
         self._gap = max(gap, _MIN_CHECKPOINT_GAP)
         self._name = "deflate" if raw else "gzip"
-        stream = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS if raw else GZIP)
+        stream = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS if raw else GZIP_WBITS)
         self._checkpoints = [_Checkpoint(0, start, stream)]
         self._buffer_start, self._buffer = 0, memoryview(b"")
         self._resume(self._checkpoints[0])
@@ -105,7 +105,7 @@ class Inflater:
         while not self._stream.eof and self._position < limit:
             self._step(file, _MAX_STEP_BYTES)
 
-    def pieces(self, file: BinaryIO) -> Iterator[bytes]:
+    def read_pieces(self, file: BinaryIO) -> Iterator[bytes]:
         """Yield the rest of a deflate stream, or of a gzip member."""
         while not self._stream.eof:
             yield self._step(file, _MAX_STEP_BYTES)
@@ -122,7 +122,7 @@ class Inflater:
             raise ValueError("its deflate stream is cut short")
         while (fed := self._next_input(file)) and not fed[0]:
             self._consumed += len(fed) - len(bytes(fed).lstrip(b"\0"))
-        self._stream = zlib_ng.decompressobj(GZIP)
+        self._stream = zlib_ng.decompressobj(GZIP_WBITS)
 
     def _step(self, file: BinaryIO, limit: int) -> bytes:
         if self._stream.eof:
@@ -169,7 +169,7 @@ def _decompress_streams(
 
 
 ungzip = functools.partial(
-    _decompress_streams, "gzip", lambda: zlib_ng.decompressobj(GZIP), GZIP_MAGIC
+    _decompress_streams, "gzip", lambda: zlib_ng.decompressobj(GZIP_WBITS), GZIP_MAGIC
 )
 unzlib = functools.partial(_decompress_streams, "zlib", zlib_ng.decompressobj, b"")
 unbzip2 = functools.partial(_decompress_streams, "bzip2", bz2.BZ2Decompressor, b"BZh")

@@ -16,7 +16,7 @@ _MAX_FIELD_VALUES = 2**24
 
 
 @contextmanager
-def hdf5_file(location: Location) -> Iterator[Any]:
+def open_hdf5(location: Location) -> Iterator[Any]:
     with require_extra("hdf5", f"The HDF5 file {location}"):
         import h5py
     with location.open() as file:
@@ -34,7 +34,7 @@ def hdf5_file(location: Location) -> Iterator[Any]:
 
 def has_group(location: Location, name: str) -> bool:
     """Return false if the file cannot be read, since this serves to detect formats."""
-    with suppress(ImportError, OSError, ValueError), hdf5_file(location) as root:
+    with suppress(ImportError, OSError, ValueError), open_hdf5(location) as root:
         return name in root
     return False
 

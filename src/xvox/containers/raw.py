@@ -14,8 +14,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from xvox.containers.checks import reading_voxels, require_sane_shape
-from xvox.containers.compression import BEST_DEFLATE_RATIO, GZIP_MAGIC, Inflater, unpacked
+from xvox.containers.checks import explain_read_errors, require_sane_shape
+from xvox.containers.compression import BEST_DEFLATE_RATIO, GZIP_MAGIC, Inflater, decompress_start
 from xvox.multiscale.chunks import Box
 from xvox.storage.location import Location
 
@@ -88,7 +88,9 @@ class RawSource:
         planes = zip(ranges[:-2], self.stored_shape, strict=False)
         has_last_plane = all(wanted[-1] + wanted.step >= size for wanted, size in planes)
         start = self._compute_offset(wanted[0] for wanted in ranges[:-2])
-        with reading_voxels(self.location, "If the file is truncated or damaged, copy it again."):
+        with explain_read_errors(
+            self.location, "If the file is truncated or damaged, copy it again."
+        ):
             self.location.require_unchanged(self.stamp)
             with self._open_filler(start, checked and has_last_plane) as fill:
                 stored = self._gather(ranges, fill)
@@ -207,7 +209,10 @@ def open_raw(
     with location.open() as file:
         start, size = file.read(_SNIFF_BYTES), file.seek(0, io.SEEK_END)
     # A file without a header starts with voxels, which may happen to equal gzip's magic.
-    is_plausible = location.name.lower().endswith(".gz") or unpacked(start) not in (start, b"")
+    is_plausible = location.name.lower().endswith(".gz") or decompress_start(start) not in (
+        start,
+        b"",
+    )
     gzipped = is_plausible and start.startswith(GZIP_MAGIC)
     source = RawSource(location, offset, shape, dtype, rescale, record, gzipped, location.stamp())
     if source.end > size * (BEST_DEFLATE_RATIO if source.gzipped else 1):

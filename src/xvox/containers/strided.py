@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xvox.concurrency.cancellation import for_each
-from xvox.containers.checks import reading_voxels
-from xvox.multiscale.chunks import Box, pieces_under, shape_of
+from xvox.containers.checks import explain_read_errors
+from xvox.multiscale.chunks import Box, get_box_shape, split_box
 from xvox.storage.location import Location
 
 # Reading through a gap of this size costs less than another request.
@@ -27,7 +27,7 @@ def compute_strides(
     return tuple(itemsize * math.prod(sizes[later] for later in after[dim]) for dim in dims)
 
 
-def size_of(location: Location) -> int:
+def read_file_size(location: Location) -> int:
     with location.open() as file:
         return file.seek(0, 2)
 
@@ -49,10 +49,10 @@ class StridedSource:
         return (len(self.starts) * self.block[0], *self.block[1:])
 
     def read(self, box: Box) -> NDArray[Any]:
-        values = np.empty(shape_of(box, self.shape), self.dtype)
+        values = np.empty(get_box_shape(box, self.shape), self.dtype)
         steps = [(cut.step or 1) * stride for cut, stride in zip(box, self.strides, strict=True)]
         reads = []
-        for piece in pieces_under(box, self.shape, self.block):
+        for piece in split_box(box, self.shape, self.block):
             file, offset = self.starts[piece.number[0]].tolist()
             offset += sum(cut.start * n for cut, n in zip(piece.within, self.strides, strict=True))
             parts = _split_into_reads(offset, values[piece.place], steps)
@@ -62,7 +62,7 @@ class StridedSource:
 
     def _fill(self, steps: list[int], number: int, offset: int, part: NDArray[Any]) -> None:
         file = self.files[number]
-        with reading_voxels(file):
+        with explain_read_errors(file):
             data = file.read_exactly(offset, _measure_extents(part, steps)[-1])
             file.require_unchanged(self.stamps[number])
         part[...] = np.ndarray(part.shape, self.dtype.newbyteorder("<"), data, strides=steps)

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from xvox.concurrency.cache import index_cache
 from xvox.concurrency.cancellation import for_each
-from xvox.containers.checks import reading_voxels, require_sane_shape
+from xvox.containers.checks import explain_read_errors, require_sane_shape
 from xvox.containers.codestream import count_claimed_values
 from xvox.errors import require_extra
-from xvox.multiscale.chunks import Box, ChunkPiece, pieces_under, shape_of
-from xvox.storage.location import Extent, Location, read_run, runs_of
+from xvox.multiscale.chunks import Box, ChunkPiece, get_box_shape, split_box
+from xvox.storage.location import Extent, Location, group_extents, read_run
 
 _MAX_PAGES = 1024
 _MAX_TILE_BYTES = 2**26
@@ -111,13 +111,13 @@ class TiledSource:
     dtype: np.dtype[Any]
 
     def read(self, box: Box) -> NDArray[Any]:
-        values = np.empty(shape_of(box, self.shape), self.dtype)
-        with reading_voxels(self.location):
+        values = np.empty(get_box_shape(box, self.shape), self.dtype)
+        with explain_read_errors(self.location):
             self.location.require_unchanged(self.stamp)
             all_pages = read_pages(self.location)
             planes = [all_pages[number] for number in self.pages]
             extents = []
-            for piece in pieces_under(box, self.shape, self.chunks):
+            for piece in split_box(box, self.shape, self.chunks):
                 offset, size = planes[piece.number[0]].extents[piece.number[1:3]].tolist()
                 if size:
                     extents.append(Extent(offset, size, piece))
@@ -129,7 +129,7 @@ class TiledSource:
                     tile = _decode_tile(planes[piece.number[0]], piece, bytes(data), self.chunks)
                     values[piece.place] = tile[piece.within]
 
-            for_each(put, runs_of(extents), self.location.transport.threads)
+            for_each(put, group_extents(extents), self.location.transport.threads)
         return values
 
 

@@ -84,7 +84,7 @@ def require_no_image(image: str | None, what: str) -> None:
         raise ImageSelectionError(f"{what} holds one image, so image={image!r} does not apply.")
 
 
-def derived_report(
+def derive_report(
     affine: Floats, frame: WorldFrame, names: Sequence[str] = VOXEL_DIMS, order: Sequence[str] = ()
 ) -> OrientationReport:
     """Return the orientation report for a format whose header states an affine.
@@ -103,14 +103,14 @@ def derived_report(
     return make_report(axes, frame.evidence, order, further, voxel_terms)
 
 
-def with_level_warnings(frame: WorldFrame, levels: Sequence["StoredLevel"]) -> WorldFrame:
+def add_level_warnings(frame: WorldFrame, levels: Sequence["StoredLevel"]) -> WorldFrame:
     found = check_levels(
         [level.source.shape for level in levels], [level.index_to_world for level in levels]
     )
     return replace(frame, evidence=replace(frame.evidence, layout=tuple(found)))
 
 
-def no_anatomy(cause: str) -> Finding:
+def report_no_anatomy(cause: str) -> Finding:
     remedy = "If you know which way the axes run, state it with da.vox.set_orientation."
     return Finding("orientation-absent", None, f"{cause} {remedy}")
 

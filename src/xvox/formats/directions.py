@@ -31,7 +31,7 @@ class _MixedSource(ConvertedSource):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return vectors.mixed_dtype(self.stored.dtype, self.matrix)
+        return vectors.choose_mix_dtype(self.stored.dtype, self.matrix)
 
     def read(self, box: Box) -> NDArray[Any]:
         rows = self.matrix[box[self.axis]]
@@ -67,9 +67,9 @@ def make_stored_coordinate(
     ITK calls any pixel of several numbers a "vector", so one of integers is taken for channels.
     """
     is_signed = dtype.kind in ("f" if kind == "vector" else "if")
-    if to_world is not None and is_signed and vectors.can_turn(kind, size):
-        return vectors.component_coordinate(dim, kind, size, to_world)
-    could_be_field = vectors.can_turn(kind, size) or kind == vectors.DISPLACEMENT
+    if to_world is not None and is_signed and vectors.has_all_components(kind, size):
+        return vectors.make_component_coord(dim, kind, size, to_world)
+    could_be_field = vectors.has_all_components(kind, size) or kind == vectors.DISPLACEMENT
     attrs = {"kind": kind, "frame": "unknown"} if could_be_field else {"kind": kind}
     return xr.Variable(dim, np.arange(size), attrs)
 
@@ -121,7 +121,7 @@ def _upgrade_gradients(image: ImageDescriptor, linear: Floats) -> ImageDescripto
         parts = [coords[name] for name in vectors.GRADIENTS]
         table = np.column_stack([part.values.ravel() for part in parts])
         b_values = take_nominal_b_value(attrs, np.square(table).sum(axis=1), min_weight=1.0)
-        listed = vectors.gradient_coordinates("volume", b_values, table)
+        listed = vectors.make_gradient_coords("volume", b_values, table)
         found = {
             name: xr.Variable(parts[0].dims, column.values.reshape(parts[0].shape), column.attrs)
             for name, column in listed.items()
@@ -133,5 +133,5 @@ def _upgrade_gradients(image: ImageDescriptor, linear: Floats) -> ImageDescripto
             found = take_diffusion_coordinates(attrs, sizes, image.name)
     if not found:
         return None
-    coords |= found | vectors.turn_gradients(found, linear)
+    coords |= found | vectors.rotate_gradients(found, linear)
     return replace(image, coords=coords, attrs=attrs)

@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from xvox.formats.opening import with_format
+from xvox.formats.opening import call_with_format
 from xvox.formats.registry import FORMATS, detect_by_content, detect_by_name
-from xvox.storage.location import Location, local_path, without_secrets
+from xvox.storage.location import Location
 from xvox.storage.staging import LEFTOVER
+from xvox.storage.urls import strip_secrets, to_local_path
 
 if TYPE_CHECKING:
     from xvox.formats.medical.dicom.header import Header
@@ -40,15 +41,15 @@ class Entry:
 
     @property
     def shown(self) -> str:
-        return self.source if local_path(self.source) else without_secrets(self.source)
+        return self.source if to_local_path(self.source) else strip_secrets(self.source)
 
 
 def find_entries(source: str, seen: set[str]) -> Iterator[Entry]:
     """Walk folders and follow links, reading names only. ``seen`` collects the visited folders."""
-    if local_path(source) is None or not os.path.isdir(Location.of(source).address):  # noqa: PTH112
+    if to_local_path(source) is None or not os.path.isdir(Location.parse(source).address):  # noqa: PTH112
         yield Entry(source)
         return
-    waiting = [Location.of(source)]
+    waiting = [Location.parse(source)]
     while waiting:
         folder = waiting.pop()
         if (real := folder.resolved) in seen:
@@ -63,7 +64,7 @@ def find_entries(source: str, seen: set[str]) -> Iterator[Entry]:
             yield Entry(folder.shown, fault=_describe_read_error(error))
             continue
         yield from _list_entries(folder, files)
-        waiting += [Location.of(_join(folder, name)) for name in reversed(folders)]
+        waiting += [Location.parse(_join(folder, name)) for name in reversed(folders)]
 
 
 def _describe_read_error(error: OSError) -> str:
@@ -110,7 +111,7 @@ def identify_entry(entry: Entry, storage_options: Mapping[str, Any]) -> "list[En
     """Return the entry's images, if any. For a DICOM file, return its header for grouping."""
     # An error that is suppressed here recurs when the entry is checked, and is reported then.
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-        location = Location.of(entry.source, storage_options)
+        location = Location.parse(entry.source, storage_options)
         try:
             if entry.is_loose and (format := _detect_loose_format(location)) in (None, "dicom"):
                 return [] if format is None else _read_dicom_header(location)
@@ -152,15 +153,15 @@ def _list_images(location: Location, format: str | None) -> list[str]:
     def list_images(format: str) -> list[str]:
         return list(FORMATS[format].load_reader().list_images(location))
 
-    return with_format(location, format, list_images)
+    return call_with_format(location, format, list_images)
 
 
 def group_dicom_files(headers: "list[Header]") -> Iterator[Entry]:
-    from xvox.formats.medical.dicom.series import series_in
+    from xvox.formats.medical.dicom.series import locate_images
 
     for header in headers:
         if header.fault and not header.series:
             fault = f"It is unusable: {header.fault}. Copy or export it again."
             yield Entry(header.location.shown, "dicom", fault=fault)
-    for place, image, series_index in series_in(headers):
+    for place, image, series_index in locate_images(headers):
         yield Entry(place.shown, "dicom", image, series_index=series_index)

@@ -14,8 +14,8 @@ from xvox.formats.base import ImageDescriptor
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine, column_norms
 from xvox.model.frame import ATTRIBUTE, Space, WorldFrame
 from xvox.model.meaning import LABEL_MARK, is_intensities
-from xvox.model.properties import grid_of, index_of
-from xvox.model.time import time_faults
+from xvox.model.properties import get_grid, get_index
+from xvox.model.time import find_time_faults
 from xvox.multiscale.adapters import BoolSource
 from xvox.orientation.report import Evidence, Finding
 from xvox.orientation.vocabulary import parse_world_terms
@@ -30,7 +30,7 @@ def describe(
     array: xr.DataArray, written_with: Any, held_elsewhere: Collection[Hashable] = ()
 ) -> dict[str, Any]:
     """Build the attribute of an array in stored order. ``written_with`` is the file's geometry."""
-    index = index_of(array)
+    index = get_index(array)
     lost: list[str] = []
     skipped = {*VOXEL_DIMS, *WORLD_AXES, "pose", *held_elsewhere}
     coords = {
@@ -42,15 +42,15 @@ def describe(
     attrs = {key: array.attrs[key] for key in array.attrs if key not in elsewhere}
     document = {
         "version": VERSION,
-        "voxel_to_world": grid_of(array).index_to_world.tolist(),
-        **frame_json(index.frame),
+        "voxel_to_world": get_grid(array).index_to_world.tolist(),
+        **frame_to_json(index.frame),
         "spaces": {
-            name: {"matrix": space.matrix.tolist(), **frame_json(space.frame)}
+            name: {"matrix": space.matrix.tolist(), **frame_to_json(space.frame)}
             for name, space in index.spaces.items()
         },
         "dims": list(map(str, array.dims[:-3])),
         "coords": coords,
-        "attrs": plain_attrs(attrs, lost),
+        "attrs": attrs_to_json(attrs, lost),
         "bool": array.dtype == bool,
         **({"intensities": True} if is_intensities(array) else {}),
         "written_with": written_with,
@@ -64,7 +64,7 @@ def warn_unsaved(lost: list[str]) -> None:
         warn(f"Not saved (too large, or not numbers, text, lists or dicts): {', '.join(lost)}.")
 
 
-def frame_json(frame: WorldFrame) -> dict[str, Any]:
+def frame_to_json(frame: WorldFrame) -> dict[str, Any]:
     stored = {"units": frame.units, "orientation": dict(zip(WORLD_AXES, frame.terms, strict=True))}
     doubts = [[found.code, found.axis, found.message] for found in frame.evidence.doubts]
     return {**stored, "doubts": doubts} if doubts else stored
@@ -84,11 +84,11 @@ def _coordinate_to_json(name: Hashable, variable: xr.Variable, lost: list[str]) 
         "dims": list(map(str, variable.dims)),
         "dtype": "str" if values.dtype.kind == "U" else values.dtype.name,
         "values": listed.tolist(),
-        "attrs": plain_attrs(variable.attrs, lost),
+        "attrs": attrs_to_json(variable.attrs, lost),
     }
 
 
-def plain_attrs(attrs: Mapping[Any, Any], lost: list[str]) -> dict[str, Any]:
+def attrs_to_json(attrs: Mapping[Any, Any], lost: list[str]) -> dict[str, Any]:
     """Return the attributes that JSON can hold, and name the others in ``lost``."""
     plain = {}
     for key, value in attrs.items():
@@ -112,7 +112,7 @@ class Extension:
     is_intensities: bool
 
     @classmethod
-    def of(cls, stored: Any, geometry: Any, source: object) -> "Extension | None":
+    def from_json(cls, stored: Any, geometry: Any, source: object) -> "Extension | None":
         """Parse the attribute. Return None if it is absent, or is for another ``geometry``."""
         if stored is None:
             return None
@@ -157,7 +157,7 @@ class Extension:
         pyramid = replace(image.pyramid, levels=tuple(levels))
         return replace(image, pyramid=pyramid, frame=frame, spaces=self.spaces)
 
-    def applied(self, image: ImageDescriptor, source: object) -> ImageDescriptor:
+    def apply(self, image: ImageDescriptor, source: object) -> ImageDescriptor:
         dims = (*self.dims, *VOXEL_DIMS)
         levels = image.pyramid.levels
         if len(dims) != len(image.dims):
@@ -174,7 +174,7 @@ class Extension:
             else:
                 warn(f"{source} was resized after xvox wrote it, so its saved {name} is ignored.")
         stand_in = xr.DataArray(np.broadcast_to(False, levels[0].source.shape), coords, dims)
-        if fault := next(time_faults(stand_in), None):
+        if fault := next(find_time_faults(stand_in), None):
             raise ValueError(f"its {KEY!r} attribute is damaged. {fault} Restore it.")
         if self.is_bool:
             levels = tuple(replace(level, source=BoolSource(level.source)) for level in levels)
@@ -192,10 +192,10 @@ def require_version(stored: object, expected: int) -> None:
 
 
 def _parse_matrix(stored: Any) -> Floats:
-    return stored_affine(np.reshape(stored, (4, 4)), "a matrix")
+    return parse_affine(np.reshape(stored, (4, 4)), "a matrix")
 
 
-def stored_affine(stored: Any, what: str) -> Floats:
+def parse_affine(stored: Any, what: str) -> Floats:
     """Check a file's matrix, or stack of matrices, for numbers whose products would overflow."""
     numbers = np.array(stored, dtype=object)
     if not are_sane_numbers(numbers):

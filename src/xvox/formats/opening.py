@@ -14,7 +14,7 @@ from xvox.formats.base import (
     ImageDescriptor,
     ImageSelectionError,
     OtherFormatError,
-    with_level_warnings,
+    add_level_warnings,
 )
 from xvox.formats.registry import (
     FORMATS,
@@ -24,14 +24,14 @@ from xvox.formats.registry import (
 )
 from xvox.geometry.affines import VOXEL_DIMS, transform_points
 from xvox.geometry.grid import Grid
-from xvox.model.assemble import assemble, canonical, regular_index
+from xvox.model.assemble import assemble, make_regular_index, to_canonical
 from xvox.model.meaning import LABEL_MARK, mark_intensities, mark_stated_labels
 from xvox.orientation.report import (
     Evidence,
     Expected,
     Finding,
     OrientationReport,
-    expecting,
+    check_expected,
     make_report,
 )
 from xvox.storage.location import Location
@@ -80,9 +80,9 @@ def open(
         Options of one format, such as NIfTI's ``coordinate_affine``. The manual lists them.
     """
     from xvox.formats.directions import upgrade_directions
-    from xvox.multiscale.dask_array import SourceInfo, encoding_of, stored_array
+    from xvox.multiscale.dask_array import SourceInfo, make_encoding, make_stored_array
 
-    location = Location.of(source, storage_options)
+    location = Location.parse(source, storage_options)
 
     def read(format: str) -> ImageDescriptor:
         reader = FORMATS[format].load_reader()
@@ -93,7 +93,7 @@ def open(
             )
         return reader.read(location, image, **options)
 
-    found = upgrade_directions(with_format(location, format, read))
+    found = upgrade_directions(call_with_format(location, format, read))
     levels = found.pyramid.levels
     if not isinstance(level, int | np.integer) or not -len(levels) <= level < len(levels):
         raise IndexError(f"{location} has the levels 0 to {len(levels) - 1}, not {level!r}.")
@@ -108,15 +108,15 @@ def open(
             f"Level {level} of {location} has the sizes {sizes} along {found.dims[:-3]}, unlike "
             "the finest, whose coordinates therefore do not fit it. Open level 0."
         )
-    frame = with_level_warnings(found.frame, levels)
+    frame = add_level_warnings(found.frame, levels)
     levels = _drop_misplaced_levels(levels[level:], location)
     origin = SourceInfo(location.resolved, location.transport.meter)
-    data = stored_array(replace(found.pyramid, levels=levels, origin=origin))
-    index = found.index or regular_index(
+    data = make_stored_array(replace(found.pyramid, levels=levels, origin=origin))
+    index = found.index or make_regular_index(
         data.shape[-3:], levels[0].index_to_world, frame, found.spaces
     )
-    variable = xr.Variable(found.dims, data, encoding=encoding_of(data))
-    array = canonical(assemble(variable, index, coords, found.name, found.attrs))
+    variable = xr.Variable(found.dims, data, encoding=make_encoding(data))
+    array = to_canonical(assemble(variable, index, coords, found.name, found.attrs))
     if LABEL_MARK in found.attrs:
         array = mark_stated_labels(array)
     elif found.is_intensities:
@@ -140,14 +140,14 @@ def validate_orientation(
     ``expect`` is a code for where the opened array's i, j and k point, such as ``"RAS"``, or
     terms by axis name. An axis that is not known to run that way is a violation.
     """
-    location, tried = Location.of(source, storage_options), list[str]()
+    location, tried = Location.parse(source, storage_options), list[str]()
 
     def check(format: str) -> OrientationReport:
         tried.append(format)
         return FORMATS[format].check_orientation(location, image)
 
     try:
-        report = with_format(location, format, check)
+        report = call_with_format(location, format, check)
     except (OSError, ValueError) as error:
         if (code := _find_violation_code(error, location, was_read=bool(tried))) is None:
             raise
@@ -156,7 +156,7 @@ def validate_orientation(
             str(location), found, found == "ome-zarr", (Finding(code, None, str(error)),)
         )
         report = make_report({}, evidence, ())
-    return expecting(report, expect)
+    return check_expected(report, expect)
 
 
 def _find_violation_code(error: Exception, location: Location, was_read: bool) -> str | None:
@@ -177,15 +177,15 @@ def list_label_images(
     source: str, format: str | None, image: str | None, storage_options: Mapping[str, Any]
 ) -> dict[str, str]:
     """Map the name of each label image in a source to the ``image=`` that opens it."""
-    location = Location.of(source, storage_options)
+    location = Location.parse(source, storage_options)
 
     def list_labels(format: str) -> dict[str, str]:
         return dict(FORMATS[format].load_reader().list_label_images(location, image))
 
-    return with_format(location, format, list_labels)
+    return call_with_format(location, format, list_labels)
 
 
-def with_format(location: Location, format: str | None, job: Callable[[str], T]) -> T:
+def call_with_format(location: Location, format: str | None, job: Callable[[str], T]) -> T:
     """Call ``job`` with the source's format, and add the source's name to its errors."""
     chosen = detect_format(location, format)
     try:

@@ -18,11 +18,11 @@ from xvox.containers.zarr.sink import ZarrSink
 from xvox.containers.zarr.source import ZarrSource
 from xvox.formats.writing import ValueStats
 from xvox.geometry.window import Padding
-from xvox.model.assemble import canonical
-from xvox.model.meaning import LABEL_MARK, choose_downsampling, padding_of
+from xvox.model.assemble import to_canonical
+from xvox.model.meaning import LABEL_MARK, choose_downsampling, get_padding
 from xvox.multiscale.adapters import RearrangedSource
 from xvox.multiscale.chunks import BRICK, grow_block, shrink_block
-from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, is_stored, stored_array
+from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, is_stored, make_stored_array
 from xvox.multiscale.downsample import as_dask, halve_block, halve_chunks
 from xvox.multiscale.source import VoxelSource
 from xvox.storage.target import Target
@@ -56,20 +56,20 @@ class PyramidWriter:
         the method is guessed first, and then checked against the level 0 that was written.
         """
         method = downsample
-        padding = padding_of(array)
+        padding = get_padding(array)
         is_guess = method == "auto" and array.chunks is not None and array.dtype != bool
         if is_guess:
             method = "mode" if LABEL_MARK in array.attrs else "mean"
         elif method == "auto":
-            method = choose_downsampling(canonical(array))
+            method = choose_downsampling(to_canonical(array))
         run_tasks(self._plan(array.data, method, padding, stats), title, self.progress)
         if not is_guess:
             return method
         source: VoxelSource = ZarrSource(self.target.location.child("0"), self.zarr_format)
         if (count := len(source.shape)) < array.ndim:
             source = RearrangedSource(source, (*range(count - 2), None, count - 2, count - 1))
-        written = stored_array(StoredPyramid((StoredLevel(source, np.eye(4)),)))
-        chosen = choose_downsampling(canonical(array.copy(deep=False, data=written)))
+        written = make_stored_array(StoredPyramid((StoredLevel(source, np.eye(4)),)))
+        chosen = choose_downsampling(to_canonical(array.copy(deep=False, data=written)))
         if chosen != method and self.halvings:
             for number in range(len(self.halvings)):
                 self.target.remove(str(number + 1))
@@ -100,7 +100,7 @@ class PyramidWriter:
             if factors is None:
                 break
             chunks = halve_chunks(level.chunks, factors)
-            level = map_writes(task, level, chunks, stored_dtype(level.dtype))
+            level = map_writes(task, level, chunks, get_stored_dtype(level.dtype))
             per_axis = (*(1 for _ in shard[:-3]), *factors)
             block = tuple(map(max, np.floor_divide(block, per_axis).tolist(), shard))
         return map_writes(task, level)
@@ -113,7 +113,7 @@ class PyramidWriter:
         ]
         shape, *sizes = map(self.drop_unstored_axis, (level.shape, chunks, shards))
         sink = ZarrSink(self.target.child(str(number)), self.zarr_format, *sizes)
-        sink.create(shape, stored_dtype(level.dtype), self.names)
+        sink.create(shape, get_stored_dtype(level.dtype), self.names)
         return sink
 
 
@@ -129,7 +129,7 @@ class _LevelTask:
     padding: Padding
 
     def __call__(self, start: list[int], values: NDArray[Any]) -> NDArray[Any] | None:
-        values = values.astype(stored_dtype(values.dtype), copy=False)
+        values = values.astype(get_stored_dtype(values.dtype), copy=False)
         if self.sink is not None:
             stored_start, shape = map(self.pyramid.drop_unstored_axis, (start, values.shape))
             self.sink.write(stored_start, values.reshape(shape))
@@ -145,7 +145,7 @@ def rechunk_for_writing(data: Any, chunks: tuple[int, ...]) -> Any:
     return data.rechunk(chunks, method=None if is_stored(data) else "tasks")
 
 
-def stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def get_stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Return the dtype to write. Few viewers read bool, so it becomes uint8."""
     return np.dtype(np.uint8) if dtype.kind == "b" else dtype.newbyteorder("=")
 

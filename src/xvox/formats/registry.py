@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import xarray as xr
 
-from xvox.containers.compression import unpacked
+from xvox.containers.compression import decompress_start
 from xvox.containers.hdf5 import HDF5_MAGIC, has_group
 from xvox.formats.base import Reader
 from xvox.orientation.report import OrientationReport
@@ -121,14 +121,14 @@ def sniff_magic(magic: bytes) -> Callable[[Location, bytes], bool]:
 
 
 def _is_nifti(location: Location, start: bytes) -> bool:
-    start = unpacked(start)
+    start = decompress_start(start)
     return start[344:348] in (b"n+1\0", b"ni1\0") or start[4:8] in (b"n+2\0", b"ni2\0")
 
 
 def _is_analyze(location: Location, start: bytes) -> bool:
     """Analyze has no signature, so go by the name and the header's size field."""
     is_header = location.name.lower().removesuffix(".gz").endswith(".hdr")
-    has_size = unpacked(start)[:4] in _ANALYZE_HEADER_SIZES
+    has_size = decompress_start(start)[:4] in _ANALYZE_HEADER_SIZES
     return is_header and has_size and not _is_nifti(location, start)
 
 
@@ -158,7 +158,7 @@ def _list_bricks_members(folder: Location, names: list[str]) -> list[str]:
 
 def _is_minc(location: Location, start: bytes) -> bool:
     if not start.startswith(HDF5_MAGIC):
-        return unpacked(start).startswith(NETCDF_MAGICS)
+        return decompress_start(start).startswith(NETCDF_MAGICS)
     # Other formats use HDF5 too. The root group's name is near the start unless an edit moved it.
     return MINC2_ROOT.encode() in start or has_group(location, MINC2_ROOT)
 

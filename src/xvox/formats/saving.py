@@ -20,12 +20,13 @@ from xvox.formats.microscopy.ome_zarr.provenance import trace_array
 from xvox.formats.native.voxeldata.store import holds_one_array
 from xvox.formats.registry import WRITERS, ZIP_ENDINGS, detect_by_content, detect_by_name
 from xvox.formats.writing import SaveOptions
-from xvox.model.meaning import drop_marks, is_labels, mark_labels, require_whole, settle_marks
+from xvox.model.meaning import drop_marks, is_labels, mark_labels, normalize_marks, require_whole
 from xvox.model.validate import ensure_voxeldata
-from xvox.multiscale.dask_array import origins_of
-from xvox.storage.location import Location, local_path, without_secrets
-from xvox.storage.staging import find_leftovers, is_within, naming_disk_errors
+from xvox.multiscale.dask_array import find_origins
+from xvox.storage.location import Location
+from xvox.storage.staging import explain_disk_errors, find_leftovers, is_within
 from xvox.storage.target import open_target
+from xvox.storage.urls import strip_secrets, to_local_path
 
 _STORE_FILES = ("zarr.json", ".zgroup", ".zarray", "volume.json")
 # A file with one of these endings is taken for a part of another image.
@@ -45,8 +46,8 @@ def save(
     sform: str | None = None,
     progress: bool = False,
 ) -> None:
-    name = without_secrets(os.fspath(target)) if "://" in str(target) else os.fspath(target)
-    if (given := local_path(target)) is None:
+    name = strip_secrets(os.fspath(target)) if "://" in str(target) else os.fspath(target)
+    if (given := to_local_path(target)) is None:
         raise ValueError(f"Cannot save to the URL {name}. Save to a folder, and upload that.")
     format = choose_format(target, format)
     writer, version = WRITERS[format], str(version) if version else None
@@ -81,7 +82,7 @@ def save(
     options = SaveOptions(
         given, version, added, downsample, qform, sform, progress, trace, check_overwrite
     )
-    with naming_disk_errors(name), open_target(path, overwrite) as staged:
+    with explain_disk_errors(name), open_target(path, overwrite) as staged:
         writer.write(prepared, staged, options)
 
 
@@ -91,7 +92,7 @@ def choose_format(target: str | os.PathLike[str], format: str | None) -> str:
     if format not in WRITERS:
         endings = ", ".join(ending for writer in WRITERS.values() for ending in writer.endings)
         raise ValueError(
-            f"Cannot tell how to save {without_secrets(str(target))}. End the name with one of "
+            f"Cannot tell how to save {strip_secrets(str(target))}. End the name with one of "
             f"{endings.replace('.zarr', '.ome.zarr')}, or pass a format, one of {tuple(WRITERS)}."
         )
     return format
@@ -139,7 +140,7 @@ def _check_array(array: xr.DataArray, name: str, keeps_poses: bool = False) -> x
 def _apply_downsample_option(array: xr.DataArray, downsample: str) -> xr.DataArray:
     if downsample not in ("auto", "mean", "mode"):
         raise ValueError(f"downsample must be 'auto', 'mean' or 'mode', not {downsample!r}.")
-    array = settle_marks(array)
+    array = normalize_marks(array)
     if downsample == "mode":
         # Fractional values are downsampled by their mode too, but are not marked as labels.
         with contextlib.suppress(TypeError, ValueError):
@@ -150,7 +151,7 @@ def _apply_downsample_option(array: xr.DataArray, downsample: str) -> xr.DataArr
 
 def _find_sources(arrays: Iterable[xr.DataArray]) -> list[Path]:
     """Return the local files and folders that the arrays are read from."""
-    paths = {Path(origin.address) for array in arrays for origin in origins_of(array.data)}
+    paths = {Path(origin.address) for array in arrays for origin in find_origins(array.data)}
     local = filter(Path.is_absolute, paths)
     return [path.parent if path.name in _STORE_FILES else path for path in local]
 
@@ -172,13 +173,13 @@ def _is_read(path: Path, source: Path) -> bool:
     if is_within(source, path):
         return True
     stores = [format for format in WRITERS if not WRITERS[format].is_file]
-    return is_within(path, source) and detect_by_content(Location.of(source)) in stores
+    return is_within(path, source) and detect_by_content(Location.parse(source)) in stores
 
 
 def _require_saved_volume(path: Path, name: str, is_file: bool) -> None:
     """Refuse to replace anything but what a save could have written."""
     if is_file and path.is_file():
-        file, named = Location.of(path), Location.of(name)
+        file, named = Location.parse(path), Location.parse(name)
         writer = WRITERS.get(detect_by_content(file) or detect_by_name(named) or "")
         if path.stat().st_size and not (writer and (writer.is_file or writer.zip_versions)):
             raise FileExistsError(
@@ -194,7 +195,7 @@ def _require_saved_volume(path: Path, name: str, is_file: bool) -> None:
 
 def _is_one_image(folder: Path) -> bool:
     """Return False for a plate or any other group, which holds more than one image."""
-    location = Location.of(folder)
+    location = Location.parse(folder)
     with contextlib.suppress(ValueError):
         # The sidecar of a volume.nii has that name too.
         index = location.child("volume.json").read_json()

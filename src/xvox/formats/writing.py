@@ -21,10 +21,10 @@ from xvox.geometry.affines import Floats, unit_columns
 from xvox.geometry.grid import Grid
 from xvox.geometry.window import Padding, is_measured
 from xvox.model.frame import WorldFrame
-from xvox.model.meaning import padding_of
+from xvox.model.meaning import get_padding
 from xvox.model.properties import MAKE_REGULAR
 from xvox.ops.intensity import SAMPLE_VOXELS, choose_window, keep_measured
-from xvox.orientation.rules import SHEAR_DEGREES
+from xvox.orientation.rules import MAX_SHEAR_DEGREES
 from xvox.orientation.vocabulary import nearest_world_axes
 from xvox.storage.target import Target
 
@@ -61,7 +61,7 @@ def refuse_poses(array: xr.DataArray, format: str) -> None:
         )
 
 
-def portable_dtype(dtype: np.dtype[Any], format: str) -> np.dtype[Any]:
+def choose_portable_dtype(dtype: np.dtype[Any], format: str) -> np.dtype[Any]:
     """Return the dtype in native byte order, with booleans and half floats widened."""
     if dtype.itemsize > (16 if dtype.kind == "c" else 8):
         raise TypeError(f"{format} has no portable {dtype}. Convert the voxels with astype.")
@@ -74,7 +74,7 @@ def is_sheared(affine: Floats) -> bool:
     return bool(np.abs(directions.T @ directions - np.eye(3)).max() > _MIN_SHEAR)
 
 
-def warn_of_doubts(frame: WorldFrame, format: str) -> None:
+def warn_uncertain_orientation(frame: WorldFrame, format: str) -> None:
     """Warn that other tools will trust the orientation. Only xvox reads the stored uncertainty."""
     if doubts := frame.evidence.doubts:
         is_assumed = all(found.code == "orientation-assumed" for found in doubts)
@@ -96,7 +96,7 @@ def measure_tilt(grid: Grid) -> float:
     degrees = float(np.degrees(np.arcsin(min(sines.max(), 1))))
     moves = np.linalg.solve(grid.index_to_world[:3, :3], off_axis * grid.spacing)
     voxels = np.abs(moves) @ np.subtract(grid.shape, 1)
-    return degrees if degrees > SHEAR_DEGREES or voxels.max() > 0.5 else 0.0
+    return degrees if degrees > MAX_SHEAR_DEGREES or voxels.max() > 0.5 else 0.0
 
 
 @dataclass(frozen=True)
@@ -113,11 +113,13 @@ class ValueStats:
     padding: Padding
 
     @classmethod
-    def of(cls, array: xr.DataArray, channel_axis: int | None, target: Target) -> "ValueStats":
+    def from_array(
+        cls, array: xr.DataArray, channel_axis: int | None, target: Target
+    ) -> "ValueStats":
         channels = 1 if channel_axis is None else array.shape[channel_axis]
         budget = max(SAMPLE_VOXELS // channels, _MIN_SAMPLED)
         stride = -(-array.size // channels // budget)
-        return cls(target, channel_axis, channels, stride, padding_of(array))
+        return cls(target, channel_axis, channels, stride, get_padding(array))
 
     def add(self, start: Sequence[int], block: NDArray[Any]) -> None:
         axis, name = self.channel_axis, "_".join(map(str, start))

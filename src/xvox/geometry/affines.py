@@ -43,7 +43,7 @@ def compose(linear: ArrayLike, translation: ArrayLike) -> Floats:
     return affine
 
 
-def scaling(scale: ArrayLike, translation: ArrayLike) -> Floats:
+def make_scaling(scale: ArrayLike, translation: ArrayLike) -> Floats:
     """Return the affine for ``point * scale + translation``."""
     return compose(np.diag(np.asarray(scale, dtype=np.float64)), translation)
 

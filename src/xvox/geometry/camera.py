@@ -94,7 +94,7 @@ class Projection:
     pixel_growth: float
 
     @classmethod
-    def of(cls, camera: Camera, size: tuple[int, int], handedness: int) -> "Projection":
+    def from_camera(cls, camera: Camera, size: tuple[int, int], handedness: int) -> "Projection":
         """``handedness`` is +1 where (x, y, z) is right-handed in the real world, else -1."""
         forward = _normalize(np.subtract(camera.target, camera.position))
         # Vectors are stored (z, y, x), which reverses the sign of a cross product.
@@ -106,13 +106,13 @@ class Projection:
             pixel, growth = 0.0, 2 * math.tan(math.radians(camera.fov or DEFAULT_FOV) / 2) / size[1]
         return cls(np.array(camera.position), right * handedness, up, forward, size, pixel, growth)
 
-    def resized(self, size: tuple[int, int]) -> "Projection":
+    def resize(self, size: tuple[int, int]) -> "Projection":
         """Return a projection that covers at least the same picture with another pixel count."""
         wider = max(self.size[0] / size[0], self.size[1] / size[1])
         growth = self.pixel_growth * wider
         return replace(self, size=size, pixel=self.pixel * wider, pixel_growth=growth)
 
-    def through(self, column: float, row: float) -> "Projection":
+    def select_pixel(self, column: float, row: float) -> "Projection":
         """Return the projection of just this pixel, whose ray then runs along ``forward``."""
         width, height = self.size
         aside = (column - (width - 1) / 2) * self.right - (row - (height - 1) / 2) * self.up
@@ -131,7 +131,7 @@ class Projection:
         return self.pixel + depth * self.pixel_growth
 
 
-def framing_camera(corners: Floats, towards_eye: Floats, up: Floats, aspect: float) -> Camera:
+def fit_camera(corners: Floats, towards_eye: Floats, up: Floats, aspect: float) -> Camera:
     """Return an orthographic camera that just shows ``corners``; ``aspect`` is width / height."""
     center = corners.mean(axis=0)
     offsets = corners - center

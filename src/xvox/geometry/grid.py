@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from xvox.geometry.affines import SAME_PLACE, Floats, column_norms, scaling, transform_points
+from xvox.geometry.affines import SAME_PLACE, Floats, column_norms, make_scaling, transform_points
 
 UNIT_CUBE_CORNERS = np.array(list(itertools.product((0.0, 1.0), repeat=3)))
 _TRIPLES_OF_FACES = np.array(list(itertools.combinations(range(12), 3)))
@@ -28,19 +28,19 @@ class Grid:
     @property
     def edge_to_world(self) -> Floats:
         """The affine for edge coordinates, in which voxel n spans n to n + 1."""
-        return self.index_to_world @ scaling((1, 1, 1), -0.5)
+        return self.index_to_world @ make_scaling((1, 1, 1), -0.5)
 
     @property
     def corners(self) -> Floats:
         """The world positions of the eight outer corners."""
         return transform_points(self.edge_to_world, UNIT_CUBE_CORNERS * self.shape)
 
-    def coarsened(self, factors: Sequence[int]) -> "Grid":
+    def coarsen(self, factors: Sequence[int]) -> "Grid":
         """Return the grid whose voxels are blocks of ``factors``. The last ones may overhang."""
         shape = tuple(-(-size // factor) for size, factor in zip(self.shape, factors, strict=True))
-        return Grid(shape, self.index_to_world @ scaling(factors, (np.array(factors) - 1) / 2))
+        return Grid(shape, self.index_to_world @ make_scaling(factors, (np.array(factors) - 1) / 2))
 
-    def halving_factors(self, largest: int) -> tuple[int, ...] | None:
+    def choose_halving_factors(self, largest: int) -> tuple[int, ...] | None:
         """Return the factors for the next level, or None once no axis exceeds ``largest``.
 
         Finer axes are halved first, so that coarse voxels tend towards cubes.
@@ -60,7 +60,7 @@ class RectilinearGrid:
     to_world: Floats
 
     @classmethod
-    def of(
+    def from_positions(
         cls, places: Sequence[ArrayLike], widths: ArrayLike, to_world: Floats
     ) -> "RectilinearGrid":
         """Build a grid from monotonic ``places`` on each axis, and ``widths`` in the same unit."""
@@ -71,7 +71,7 @@ class RectilinearGrid:
             exact = (axis - axis[0]) / step
             even = np.arange(len(axis), dtype=np.float64)
             positions.append(even if np.abs(exact - even).max() <= SAME_PLACE else exact)
-        return cls(tuple(positions), to_world @ scaling(steps, [axis[0] for axis in axes]))
+        return cls(tuple(positions), to_world @ make_scaling(steps, [axis[0] for axis in axes]))
 
     @classmethod
     def regular(cls, shape: Sequence[int], to_world: Floats) -> "RectilinearGrid":
@@ -90,7 +90,7 @@ class RectilinearGrid:
         """The length of each axis from outer edge to outer edge, in voxel widths."""
         return np.array([axis[-1] + 1 for axis in self.positions])
 
-    def respaced(self, spacing: Sequence[float | None], longest: int) -> "RectilinearGrid":
+    def respace(self, spacing: Sequence[float | None], longest: int) -> "RectilinearGrid":
         """Return a regular grid with the same outer edges. None keeps an axis's voxel width."""
         widths = column_norms(self.to_world)
         wanted = np.array([new or old for new, old in zip(spacing, widths, strict=True)])
@@ -101,10 +101,10 @@ class RectilinearGrid:
                 f"the limit is {longest}. Check its unit: the voxels are {widths.tolist()} wide."
             )
         steps = self.extent / shape
-        return self.regular(shape.astype(int), self.to_world @ scaling(steps, (steps - 1) / 2))
+        return self.regular(shape.astype(int), self.to_world @ make_scaling(steps, (steps - 1) / 2))
 
 
-def label_ranges(affine: Floats, labels: Sequence[NDArray[Any]], box: Floats) -> Floats | None:
+def find_label_ranges(affine: Floats, labels: Sequence[NDArray[Any]], box: Floats) -> Floats | None:
     """Return the lowest and highest labels, as (2, 3), of the voxels centred in ``box``, or None.
 
     ``labels`` ascend along each axis. ``box`` is (low, high) by (z, y, x) and may be infinite.

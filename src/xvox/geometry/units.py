@@ -32,10 +32,10 @@ _SHORT = {spelled: short for short, spelled in _SPELLED.items()} | {
 }
 
 
-def short_name(unit: str) -> str:
+def to_short_name(unit: str) -> str:
     """Return the short name of a unit. A unit that xvox does not know stays as written.
 
-    >>> [short_name(unit) for unit in ("Micrometres", "micron", "mm", "parsec")]
+    >>> [to_short_name(unit) for unit in ("Micrometres", "micron", "mm", "parsec")]
     ['um', 'um', 'mm', 'parsec']
     """
     if not isinstance(unit, str):
@@ -44,8 +44,8 @@ def short_name(unit: str) -> str:
     return _SHORT.get(singular, unit.strip())
 
 
-def spelled_name(unit: str) -> str:
-    short = short_name(unit)
+def to_long_name(unit: str) -> str:
+    short = to_short_name(unit)
     return _SPELLED.get(short, short)
 
 
@@ -60,12 +60,12 @@ def duration_ratio(source: str, target: str) -> float:
 
 def duration_ratio_if_known(source: object, target: object) -> float:
     """Return the conversion factor, or 1 if either unit is missing or is not a unit of time."""
-    units = [short_name(str(unit)) for unit in (source, target)]
+    units = [to_short_name(str(unit)) for unit in (source, target)]
     return duration_ratio(*units) if set(units) <= set(DURATIONS) else 1.0
 
 
 def _compute_ratio(source: str, target: str, known: dict[str, tuple[str, float]]) -> float:
-    source, target = short_name(source), short_name(target)
+    source, target = to_short_name(source), to_short_name(target)
     if source == target:
         return 1.0
     if source not in known or target not in known:

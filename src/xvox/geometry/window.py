@@ -41,7 +41,7 @@ class Window:
             )
 
     @classmethod
-    def of(cls, given: Any) -> "Window":
+    def parse(cls, given: Any) -> "Window":
         """Parse ``(center, width)``, or the name of a CT preset."""
         try:
             if isinstance(given, str):

@@ -15,17 +15,17 @@ import xarray as xr
 
 from xvox.errors import warn
 from xvox.formats import extension
-from xvox.formats.medical.nifti.timing import even_step
+from xvox.formats.medical.nifti.timing import find_even_step
 from xvox.model.frame import WorldFrame
 from xvox.model.meaning import (
     LABEL_MARK,
     is_intensities,
     mark_intensities,
     mark_labels,
-    settle_marks,
+    normalize_marks,
 )
-from xvox.model.properties import MAKE_REGULAR, grid_of, index_of
-from xvox.model.time import DURATION, onsets, regular_time
+from xvox.model.properties import MAKE_REGULAR, get_grid, get_index
+from xvox.model.time import DURATION, compute_onsets, make_regular_time
 from xvox.model.validate import ensure_voxeldata
 
 REMARKS_KEY = f"{extension.KEY}_remarks"
@@ -42,8 +42,8 @@ def require_one_grid(array: xr.DataArray, library: str) -> xr.DataArray:
             f"A {library} image has one affine for all voxels, so it cannot hold poses. Select "
             f"one, or merge them with xvox.consolidate_poses. {MAKE_REGULAR}"
         )
-    array = settle_marks(array.isel(pose=0) if "pose" in array.dims else array)
-    grid_of(array)
+    array = normalize_marks(array.isel(pose=0) if "pose" in array.dims else array)
+    get_grid(array)
     if "time" not in array.dims:
         return array
     return array.assign_coords(time=_make_even_onsets(array["time"].variable, library))
@@ -51,21 +51,21 @@ def require_one_grid(array: xr.DataArray, library: str) -> xr.DataArray:
 
 def _make_even_onsets(time: xr.Variable, library: str) -> xr.Variable:
     """Return evenly spaced onsets, in which each volume lasts one step."""
-    starts = np.asarray(onsets(time))
-    if step := even_step(starts) if len(starts) > 1 else time.attrs[DURATION]:
-        return regular_time(len(starts), starts[0], step, time.attrs["units"])
+    starts = np.asarray(compute_onsets(time))
+    if step := find_even_step(starts) if len(starts) > 1 else time.attrs[DURATION]:
+        return make_regular_time(len(starts), starts[0], step, time.attrs["units"])
     warn(f"A {library} image cannot hold uneven times, so its volumes are counted from 0 instead.")
-    return regular_time(len(starts), 0.0, 1.0, None)
+    return make_regular_time(len(starts), 0.0, 1.0, None)
 
 
 def describe_remarks(array: xr.DataArray, **further: Any) -> str:
     """Return the remarks as JSON. ``array`` must come from `require_one_grid`."""
     remarks = {
-        "doubts": extension.frame_json(index_of(array).frame).get("doubts", []),
+        "doubts": extension.frame_to_json(get_index(array).frame).get("doubts", []),
         "intensities": is_intensities(array),
         LABEL_MARK: array.attrs.get(LABEL_MARK),
     }
-    return json.dumps(extension.plain_attrs(remarks | further, []), separators=(",", ":"))
+    return json.dumps(extension.attrs_to_json(remarks | further, []), separators=(",", ":"))
 
 
 def split_remarks(text: str) -> dict[str, str]:

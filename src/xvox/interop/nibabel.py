@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from xvox.errors import warn
 from xvox.formats.medical.nifti import writer
 from xvox.formats.medical.nifti.header import (
-    label_tolerance,
-    make_whole,
+    estimate_label_tolerance,
     read_geometry,
-    spaces_of,
-    stem_of,
+    read_spaces,
+    round_scaled_labels,
+    strip_ending,
     warn_if_mirrored,
 )
 from xvox.formats.medical.nifti.metadata import (
@@ -27,13 +27,13 @@ from xvox.formats.medical.nifti.metadata import (
     INTENT,
     TEXT_ATTRS,
     VECTOR,
-    coordinate_of,
+    make_world_to_stored,
+    read_components,
     states_intensities,
-    world_to_stored,
 )
-from xvox.formats.medical.nifti.reader import attrs_of, sizes_of
+from xvox.formats.medical.nifti.reader import read_attrs, read_sizes
 from xvox.formats.medical.nifti.timing import Coords, FourthAxis, take_coordinates
-from xvox.formats.medical.nifti.writer import OWN, in_file
+from xvox.formats.medical.nifti.writer import OWN_WORLD, place_in_file
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine, reverse_axes
 from xvox.interop.common import (
     REMARKS_KEY,
@@ -45,11 +45,11 @@ from xvox.interop.common import (
 )
 from xvox.model import vectors
 from xvox.model.affine_ops import apply_affine
-from xvox.model.assemble import assemble, canonical, regular_index, with_index
+from xvox.model.assemble import assemble, make_regular_index, to_canonical, with_index
 from xvox.model.frame import Space, WorldFrame
 from xvox.model.meaning import LABEL_MARK
-from xvox.model.properties import index_of
-from xvox.model.time import regular_time
+from xvox.model.properties import get_index
+from xvox.model.time import make_regular_time
 from xvox.orientation.report import Evidence, Finding
 from xvox.orientation.vocabulary import RAS
 from xvox.storage.location import Location
@@ -93,26 +93,26 @@ def _from_nifti(image: Any) -> xr.DataArray:
     affine, filename = _read_affine(image), image.get_filename()
     # Rebuild the header as nibabel would on saving, in case the affine was edited in place.
     header = type(image)(image.dataobj, image.affine, image.header).header
-    location = Location.of(filename or "the nibabel image")
+    location = Location.parse(filename or "the nibabel image")
     stated, frame = read_geometry(header, location)
     warn_if_mirrored(frame, location)
     remarks = parse_remarks(image.extra.get(REMARKS_KEY))
     frame = restore_uncertainty(frame, remarks)
     values, coords = _read_values(image)
     sizes = {str(dim): len(coordinate) for dim, coordinate in coords.items()}
-    sizes |= sizes_of(header, FourthAxis.of(header).name)
+    sizes |= read_sizes(header, FourthAxis.from_header(header).name)
     coords |= take_coordinates(header, sizes, {}, location)
-    coords |= coordinate_of(header, sizes, values.dtype)
+    coords |= read_components(header, sizes, values.dtype)
     if FIFTH in coords and remarks.get("components"):
         coords[FIFTH].attrs = remarks["components"]
     extensions = [(int(entry.get_code()), entry.content) for entry in header.extensions]
-    attrs = attrs_of(header, stated, {}, coords, extensions)
+    attrs = read_attrs(header, stated, {}, coords, extensions)
     values = _round_labels(image, values.reshape(tuple(sizes.values())), LABEL_MARK in attrs)
-    index = regular_index(values.shape[-3:], affine, frame, spaces_of(header, stated, frame))
-    name = filename and stem_of(location.name)
-    array = canonical(assemble(xr.Variable(tuple(sizes), values), index, coords, name, attrs))
-    if (dim := vectors.component_dim(array)) is not None:
-        to_stored = world_to_stored(header, array[dim].variable)
+    index = make_regular_index(values.shape[-3:], affine, frame, read_spaces(header, stated, frame))
+    name = filename and strip_ending(location.name)
+    array = to_canonical(assemble(xr.Variable(tuple(sizes), values), index, coords, name, attrs))
+    if (dim := vectors.find_component_dim(array)) is not None:
+        to_stored = make_world_to_stored(header, array[dim].variable)
         array = vectors.mix_along(array, dim, np.linalg.inv(to_stored))
     table = (remarks.get(LABEL_MARK) or {}) if LABEL_MARK in attrs else None
     is_measured = remarks.get("intensities") or states_intensities(header, attrs, array.dtype)
@@ -125,7 +125,9 @@ def _round_labels(image: Any, values: NDArray[Any], is_claimed: bool) -> NDArray
     if not isinstance(stored, ArrayProxy):
         return values
     rescale = float(stored.slope), float(stored.inter)
-    return make_whole(values, label_tolerance(stored.dtype, rescale, is_claimed), is_claimed)
+    return round_scaled_labels(
+        values, estimate_label_tolerance(stored.dtype, rescale, is_claimed), is_claimed
+    )
 
 
 def _from_other(image: Any) -> xr.DataArray:
@@ -139,20 +141,20 @@ def _from_other(image: Any) -> xr.DataArray:
     if image.ndim == 4:
         step = float(image.header.get_zooms()[3])
         units = "ms" if isinstance(image, nibabel.MGHImage) and step > 0 else None
-        coords["time"] = regular_time(image.shape[3], 0.0, step if step > 0 else 1.0, units)
+        coords["time"] = make_regular_time(image.shape[3], 0.0, step if step > 0 else 1.0, units)
     shape = (*image.shape, 1, 1)[2::-1]
     values = _round_labels(image, values.reshape(*map(len, coords.values()), *shape), False)
     variable = xr.Variable((*coords, *VOXEL_DIMS), values)
     warnings = (_ASSUMED,) if isinstance(image, nibabel.AnalyzeImage) else ()
     evidence = Evidence(image.get_filename() or f"the {kind}", warnings=warnings)
-    index = regular_index(shape, _read_affine(image), WorldFrame("mm", RAS, evidence))
+    index = make_regular_index(shape, _read_affine(image), WorldFrame("mm", RAS, evidence))
     return assemble(variable, index, coords)
 
 
 def to_image(array: xr.DataArray) -> Any:
     array = _fit_to_header(require_one_grid(array, "nibabel"))
-    plan = writer.plan(array, None, None, OWN)
-    writer.warn_of_hidden_doubts(plan)
+    plan = writer.plan_file(array, None, None, OWN_WORLD)
+    writer.warn_of_hidden_uncertainty(plan)
     plan.header.extensions += [Nifti1Extension(*entry) for entry in plan.extensions]
     values = np.asarray(plan.data, dtype=plan.dtype)
     if (stored := plan.header.get_data_dtype()).names:
@@ -168,9 +170,9 @@ def to_image(array: xr.DataArray) -> Any:
 
 def _fit_to_header(array: xr.DataArray) -> xr.DataArray:
     """Drop what only a sidecar could hold. That includes any world other than RAS."""
-    index = index_of(array)
+    index = get_index(array)
     frame = index.frame
-    matrix, placed = in_file(Space(np.eye(4), frame), frame.units, np.eye(4))
+    matrix, placed = place_in_file(Space(np.eye(4), frame), frame.units, np.eye(4))
     if placed.terms != RAS:
         state = f"run {frame.terms}" if any(frame.terms) else "have no known anatomy"
         warn(
@@ -179,7 +181,7 @@ def _fit_to_header(array: xr.DataArray) -> xr.DataArray:
         )
         index = apply_affine(index.replace(spaces={}), matrix)
         index = index.replace(frame=replace(frame, terms=RAS))
-        array = vectors.turn_directions(array, matrix[:3, :3])
+        array = vectors.transform_directions(array, matrix[:3, :3])
     kinds = [dim for dim in array.dims if "kind" in array[dim].attrs]
     kept = (*_KEPT_COORDS, *kinds, *vectors.GRADIENTS, *index.labels, *WORLD_AXES)
     bare = array.drop_vars([name for name in array.coords if name not in kept])

@@ -16,9 +16,9 @@ from xvox.formats.medical.nifti.metadata import (
     is_measured,
 )
 from xvox.formats.medical.nifti.timing import Coords
-from xvox.formats.medical.nifti.writer import in_file
+from xvox.formats.medical.nifti.writer import place_in_file
 from xvox.formats.medical.nrrd.key_values import is_segmentation, read_label_table
-from xvox.formats.writing import is_sheared, portable_dtype
+from xvox.formats.writing import choose_portable_dtype, is_sheared
 from xvox.geometry.affines import (
     VOXEL_DIMS,
     Floats,
@@ -27,7 +27,7 @@ from xvox.geometry.affines import (
     reverse_axes,
     unit_columns,
 )
-from xvox.geometry.units import DURATIONS, LENGTHS, duration_ratio, length_ratio, short_name
+from xvox.geometry.units import DURATIONS, LENGTHS, duration_ratio, length_ratio, to_short_name
 from xvox.interop.common import (
     describe_remarks,
     join_remarks,
@@ -38,12 +38,12 @@ from xvox.interop.common import (
     split_remarks,
 )
 from xvox.model import vectors
-from xvox.model.assemble import assemble, regular_index
+from xvox.model.assemble import assemble, make_regular_index
 from xvox.model.frame import Space, WorldFrame
 from xvox.model.meaning import LABEL_MARK
-from xvox.model.properties import grid_of, index_of
-from xvox.model.time import DURATION, regular_time
-from xvox.ops.register_itk import place, simpleitk
+from xvox.model.properties import get_grid, get_index
+from xvox.model.time import DURATION, make_regular_time
+from xvox.ops.register_itk import import_simpleitk, set_geometry
 from xvox.orientation.report import Evidence, Finding
 from xvox.orientation.vocabulary import RAS, UNKNOWN
 
@@ -60,7 +60,7 @@ _ASSUMED = Finding(
 def read_sitk_image(
     image: Any, anatomical: bool, units: str | None, is_field: bool | None
 ) -> xr.DataArray:
-    sitk = simpleitk("from_sitk")
+    sitk = import_simpleitk("from_sitk")
     if not isinstance(image, sitk.Image):
         raise TypeError(
             f"from_sitk takes a SimpleITK.Image, not {type(image).__name__}. "
@@ -68,7 +68,7 @@ def read_sitk_image(
         )
     linear, origin = _read_geometry(image)
     affine = as_affine(reverse_axes(compose(linear[:3, :3], origin[:3])), "The image's geometry")
-    frame = WorldFrame(units and short_name(units), UNKNOWN)
+    frame = WorldFrame(units and to_short_name(units), UNKNOWN)
     keys = {key: image.GetMetaData(key) for key in image.GetMetaDataKeys()}
     remarks = parse_remarks(join_remarks(keys))
     if anatomical and image.GetDimension() > 2:
@@ -77,17 +77,17 @@ def read_sitk_image(
         affine, frame = _BETWEEN_LPS_AND_RAS @ affine + 0.0, WorldFrame(frame.units, RAS, evidence)
     values, dims, coords = sitk.GetArrayFromImage(image), list(VOXEL_DIMS), Coords()
     if image.GetDimension() == 4:
-        coords["time"] = regular_time(len(values), origin[3], linear[3, 3], None)
+        coords["time"] = make_regular_time(len(values), origin[3], linear[3, 3], None)
         dims.insert(0, "time")
     elif image.GetDimension() == 2:
         values = values[np.newaxis]
     if values.ndim > len(dims):
         values, dims = np.moveaxis(values, -1, 0), ["channel", *dims]
         coords |= _describe_components(values, keys, remarks, is_field, any(frame.terms))
-    index = regular_index(values.shape[-3:], affine, restore_uncertainty(frame, remarks))
+    index = make_regular_index(values.shape[-3:], affine, restore_uncertainty(frame, remarks))
     array = assemble(xr.Variable(dims, values), index, coords)
-    if (dim := vectors.component_dim(array)) is not None and any(frame.terms):
-        to_itk = vectors.matrix_for(array[dim].variable, BETWEEN_LPS_AND_RAS)
+    if (dim := vectors.find_component_dim(array)) is not None and any(frame.terms):
+        to_itk = vectors.compute_mix_matrix(array[dim].variable, BETWEEN_LPS_AND_RAS)
         array = vectors.mix_along(array, dim, np.linalg.inv(to_itk))
     return restore_marks(array, _find_label_table(keys, remarks), _has_intensities(keys, remarks))
 
@@ -123,7 +123,7 @@ def _describe_components(
     moves = not is_stored and (intent == DISPLACEMENT or values.dtype == np.float64)
     kind = vectors.DISPLACEMENT if moves else "vector"
     to_world = BETWEEN_LPS_AND_RAS if is_stored and has_anatomy else None
-    return {"channel": vectors.component_coordinate("channel", kind, count, to_world)}
+    return {"channel": vectors.make_component_coord("channel", kind, count, to_world)}
 
 
 def _read_intent(keys: dict[str, str]) -> int:
@@ -169,33 +169,33 @@ def _read_geometry(image: Any) -> tuple[Floats, Floats]:
 
 
 def to_image(array: xr.DataArray) -> Any:
-    sitk, array = simpleitk("to_sitk"), require_one_grid(array, "SimpleITK")
+    sitk, array = import_simpleitk("to_sitk"), require_one_grid(array, "SimpleITK")
     others = [dim for dim in array.dims if dim not in ("time", *VOXEL_DIMS)]
     if len(others) > (array.dtype.kind != "c"):
         raise ValueError(
             "Beside time and space, a SimpleITK image has room for one dimension of real numbers, "
             f"not for {others} of {array.dtype}. Select from them with isel."
         )
-    affine, frame = _make_physical_affine(array), index_of(array).frame
+    affine, frame = _make_physical_affine(array), get_index(array).frame
     original = array
-    motion = affine @ np.linalg.inv(grid_of(array).index_to_world)
+    motion = affine @ np.linalg.inv(get_grid(array).index_to_world)
     ratio = length_ratio(frame.units, "mm") if frame.units in LENGTHS else 1.0
     array = vectors.express_in_world(vectors.sort_components(array), motion[:3, :3], ratio)
-    dtype = portable_dtype(array.dtype, "SimpleITK")
+    dtype = choose_portable_dtype(array.dtype, "SimpleITK")
     values = np.asarray(array.variable.transpose(..., *others), dtype=dtype)
     image = sitk.GetImageFromArray(values, isVector=bool(others))
     # from_sitk returns RAS, so the vectors' original frame is kept only if it refers to RAS.
     framed = original if frame.terms == RAS else array
-    attrs = None if (dim := vectors.component_dim(array)) is None else framed[dim].attrs
+    attrs = None if (dim := vectors.find_component_dim(array)) is None else framed[dim].attrs
     for key, text in split_remarks(describe_remarks(original, components=attrs)).items():
         image.SetMetaData(key, text)
-    return place(image, affine, *_measure_time_axis(array))
+    return set_geometry(image, affine, *_measure_time_axis(array))
 
 
 def _make_physical_affine(array: xr.DataArray) -> Floats:
     """Return the affine from positions to LPS in mm, as far as anatomy and unit are known."""
-    frame, to_world = index_of(array).frame, grid_of(array).index_to_world
-    affine, placed = in_file(Space(np.eye(4), frame), "mm", to_world)
+    frame, to_world = get_index(array).frame, get_grid(array).index_to_world
+    affine, placed = place_in_file(Space(np.eye(4), frame), "mm", to_world)
     if frame.units not in (None, *LENGTHS):
         warn(f"ITK's unit is mm, and it will take these {frame.units!r} for that.")
     if placed.terms != RAS:
@@ -217,6 +217,6 @@ def _measure_time_axis(array: xr.DataArray) -> tuple[float, ...]:
     if "time" not in array.dims:
         return ()
     time = array["time"]
-    units = short_name(time.attrs["units"])
+    units = to_short_name(time.attrs["units"])
     second = duration_ratio(units, "s") if units in DURATIONS else 1.0
     return float(time[0]) * second, time.attrs[DURATION] * second

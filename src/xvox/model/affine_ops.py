@@ -7,12 +7,19 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine, scaling, unit_columns
-from xvox.geometry.units import length_ratio, short_name
+from xvox.geometry.affines import (
+    VOXEL_DIMS,
+    WORLD_AXES,
+    Floats,
+    as_affine,
+    make_scaling,
+    unit_columns,
+)
+from xvox.geometry.units import length_ratio, to_short_name
 from xvox.model.frame import ATTRIBUTE, Space, WorldFrame, frame_to_frame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.indexing import AxisCoordinates
-from xvox.model.properties import get_pose_directions, label_steps
+from xvox.model.properties import get_label_steps, get_pose_directions
 from xvox.orientation.vocabulary import WorldTerms, nearest_world_axes, opposite, parse_world_terms
 
 Orientation = str | Mapping[str, str | None]
@@ -47,8 +54,8 @@ def apply_affine(
     if orientation is not None:
         frame = WorldFrame(frame.units, parse_world_terms(orientation))
     if units is not None:
-        frame = replace(frame, units=short_name(units))
-    frame = frame.with_doubts_of(index.frame)
+        frame = replace(frame, units=to_short_name(units))
+    frame = frame.add_uncertainty(index.frame)
     back = np.linalg.inv(matrix)
     spaces = {name: Space(old.matrix @ back + 0.0, old.frame) for name, old in spaces.items()}
     return index.replace(matrix @ index.voxel_to_world + 0.0, None, frame, spaces)
@@ -63,7 +70,7 @@ def world_to_world(source: VoxelToWorldIndex, target: VoxelToWorldIndex, via: st
 
 def with_units(index: VoxelToWorldIndex, units: str | None) -> VoxelToWorldIndex:
     """Rename the unit without scaling, also in the spaces that had the same mistaken unit."""
-    new = None if units is None else short_name(units) or None
+    new = None if units is None else to_short_name(units) or None
     spaces = dict(index.spaces)
     for name, space in index.spaces.items():
         if space.frame.units == index.frame.units:
@@ -71,11 +78,11 @@ def with_units(index: VoxelToWorldIndex, units: str | None) -> VoxelToWorldIndex
     return index.replace(frame=replace(index.frame, units=new), spaces=spaces)
 
 
-def in_units(index: VoxelToWorldIndex, units: str) -> VoxelToWorldIndex:
+def convert_units(index: VoxelToWorldIndex, units: str) -> VoxelToWorldIndex:
     if index.frame.units is None:
         raise ValueError("This array's unit is unknown. State it first, with affine.set_units.")
     ratio = length_ratio(index.frame.units, units)
-    return apply_affine(index, scaling([ratio] * 3, 0), units=units)
+    return apply_affine(index, make_scaling([ratio] * 3, 0), units=units)
 
 
 def with_terms(index: VoxelToWorldIndex, terms: Mapping[str, str | None]) -> VoxelToWorldIndex:
@@ -94,7 +101,7 @@ def with_terms(index: VoxelToWorldIndex, terms: Mapping[str, str | None]) -> Vox
     # Uncertainty is mostly about left and right, so naming only another axis does not resolve it.
     unstated = [term for axis, term in zip(WORLD_AXES, new, strict=True) if axis not in changed]
     if not changed or {"left-to-right", "right-to-left"}.intersection(unstated):
-        return index.replace(frame=frame.with_doubts_of(index.frame))
+        return index.replace(frame=frame.add_uncertainty(index.frame))
     spaces = {name: _resolve_uncertainty(space, frame) for name, space in index.spaces.items()}
     return index.replace(frame=frame, spaces=spaces)
 
@@ -137,17 +144,17 @@ def _find_world_axis(index: VoxelToWorldIndex, dim: str) -> tuple[str, float]:
     return found.pop()
 
 
-def reindexed(index: VoxelToWorldIndex) -> VoxelToWorldIndex:
+def reindex_voxels(index: VoxelToWorldIndex) -> VoxelToWorldIndex:
     """Relabel k, j and i from 0 in steps of 1, keeping every voxel's world position."""
-    steps, firsts = label_steps(index)
+    steps, firsts = get_label_steps(index)
     labels = dict(index.labels)
     for dim in VOXEL_DIMS:
         old = labels[dim].values
         labels[dim] = AxisCoordinates(labels[dim].dims, np.arange(old.size).reshape(old.shape))
-    return index.replace(index.voxel_to_world @ scaling(steps, firsts) + 0.0, labels)
+    return index.replace(index.voxel_to_world @ make_scaling(steps, firsts) + 0.0, labels)
 
 
-def reindexed_like(
+def reindex_voxels_like(
     index: VoxelToWorldIndex, reference: VoxelToWorldIndex, atol: float | None
 ) -> VoxelToWorldIndex:
     moved = apply_affine(index, frame_to_frame(index.frame, reference.frame))
@@ -157,7 +164,7 @@ def reindexed_like(
     elif (gap := _compute_max_distance(moved, reference)) > tolerance:
         cause = f"its voxels are up to {gap:.3g} from the reference's"
     else:
-        frame = reference.frame.completed_by(index.frame)
+        frame = reference.frame.fill_from(index.frame)
         return reference.replace(frame=frame, spaces=moved.spaces)
     raise ValueError(f"This array is not on the reference's grid: {cause}. Use resample_like.")
 
@@ -169,7 +176,7 @@ def _compute_max_distance(first: VoxelToWorldIndex, second: VoxelToWorldIndex) -
     return max(float(mine[axis].data.measure_distance(theirs[axis].data)) for axis in WORLD_AXES)
 
 
-def bounding_box(index: VoxelToWorldIndex) -> xr.DataArray:
+def compute_bounding_box(index: VoxelToWorldIndex) -> xr.DataArray:
     axes = [index.labels[dim] for dim in VOXEL_DIMS]
     if not all(axis.values.size for axis in axes):
         raise ValueError("This array has no voxels, so it has no bounds. Widen the selection.")

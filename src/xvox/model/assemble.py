@@ -13,18 +13,18 @@ from xvox.model.frame import ATTRIBUTE, Space, SpaceMatrices, WorldFrame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.indexing import GEOMETRY_NAMES, AxisCoordinates
 from xvox.model.meaning import get_marks
-from xvox.model.properties import index_of
+from xvox.model.properties import get_index
 from xvox.model.time import with_pose_time_index
-from xvox.model.vectors import MEASUREMENT, component_dim, with_component_index
+from xvox.model.vectors import MEASUREMENT, find_component_dim, with_component_index
 
 CORE_DIMS = ("time", "pose", *VOXEL_DIMS)
 
 
-def canonical_order(dims: Sequence[Hashable]) -> tuple[Hashable, ...]:
+def sort_dims(dims: Sequence[Hashable]) -> tuple[Hashable, ...]:
     return tuple(sorted(dims, key=lambda dim: CORE_DIMS.index(dim) if dim in CORE_DIMS else -1))
 
 
-def regular_index(
+def make_regular_index(
     shape: Sequence[int],
     affine: Floats,
     frame: WorldFrame,
@@ -50,7 +50,7 @@ def assemble(
     return with_index(array, index)
 
 
-def on_index(array: xr.DataArray, data: Any, index: VoxelToWorldIndex) -> xr.DataArray:
+def assemble_like(array: xr.DataArray, data: Any, index: VoxelToWorldIndex) -> xr.DataArray:
     """Return an array like the canonical ``array``, with new voxels and a new geometry."""
     replaced = set(GEOMETRY_NAMES)
     coords = {
@@ -78,16 +78,16 @@ def with_index(array: xr.DataArray, index: VoxelToWorldIndex) -> xr.DataArray:
     bare = shift_slice_times(mark_volume_coordinates(bare))
     placed = bare.assign_coords(xr.Coordinates.from_xindex(index))
     if index.spaces or ATTRIBUTE in array.attrs:
-        placed.attrs = {**array.attrs, ATTRIBUTE: shown_spaces(index)}
+        placed.attrs = {**array.attrs, ATTRIBUTE: make_spaces_attr(index)}
     return placed
 
 
 def drop_stale_measurement(array: xr.DataArray) -> xr.DataArray:
     """Drop a NRRD file's measurement space once the components are expressed in the world."""
-    dim = component_dim(array)
+    dim = find_component_dim(array)
     if dim is None or str(array[dim].attrs.get("frame")) != "world":
         return array
-    index = geometry_of(array)
+    index = get_geometry(array)
     spaces = {name: space for name, space in index.spaces.items() if name != MEASUREMENT}
     return with_index(array, index.replace(spaces=spaces))
 
@@ -98,16 +98,16 @@ def with_axes_from(
     """Rename the axes in ``order`` to k, j and i, and give the result the geometry ``index``."""
     bare = array.drop_vars([*index.labels, *WORLD_AXES])
     bare = bare.rename({old: new for old, new in zip(order, VOXEL_DIMS, strict=True) if old != new})
-    return with_index(bare.transpose(*canonical_order(bare.dims)), index)
+    return with_index(bare.transpose(*sort_dims(bare.dims)), index)
 
 
-def shown_spaces(index: VoxelToWorldIndex) -> SpaceMatrices:
+def make_spaces_attr(index: VoxelToWorldIndex) -> SpaceMatrices:
     return SpaceMatrices({name: space.matrix.copy() for name, space in index.spaces.items()})
 
 
-def geometry_of(array: xr.DataArray) -> VoxelToWorldIndex:
+def get_geometry(array: xr.DataArray) -> VoxelToWorldIndex:
     """Return the array's index, including the spaces that the user has put in attrs."""
-    return merge_attr_spaces(array.attrs, index_of(array))
+    return merge_attr_spaces(array.attrs, get_index(array))
 
 
 def merge_attr_spaces(attrs: Mapping[Hashable, Any], index: VoxelToWorldIndex) -> VoxelToWorldIndex:
@@ -146,9 +146,9 @@ def _parse_space_matrix(name: str, entry: Any, index: VoxelToWorldIndex) -> Floa
     return candidates[0]
 
 
-def canonical(array: xr.DataArray) -> xr.DataArray:
+def to_canonical(array: xr.DataArray) -> xr.DataArray:
     """Return the array with all of k, j and i, ordered dimensions, and up-to-date spaces."""
-    index = geometry_of(array)
+    index = get_geometry(array)
     scalars = [dim for dim in VOXEL_DIMS if not index.labels[dim].dims]
     index = index.with_labels(
         {dim: AxisCoordinates.along(dim, index.labels[dim].values) for dim in scalars}
@@ -160,5 +160,5 @@ def canonical(array: xr.DataArray) -> xr.DataArray:
         index = index.replace(index.voxel_to_world[np.newaxis], labels)
     if missing := [dim for dim in scalars if dim not in bare.dims]:
         bare = bare.expand_dims(missing)
-    order = canonical_order(bare.dims)
+    order = sort_dims(bare.dims)
     return with_index(bare if bare.dims == order else bare.transpose(*order), index)

@@ -8,26 +8,39 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS, WORLD_AXES, Floats, as_affine, scaling
+from xvox.geometry.affines import (
+    SAME_PLACE,
+    VOXEL_DIMS,
+    WORLD_AXES,
+    Floats,
+    as_affine,
+    make_scaling,
+)
 from xvox.model.affine_ops import with_units
-from xvox.model.assemble import canonical, drop_geometry, geometry_of, merge_attr_spaces, with_index
+from xvox.model.assemble import (
+    drop_geometry,
+    get_geometry,
+    merge_attr_spaces,
+    to_canonical,
+    with_index,
+)
 from xvox.model.coordinates import GRID_AXIS
 from xvox.model.frame import WorldFrame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.indexing import AxisCoordinates
-from xvox.model.properties import geometry_fault
+from xvox.model.properties import find_geometry_fault
 from xvox.model.validate import require_dataarray
 
 
-def index_for_affine(
+def make_affine_index(
     array: xr.DataArray, matrix: ArrayLike, units: str | None
 ) -> VoxelToWorldIndex:
     affines = as_affine(matrix, "voxel_to_world")
     expected = (array.sizes["pose"], 4, 4) if "pose" in array.dims else (4, 4)
     if affines.shape != expected:
         raise ValueError(f"voxel_to_world has shape {affines.shape}, but this needs {expected}.")
-    if geometry_fault(array) is None and geometry_of(array).voxel_to_world.shape == expected:
-        index = geometry_of(array).replace(affines)
+    if find_geometry_fault(array) is None and get_geometry(array).voxel_to_world.shape == expected:
+        index = get_geometry(array).replace(affines)
     else:
         dims = ("pose", *VOXEL_DIMS) if "pose" in array.dims else VOXEL_DIMS
         labels = {dim: _get_integer_labels(array, dim) for dim in dims}
@@ -46,10 +59,10 @@ def _get_integer_labels(array: xr.DataArray, dim: str) -> AxisCoordinates:
 
 def restore_geometry(array: xr.DataArray, like: xr.DataArray) -> xr.DataArray:
     require_dataarray(like)
-    index = geometry_of(like)
+    index = get_geometry(like)
     for coordinate in array.coords.variables.values():
         if former := coordinate.encoding.get(GRID_AXIS):
-            index = index.replace(frame=index.frame.with_doubts_of(former.frame))
+            index = index.replace(frame=index.frame.add_uncertainty(former.frame))
     leftover = [axis for axis in WORLD_AXES if axis in array.coords and axis not in array.xindexes]
     _require_same_world(array, leftover, index)
     array = _unstack(array.drop_vars(leftover), index)
@@ -77,8 +90,8 @@ def restore_geometry(array: xr.DataArray, like: xr.DataArray) -> xr.DataArray:
             else:
                 steps[axis], starts[axis] = step, start
         labels[dim] = AxisCoordinates((dim,) if values.ndim else (), values.astype(np.int64))
-    index = index.replace(index.voxel_to_world @ scaling(steps, starts), labels)
-    return canonical(with_index(drop_geometry(array), index))
+    index = index.replace(index.voxel_to_world @ make_scaling(steps, starts), labels)
+    return to_canonical(with_index(drop_geometry(array), index))
 
 
 def _has_new_repeats(values: Floats, own: AxisCoordinates) -> bool:

@@ -322,5 +322,5 @@ def _refuse_pairing(name: Any) -> NoReturn:
 def _require_uncertainty_kept(first: xr.Variable, second: xr.Variable) -> None:
     """A merge keeps the first array's coordinates, so they must be as uncertain as the second's."""
     mine, theirs = first.encoding.get(GRID_AXIS), second.encoding.get(GRID_AXIS)
-    if mine and theirs and not mine.frame.has_doubts_of(theirs.frame):
+    if mine and theirs and not mine.frame.is_as_uncertain(theirs.frame):
         raise ValueError(UNCERTAINTY_LOST)

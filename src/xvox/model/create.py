@@ -8,8 +8,8 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine, compose
-from xvox.geometry.units import short_name
-from xvox.model.assemble import CORE_DIMS, assemble, canonical_order, merge_attr_spaces
+from xvox.geometry.units import to_short_name
+from xvox.model.assemble import CORE_DIMS, assemble, merge_attr_spaces, sort_dims
 from xvox.model.frame import WorldFrame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.indexing import AxisCoordinates
@@ -88,7 +88,7 @@ def create_voxeldata(
     sizes = dict(variable.sizes)
     affines = _parse_affines(voxel_to_world, spacing, origin, direction, sizes.get("pose"))
     labels = _parse_labels({"pose": pose, "k": k, "j": j, "i": i}, sizes)
-    frame = WorldFrame(units and short_name(units), parse_world_terms(orientation))
+    frame = WorldFrame(units and to_short_name(units), parse_world_terms(orientation))
     coords = dict(extra_coords or {})
     if taken := [key for key in coords if key in (*CORE_DIMS, *WORLD_AXES)]:
         raise ValueError(f"extra_coords may not name {taken}; they have their own arguments.")
@@ -112,7 +112,7 @@ def _make_variable(data: Any, dims: tuple[Hashable, ...]) -> xr.Variable:
     values = xr.Variable(dims, keep_lazy(data)).data
     if missing:
         values = values[(np.newaxis,) * len(missing)]
-    return xr.Variable(missing + dims, values).transpose(*canonical_order(missing + dims))
+    return xr.Variable(missing + dims, values).transpose(*sort_dims(missing + dims))
 
 
 def _parse_affines(

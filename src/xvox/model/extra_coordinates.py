@@ -100,14 +100,14 @@ def shift_slice_times(array: xr.DataArray) -> xr.DataArray:
     return array.assign_coords(slice_time=result)
 
 
-def channel_dim(array: xr.DataArray) -> Hashable | None:
+def find_channel_dim(array: xr.DataArray) -> Hashable | None:
     """Return the first dimension with a name such as "channel", or else with colours."""
     named = [dim for dim in array.dims if str(dim).lower() in ("channel", "c", "rgb", "rgba")]
     colored = array[COLOR].dims if COLOR in array.coords else ()
     return next((dim for dim in (*named, *colored) if dim in array.dims[:-3]), None)
 
 
-def color_parts(array: xr.DataArray, dim: Hashable) -> str:
+def get_color_parts(array: xr.DataArray, dim: Hashable) -> str:
     """Return letters such as "RGB" if the channels are the parts of one colour, and else ""."""
     if str(dim).lower() in ("rgb", "rgba") and dim not in array.coords:
         return {3: "RGB", 4: "RGBA"}.get(array.sizes[dim], "")
@@ -117,13 +117,13 @@ def color_parts(array: xr.DataArray, dim: Hashable) -> str:
     return parts if sorted(parts) in (list("BGR"), list("ABGR")) else ""
 
 
-def channel_colors(array: xr.DataArray, dim: Hashable | None) -> list[str]:
+def choose_channel_colors(array: xr.DataArray, dim: Hashable | None) -> list[str]:
     """Return a ``#RRGGBB`` colour for each entry of ``dim``, or a single one if it is None."""
     count = 1 if dim is None else array.sizes[dim]
     if COLOR in array.coords and set(array[COLOR].dims) <= {dim}:
         stated = [_to_hex(color) for color in array[COLOR].values.ravel().tolist()]
         return stated * (count // len(stated))
-    if dim is not None and (parts := color_parts(array, dim)):
+    if dim is not None and (parts := get_color_parts(array, dim)):
         return [_RGB[part] for part in parts]
     if count == 3:
         return list(_RGB.values())[:3]

@@ -9,7 +9,7 @@ import numpy as np
 from xvox.geometry.affines import Floats, compose
 from xvox.geometry.units import length_ratio
 from xvox.orientation.report import Evidence
-from xvox.orientation.vocabulary import UNKNOWN, WorldTerms, opposite, pair_of
+from xvox.orientation.vocabulary import UNKNOWN, WorldTerms, opposite, to_pair
 
 UNCERTAINTY_LOST = (
     "One of these arrays has an assumed or conflicting orientation, and xarray would give the "
@@ -35,26 +35,26 @@ class WorldFrame:
             return f"their units are {self.units!r} and {other.units!r}"
         terms = {pair for frame in (self, other) for pair in enumerate(frame.terms) if pair[1]}
         # Each axis may have only one term, and each anatomical axis only one world axis.
-        if not len(terms) == len(dict(terms)) == len({pair_of(str(term)) for _, term in terms}):
+        if not len(terms) == len(dict(terms)) == len({to_pair(str(term)) for _, term in terms}):
             return f"their z, y, x run {self.terms} and {other.terms}"
         return None
 
-    def completed_by(self, other: "WorldFrame") -> "WorldFrame":
+    def fill_from(self, other: "WorldFrame") -> "WorldFrame":
         """Add the uncertainty of ``other``, and fill unknowns from it unless the two conflict."""
         if self == other or self.find_conflict(other):
-            return self.with_doubts_of(other)
+            return self.add_uncertainty(other)
         terms = tuple(mine or theirs for mine, theirs in zip(self.terms, other.terms, strict=True))
         evidence = self.evidence if any(self.terms) else other.evidence
         completed = WorldFrame(self.units or other.units, terms, evidence)
-        return completed.with_doubts_of(self).with_doubts_of(other)
+        return completed.add_uncertainty(self).add_uncertainty(other)
 
-    def with_doubts_of(self, other: "WorldFrame") -> "WorldFrame":
+    def add_uncertainty(self, other: "WorldFrame") -> "WorldFrame":
         """Return this frame with an orientation that is uncertain wherever that of ``other`` is."""
         evidence = self.evidence.with_doubts(other.evidence.doubts)
         return self if evidence is self.evidence else replace(self, evidence=evidence)
 
-    def has_doubts_of(self, other: "WorldFrame") -> bool:
-        return self.with_doubts_of(other) is self
+    def is_as_uncertain(self, other: "WorldFrame") -> bool:
+        return self.add_uncertainty(other) is self
 
 
 def frame_to_frame(source: WorldFrame, target: WorldFrame) -> Floats:
@@ -101,10 +101,10 @@ class Space:
         return Space(self.matrix[rows], self.frame, (self.matrix, *self.earlier))
 
     def agrees_with(self, other: "Space") -> bool:
-        return self is other or same_matrices(self.matrix, other.matrix)
+        return self is other or is_same_affine(self.matrix, other.matrix)
 
 
-def same_matrices(first: Floats, second: Floats) -> bool:
+def is_same_affine(first: Floats, second: Floats) -> bool:
     """Return whether the affines agree within the rounding of float32 headers, at any scale."""
     ends = np.stack(np.broadcast_arrays(first, second))[..., :3, :]
     linear, shift = np.abs(ends[..., :3]).max(initial=0), np.abs(ends[..., 3]).max(initial=0)

@@ -154,7 +154,7 @@ class VoxelToWorldIndex(ImmutableIndex):
         labels = dict(self.labels)
         for name in _find_unequal_labels(self, other):
             labels[name] = _join_labels(self.labels[name], other.labels[name], how)
-        frame = self.frame.completed_by(other.frame)
+        frame = self.frame.fill_from(other.frame)
         if self.voxel_to_world.ndim == 2:
             return self.replace(None, labels, frame, {**other.spaces, **self.spaces})
         both = _concat_poses([self, other], frame)
@@ -165,7 +165,7 @@ class VoxelToWorldIndex(ImmutableIndex):
     def reindex_like(self, other: Self, **options: Any) -> dict[Hashable, Any]:
         """Return the position here of each label of ``other``, or -1 where it is missing."""
         _require_same_grid(self, other)
-        if not other.frame.has_doubts_of(self.frame):
+        if not other.frame.is_as_uncertain(self.frame):
             raise ValueError(UNCERTAINTY_LOST)
         # Unchanged dimensions are listed too: given none, xarray would keep the old index.
         return {
@@ -243,9 +243,9 @@ def _are_aligned(first: _Index, second: _Index, exclude: _Dims) -> bool:
                 f"{unequal[0]} and {list(exclude)} at once. Select the same {unequal[0]} in each."
             )
         return True
-    if unequal or first.frame.completed_by(second.frame) != first.frame:
+    if unequal or first.frame.fill_from(second.frame) != first.frame:
         return False
-    if not first.frame.has_doubts_of(second.frame):
+    if not first.frame.is_as_uncertain(second.frame):
         if is_exact_join():  # xarray would refuse too, but would blame the labels.
             raise ValueError(UNCERTAINTY_LOST)
         return False
@@ -265,7 +265,7 @@ def _can_merge(first: _Index, second: _Index) -> bool:
         # These are two planes of one grid. This makes xarray compare each coordinate: concat
         # compares only those that the planes share, while a += b compares all, and is refused.
         raise NotImplementedError
-    return first.frame.has_doubts_of(second.frame)
+    return first.frame.is_as_uncertain(second.frame)
 
 
 def _find_unequal_labels(first: _Index, second: _Index, exclude: _Dims = ()) -> list[str]:
@@ -351,7 +351,7 @@ def _locate_labels(wanted: AxisCoordinates, within: AxisCoordinates, options: An
 def _merge_frames(first: WorldFrame, second: WorldFrame) -> WorldFrame:
     if conflict := first.find_conflict(second):
         raise ValueError(f"These arrays are not on the same grid: {conflict}. {_RESAMPLE}")
-    return first.completed_by(second)
+    return first.fill_from(second)
 
 
 def _concat_voxels(indexes: Sequence[_Index], dim: Hashable, frame: WorldFrame) -> _Index:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from xvox._compat.xarray import holds_index, make_variable, wrap_pandas_index
 from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS, WORLD_AXES, Floats, column_norms
-from xvox.geometry.grid import label_ranges
+from xvox.geometry.grid import find_label_ranges
 from xvox.model.coordinates import GRID_AXIS, GridAxis, LabelVariable
 
 # The coordinates that a VoxelToWorldIndex may own.
@@ -183,7 +183,7 @@ def _slice_aligned_axis(
         raise ValueError("A world slice needs labels in order. Use sortby on the voxel axis.")
     if span.step is not None and span.step < 0:
         raise ValueError("A world slice cannot step backwards. Flip the result with isel.")
-    low, high = world_box({WORLD_AXES[row]: span})[:, row]
+    low, high = parse_world_box({WORLD_AXES[row]: span})[:, row]
     world = along.values * step + shift
     tolerance = SAME_PLACE * abs(step)
     inside = np.flatnonzero((low - tolerance <= world) & (world <= high + tolerance))
@@ -200,7 +200,7 @@ def _slice_oblique_axes(
 ) -> dict[Hashable, Any]:
     if any(span.step is not None for span in spans.values()):
         raise ValueError("A slice of an oblique axis cannot have a step. Stride with isel.")
-    found = enclosing_positions(labels, affine, world_box(spans))
+    found = find_enclosing_block(labels, affine, parse_world_box(spans))
     if found is None:
         return {dim: slice(0) for dim in VOXEL_DIMS if labels[dim].dims}
     return {dim: cut for dim, cut in found.items() if not _selects_all(cut, labels[str(dim)])}
@@ -210,7 +210,7 @@ def _selects_all(cut: Any, labels: AxisCoordinates) -> bool:
     return len(labels.values[cut]) == len(labels.values)
 
 
-def world_box(spans: Mapping[str, Any]) -> Floats:
+def parse_world_box(spans: Mapping[str, Any]) -> Floats:
     """Return (low, high) by (z, y, x). The ends come in either order, and None leaves one open."""
     box = np.array([[-np.inf] * 3, [np.inf] * 3])
     for name, span in spans.items():
@@ -225,12 +225,12 @@ def world_box(spans: Mapping[str, Any]) -> Floats:
     return box
 
 
-def enclosing_positions(
+def find_enclosing_block(
     labels: Mapping[str, AxisCoordinates], affines: Floats, box: Floats
 ) -> dict[Hashable, Any] | None:
     """Index the smallest block around the voxel centres in ``box``, omitting poses with none."""
     ascending = [np.sort(labels[dim].values, None) for dim in VOXEL_DIMS]
-    ranges = [label_ranges(affine, ascending, box) for affine in affines.reshape(-1, 4, 4)]
+    ranges = [find_label_ranges(affine, ascending, box) for affine in affines.reshape(-1, 4, 4)]
     if not (hit := [ends for ends in ranges if ends is not None]):
         return None
     lows, highs = np.min(hit, axis=(0, 1)), np.max(hit, axis=(0, 1))

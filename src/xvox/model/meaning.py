@@ -12,7 +12,7 @@ import numpy as np
 import xarray as xr
 
 from xvox.geometry.window import Padding
-from xvox.model.vectors import component_dim
+from xvox.model.vectors import find_component_dim
 from xvox.multiscale.sampling import classify_values, is_whole, sample_patches
 
 # The attribute with the labels' names and colours. Its name and layout are OME-Zarr's.
@@ -78,7 +78,7 @@ def get_marks(array: xr.DataArray) -> dict[Hashable, Any]:
     return {key: value for key, value in array.encoding.items() if key == _MEANING}
 
 
-def spatial_data(array: xr.DataArray) -> Any:
+def get_spatial_data(array: xr.DataArray) -> Any:
     """Return the values with k, j and i as the last three axes. Single-slice poses replace k."""
     if array.sizes.get("k") == 1 and array.dims[-4:] == ("pose", *"kji"):
         return array.data[..., 0, :, :]
@@ -89,7 +89,7 @@ def spatial_data(array: xr.DataArray) -> Any:
     return array.variable.set_dims(others | spatial).data
 
 
-def padding_of(array: xr.DataArray) -> Padding:
+def get_padding(array: xr.DataArray) -> Padding:
     """Return the lowest and highest value that only pads the image, or None."""
     ends = np.ravel(array.attrs.get(PADDING, ()))
     if len(ends) != 2 or ends.dtype.kind not in "iuf":
@@ -104,12 +104,12 @@ def is_labels(array: xr.DataArray) -> bool:
     if is_marked and not (array.chunks is None and array.dtype.kind == "f"):
         return True
     if is_marked or _is_marked(array, "unchecked labels"):
-        return all(map(is_whole, sample_patches(spatial_data(array))))
+        return all(map(is_whole, sample_patches(get_spatial_data(array))))
     table = array.attrs.get(LABEL_MARK)
     if table is None or isinstance(table, LabelTable):
         return False
     # The user set the attribute, here or on an array that this one was computed from.
-    return classify_values(spatial_data(array), is_claimed=True) != "other"
+    return classify_values(get_spatial_data(array), is_claimed=True) != "other"
 
 
 def is_intensities(array: xr.DataArray) -> bool:
@@ -119,7 +119,7 @@ def is_intensities(array: xr.DataArray) -> bool:
     if not _is_marked(array, "intensities"):
         return False
     # ct.copy(data=segmentation) keeps the mark, so check any values that are not from the file.
-    return is_stored(array.data) or classify_values(spatial_data(array)) == "other"
+    return is_stored(array.data) or classify_values(get_spatial_data(array)) == "other"
 
 
 def is_surely_measured(array: xr.DataArray) -> bool:
@@ -128,10 +128,10 @@ def is_surely_measured(array: xr.DataArray) -> bool:
     A BIDS sidecar's ``Modality`` is not enough, since masks are saved with their image's sidecar.
     """
     is_stated = "Modality" not in array.attrs and is_intensities(array)
-    return is_stated or component_dim(array) is not None
+    return is_stated or find_component_dim(array) is not None
 
 
-def settle_marks(array: xr.DataArray) -> xr.DataArray:
+def normalize_marks(array: xr.DataArray) -> xr.DataArray:
     """Return the array with the ``image-label`` attribute if and only if it is labels."""
     if is_labels(array):
         return mark_labels(array)
@@ -143,16 +143,16 @@ def choose_downsampling(array: xr.DataArray) -> str:
 
     Unless the values are bool or stated intensities, this reads a sample of them.
     """
-    from xvox.multiscale.dask_array import without_coarser_levels
+    from xvox.multiscale.dask_array import drop_coarser_levels
 
     if array.dtype == bool:
         return "max"
     if is_surely_measured(array):
         return "mean"
-    data = spatial_data(array)
+    data = get_spatial_data(array)
     is_claimed = is_labels(array)
     # Without stored levels, deriving a level reads every voxel anyway.
-    may_read_all = without_coarser_levels(data) is data
+    may_read_all = drop_coarser_levels(data) is data
     found = classify_values(data, is_claimed=is_claimed, may_read_all=may_read_all)
     return "max" if found == "mask" else "mode" if is_claimed or found == "labels" else "mean"
 
@@ -160,7 +160,7 @@ def choose_downsampling(array: xr.DataArray) -> str:
 def as_labels(
     array: xr.DataArray, names: Mapping[int, str] | None, colors: Mapping[int, Any] | None
 ) -> xr.DataArray:
-    from xvox.multiscale.dask_array import without_coarser_levels
+    from xvox.multiscale.dask_array import drop_coarser_levels
 
     require_whole(array, "as_labels")
     was_labels = is_labels(array)
@@ -173,7 +173,7 @@ def as_labels(
         table["colors"] = _with_entries(table.get("colors"), "rgba", colors, _to_rgba)
     if not was_labels and array.dtype != bool:
         # The stored levels of an image that was not known to be labels may be means.
-        array = array.copy(deep=False, data=without_coarser_levels(array.data))
+        array = array.copy(deep=False, data=drop_coarser_levels(array.data))
     return mark_labels(array, table)
 
 
@@ -183,7 +183,7 @@ def require_whole(array: xr.DataArray, user: str) -> None:
         raise TypeError(f"{user} needs whole numbers or bool, not {array.dtype}.")
     if array.dtype.kind != "f":
         return
-    parts = [array.data] if array.chunks is None else sample_patches(spatial_data(array))
+    parts = [array.data] if array.chunks is None else sample_patches(get_spatial_data(array))
     if not all(map(is_whole, parts)):
         raise ValueError(describe_fractions(user))
 

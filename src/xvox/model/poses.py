@@ -10,15 +10,15 @@ import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 
 from xvox.errors import warn
-from xvox.geometry.affines import VOXEL_DIMS, Floats, column_norms, scaling, unit_columns
+from xvox.geometry.affines import VOXEL_DIMS, Floats, column_norms, make_scaling, unit_columns
 from xvox.geometry.units import LENGTHS, length_ratio
-from xvox.model.assemble import assemble, canonical, drop_geometry, with_index
-from xvox.model.frame import Space, same_matrices
+from xvox.model.assemble import assemble, drop_geometry, to_canonical, with_index
+from xvox.model.frame import Space, is_same_affine
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.indexing import GEOMETRY_NAMES, AxisCoordinates
 from xvox.model.meaning import get_marks
-from xvox.model.properties import MAKE_REGULAR, index_of
-from xvox.model.time import TIME_ATTRS, volume_time, with_time_defaults
+from xvox.model.properties import MAKE_REGULAR, get_index
+from xvox.model.time import TIME_ATTRS, make_sweep_time, with_time_defaults
 from xvox.model.validate import ensure_voxeldata, require_dataarray
 
 _MAX_SILENT_SHIFT_VOXELS = 0.1
@@ -40,7 +40,7 @@ class Sweep:
     to_world: Floats
 
     @classmethod
-    def of(cls, index: VoxelToWorldIndex) -> "Sweep":
+    def from_index(cls, index: VoxelToWorldIndex) -> "Sweep":
         affines = index.voxel_to_world
         linear, shifts = affines[0, :3, :3], affines[:, :3, 3]
         if (np.abs(affines[:, :3, :3] - linear) > 1e-6 * column_norms(linear)).any():
@@ -70,12 +70,12 @@ class Sweep:
     def axis(self) -> int:
         return VOXEL_DIMS.index(self.dim)
 
-    def reversed(self) -> "Sweep":
+    def reverse(self) -> "Sweep":
         to_world = self.to_world.copy()
         to_world[:3, self.axis] *= -1
         return Sweep(self.dim, self.poses[::-1], self.slices[::-1], -self.distances[::-1], to_world)
 
-    def evenly_spaced(self) -> "Sweep":
+    def space_evenly(self) -> "Sweep":
         first, last = self.distances[[0, -1]].tolist()
         return replace(self, distances=np.linspace(first, last, len(self.distances)))
 
@@ -112,7 +112,7 @@ class Sweep:
     def _fit_single_matrix(self, stack: Floats, index: VoxelToWorldIndex) -> Floats | None:
         if stack.ndim == 2:
             return stack
-        if same_matrices(stack, stack[0]):
+        if is_same_affine(stack, stack[0]):
             return np.array(stack[0])
         given, _ = self._locate_corners(index)
         before = np.concatenate(given, axis=1)
@@ -181,9 +181,9 @@ def stack_poses(poses: Iterable[xr.DataArray], pose: ArrayLike | None = None) ->
         raise ValueError(f"pose must be {len(arrays)} integers, one for each array, not {pose!r}.")
     for array in arrays[1:]:
         _require_alike(arrays[0], array)
-    first = index_of(arrays[0])
+    first = get_index(arrays[0])
     indexes = [
-        _to_pose_index(index_of(array), label, first)
+        _to_pose_index(get_index(array), label, first)
         for array, label in zip(arrays, labels.tolist(), strict=True)
     ]
     bare = [drop_geometry(array) for array in arrays]
@@ -217,7 +217,7 @@ def _to_pose_index(
         shifts.append(mine[0] - step * theirs[0])
     labels = {"pose": AxisCoordinates((), np.array(label))}
     labels |= {dim: first.labels[dim] for dim in VOXEL_DIMS}
-    return index.replace(index.voxel_to_world @ scaling(steps, shifts), labels)
+    return index.replace(index.voxel_to_world @ make_scaling(steps, shifts), labels)
 
 
 def consolidate_poses(
@@ -237,10 +237,10 @@ def consolidate_poses(
     require_dataarray(da)
     if "pose" not in da.dims:
         raise ValueError("This array has no pose dimension. Build one with stack_poses.")
-    da = canonical(with_time_defaults(da))
-    index = index_of(da)
-    found = Sweep.of(index)
-    sweep = found.evenly_spaced()
+    da = to_canonical(with_time_defaults(da))
+    index = get_index(da)
+    found = Sweep.from_index(index)
+    sweep = found.space_evenly()
     gap = float(sweep.distances[1])
     gaps = np.diff(found.distances)
     if atol is None:
@@ -253,7 +253,7 @@ def consolidate_poses(
             f"form no regular grid. {MAKE_REGULAR}"
         )
     sweep.report_moved_slices(index)
-    return merged_poses(da, sweep, _make_even_index(index, sweep, gap))
+    return merge_poses(da, sweep, _make_even_index(index, sweep, gap))
 
 
 def _make_even_index(index: VoxelToWorldIndex, sweep: Sweep, gap: float) -> VoxelToWorldIndex:
@@ -266,11 +266,11 @@ def _make_even_index(index: VoxelToWorldIndex, sweep: Sweep, gap: float) -> Voxe
         labels[dim] = AxisCoordinates.along(dim, values)
         steps.append(step)
         starts.append(start)
-    affine = sweep.to_world @ scaling(steps, starts) + 0.0
+    affine = sweep.to_world @ make_scaling(steps, starts) + 0.0
     return index.replace(affine, labels, spaces=sweep.merge_spaces(index))
 
 
-def merged_poses(array: xr.DataArray, sweep: Sweep, index: VoxelToWorldIndex) -> xr.DataArray:
+def merge_poses(array: xr.DataArray, sweep: Sweep, index: VoxelToWorldIndex) -> xr.DataArray:
     given = array.coords.variables
     coords = {
         name: sweep.gather(coordinate.to_base_variable())
@@ -279,7 +279,7 @@ def merged_poses(array: xr.DataArray, sweep: Sweep, index: VoxelToWorldIndex) ->
     }
     if "time" in given and "pose" in given["time"].dims:
         coords.setdefault("slice_time", coords["time"])
-        coords["time"] = volume_time(given["time"])
+        coords["time"] = make_sweep_time(given["time"])
     merged = sweep.gather(array.variable)
     merged.encoding = get_marks(array)
     return assemble(merged, index, coords, array.name, array.attrs)

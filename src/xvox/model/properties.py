@@ -10,7 +10,7 @@ from xvox.geometry.affines import (
     WORLD_AXES,
     Floats,
     column_norms,
-    scaling,
+    make_scaling,
     transform_points,
     unit_columns,
 )
@@ -19,9 +19,9 @@ from xvox.model.index import VoxelToWorldIndex
 from xvox.orientation.report import (
     Expected,
     OrientationReport,
-    expected_terms,
-    expecting,
+    check_expected,
     make_report,
+    parse_expected_terms,
 )
 from xvox.orientation.rules import check_alignment, check_shear, check_units
 from xvox.orientation.vocabulary import AxisAnatomy, derive_anatomy
@@ -33,7 +33,7 @@ _REBUILD = (
 )
 
 
-def geometry_fault(array: xr.DataArray) -> str | None:
+def find_geometry_fault(array: xr.DataArray) -> str | None:
     """Return why the array has no usable geometry, or None if it has one."""
     indexes = array.xindexes
     index = indexes.get("z")
@@ -50,8 +50,8 @@ def geometry_fault(array: xr.DataArray) -> str | None:
     return None
 
 
-def index_of(array: xr.DataArray) -> VoxelToWorldIndex:
-    if fault := geometry_fault(array):
+def get_index(array: xr.DataArray) -> VoxelToWorldIndex:
+    if fault := find_geometry_fault(array):
         raise ValueError(f"This is not a VoxelData array. {fault}")
     index = array.xindexes["z"]
     assert isinstance(index, VoxelToWorldIndex)
@@ -73,7 +73,7 @@ def _get_first_labels(index: VoxelToWorldIndex) -> list[int]:
     return [int(index.labels[dim].values.flat[0]) for dim in VOXEL_DIMS]
 
 
-def label_steps(index: VoxelToWorldIndex) -> tuple[list[int], list[int]]:
+def get_label_steps(index: VoxelToWorldIndex) -> tuple[list[int], list[int]]:
     """Return the steps of the k, j and i labels, and their first values."""
     steps = {dim: step for dim in VOXEL_DIMS if (step := index.labels[dim].step)}
     if uneven := [dim for dim in VOXEL_DIMS if dim not in steps]:
@@ -85,15 +85,15 @@ def label_steps(index: VoxelToWorldIndex) -> tuple[list[int], list[int]]:
 
 
 def is_regular(array: xr.DataArray) -> bool:
-    index = index_of(array)
+    index = get_index(array)
     return index.voxel_to_world.ndim == 2 and all(index.labels[dim].step for dim in VOXEL_DIMS)
 
 
-def grid_of(array: xr.DataArray) -> Grid:
+def get_grid(array: xr.DataArray) -> Grid:
     """Return the regular grid, with an affine that maps array positions instead of labels."""
-    index = index_of(array)
+    index = get_index(array)
     shape = tuple(index.labels[dim].values.size for dim in VOXEL_DIMS)
-    return Grid(shape, _get_single_affine(index, "grid") @ scaling(*label_steps(index)))
+    return Grid(shape, _get_single_affine(index, "grid") @ make_scaling(*get_label_steps(index)))
 
 
 def get_numeric_coords(array: xr.DataArray, dim: Hashable) -> list[Floats]:
@@ -104,15 +104,15 @@ def get_numeric_coords(array: xr.DataArray, dim: Hashable) -> list[Floats]:
     return list(coordinate.transpose(..., dim).values.astype(float).reshape(-1, array.sizes[dim]))
 
 
-def origin_of(array: xr.DataArray) -> dict[Hashable, float]:
-    index = index_of(array)
+def get_origin(array: xr.DataArray) -> dict[Hashable, float]:
+    index = get_index(array)
     world = transform_points(_get_single_affine(index, "origin"), _get_first_labels(index))
     others = {dim: get_numeric_coords(array, dim) for dim in array.dims if dim not in VOXEL_DIMS}
     firsts = {dim: float(values[0][0]) for dim, values in others.items() if values}
     return firsts | dict(zip(WORLD_AXES, world.tolist(), strict=True))
 
 
-def uniform_step(values: Floats | None, tolerance: float = 0.01) -> float | None:
+def find_uniform_step(values: Floats | None, tolerance: float = 0.01) -> float | None:
     """Return the median step if every step is within the fraction ``tolerance`` of it."""
     if values is None or len(values) < 2:
         return None
@@ -121,10 +121,10 @@ def uniform_step(values: Floats | None, tolerance: float = 0.01) -> float | None
     return median if (np.abs(steps - median) <= tolerance * abs(median)).all() else None
 
 
-def spacing_of(array: xr.DataArray) -> dict[Hashable, float | None]:
-    index = index_of(array)
+def get_spacing(array: xr.DataArray) -> dict[Hashable, float | None]:
+    index = get_index(array)
     spacing = {
-        dim: uniform_step(next(iter(get_numeric_coords(array, dim)), None))
+        dim: find_uniform_step(next(iter(get_numeric_coords(array, dim)), None))
         for dim in array.dims
         if dim not in VOXEL_DIMS
     }
@@ -140,8 +140,8 @@ def get_pose_directions(index: VoxelToWorldIndex) -> Floats:
     return unit_columns(index.voxel_to_world) * senses + 0.0
 
 
-def direction_of(array: xr.DataArray) -> Floats:
-    index = index_of(array)
+def get_direction(array: xr.DataArray) -> Floats:
+    index = get_index(array)
     if shuffled := [dim for dim in VOXEL_DIMS if not index.labels[dim].sense]:
         raise ValueError(f"{shuffled[0]} has no direction: its labels are shuffled. Use sortby.")
     _get_single_affine(index, "direction")
@@ -161,18 +161,18 @@ def _derive_axis_anatomy(index: VoxelToWorldIndex) -> dict[str, AxisAnatomy]:
     }
 
 
-def orientation_of(array: xr.DataArray) -> dict[str, str]:
-    return {dim: found.term for dim, found in _derive_axis_anatomy(index_of(array)).items()}
+def get_orientation(array: xr.DataArray) -> dict[str, str]:
+    return {dim: found.term for dim, found in _derive_axis_anatomy(get_index(array)).items()}
 
 
-def orientation_report(array: xr.DataArray, expect: Expected | None = None) -> OrientationReport:
-    if expect is not None and (others := expected_terms(expect).keys() - VOXEL_DIMS):
+def report_orientation(array: xr.DataArray, expect: Expected | None = None) -> OrientationReport:
+    if expect is not None and (others := parse_expected_terms(expect).keys() - VOXEL_DIMS):
         raise ValueError(f"expect takes terms for the voxel axes k, j, i, not {sorted(others)}.")
-    index = index_of(array)
+    index = get_index(array)
     findings = [
         *check_alignment(_derive_axis_anatomy(index)),
         *check_shear(get_pose_directions(index), VOXEL_DIMS),
         *check_units(index.frame.units),
     ]
-    report = make_report(orientation_of(array), index.frame.evidence, VOXEL_DIMS, findings)
-    return expecting(report, expect)
+    report = make_report(get_orientation(array), index.frame.evidence, VOXEL_DIMS, findings)
+    return check_expected(report, expect)

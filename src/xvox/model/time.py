@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from xvox.errors import warn
 from xvox.geometry.affines import VOXEL_DIMS, Floats
-from xvox.geometry.units import DURATIONS, duration_ratio, short_name
+from xvox.geometry.units import DURATIONS, duration_ratio, to_short_name
 
 REFERENCE = "volume_acquisition_reference"
 DURATION = "volume_acquisition_duration"
@@ -71,11 +71,11 @@ class PoseTimeIndex(xr.Index):
         return cls(xr.Variable.concat([index._time for index in indexes], dim, positions))
 
 
-def default_duration(times: Floats) -> float | None:
+def infer_duration(times: Floats) -> float | None:
     """Return the smallest gap between a volume's poses, or else the median step of the volumes."""
     if times.ndim == 2:
         gaps = np.diff(np.sort(times, axis=1), axis=1)
-        return float(gaps[gaps > 0].min()) if (gaps > 0).any() else default_duration(times[:, 0])
+        return float(gaps[gaps > 0].min()) if (gaps > 0).any() else infer_duration(times[:, 0])
     return float(np.median(np.diff(times))) if times.size > 1 else None
 
 
@@ -102,34 +102,34 @@ def make_time_coordinate(
     if times.ndim < len(dims):
         times = np.repeat(times[:, np.newaxis], shape[1], axis=1)
     if attrs.get(DURATION) is None:
-        attrs = attrs | {DURATION: default_duration(times) or dt}
+        attrs = attrs | {DURATION: infer_duration(times) or dt}
     if attrs[DURATION] is None:
         raise ValueError(f"One timestamp gives no duration. Pass dt= or {DURATION}=.")
     return xr.Variable(dims, times, attrs)
 
 
-def regular_time(count: int, start: float, step: float, units: str | None) -> xr.Variable:
+def make_regular_time(count: int, start: float, step: float, units: str | None) -> xr.Variable:
     """Build ``time`` for a file that records a first timestamp and a step."""
     attrs = {"units": units or UNKNOWN_UNITS, REFERENCE: "start", DURATION: step}
     return xr.Variable("time", start + step * np.arange(count), attrs)
 
 
-def in_units_of(time: xr.Variable, other: xr.Variable) -> xr.Variable:
+def convert_time_units(time: xr.Variable, other: xr.Variable) -> xr.Variable:
     """Convert ``time`` and its duration to the unit of ``other``."""
     ratio = duration_ratio(time.attrs["units"], other.attrs["units"])
     attrs = time.attrs | {"units": other.attrs["units"], DURATION: time.attrs[DURATION] * ratio}
     return xr.Variable(time.dims, time.values * ratio, attrs)
 
 
-def onsets(time: xr.Variable) -> xr.Variable:
+def compute_onsets(time: xr.Variable) -> xr.Variable:
     """Return the time at which each acquisition began."""
     before: float = _ELAPSED_FRACTION[time.attrs[REFERENCE]] * time.attrs[DURATION]
     return xr.Variable(time.dims, time.values - before)
 
 
-def volume_time(time: xr.Variable) -> xr.Variable:
+def make_sweep_time(time: xr.Variable) -> xr.Variable:
     """Build ``time`` for whole sweeps, each from its first pose's onset to its last pose's end."""
-    starts = onsets(time)
+    starts = compute_onsets(time)
     spans = (starts.max("pose") - starts.min("pose")).values + time.attrs[DURATION]
     duration = float(spans.max())
     if not np.allclose(spans, duration, rtol=1e-5, atol=0):
@@ -147,7 +147,7 @@ def with_pose_time_index(array: xr.DataArray) -> xr.DataArray:
     return array.assign_coords(xr.Coordinates.from_xindex(index))
 
 
-def time_faults(array: xr.DataArray) -> Iterator[str]:
+def find_time_faults(array: xr.DataArray) -> Iterator[str]:
     time, slice_time = (array.coords.variables.get(name) for name in ("time", "slice_time"))
     faults: list[str] = []
     if "time" in array.dims:
@@ -200,14 +200,14 @@ def _find_window_faults(time: xr.Variable, slice_time: xr.Variable) -> Iterator[
         yield from faults
         return
     try:
-        slices = in_units_of(slice_time, time)
+        slices = convert_time_units(slice_time, time)
     except ValueError as error:
         yield f"Its slice_time and time differ in units. {error}"
         return
     duration = time.attrs[DURATION]
-    second = 1 / DURATIONS.get(short_name(time.attrs["units"]), ("", 1.0))[1]
+    second = 1 / DURATIONS.get(to_short_name(time.attrs["units"]), ("", 1.0))[1]
     margin = 1e-6 * max(duration, second)
-    delays = (onsets(slices) - onsets(time)).values
+    delays = (compute_onsets(slices) - compute_onsets(time)).values
     ends = delays + slices.attrs[DURATION]
     if outside := ((delays < -margin) | (ends > duration + margin)).sum():
         yield (
@@ -222,7 +222,7 @@ def with_time_defaults(array: xr.DataArray) -> xr.DataArray:
         if "pose" in array.dims and time.dims == ("time",):
             shared = np.repeat(time.values[:, np.newaxis], array.sizes["pose"], axis=1)
             time = xr.Variable(("time", "pose"), shared, time.attrs)
-        duration = default_duration(time.transpose("time", ...).values)
+        duration = infer_duration(time.transpose("time", ...).values)
         array = _fill_attrs(array, "time", time, {"units": "s", DURATION: duration})
     if "slice_time" in coords and _is_finite(slices := coords["slice_time"]):
         given = array.coords.variables["time"].attrs if "time" in coords else {}

@@ -8,16 +8,16 @@ import xarray as xr
 from numpy.typing import DTypeLike
 
 from xvox.geometry.affines import VOXEL_DIMS, column_norms
-from xvox.model.assemble import CORE_DIMS, canonical, canonical_order, geometry_of
+from xvox.model.assemble import CORE_DIMS, get_geometry, sort_dims, to_canonical
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.properties import (
     MAKE_REGULAR,
-    geometry_fault,
+    find_geometry_fault,
+    find_uniform_step,
+    get_index,
     get_numeric_coords,
-    index_of,
-    uniform_step,
 )
-from xvox.model.time import time_faults, with_time_defaults
+from xvox.model.time import find_time_faults, with_time_defaults
 
 _VELOCITY_ATTRS = ("transmit_frequency", "beamforming_sound_velocity")
 
@@ -62,7 +62,7 @@ def validate_voxeldata(
     - It has no VoxelToWorldIndex, ...
     """
     require_dataarray(data)
-    faults = [*_find_dimension_faults(data), *_find_geometry_faults(data), *time_faults(data)]
+    faults = [*_find_dimension_faults(data), *_find_geometry_faults(data), *find_time_faults(data)]
     if (require_time or require_unchunked_time or require_uniform_time) and "time" not in data.dims:
         faults.append("It has no time dimension.")
     if require_unchunked_time and len(data.variable.chunksizes.get("time", ())) > 1:
@@ -94,8 +94,8 @@ def ensure_voxeldata(data: xr.DataArray, **requirements: Any) -> xr.DataArray:
     """
     require_dataarray(data)
     data = with_time_defaults(data)
-    if geometry_fault(data) is None and not any(_find_space_faults(data)):
-        data = canonical(data)
+    if find_geometry_fault(data) is None and not any(_find_space_faults(data)):
+        data = to_canonical(data)
     validate_voxeldata(data, **requirements)
     return data
 
@@ -111,17 +111,17 @@ def require_dataarray(data: object) -> None:
 def _find_dimension_faults(array: xr.DataArray) -> Iterator[str]:
     if missing := [dim for dim in VOXEL_DIMS if dim not in array.dims]:
         yield f"It lacks the dimensions {missing}. ensure_voxeldata restores scalar ones."
-    if array.dims != (order := canonical_order(array.dims)):
+    if array.dims != (order := sort_dims(array.dims)):
         yield f"Its dimensions are {array.dims}, not {order}. ensure_voxeldata reorders them."
     if empty := [dim for dim, size in array.sizes.items() if not size]:
         yield f"Its dimensions {empty} are empty."
 
 
 def _find_geometry_faults(array: xr.DataArray) -> Iterator[str]:
-    if fault := geometry_fault(array):
+    if fault := find_geometry_fault(array):
         yield fault
         return
-    index = index_of(array)
+    index = get_index(array)
     for dim in VOXEL_DIMS:
         if not index.labels[dim].sense:
             yield f"Its {dim} labels neither strictly ascend nor descend. Use sortby({dim!r})."
@@ -132,7 +132,7 @@ def _find_geometry_faults(array: xr.DataArray) -> Iterator[str]:
 
 def _find_space_faults(array: xr.DataArray) -> Iterator[str]:
     try:
-        geometry_of(array)
+        get_geometry(array)
     except (TypeError, ValueError) as error:
         yield str(error)
 
@@ -166,6 +166,6 @@ def _find_uneven_steps(
         if array.sizes.get(dim, 0) < 2:
             continue
         columns = get_numeric_coords(array, dim)
-        if any(uniform_step(column, tolerance) is None for column in columns):
+        if any(find_uniform_step(column, tolerance) is None for column in columns):
             remedy = MAKE_REGULAR if dim in VOXEL_DIMS else "Select an even run, or use interp."
             yield f"Its {dim} steps differ by more than {100 * tolerance:g}%. {remedy}"

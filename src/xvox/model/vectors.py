@@ -60,7 +60,7 @@ class ComponentIndex(ExtensiblePandasIndex):
 
 
 def with_component_index(array: xr.DataArray) -> xr.DataArray:
-    if (dim := component_dim(array)) is None:
+    if (dim := find_component_dim(array)) is None:
         return array
     coordinate = array.coords.variables[dim]
     index = ComponentIndex(coordinate.values, dim)
@@ -69,7 +69,9 @@ def with_component_index(array: xr.DataArray) -> xr.DataArray:
     return array.assign_coords(xr.Coordinates(variables, {dim: index}))
 
 
-def turn_directions(array: xr.DataArray, linear: Floats, unit_ratio: float = 1.0) -> xr.DataArray:
+def transform_directions(
+    array: xr.DataArray, linear: Floats, unit_ratio: float = 1.0
+) -> xr.DataArray:
     """Return the array with its vectors, tensors and gradients expressed in another world.
 
     ``linear`` is the (3, 3) matrix from the old world's (z, y, x) to the new one's. If the unit
@@ -85,9 +87,9 @@ def turn_directions(array: xr.DataArray, linear: Floats, unit_ratio: float = 1.0
                 "These matrices would turn this array's vectors or gradients differently in each "
                 "pose. Select one pose, and apply its matrix."
             )
-        return turn_directions(array, linear[0], unit_ratio)
-    array = array.assign_coords(turn_gradients(array.coords.variables, linear))
-    if (dim := component_dim(array)) is None:
+        return transform_directions(array, linear[0], unit_ratio)
+    array = array.assign_coords(rotate_gradients(array.coords.variables, linear))
+    if (dim := find_component_dim(array)) is None:
         return _forget_components(array)
     # If the change does not affect this kind of field, leave it in the frame that it has.
     if is_identity(_compute_kind_matrix(array[dim].attrs["kind"], linear, unit_ratio)):
@@ -99,10 +101,10 @@ def express_in_world(
     array: xr.DataArray, linear: Floats | None = None, unit_ratio: float = 1.0
 ) -> xr.DataArray:
     """Return a field with its components along the axes of its world, or of the one given."""
-    if (dim := component_dim(array)) is None:
+    if (dim := find_component_dim(array)) is None:
         return array
     old = array[dim].variable
-    matrix = matrix_for(old, np.eye(3) if linear is None else linear, unit_ratio)
+    matrix = compute_mix_matrix(old, np.eye(3) if linear is None else linear, unit_ratio)
     new = xr.Variable(old.dims, old.values, old.attrs | {"frame": "world"})
     return with_component_index(mix_along(array, dim, matrix).assign_coords({dim: new}))
 
@@ -117,7 +119,7 @@ def mix_along(array: xr.DataArray, dim: Hashable, matrix: Floats) -> xr.DataArra
 
 def sort_components(array: xr.DataArray) -> xr.DataArray:
     """Return a field with its components in the order that files have them in, x first."""
-    if (dim := component_dim(array)) is None:
+    if (dim := find_component_dim(array)) is None:
         return array
     order = np.argsort(_get_component_order(array[dim].variable))
     return array if (order == np.arange(len(order))).all() else array.isel({dim: order})
@@ -136,12 +138,12 @@ def is_identity(matrix: Floats) -> bool:
     return bool(np.abs(matrix - np.eye(matrix.shape[-1])).max() <= _EPSILON)
 
 
-def can_turn(kind: object, size: int) -> bool:
+def has_all_components(kind: object, size: int) -> bool:
     """Return whether that many components of this kind make a whole vector or tensor."""
     return _SIZES.get(str(kind)) == size
 
 
-def component_coordinate(
+def make_component_coord(
     dim: str, kind: str, size: int, to_world: Floats | None = None
 ) -> xr.Variable:
     """``to_world`` is the (3, 3) matrix from the components' own (z, y, x) to the world's."""
@@ -152,7 +154,7 @@ def component_coordinate(
 
 
 def frame_to_world(coordinate: xr.Variable) -> Floats | None:
-    """Return the matrix that `component_coordinate` takes; None if the components have no frame."""
+    """Return the matrix that `make_component_coord` takes; None if the components have no frame."""
     kind = str(coordinate.attrs.get("kind"))
     frame = coordinate.attrs.get("frame", "world" if kind == DISPLACEMENT else "unknown")
     if kind not in _SIZES or isinstance(frame, str):
@@ -179,16 +181,16 @@ def is_whole_field(coordinate: xr.Variable) -> bool:
     if coordinate.ndim != 1 or not has_frame(coordinate):
         return False
     is_each_once = set(_get_component_order(coordinate)) == set(range(coordinate.size))
-    return is_each_once and can_turn(coordinate.attrs["kind"], coordinate.size)
+    return is_each_once and has_all_components(coordinate.attrs["kind"], coordinate.size)
 
 
-def component_dim(array: xr.DataArray) -> Hashable | None:
+def find_component_dim(array: xr.DataArray) -> Hashable | None:
     """Return the dimension of the components. A mask or an incomplete field has none."""
     return find_components(array.dims, array.coords.variables, array.dtype)
 
 
 def is_displacement(array: xr.DataArray) -> bool:
-    dim = component_dim(array)
+    dim = find_component_dim(array)
     return dim is not None and array[dim].attrs["kind"] == DISPLACEMENT
 
 
@@ -209,7 +211,7 @@ def _forget_components(array: xr.DataArray) -> xr.DataArray:
     return array.assign_coords(plain) if plain else array
 
 
-def matrix_for(coordinate: xr.Variable, linear: Floats, unit_ratio: float = 1.0) -> Floats:
+def compute_mix_matrix(coordinate: xr.Variable, linear: Floats, unit_ratio: float = 1.0) -> Floats:
     """Return the matrix from a whole field's components in the old world to those in the new."""
     order = _get_component_order(coordinate)
     kind = coordinate.attrs["kind"]
@@ -249,7 +251,7 @@ def _snap(matrix: Floats) -> Floats:
     return np.where(np.abs(np.abs(matrix) - 1) <= _EPSILON, np.sign(matrix), matrix)
 
 
-def mixed_dtype(dtype: np.dtype[Any], matrix: Floats) -> np.dtype[Any]:
+def choose_mix_dtype(dtype: np.dtype[Any], matrix: Floats) -> np.dtype[Any]:
     is_flip = dtype.kind != "u" and (np.abs(matrix).sum(axis=1) == 1).all()
     return dtype if is_flip and (matrix % 1 == 0).all() else np.result_type(dtype, np.float32)
 
@@ -259,7 +261,7 @@ def mix(parts: Sequence[Any], matrix: Floats, axis: int, dtype: Any = None) -> A
 
     Terms with the weight 0 are left out, so that a NaN does not spread through them.
     """
-    dtype = np.dtype(dtype or mixed_dtype(parts[0].dtype, matrix))
+    dtype = np.dtype(dtype or choose_mix_dtype(parts[0].dtype, matrix))
     sums = [
         sum(parts[n].astype(dtype) * dtype.type(row[n]) for n in np.flatnonzero(row).tolist())
         for row in matrix
@@ -267,7 +269,7 @@ def mix(parts: Sequence[Any], matrix: Floats, axis: int, dtype: Any = None) -> A
     return np.stack(sums, axis)
 
 
-def gradient_coordinates(
+def make_gradient_coords(
     dim: Hashable, b_values: Any, directions: Floats | None
 ) -> dict[Hashable, xr.Variable]:
     """Return the coordinates of a diffusion series. ``directions`` has an (x, y, z) in each row."""
@@ -281,7 +283,7 @@ def gradient_coordinates(
     return coords
 
 
-def turn_gradients(
+def rotate_gradients(
     coords: Mapping[Hashable, xr.Variable], linear: Floats
 ) -> dict[Hashable, xr.Variable]:
     """Return the gradient coordinates in the new world, if there are any."""

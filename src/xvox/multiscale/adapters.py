@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xvox.concurrency.cancellation import for_each
-from xvox.multiscale.chunks import Box, ChunkPiece, pieces_under, shape_of
+from xvox.multiscale.chunks import Box, ChunkPiece, get_box_shape, split_box
 from xvox.multiscale.source import Selection, VoxelSource
 
 
@@ -102,7 +102,7 @@ class JoinedSource:
         return self.parts[0].chunks
 
     def read(self, box: Box) -> NDArray[Any]:
-        values = np.empty(shape_of(box, self.shape), self.dtype)
+        values = np.empty(get_box_shape(box, self.shape), self.dtype)
         part_shape = self.parts[0].shape
         counts = [whole // part for whole, part in zip(self.shape, part_shape, strict=True)]
 
@@ -110,5 +110,5 @@ class JoinedSource:
             part = self.parts[int(np.ravel_multi_index(piece.number, counts))]
             values[piece.place] = part.read(piece.within)
 
-        for_each(read_piece, pieces_under(box, self.shape, part_shape), self.threads)
+        for_each(read_piece, split_box(box, self.shape, part_shape), self.threads)
         return values

@@ -19,14 +19,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xvox.concurrency.cache import SharedCache, SharedRead
-from xvox.concurrency.cancellation import CancelScope, result_of
-from xvox.concurrency.pools import pool
+from xvox.concurrency.cancellation import CancelScope, wait_for
+from xvox.concurrency.pools import get_pool
 from xvox.multiscale.chunks import (
     BRICK,
     Box,
     choose_view_block,
     get_chunk_box,
-    pieces_under,
+    split_box,
     to_edges,
 )
 from xvox.multiscale.dask_array import StoredArray, is_stored
@@ -48,9 +48,9 @@ class BlockCache:
 
     def __init__(self, budget: int) -> None:
         self._cache = SharedCache(budget)
-        self.forgive()
+        self.forget_failures()
 
-    def forgive(self) -> None:
+    def forget_failures(self) -> None:
         """Forget failed reads, which are kept so that 27 neighbouring bricks do not each retry."""
         self._failures: dict[Hashable, OSError] = {}
         self._failures_in_a_row: list[OSError] = []
@@ -64,7 +64,7 @@ class BlockCache:
                 while waiting and len(started) * block_bytes < _MAX_BYTES_AHEAD:
                     started.append(self._start(*waiting.popleft()))
                 try:
-                    block = result_of(started[0].future)
+                    block = wait_for(started[0].future)
                 except OSError:
                     # Neighbouring bricks need the other blocks, so let those reads finish.
                     started.clear()
@@ -80,7 +80,7 @@ class BlockCache:
         if is_new:
             shared.scope = CancelScope(is_for_view=True)
             read = partial(shared.scope.run, self._read_unless_failing, key, read)
-            threads = pool("blocks", _READ_THREADS)
+            threads = get_pool("blocks", _READ_THREADS)
             threads.submit(self._cache.run, shared, read, lambda block: block.nbytes)
         return shared
 
@@ -109,7 +109,7 @@ class BoxReader:
         if is_stored(data):
             self._data, source = data.selection, data.selection.source
             block = choose_view_block(source.shape, source.chunks, self._data.axes)
-            lengths = self._data.block_lengths(block)
+            lengths = self._data.get_block_lengths(block)
         self._edges = to_edges(lengths or ())
 
     def read(self, box: Box, shows: Shows | None = None) -> tuple[NDArray[Any], bool]:
@@ -117,7 +117,7 @@ class BoxReader:
         if not self._edges:
             return np.asarray(self._data[box]), True
         values = np.empty([cut.stop - cut.start for cut in box], self._data.dtype)
-        pieces = pieces_under(box, self._data.shape, self._edges)
+        pieces = split_box(box, self._data.shape, self._edges)
         reads = {(self._token, number): partial(self._read_block, number) for number, *_ in pieces}
         first = get_chunk_box(pieces[0].number, self._edges)
         size = math.prod(cut.stop - cut.start for cut in first)
@@ -126,7 +126,7 @@ class BoxReader:
             values[piece.place] = block[piece.within]
         return values, True
 
-    def block_at(self, index: Sequence[int]) -> Box:
+    def find_block(self, index: Sequence[int]) -> Box:
         """Return the box that is read whole to get this voxel."""
         if not self._edges:
             return _find_brick(index, self._data.shape)
@@ -171,7 +171,7 @@ class BorderedReader:
         source = _VisibleSource(cast(BorderedSource, self._selection.source), self._cache, shows)
         return replace(self._selection, source=source)[box], source.exact
 
-    def block_at(self, index: Sequence[int]) -> Box:
+    def find_block(self, index: Sequence[int]) -> Box:
         return _find_brick(index, self._selection.shape)
 
 
@@ -187,7 +187,7 @@ class _VisibleSource:
 
     def read(self, box: Box) -> NDArray[Any]:
         values = np.empty([cut.stop - cut.start for cut in box], self.dtype)
-        numbers = [piece.number for piece in pieces_under(box, self.shape, self.chunks)]
+        numbers = [piece.number for piece in split_box(box, self.shape, self.chunks)]
         for number in numbers:
             if self._covers(number, box) and self._is_needed(number):
                 self._paste(values, box, number, self._fetch([number])[number])

@@ -1,6 +1,6 @@
 """Compute an array block by block, where each block needs one box of an input array.
 
-Operations such as resampling describe their work as a `Job`. `boxwise` makes it a dask array.
+Operations such as resampling describe their work as a `Job`. `run_blockwise` makes it a dask array.
 """
 
 import math
@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from xvox._compat.dask import Chunks, build_array
 from xvox.concurrency.cancellation import for_each
 from xvox.concurrency.pools import CORES
-from xvox.multiscale.chunks import Box, pieces_under, split_shape, to_edges
-from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, is_stored, stored_array
+from xvox.multiscale.chunks import Box, split_box, split_shape, to_edges
+from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, is_stored, make_stored_array
 
 # Returns the one value that all boxes share, such as a fill value. The first call may compute it.
 Scalar = Callable[[], Any] | None
@@ -47,12 +47,12 @@ class Job(Protocol):
         """Compute ``box`` from the ``values`` in ``source``. Whatever it does not need is None."""
 
 
-def block_budget(shape: Sequence[int]) -> int:
+def choose_block_voxels(shape: Sequence[int]) -> int:
     """Return the voxels per block: enough blocks to share out, few enough for a small graph."""
     return min(max(math.prod(shape) // 64, _MIN_BLOCK), MAX_BLOCK)
 
 
-def boxwise(job: Job, data: Any, scalar: Any = None) -> Any:
+def run_blockwise(job: Job, data: Any, scalar: Any = None) -> Any:
     """Return the job's result as a dask array. ``scalar`` may be lazy."""
     chunks = normalize_chunks(job.block, job.shape)
     if isinstance(data, dask.array.Array) and not is_stored(data):
@@ -61,12 +61,12 @@ def boxwise(job: Job, data: Any, scalar: Any = None) -> Any:
     source = _JobSource(job, data.selection if is_stored(data) else data, scalar)
     levels = (StoredLevel(source, np.eye(4)),)
     if not is_stored(data):
-        return stored_array(StoredPyramid(levels), chunks=chunks)
+        return make_stored_array(StoredPyramid(levels), chunks=chunks)
     token = tokenize(job, data, scalar)
-    return stored_array(StoredPyramid(levels, data.pyramid.origin, token=token), chunks=chunks)
+    return make_stored_array(StoredPyramid(levels, data.pyramid.origin, token=token), chunks=chunks)
 
 
-def like_inputs(result: Any, *inputs: Any) -> Any:
+def compute_if_eager(result: Any, *inputs: Any) -> Any:
     """Compute ``result`` if all inputs are in memory, as xarray would, unless it is too large."""
     is_lazy = any(isinstance(data, dask.array.Array) for data in inputs)
     return result if is_lazy or result.nbytes > _MAX_EAGER_BYTES else np.asarray(result)
@@ -118,10 +118,10 @@ def _build_graph(job: Job, data: Any, scalar: Any, chunks: Chunks) -> Any:
         inputs.append(scalar)
         scalar = TaskRef((scalar.name,))
     tasks = {}
-    for number, _, box in pieces_under((slice(None),) * len(chunks), job.shape, job.block):
+    for number, _, box in split_box((slice(None),) * len(chunks), job.shape, job.block):
         source, needs_scalar = job.needs(box)
         references, copies = [], []
-        for chunk, within, place in pieces_under(source, data.shape, edges) if source else ():
+        for chunk, within, place in split_box(source, data.shape, edges) if source else ():
             key: Any = (data.name, *chunk)
             # A large chunk is cut first, so that a block never holds many of them at once.
             if math.prod(map(tuple.__getitem__, data.chunks, chunk)) > _MIN_BLOCK:

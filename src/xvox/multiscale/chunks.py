@@ -35,11 +35,11 @@ class ChunkPiece(NamedTuple):
     place: Box
 
 
-def brick_counts(shape: tuple[int, ...]) -> tuple[int, ...]:
+def count_bricks(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(-(-size // BRICK) for size in shape)
 
 
-def shape_of(box: Box, shape: Sequence[int]) -> list[int]:
+def get_box_shape(box: Box, shape: Sequence[int]) -> list[int]:
     return [len(range(*cut.indices(size))) for cut, size in zip(box, shape, strict=True)]
 
 
@@ -52,7 +52,7 @@ def get_chunk_box(number: Sequence[int], edges: Sequence[Edges]) -> Box:
     return tuple(slice(along[n], along[n + 1]) for along, n in zip(edges, number, strict=True))
 
 
-def pieces_under(box: Box, shape: Sequence[int], chunks: Sequence[int | Edges]) -> list[ChunkPiece]:
+def split_box(box: Box, shape: Sequence[int], chunks: Sequence[int | Edges]) -> list[ChunkPiece]:
     """Split a box into one piece per chunk, leaving out the chunks that a stride steps over."""
     along = [
         list(_split_range(range(*cut.indices(size)), chunk))
@@ -78,7 +78,7 @@ def _split_range(wanted: range, chunk: int | Edges) -> Iterator[tuple[int, slice
 
 def split_shape(shape: Sequence[int], block: Sequence[int]) -> list[Box]:
     """Return the boxes that tile an array with blocks, in C order."""
-    return [piece.place for piece in pieces_under((slice(None),) * len(shape), shape, block)]
+    return [piece.place for piece in split_box((slice(None),) * len(shape), shape, block)]
 
 
 def shrink_block(shape: Sequence[int], fits: Callable[[list[int]], bool]) -> list[int]:

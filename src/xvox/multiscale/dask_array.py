@@ -68,13 +68,13 @@ class StoredArray(dask.array.Array, metaclass=compat.EqualToBase):
         parts = _expand_key(key, self.ndim) if is_stored(self) else None
         if parts is None:
             return super().__getitem__(key)
-        selection = self.selection.narrowed(parts)
+        selection = self.selection.narrow(parts)
         chunks = tuple(
             _index_chunks(lengths, part)
             for lengths, part in zip(self.chunks, parts, strict=True)
             if isinstance(part, slice) or np.ndim(part)
         )
-        return stored_array(self.pyramid, selection, chunks)
+        return make_stored_array(self.pyramid, selection, chunks)
 
     def __array__(self, dtype: Any = None, copy: Any = None, **options: Any) -> Any:
         """Read directly if possible, since dask needs twice the memory to join its blocks."""
@@ -89,7 +89,7 @@ class StoredArray(dask.array.Array, metaclass=compat.EqualToBase):
         # Let NumPy parse the arguments, on a dummy array whose axis n has length n.
         order = np.empty(range(self.ndim)).transpose(*axes).shape
         selection = replace(self.selection, axes=tuple(self.selection.axes[n] for n in order))
-        return stored_array(self.pyramid, selection, tuple(self.chunks[n] for n in order))
+        return make_stored_array(self.pyramid, selection, tuple(self.chunks[n] for n in order))
 
     def rechunk(self, chunks: Any = "auto", *args: Any, **options: Any) -> Any:
         if args or any(options.values()) or not is_stored(self):
@@ -100,17 +100,17 @@ class StoredArray(dask.array.Array, metaclass=compat.EqualToBase):
             pairs = zip(chunks, self.chunks, strict=True)
             chunks = tuple(old if new is None else new for new, old in pairs)
         chunks = normalize_chunks(chunks, self.shape, dtype=self.dtype, previous_chunks=self.chunks)
-        return stored_array(self.pyramid, self.selection, chunks)
+        return make_stored_array(self.pyramid, self.selection, chunks)
 
     def copy(self) -> Any:
         if not is_stored(self):
             return super().copy()
-        return stored_array(self.pyramid, self.selection, self.chunks)
+        return make_stored_array(self.pyramid, self.selection, self.chunks)
 
     def __reduce__(self) -> Any:
         if not is_stored(self):
             return super().__reduce__()
-        return stored_array, (self.pyramid, self.selection, self.chunks)
+        return make_stored_array, (self.pyramid, self.selection, self.chunks)
 
 
 def is_stored(data: Any) -> bool:
@@ -118,15 +118,15 @@ def is_stored(data: Any) -> bool:
     return isinstance(data, StoredArray) and data.name == data._name_as_read
 
 
-def stored_array(
+def make_stored_array(
     pyramid: StoredPyramid, selection: Selection | None = None, chunks: compat.Chunks | None = None
 ) -> StoredArray:
     """Return a lazy array of a selection from the pyramid's first level, by default all of it."""
-    selection = selection or Selection.of_all(pyramid.levels[0].source)
+    selection = selection or Selection.from_source(pyramid.levels[0].source)
     if chunks is None:
         source = selection.source
         voxels = parse_bytes(dask.config.get("array.chunk-size")) // source.dtype.itemsize
-        chunks = selection.block_lengths(choose_dask_block(source.shape, source.chunks, voxels))
+        chunks = selection.get_block_lengths(choose_dask_block(source.shape, source.chunks, voxels))
     token = tokenize(pyramid.token, repr(selection.picks), selection.axes, chunks)
     name = f"xvox-read-{token}"
     array = compat.wrap_as_subclass(StoredArray, selection, chunks, name, pyramid.origin)
@@ -146,12 +146,12 @@ class _Opened:
         return _Opened, (None,)
 
 
-def encoding_of(data: StoredArray) -> dict[str, object]:
-    """Return the xarray encoding that lets `opened_pyramid` find the pyramid after loading."""
+def make_encoding(data: StoredArray) -> dict[str, object]:
+    """Return the xarray encoding that lets `find_opened_pyramid` find the pyramid after loading."""
     return {} if data.pyramid.store is None else {_OPENED: _Opened(data.pyramid)}
 
 
-def opened_pyramid(data: Any, encoding: Mapping[Any, Any]) -> StoredPyramid | None:
+def find_opened_pyramid(data: Any, encoding: Mapping[Any, Any]) -> StoredPyramid | None:
     """Return the pyramid that an array's values are from, unless they were computed."""
     if is_stored(data):
         return cast(StoredPyramid, data.pyramid)
@@ -161,24 +161,24 @@ def opened_pyramid(data: Any, encoding: Mapping[Any, Any]) -> StoredPyramid | No
     return pyramid if pyramid and pyramid.levels[0].source.dtype == data.dtype else None
 
 
-def without_coarser_levels(data: Any) -> Any:
+def drop_coarser_levels(data: Any) -> Any:
     """Return the same voxels, cut off from the file's coarser levels."""
     if not is_stored(data) or len(data.pyramid.levels) == 1:
         return data
     alone = replace(data.pyramid, levels=data.pyramid.levels[:1], token=f"{data.pyramid.token}-0")
-    return stored_array(alone, data.selection, data.chunks)
+    return make_stored_array(alone, data.selection, data.chunks)
 
 
-def origins_of(data: Any) -> set[SourceInfo]:
+def find_origins(data: Any) -> set[SourceInfo]:
     """Return the files and stores that computing ``data`` would read."""
     return compat.read_origins(data) if isinstance(data, dask.array.Array) else set()
 
 
-def network_of(data: Any) -> Network:
-    return Network(origin.meter for origin in origins_of(data))
+def get_network(data: Any) -> Network:
+    return Network(origin.meter for origin in find_origins(data))
 
 
-def channel_windows(data: Any, kind: str = "windows") -> list[Window | None]:
+def get_channel_windows(data: Any, kind: str = "windows") -> list[Window | None]:
     """Return the file's ``windows`` or ``ranges`` for the channels in ``data``, if it has any."""
     if not is_stored(data) or not (stated := getattr(data.pyramid, kind)):
         return []
@@ -186,14 +186,14 @@ def channel_windows(data: Any, kind: str = "windows") -> list[Window | None]:
     return [stated[n] for n in ((0,) if axis is None else data.selection.picks[axis])]
 
 
-def stored_window(data: Any) -> Window | None:
+def get_stored_window(data: Any) -> Window | None:
     """Return the file's display window for the first channel in ``data``."""
-    return next(iter(channel_windows(data)), None)
+    return next(iter(get_channel_windows(data)), None)
 
 
-def stored_range(data: Any) -> tuple[float, float] | None:
+def get_stored_range(data: Any) -> tuple[float, float] | None:
     """Return the file's range of values over the channels in ``data``, if each has one."""
-    stated = channel_windows(data, "ranges")
+    stated = get_channel_windows(data, "ranges")
     ranges = [window for window in stated if window is not None]
     if not ranges or len(ranges) < len(stated):
         return None

@@ -20,13 +20,13 @@ def keep_lazy(data: Any) -> Any:
     is_duck_array = any(hasattr(data, name) for name in _PROTOCOLS)
     if not is_on_disk or is_duck_array or not np.prod(data.shape or 0):
         return data
-    from xvox.multiscale.dask_array import SourceInfo, StoredLevel, StoredPyramid, stored_array
+    from xvox.multiscale.dask_array import SourceInfo, StoredLevel, StoredPyramid, make_stored_array
 
     # The origin lets save refuse to replace what the array is read from.
     path = _find_path(data)
     origin = None if path is None else SourceInfo(str(path), TrafficCounter())
     source = _OnDisk(data, path, _read_folder_inode(path))
-    return stored_array(StoredPyramid((StoredLevel(source, np.eye(4)),), origin))
+    return make_stored_array(StoredPyramid((StoredLevel(source, np.eye(4)),), origin))
 
 
 def _find_path(data: Any) -> Path | None:

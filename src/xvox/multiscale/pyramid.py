@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from xvox.geometry.affines import Floats, transform_points
 from xvox.geometry.grid import UNIT_CUBE_CORNERS, Grid
 from xvox.multiscale.block_reader import BlockCache, BorderedReader, BoxReader, Shows, has_borders
-from xvox.multiscale.chunks import BORDER, BRICK, BrickKey, brick_counts
+from xvox.multiscale.chunks import BORDER, BRICK, BrickKey, count_bricks
 from xvox.multiscale.downsample import halve
 
 CACHE_BYTES = 2**29
@@ -47,7 +47,7 @@ class BrickPyramid:
             for data, _ in complete
         ]
         self.grids = [grid for _, grid in complete]
-        self.counts = np.array([brick_counts(grid.shape) for grid in self.grids])
+        self.counts = np.array([count_bricks(grid.shape) for grid in self.grids])
         finest = self.grids[0].edge_to_world
         maps = np.array([np.linalg.solve(grid.edge_to_world, finest) for grid in self.grids])
         self.scales, self.shifts = maps[:, range(3), range(3)], maps[:, :3, 3]
@@ -73,7 +73,7 @@ class BrickPyramid:
         boxes: Floats = np.where(in_level <= 0, 0, ends).clip(0, shape)
         return boxes
 
-    def world_corners(self, boxes: Floats) -> Floats:
+    def get_world_corners(self, boxes: Floats) -> Floats:
         low, high = boxes[:, :1], boxes[:, 1:]
         return transform_points(self.grids[0].edge_to_world, low + UNIT_CUBE_CORNERS * (high - low))
 
@@ -112,8 +112,8 @@ def _complete_levels(given: Sequence[tuple[Any, Grid]], method: Method) -> list[
         )
     levels = [*given[:-1], (_compute_if_small(data), grid)]
     method = method if isinstance(method, str) else method(levels[-1][0])
-    while factors := grid.halving_factors(BRICK):
-        grid = grid.coarsened(factors)
+    while factors := grid.choose_halving_factors(BRICK):
+        grid = grid.coarsen(factors)
         levels.append((_compute_if_small(halve(levels[-1][0], factors, method)), grid))
     return levels
 

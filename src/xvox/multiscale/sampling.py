@@ -228,7 +228,7 @@ def round_near_whole(values: NDArray[Any], tolerance: float | NDArray[Any]) -> N
 
 def holds_labels(source: VoxelSource, is_claimed: bool) -> bool:
     """Return whether a sample shows labels. If the file claims labels, whole numbers suffice."""
-    data = Selection.of_all(source)
+    data = Selection.from_source(source)
     if is_claimed:
         return all(map(is_whole, sample_patches(data)))
     return classify_values(data) != "other"

@@ -47,7 +47,7 @@ class Selection:
     axes: tuple[int, ...]
 
     @classmethod
-    def of_all(cls, source: VoxelSource) -> "Selection":
+    def from_source(cls, source: VoxelSource) -> "Selection":
         return cls(source, tuple(map(range, source.shape)), tuple(range(len(source.shape))))
 
     @property
@@ -65,9 +65,9 @@ class Selection:
     @cached_property
     def chunk_shape(self) -> tuple[int, ...]:
         """The most voxels that the selection takes from one stored chunk, along each axis."""
-        return tuple(map(max, self.block_lengths(self.source.chunks)))
+        return tuple(map(max, self.get_block_lengths(self.source.chunks)))
 
-    def narrowed(self, key: tuple[Any, ...]) -> "Selection":
+    def narrow(self, key: tuple[Any, ...]) -> "Selection":
         """Apply an integer, a slice or a list of integers to each axis independently."""
         picks, kept = list(self.picks), []
         for axis, part in zip(self.axes, key, strict=True):
@@ -80,7 +80,7 @@ class Selection:
         return replace(self, picks=tuple(picks), axes=tuple(kept))
 
     def __getitem__(self, key: tuple[Any, ...]) -> NDArray[Any]:
-        return self.narrowed(key + (slice(None),) * (self.ndim - len(key))).read()
+        return self.narrow(key + (slice(None),) * (self.ndim - len(key))).read()
 
     def read(self) -> NDArray[Any]:
         if 0 in self.shape:
@@ -89,7 +89,7 @@ class Selection:
         values = _read_picks(self.source, self.picks)
         return values.transpose(*dropped, *self.axes).reshape(self.shape)
 
-    def block_lengths(self, block: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+    def get_block_lengths(self, block: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
         """Return dask chunks that break where the source's blocks of shape ``block`` do."""
         return tuple(count_runs(_to_indices(self.picks[axis]) // block[axis]) for axis in self.axes)
 

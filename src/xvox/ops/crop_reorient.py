@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, scaling
-from xvox.model.affine_ops import Orientation, bounding_box
-from xvox.model.assemble import canonical, geometry_of, with_axes_from, with_index
-from xvox.model.indexing import AxisCoordinates, enclosing_positions, world_box
-from xvox.model.properties import index_of, orientation_of
+from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, make_scaling
+from xvox.model.affine_ops import Orientation, compute_bounding_box
+from xvox.model.assemble import get_geometry, to_canonical, with_axes_from, with_index
+from xvox.model.indexing import AxisCoordinates, find_enclosing_block, parse_world_box
+from xvox.model.properties import get_index, get_orientation
 from xvox.orientation.vocabulary import opposite, parse_world_terms
 
 
 def crop(array: xr.DataArray, spans: Mapping[str, Any]) -> xr.DataArray:
-    index = geometry_of(array)
+    index = get_geometry(array)
     given = {axis: span for axis, span in spans.items() if span is not None}
-    positions = enclosing_positions(index.labels, index.voxel_to_world, world_box(given))
+    positions = find_enclosing_block(index.labels, index.voxel_to_world, parse_world_box(given))
     if positions is None:
-        edges = bounding_box(index).values.reshape(-1, 3)
+        edges = compute_bounding_box(index).values.reshape(-1, 3)
         ends = zip(WORLD_AXES, edges.min(axis=0), edges.max(axis=0), strict=True)
         extent = ", ".join(f"{axis} {low:g} to {high:g}" for axis, low, high in ends)
         raise ValueError(f"No voxel centre is in the box {given}. The array spans {extent}.")
@@ -27,15 +27,15 @@ def crop(array: xr.DataArray, spans: Mapping[str, Any]) -> xr.DataArray:
 
 
 def reorient(array: xr.DataArray, orientation: Orientation) -> xr.DataArray:
-    array = canonical(array)
-    current = orientation_of(array)
+    array = to_canonical(array)
+    current = get_orientation(array)
     wanted = _parse_voxel_terms(orientation)
     sources = {new: _find_axis(term, current) for new, term in wanted.items()}
     spare = iter(dim for dim in VOXEL_DIMS if dim not in sources.values())
     sources = {new: sources.get(new) or next(spare) for new in VOXEL_DIMS}
     flipped = [sources[new] for new, term in wanted.items() if current[sources[new]] != term]
     array = array.isel(dict.fromkeys(flipped, slice(None, None, -1)))
-    index = index_of(array)
+    index = get_index(array)
     labels = dict(index.labels)
     signs, shifts = np.ones(3), np.zeros(3)
     # Renumber each axis whose labels descend, and make up for that in the affine.
@@ -45,7 +45,7 @@ def reorient(array: xr.DataArray, orientation: Orientation) -> xr.DataArray:
             signs[axis], shifts[axis] = -1, values[0] + values[-1]
         labels[new] = AxisCoordinates.along(new, shifts[axis] + signs[axis] * values)
     columns = [*(VOXEL_DIMS.index(old) for old in sources.values()), 3]
-    affines = index.voxel_to_world[..., columns] @ scaling(signs, shifts) + 0.0
+    affines = index.voxel_to_world[..., columns] @ make_scaling(signs, shifts) + 0.0
     return with_axes_from(array, list(sources.values()), index.replace(affines, labels))
 
 

@@ -16,14 +16,14 @@ from numpy.typing import NDArray
 from xvox.concurrency.cancellation import for_each
 from xvox.geometry.grid import Grid
 from xvox.geometry.window import Padding, Window, is_measured
-from xvox.model.assemble import canonical, geometry_of, with_index
-from xvox.model.meaning import PADDING, drop_marks, padding_of
-from xvox.model.properties import geometry_fault, is_regular
+from xvox.model.assemble import get_geometry, to_canonical, with_index
+from xvox.model.meaning import PADDING, drop_marks, get_padding
+from xvox.model.properties import find_geometry_fault, is_regular
 from xvox.multiscale.block_reader import BlockCache, BorderedReader, BoxReader
 from xvox.multiscale.chunks import Box
-from xvox.multiscale.dask_array import stored_range
+from xvox.multiscale.dask_array import get_stored_range
 from xvox.multiscale.pyramid import BrickPyramid
-from xvox.ops.levels import stored_levels
+from xvox.ops.levels import list_stored_levels
 
 Values = NDArray[Any]
 
@@ -133,7 +133,7 @@ def sample_blocks(
     if not order.size:
         return coarse[order]
     order = order[np.argsort(coarse[order], kind="stable")]
-    size = math.prod(cut.stop - cut.start for cut in reader.block_at((0, 0, 0)))
+    size = math.prod(cut.stop - cut.start for cut in reader.find_block((0, 0, 0)))
     count = min(max(budget // size, 2), _MAX_BLOCKS)
     parts: dict[tuple[int, ...], Values] = {}
 
@@ -144,7 +144,7 @@ def sample_blocks(
         boxes: dict[tuple[int, ...], Box] = {}
         for numbers in choices:
             wanted = len(boxes) + count
-            for box in map(reader.block_at, locate(numbers).tolist()):
+            for box in map(reader.find_block, locate(numbers).tolist()):
                 if _get_corner(box) not in parts:
                     boxes[_get_corner(box)] = box
                 if len(boxes) == wanted:
@@ -210,14 +210,14 @@ def choose_sampled_window(sample: Values, coarse: Values) -> tuple[float, float]
 
 
 def data_range(array: xr.DataArray) -> tuple[float, float]:
-    array = canonical(array)
+    array = to_canonical(array)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{array.dtype} voxels have no range. Make them real, as abs(da) does.")
     if array.dtype.type in _TYPE_MAXIMA:
         return 0.0, _TYPE_MAXIMA[array.dtype.type]
-    if stated := stored_range(array.data):
+    if stated := get_stored_range(array.data):
         return stated
-    sample, coarse = _sample_volumes(_thin_volumes(array, _MAX_VOLUMES), padding_of(array))
+    sample, coarse = _sample_volumes(_thin_volumes(array, _MAX_VOLUMES), get_padding(array))
     if not (values := np.append(sample, coarse)).size:
         raise ValueError("This array has no finite value that is not padding, so it has no range.")
     if values.min() == values.max():
@@ -241,7 +241,7 @@ def _sample_volumes(array: xr.DataArray, padding: Padding) -> tuple[Values, Valu
 
 def _list_levels(array: xr.DataArray) -> list[tuple[Any, Grid]]:
     if is_regular(array):
-        return stored_levels(array)
+        return list_stored_levels(array)
     return [(array.data, Grid(array.shape[-3:], np.eye(4)))]
 
 
@@ -260,7 +260,7 @@ def apply_window(array: xr.DataArray, window: Window) -> xr.DataArray:
     else:
         data = _window_values(array.data, window)
     result = forget_meaning(array).copy(False, data)
-    return result if geometry_fault(array) else with_index(result, geometry_of(array))
+    return result if find_geometry_fault(array) else with_index(result, get_geometry(array))
 
 
 def forget_meaning(array: xr.DataArray) -> xr.DataArray:

@@ -7,42 +7,42 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xvox.geometry.affines import Floats, scaling
+from xvox.geometry.affines import Floats, make_scaling
 from xvox.geometry.grid import Grid
-from xvox.model.assemble import canonical, on_index, regular_index
-from xvox.model.meaning import choose_downsampling, padding_of
-from xvox.model.properties import grid_of, index_of
+from xvox.model.assemble import assemble_like, make_regular_index, to_canonical
+from xvox.model.meaning import choose_downsampling, get_padding
+from xvox.model.properties import get_grid, get_index
 from xvox.multiscale.chunks import BRICK
-from xvox.multiscale.dask_array import StoredArray, is_stored, stored_array
+from xvox.multiscale.dask_array import StoredArray, is_stored, make_stored_array
 from xvox.multiscale.downsample import halve
 from xvox.multiscale.sampling import decide_lazily
 
 
-def levels_of(array: xr.DataArray) -> list[xr.DataArray]:
-    array = canonical(array)
-    levels = stored_levels(array)
-    if len(levels) == 1 and levels[0][1].halving_factors(BRICK):
+def list_levels(array: xr.DataArray) -> list[xr.DataArray]:
+    array = to_canonical(array)
+    levels = list_stored_levels(array)
+    if len(levels) == 1 and levels[0][1].choose_halving_factors(BRICK):
         method = decide_lazily(choose_downsampling, array, "U4")
-        while factors := levels[-1][1].halving_factors(BRICK):
+        while factors := levels[-1][1].choose_halving_factors(BRICK):
             data, grid = levels[-1]
-            coarse = halve(data, factors, method, padding_of(array))
-            levels.append((coarse, grid.coarsened(factors)))
+            coarse = halve(data, factors, method, get_padding(array))
+            levels.append((coarse, grid.coarsen(factors)))
     return [array, *(place_on_grid(array, data, grid) for data, grid in levels[1:])]
 
 
 def place_on_grid(array: xr.DataArray, data: Any, grid: Grid) -> xr.DataArray:
     """Return an array like ``array``, with other voxels on another grid."""
-    old = index_of(array)
-    index = regular_index(grid.shape, grid.index_to_world, old.frame, old.spaces)
-    return on_index(array, data, index)
+    old = get_index(array)
+    index = make_regular_index(grid.shape, grid.index_to_world, old.frame, old.spaces)
+    return assemble_like(array, data, index)
 
 
-def stored_levels(array: xr.DataArray) -> list[tuple[Any, Grid]]:
+def list_stored_levels(array: xr.DataArray) -> list[tuple[Any, Grid]]:
     """Return the array's own data and grid, then the same region of each coarser stored level.
 
     Levels are placed relative to the array, so they follow whatever was done to its geometry.
     """
-    data, grid = array.data, grid_of(array)
+    data, grid = array.data, get_grid(array)
     levels = [(data, grid)]
     if is_stored(data) and _is_spatial_box(data):
         for number in range(1, len(data.pyramid.levels)):
@@ -84,7 +84,7 @@ def _select_region(data: StoredArray, number: int) -> tuple[StoredArray, Floats]
         shifts.append((coarse.start * scale + shift - fine.start) / fine.step)
     rest = replace(pyramid, levels=pyramid.levels[number:], token=f"{pyramid.token}+{number}")
     coarse_selection = replace(selection, source=level.source, picks=tuple(picks))
-    return stored_array(rest, coarse_selection), scaling(scales, shifts)
+    return make_stored_array(rest, coarse_selection), make_scaling(scales, shifts)
 
 
 def _find_covering(fine: range, scale: float, shift: float, size: int) -> range:

@@ -17,17 +17,17 @@ import xarray as xr
 from dask.base import tokenize
 from numpy.typing import NDArray
 
-from xvox.geometry.affines import VOXEL_DIMS, scaling
+from xvox.geometry.affines import VOXEL_DIMS, make_scaling
 from xvox.geometry.grid import Grid
-from xvox.model.assemble import canonical, with_index
+from xvox.model.assemble import to_canonical, with_index
 from xvox.model.indexing import AxisCoordinates
 from xvox.model.meaning import choose_downsampling, is_labels
-from xvox.model.properties import geometry_fault, index_of, is_regular
+from xvox.model.properties import find_geometry_fault, get_index, is_regular
 from xvox.multiscale.adapters import ConvertedSource, SelectedSource
 from xvox.multiscale.chunks import Box
-from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, stored_array
+from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, make_stored_array
 from xvox.ops.intensity import forget_meaning
-from xvox.ops.levels import place_on_grid, stored_levels
+from xvox.ops.levels import list_stored_levels, place_on_grid
 
 Function = Callable[[xr.DataArray], Any]
 
@@ -38,10 +38,10 @@ _SCANNED_VOXELS = 2**14  # of a real block, searched for values not yet tried
 
 
 def map_levels(array: xr.DataArray, func: Function) -> xr.DataArray:
-    array = canonical(array)
+    array = to_canonical(array)
     if not array.size:
         raise ValueError(f"This array has no voxels: {dict(array.sizes)}. Widen the selection.")
-    levels = stored_levels(array) if is_regular(array) else []
+    levels = list_stored_levels(array) if is_regular(array) else []
     if len(levels) < 2:
         # The function gets the whole array, so its result is right whatever it does.
         return forget_meaning(array).copy(False, _apply(func, array))
@@ -72,7 +72,7 @@ def _map_each(levels: list[tuple[Any, Grid]], array: xr.DataArray, func: Functio
         mapped.append(StoredLevel(source, grid.index_to_world))
     token = tokenize(array, pickled)
     pyramid = StoredPyramid(tuple(mapped), array.data.pyramid.origin, token=token)
-    return stored_array(pyramid, chunks=array.data.chunks)
+    return make_stored_array(pyramid, chunks=array.data.chunks)
 
 
 def _refuse_use_of_kji(array: xr.DataArray, func: Function) -> None:
@@ -81,11 +81,11 @@ def _refuse_use_of_kji(array: xr.DataArray, func: Function) -> None:
         line = array.isel({other: [0] for other in array.dims if other != dim})
         values = np.random.default_rng(0).choice(_make_trial_values(array.dtype), line.shape)
         probe = line.copy(False, values)
-        index = index_of(line)
+        index = get_index(line)
         doubled = {
             name: AxisCoordinates.along(name, 2 * probe[name].values + 1) for name in VOXEL_DIMS
         }
-        affine = index.voxel_to_world @ scaling((0.5,) * 3, -0.5)
+        affine = index.voxel_to_world @ make_scaling((0.5,) * 3, -0.5)
         relabelled = with_index(probe, index.replace(affine, index.labels | doubled))
         results = [_try_apply(func, block) for block in (probe, relabelled)]
         if results[0] is None or results[1] is None:
@@ -125,7 +125,7 @@ def _apply(func: Function, array: xr.DataArray) -> Any:
     """Return the function's values, in the array's order of dimensions."""
     result = func(array)
     if isinstance(result, xr.DataArray) and set(result.dims) == set(array.dims):
-        moved = geometry_fault(result) or not index_of(result).equals(index_of(array))
+        moved = find_geometry_fault(result) or not get_index(result).equals(get_index(array))
         result = None if moved else result.transpose(*array.dims).data
     if np.shape(result) != array.shape:
         raise ValueError("map_levels needs a function that keeps the shape and the grid.")

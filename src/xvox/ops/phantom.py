@@ -13,9 +13,9 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from xvox.geometry.affines import VOXEL_DIMS, scaling
+from xvox.geometry.affines import VOXEL_DIMS, make_scaling
 from xvox.geometry.grid import Grid
-from xvox.model.assemble import assemble, regular_index
+from xvox.model.assemble import assemble, make_regular_index
 from xvox.model.frame import WorldFrame
 from xvox.multiscale.chunks import BRICK, Box, split_shape
 from xvox.orientation.vocabulary import RAS
@@ -44,16 +44,16 @@ def phantom(shape: int | Sequence[int] = (256, 256, 256)) -> xr.DataArray:
     >>> phantom((120, 240, 480)).vox.spacing
     {'k': 2.0, 'j': 1.0, 'i': 0.5}
     """
-    from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, stored_array
+    from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, make_stored_array
 
     sizes = _parse_shape(shape)
     spacing = _FIELD_OF_VIEW / np.array(sizes)
-    grids = [Grid(sizes, scaling(spacing, (spacing - _FIELD_OF_VIEW) / 2))]
-    while factors := grids[-1].halving_factors(BRICK):
-        grids.append(grids[-1].coarsened(factors))
+    grids = [Grid(sizes, make_scaling(spacing, (spacing - _FIELD_OF_VIEW) / 2))]
+    while factors := grids[-1].choose_halving_factors(BRICK):
+        grids.append(grids[-1].coarsen(factors))
     levels = tuple(StoredLevel(_HeadSource(grid), grid.index_to_world) for grid in grids)
-    data = stored_array(StoredPyramid(levels, token=f"phantom-{sizes}"))
-    index = regular_index(sizes, grids[0].index_to_world, WorldFrame("mm", RAS))
+    data = make_stored_array(StoredPyramid(levels, token=f"phantom-{sizes}"))
+    index = make_regular_index(sizes, grids[0].index_to_world, WorldFrame("mm", RAS))
     return assemble(xr.Variable(VOXEL_DIMS, data), index, {}, "phantom")
 
 

@@ -14,18 +14,18 @@ from xvox.geometry.affines import (
     Floats,
     as_affine,
     column_norms,
-    scaling,
+    make_scaling,
     transform_points,
 )
 from xvox.geometry.window import is_measured
 from xvox.model.affine_ops import apply_affine
-from xvox.model.assemble import canonical, geometry_of, with_index
+from xvox.model.assemble import get_geometry, to_canonical, with_index
 from xvox.model.frame import WorldFrame, frame_to_frame
-from xvox.model.meaning import padding_of
-from xvox.model.properties import grid_of, index_of
+from xvox.model.meaning import get_padding
+from xvox.model.properties import get_grid, get_index
 from xvox.model.validate import require_dataarray
-from xvox.model.vectors import turn_directions
-from xvox.ops.register_itk import ItkWorld, silence_warnings, simpleitk, to_matrix
+from xvox.model.vectors import transform_directions
+from xvox.ops.register_itk import ItkWorld, import_simpleitk, silence_warnings, to_matrix
 from xvox.ops.similarity import Fit, Volume, measure_fit
 
 _MAX_VOXELS = 2**29
@@ -125,15 +125,15 @@ def register_volume(
     """
     from xvox.ops import resample as resampling
 
-    sitk = simpleitk("register_volume")
+    sitk = import_simpleitk("register_volume")
     start = initialization if isinstance(initialization, str) else "center_geometry"
     _check_choices(transform_type=transform_type, metric=metric, initialization=start)
     fixed, source = _select_volume(fixed, "fixed"), _select_volume(moving, "moving")
     if metric == "mattes_mi" and number_of_histogram_bins < _MIN_BINS:
         raise ValueError(f"number_of_histogram_bins must be at least {_MIN_BINS}.")
     levels = _choose_levels(shrink_factors, smoothing_sigmas, fixed.shape, use_multi_resolution)
-    frame = index_of(fixed).frame
-    world = ItkWorld(sitk, grid_of(fixed))
+    frame = get_index(fixed).frame
+    world = ItkWorld(sitk, get_grid(fixed))
     volumes = _load(fixed, fixed_mask, frame, "fixed"), _load(source, moving_mask, frame, "moving")
 
     def search_from(initial: Floats, levels: _Levels) -> _Attempt:
@@ -176,7 +176,7 @@ def _choose_starts(given: str | ArrayLike | None, fixed: Volume, moving: Volume)
         return [np.eye(4) if given is None else as_affine(given, "initialization")]
     shift = _find_centre(moving, given) - _find_centre(fixed, given)
     is_near = np.linalg.norm(shift) < column_norms(fixed.index_to_world).min()
-    return [np.eye(4)] if is_near else [np.eye(4), scaling((1, 1, 1), shift)]
+    return [np.eye(4)] if is_near else [np.eye(4), make_scaling((1, 1, 1), shift)]
 
 
 def _find_centre(volume: Volume, kind: str) -> Floats:
@@ -237,10 +237,10 @@ def _choose_levels(
 
 def _select_volume(array: xr.DataArray, role: str) -> xr.DataArray:
     require_dataarray(array)
-    array = canonical(array)
+    array = to_canonical(array)
     others = {dim: size for dim, size in array.sizes.items() if dim not in VOXEL_DIMS}
     if others.get("pose", 0) > 1:
-        grid_of(array)  # This raises an error that lists the ways to merge poses.
+        get_grid(array)  # This raises an error that lists the ways to merge poses.
     if several := [dim for dim, size in others.items() if size > 1]:
         raise ValueError(f"{role} has several volumes along {several}. Select or average them.")
     if not 0 < array.size <= _MAX_VOXELS:
@@ -254,7 +254,7 @@ def _select_volume(array: xr.DataArray, role: str) -> xr.DataArray:
 def _load(array: xr.DataArray, mask: xr.DataArray | None, frame: WorldFrame, role: str) -> Volume:
     from xvox.ops.resample import resample_like
 
-    to_world = frame_to_frame(index_of(array).frame, frame) @ grid_of(array).index_to_world
+    to_world = frame_to_frame(get_index(array).frame, frame) @ get_grid(array).index_to_world
     if min(array.shape) < _MIN_AXIS_LENGTH:
         raise ValueError(
             f"{role} has shape {array.shape}, but registration needs {_MIN_AXIS_LENGTH} voxels "
@@ -263,7 +263,7 @@ def _load(array: xr.DataArray, mask: xr.DataArray | None, frame: WorldFrame, rol
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{role} must be real, not {array.dtype}. Use abs(da).")
     values = array.values
-    compared = measured = is_measured(values, padding_of(array))
+    compared = measured = is_measured(values, get_padding(array))
     if mask is not None:
         mask = _select_volume(mask, "A mask")
         inside = resample_like(mask.notnull() & (mask != 0), array, None, "nearest", False, False)
@@ -392,8 +392,10 @@ def _describe_fault(fit: Fit, metric: str) -> str:
 
 
 def _move_affine(moving: xr.DataArray, frame: WorldFrame, transform: Floats) -> xr.DataArray:
-    index = geometry_of(moving)
+    index = get_geometry(moving)
     conversion = frame_to_frame(index.frame, frame)
     matrix = np.linalg.solve(transform, conversion)
-    moved = apply_affine(index, matrix).replace(frame=frame.completed_by(index.frame))
-    return turn_directions(with_index(moving, moved), matrix[:3, :3], column_norms(conversion)[0])
+    moved = apply_affine(index, matrix).replace(frame=frame.fill_from(index.frame))
+    return transform_directions(
+        with_index(moving, moved), matrix[:3, :3], column_norms(conversion)[0]
+    )

@@ -9,17 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xvox.errors import require_extra
-from xvox.geometry.affines import Floats, compose, reverse_axes, scaling, unit_columns
+from xvox.geometry.affines import Floats, compose, make_scaling, reverse_axes, unit_columns
 from xvox.geometry.grid import Grid
 
 
-def simpleitk(user: str) -> Any:
+def import_simpleitk(user: str) -> Any:
     with require_extra("registration", user):
         import SimpleITK
     return SimpleITK
 
 
-def place(image: Any, index_to_world: Floats, start: float = 0.0, step: float = 1.0) -> Any:
+def set_geometry(image: Any, index_to_world: Floats, start: float = 0.0, step: float = 1.0) -> Any:
     """Set an image's geometry. ``start`` and ``step`` describe its fourth axis, if it has one."""
     affine = reverse_axes(index_to_world)
     count = image.GetDimension()
@@ -49,7 +49,7 @@ class ItkWorld:
 
     @property
     def _to_itk(self) -> Floats:
-        return scaling([1 / self._radius] * 3, -self.grid.corners.mean(axis=0) / self._radius)
+        return make_scaling([1 / self._radius] * 3, -self.grid.corners.mean(axis=0) / self._radius)
 
     def from_itk(self, matrix: Floats) -> Floats:
         return np.linalg.solve(self._to_itk, reverse_axes(matrix) @ self._to_itk)
@@ -59,7 +59,7 @@ class ItkWorld:
 
     def make_image(self, values: NDArray[Any], index_to_world: Floats) -> Any:
         values = values.view(np.uint8) if values.dtype == bool else values
-        return place(self.sitk.GetImageFromArray(values), self._to_itk @ index_to_world)
+        return set_geometry(self.sitk.GetImageFromArray(values), self._to_itk @ index_to_world)
 
 
 @contextlib.contextmanager

@@ -22,11 +22,17 @@ from xvox.geometry.affines import (
     Floats,
     as_affine,
     column_norms,
-    scaling,
+    make_scaling,
     transform_points,
 )
 from xvox.geometry.grid import Grid, RectilinearGrid
-from xvox.model.assemble import assemble, canonical, drop_stale_measurement, on_index, regular_index
+from xvox.model.assemble import (
+    assemble,
+    assemble_like,
+    drop_stale_measurement,
+    make_regular_index,
+    to_canonical,
+)
 from xvox.model.frame import WorldFrame, frame_to_frame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.indexing import AxisCoordinates
@@ -35,17 +41,17 @@ from xvox.model.meaning import (
     choose_downsampling,
     drop_marks,
     get_marks,
+    get_padding,
+    get_spatial_data,
     is_surely_measured,
-    padding_of,
-    settle_marks,
-    spatial_data,
+    normalize_marks,
 )
-from xvox.model.poses import Sweep, consolidate_poses, merged_poses
-from xvox.model.properties import grid_of, index_of, is_regular
+from xvox.model.poses import Sweep, consolidate_poses, merge_poses
+from xvox.model.properties import get_grid, get_index, is_regular
 from xvox.model.time import with_time_defaults
 from xvox.model.validate import require_dataarray
-from xvox.model.vectors import turn_directions
-from xvox.multiscale.blockwise import like_inputs
+from xvox.model.vectors import transform_directions
+from xvox.multiscale.blockwise import compute_if_eager
 from xvox.multiscale.chunks import BRICK
 from xvox.multiscale.downsample import as_dask
 from xvox.multiscale.sampling import decide_lazily, looks_like_labels
@@ -64,13 +70,13 @@ _MAX_MERGED_VOXELS = 2**30  # in the volume into which `as_one_volume` merges po
 def resample(
     array: xr.DataArray, spacing: Spacing, interpolation: str, smooth: bool
 ) -> xr.DataArray:
-    rule, array = _choose_rule(canonical(array), interpolation, smooth, 0)
+    rule, array = _choose_rule(to_canonical(array), interpolation, smooth, 0)
     array, grid = _as_rectilinear(array)
-    target = grid.respaced(_parse_spacing(spacing, array), max(_MAX_AXIS_LENGTH, *grid.shape))
-    old = index_of(array)
+    target = grid.respace(_parse_spacing(spacing, array), max(_MAX_AXIS_LENGTH, *grid.shape))
+    old = get_index(array)
     data = _warp_as_ras(array.data, old.frame, grid, target, rule)
-    index = regular_index(target.shape, target.to_world, old.frame, old.spaces)
-    return on_index(array, like_inputs(data, array.data), index)
+    index = make_regular_index(target.shape, target.to_world, old.frame, old.spaces)
+    return assemble_like(array, compute_if_eager(data, array.data), index)
 
 
 def resample_like(
@@ -82,11 +88,11 @@ def resample_like(
     smooth: bool,
 ) -> xr.DataArray:
     require_dataarray(other)
-    rule, array = _choose_rule(canonical(array), interpolation, smooth, fill_value)
+    rule, array = _choose_rule(to_canonical(array), interpolation, smooth, fill_value)
     array, grid = _as_rectilinear(array)
-    frame = index_of(array).frame
-    index = index_of(_require_voxels(canonical(other)))
-    index = index.replace(frame=index.frame.with_doubts_of(frame))
+    frame = get_index(array).frame
+    index = get_index(_require_voxels(to_canonical(other)))
+    index = index.replace(frame=index.frame.add_uncertainty(frame))
     moving_to_fixed = _map_to_fixed(frame, index.frame, transform)
     source = replace(grid, to_world=moving_to_fixed @ grid.to_world)
     orders = [_choose_order(index.labels[dim]) for dim in VOXEL_DIMS]
@@ -97,13 +103,15 @@ def resample_like(
     for axis, order in enumerate(orders, start=data.ndim - 3):
         if not isinstance(order, slice):
             data = data[(*(slice(None),) * axis, np.argsort(order))]
-    result = on_index(array, like_inputs(data, array.data, other.data), index)
+    result = assemble_like(array, compute_if_eager(data, array.data, other.data), index)
     unit_ratio = column_norms(frame_to_frame(frame, index.frame))[0]
-    result = drop_stale_measurement(turn_directions(result, moving_to_fixed[:3, :3], unit_ratio))
+    result = drop_stale_measurement(
+        transform_directions(result, moving_to_fixed[:3, :3], unit_ratio)
+    )
     kept = {name: value for name, value in result.attrs.items() if name not in _WORLD_CODES}
     result.attrs = kept | {name: other.attrs[name] for name in _WORLD_CODES if name in other.attrs}
     if {"time", "pose"} <= set(result.dims):
-        result = canonical(with_time_defaults(result))
+        result = to_canonical(with_time_defaults(result))
     return result.isel({dim: 0 for dim in VOXEL_DIMS if dim not in other.dims})
 
 
@@ -118,17 +126,17 @@ def _warp_as_ras(
 
 def _as_rectilinear(array: xr.DataArray) -> tuple[xr.DataArray, RectilinearGrid]:
     """Return the array as one ordered stack of slices, and the grid that locates them."""
-    array = _require_voxels(canonical(array))
+    array = _require_voxels(to_canonical(array))
     if array.sizes.get("pose") == 1:
         array = array.isel(pose=0)
-    array = array.isel({dim: _choose_order(index_of(array).labels[dim]) for dim in VOXEL_DIMS})
-    index = index_of(array)
+    array = array.isel({dim: _choose_order(get_index(array).labels[dim]) for dim in VOXEL_DIMS})
+    index = get_index(array)
     if index.voxel_to_world.ndim == 2:
         return array, _make_grid(index, index.voxel_to_world)
-    sweep = Sweep.of(index)
+    sweep = Sweep.from_index(index)
     direction = index.voxel_to_world[0, :3, sweep.axis] * index.labels[sweep.dim].sense
-    sweep = sweep if sweep.to_world[:3, sweep.axis] @ direction > 0 else sweep.reversed()
-    even = sweep.evenly_spaced()
+    sweep = sweep if sweep.to_world[:3, sweep.axis] @ direction > 0 else sweep.reverse()
+    even = sweep.space_evenly()
     # Headers round positions. Treat a nearly even stack as even, so that it keeps its slices.
     if np.abs(even.distances - sweep.distances).max() <= 0.01 * np.diff(sweep.distances).min():
         sweep = even
@@ -136,10 +144,10 @@ def _as_rectilinear(array: xr.DataArray) -> tuple[xr.DataArray, RectilinearGrid]
     positions: list[Any] = [index.labels[dim].values for dim in VOXEL_DIMS]
     widths: list[float] = [index.labels[dim].pitch for dim in VOXEL_DIMS]
     positions[sweep.axis], widths[sweep.axis] = sweep.distances, np.diff(sweep.distances).min()
-    grid = RectilinearGrid.of(positions, widths, sweep.to_world)
+    grid = RectilinearGrid.from_positions(positions, widths, sweep.to_world)
     # Only the grid locates these slices. The index just carries the frame and the spaces.
-    merged = regular_index(grid.shape, grid.to_world, index.frame, sweep.merge_spaces(index))
-    return merged_poses(with_time_defaults(array), sweep, merged), grid
+    merged = make_regular_index(grid.shape, grid.to_world, index.frame, sweep.merge_spaces(index))
+    return merge_poses(with_time_defaults(array), sweep, merged), grid
 
 
 def _require_voxels(array: xr.DataArray) -> xr.DataArray:
@@ -158,7 +166,9 @@ def _choose_order(labels: AxisCoordinates) -> Any:
 
 def _make_grid(index: VoxelToWorldIndex, affine: Floats) -> RectilinearGrid:
     positions = [index.labels[dim].values for dim in VOXEL_DIMS]
-    return RectilinearGrid.of(positions, [index.labels[dim].pitch for dim in VOXEL_DIMS], affine)
+    return RectilinearGrid.from_positions(
+        positions, [index.labels[dim].pitch for dim in VOXEL_DIMS], affine
+    )
 
 
 def _parse_spacing(spacing: Spacing, array: xr.DataArray) -> list[float | None]:
@@ -183,13 +193,13 @@ def _choose_rule(
         raise ValueError(f"interpolation must be one of {['auto', *REACH]}, not {interpolation!r}.")
     if array.dtype.kind not in "biufc":
         raise TypeError(f"Cannot resample {array.dtype} voxels. Convert them to numbers.")
-    data = spatial_data(_require_voxels(array))
+    data = get_spatial_data(_require_voxels(array))
     is_auto = interpolation == "auto"
     given = None if fill_value is None else _check_fill(fill_value, array.dtype)
     label_fill = 0 if given is None else given
     keeps_values = interpolation in ("auto", "nearest")
     # This checks the marks against the voxels. Below they are trusted, to avoid sampling again.
-    array = settle_marks(array)
+    array = normalize_marks(array)
     if array.dtype == bool or LABEL_MARK in array.attrs:
         rule = Sampling("nearest" if is_auto else interpolation, smooth, label_fill)
         return rule, array if keeps_values else drop_marks(array)
@@ -201,9 +211,9 @@ def _choose_rule(
         # Integers may be labels that no sample shows as such, so they are not blended by default.
         method = ("linear" if may_blend else "nearest") if is_auto else interpolation
         fill = _choose_integer_fill(data, may_blend) if given is None else given
-        return Sampling(method, smooth, fill, padding_of(array)), array
+        return Sampling(method, smooth, fill, get_padding(array)), array
     fill = np.nan if given is None else given
-    rule = Sampling("linear" if is_auto else interpolation, smooth, fill, padding_of(array))
+    rule = Sampling("linear" if is_auto else interpolation, smooth, fill, get_padding(array))
     if may_blend or not keeps_values or array.dtype.kind == "c":
         return rule, array
     is_labels = decide_lazily(looks_like_labels, data, bool)
@@ -288,13 +298,13 @@ def _merge_labels(first: Any, second: Any) -> Any:
 
 def _make_enclosing_array(poses: list[xr.DataArray]) -> xr.DataArray:
     """Extend the first pose's grid over all poses, and coarsen it if it has too many voxels."""
-    first = grid_of(poses[0])
-    corners = np.concatenate([grid_of(pose).corners for pose in poses])
+    first = get_grid(poses[0])
+    corners = np.concatenate([get_grid(pose).corners for pose in poses])
     edges = transform_points(np.linalg.inv(first.edge_to_world), corners)
     low, high = np.floor(edges.min(axis=0) + 1e-6), np.ceil(edges.max(axis=0) - 1e-6)
     shape = tuple((high - low).astype(int).tolist())
-    grid = Grid(shape, first.index_to_world @ scaling((1, 1, 1), low))
+    grid = Grid(shape, first.index_to_world @ make_scaling((1, 1, 1), low))
     while np.prod(grid.shape, dtype=float) > _MAX_MERGED_VOXELS:
-        grid = grid.coarsened(grid.halving_factors(1) or (2, 2, 2))
-    index = regular_index(grid.shape, grid.index_to_world, index_of(poses[0]).frame)
+        grid = grid.coarsen(grid.choose_halving_factors(1) or (2, 2, 2))
+    index = make_regular_index(grid.shape, grid.index_to_world, get_index(poses[0]).frame)
     return assemble(xr.Variable(VOXEL_DIMS, dask.array.empty(grid.shape, dtype=bool)), index, {})

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from xvox.errors import warn
 from xvox.geometry.affines import Floats
 from xvox.model.meaning import is_labels
-from xvox.model.time import in_units_of, volume_time
+from xvox.model.time import convert_time_units, make_sweep_time
 from xvox.model.validate import ensure_voxeldata
 from xvox.model.vectors import B_VALUE, GRADIENTS
 from xvox.multiscale.chunks import Box, shrink_block
@@ -50,7 +50,7 @@ def correct_slice_timings(
     xarray.DataArray
         With the same dimensions, a 1-D ``time`` and no ``slice_time``.
     """
-    from xvox.multiscale.blockwise import boxwise, like_inputs
+    from xvox.multiscale.blockwise import compute_if_eager, run_blockwise
 
     da = ensure_voxeldata(da, require_time=True)
     stamps, time = _get_timestamps(da)
@@ -77,7 +77,7 @@ def correct_slice_timings(
         fill,
         keeps_values,
     )
-    corrected = da.copy(False, like_inputs(boxwise(job, da.data), da.data))
+    corrected = da.copy(False, compute_if_eager(run_blockwise(job, da.data), da.data))
     return corrected.drop_vars(["time", "slice_time"], errors="ignore").assign_coords(time=time)
 
 
@@ -90,10 +90,10 @@ def _get_timestamps(array: xr.DataArray) -> tuple[xr.Variable, xr.Variable]:
             "This array does not say when each slice was acquired. Give it a slice_time "
             "coordinate, or poses with their own timestamps."
         )
-    stamps = time if slices is None else in_units_of(slices, time)
+    stamps = time if slices is None else convert_time_units(slices, time)
     if not (np.diff(stamps.transpose("time", ...).values, axis=0) > 0).all():
         raise ValueError("Each slice's slice_time must strictly increase from volume to volume.")
-    return stamps, volume_time(time) if "pose" in time.dims else time
+    return stamps, make_sweep_time(time) if "pose" in time.dims else time
 
 
 def _require_one_weighting(array: xr.DataArray) -> None:
@@ -138,11 +138,11 @@ class _SliceTimingJob:
 
     @cached_property
     def block(self) -> tuple[int, ...]:
-        from xvox.multiscale.blockwise import block_budget
+        from xvox.multiscale.blockwise import choose_block_voxels
 
         volumes = min(self.shape[self.axis], _VOLUMES_IN_BLOCK)
         # Take a quarter of the usual budget, because SciPy works on several float64 copies.
-        budget = max(block_budget(self.shape) // 4, math.prod(self.shape) // 2**14) / volumes
+        budget = max(choose_block_voxels(self.shape) // 4, math.prod(self.shape) // 2**14) / volumes
         one_volume = [1 if axis == self.axis else size for axis, size in enumerate(self.shape)]
         block = shrink_block(one_volume, lambda block: math.prod(block) <= min(budget, 2**23))
         return (*block[: self.axis], volumes, *block[self.axis + 1 :])

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xvox.geometry.affines import Floats, scaling
+from xvox.geometry.affines import Floats, make_scaling
 from xvox.geometry.grid import RectilinearGrid
 from xvox.geometry.window import Padding, find_padding
-from xvox.multiscale.blockwise import MAX_BLOCK, Scalar, block_budget, boxwise
+from xvox.multiscale.blockwise import MAX_BLOCK, Scalar, choose_block_voxels, run_blockwise
 from xvox.multiscale.chunks import Box, shrink_block, split_shape
 from xvox.multiscale.downsample import halve
 from xvox.multiscale.sampling import cannot_be_labels
@@ -52,27 +52,29 @@ def warp(data: Any, source: RectilinearGrid, target: RectilinearGrid, rule: Samp
     if rule.smooth and rule.interpolation != "nearest":
         # A Gaussian needs even spacing along each axis that it smooths.
         if ((_choose_sigmas(source, target) > 0) & ~np.array(source.even)).any():
-            even = source.respaced([None] * 3, MAX_BLOCK)
+            even = source.respace([None] * 3, MAX_BLOCK)
             data = warp(data, source, even, replace(rule, interpolation="linear", smooth=False))
             source, far_edges = even, even.extent - 0.5
         method = "mean" if rule.is_labels is None else np.where(rule.is_labels, "mode", "mean")
         while (factors := _choose_halving(source, target)).max() > 1:
             pairs = zip(source.positions, factors, strict=True)
             coords = tuple(line[: -(-len(line) // factor)] for line, factor in pairs)
-            source = RectilinearGrid(coords, source.to_world @ scaling(factors, (factors - 1) / 2))
+            source = RectilinearGrid(
+                coords, source.to_world @ make_scaling(factors, (factors - 1) / 2)
+            )
             data = halve(data, factors.tolist(), method, rule.padding)
             far_edges = (far_edges + 0.5) / factors - 0.5
         sigmas = _choose_sigmas(source, target)
     to_source = _map_to_source(source, target)
     geometry = (source, target, to_source, far_edges, sigmas)
     job = _WarpJob(data.shape[:-3], data.dtype, *geometry, rule.interpolation, rule.padding)
-    shifted = scaling((1, 1, 1), _compute_tie_shift(source.to_world)) @ to_source
+    shifted = make_scaling((1, 1, 1), _compute_tie_shift(source.to_world)) @ to_source
     nearest = replace(job, to_source=shifted, sigmas=np.zeros(3), interpolation="nearest")
     job = nearest if rule.interpolation == "nearest" else job
     if rule.is_labels is None:
-        return boxwise(job, data, rule.fill)
+        return run_blockwise(job, data, rule.fill)
     either = _WarpUnlessLabelsJob(job, nearest, rule.fill, rule.label_fill)
-    return boxwise(either, data, rule.is_labels)
+    return run_blockwise(either, data, rule.is_labels)
 
 
 def _map_to_source(source: RectilinearGrid, target: RectilinearGrid) -> Floats:
@@ -129,7 +131,7 @@ class _WarpJob:
 
     @cached_property
     def block(self) -> tuple[int, ...]:
-        budget = block_budget(self.shape)
+        budget = choose_block_voxels(self.shape)
         strides = self.target.extent / self.target.shape
 
         def cost(block: list[int]) -> float:

@@ -193,7 +193,7 @@ def make_report(
     )
 
 
-def expected_terms(expect: Expected) -> dict[str, str]:
+def parse_expected_terms(expect: Expected) -> dict[str, str]:
     """Return the expected term of each axis. A code such as "RAS" describes i, j and k."""
     if isinstance(expect, str):
         return dict(zip(VOXEL_DIMS, map(str, parse_world_terms(expect)), strict=True))
@@ -204,7 +204,7 @@ def expected_terms(expect: Expected) -> dict[str, str]:
     return {str(axis): term for axis, term in expect.items()}
 
 
-def expecting(report: OrientationReport, expect: Expected | None) -> OrientationReport:
+def check_expected(report: OrientationReport, expect: Expected | None) -> OrientationReport:
     """Return the report with a violation for each axis that is not known to run as expected."""
     if expect is None:
         return report
@@ -215,7 +215,7 @@ def expecting(report: OrientationReport, expect: Expected | None) -> Orientation
     is_uncertain = bool(report._evidence.doubts)
     mismatches = [
         Finding("wrong-orientation", axis, _explain_mismatch(axis, term, found, report.basis))
-        for axis, term in expected_terms(expect).items()
+        for axis, term in parse_expected_terms(expect).items()
         if is_uncertain or found.get(axis) != term
     ]
     return replace(report, violations=[*report.violations, *mismatches])

@@ -13,13 +13,13 @@ import numpy as np
 from xvox.geometry.affines import Floats, transform_points
 from xvox.geometry.grid import Grid
 from xvox.orientation.report import Finding
-from xvox.orientation.vocabulary import TERMS, AxisAnatomy, pair_of
+from xvox.orientation.vocabulary import TERMS, AxisAnatomy, to_pair
 
 _MAX_OBLIQUE_DEGREES = 15.0
 # A rotation of exactly 15 degrees must still pass after a header has rounded it to float32.
 _ROUNDING_DEGREES = 1e-4
 # Cosines that are rounded to three decimals cause less shear, and any gantry tilt causes more.
-SHEAR_DEGREES = 0.1
+MAX_SHEAR_DEGREES = 0.1
 # How far a level's corners may be off, in its own voxels. Taking every n-th voxel moves the first
 # corner by less than half a voxel, and rounding sizes down moves the last by up to one more.
 _MAX_FIRST_GAP, _MAX_GAP = 0.501, 1.5
@@ -75,7 +75,7 @@ def _check_axis(axis: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _check_duplicate(term: str, earlier: Mapping[str, str]) -> Iterator[tuple[str, str]]:  # R5
-    duplicates = [name for name, other in earlier.items() if pair_of(other) == pair_of(term)]
+    duplicates = [name for name, other in earlier.items() if to_pair(other) == to_pair(term)]
     if duplicates:
         why = f"is {term}, but axis {duplicates[0]!r} already runs that way or back; correct one."
         yield "duplicate-anatomical-axis", why
@@ -101,7 +101,7 @@ def check_shear(directions: Floats, names: Sequence[str]) -> list[Finding]:
     cosines = np.abs(stack.transpose(0, 2, 1) @ stack).max(axis=0, initial=0)
     pair = max(itertools.combinations(range(3), 2), key=lambda pair: float(cosines[pair]))
     degrees = np.degrees(np.arcsin(min(cosines[pair], 1.0)))
-    if degrees <= SHEAR_DEGREES:
+    if degrees <= MAX_SHEAR_DEGREES:
         return []
     message = (
         f"Axes {names[pair[0]]!r} and {names[pair[1]]!r} are {degrees:.1f} degrees off a right "
@@ -119,7 +119,7 @@ def check_units(units: str | None) -> list[Finding]:
     return [] if units else [Finding("missing-units", None, message)]
 
 
-def misfit(reference: Grid, other: Grid) -> str | None:
+def describe_misfit(reference: Grid, other: Grid) -> str | None:
     """Describe how far ``other`` is from covering ``reference``. Return None if it fits."""
     to_voxels = np.linalg.inv(reference.edge_to_world)
     gaps = transform_points(to_voxels, other.corners)
@@ -135,7 +135,7 @@ def check_levels(shapes: Sequence[tuple[int, ...]], matrices: Sequence[Floats]) 
     grids = [Grid(shape[-3:], matrix) for shape, matrix in zip(shapes, matrices, strict=True)]
     findings = []
     for number, shape in enumerate(shapes[1:], 1):
-        cause = misfit(grids[0], grids[number])
+        cause = describe_misfit(grids[0], grids[number])
         if shape[:-3] != shapes[0][:-3]:
             cause = f"has {shape[:-3]} times or channels where level 0 has {shapes[0][:-3]}"
         if cause:

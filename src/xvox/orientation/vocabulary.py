@@ -47,20 +47,22 @@ _BODY_DIRECTIONS = {
 }
 
 
-def ends(term: str) -> tuple[str, str]:
+def split_term(term: str) -> tuple[str, str]:
     start, _, end = term.partition("-to-")
     return start, end
 
 
 def opposite(term: str) -> str:
-    return "-to-".join(reversed(ends(term)))
+    return "-to-".join(reversed(split_term(term)))
 
 
-def pair_of(term: str) -> frozenset[str]:
-    return frozenset(ends(term))
+def to_pair(term: str) -> frozenset[str]:
+    return frozenset(split_term(term))
 
 
-_TERM_OF_LETTER = {LETTERS[ends(term)[1]]: term for term in TERMS if ends(term)[1] in LETTERS}
+_TERM_OF_LETTER = {
+    LETTERS[split_term(term)[1]]: term for term in TERMS if split_term(term)[1] in LETTERS
+}
 
 
 def parse_world_terms(orientation: str | Mapping[str, str | None] | None) -> WorldTerms:
@@ -80,7 +82,7 @@ def parse_world_terms(orientation: str | Mapping[str, str | None] | None) -> Wor
     for term in known:
         if term not in TERMS:
             raise ValueError(f"{term!r} is not an anatomical term. Use one of: {', '.join(TERMS)}.")
-    if len({pair_of(term) for term in known}) < len(known):
+    if len({to_pair(term) for term in known}) < len(known):
         raise ValueError(f"orientation={orientation!r} gives two axes the same anatomical axis.")
     return tuple(by_axis.get(axis) for axis in WORLD_AXES)
 
@@ -131,7 +133,7 @@ class Body:
     known: frozenset[int]
 
     @classmethod
-    def of(cls, terms: WorldTerms) -> "Body":
+    def from_terms(cls, terms: WorldTerms) -> "Body":
         axes = np.zeros((3, 3))
         directions: dict[str, Floats] = {}
         for term, direction in zip(terms, np.eye(3), strict=True):
@@ -151,13 +153,13 @@ class Body:
         return 1 if np.linalg.det(self.axes) > 0 else -1
 
 
-def named_sides(terms: WorldTerms) -> list[tuple[str, Floats]]:
+def list_sides(terms: WorldTerms) -> list[tuple[str, Floats]]:
     """List each side that the terms name, with the world direction that leads to it."""
     return [
         (side, sign * np.eye(3)[axis])
         for axis, term in enumerate(terms)
         if term is not None
-        for side, sign in zip(ends(term), (-1, 1), strict=True)
+        for side, sign in zip(split_term(term), (-1, 1), strict=True)
     ]
 
 

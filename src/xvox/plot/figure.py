@@ -22,7 +22,7 @@ from xvox.geometry.window import Window
 from xvox.multiscale.block_reader import BoxReader
 from xvox.ops import intensity
 from xvox.ops.intensity import Values
-from xvox.ops.levels import stored_levels
+from xvox.ops.levels import list_stored_levels
 from xvox.orientation.vocabulary import RIGHT
 from xvox.plot.planes import Plane, choose_level, choose_planes, find_voxels, read_voxels
 from xvox.render.scene import ENTRIES, Picture
@@ -150,7 +150,7 @@ class _Painter:
         """Return the pixels' RGB from 0 to 255, and notes on the windows and the level used."""
         volume = self.volume
         shown = appearance.select_channels(volume, self.settings)
-        levels = stored_levels(volume.select(self.time, shown).transpose(..., *VOXEL_DIMS))
+        levels = list_stored_levels(volume.select(self.time, shown).transpose(..., *VOXEL_DIMS))
         level = choose_level(levels, self.pixel)
         data, grid = levels[level]
         voxels, inverse, inside = find_voxels(grid, self.points)
@@ -190,7 +190,7 @@ class _Painter:
     ) -> dict[int, Window]:
         """``centres`` gives the voxels' world positions if they come from a coarse level."""
         asked = appearance.split_by_channel(self.volume, self.settings, "window")
-        given = {n: Window.of(asked[n]) for n in values if asked.get(n) is not None}
+        given = {n: Window.parse(asked[n]) for n in values if asked.get(n) is not None}
         if self.volume.color_parts and all(row.dtype == np.uint8 for row in values.values()):
             return dict.fromkeys(values, Window.between(0, 255)) | given
         chosen = {n: self._choose_window(n, values[n], centres) for n in values if n not in given}

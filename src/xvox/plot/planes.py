@@ -16,7 +16,7 @@ from xvox.geometry.affines import WORLD_AXES, Floats, transform_points
 from xvox.geometry.grid import Grid
 from xvox.multiscale.dask_array import is_stored
 from xvox.multiscale.pyramid import MAX_DERIVED_BYTES
-from xvox.orientation.vocabulary import LETTERS, RIGHT, Body, WorldTerms, ends
+from xvox.orientation.vocabulary import LETTERS, RIGHT, Body, WorldTerms, split_term
 from xvox.scene.cameras import orient_planes
 
 _Indices = NDArray[np.int64]
@@ -52,13 +52,13 @@ class Plane:
 def choose_planes(grid: Grid, terms: WorldTerms, convention: str) -> tuple[list[Plane], float]:
     """Return the three planes, and the degrees by which they are tilted from the world's axes."""
     rotation, degrees = _find_slab_tilt(grid)
-    body = Body.of(terms)
+    body = Body.from_terms(terms)
     if RIGHT not in body.known:
         convention = "neurological"  # Without a known left and right, there is nothing to mirror.
     planes = []
     for right, up in orient_planes(body if body.known else None, convention, z_up=False):
         axis = int(np.abs(np.cross(right, up)).argmax())
-        faces = ends(terms[axis] or "")
+        faces = split_term(terms[axis] or "")
         name = next((_PLANE_NAMES[side] for side in faces if side in _PLANE_NAMES), "")
         directions = {"left": -right, "right": right, "top": up, "bottom": -up}
         edges = {edge: _name_side(direction, terms) for edge, direction in directions.items()}
@@ -71,7 +71,7 @@ def _name_side(direction: Floats, terms: WorldTerms) -> str:
     is_forwards = bool(direction[axis] > 0)
     if (term := terms[axis]) is None:
         return "-+"[is_forwards] + WORLD_AXES[axis]
-    side = ends(term)[is_forwards]
+    side = split_term(term)[is_forwards]
     return LETTERS.get(side, side)
 
 
@@ -119,7 +119,7 @@ def read_voxels(data: Any, voxels: _Indices) -> NDArray[Any]:
     if not hasattr(data, "dask"):
         return np.asarray(data)[(..., *voxels)]
     selection = data.selection if is_stored(data) else None
-    lengths = selection.block_lengths(selection.source.chunks) if selection else data.chunks
+    lengths = selection.get_block_lengths(selection.source.chunks) if selection else data.chunks
     groups = _group_by_chunk(voxels, lengths[-3:])
     chunk_bytes = math.prod([*data.shape[:-3], *map(max, lengths[-3:]), data.dtype.itemsize])
     _check_read_size(min(len(groups) * chunk_bytes, data.nbytes))

@@ -56,7 +56,7 @@ def find_adapter() -> wgpu.GPUAdapter:
         raise RuntimeError(f"Cannot render: there is no graphics adapter. {remedy}") from error
 
 
-def shared_device() -> wgpu.GPUDevice:
+def get_device() -> wgpu.GPUDevice:
     """Return the device of this process. Request a new one at first use, and after a loss."""
     global _device
     require_own_driver()

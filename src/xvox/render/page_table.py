@@ -89,5 +89,5 @@ def _find_boxes(scene: Scene, leaves: list[Node], loaded: dict[Node, list[Reside
         }
         keys = np.array(list(spans), np.int64).reshape(-1, 4)
         boxes = channel.pyramid.boxes(keys, np.reshape(list(spans.values()), (-1, 2, 3)))
-        corners.append(channel.pyramid.world_corners(boxes))
+        corners.append(channel.pyramid.get_world_corners(boxes))
     return np.concatenate(corners)

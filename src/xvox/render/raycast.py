@@ -24,7 +24,7 @@ from xvox.render.device import (
 )
 from xvox.render.encode import CELL
 from xvox.render.page_table import PAGES_IN_ROW, PageTable
-from xvox.render.scene import MAX_CHANNELS, MAX_PLANES, SHADER_MODES, Node, Scene, level_colors
+from xvox.render.scene import MAX_CHANNELS, MAX_PLANES, SHADER_MODES, Node, Scene, get_level_colors
 from xvox.render.tiles import BatchScheduler, Tiles, Workload, find_covered_tiles
 
 _HEADER_WORDS = 4  # the results start with these words, which shaders/page_table.wgsl describes
@@ -157,7 +157,7 @@ class Marcher:
         if self._results is None or self._results.size < size:
             self._results = self._device.create_buffer(size=size, usage=_STORAGE)
         transfers = [channel.transfer for channel in scene.channels]
-        transfers.append(level_colors() if scene.labels is None else scene.labels.transfer)
+        transfers.append(get_level_colors() if scene.labels is None else scene.labels.transfer)
         entries = np.concatenate([transfer.table for transfer in transfers])
         pages = table.texels.reshape(-1, PAGES_IN_ROW * table.texels.shape[1], 4)
         resources = [

@@ -88,7 +88,7 @@ class Tree:
             return
         pyramid, projection = self._pyramid, self._projection
         level = keys[0].level
-        corners = pyramid.world_corners(pyramid.boxes(np.array(keys)))
+        corners = pyramid.get_world_corners(pyramid.boxes(np.array(keys)))
         seen = projection.to_view(corners)
         tolerance = 1e-3 * pyramid.grids[0].spacing.min()
         lateral, depth = seen[..., :2], seen[..., 2:]
@@ -156,7 +156,7 @@ class Refinement:
         self._all_fit = everything is not None
         residency.reserve(scene, everything or ())
         for channels in scene.layers:
-            channels[0].pyramid.cache.forgive()
+            channels[0].pyramid.cache.forget_failures()
         in_memory = all(channel.pyramid.in_memory for layer in scene.layers for channel in layer)
         roots = [Node(layer, tree.root) for layer, tree in enumerate(self.trees)]
         # Voxels in memory load faster than rays can tell which of them are needed.

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from xvox._compat.wgpu import is_loss_error, is_lost, is_memory_error
 from xvox.geometry.camera import Projection
 from xvox.render.atlas import SLOT_BYTES, Atlas
-from xvox.render.device import DroppedWorkError, discard_device, require_own_driver, shared_device
+from xvox.render.device import DroppedWorkError, discard_device, get_device, require_own_driver
 from xvox.render.page_table import PageTable, build_page_table
 from xvox.render.raycast import Hit, Marcher, Trace
 from xvox.render.refinement import Pages, Refinement, build_trees, collect_pages
@@ -40,7 +40,7 @@ class Renderer:
         self._run_with_recovery(lambda: None)  # opens the device
 
     def _open(self) -> None:
-        self._device = shared_device()
+        self._device = get_device()
         self._atlas = Atlas(self._device, self._wanted_slots, self._memory)
         self._residency = Residency(self._atlas)
         self._is_open = True
@@ -101,7 +101,7 @@ class Renderer:
                 trace = self.marcher.trace(scene, view, table)
             else:
                 # Lighting takes most of a ray's time, and does not change its path.
-                trace = self.marcher.trace(replace(scene, shading=False), view.resized(size), table)
+                trace = self.marcher.trace(replace(scene, shading=False), view.resize(size), table)
             self._scouted = not refinement.request_next(missing.intersection(trace.entered), pages)
             if self._scouted and is_final:
                 self._settled = True
@@ -133,7 +133,7 @@ class Renderer:
         """Return whether `render_final` has finished this scene, and its bricks are loaded."""
         return self._settled and self._refinement is not None and self._refinement.scene is scene
 
-    def jittered(self, scene: Scene, phase: float) -> Picture:
+    def render_jittered(self, scene: Scene, phase: float) -> Picture:
         """Draw a settled scene again, with its samples shifted along the rays by ``phase``."""
 
         def draw() -> Picture:
@@ -191,7 +191,7 @@ class Renderer:
         """The read error of each brick that the latest scene lacks."""
         return [] if self._refinement is None else list(self._refinement.failures.values())
 
-    def loaded_nodes(self) -> list[Node]:
+    def list_loaded_nodes(self) -> list[Node]:
         """Return the bricks that the latest scene is drawn from."""
         pages = {} if self._refinement is None else self._refinement.list_pages()
         return [node for node in pages if pages[node] is not None]
@@ -212,10 +212,10 @@ class Renderer:
             )
 
     @staticmethod
-    def stats_of(renderer: "Renderer | None") -> dict[str, Any]:
+    def collect_stats(renderer: "Renderer | None") -> dict[str, Any]:
         """Return the figures for ``View.stats``, which are 0 for a view without a renderer."""
         require_own_driver()
-        device = shared_device() if renderer is None else renderer._device
+        device = get_device() if renderer is None else renderer._device
         getters: dict[str, Callable[[Renderer], int]] = {
             "atlas_bytes": lambda self: self.atlas_bytes,
             "atlas_slots": lambda self: self._atlas.capacity,

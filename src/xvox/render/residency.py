@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xvox.concurrency.cancellation import Cancelled, CancelScope
-from xvox.concurrency.pools import pool
+from xvox.concurrency.pools import get_pool
 from xvox.multiscale.chunks import BrickKey
 from xvox.render.atlas import Atlas, SlotAllocator
 from xvox.render.encode import Encoding, Visibility, compute_cell_maps, encode
@@ -93,7 +93,7 @@ class Loader(Generic[K, T]):
         while self._queue and len(self._running) < limit:
             key, load = self._queue.popleft()
             self._running[key] = scope = CancelScope()
-            pool("bricks", 2 * _MAX_RUNNING).submit(self._run, key, load, scope)
+            get_pool("bricks", 2 * _MAX_RUNNING).submit(self._run, key, load, scope)
 
     def _run(self, key: K, load: Callable[[K], T], scope: CancelScope) -> None:
         outcome: T | BaseException

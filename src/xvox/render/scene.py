@@ -37,10 +37,10 @@ class Transfer:
     extinction: NDArray[np.float32]
 
     @classmethod
-    def of(cls, cmap: Any, opacity: ArrayLike) -> "Transfer":
+    def from_colormap(cls, cmap: Any, opacity: ArrayLike) -> "Transfer":
         values = np.linspace(0, 1, ENTRIES)
-        alpha = np.interp(values, *opacity_points(opacity).T)
-        return cls(_sample_colormap(cmap, values), extinction_of(alpha))
+        alpha = np.interp(values, *parse_opacity(opacity).T)
+        return cls(_sample_colormap(cmap, values), to_extinction(alpha))
 
     @cached_property
     def table(self) -> NDArray[np.uint32]:
@@ -49,24 +49,24 @@ class Transfer:
         return np.stack(words, axis=-1).reshape(-1, _TABLE_WIDTH, 2)
 
 
-def level_color(level: int) -> tuple[int, ...]:
+def get_level_color(level: int) -> tuple[int, ...]:
     """Return a level's colour in "lod" mode. Level 0 is red, and the hues repeat after seven."""
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(level * 2 / 7 % 1, 0.75, 1))
 
 
 @cache
-def level_colors() -> Transfer:
+def get_level_colors() -> Transfer:
     """Return an empty table for labels, whose last entries are the colours of the levels."""
     colors = np.zeros((ENTRIES, 4), np.uint8)
-    colors[:-65:-1, :3] = [level_color(level) for level in range(64)]
+    colors[:-65:-1, :3] = [get_level_color(level) for level in range(64)]
     return Transfer(colors, np.zeros(ENTRIES, np.float32))
 
 
-def extinction_of(alpha: ArrayLike) -> NDArray[np.float32]:
+def to_extinction(alpha: ArrayLike) -> NDArray[np.float32]:
     return np.asarray(-np.log2(1 - np.minimum(alpha, _MAX_OPACITY)) + 0, np.float32)
 
 
-def opacity_points(opacity: ArrayLike) -> Floats:
+def parse_opacity(opacity: ArrayLike) -> Floats:
     try:
         points = np.array(opacity, dtype=np.float64)
     except (TypeError, ValueError):

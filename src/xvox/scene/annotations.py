@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from xvox.geometry.units import LENGTHS
-from xvox.orientation.vocabulary import LETTERS, WorldTerms, named_sides
-from xvox.render.scene import Picture, level_color
+from xvox.orientation.vocabulary import LETTERS, WorldTerms, list_sides
+from xvox.render.scene import Picture, get_level_color
 from xvox.scene.appearance import choose_legend_color, select_channels
 from xvox.scene.labels import LabelLayer
 from xvox.scene.panels import Panel, PanelLayout
@@ -112,7 +112,7 @@ def _list_notes(layout: PanelLayout, levels: Sequence[int], alarm: str) -> Itera
         if len(shown) < len(volume.channels):
             yield f"{len(shown)} of {len(volume.channels)} channels", NOTE_COLOR
     if settings.mode == "lod":
-        yield from ((f"level {n}", "#" + bytes(level_color(n)).hex()) for n in levels)
+        yield from ((f"level {n}", "#" + bytes(get_level_color(n)).hex()) for n in levels)
 
 
 def _make_text(text: str, at: Iterable[float], anchor: str, size: int, color: str) -> Shape:
@@ -127,7 +127,7 @@ def _place_letters(terms: WorldTerms, panel: Panel, size: int, others: list[Shap
     """Put each letter as far out as no shape covers it. An L with a covered foot reads as an I."""
     right, up = panel.scene.projection.right, panel.scene.projection.up
     half = np.divide(panel.box[2:], 2)
-    directions = {side: np.array([axis @ right, -axis @ up]) for side, axis in named_sides(terms)}
+    directions = {side: np.array([axis @ right, -axis @ up]) for side, axis in list_sides(terms)}
     letters = []
     taken = [_estimate_bounds(shape) for shape in others]
     for side, on_screen in sorted(directions.items(), key=lambda item: -math.hypot(*item[1])):

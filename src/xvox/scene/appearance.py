@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from xvox.geometry.window import Window
-from xvox.render.scene import MAX_CHANNELS, Channel, Transfer, opacity_points
+from xvox.render.scene import MAX_CHANNELS, Channel, Transfer, parse_opacity
 from xvox.scene.settings import PRESETS, ChannelKey, ColormapLike, OpacityLike, Settings
 from xvox.scene.volume import DEFAULT_OPACITY, VolumeLayer
 
@@ -38,7 +38,9 @@ class Appearance:
         with volume.batch_reads():
             if solid and window is None:
                 opacity = volume.choose_opacity(channel)
-            window = volume.choose_window(channel, solid) if window is None else Window.of(window)
+            window = (
+                volume.choose_window(channel, solid) if window is None else Window.parse(window)
+            )
         threshold = window.center if threshold is None else threshold
         if not (isinstance(threshold, int | float) and abs(threshold) < 1e300):
             raise ValueError(f"threshold must be a number, not {threshold!r}.")
@@ -72,7 +74,7 @@ def make_label_channel(
 ) -> Channel:
     """Labels have no window, so the highest alpha of an opacity curve applies to them all."""
     curve = split_by_channel(volume, settings, "opacity").get(number)
-    alpha = settings.label_opacity if curve is None else opacity_points(curve)[:, 1].max()
+    alpha = settings.label_opacity if curve is None else parse_opacity(curve)[:, 1].max()
     palette, pyramid = volume.get_palette(number), volume.get_pyramid(time, number)
     transfer = palette.transfer(1 if is_opaque else alpha)
     name = (time, number, "labels")
@@ -130,4 +132,4 @@ def _find_channel(volume: VolumeLayer, key: ChannelKey) -> int:
 
 @functools.lru_cache(32)
 def _build_transfer(arguments_json: str) -> Transfer:
-    return Transfer.of(*json.loads(arguments_json))
+    return Transfer.from_colormap(*json.loads(arguments_json))

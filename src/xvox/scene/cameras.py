@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 
 from xvox.errors import warn
 from xvox.geometry.affines import Floats
-from xvox.geometry.camera import DEFAULT_FOV, Camera, Projection, framing_camera
+from xvox.geometry.camera import DEFAULT_FOV, Camera, Projection, fit_camera
 from xvox.geometry.grid import Grid
-from xvox.orientation.vocabulary import FRONT, RIGHT, UP, Body, WorldTerms, named_sides
+from xvox.orientation.vocabulary import FRONT, RIGHT, UP, Body, WorldTerms, list_sides
 
 # The value is +1 if the subject's right is on the picture's right, and -1 if it is on the left.
 CONVENTIONS = {"radiological": -1, "neurological": 1}
@@ -55,7 +55,7 @@ def resolve_camera(
             return Camera(**camera)
         except TypeError:
             raise ValueError(f"camera needs a position, a target and up, not {camera}.") from None
-    body = Body.of(terms)
+    body = Body.from_terms(terms)
     towards_eye = _choose_side(grid, body) if camera is None else _find_side(camera, body, terms)
     from_above = abs(towards_eye @ body.axes[UP]) > 0.9 * np.linalg.norm(towards_eye)
     up = body.axes[FRONT if from_above else UP]
@@ -63,11 +63,11 @@ def resolve_camera(
         # Show a slab without anatomy like a 2-D image: rows run down and columns to the right.
         down, right = np.delete(grid.index_to_world[:3, :3].T, thinnest, axis=0)
         towards_eye, up = np.cross(right, down), -down
-    orthographic = framing_camera(grid.corners, towards_eye, up, aspect)
+    orthographic = fit_camera(grid.corners, towards_eye, up, aspect)
     if not perspective:
         return orthographic
     # Move back until the nearest corner fits too.
-    corners = Projection.of(orthographic, (1, 1), 1).to_view(grid.corners)
+    corners = Projection.from_camera(orthographic, (1, 1), 1).to_view(grid.corners)
     extra = np.abs(corners[:, :2] / (aspect, 1)).max(axis=1) / _TAN_HALF_FOV - corners[:, 2]
     distance = math.dist(orthographic.position, orthographic.target) + extra.max()
     return _with_distance(orthographic, 1.03 * distance)
@@ -96,7 +96,7 @@ def make_turntable(
     offsets = rotations.apply(np.subtract(camera.position, camera.target))
     height, target = camera.height, camera.target
     if corners is not None and height is not None:
-        height = max(framing_camera(corners, eye, axis, aspect).height or 0 for eye in offsets)
+        height = max(fit_camera(corners, eye, axis, aspect).height or 0 for eye in offsets)
     elif corners is not None:
         half_fov = math.atan(_TAN_HALF_FOV * min(aspect, 1))
         offsets *= _find_radius(corners, target) / math.sin(half_fov) / np.linalg.norm(offsets[0])
@@ -105,7 +105,7 @@ def make_turntable(
 
 def list_cameras(terms: WorldTerms) -> list[str]:
     """List the sides that the terms name once. If there are none, list the six sides of RAS."""
-    sides = [side for side, _ in named_sides(terms)]
+    sides = [side for side, _ in list_sides(terms)]
     return [side for side in sides if sides.count(side) == 1] or list(_BODY_SIDES)
 
 
@@ -139,7 +139,7 @@ def _find_slab_axis(grid: Grid) -> int | None:
 
 def _find_side(name: str, body: Body, terms: WorldTerms) -> Floats:
     """Return the world direction that leads to a side of the body."""
-    named = named_sides(terms)
+    named = list_sides(terms)
     matches = [direction for side, direction in named if isinstance(name, str) and side == name]
     if len(matches) > 1:
         raise ValueError(f"Two axes of this array have a {name} end. Name the opposite side.")

@@ -9,13 +9,13 @@ import xarray as xr
 from xvox.geometry.affines import VOXEL_DIMS
 from xvox.geometry.grid import Grid
 from xvox.geometry.units import duration_ratio_if_known
-from xvox.model.assemble import canonical
+from xvox.model.assemble import to_canonical
 from xvox.model.frame import frame_to_frame
 from xvox.model.meaning import LABEL_MARK, is_labels, require_whole
-from xvox.model.properties import grid_of, index_of
+from xvox.model.properties import get_grid, get_index
 from xvox.model.validate import require_dataarray
 from xvox.multiscale.pyramid import BrickPyramid
-from xvox.ops.levels import stored_levels
+from xvox.ops.levels import list_stored_levels
 from xvox.render.scene import Channel
 from xvox.scene.palette import Palette
 from xvox.scene.volume import VolumeLayer, as_label_volume, choose_halving, note_basis, read_times
@@ -24,7 +24,7 @@ from xvox.scene.volume import VolumeLayer, as_label_volume, choose_halving, note
 class LabelLayer:
     def __init__(self, array: xr.DataArray, image: VolumeLayer) -> None:
         require_dataarray(array)
-        array = canonical(array)
+        array = to_canonical(array)
         if array.sizes.get("time", 1) > 1:
             array = _match_times(array, image)
         others = [dim for dim in array.dims[:-3] if dim not in ("pose", "time")]
@@ -37,7 +37,7 @@ class LabelLayer:
         self._array = as_label_volume(array.isel(dict.fromkeys(others, 0)))
         self._image = image
         self._cache_key = object()
-        self._labels_to_image = frame_to_frame(index_of(array).frame, image.frame)
+        self._labels_to_image = frame_to_frame(get_index(array).frame, image.frame)
         self.time_count = self._array.sizes.get("time", 1)
         self.palette = Palette(array.attrs.get(LABEL_MARK))
         self.notes = note_basis(array, "orientation of labels")
@@ -54,7 +54,9 @@ class LabelLayer:
     def list_levels(self, time: int) -> list[tuple[Any, Grid]]:
         """Return the voxels and grid of each usable stored level, in the image's world."""
         array = self._select(time)
-        levels = stored_levels(array) if self._has_label_levels else [(array.data, grid_of(array))]
+        levels = (
+            list_stored_levels(array) if self._has_label_levels else [(array.data, get_grid(array))]
+        )
         matrix = self._labels_to_image
         return [(data, Grid(grid.shape, matrix @ grid.index_to_world)) for data, grid in levels]
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from xvox.geometry.window import Window
 from xvox.model.meaning import describe_fractions
 from xvox.multiscale.sampling import is_whole
-from xvox.render.scene import ENTRIES, Transfer, extinction_of, level_colors
+from xvox.render.scene import ENTRIES, Transfer, get_level_colors, to_extinction
 
 # The atlas stores each label's palette entry, and half floats are exact only up to 2048.
 _HUE_COUNT, _MAX_STATED = 251, 1790
@@ -51,10 +51,10 @@ class Palette:
 
     def transfer(self, opacity: float, steps: float = 1) -> Transfer:
         """``opacity`` is one voxel's alpha. The image's finest spacing is ``steps`` such voxels."""
-        colors = level_colors().colors.copy()
+        colors = get_level_colors().colors.copy()
         extinction = np.zeros(ENTRIES, np.float32)
         colors[: len(self._rgba)] = np.rint(self._rgba * 255)
-        extinction[: len(self._rgba)] = extinction_of(opacity * self._rgba[:, 3]) * steps
+        extinction[: len(self._rgba)] = to_extinction(opacity * self._rgba[:, 3]) * steps
         return Transfer(colors, extinction)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from xvox.geometry.affines import Floats, transform_points
-from xvox.geometry.camera import Camera, Projection, framing_camera
+from xvox.geometry.camera import Camera, Projection, fit_camera
 from xvox.render.scene import Picture, Scene, parse_color
 from xvox.scene.appearance import Appearance, make_label_channel, select_channels, shows_labels
 from xvox.scene.cameras import orient_planes, resolve_camera
@@ -45,7 +45,7 @@ class Panel:
         corners = [(left, top), (left + width, top + height)]
         low, high = np.rint(np.multiply(corners, factor)).astype(int)
         size = tuple(np.maximum(high - low, 1).tolist())
-        scene = replace(self.scene, projection=self.scene.projection.resized(size))
+        scene = replace(self.scene, projection=self.scene.projection.resize(size))
         return Panel(scene, self.camera, (*low.tolist(), *size))
 
 
@@ -96,7 +96,7 @@ class PanelLayout:
         )
         views = [(body.handedness * np.cross(up, right), up) for right, up in planes]
         pixel = max(
-            (framing_camera(corners, towards_eye, up, width / height).height or 0) / height
+            (fit_camera(corners, towards_eye, up, width / height).height or 0) / height
             for (towards_eye, up), (_, _, width, height) in zip(views, boxes, strict=True)
         )
         pixel /= self.settings.zoom
@@ -127,7 +127,7 @@ class PanelLayout:
             raise ValueError(f"level must be None or from 0 to {count - 1}, not {level!r}.")
         return Scene(
             mode,
-            Projection.of(camera, box[2:], volume.body.handedness),
+            Projection.from_camera(camera, box[2:], volume.body.handedness),
             tuple(channels),
             labels.to_channel(time, settings.label_opacity, mode == "plane") if labels else None,
             rgb=bool(volume.color_parts),

@@ -17,19 +17,19 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from xvox.concurrency.cache import SharedCache
-from xvox.concurrency.cancellation import checking_last
-from xvox.geometry.affines import VOXEL_DIMS, scaling
+from xvox.concurrency.cancellation import collect_checks
+from xvox.geometry.affines import VOXEL_DIMS, make_scaling
 from xvox.geometry.window import Window
 from xvox.model import extra_coordinates, meaning
-from xvox.model.assemble import canonical, on_index, regular_index
-from xvox.model.properties import grid_of, index_of, is_regular, orientation_report
+from xvox.model.assemble import assemble_like, make_regular_index, to_canonical
+from xvox.model.properties import get_grid, get_index, is_regular, report_orientation
 from xvox.model.time import UNKNOWN_UNITS
 from xvox.multiscale.block_reader import BlockCache
-from xvox.multiscale.dask_array import network_of, stored_window
+from xvox.multiscale.dask_array import get_network, get_stored_window
 from xvox.multiscale.pyramid import CACHE_BYTES, BrickPyramid
 from xvox.ops import intensity
 from xvox.ops.intensity import Values
-from xvox.ops.levels import stored_levels
+from xvox.ops.levels import list_stored_levels
 from xvox.ops.resample import as_one_volume
 from xvox.orientation.vocabulary import Body, WorldTerms
 from xvox.scene.palette import Palette
@@ -135,15 +135,15 @@ class VolumeLayer:
     """An array on one regular grid. ``notes`` lists the facts that its picture cannot show."""
 
     def __init__(self, array: xr.DataArray) -> None:
-        array = canonical(array)
+        array = to_canonical(array)
         if array.dtype.kind not in "biuf":
             raise TypeError(f"Cannot render {array.dtype} voxels. Make them real, as abs(da) does.")
         if not array.size:
             raise ValueError(f"Cannot render an empty array of sizes {dict(array.sizes)}.")
-        self.frame = index_of(array).frame
-        self.network = network_of(array.data)
-        self.body = Body.of(self.frame.terms)
-        self._channel_dim = extra_coordinates.channel_dim(array)
+        self.frame = get_index(array).frame
+        self.network = get_network(array.data)
+        self.body = Body.from_terms(self.frame.terms)
+        self._channel_dim = extra_coordinates.find_channel_dim(array)
         shown = ("time", "pose", self._channel_dim, *VOXEL_DIMS)
         others = {dim: size for dim, size in array.sizes.items() if dim not in shown}
         self.notes = _note_unknown_axes(self.frame.terms) + note_basis(array, "orientation")
@@ -152,21 +152,23 @@ class VolumeLayer:
             self.notes.append("resampled to one regular grid")
         self.is_inverted = array.attrs.get(extra_coordinates.PHOTOMETRIC) == "MONOCHROME1"
         self.is_labels = meaning.is_labels(array)
-        self.padding = meaning.padding_of(array)
+        self.padding = meaning.get_padding(array)
         self._label_table = array.attrs.get(meaning.LABEL_MARK)
         array = array.isel(dict.fromkeys(others, 0))
         self._array = array = as_label_volume(array) if self.is_labels else as_one_volume(array)
-        self.grid = grid_of(array)
+        self.grid = get_grid(array)
         self.name = "" if array.name is None else str(array.name)
         self.time_count = array.sizes.get("time", 1)
         self.times, self.time_units = read_times(array)
         dim = self._channel_dim
         self.channels = [""] if dim is None else _make_unique(array[dim].values.tolist())
         self.color_parts = (
-            "" if dim is None else extra_coordinates.color_parts(array, dim)
+            "" if dim is None else extra_coordinates.get_color_parts(array, dim)
         )  # such as "RGB"
         is_grey = len(self.channels) == 1 and extra_coordinates.COLOR not in array.coords
-        self.colors = ["#FFFFFF"] if is_grey else extra_coordinates.channel_colors(array, dim)
+        self.colors = (
+            ["#FFFFFF"] if is_grey else extra_coordinates.choose_channel_colors(array, dim)
+        )
         self._stats: dict[int, IntensityStats] = {}
         self._palettes: dict[int, Palette] = {}
         self.release()
@@ -182,7 +184,9 @@ class VolumeLayer:
     def get_pyramid(self, time: int, channel: int) -> BrickPyramid:
         def build() -> BrickPyramid:
             array = self.select(time, channel)
-            return BrickPyramid(stored_levels(array), partial(choose_halving, array), self.blocks)
+            return BrickPyramid(
+                list_stored_levels(array), partial(choose_halving, array), self.blocks
+            )
 
         return self.cache_pyramid(("image", time, channel), build)
 
@@ -206,7 +210,7 @@ class VolumeLayer:
     def batch_reads(self) -> Iterator[None]:
         """Check that the store was not replaced once, on exit, instead of after every read."""
         try:
-            with checking_last():
+            with collect_checks():
                 yield
         except OSError:
             self._stats.clear()
@@ -228,7 +232,7 @@ class VolumeLayer:
         return DEFAULT_OPACITY if self.color_parts else self.get_stats(channel).opacity
 
     def get_stored_window(self, channel: int) -> Window | None:
-        return stored_window(self.select(0, channel).data)
+        return get_stored_window(self.select(0, channel).data)
 
     def get_stats(self, channel: int) -> IntensityStats:
         if channel not in self._stats:
@@ -273,9 +277,9 @@ def _fill_gaps(array: xr.DataArray) -> xr.DataArray:
         firsts.append(labels.min())
         found = pd.Index(labels).get_indexer(pd.RangeIndex(firsts[-1], labels.max() + 1, steps[-1]))
         voxels = voxels.isel({dim: found}).where(xr.Variable(dim, found >= 0), array.dtype.type(0))
-    matrix = index_of(array).voxel_to_world @ scaling(steps, firsts)
-    index = regular_index(voxels.shape[-3:], matrix, index_of(array).frame)
-    return on_index(array, voxels.data, index)
+    matrix = get_index(array).voxel_to_world @ make_scaling(steps, firsts)
+    index = make_regular_index(voxels.shape[-3:], matrix, get_index(array).frame)
+    return assemble_like(array, voxels.data, index)
 
 
 def read_times(array: xr.DataArray) -> tuple[NDArray[Any] | None, str]:
@@ -300,5 +304,5 @@ def _note_unknown_axes(terms: WorldTerms) -> list[str]:
 
 def note_basis(array: xr.DataArray, topic: str) -> list[str]:
     """Return a note such as "orientation assumed" if the array's orientation is uncertain."""
-    basis = orientation_report(array).basis
+    basis = report_orientation(array).basis
     return [f"{topic} {basis}"] if basis in ("assumed", "conflicting") else []

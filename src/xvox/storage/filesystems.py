@@ -22,7 +22,7 @@ from xvox.storage.transport import (
     keep_pace,
     require_same,
 )
-from xvox.storage.urls import is_loopback, redact, without_secrets
+from xvox.storage.urls import is_loopback, redact, strip_secrets
 
 # File systems use different keys for a file's version tag and its date.
 _TAGS = ("ETag", "etag", "generation", "sha", "blob_id")
@@ -45,7 +45,7 @@ class Filesystem(Remote):
         except Exception as error:  # each service's library has its own classes
             kinds = (FileNotFoundError, PermissionError, ConnectionError, ValueError, TypeError)
             kind = next((kind for kind in kinds if isinstance(error, kind)), OSError)
-            raise kind(f"{without_secrets(url)}: {redact(str(error), url)}") from None
+            raise kind(f"{strip_secrets(url)}: {redact(str(error), url)}") from None
         # Most synchronous file systems, such as FTP and tar, share one handle among threads.
         self.threads = 16 if self._connection()[0].async_impl else 1
 

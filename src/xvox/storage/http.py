@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 import aiohttp
 
 from xvox.concurrency.cache import SharedCache
-from xvox.concurrency.cancellation import result_of
+from xvox.concurrency.cancellation import wait_for
 from xvox.concurrency.pools import per_process
 from xvox.storage.http_routing import HttpOptions, Routes, get_origin, parse_url
 from xvox.storage.stats import TrafficCounter
@@ -61,7 +61,7 @@ class Client:
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
-            return result_of(future)
+            return wait_for(future)
         finally:
             future.cancel()
 

@@ -15,9 +15,7 @@ from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar, cast
 from urllib.parse import unquote
 
 from xvox.storage.transport import Listing, Local, Span, SpanFile, TooLargeError, Transport
-from xvox.storage.urls import HTTP
-from xvox.storage.urls import local_path as local_path
-from xvox.storage.urls import without_secrets as without_secrets
+from xvox.storage.urls import HTTP, strip_secrets, to_local_path
 
 MAX_METADATA_BYTES = 2**26
 
@@ -36,7 +34,7 @@ class Location:
     transport: Transport = field(repr=False)
 
     @classmethod
-    def of(
+    def parse(
         cls, source: str | os.PathLike[str], options: Mapping[str, Any] | None = None
     ) -> "Location":
         if not isinstance(source, str | os.PathLike):
@@ -45,8 +43,8 @@ class Location:
         if text.lower().startswith(HTTP):
             from xvox.storage.http import Http
 
-            return cls(text.partition("#")[0], without_secrets(text), Http(text, options or {}))
-        if (path := local_path(text)) is not None:
+            return cls(text.partition("#")[0], strip_secrets(text), Http(text, options or {}))
+        if (path := to_local_path(text)) is not None:
             # A URL without // would pass for a relative path.
             is_bare_url = re.match("(?i)file:(?!//)", text)
             return cls(str(path), str(path) if is_bare_url else text, Local())
@@ -54,11 +52,11 @@ class Location:
             from xvox.storage.filesystems import S3
 
             bucket = S3(text, options or {})
-            return cls(bucket.root, without_secrets(text), bucket)
+            return cls(bucket.root, strip_secrets(text), bucket)
         from xvox.storage.filesystems import Filesystem
 
         filesystem = Filesystem(text, options or {})
-        return cls(filesystem.root, without_secrets(text), filesystem)
+        return cls(filesystem.root, strip_secrets(text), filesystem)
 
     def __str__(self) -> str:
         return self.shown
@@ -96,13 +94,13 @@ class Location:
     def resolved(self) -> str:
         """The path with links resolved, which is the same for every way of naming this file."""
         last = re.sub("^local://", "file://", self.shown.rpartition("::")[2])
-        path = Path(self.address) if self.is_local else local_path(last)
+        path = Path(self.address) if self.is_local else to_local_path(last)
         return self.shown if path is None else str(path.resolve())
 
     @property
     def name(self) -> str:
         if self.is_http:
-            path = unquote(without_secrets(self.address).partition("://")[2].partition("/")[2])
+            path = unquote(strip_secrets(self.address).partition("://")[2].partition("/")[2])
         else:
             # A "?" that is missing from the shown form starts a query.
             is_path = self.is_local or "?" in self.shown
@@ -203,10 +201,10 @@ class Location:
         try:
             yield
         except OSError as error:
-            raise builtin_kind(error)(f"{self}: {error}") from error
+            raise get_builtin_error(error)(f"{self}: {error}") from error
 
 
-def builtin_kind(error: BaseException) -> type[OSError]:
+def get_builtin_error(error: BaseException) -> type[OSError]:
     kinds = (FileNotFoundError, PermissionError, ConnectionError)
     return next((kind for kind in kinds if isinstance(error, kind)), OSError)
 
@@ -226,7 +224,7 @@ class Extent(NamedTuple, Generic[T]):
     item: T
 
 
-def runs_of(extents: Iterable[Extent[T]]) -> list[list[Extent[T]]]:
+def group_extents(extents: Iterable[Extent[T]]) -> list[list[Extent[T]]]:
     """Group adjacent byte ranges, so that each group takes one request and wastes no bytes."""
     runs: list[list[Extent[T]]] = []
     for extent in sorted(extents, key=lambda extent: extent.offset):

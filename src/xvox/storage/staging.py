@@ -57,7 +57,7 @@ def find_leftovers(folder: Path, names: list[str], kind: str) -> Iterator[tuple[
 
 
 @contextlib.contextmanager
-def drafting(target: Path) -> Iterator[StagedWrite]:
+def stage_write(target: Path) -> Iterator[StagedWrite]:
     """Yield a new staging folder, and remove it afterwards. Also remove those of killed saves."""
     for abandoned, _ in find_leftovers(target.parent, [target.name], "partial"):
         with contextlib.suppress(OSError):
@@ -179,11 +179,11 @@ def is_within(inner: Path, outer: Path) -> bool:
 
 
 @contextlib.contextmanager
-def rewriting(target: Path) -> Iterator[Path]:
+def rewrite_file(target: Path) -> Iterator[Path]:
     """Yield a path to write. That file then replaces ``target``, and takes over its mode."""
     if target.exists() and not os.access(target, os.W_OK):
         raise PermissionError(f"{target} is read-only. Make it writable, or work on a copy.")
-    with drafting(target) as staged:
+    with stage_write(target) as staged:
         yield staged.result
         if target.exists():
             flush(staged.result)
@@ -195,16 +195,16 @@ def rewriting(target: Path) -> Iterator[Path]:
 
 def replace_file(target: Path, content: bytes) -> None:
     """Write a picture, a page or a state whole or not at all. A link is followed."""
-    with naming_disk_errors(str(target)):
+    with explain_disk_errors(str(target)):
         if target.is_fifo() or target.is_char_device():
             target.write_bytes(content)
             return
-        with rewriting(target.resolve()) as result:
+        with rewrite_file(target.resolve()) as result:
             result.write_bytes(content)
 
 
 @contextlib.contextmanager
-def naming_disk_errors(name: str) -> Iterator[None]:
+def explain_disk_errors(name: str) -> Iterator[None]:
     """Name the target in errors from the system, which name the staging folder or nothing."""
     try:
         yield

@@ -40,7 +40,7 @@ class Target:
     @property
     def location(self) -> Location:
         """Where the files that have been put can be read back."""
-        return Location.of(self.root)
+        return Location.parse(self.root)
 
     def child(self, key: str) -> "Target":
         return replace(self, root=self.root / key)
@@ -143,7 +143,7 @@ class Target:
 @contextlib.contextmanager
 def open_target(destination: Path, overwrite: bool) -> Iterator[Target]:
     """Yield a new target. Whatever has not been committed is removed afterwards."""
-    with staging.drafting(destination) as staged:
+    with staging.stage_write(destination) as staged:
         yield Target(destination, overwrite, staged, staged.result)
 
 

@@ -15,10 +15,10 @@ _USER = re.compile(r"(?<=://)(?:[^/?#@:\[]*:(?!\d*(?:[/?#]|$))[^@]*@(?:[^/?#]*@)
 _PLAIN = re.compile(r"(?i)(?:file|local|memory|zip|tar)://(?:(?!::).)*(?:::)?|\w+::")
 
 
-def without_secrets(url: str) -> str:
+def strip_secrets(url: str) -> str:
     """Drop the user, password and query, since messages and reports get shared."""
     if plain := _PLAIN.match(url):
-        return plain[0] + without_secrets(url[plain.end() :])
+        return plain[0] + strip_secrets(url[plain.end() :])
     if "://" not in url:
         return url
     return re.split("[?#]" if url.lower().startswith(HTTP) else "[?]", _USER.sub("", url))[0]
@@ -28,14 +28,14 @@ def redact(message: str, url: str) -> str:
     """Drop the secrets of ``url``, and of any other URL, from a library's message."""
     user = _USER.search(url)
     secrets = [url.partition("?")[2], user[0][:-1].partition(":")[2] if user else ""]
-    message = re.sub(rf"{_SCHEME}://[^\s'\"]+", lambda found: without_secrets(found[0]), message)
+    message = re.sub(rf"{_SCHEME}://[^\s'\"]+", lambda found: strip_secrets(found[0]), message)
     for secret in filter(None, secrets):
         for spelling in (secret, unquote(secret)):
             message = re.sub(rf"(?<!\w){re.escape(spelling)}(?!\w)", "...", message)
     return message
 
 
-def local_path(source: str | os.PathLike[str]) -> Path | None:
+def to_local_path(source: str | os.PathLike[str]) -> Path | None:
     """Return the source's local path, or None if it is remote.
 
     The path is absolute, because lazy reads may come after the working directory has changed.

@@ -43,7 +43,7 @@ class Watch:
         return index_cache().get((*self.files[0].key, "activity"), _Activity, lambda _: 2**9)
 
     @contextmanager
-    def reading(self) -> Iterator[None]:
+    def check_after_read(self) -> Iterator[None]:
         """Check the store after the read inside the block.
 
         When a view's reads overlap, the last one checks for all of them, so that each brick does

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS, unit_columns
 from xvox.geometry.units import duration_ratio_if_known
-from xvox.model.properties import geometry_fault, index_of
+from xvox.model.properties import find_geometry_fault, get_index
 from xvox.model.validate import require_dataarray
-from xvox.model.vectors import GRADIENTS, component_dim, express_in_world, has_gradients
+from xvox.model.vectors import GRADIENTS, express_in_world, find_component_dim, has_gradients
 from xvox.multiscale.sampling import is_whole
 from xvox.testing import positions
 from xvox.testing.positions import AxisPermutation, VoxelPositions, list_permutations, locate_voxels
@@ -99,10 +99,10 @@ def assert_same_place(
         actual = actual.isel(pose=poses)
         mine = mine.select_poses(poses)
     others = [dim for dim in expected.dims if dim not in _GRID_DIMS]
-    own_units, units = (index_of(array).frame.units for array in (actual, expected))
-    actual = express_in_world(turn_to_frame(actual, index_of(expected).frame))
+    own_units, units = (get_index(array).frame.units for array in (actual, expected))
+    actual = express_in_world(turn_to_frame(actual, get_index(expected).frame))
     expected = express_in_world(expected)
-    if own_units != units and component_dim(actual) is not None:
+    if own_units != units and find_component_dim(actual) is not None:
         # Displacements that are converted to another unit and back are rounded twice.
         rtol = max(rtol, 4 * float(np.finfo(np.result_type(actual.dtype, np.float32)).eps))
     fault = _compare_other_dims(actual, expected, others) or _compare_gradients(actual, expected)
@@ -115,7 +115,7 @@ def assert_same_place(
 
 def _check_array(array: xr.DataArray, role: str) -> xr.DataArray:
     require_dataarray(array)
-    if fault := geometry_fault(array):
+    if fault := find_geometry_fault(array):
         raise AssertionError(f"The {role} array is not a VoxelData array. {fault}")
     if not array.size:
         raise AssertionError(f"The {role} array is empty: its sizes are {dict(array.sizes)}.")
@@ -126,9 +126,9 @@ def _locate_both(
     actual: xr.DataArray, expected: xr.DataArray
 ) -> tuple[VoxelPositions, VoxelPositions]:
     """Return the voxel positions of both arrays, in the world frame of ``expected``."""
-    frame = index_of(expected).frame
+    frame = get_index(expected).frame
     try:
-        mine, theirs = (locate_voxels(index_of(array), frame) for array in (actual, expected))
+        mine, theirs = (locate_voxels(get_index(array), frame) for array in (actual, expected))
     except ValueError as error:
         raise AssertionError(f"The two are in different worlds. {error}") from None
     if (count := len(mine.matrices)) != len(theirs.matrices):

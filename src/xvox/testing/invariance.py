@@ -11,7 +11,7 @@ import xarray as xr
 
 from xvox.errors import require_extra
 from xvox.geometry.affines import VOXEL_DIMS
-from xvox.model.properties import geometry_fault, index_of
+from xvox.model.properties import find_geometry_fault, get_index
 from xvox.model.validate import require_dataarray
 from xvox.testing.assertions import Closeness, assert_same_place
 from xvox.testing.storage import Storage
@@ -162,7 +162,7 @@ def _find_differences(actual: Any, expected: Any, close: Closeness, path: str) -
 
 
 def _is_voxeldata(result: Any) -> bool:
-    return isinstance(result, xr.DataArray) and result.size > 0 and not geometry_fault(result)
+    return isinstance(result, xr.DataArray) and result.size > 0 and not find_geometry_fault(result)
 
 
 def _compute_atol(expected: np.ndarray[Any, Any], close: Closeness) -> float:
@@ -172,7 +172,7 @@ def _compute_atol(expected: np.ndarray[Any, Any], close: Closeness) -> float:
 
 
 def _describe(array: xr.DataArray) -> str:
-    index = index_of(array)
+    index = get_index(array)
     labels = (np.array2string(index.labels[dim].values, threshold=8) for dim in VOXEL_DIMS)
     matrix = np.array2string(index.voxel_to_world, precision=6, suppress_small=True)
     return (

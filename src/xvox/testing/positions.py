@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, scaling, unit_columns
+from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, make_scaling, unit_columns
 from xvox.model.frame import WorldFrame, frame_to_frame
 from xvox.model.index import VoxelToWorldIndex
-from xvox.orientation.vocabulary import RAS, TERMS, ends, nearest_world_axes, pair_of
+from xvox.orientation.vocabulary import RAS, TERMS, nearest_world_axes, split_term, to_pair
 
 _ROUNDING = 1e-5  # a relative error that is larger than that of float32 headers
 _AMOUNTS = {"0.5": "half a voxel", "1": "one voxel"}
-_SWAPS_LPS_AND_RAS = {pair_of(str(term)) for term in RAS[1:]}
+_SWAPS_LPS_AND_RAS = {to_pair(str(term)) for term in RAS[1:]}
 
 
 class AxisPermutation(NamedTuple):
@@ -65,7 +65,9 @@ class VoxelPositions:
     def permute(self, permutation: AxisPermutation) -> "VoxelPositions":
         steps = [self.steps[axis][::sign] for axis, sign in zip(*permutation, strict=True)]
         firsts = [line[0] for line in steps]
-        matrices = self.matrices[..., [*permutation.order, 3]] @ scaling(permutation.signs, firsts)
+        matrices = self.matrices[..., [*permutation.order, 3]] @ make_scaling(
+            permutation.signs, firsts
+        )
         counted = tuple((steps[n] - firsts[n]) * permutation.signs[n] for n in range(3))
         return VoxelPositions(matrices, counted, self.frame)
 
@@ -90,7 +92,7 @@ def locate_voxels(index: VoxelToWorldIndex, frame: WorldFrame) -> VoxelPositions
     pitches = [axis.pitch * (axis.sense or 1) for axis in axes]
     firsts = [axis.values[0] for axis in axes]
     steps = tuple((axis.values - firsts[n]) // pitches[n] for n, axis in enumerate(axes))
-    matrices = index.voxel_to_world.reshape(-1, 4, 4) @ scaling(pitches, firsts)
+    matrices = index.voxel_to_world.reshape(-1, 4, 4) @ make_scaling(pitches, firsts)
     return VoxelPositions(frame_to_frame(index.frame, frame) @ matrices, steps, frame)
 
 
@@ -219,7 +221,7 @@ def _describe_axis_change(
     if flipped := [n for n in (2, 1, 0) if factors[n] < 0]:
         terms = [expected.frame.terms[world_axes[n]] for n in flipped]
         ways = [_name_axis(term, names[n]) for term, n in zip(terms, flipped, strict=True)]
-        confused = {pair_of(str(term)) for term in terms} == _SWAPS_LPS_AND_RAS and not swapped
+        confused = {to_pair(str(term)) for term in terms} == _SWAPS_LPS_AND_RAS and not swapped
         yield f"mirrored {join_and(ways)}{', as when LPS is taken for RAS' if confused else ''}"
     sizes = np.abs(factors)
     stretched = [n for n in range(3) if abs(sizes[n] - 1) > _ROUNDING]
@@ -233,7 +235,9 @@ def _name_axis(term: str | None, name: str) -> str:
     if term is None:
         return f"along {name}"
     # A mirror has no direction, so a pair is always named the same way round.
-    return " to ".join(ends(next(first for first in TERMS if pair_of(first) == pair_of(term))))
+    return " to ".join(
+        split_term(next(first for first in TERMS if to_pair(first) == to_pair(term)))
+    )
 
 
 def _describe_scale(factor: float) -> str:

@@ -8,15 +8,15 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from xvox.geometry.affines import VOXEL_DIMS, scaling
-from xvox.model.affine_ops import apply_affine, in_units
-from xvox.model.assemble import canonical, geometry_of, with_axes_from
+from xvox.geometry.affines import VOXEL_DIMS, make_scaling
+from xvox.model.affine_ops import apply_affine, convert_units
+from xvox.model.assemble import get_geometry, to_canonical, with_axes_from
 from xvox.model.frame import WorldFrame, frame_to_frame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.indexing import AxisCoordinates
-from xvox.model.properties import index_of
-from xvox.model.vectors import turn_directions
-from xvox.orientation.vocabulary import pair_of, parse_world_terms
+from xvox.model.properties import get_index
+from xvox.model.vectors import transform_directions
+from xvox.orientation.vocabulary import parse_world_terms, to_pair
 from xvox.testing.positions import join_and
 
 Orientation = str | Mapping[str, str | None] | None
@@ -43,7 +43,7 @@ class Storage:
     def apply(self, array: xr.DataArray) -> xr.DataArray:
         array = restore_grid_dims(array)
         order, flips = tuple(self.order or VOXEL_DIMS), tuple(self.flips or ())
-        index = self._change_frame(self._rearrange(geometry_of(array), order, flips))
+        index = self._change_frame(self._rearrange(get_geometry(array), order, flips))
         reverse = dict.fromkeys(flips, slice(None, None, -1))
         stored = with_axes_from(turn_to_frame(array, index.frame).isel(reverse), order, index)
         if self.chunks is None:
@@ -69,16 +69,16 @@ class Storage:
             scales.append(sign * pitch / step if len(values) > 1 else sign)
             shifts.append(values[0] - scales[-1] * start)
         columns = [*map(VOXEL_DIMS.index, order), 3]
-        matrices = index.voxel_to_world[..., columns] @ scaling(scales, shifts) + 0.0
+        matrices = index.voxel_to_world[..., columns] @ make_scaling(scales, shifts) + 0.0
         return index.replace(matrices, labels)
 
     def _change_frame(self, index: VoxelToWorldIndex) -> VoxelToWorldIndex:
         if self.units is not None:
-            index = in_units(index, self.units)
+            index = convert_units(index, self.units)
         if self.orientation is None:
             return index
         own, terms = index.frame.terms, parse_world_terms(self.orientation)
-        if {pair_of(str(term)) for term in own} != {pair_of(str(term)) for term in terms}:
+        if {to_pair(str(term)) for term in own} != {to_pair(str(term)) for term in terms}:
             raise ValueError(
                 f"A world whose z, y, x run {own} cannot be restated as {self.orientation!r}. "
                 "Pass orientation=None, or state the array's anatomy with da.vox.set_orientation."
@@ -106,14 +106,14 @@ class Storage:
 
 def turn_to_frame(array: xr.DataArray, frame: WorldFrame) -> xr.DataArray:
     """Return the array with its vectors and gradients in ``frame``, and its geometry as it was."""
-    linear = frame_to_frame(index_of(array).frame, frame)[:3, :3]
-    return turn_directions(array, linear, float(np.abs(linear).max()))
+    linear = frame_to_frame(get_index(array).frame, frame)[:3, :3]
+    return transform_directions(array, linear, float(np.abs(linear).max()))
 
 
 def restore_grid_dims(array: xr.DataArray) -> xr.DataArray:
     """Restore a k, j or i that a scalar selection has dropped. Return other arrays as they are."""
-    indexed = index_of(array).sizes.keys()
-    return array if indexed == {*VOXEL_DIMS, *{"pose"} & set(array.dims)} else canonical(array)
+    indexed = get_index(array).sizes.keys()
+    return array if indexed == {*VOXEL_DIMS, *{"pose"} & set(array.dims)} else to_canonical(array)
 
 
 def make_labels(dim: str, counts: NDArray[Any], start: int, step: int) -> AxisCoordinates:

@@ -27,9 +27,9 @@ from xvox.geometry.affines import (
 )
 from xvox.geometry.units import LENGTHS
 from xvox.model.create import create_voxeldata
-from xvox.model.properties import index_of
+from xvox.model.properties import get_index
 from xvox.model.validate import require_dataarray
-from xvox.orientation.vocabulary import RAS, TERMS, WorldTerms, opposite, pair_of, parse_world_terms
+from xvox.orientation.vocabulary import RAS, TERMS, WorldTerms, opposite, parse_world_terms, to_pair
 from xvox.testing.storage import Chunks, Orientation, Storage, make_labels
 
 with require_extra("testing", "This part of xvox.testing"):
@@ -164,7 +164,7 @@ def orientations(
     given = {axis: arg for axis, arg in zip(WORLD_AXES, (z, y, x), strict=True) if arg is not ...}
     terms = {axis: draw(resolve(arg, st.nothing())) for axis, arg in given.items()}
     if any(isinstance(arg, st.SearchStrategy) for arg in given.values()):
-        pairs = [pair_of(str(term)) for term in terms.values() if term]
+        pairs = [to_pair(str(term)) for term in terms.values() if term]
         assume(len(set(pairs)) == len(pairs))
     parse_world_terms(terms)
     for axis, usual in zip(WORLD_AXES, RAS, strict=True):
@@ -174,8 +174,8 @@ def orientations(
 
 
 def _other_terms(taken: list[Any], first: str | None = None) -> st.SearchStrategy[str]:
-    pairs = {pair_of(term) for term in taken if term}
-    free = [term for term in TERMS if pair_of(term) not in pairs]
+    pairs = {to_pair(term) for term in taken if term}
+    free = [term for term in TERMS if to_pair(term) not in pairs]
     return st.sampled_from(sorted(free, key=lambda term: term != first))
 
 
@@ -407,7 +407,7 @@ def storages(
     orientation: Drawn[Orientation] = ...,
     chunks: Drawn[Chunks] = ...,
 ) -> Storage:
-    frame = index_of(array).frame
+    frame = get_index(array).frame
     other_units = [u for u in ("mm", "um", "m") if u != frame.units and frame.units in LENGTHS]
     storage = Storage(
         draw(resolve(order, _DIM_ORDERS)),
@@ -431,7 +431,7 @@ def _other_chunks(draw: st.DrawFn, array: xr.DataArray, storage: Storage) -> Any
 
 
 def _list_other_frames(terms: WorldTerms) -> list[Any]:
-    if {pair_of(str(term)) for term in terms} == {pair_of(str(term)) for term in RAS}:
+    if {to_pair(str(term)) for term in terms} == {to_pair(str(term)) for term in RAS}:
         return [code for code in ("RAS", "LPS") if parse_world_terms(code) != terms]
     z, y, x = terms
     return [dict(zip(WORLD_AXES, (z, opposite(y), opposite(x)), strict=True))] if y and x else []

@@ -102,7 +102,7 @@ class DesktopWindow:
             self._shown = draw_overlay(np.asarray(whole), frame.overlay, ratio)
         if self._shown is not None:
             self._context.set_bitmap(self._shown)
-        hover = interaction.hover_text(model, self._at) if self._hovering else ""
+        hover = interaction.describe_hover(model, self._at) if self._hovering else ""
         status = interaction.describe_status(model)
         parts = (model.volume.name or "xvox", hover, status["error"] or status["text"])
         self._canvas.set_title("  ·  ".join(filter(None, parts)).replace("$", " "))

@@ -128,7 +128,7 @@ def _zoom(panel: Panel, at: Vector, factor: float, voxel: float) -> Camera:
     return Camera(eye, camera.target, camera.up, fov=camera.fov)
 
 
-def controls_of(model: ViewModel) -> dict[str, Any]:
+def describe_controls(model: ViewModel) -> dict[str, Any]:
     """Return the values that the widget's controls show."""
     layout = model.layout
     volume, settings, time = layout.volume, layout.settings, layout.time
@@ -251,7 +251,7 @@ def _toggle_channel(model: ViewModel, number: int) -> None:
         model.update(channels=[model.volume.channels[n] for n in sorted(numbers)])
 
 
-def hover_text(model: ViewModel, at: Vector) -> str:
+def describe_hover(model: ViewModel, at: Vector) -> str:
     """Describe the position, values and label of the voxel under the pointer."""
     layout = model.layout
     if (panel := layout.find_panel(*at)) is None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import xarray as xr
 
-from xvox.render.device import shared_device
+from xvox.render.device import get_device
 from xvox.render.renderer import Renderer
 from xvox.scene.annotations import Shape, build_overlay
 from xvox.scene.appearance import select_channels
@@ -25,7 +25,7 @@ class ViewModel:
         # The quick checks come before the levels, which may take a while to build.
         labels = arguments.pop("labels", None)
         self.settings = Settings().with_changes(arguments)
-        shared_device()
+        get_device()
         self._volume: VolumeLayer | None = VolumeLayer(array)
         self._labels = None if labels is None else LabelLayer(labels, self.volume)
         self._layout: PanelLayout | None = None
@@ -56,7 +56,7 @@ class ViewModel:
     @property
     def stats(self) -> dict[str, Any]:
         network = self.volume.network
-        return Renderer.stats_of(self.lease.renderer) | {
+        return Renderer.collect_stats(self.lease.renderer) | {
             "levels_drawn": self.levels_drawn,
             "failed_bricks": len(self.errors),
             "errors": list(dict.fromkeys(map(str, self.errors))),
@@ -83,7 +83,7 @@ class ViewModel:
     def pick(self, panel: Panel, column: float, row: float, exact: bool) -> Pick | None:
         """With ``exact``, load the scene and pick from level 0. Otherwise use what is drawn."""
         scene = panel.scene
-        ray = scene.projection.through(column - panel.box[0], row - panel.box[1])
+        ray = scene.projection.select_pixel(column - panel.box[0], row - panel.box[1])
         with self.lease.acquire(self.layout) as renderer:
             while exact and not renderer.is_settled(scene):
                 renderer.render_final(scene)

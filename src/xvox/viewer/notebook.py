@@ -17,10 +17,10 @@ import anywidget
 import numpy as np
 from PIL import Image
 
-from xvox.render.device import shared_device, take_notice
+from xvox.render.device import get_device, take_notice
 from xvox.render.scene import Picture
 from xvox.scene.annotations import draw_overlay
-from xvox.viewer.interaction import apply_event, controls_of, describe_status, hover_text
+from xvox.viewer.interaction import apply_event, describe_controls, describe_hover, describe_status
 from xvox.viewer.model import ViewModel
 from xvox.viewer.progressive import ProgressiveRenderer
 
@@ -48,7 +48,7 @@ class Widget(anywidget.AnyWidget):
         self._answering_thread: int | None = None
         self._sent: dict[str, Any] = {}
         # If it were logged, this notice would be a red box that is saved with the notebook.
-        self._notice = take_notice(shared_device())
+        self._notice = take_notice(get_device())
         model.on_change.append(self._nudge)
         self.on_msg(self._answer)
 
@@ -99,9 +99,9 @@ class Widget(anywidget.AnyWidget):
             out.append(_encode(frame.picture, lossless=frame.settled and not playing))
             reply |= {"overlay": frame.overlay, "size": model.settings.picture_size}
         if "hover" in request:
-            reply["hover"] = hover_text(model, request["hover"])
+            reply["hover"] = describe_hover(model, request["hover"])
         if self._sent.get("settings") is not model.settings:
-            if (controls := controls_of(model)) != self._sent.get("controls"):
+            if (controls := describe_controls(model)) != self._sent.get("controls"):
                 reply["controls"] = controls
             self._sent = {"settings": model.settings, "controls": controls}
         status = describe_status(model)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from xvox.concurrency.cancellation import Cancelled, CancelScope
-from xvox.concurrency.pools import pool
+from xvox.concurrency.pools import get_pool
 from xvox.render.renderer import Renderer
 from xvox.render.scene import MAX_PICTURE_SIDE, Node, Picture, Scene
 from xvox.scene.annotations import Shape
@@ -153,7 +153,7 @@ class ProgressiveRenderer:
                 return _render_preview(renderer, progress.layout, progress.ratio * self.scale)
             progress.add(picture, renderer)
         if progress.layout.time != self._time:
-            self._prefetch_times(progress.layout, renderer.loaded_nodes())
+            self._prefetch_times(progress.layout, renderer.list_loaded_nodes())
         return progress.publish(self._model)
 
     def _smooth(self, renderer: Renderer, progress: _Progress) -> Picture | None:
@@ -190,7 +190,7 @@ class ProgressiveRenderer:
                 later = (layout.time + step * ahead) % volume.time_count
                 for node in (node for node in nodes if not node.layer):
                     for channel in channels:
-                        pool("prefetch", 4).submit(read, later, channel, node)
+                        get_pool("prefetch", 4).submit(read, later, channel, node)
 
 
 def _render_preview(renderer: Renderer, layout: PanelLayout, scale: float) -> Picture | None:
@@ -201,7 +201,7 @@ def _render_preview(renderer: Renderer, layout: PanelLayout, scale: float) -> Pi
 
 
 def _render_pass(renderer: Renderer, scene: Scene, number: int, count: int) -> Picture:
-    return renderer.jittered(scene, (number + 0.5) / count)
+    return renderer.render_jittered(scene, (number + 0.5) / count)
 
 
 def _average(pictures: Iterable[Picture]) -> Picture:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from xvox.errors import warn
-from xvox.multiscale.dask_array import origins_of
+from xvox.multiscale.dask_array import find_origins
 from xvox.scene.annotations import draw_overlay
 from xvox.scene.cameras import make_turntable
 from xvox.scene.picking import Pick
@@ -31,7 +31,7 @@ class View:
 
     def __init__(self, array: xr.DataArray, **arguments: Setting | xr.DataArray | None) -> None:
         self._model = ViewModel(array, **arguments)
-        self._sources = [Path(origin.address) for origin in origins_of(array.data)]
+        self._sources = [Path(origin.address) for origin in find_origins(array.data)]
         self._widget: Any = None
 
     def update(self, **changes: Setting | xr.DataArray | None) -> None:

@@ -17,7 +17,7 @@ import xvox
 from support.ultrasound import write_store
 from support.volumes import OBLIQUE, dense_world, numbered, posed, shifted, volume, world_of
 from xvox.model.meaning import is_intensities, mark_intensities
-from xvox.model.vectors import component_coordinate, gradient_coordinates, turn_directions
+from xvox.model.vectors import make_component_coord, make_gradient_coords, transform_directions
 
 VALUES = numbered((3, 4, 5))
 PLACED = {"voxel_to_world": OBLIQUE.tolist()}
@@ -297,9 +297,11 @@ def test_vectors_and_gradients_still_turn_after_a_copy(path):
     field = xvox.create_voxeldata(
         values, dims=("component", "volume", *"kji"), spacing=(1, 1, 1), orientation="RAS"
     )
-    coords = gradient_coordinates("volume", [0, 1000], np.array([[0, 0, 0], [0.6, 0, 0.8]]))
-    coords["component"] = component_coordinate("component", "displacement", 3)
-    turned = turn_directions(round_trip(field.assign_coords(coords), path), np.diag([1, 1, -1]))
+    coords = make_gradient_coords("volume", [0, 1000], np.array([[0, 0, 0], [0.6, 0, 0.8]]))
+    coords["component"] = make_component_coord("component", "displacement", 3)
+    turned = transform_directions(
+        round_trip(field.assign_coords(coords), path), np.diag([1, 1, -1])
+    )
     assert_array_equal(turned, values * np.reshape([-1, 1, 1], (3, 1, 1, 1, 1)))
     assert_allclose(turned.gradient_x, [0, -0.6])
     assert turned.b_value.attrs == {"units": "s/mm^2"}

@@ -44,7 +44,7 @@ _DECOMPRESSORS: dict[str, Callable[[Bytes, int], bytes]] = {
 def decode_chunk(layout: ChunkLayout, data: Bytes) -> NDArray[Any]:
     encoding = layout.chunk
     if encoding.sharding is None:
-        return _to_values(layout, encoding, *_unpack(encoding, data, encoding.largest_encoded))
+        return _to_values(layout, encoding, *_unpack(encoding, data, encoding.max_encoded_bytes))
     values = np.full(encoding.shape, layout.fill, encoding.dtype)
     for target, chunk, codecs, raw in _unpack_nested(encoding, data, values, 0):
         target[...] = _to_values(layout, chunk, codecs, raw)
@@ -54,7 +54,7 @@ def decode_chunk(layout: ChunkLayout, data: Bytes) -> NDArray[Any]:
 def decode_index(sharding: Sharding, data: Bytes) -> NDArray[np.uint64]:
     """Return the offset and the size of each inner chunk, along the last axis."""
     index = sharding.index
-    return _from_bytes(index, *_unpack(index, data, index.largest_encoded))
+    return _from_bytes(index, *_unpack(index, data, index.max_encoded_bytes))
 
 
 def require_within(layout: ChunkLayout, data: Bytes, limit: int) -> None:
@@ -74,7 +74,7 @@ def _unpack_nested(
     encoding: Encoding, data: Bytes, values: NDArray[Any], limit: int
 ) -> Iterator[tuple[NDArray[Any], Encoding, list[Codec], Bytes]]:
     """Yield each innermost chunk's part of ``values``, its encoding, and `_unpack`'s result."""
-    codecs, data = _unpack(encoding, data, max(limit, encoding.largest_encoded))
+    codecs, data = _unpack(encoding, data, max(limit, encoding.max_encoded_bytes))
     if (sharding := encoding.sharding) is None:
         yield values, encoding, codecs, data
         return

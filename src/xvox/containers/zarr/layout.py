@@ -78,7 +78,7 @@ class Encoding:
         return self if self.sharding is None else self.sharding.inner.innermost
 
     @functools.cached_property
-    def largest_encoded(self) -> int:
+    def max_encoded_bytes(self) -> int:
         """A limit on the stored bytes, far above what any codec makes of random values."""
         return self._largest_without_margin + 2**16
 
@@ -157,10 +157,10 @@ class ChunkLayout:
     separators: tuple[str, ...]
 
     @classmethod
-    def of(cls, document: Any) -> "ChunkLayout":
+    def parse(cls, document: Any) -> "ChunkLayout":
         try:
             require_sane_shape(document["shape"], "its shape")
-            refuse_code(document)
+            refuse_pickles(document)
             # zarr warns of codecs outside the specification, which a reader cannot help.
             with warnings.catch_warnings(action="ignore"):
                 parse = _parse_version_2 if document["zarr_format"] == 2 else _parse_version_3
@@ -194,7 +194,7 @@ class ChunkLayout:
         return separator.join([*self.prefix, *map(str, number)]) or "0"
 
 
-def refuse_code(document: dict[str, Any]) -> None:
+def refuse_pickles(document: dict[str, Any]) -> None:
     codecs = [document.get(key) for key in ("compressor", "filters", "codecs")]
     if "pickle" in json.dumps(codecs):
         raise ValueError("its chunks are pickles, which could run any code")

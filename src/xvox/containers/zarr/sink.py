@@ -15,7 +15,7 @@ from xvox.concurrency.cancellation import for_each
 from xvox.concurrency.pools import CORES
 from xvox.containers.zarr.decode import ABSENT
 from xvox.containers.zarr.layout import METADATA_FILES, ChunkLayout
-from xvox.multiscale.chunks import ChunkPiece, pieces_under
+from xvox.multiscale.chunks import ChunkPiece, split_box
 from xvox.storage.target import Target
 
 _ZSTD_LEVEL = 1
@@ -118,4 +118,4 @@ class ZarrSink:
 
 
 def _split_values(values: NDArray[Any], chunks: Sequence[int]) -> list[ChunkPiece]:
-    return pieces_under((slice(None),) * values.ndim, values.shape, chunks)
+    return split_box((slice(None),) * values.ndim, values.shape, chunks)

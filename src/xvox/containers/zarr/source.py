@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from xvox.concurrency.cache import index_cache
 from xvox.concurrency.cancellation import for_each
-from xvox.containers.checks import reading_voxels
+from xvox.containers.checks import explain_read_errors
 from xvox.containers.compression import Bytes
 from xvox.containers.zarr.decode import ABSENT, decode_chunk, decode_index
 from xvox.containers.zarr.layout import METADATA_FILES, ChunkLayout, Sharding
 from xvox.containers.zarr.sink import has_own_encoding
-from xvox.multiscale.chunks import Box, ChunkPiece, pieces_under, shape_of
-from xvox.storage.location import Extent, Location, read_run, runs_of
+from xvox.multiscale.chunks import Box, ChunkPiece, get_box_shape, split_box
+from xvox.storage.location import Extent, Location, group_extents, read_run
 from xvox.storage.watching import Watch
 
 _Number = tuple[int, ...]
@@ -54,7 +54,7 @@ class ZarrSource:
             raise ValueError(f"it has no {metadata.name}")
         watched = (metadata,) if group_file is None else (metadata, group_file)
         self._watch = Watch(watched, metadata.stamp())
-        self._layout = ChunkLayout.of(document)
+        self._layout = ChunkLayout.parse(document)
         self._separators = self._layout.separators[:: -1 if nested else 1]
         # Another tool that has re-encoded the array may have left out empty chunks.
         self._is_complete = is_complete and has_own_encoding(self._layout)
@@ -66,15 +66,15 @@ class ZarrSource:
         self.is_threaded = location.transport.threads > 1
 
     def read(self, box: Box) -> NDArray[Any]:
-        values = np.empty(shape_of(box, self.shape), self.dtype)
+        values = np.empty(get_box_shape(box, self.shape), self.dtype)
         missed_at: list[float] = []  # the times at which files were found to be missing
 
         def put(piece: ChunkPiece, chunk: NDArray[Any] | None) -> None:
             values[piece.place] = self._layout.fill if chunk is None else chunk[piece.within]
 
-        pieces = pieces_under(box, self.shape, self.chunks)
+        pieces = split_box(box, self.shape, self.chunks)
         threads = self._location.transport.threads
-        with reading_voxels(self._location), self._watch.reading():
+        with explain_read_errors(self._location), self._watch.check_after_read():
             if self._layout.sharding is None:
                 for_each(functools.partial(self._read_file, put, missed_at), pieces, threads)
             else:
@@ -88,7 +88,7 @@ class ZarrSource:
     def _read_file(self, put: _Put, missed_at: list[float], piece: ChunkPiece) -> None:
         for separator in self._separators:
             file = self._location.child(self._layout.key(piece.number, separator))
-            if (data := file.read_if_present(self._layout.chunk.largest_encoded)) is not None:
+            if (data := file.read_if_present(self._layout.chunk.max_encoded_bytes)) is not None:
                 self._separators = (separator,)
                 return put(piece, self._decode(file, data))
         self._allow_missing(file)
@@ -119,14 +119,14 @@ class ZarrSource:
                 offset, size = (ABSENT, ABSENT) if index is None else index[inner].tolist()
                 if offset == size == ABSENT:
                     put(piece, None)
-                elif 0 < size <= sharding.inner.largest_encoded and offset < 2**62:
+                elif 0 < size <= sharding.inner.max_encoded_bytes and offset < 2**62:
                     extents.append(Extent(offset, size, piece))
                 else:
                     raise ValueError(
                         f"the index of {file} claims {size} bytes at {offset} for a chunk of "
                         f"{sharding.inner.nbytes} bytes. The limit is about twice its size"
                     )
-            runs.extend([(file, run) for run in runs_of(extents)])
+            runs.extend([(file, run) for run in group_extents(extents)])
 
         for_each(look_up, shards, self._location.transport.threads)
         return runs

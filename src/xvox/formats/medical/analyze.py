@@ -11,35 +11,35 @@ import xarray as xr
 from nibabel.spm2analyze import Spm2AnalyzeHeader
 
 from xvox.errors import warn
-from xvox.formats.base import ImageDescriptor, Reader, derived_report, require_no_image
+from xvox.formats.base import ImageDescriptor, Reader, derive_report, require_no_image
 from xvox.formats.medical.nifti.header import (
-    beside,
+    find_companion,
     open_voxels,
     read_header,
-    shape_of,
-    stem_of,
-    voxel_sizes,
+    read_shape,
+    read_voxel_sizes,
+    read_window,
+    strip_ending,
     warn_of_voxel_sizes,
-    window_of,
 )
-from xvox.formats.medical.nifti.reader import sizes_of
-from xvox.geometry.affines import Floats, as_affine, reverse_axes, scaling
-from xvox.geometry.units import LENGTHS, short_name
+from xvox.formats.medical.nifti.reader import read_sizes
+from xvox.geometry.affines import Floats, as_affine, make_scaling, reverse_axes
+from xvox.geometry.units import LENGTHS, to_short_name
 from xvox.model.frame import WorldFrame
-from xvox.model.time import regular_time
+from xvox.model.time import make_regular_time
 from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
 from xvox.orientation.report import Evidence, Finding, OrientationReport
 from xvox.orientation.vocabulary import RAS
 from xvox.storage.location import Location
 
 _MAX_MAT_BYTES = 2**24
-_MIRROR = scaling((-1, 1, 1), 0)
+_MIRROR = make_scaling((-1, 1, 1), 0)
 
 
 def read(location: Location, image: str | None) -> ImageDescriptor:
     header = _read_header(location, image)
     affine, frame = _read_geometry(header, location)
-    sizes = sizes_of(header, "time")
+    sizes = read_sizes(header, "time")
     with np.errstate(all="ignore"):
         slope, intercept = (float(value or 0) for value in header.get_slope_inter())
     source, colors = open_voxels(location, header, tuple(sizes.values()), slope, intercept)
@@ -47,16 +47,18 @@ def read(location: Location, image: str | None) -> ImageDescriptor:
     coords: dict[Hashable, xr.Variable] = {}
     if "time" in sizes:
         step = float(str(header["pixdim"][4]))
-        coords["time"] = regular_time(sizes["time"], 0.0, step if 0 < step < np.inf else 1.0, None)
+        coords["time"] = make_regular_time(
+            sizes["time"], 0.0, step if 0 < step < np.inf else 1.0, None
+        )
     if colors:
         dims = ("channel", *dims)
         coords["channel"] = xr.Variable("channel", list(colors))
-    pyramid = StoredPyramid((StoredLevel(source, affine),), windows=(window_of(header),))
-    return ImageDescriptor(pyramid, dims, frame, coords, stem_of(location.name))
+    pyramid = StoredPyramid((StoredLevel(source, affine),), windows=(read_window(header),))
+    return ImageDescriptor(pyramid, dims, frame, coords, strip_ending(location.name))
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
-    return derived_report(*_read_geometry(_read_header(location, image), location))
+    return derive_report(*_read_geometry(_read_header(location, image), location))
 
 
 def _read_header(location: Location, image: str | None) -> Spm2AnalyzeHeader:
@@ -80,25 +82,25 @@ def _read_geometry(header: Spm2AnalyzeHeader, location: Location) -> tuple[Float
         "landmark, and correct with da.vox.set_orientation."
     )
     finding = Finding("orientation-assumed", None, message)
-    units = short_name(header["vox_units"].item().decode("latin-1").strip("\0 ."))
+    units = to_short_name(header["vox_units"].item().decode("latin-1").strip("\0 ."))
     evidence = Evidence(str(location), "analyze", warnings=(finding,))
     return affine, WorldFrame(units if units in LENGTHS else "mm", RAS, evidence)
 
 
 def _make_default_affine(header: Spm2AnalyzeHeader) -> Floats:
     """Put the world's zero at SPM's origin, which counts from 1, or else at the centre."""
-    sizes = np.array((*shape_of(header), 1, 1)[:3])
+    sizes = np.array((*read_shape(header), 1, 1)[:3])
     origin = header["origin"][:3].astype(int)
     # Other programs store text in this field, which reads as numbers far outside the volume.
     is_usable = origin.any() and ((-sizes < origin) & (origin < 2 * sizes)).all()
     zero = origin - 1 if is_usable else (sizes - 1) / 2
-    steps = voxel_sizes(header)
-    return reverse_axes(_MIRROR @ scaling(steps, -zero * steps)) + 0.0
+    steps = read_voxel_sizes(header)
+    return reverse_axes(_MIRROR @ make_scaling(steps, -zero * steps)) + 0.0
 
 
 def _read_mat_affine(location: Location) -> Floats | None:
     """Read SPM's ``mat``, or the older ``M``, which omits the mirror. Both count voxels from 1."""
-    file = beside(location, ".mat")
+    file = find_companion(location, ".mat")
     try:
         content = file and file.read_if_present(_MAX_MAT_BYTES)
     except OSError as error:
@@ -113,7 +115,7 @@ def _read_mat_affine(location: Location) -> Floats | None:
         matrices, mirror = (
             (variables["mat"], np.eye(4)) if "mat" in variables else (variables["M"], _MIRROR)
         )
-        stack = mirror @ np.moveaxis(np.atleast_3d(matrices), 2, 0) @ scaling((1, 1, 1), 1)
+        stack = mirror @ np.moveaxis(np.atleast_3d(matrices), 2, 0) @ make_scaling((1, 1, 1), 1)
         affine = as_affine(reverse_axes(stack[0]), "the matrix")
     except Exception as error:  # SciPy raises many classes, and FSL's text matrices end in .mat
         warn(

@@ -21,14 +21,20 @@ from numpy.typing import ArrayLike
 from xvox.containers.checks import check_text, decode_header, require_sane_shape
 from xvox.containers.raw import RawSource
 from xvox.errors import warn
-from xvox.formats.base import ImageDescriptor, Reader, derived_report, no_anatomy, select_image
+from xvox.formats.base import (
+    ImageDescriptor,
+    Reader,
+    derive_report,
+    report_no_anatomy,
+    select_image,
+)
 from xvox.formats.registry import FDF_PATTERN
 from xvox.geometry.affines import VOXEL_DIMS, Floats, as_affine, compose, reverse_axes
-from xvox.geometry.units import LENGTHS, length_ratio, short_name
+from xvox.geometry.units import LENGTHS, length_ratio, to_short_name
 from xvox.model.frame import WorldFrame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.indexing import AxisCoordinates
-from xvox.model.vectors import gradient_coordinates
+from xvox.model.vectors import make_gradient_coords
 from xvox.multiscale.adapters import JoinedSource
 from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
 from xvox.orientation.report import Evidence, OrientationReport
@@ -192,7 +198,7 @@ def _make_affine(header: _Header, slice_step: float | None = None) -> Floats:
 def _read_extent(header: _Header) -> Floats:
     """Return signed lengths in mm. ``span`` covers the stored axes; ``roi`` adds the thickness."""
     (rank,) = header.get_integers("rank")
-    units = [short_name(unit).lower() for unit in header.get_words("abscissa")] or ["cm"] * rank
+    units = [to_short_name(unit).lower() for unit in header.get_words("abscissa")] or ["cm"] * rank
     if len(units) != rank or not set(units) <= set(LENGTHS):
         raise header.make_error("abscissa", f"{rank} units of length, as an image has")
     if "span" not in header.fields:
@@ -217,7 +223,7 @@ def _make_frame(header: _Header, source: str) -> WorldFrame:
         if posture
         else "The header does not record how the subject lay in the magnet."
     )
-    return WorldFrame("mm", evidence=Evidence(source, "fdf", warnings=(no_anatomy(cause),)))
+    return WorldFrame("mm", evidence=Evidence(source, "fdf", warnings=(report_no_anatomy(cause),)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -321,7 +327,7 @@ def _read_coords(series: _Series, location: Location) -> dict[Hashable, xr.Varia
     b_values = _read_by_volume(series, "bvalue") if "array" in coords else None
     if b_values is not None and b_values.any():
         # The array is the slowest counter, and its echoes and coils share their weighting.
-        coords |= gradient_coordinates("array", b_values.reshape(len(b_values), -1)[:, 0], None)
+        coords |= make_gradient_coords("array", b_values.reshape(len(b_values), -1)[:, 0], None)
         warn(
             f"{location} opens with b-values but without gradient directions. FDF gives those "
             "along read, phase and slice, and does not say how these lie in the image."
@@ -371,7 +377,7 @@ def read(location: Location, image: str | None) -> ImageDescriptor:
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
     images = _find_images(location)
     first = images[select_image(_describe_images(images), image)][0]
-    return derived_report(_make_affine(first), _make_frame(first, str(location)), "zyx")
+    return derive_report(_make_affine(first), _make_frame(first, str(location)), "zyx")
 
 
 def list_images(location: Location) -> dict[str, str]:

@@ -11,15 +11,21 @@ import xarray as xr
 
 from xvox.containers.tiff import Page, TiledSource, get_fill_value, read_pages
 from xvox.errors import warn
-from xvox.formats.base import ImageDescriptor, Reader, derived_report, no_anatomy, require_no_image
-from xvox.geometry.affines import VOXEL_DIMS, Floats, scaling
+from xvox.formats.base import (
+    ImageDescriptor,
+    Reader,
+    derive_report,
+    report_no_anatomy,
+    require_no_image,
+)
+from xvox.geometry.affines import VOXEL_DIMS, Floats, make_scaling
 from xvox.model.frame import WorldFrame
 from xvox.multiscale.adapters import RearrangedSource
 from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
 from xvox.orientation.report import Evidence, OrientationReport
 from xvox.storage.location import Location
 
-_NO_ANATOMY = no_anatomy("A slide does not record how its section lay in the body.")
+_NO_ANATOMY = report_no_anatomy("A slide does not record how its section lay in the body.")
 
 
 def read(location: Location, image: str | None) -> ImageDescriptor:
@@ -36,7 +42,7 @@ def read(location: Location, image: str | None) -> ImageDescriptor:
     levels = tuple(
         StoredLevel(
             RearrangedSource(source, (*others.values(), None, 1, 2)),
-            scaling([pixel] * 3, 0) @ _map_to_finest(first.shape[:2], source.shape[1:3]),
+            make_scaling([pixel] * 3, 0) @ _map_to_finest(first.shape[:2], source.shape[1:3]),
         )
         for source in sources
     )
@@ -56,7 +62,7 @@ def read(location: Location, image: str | None) -> ImageDescriptor:
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
     require_no_image(image, "a slide")
     units = None if _parse_number(read_pages(location)[0].description, "MPP") is None else "mm"
-    return derived_report(np.eye(4), _make_frame(location, units), "zyx")
+    return derive_report(np.eye(4), _make_frame(location, units), "zyx")
 
 
 def _make_frame(location: Location, units: str | None) -> WorldFrame:
@@ -106,7 +112,7 @@ def _map_to_finest(fine: tuple[int, ...], coarse: tuple[int, ...]) -> Floats:
         if np.abs(np.divide(fine, whole) - coarse).max() < 1:
             ratios[:] = whole
             break
-    return scaling([1, *ratios], [0, *(ratios - 1) / 2])  # levels share their first corner
+    return make_scaling([1, *ratios], [0, *(ratios - 1) / 2])  # levels share their first corner
 
 
 READER = Reader(read, check_orientation)

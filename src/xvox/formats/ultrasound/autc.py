@@ -16,12 +16,12 @@ from numpy.typing import ArrayLike
 
 from xvox.concurrency.cancellation import for_each
 from xvox.containers.checks import require_sane_shape
-from xvox.containers.strided import StridedSource, compute_strides, size_of
+from xvox.containers.strided import StridedSource, compute_strides, read_file_size
 from xvox.errors import warn
 from xvox.formats.base import ImageDescriptor, Reader, require_no_image
 from xvox.formats.registry import AUTC_PATTERN
 from xvox.formats.ultrasound.common import make_probe_frame, make_probe_report, make_time_coordinate
-from xvox.geometry.affines import VOXEL_DIMS, Floats, scaling
+from xvox.geometry.affines import VOXEL_DIMS, Floats, make_scaling
 from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
 from xvox.orientation.report import OrientationReport
 from xvox.storage.location import Location
@@ -127,7 +127,7 @@ def _list_files(location: Location, pattern: str) -> tuple[Location, ...]:
         files = [location]
     else:
         raise ValueError("a folder of AUTC files cannot be listed at a URL. Download it first.")
-    empty = [file for file in files if not size_of(file)]
+    empty = [file for file in files if not read_file_size(file)]
     if len(empty) == len(files):
         raise ValueError(f"it is empty: there is no record in a file {pattern}. Check the path.")
     if empty:
@@ -136,7 +136,7 @@ def _list_files(location: Location, pattern: str) -> tuple[Location, ...]:
 
 
 def _read_header(file: Location, offset: int) -> tuple[int, tuple[int, ...]]:
-    if not offset and size_of(file) < _HEADER.size:
+    if not offset and read_file_size(file) < _HEADER.size:
         raise ValueError(f"{file.name} is cut short: it holds no record. Copy it again.")
     number, depth, width, frames = _HEADER.unpack(file.read_exactly(offset, _HEADER.size))
     if number < 0 or min(depth, width, frames) < 1:
@@ -149,7 +149,7 @@ def _read_header(file: Location, offset: int) -> tuple[int, tuple[int, ...]]:
 
 def _scan_records(file: Location, block: tuple[int, ...], limit: int) -> list[tuple[int, int]]:
     """Return each block's number and the offset of its frames."""
-    size = size_of(file)
+    size = read_file_size(file)
     length = _HEADER.size + _DTYPE.itemsize * math.prod(block)
     numbers = {}
 
@@ -201,7 +201,7 @@ def _make_affine(spacing: ArrayLike | None, origin: ArrayLike | None, width: int
         raise ValueError(f"spacing= must be positive, not {steps.tolist()}.")
     if origin is None:
         origin = (0, steps[1] / 2, -steps[2] * (width - 1) / 2)
-    return scaling(steps, _as_floats(origin, "origin", (3,)))
+    return make_scaling(steps, _as_floats(origin, "origin", (3,)))
 
 
 def _make_time(

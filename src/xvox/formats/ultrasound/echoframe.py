@@ -14,17 +14,17 @@ import xarray as xr
 
 from xvox.containers.checks import require_sane_shape
 from xvox.containers.hdf5 import (
-    hdf5_file,
+    open_hdf5,
     read_count,
     read_field,
     read_numbers,
     read_positive_number,
 )
-from xvox.containers.strided import StridedSource, compute_strides, size_of
+from xvox.containers.strided import StridedSource, compute_strides, read_file_size
 from xvox.formats.base import ImageDescriptor, ImageSelectionError, Reader, require_no_image
 from xvox.formats.registry import ECHOFRAME_PARAMETERS
 from xvox.formats.ultrasound.common import make_probe_frame, make_probe_report, make_time_coordinate
-from xvox.geometry.affines import VOXEL_DIMS, Floats, scaling
+from xvox.geometry.affines import VOXEL_DIMS, Floats, make_scaling
 from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
 from xvox.orientation.report import OrientationReport
 from xvox.storage.location import Location
@@ -47,11 +47,13 @@ def read(
         raise ValueError(f"thickness= must be a positive number of mm, not {thickness!r}.")
     file = _find_stream(location, image)
     stamp, stream = file.stamp(), _Stream.read(file)
-    meta = file.parent.child(ECHOFRAME_PARAMETERS) if meta_path is None else Location.of(meta_path)
+    meta = (
+        file.parent.child(ECHOFRAME_PARAMETERS) if meta_path is None else Location.parse(meta_path)
+    )
     parameters = _Parameters.read(meta, is_doppler=stream.dtype.kind == "f")
     source = _make_source(file, stamp, stream, parameters)
     depth, lateral = parameters.depth, parameters.lateral
-    matrix = scaling((thickness, depth.step, lateral.step), (0, depth.start, lateral.start))
+    matrix = make_scaling((thickness, depth.step, lateral.step), (0, depth.start, lateral.start))
     return ImageDescriptor(
         StoredPyramid((StoredLevel(source, matrix),)),
         _DIMS,
@@ -79,7 +81,7 @@ def list_images(location: Location) -> dict[str, str]:
     else:
         for name in _USUAL_STREAMS:
             with contextlib.suppress(FileNotFoundError):
-                size_of(location.child(name))
+                read_file_size(location.child(name))
                 names.append(name)
     return {name: _USUAL_STREAMS.get(name, "a stream") for name in names}
 
@@ -112,7 +114,7 @@ class _Parameters:
             with file.open() as opened:
                 if opened.read(10) == b"MATLAB 5.0":
                     raise ValueError("it is not of MATLAB 7.3. Save it again with -v7.3.")
-            with hdf5_file(file) as root:
+            with open_hdf5(file) as root:
                 return cls._parse(root, is_doppler)
         except FileNotFoundError:
             raise FileNotFoundError(
@@ -189,7 +191,7 @@ class _Stream:
 
     @classmethod
     def read(cls, file: Location) -> "_Stream":
-        if (size := size_of(file)) < 48:
+        if (size := read_file_size(file)) < 48:
             raise ValueError(f"{file.name} is empty or cut short: {size} bytes. Copy it again.")
         fields = struct.unpack("<6Q", file.read_exactly(0, 48))
         version, offset, buffers, elements, padding, code = fields

@@ -41,7 +41,7 @@ def test_a_messy_folder(tmp_path):
         os.mkfifo(tmp_path / "pipe")
         (tmp_path / "loop").symlink_to(tmp_path)
     assert_array_equal(xvox.open(tmp_path), VALUES)
-    assert list_images(Location.of(tmp_path)) == {
+    assert list_images(Location.parse(tmp_path)) == {
         "1.1": "CT, axial, 5 slices of 6x8",
         "1.2": "CT, localiser, coronal, 1 slice of 6x8",
         "2": "CT, localiser, coronal, 1 slice of 6x8",
@@ -67,7 +67,7 @@ def test_files_are_grouped_without_their_pixels(tmp_path):
         tags = {"SeriesInstanceUID": f"1.{ord(prefix)}"}
         write_series(tmp_path, VALUES[:2], PLAIN, prefix=prefix, **tags)
     (tmp_path / "bad.dcm").touch()
-    index = group_files(list_files(folder := Location.of(tmp_path)))
+    index = group_files(list_files(folder := Location.parse(tmp_path)))
     assert {
         key: sorted(file.name for file in series.files) for key, series in index.images.items()
     } == {
@@ -217,7 +217,7 @@ def test_one_frame_of_a_remote_file_costs_one_frame(tmp_path, server):
 @pytest.mark.parametrize("description", ["for QUIXOTE", "zebedäus_2", "id7654321", "19470311"])
 def test_a_description_that_names_the_patient_is_withheld(tmp_path, description):
     write(tmp_path / "a", image(VALUES[0], SeriesDescription=description))
-    assert list_images(Location.of(tmp_path)) == {"1": "CT, axial, 1 slice of 6x8"}
+    assert list_images(Location.parse(tmp_path)) == {"1": "CT, axial, 1 slice of 6x8"}
 
 
 def test_no_identifier_reaches_an_array_or_what_is_written(tmp_path):

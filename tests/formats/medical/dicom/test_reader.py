@@ -29,7 +29,7 @@ from support.dicom import (
     write_series,
 )
 from support.volumes import OBLIQUE, affine, dense_world, numbered, world_of
-from xvox.multiscale.dask_array import stored_window
+from xvox.multiscale.dask_array import get_stored_window
 
 VALUES = numbered((5, 6, 8), "int16")
 PLAIN = affine()
@@ -212,7 +212,7 @@ def test_the_window_is_the_first_one_and_acts_on_rescaled_values(tmp_path, funct
     tags = {"WindowCenter": [-80, 400], "WindowWidth": [11, 2000], "VOILUTFunction": function}
     dataset = image(VALUES[0].astype("uint16"), RescaleSlope=1, RescaleIntercept=-100, **tags)
     da = xvox.open(write(tmp_path / "a.dcm", dataset))
-    window, theirs = stored_window(da.data), apply_voi_lut(da.values, dataset)
+    window, theirs = get_stored_window(da.data), apply_voi_lut(da.values, dataset)
     ours = da.vox.window(window.center, window.width)
     assert_allclose(ours, (theirs - theirs.min()) / np.ptp(theirs), atol=1e-6)
 

@@ -12,7 +12,7 @@ import xvox
 from support.minc import dimensions_of, write_minc1, write_minc2
 from support.volumes import affine, numbered
 from xvox.model.meaning import is_intensities
-from xvox.model.vectors import component_dim
+from xvox.model.vectors import find_component_dim
 
 PLAIN = dimensions_of(affine())
 SERIES = numbered((3, 3, 4, 5), "float32")
@@ -171,5 +171,5 @@ def test_the_grid_of_a_transform_holds_displacements(write):
     values, dimensions = np.moveaxis(SERIES, 0, 3), PLAIN | {"vector_dimension": {}}
     for name, dim in (("colours.mnc", None), ("warp_grid_0.mnc", "channel")):
         da = xvox.open(write(values, dimensions, name=name))
-        assert component_dim(da) == dim
+        assert find_component_dim(da) == dim
     assert da.channel.kind == "displacement"

@@ -25,8 +25,8 @@ def test_a_collection_lists_all_of_its_images(tmp_path):
     ome = {"version": "0.5", "well": {"images": [{"path": name} for name in names]}}
     (tmp_path / "zarr.json").write_text(json.dumps({"attributes": {"ome": ome}}))
     volume(numbered((2, 3, 4))).vox.save(tmp_path / "19", "ome-zarr")
-    assert list(list_images(Location.of(tmp_path))) == names
-    assert list_images(Location.of(tmp_path / "19")) == {}
+    assert list(list_images(Location.parse(tmp_path))) == names
+    assert list_images(Location.parse(tmp_path / "19")) == {}
 
 
 @pytest.mark.parametrize(("step", "start"), [(0, 0), (1e-20, 5)])

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from xvox.containers.checks import MAX_AXIS_LENGTH
-from xvox.formats.base import no_anatomy
+from xvox.formats.base import report_no_anatomy
 from xvox.formats.medical.bruker.parameters import VisuPars
 from xvox.geometry.affines import Floats, as_affine, compose, reverse_axes
-from xvox.geometry.units import short_name
+from xvox.geometry.units import to_short_name
 from xvox.model.frame import WorldFrame
 from xvox.orientation.report import Evidence, Finding
 from xvox.orientation.vocabulary import RAS, UNKNOWN, WorldTerms
@@ -88,7 +88,7 @@ def _read_frame_grid(visu: VisuPars) -> tuple[list[int], Floats]:
     extent = visu.get_numbers("VisuCoreExtent")
     if len(extent) != rank or extent.min() <= 0:
         raise visu.make_error("VisuCoreExtent", f"{rank} positive lengths")
-    if set(map(short_name, visu.get_words("VisuCoreUnits"))) - {"mm"}:
+    if set(map(to_short_name, visu.get_words("VisuCoreUnits"))) - {"mm"}:
         raise visu.make_error("VisuCoreUnits", "mm, the unit of its positions")
     return sizes, extent / sizes
 
@@ -162,13 +162,13 @@ def _read_anatomy(visu: VisuPars) -> tuple[WorldTerms, Finding]:
     kind = visu.get_text("VisuSubjectType")
     terms = {"": RAS, "biped": RAS, "quadruped": _QUADRUPED}.get(kind.lower())
     if not _is_placed(visu):
-        return UNKNOWN, no_anatomy(
+        return UNKNOWN, report_no_anatomy(
             "visu_pars has no position or orientation, so slices are placed by their thickness."
         )
     if not position:
-        return UNKNOWN, no_anatomy("No subject position is recorded.")
+        return UNKNOWN, report_no_anatomy("No subject position is recorded.")
     if terms is None:
-        return UNKNOWN, no_anatomy(f"The subject's type is {kind!r}.")
+        return UNKNOWN, report_no_anatomy(f"The subject's type is {kind!r}.")
     subject = f"a {kind.lower()}" if kind else "a subject of no recorded type, taken for a biped,"
     message = (
         f"The terms hold if {subject} lay {position}, as entered at the scanner. Readers disagree: "

@@ -13,8 +13,8 @@ import xarray as xr
 from xvox.containers.checks import check_text, decode_header
 from xvox.errors import require_extra, warn
 from xvox.geometry.affines import Floats
-from xvox.model.time import regular_time
-from xvox.model.vectors import gradient_coordinates
+from xvox.model.time import make_regular_time
+from xvox.model.vectors import make_gradient_coords
 from xvox.storage.location import Location
 
 _MAX_FRAMES = 2**20
@@ -209,8 +209,8 @@ def _read_time(visu: VisuPars, method: _ParameterFile | None, count: int) -> xr.
         is_steady &= method.get_text("PVM_NRepetitions") == str(count)
     with contextlib.suppress(ValueError):
         if is_steady and (length := visu.get_numbers("VisuAcqScanTime").item()) > 0:
-            return regular_time(count, 0.0, length / 1000 / count, "s")
-    return regular_time(count, 0.0, 1.0, None)
+            return make_regular_time(count, 0.0, length / 1000 / count, "s")
+    return make_regular_time(count, 0.0, 1.0, None)
 
 
 def _read_diffusion(visu: VisuPars, folder: Location, dim: str, count: int) -> _Coords:
@@ -228,7 +228,7 @@ def _read_diffusion(visu: VisuPars, folder: Location, dim: str, count: int) -> _
             f"{folder} opens without {lacking}. Directions need the scan's method file, with "
             f"{_SUBJECT_B_MATRIX} as ParaVision 6 and later write it, and parallel slices."
         )
-    return gradient_coordinates(dim, b_values, directions)
+    return make_gradient_coords(dim, b_values, directions)
 
 
 def _read_directions(visu: VisuPars, method: _ParameterFile, count: int) -> Floats | None:

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from xvox.containers.checks import require_sane_shape
 from xvox.containers.raw import RawSource
-from xvox.containers.strided import size_of
+from xvox.containers.strided import read_file_size
 from xvox.errors import warn
 from xvox.formats.base import (
     ImageDescriptor,
     ImageSelectionError,
     Reader,
-    derived_report,
+    derive_report,
     select_image,
 )
 from xvox.formats.medical.bruker.geometry import Pack, find_slice_axis, make_world_frame, read_packs
@@ -78,7 +78,7 @@ def read(location: Location, image: str | None) -> ImageDescriptor:
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
     volume = _select_volume(location, image)
     frame = make_world_frame(volume.visu, volume.pack, str(location))
-    return derived_report(volume.pack.affine, frame, ("axis2", "axis1", "axis0"))
+    return derive_report(volume.pack.affine, frame, ("axis2", "axis1", "axis0"))
 
 
 def list_images(location: Location) -> dict[str, str]:
@@ -190,7 +190,7 @@ def _open_frames(file: Location, visu: VisuPars, pack: Pack, axis: int | None) -
     dtype = _read_dtype(visu)
     require_sane_shape(shape, "its shape")
     needed = math.prod(shape) * dtype.itemsize
-    if (size := size_of(file)) != needed:
+    if (size := read_file_size(file)) != needed:
         raise ValueError(
             f"its visu_pars describes {needed} bytes, but 2dseq has {size}. One is truncated, or "
             "they are of different reconstructions; copy both again."

@@ -16,7 +16,7 @@ from pydicom.pixels import apply_color_lut, apply_modality_lut, get_decoder, pix
 from pydicom.pixels.decoders.base import Decoder
 
 from xvox.concurrency.cache import index_cache
-from xvox.containers.codestream import codestream_of
+from xvox.containers.codestream import parse_codestream
 from xvox.containers.compression import Inflater
 from xvox.errors import describe_missing_extra
 from xvox.formats.medical.dicom.decoders import can_decode, choose_decoder
@@ -257,7 +257,7 @@ class Pixels:
     def _decode_frame(self, data: bytes) -> NDArray[Any]:
         if not self.is_compressed:
             return self._run_decoder(data, get_decoder(self.syntax))
-        stream = codestream_of(data, self.syntax)
+        stream = parse_codestream(data, self.syntax)
         stream.require((self.rows, self.columns, self.samples), self.allocated)
         decoder, plugin = choose_decoder(self.syntax, stream, self.allocated)
         values = self._run_decoder(encapsulate([data]), decoder, plugin)

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from xvox.errors import warn
-from xvox.formats.base import ImageDescriptor, ImageSelectionError, Reader, derived_report
+from xvox.formats.base import ImageDescriptor, ImageSelectionError, Reader, derive_report
 from xvox.formats.medical.dicom import segmentation
 from xvox.formats.medical.dicom.header import (
     NOT_DICOM,
@@ -113,11 +113,11 @@ def check_orientation(location: Location, image: str | None) -> OrientationRepor
         header = _read_single_header(location)
         if header.cosines and not header.planes:
             frame = _make_world_frame(header, location, "mm", is_oriented=True)
-            return derived_report(make_direction_affine(header.cosines), frame, "zyx")
+            return derive_report(make_direction_affine(header.cosines), frame, "zyx")
     series = _select_series(_index_series(location), image)
     stack = _stack_series(series)
     affine = stack.affines.reshape(-1, 4, 4)[0]
-    return derived_report(affine, _make_frame(series, stack, location), "zyx")
+    return derive_report(affine, _make_frame(series, stack, location), "zyx")
 
 
 def list_images(location: Location) -> dict[str, str]:

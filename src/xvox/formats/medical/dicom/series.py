@@ -18,8 +18,9 @@ from xvox.formats.medical.dicom.header import Header, ignore_warnings, read_desc
 from xvox.formats.medical.dicom.planes import Plane, compute_axes
 from xvox.formats.medical.dicom.stack import number_places
 from xvox.formats.medical.dicom.volumes import are_staggered
-from xvox.storage.location import Location, local_path
+from xvox.storage.location import Location
 from xvox.storage.staging import LEFTOVER
+from xvox.storage.urls import to_local_path
 
 T = TypeVar("T")
 
@@ -248,9 +249,9 @@ def _split_by_extent(planes: list[Plane]) -> list[list[Plane]]:
 
 
 @contextmanager
-def surveyed(folder: str, index: SeriesIndex) -> Iterator[None]:
+def use_index(folder: str, index: SeriesIndex) -> Iterator[None]:
     """Use ``index`` for the folder, so that opening each series does not reread every header."""
-    token = _CURRENT_INDEX.set((Path(Location.of(folder).address), index))
+    token = _CURRENT_INDEX.set((Path(Location.parse(folder).address), index))
     try:
         yield
     finally:
@@ -262,7 +263,7 @@ def get_current_index(folder: Location) -> SeriesIndex | None:
     return known[1] if known and known[0] == Path(folder.address) else None
 
 
-def series_in(headers: list[Header]) -> Iterator[tuple[Location, str | None, SeriesIndex]]:
+def locate_images(headers: list[Header]) -> Iterator[tuple[Location, str | None, SeriesIndex]]:
     """Yield each image's file or folder, its ``image=`` if needed, and an index of it alone."""
     folders = _assign_folders(headers)
     below: dict[str, list[Header]] = {folder: [] for folder in folders.values()}
@@ -303,5 +304,5 @@ def _get_folder(header: Header) -> str:
 
 def _locate_ancestor(file: Location, folder: str) -> Location:
     """Return a folder above ``file``, spelled as in the file's displayed path if possible."""
-    spellings = (path for path in Path(file.shown).parents if local_path(path) == Path(folder))
+    spellings = (path for path in Path(file.shown).parents if to_local_path(path) == Path(folder))
     return Location(folder, str(next(spellings, folder)), file.transport)

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xvox.concurrency.cancellation import for_each
-from xvox.containers.checks import reading_voxels
+from xvox.containers.checks import explain_read_errors
 from xvox.errors import warn
 from xvox.formats.medical.dicom.pixels import Pixels
 from xvox.formats.medical.dicom.planes import Plane
-from xvox.multiscale.chunks import Box, shape_of
+from xvox.multiscale.chunks import Box, get_box_shape
 
 _Rescale = tuple[float, float]  # the slope and the intercept
 
@@ -59,7 +59,7 @@ class PlaneSource:
         self.chunks = (*self._colors, *along, *first.shape)
 
     def read(self, box: Box) -> NDArray[Any]:
-        values = np.empty(shape_of(box, self.shape), self.dtype)
+        values = np.empty(get_box_shape(box, self.shape), self.dtype)
         colors, outer = box[: len(self._colors)], box[len(self._colors) : -2]
         wanted: dict[int, dict[int, list[Any]]] = defaultdict(lambda: defaultdict(list))
         numbers = np.arange(len(self._cells)).reshape(self._outer)[outer]
@@ -74,7 +74,7 @@ class PlaneSource:
         def read_file(number: int) -> None:
             file = self._files[number]
             frames = wanted[number]
-            with reading_voxels(file.location):
+            with explain_read_errors(file.location):
                 for frame, targets in zip(file.decode(frames), frames.values(), strict=True):
                     for ref, target, is_shared in targets:
                         part = self._cut_tile(frame, ref)[(*colors, *box[-2:])]

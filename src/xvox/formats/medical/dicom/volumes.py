@@ -17,7 +17,7 @@ from xvox.formats.medical.dicom import timing
 from xvox.formats.medical.dicom.acquisition import SECOND, TIME_FIELD_COUNT
 from xvox.formats.medical.dicom.planes import Contrast, Plane
 from xvox.formats.medical.dicom.timing import Coords
-from xvox.model.vectors import gradient_coordinates
+from xvox.model.vectors import make_gradient_coords
 
 _Volume = tuple[Plane, ...]
 _Marker = Callable[[Plane], Hashable]
@@ -133,7 +133,7 @@ def _make_gradient_coords(groups: list[list[_Volume]], dims: tuple[str, str]) ->
     # A map that was computed from weighted volumes may repeat their b-value.
     if not (directions.any() or len(set(b_values)) > 1):
         return {}
-    flat = gradient_coordinates("flat", b_values, directions if directions.any() else None)
+    flat = make_gradient_coords("flat", b_values, directions if directions.any() else None)
     tables = {name: variable.values.reshape(len(groups), -1) for name, variable in flat.items()}
     is_shared = all((table == table[0]).all() for table in tables.values())
     first = {dims[0]: 0} if is_shared else {}

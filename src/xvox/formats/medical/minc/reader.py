@@ -9,10 +9,10 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 import xarray as xr
 
-from xvox.containers.compression import unpacked
+from xvox.containers.compression import decompress_start
 from xvox.containers.hdf5 import HDF5_MAGIC
 from xvox.errors import warn
-from xvox.formats.base import ImageDescriptor, Reader, derived_report, require_no_image
+from xvox.formats.base import ImageDescriptor, Reader, derive_report, require_no_image
 from xvox.formats.medical.minc.values import open_values, read_attrs, read_meaning
 from xvox.formats.medical.minc.variables import (
     Variable,
@@ -29,11 +29,11 @@ from xvox.geometry.units import (
     duration_ratio,
     duration_ratio_if_known,
     length_ratio,
-    short_name,
+    to_short_name,
 )
 from xvox.model.frame import WorldFrame
-from xvox.model.time import DURATION, REFERENCE, default_duration, onsets, regular_time
-from xvox.model.vectors import DISPLACEMENT, component_coordinate, gradient_coordinates
+from xvox.model.time import DURATION, REFERENCE, compute_onsets, infer_duration, make_regular_time
+from xvox.model.vectors import DISPLACEMENT, make_component_coord, make_gradient_coords
 from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
 from xvox.orientation.report import Evidence, OrientationReport
 from xvox.orientation.vocabulary import RAS
@@ -65,7 +65,7 @@ def read(location: Location, image: str | None) -> ImageDescriptor:
     name = re.sub(r"\.mnc2?(\.gz)?$", "", location.name, flags=re.IGNORECASE)
     # libminc gives this name to the displacements of a nonlinear transform.
     if sizes == {"vector_dimension": 3} and re.search(r"_grid_\d+$", name):
-        coords["channel"] = component_coordinate("channel", DISPLACEMENT, 3)
+        coords["channel"] = make_component_coord("channel", DISPLACEMENT, 3)
     return ImageDescriptor(
         StoredPyramid((StoredLevel(source, affine),)),
         (*dims, *VOXEL_DIMS),
@@ -79,7 +79,7 @@ def read(location: Location, image: str | None) -> ImageDescriptor:
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
     """Return the orientation report. As in the RFC-4 suite, it calls the slowest axis i."""
-    return derived_report(*_read_geometry(_read_variables(location, image), location), names="ijk")
+    return derive_report(*_read_geometry(_read_variables(location, image), location), names="ijk")
 
 
 def _read_variables(location: Location, image: str | None) -> Variables:
@@ -88,9 +88,9 @@ def _read_variables(location: Location, image: str | None) -> Variables:
         start = file.read(4096)
     if start.startswith(HDF5_MAGIC):
         variables = read_hdf5_variables(location)
-    elif unpacked(start).startswith(NETCDF_MAGICS):
+    elif decompress_start(start).startswith(NETCDF_MAGICS):
         variables = read_netcdf_variables(location)
-    elif unpacked(start).startswith(HDF5_MAGIC):
+    elif decompress_start(start).startswith(HDF5_MAGIC):
         raise ValueError("it is a gzipped MINC 2 file, which cannot be read in place. Unpack it.")
     else:
         raise ValueError("it starts as neither MINC 1 nor MINC 2. Check that it is complete.")
@@ -113,7 +113,7 @@ def _list_spatial_dims(stored: Variable) -> list[str]:
 
 def _read_geometry(variables: Variables, location: Location) -> tuple[Floats, WorldFrame]:
     dims = [variables[name] for name in _list_spatial_dims(variables["image"])]
-    all_units = [short_name(dim.get_keyword("units")) or "mm" for dim in dims]
+    all_units = [to_short_name(dim.get_keyword("units")) or "mm" for dim in dims]
     columns = []
     origin = np.zeros(3)
     for dim, units in zip(dims, all_units, strict=True):
@@ -154,12 +154,14 @@ def _read_times(dim: Variable, width: Variable, count: int) -> Coords:
     widths = _read_widths(width, count)
     # MINC's default unit is the second, but an axis with no unit and no widths may count volumes.
     width_units = width.get_keyword("units")
-    units = short_name(dim.get_keyword("units") or width_units or ("" if widths is None else "s"))
+    units = to_short_name(
+        dim.get_keyword("units") or width_units or ("" if widths is None else "s")
+    )
     start, step = dim.get_numbers("start", 0.0)[0], dim.get_numbers("step", 1.0)[0]
-    time = regular_time(count, start, float(step), units if units in DURATIONS else None)
+    time = make_regular_time(count, start, float(step), units if units in DURATIONS else None)
     if _is_listed(dim, count):
         times = dim.read_values()
-        time = xr.Variable("time", times, time.attrs | {DURATION: default_duration(times) or 1.0})
+        time = xr.Variable("time", times, time.attrs | {DURATION: infer_duration(times) or 1.0})
     time.attrs[DURATION] = abs(time.attrs[DURATION]) or 1.0
     time.attrs[REFERENCE] = _REFERENCES.get(dim.get_keyword("alignment"), "start")
     coords: Coords = {"time": time}
@@ -181,7 +183,7 @@ def _read_widths(width: Variable, count: int) -> Floats | None:
 def _add_frame_lengths(time: xr.Variable, widths: Floats) -> Coords:
     if np.ptp(widths):
         # The time coordinate has one duration, so frames of unequal length get their start times.
-        starts = onsets(xr.Variable("time", time.values, time.attrs | {DURATION: widths}))
+        starts = compute_onsets(xr.Variable("time", time.values, time.attrs | {DURATION: widths}))
         time = xr.Variable("time", starts.values, time.attrs | {REFERENCE: "start"})
     time.attrs[DURATION] = float(widths.min())
     if time.attrs["units"] not in DURATIONS:
@@ -205,7 +207,7 @@ def _read_diffusion(variables: Variables, sizes: Mapping[str, int], location: Lo
     directions = np.column_stack(parts) * _choose_signs(variables) if len(parts[0]) else None
     dim = "channel" if fitting[-1] == "vector_dimension" else fitting[-1]
     # dcm2mnc writes -1 for an unweighted volume that has no b-value.
-    return gradient_coordinates(dim, b_values.clip(0), directions)
+    return make_gradient_coords(dim, b_values.clip(0), directions)
 
 
 def _choose_signs(variables: Variables) -> tuple[int, int, int]:

@@ -16,9 +16,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from xvox.containers.checks import check_text, reading_voxels, require_sane_shape
-from xvox.containers.compression import unpacking
-from xvox.containers.hdf5 import hdf5_file
+from xvox.containers.checks import check_text, explain_read_errors, require_sane_shape
+from xvox.containers.compression import open_decompressed
+from xvox.containers.hdf5 import open_hdf5
 from xvox.containers.raw import RawSource, open_raw
 from xvox.formats.registry import MINC2_ROOT
 from xvox.multiscale.chunks import Box
@@ -111,7 +111,7 @@ def list_programs(variables: Variables) -> list[str]:
 
 
 def read_hdf5_variables(location: Location) -> Variables:
-    with hdf5_file(location) as top:
+    with open_hdf5(location) as top:
         if MINC2_ROOT not in top:
             raise ValueError(f"it is HDF5, but has no group {MINC2_ROOT!r}, so it is not MINC.")
         root = top[MINC2_ROOT]
@@ -152,9 +152,9 @@ class _Hdf5Source:
     stamp: object
 
     def read(self, box: Box) -> NDArray[Any]:
-        with reading_voxels(self.location):
+        with explain_read_errors(self.location):
             self.location.require_unchanged(self.stamp)
-            with hdf5_file(self.location) as top:
+            with open_hdf5(self.location) as top:
                 # HDF5 reads a strided last axis one voxel at a time, so read whole rows.
                 rows = [slice(cut.start, cut.stop) for cut in box[-1:]]
                 values = np.asarray(top[self.path][(*box[:-1], *rows)], self.dtype)
@@ -162,7 +162,7 @@ class _Hdf5Source:
 
 
 def _open_hdf5_source(location: Location, path: str) -> _Hdf5Source:
-    with hdf5_file(location) as top:
+    with open_hdf5(location) as top:
         stored = top[path]
         if getattr(stored, "shape", None) is None or stored.dtype.kind not in "iuf":
             raise ValueError(f"its {path} holds no plain numbers. Convert it with mincreshape.")
@@ -181,7 +181,7 @@ def _open_hdf5_source(location: Location, path: str) -> _Hdf5Source:
 def read_netcdf_variables(location: Location) -> Variables:
     with location.open() as file:
         try:
-            return _parse_netcdf(_NetcdfHeader(unpacking(file)), location)
+            return _parse_netcdf(_NetcdfHeader(open_decompressed(file)), location)
         except (EOFError, LookupError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(
                 f"its netCDF header is cut short or damaged ({error!r}). Copy it again."

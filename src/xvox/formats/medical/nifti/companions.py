@@ -18,12 +18,18 @@ import xarray as xr
 
 from xvox.errors import warn
 from xvox.formats.medical.nifti import ASL_CONTEXT
-from xvox.formats.medical.nifti.header import MAX_NUMBER, beside, list_forms, spell_ending, stem_of
+from xvox.formats.medical.nifti.header import (
+    MAX_NUMBER,
+    find_companion,
+    list_forms,
+    spell_ending,
+    strip_ending,
+)
 from xvox.formats.medical.nifti.sidecar import find_inherited
 from xvox.formats.medical.nifti.timing import Coords
 from xvox.formats.registry import holds_bricks
 from xvox.geometry.affines import Floats, reverse_axes, unit_columns
-from xvox.model.vectors import B_VALUE, GRADIENTS, gradient_coordinates, has_gradients
+from xvox.model.vectors import B_VALUE, GRADIENTS, has_gradients, make_gradient_coords
 from xvox.storage.location import MAX_METADATA_BYTES, Location
 
 _BVAL, _BVEC = ".bval", ".bvec"
@@ -58,13 +64,13 @@ def read_gradients(
                 f"given it. If their length stands for a lower b-value, put that in the {_BVAL}."
             )
         directions = directions @ _make_fsl_to_world(header, affine).T
-    coords = gradient_coordinates(dim, None if b_values is None else b_values[:, 0], directions)
+    coords = make_gradient_coords(dim, None if b_values is None else b_values[:, 0], directions)
     return coords if dim else {name: column[0] for name, column in coords.items()}
 
 
 def _read_table(location: Location, ending: str, dim: str | None, count: int) -> Floats | None:
     """Return one row for each volume, from the nearest file that applies."""
-    own = beside(location, ending)
+    own = find_companion(location, ending)
     if own is None or not (dim or location.is_local):
         return None
     for file in [own, *(reversed(list(find_inherited(location, ending))) if dim else ())]:
@@ -158,8 +164,8 @@ def _is_asl_image(stem: str) -> bool:
 
 
 def read_asl_context(location: Location, dim: str | None, count: int) -> Coords:
-    file = beside(location, _ASL_CONTEXT_ENDING)
-    if file is None or dim is None or not _is_asl_image(stem_of(location.name)):
+    file = find_companion(location, _ASL_CONTEXT_ENDING)
+    if file is None or dim is None or not _is_asl_image(strip_ending(location.name)):
         return {}
     if (content := file.read_if_present(MAX_METADATA_BYTES)) is None:
         return {}
@@ -189,8 +195,8 @@ def plan_companions(
     # The header has a plain RepetitionTime too, and slice times that follow a known order.
     in_header = {"RepetitionTime", *("SliceTiming", "SliceEncodingDirection") * has_slice_code}
     is_needless = set(keys) <= in_header
-    stem = stem_of(target.name)
-    is_taken = stem.lower() == "volume" and holds_bricks(Location.of(target.parent))
+    stem = strip_ending(target.name)
+    is_taken = stem.lower() == "volume" and holds_bricks(Location.parse(target.parent))
     if stem == target.name or f"{stem}.json".lower() in _STORE_FILES or is_taken:
         if is_needless and not tables.keys() & {_BVAL, _BVEC}:
             return {}
@@ -255,7 +261,7 @@ def _is_same_file(first: Path, second: Path) -> bool:
 
 
 def _has_keys(path: Path, keys: Mapping[str, Any], is_needless: bool) -> bool:
-    existing = Location.of(path).read_json()
+    existing = Location.parse(path).read_json()
     if isinstance(existing, dict) and "SliceTiming" in existing:
         existing.setdefault("SliceEncodingDirection", "k")
     return bool(existing == keys or (existing is None and is_needless))

@@ -21,12 +21,19 @@ from nibabel.nifti1 import data_type_codes
 from nibabel.spatialimages import HeaderDataError
 from numpy.typing import NDArray
 
-from xvox.containers.compression import unpacking
+from xvox.containers.compression import open_decompressed
 from xvox.containers.raw import open_raw
 from xvox.errors import warn
 from xvox.formats.base import OtherFormatError
 from xvox.formats.registry import detect_by_content
-from xvox.geometry.affines import VOXEL_DIMS, Floats, as_affine, reverse_axes, scaling, unit_columns
+from xvox.geometry.affines import (
+    VOXEL_DIMS,
+    Floats,
+    as_affine,
+    make_scaling,
+    reverse_axes,
+    unit_columns,
+)
 from xvox.geometry.window import Window
 from xvox.model.frame import Space, WorldFrame
 from xvox.multiscale.adapters import ConvertedSource
@@ -77,7 +84,7 @@ def find_pair_member(location: Location, wanted: str) -> Location:
     raise FileNotFoundError(f"{location} is half of a pair. Put {member.name} beside it.")
 
 
-def stem_of(name: str) -> str:
+def strip_ending(name: str) -> str:
     return _ENDING.sub("", name)
 
 
@@ -87,7 +94,7 @@ def spell_ending(ending: str) -> list[str]:
     return [f"{start}.{case(suffix)}" for case in (str.lower, str.upper, str.title)]
 
 
-def beside(location: Location, ending: str) -> Location | None:
+def find_companion(location: Location, ending: str) -> Location | None:
     """Return the companion with this ending, or None if the image's name has no NIfTI ending."""
     if (match := _ENDING.search(location.name)) is None:
         return None
@@ -109,7 +116,7 @@ def read_start(location: Location, count: int) -> bytes:
     """Read up to ``count`` bytes from the start of a file, which may be gzipped."""
     with location.open() as file:
         try:
-            return unpacking(file).read(count)
+            return open_decompressed(file).read(count)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"its gzip stream is damaged ({error}). Copy it again.") from error
 
@@ -132,7 +139,7 @@ def read_header(location: Location, format: str = "nifti") -> Any:
         raise OtherFormatError(found)
     if format == "nifti" and int(header["intent_code"]) in _CIFTI_INTENTS:
         raise ValueError("it is a CIFTI file, which holds no volume. Open it with nibabel.")
-    if not 1 <= header["dim"][0] <= 7 or min(shape_of(header)) < 1:
+    if not 1 <= header["dim"][0] <= 7 or min(read_shape(header)) < 1:
         raise ValueError(f"its header is damaged: dim is {header['dim'].tolist()}.")
     return header
 
@@ -148,7 +155,7 @@ def _parse(block: bytes, wanted: str) -> tuple[str, Any]:
     raise ValueError(f"it does not start with a whole {name} header. Check that it is complete.")
 
 
-def shape_of(header: Any) -> tuple[int, ...]:
+def read_shape(header: Any) -> tuple[int, ...]:
     """Return the sizes of the axes, fastest first, or ``(0,)`` if they are invalid."""
     try:
         return tuple(map(int, header.get_data_shape()))
@@ -156,7 +163,7 @@ def shape_of(header: Any) -> tuple[int, ...]:
         return (0,)
 
 
-def window_of(header: Any) -> Window | None:
+def read_window(header: Any) -> Window | None:
     low, high = float(header["cal_min"]), float(header["cal_max"])
     return Window.between(low, high) if -math.inf < low < high < math.inf else None
 
@@ -175,7 +182,7 @@ def read_geometry(header: Any, location: object, wanted: str = "auto") -> tuple[
     used = next(iter(forms), None) if wanted == "auto" else wanted
     if used != "sform":
         warn_of_voxel_sizes(header, location)
-    affine = _read_form(header, used) if used else scaling(voxel_sizes(header)[::-1], 0)
+    affine = _read_form(header, used) if used else make_scaling(read_voxel_sizes(header)[::-1], 0)
     findings = tuple(_compare_forms(header, str(used))) if len(forms) == 2 else ()
     evidence = Evidence(str(location), "nifti", warnings=findings if forms else (_NO_FORM,))
     units = LENGTH_UNITS.get(int(header["xyzt_units"]) & _LENGTH_BITS)
@@ -187,11 +194,11 @@ def warn_of_voxel_sizes(header: Any, location: object) -> None:
     if not ((stated > 0) & (stated < MAX_NUMBER)).all():
         warn(
             f"{location} has the voxel sizes {stated.tolist()}, which must be positive. "
-            f"Using {voxel_sizes(header).tolist()}; check left and right."
+            f"Using {read_voxel_sizes(header).tolist()}; check left and right."
         )
 
 
-def spaces_of(header: Any, affine: Floats, frame: WorldFrame) -> dict[str, Space]:
+def read_spaces(header: Any, affine: Floats, frame: WorldFrame) -> dict[str, Space]:
     """Return a reference space for each usable form. The orientation report names the others."""
     spaces = {}
     for name in list_forms(header):
@@ -202,14 +209,14 @@ def spaces_of(header: Any, affine: Floats, frame: WorldFrame) -> dict[str, Space
     return spaces
 
 
-def voxel_sizes(header: Any) -> Floats:
+def read_voxel_sizes(header: Any) -> Floats:
     sizes = np.abs(header["pixdim"][1:4])
     return np.where((sizes > 0) & (sizes < MAX_NUMBER), sizes, 1).astype(np.float64)
 
 
 def _read_form(header: Any, name: str) -> Floats:
     repaired = type(header)(header.binaryblock, header.endianness, check=False)
-    repaired["pixdim"][:4] = [-1 if header["pixdim"][0] < 0 else 1, *voxel_sizes(header)]
+    repaired["pixdim"][:4] = [-1 if header["pixdim"][0] < 0 else 1, *read_voxel_sizes(header)]
     try:
         with np.errstate(all="ignore"):
             _shorten_quaternion(repaired)
@@ -295,12 +302,12 @@ def open_voxels(
         raise ValueError(f"its header is damaged: it scales by {slope:g} and adds {intercept:g}.")
     source = open_raw(find_pair_member(location, "img"), int(offset), shape, dtype, rescale)
     is_claimed = "intent_code" in header and int(header["intent_code"]) in LABEL_INTENTS
-    if tolerance := label_tolerance(dtype, rescale, is_claimed):
+    if tolerance := estimate_label_tolerance(dtype, rescale, is_claimed):
         return LabelRoundingSource(source, _RoundedSource(source, tolerance), is_claimed), ()
     return source, dtype.names or ()
 
 
-def label_tolerance(
+def estimate_label_tolerance(
     stored: np.dtype[Any], rescale: tuple[float, float] | None, is_claimed: bool
 ) -> float:
     """Return how far scaling may have moved a label, or 0 if the header rules that out."""
@@ -318,7 +325,7 @@ def label_tolerance(
     return abs(slope) / 2 + rounding if is_likely else 0.0
 
 
-def make_whole(values: NDArray[Any], tolerance: float, is_claimed: bool) -> NDArray[Any]:
+def round_scaled_labels(values: NDArray[Any], tolerance: float, is_claimed: bool) -> NDArray[Any]:
     """Round scaled labels that are already in memory, as `open_voxels` does for a file's."""
     if tolerance and holds_labels(_RoundedSource(_LoadedSource(values), tolerance), is_claimed):
         return round_near_whole(values, tolerance)

@@ -24,8 +24,8 @@ from xvox.formats.medical.nifti.header import (
     PAIR_ENDING,
     find_pair_member,
     list_forms,
+    read_shape,
     read_start,
-    shape_of,
 )
 from xvox.geometry.affines import Floats, unit_columns
 from xvox.model import vectors
@@ -167,7 +167,7 @@ def pack_extensions(extensions: Extensions) -> bytes:
     return b"".join(packed)
 
 
-def coordinate_of(
+def read_components(
     header: Any, sizes: Mapping[str, int], dtype: np.dtype[Any]
 ) -> dict[Hashable, xr.Variable]:
     """Return the intent as the fifth axis's coordinate, so that selecting a component drops it."""
@@ -199,17 +199,17 @@ def _choose_intent(array: xr.DataArray, later: list[Hashable]) -> int:
     attrs = array[later[0]].attrs
     kind = str(attrs.get("kind", ""))
     if kind.endswith("matrix"):
-        is_tensor = kind == "3D-symmetric-matrix" and vectors.component_dim(array) == later[0]
+        is_tensor = kind == "3D-symmetric-matrix" and vectors.find_component_dim(array) == later[0]
         return SYMMETRIC_MATRIX if is_tensor else 0
-    if vectors.component_dim(array) == later[0]:
+    if vectors.find_component_dim(array) == later[0]:
         return DISPLACEMENT if kind == vectors.DISPLACEMENT else VECTOR
     is_part = kind == vectors.DISPLACEMENT or vectors.has_frame(array[later[0]].variable)
     return VECTOR if (later[0] in _VECTOR_DIMS or kind) and not is_part else 0
 
 
-def world_to_stored(header: Any, coordinate: xr.Variable) -> Floats:
+def make_world_to_stored(header: Any, coordinate: xr.Variable) -> Floats:
     """Return the matrix from a whole field's components to those in the file."""
-    matrix = vectors.matrix_for(coordinate, _get_stored_to_world(header))
+    matrix = vectors.compute_mix_matrix(coordinate, _get_stored_to_world(header))
     is_tensor = (int(header["intent_code"]), len(matrix)) == (SYMMETRIC_MATRIX, 6)
     return matrix[_LOWER_TRIANGLE] if is_tensor else matrix
 
@@ -237,7 +237,7 @@ def read_intent_attrs(
 
 def _read_further_sizes(header: Any) -> list[int]:
     """Return the sizes after the third, without trailing ones. With a fifth, the fourth is 1."""
-    sizes = np.trim_zeros(np.subtract(shape_of(header)[3:], 1), "b") + 1
+    sizes = np.trim_zeros(np.subtract(read_shape(header)[3:], 1), "b") + 1
     return [1, *map(int, sizes[1:])] if len(sizes) > 1 else list(map(int, sizes))
 
 
@@ -267,7 +267,7 @@ def set_intent(header: Any, array: xr.DataArray, later: list[Hashable], affine: 
         written = code if code in LABEL_INTENTS else LABEL_INTENTS[0]
     else:
         written = _choose_intent(array, later)
-        may_keep = code and code not in LABEL_INTENTS and vectors.component_dim(array) is None
+        may_keep = code and code not in LABEL_INTENTS and vectors.find_component_dim(array) is None
         if may_keep and _has_all_components(header, array, later) and is_intensities(array):
             written = code
     header["intent_code"] = written

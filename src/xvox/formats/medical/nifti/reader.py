@@ -14,7 +14,7 @@ import xarray as xr
 
 from xvox.errors import warn
 from xvox.formats import directions
-from xvox.formats.base import ImageDescriptor, Reader, derived_report, require_no_image
+from xvox.formats.base import ImageDescriptor, Reader, derive_report, require_no_image
 from xvox.formats.extension import KEY, Extension
 from xvox.formats.medical.nifti import FRAME_DURATION, metadata
 from xvox.formats.medical.nifti import sidecar as sidecars
@@ -24,11 +24,11 @@ from xvox.formats.medical.nifti.header import (
     open_voxels,
     read_geometry,
     read_header,
-    shape_of,
-    spaces_of,
-    stem_of,
+    read_shape,
+    read_spaces,
+    read_window,
+    strip_ending,
     warn_if_mirrored,
-    window_of,
 )
 from xvox.formats.medical.nifti.timing import Coords, FourthAxis, get_slice_dim, take_coordinates
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine
@@ -64,7 +64,7 @@ def read(
     ours = _parse_extension(keys.pop(KEY, None), header, location)
     sidecars.drop_bids_aliases(keys, {} if ours is None else ours.attrs)
     frame = _merge_frames(frame, ours)
-    sizes = sizes_of(header, FourthAxis.of(header).name, ours)
+    sizes = read_sizes(header, FourthAxis.from_header(header).name, ours)
     scaling = float(header["scl_slope"]), float(header["scl_inter"])
     source, channels = open_voxels(location, header, tuple(sizes.values()), *scaling)
     coords = take_coordinates(header, sizes, keys, location)
@@ -74,16 +74,16 @@ def read(
         coords |= read_gradients(location, header, affine, *volumes)
         coords |= read_asl_context(location, *volumes)
     dims = _take_names(sizes, keys, coords)
-    implied = metadata.coordinate_of(header, sizes, source.dtype)
+    implied = metadata.read_components(header, sizes, source.dtype)
     if metadata.FIFTH in (dims if ours is None else ours.dims):
         coords = implied | coords
     if channels:
         dims = ("channel", *dims)
         coords["channel"] = xr.Variable("channel", list(channels))
-    spaces = _parse_spaces(affines, frame) | spaces_of(header, affine, frame)
-    pyramid = StoredPyramid((StoredLevel(source, affine),), windows=(window_of(header),))
-    name = stem_of(location.name)
-    attrs = attrs_of(header, affine, keys, implied, metadata.read_extensions(location, header))
+    spaces = _parse_spaces(affines, frame) | read_spaces(header, affine, frame)
+    pyramid = StoredPyramid((StoredLevel(source, affine),), windows=(read_window(header),))
+    name = strip_ending(location.name)
+    attrs = read_attrs(header, affine, keys, implied, metadata.read_extensions(location, header))
     is_measured = metadata.states_intensities(header, attrs, source.dtype, name)
     descriptor = ImageDescriptor(
         pyramid, dims, frame, coords, name, spaces, attrs, is_intensities=is_measured
@@ -91,7 +91,7 @@ def read(
     if ours is not None:
         descriptor = _apply_extension(descriptor, ours, location)
     if (dim := directions.find_field_dim(descriptor)) is not None:
-        to_stored = metadata.world_to_stored(header, descriptor.coords[dim])
+        to_stored = metadata.make_world_to_stored(header, descriptor.coords[dim])
         descriptor = directions.mix_components(descriptor, dim, np.linalg.inv(to_stored))
     return descriptor
 
@@ -103,7 +103,7 @@ def check_orientation(location: Location, image: str | None) -> OrientationRepor
     with contextlib.suppress(ValueError):
         stored = sidecars.read_sidecar(location).get(KEY)
         frame = _merge_frames(frame, _parse_extension(stored, header, location))
-    return derived_report(affine, frame)
+    return derive_report(affine, frame)
 
 
 def _apply_extension(image: ImageDescriptor, ours: Extension, source: Location) -> ImageDescriptor:
@@ -113,7 +113,7 @@ def _apply_extension(image: ImageDescriptor, ours: Extension, source: Location) 
     spaces = {name: Space(old.matrix @ to_saved, old.frame) for name, old in ours.spaces.items()}
     spaces.update(image.spaces)
     ours = replace(ours, voxel_to_world=affine, frame=image.frame, spaces=spaces)
-    return ours.applied(replace(image, attrs={**image.attrs, **ours.attrs}), source)
+    return ours.apply(replace(image, attrs={**image.attrs, **ours.attrs}), source)
 
 
 def _select_volume_dims(sizes: Mapping[str, int]) -> dict[str, int]:
@@ -135,12 +135,12 @@ def _take_lists(
 def make_fingerprint(header: Any) -> list[Any]:
     """Return the header's values that must stay the same for the extension to remain valid."""
     rows = [header[f"srow_{axis}"].tolist() for axis in "xyz"]
-    return [list(shape_of(header)), int(header["sform_code"]) > 0, *rows]
+    return [list(read_shape(header)), int(header["sform_code"]) > 0, *rows]
 
 
 def _parse_extension(stored: Any, header: Any, location: Location) -> Extension | None:
     written_with = stored.get("written_with") if isinstance(stored, dict) else None
-    ours = Extension.of(stored, written_with, location)
+    ours = Extension.from_json(stored, written_with, location)
     if ours is None or written_with == make_fingerprint(header):
         return ours
     warn(
@@ -159,12 +159,12 @@ def _merge_frames(frame: WorldFrame, ours: Extension | None) -> WorldFrame:
     return WorldFrame(frame.units or ours.frame.units, ours.frame.terms, evidence)
 
 
-def sizes_of(header: Any, fourth: str, ours: Extension | None = None) -> dict[str, int]:
+def read_sizes(header: Any, fourth: str, ours: Extension | None = None) -> dict[str, int]:
     """Return the axes' sizes in C order. Writers pad ``dim`` with ones, which are dropped."""
     if ours is not None and fourth not in ours.dims:
         fourth = "dim3"  # The volumes are not a time series.
     names = ("i", "j", "k", fourth, "dim4", "dim5", "dim6")
-    shape = shape_of(header)
+    shape = read_shape(header)
     sizes = dict(zip(names, (*shape, *(1,) * (3 - len(shape))), strict=False))
     # An axis of length 1 stays if it is spatial, or if the extension names it.
     named = set(VOXEL_DIMS if ours is None else names)
@@ -208,7 +208,7 @@ def _parse_spaces(stated: Any, frame: WorldFrame) -> dict[str, Space]:
         ) from error
 
 
-def attrs_of(
+def read_attrs(
     header: Any,
     affine: Floats,
     keys: Mapping[str, Any],

@@ -18,7 +18,7 @@ import xarray as xr
 
 from xvox.errors import warn
 from xvox.formats.extension import KEY
-from xvox.formats.medical.nifti.header import MAX_NUMBER, beside, spell_ending, stem_of
+from xvox.formats.medical.nifti.header import MAX_NUMBER, find_companion, spell_ending, strip_ending
 from xvox.geometry.affines import VOXEL_DIMS
 from xvox.geometry.units import DURATIONS, duration_ratio
 from xvox.storage.location import Location
@@ -90,7 +90,7 @@ _UNITS |= {"FlipAngle": "degree", "VascularCrushingVENC": "cm/s"}
 
 def read_sidecar(location: Location) -> dict[str, Any]:
     """Return the keys that apply to the image. A nearer file overrides a farther one."""
-    own = beside(location, ".json")
+    own = find_companion(location, ".json")
     merged: dict[str, Any] = {}
     for file in [*find_inherited(location, ".json"), own] if own else []:
         try:
@@ -118,14 +118,14 @@ def find_inherited(location: Location, ending: str) -> Iterator[Location]:
     roots = (n for n, path in enumerate(folders) if (path / "dataset_description.json").exists())
     if (depth := next(roots, None)) is None:
         return
-    *entities, suffix = stem_of(location.name).split("_")
+    *entities, suffix = strip_ending(location.name).split("_")
     for folder in folders[depth::-1]:
         stems = [stem.split("_") for stem in _guess_stems(folder, entities, suffix)]
         for parts in sorted(stems, key=lambda parts: (len(parts), parts)):
             if parts[-1] == suffix and set(parts[:-1]) <= set(entities):
                 paths = (f"{folder}{os.sep}{'_'.join(parts)}{end}" for end in spell_ending(ending))
                 if path := next(filter(os.path.lexists, paths), None):
-                    yield Location.of(path)
+                    yield Location.parse(path)
 
 
 def _guess_stems(folder: Path, entities: list[str], suffix: str) -> set[str]:

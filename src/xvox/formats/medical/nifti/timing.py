@@ -18,8 +18,8 @@ from xvox.formats.medical.nifti.header import MAX_NUMBER
 from xvox.formats.medical.nifti.metadata import set_encoded_axis
 from xvox.formats.medical.nifti.sidecar import PET_KEYS, PHASE_KEY
 from xvox.geometry.affines import VOXEL_DIMS, Floats
-from xvox.geometry.units import DURATIONS, duration_ratio, short_name
-from xvox.model.time import DURATION, REFERENCE, default_duration, onsets, regular_time
+from xvox.geometry.units import DURATIONS, duration_ratio, to_short_name
+from xvox.model.time import DURATION, REFERENCE, compute_onsets, infer_duration, make_regular_time
 from xvox.storage.location import Location
 
 _TIME_UNITS = {8: "s", 16: "ms", 24: "us"}
@@ -47,7 +47,7 @@ class FourthAxis(NamedTuple):
     step: float = 0.0
 
     @classmethod
-    def of(cls, header: Any) -> "FourthAxis":
+    def from_header(cls, header: Any) -> "FourthAxis":
         code = int(header["xyzt_units"]) & _UNIT_BITS
         # Convert through text, so that the float32 nearest to 0.1 becomes 0.1.
         start = float(str(header["toffset"][()]))
@@ -69,7 +69,7 @@ def take_coordinates(
     header: Any, sizes: Mapping[str, int], keys: dict[str, Any], location: Location
 ) -> Coords:
     """Return the coordinates of timing and phase encoding, and remove their keys from ``keys``."""
-    fourth = FourthAxis.of(header)
+    fourth = FourthAxis.from_header(header)
     coords = Coords()
     if "time" in sizes:
         coords |= _take_pet_frames(sizes["time"], keys)
@@ -95,7 +95,7 @@ def take_coordinates(
 
 def _read_slice_times(header: Any, coords: Coords) -> Floats | None:
     """Return the seconds that ``slice_code`` gives, if it times every slice within a volume."""
-    units = _TIME_UNITS.get(FourthAxis.of(header).code)
+    units = _TIME_UNITS.get(FourthAxis.from_header(header).code)
     step = float(str(header["slice_duration"][()]))
     is_timed = "time" in coords and coords["time"].attrs["units"] in DURATIONS
     if not (is_timed and units and 0 < step < MAX_NUMBER):
@@ -165,7 +165,9 @@ def _take_time(fourth: FourthAxis, count: int, keys: _Keys, location: Location) 
                 f"{location} has volumes {fourth.step:g} s apart, which may be meant as ms. The "
                 "step is kept. To settle it, state RepetitionTime in a sidecar."
             )
-        return regular_time(count, fourth.start, fourth.step or 1.0, units if fourth.step else None)
+        return make_regular_time(
+            count, fourth.start, fourth.step or 1.0, units if fourth.step else None
+        )
     if times is None:
         to_seconds = duration_ratio(units, "s") if units else 0.0
         header_step = to_seconds * fourth.step
@@ -176,7 +178,7 @@ def _take_time(fourth: FourthAxis, count: int, keys: _Keys, location: Location) 
             )
         times = (to_seconds * fourth.start if start is None else start) + step * np.arange(count)
     if duration is None:
-        duration = (default_duration(times) or 1.0) if step is None else step - (pause or 0)
+        duration = (infer_duration(times) or 1.0) if step is None else step - (pause or 0)
     if duration <= 0:
         key = "FrameAcquisitionDuration, or RepetitionTime - DelayTime,"
         raise _make_key_error(key, duration, "positive")
@@ -232,10 +234,10 @@ def _describe_time_axis(coords: _Variables) -> tuple[FourthAxis, _Keys]:
     """Return the fourth axis and the BIDS keys. There are keys only for times in a known unit."""
     time = coords["time"]
     starts = _to_seconds(time)
-    times = (onsets(time) if starts is None else starts).values
+    times = (compute_onsets(time) if starts is None else starts).values
     to_seconds = 1.0 if starts is None else duration_ratio(time.attrs["units"], "s")
     duration = _round_times(time.attrs[DURATION] * to_seconds)
-    step = even_step(times) if len(times) > 1 else duration
+    step = find_even_step(times) if len(times) > 1 else duration
     if not step:
         warn("NIfTI's header cannot hold uneven times. They are in the sidecar alone.")
     if starts is None:
@@ -261,7 +263,7 @@ def set_slice_fields(header: Any, keys: Mapping[str, Any]) -> None:
         return
     set_encoded_axis(header, "slice", "ijk".index(keys["SliceEncodingDirection"]))
     times = np.array(keys["SliceTiming"])
-    if not times.max() or FourthAxis.of(header).code != _SECONDS:
+    if not times.max() or FourthAxis.from_header(header).code != _SECONDS:
         return
     header["slice_end"] = len(times) - 1
     header["slice_duration"] = times.max() / (len(times) - 1 or 1)
@@ -277,7 +279,7 @@ def _describe_spectral_axis(array: xr.DataArray) -> FourthAxis:
         codes = {unit: code for code, unit in _SPECTRAL_UNITS.items()}
         values = array["dim3"].values.astype(float)
         if code := codes.get(str(array["dim3"].attrs.get("units"))):
-            return FourthAxis(code, float(values[0]), max(even_step(values), 0.0))
+            return FourthAxis(code, float(values[0]), max(find_even_step(values), 0.0))
     return FourthAxis()
 
 
@@ -285,8 +287,8 @@ def _to_seconds(time: xr.Variable | None) -> xr.Variable | None:
     """Return the onsets in seconds, or None if the unit is unknown."""
     if time is None or not {REFERENCE, DURATION} <= set(time.attrs):
         return None
-    units = short_name(str(time.attrs.get("units")))
-    return onsets(time) * duration_ratio(units, "s") if units in DURATIONS else None
+    units = to_short_name(str(time.attrs.get("units")))
+    return compute_onsets(time) * duration_ratio(units, "s") if units in DURATIONS else None
 
 
 def _round_times(numbers: Any) -> Any:
@@ -294,7 +296,7 @@ def _round_times(numbers: Any) -> Any:
     return np.round(np.asarray(numbers, dtype=np.float64), 12).tolist()
 
 
-def even_step(values: Floats) -> float:
+def find_even_step(values: Floats) -> float:
     """Return the step between the values, or 0 if they are unevenly spaced."""
     step = float(values[-1] - values[0]) / max(len(values) - 1, 1)
     even = values[0] + step * np.arange(len(values))

@@ -22,28 +22,28 @@ from xvox.formats.medical.nifti.companions import (
     find_gradient_dims,
     plan_companions,
 )
-from xvox.formats.medical.nifti.header import FORMS, LENGTH_UNITS, read_geometry, shape_of
-from xvox.formats.medical.nifti.reader import make_fingerprint, sizes_of
+from xvox.formats.medical.nifti.header import FORMS, LENGTH_UNITS, read_geometry, read_shape
+from xvox.formats.medical.nifti.reader import make_fingerprint, read_sizes
 from xvox.formats.writing import (
     SaveOptions,
+    choose_portable_dtype,
     is_sheared,
-    portable_dtype,
     refuse_poses,
-    warn_of_doubts,
+    warn_uncertain_orientation,
 )
 from xvox.geometry.affines import VOXEL_DIMS, Floats, column_norms, compose, reverse_axes
 from xvox.geometry.grid import Grid
-from xvox.geometry.units import LENGTHS, length_ratio, short_name
+from xvox.geometry.units import LENGTHS, length_ratio, to_short_name
 from xvox.model import vectors
-from xvox.model.assemble import geometry_of, regular_index, with_index
-from xvox.model.frame import ATTRIBUTE, Space, WorldFrame, same_matrices
+from xvox.model.assemble import get_geometry, make_regular_index, with_index
+from xvox.model.frame import ATTRIBUTE, Space, WorldFrame, is_same_affine
 from xvox.model.meaning import LABEL_MARK
-from xvox.model.properties import grid_of
-from xvox.multiscale.dask_array import stored_window
-from xvox.orientation.vocabulary import RAS, UNKNOWN, opposite, pair_of
+from xvox.model.properties import get_grid
+from xvox.multiscale.dask_array import get_stored_window
+from xvox.orientation.vocabulary import RAS, UNKNOWN, opposite, to_pair
 from xvox.storage.target import Target, has_content
 
-OWN = "world"  # the name of the array's own world among its spaces
+OWN_WORLD = "world"  # the name of the array's own world among its spaces
 
 _CODES = range(1, 6)
 _ALIGNED = 2  # the code for a space that has no standard name
@@ -70,9 +70,9 @@ class Forms:
 
 def _choose_forms(array: xr.DataArray, asked: dict[str, str | None]) -> Forms:
     """Choose each form's space: the one asked for, else its source's, else the array's world."""
-    index = geometry_of(array)
-    to_world = grid_of(array).index_to_world
-    spaces = {OWN: Space(np.eye(4), index.frame)} | dict(index.spaces)
+    index = get_geometry(array)
+    to_world = get_grid(array).index_to_world
+    spaces = {OWN_WORLD: Space(np.eye(4), index.frame)} | dict(index.spaces)
     for form, name in asked.items():
         if name is not None and name not in spaces:
             raise ValueError(f"{form}={name!r} is no space of this array. It has {list(spaces)}.")
@@ -80,7 +80,7 @@ def _choose_forms(array: xr.DataArray, asked: dict[str, str | None]) -> Forms:
     # ITK converts the unit of a file's positions to mm, but not that of its displacements.
     if units in LENGTHS and vectors.is_displacement(array):
         units = "mm"
-    placed = {name: in_file(space, units, to_world) for name, space in spaces.items()}
+    placed = {name: place_in_file(space, units, to_world) for name, space in spaces.items()}
     defaults = {form: f"world_to_{form}" for form in FORMS if f"world_to_{form}" in spaces}
     if not index.frame.evidence.doubts:
         # set_orientation has settled a conflict, and the form that lost must not bring it back.
@@ -91,33 +91,36 @@ def _choose_forms(array: xr.DataArray, asked: dict[str, str | None]) -> Forms:
         if spaces[name].frame.evidence.format == "nifti" or f"{form}_code" in array.attrs
     ]
     # After a registration the world matches neither of the source's forms. Saving must keep it.
-    moved = opened and not any(same_matrices(placed[n][0], placed[OWN][0]) for n in opened)
-    chosen = {form: asked[form] or (OWN if moved else defaults.get(form, OWN)) for form in FORMS}
+    moved = opened and not any(is_same_affine(placed[n][0], placed[OWN_WORLD][0]) for n in opened)
+    chosen = {
+        form: asked[form] or (OWN_WORLD if moved else defaults.get(form, OWN_WORLD))
+        for form in FORMS
+    }
     sform, frame = placed[chosen["sform"]]
-    elsewhere = not same_matrices(sform, placed[OWN][0])
+    elsewhere = not is_same_affine(sform, placed[OWN_WORLD][0])
     if elsewhere and not asked["sform"] and opened:
         warn(
             "The sform, which most tools prefer, keeps the space 'world_to_sform' and not this "
-            f"array's world. To have the array's, pass sform={OWN!r} (--sform {OWN})."
+            f"array's world. To have the array's, pass sform={OWN_WORLD!r} (--sform {OWN_WORLD})."
         )
     matrices = {form: placed[chosen[form]][0] for form in FORMS}
     lost = {form for form in FORMS if f"world_to_{form}" in spaces and form not in defaults}
     is_new = {form: bool(moved) or form in lost for form in FORMS}
     codes = {form: _choose_code(array, form, chosen[form], is_new[form]) for form in FORMS}
-    if "qform_code" not in array.attrs and chosen["qform"] == OWN and not elsewhere:
+    if "qform_code" not in array.attrs and chosen["qform"] == OWN_WORLD and not elsewhere:
         codes["qform"] = codes["sform"]
     codes = _clear_false_codes(codes, matrices, frame)
-    used = {chosen[form] for form in FORMS if codes[form]} & {OWN, *defaults.values()}
+    used = {chosen[form] for form in FORMS if codes[form]} & {OWN_WORLD, *defaults.values()}
     sform_to_world = to_world @ np.linalg.inv(sform)
     kept = {
         _rename_kept_space(name): Space(space.matrix @ sform_to_world, space.frame)
         for name, space in spaces.items()
-        if name not in used and (name != OWN or elsewhere)
-        if name not in defaults.values() or not same_matrices(placed[name][0], sform)
+        if name not in used and (name != OWN_WORLD or elsewhere)
+        if name not in defaults.values() or not is_same_affine(placed[name][0], sform)
     }
-    if same_matrices(matrices["qform"], placed[OWN][0]) and codes["qform"]:
-        kept.pop(_rename_kept_space(OWN), None)
-    frame = frame.with_doubts_of(index.frame)
+    if is_same_affine(matrices["qform"], placed[OWN_WORLD][0]) and codes["qform"]:
+        kept.pop(_rename_kept_space(OWN_WORLD), None)
+    frame = frame.add_uncertainty(index.frame)
     ratio = _get_unit_ratio(index.frame.units, units)
     return Forms(matrices, codes, frame, kept, sform @ np.linalg.inv(to_world), ratio)
 
@@ -140,7 +143,7 @@ def _clear_false_codes(
 
 
 def _rename_kept_space(name: str) -> str:
-    former = {OWN: "world", **{f"world_to_{form}": form for form in FORMS}}
+    former = {OWN_WORLD: "world", **{f"world_to_{form}": form for form in FORMS}}
     return f"world_to_former_{former[name]}" if name in former else name
 
 
@@ -149,12 +152,12 @@ def _choose_code(array: xr.DataArray, form: str, space: str, moved: bool) -> int
     code = array.attrs.get(f"{form}_code", _ALIGNED)
     if not isinstance(code, int | np.integer) or code not in (0, *_CODES):
         raise ValueError(f"attrs['{form}_code'] is {code!r}. NIfTI has the codes 1 to 5.")
-    kept = space == f"world_to_{form}" or (space == OWN and not moved)
+    kept = space == f"world_to_{form}" or (space == OWN_WORLD and not moved)
     return int(code) if code and kept else _ALIGNED
 
 
 def _choose_units(units: str | None) -> str | None:
-    short = units and short_name(units)
+    short = units and to_short_name(units)
     if short is None or short in LENGTH_UNITS.values():
         return short
     if short not in LENGTHS:
@@ -163,14 +166,14 @@ def _choose_units(units: str | None) -> str | None:
     return "um" if LENGTHS[short][1] < 1e-6 else "mm"
 
 
-def in_file(space: Space, units: str | None, to_world: Floats) -> tuple[Floats, WorldFrame]:
+def place_in_file(space: Space, units: str | None, to_world: Floats) -> tuple[Floats, WorldFrame]:
     """Return the matrix from voxels to ``space`` in the file's axes and unit, and its frame.
 
     Axes with a term of RAS, or its opposite, go to that term's row. The others fill the rest.
     """
     terms = space.frame.terms
-    pairs = [pair_of(str(term)) for term in RAS]
-    rows = {n: pairs.index(pair_of(t)) for n, t in enumerate(terms) if t and pair_of(t) in pairs}
+    pairs = [to_pair(str(term)) for term in RAS]
+    rows = {n: pairs.index(to_pair(t)) for n, t in enumerate(terms) if t and to_pair(t) in pairs}
     for column in sorted(set(range(3)) - set(rows), key=lambda column: column in rows.values()):
         free = set(range(3)) - set(rows.values())
         rows[column] = column if column in free else min(free)
@@ -186,7 +189,7 @@ def in_file(space: Space, units: str | None, to_world: Floats) -> tuple[Floats, 
 
 
 def _get_unit_ratio(own: str | None, units: str | None) -> float:
-    is_known = own and units and short_name(own) in LENGTHS and units in LENGTHS
+    is_known = own and units and to_short_name(own) in LENGTHS and units in LENGTHS
     return length_ratio(str(own), str(units)) if is_known else 1.0
 
 
@@ -222,12 +225,14 @@ class Plan:
     components: dict[Any, Any] | None
 
 
-def plan(array: xr.DataArray, version: str | None, qform: str | None, sform: str | None) -> Plan:
+def plan_file(
+    array: xr.DataArray, version: str | None, qform: str | None, sform: str | None
+) -> Plan:
     """Decide everything except the voxels, so that any error comes before they are read."""
     refuse_poses(array, "NIfTI")
     forms = _choose_forms(array, {"qform": qform, "sform": sform})
     array = vectors.sort_components(array)
-    array = vectors.turn_directions(array, forms.motion[:3, :3], forms.unit_ratio)
+    array = vectors.transform_directions(array, forms.motion[:3, :3], forms.unit_ratio)
     fourth, keys, held = timing.describe_timing(array)
     colour = ["channel"] if _is_colour(array) else []
     on_fourth, others = _assign_further_dims(array, fourth.name, colour)
@@ -236,26 +241,28 @@ def plan(array: xr.DataArray, version: str | None, qform: str | None, sform: str
     if others and not on_fourth:
         shape.insert(3, 1)
     header = _make_header(shape, forms, fourth, version)
-    dtype = portable_dtype(array.dtype, "NIfTI")
+    dtype = choose_portable_dtype(array.dtype, "NIfTI")
     header.set_data_dtype("".join(array["channel"].values) if colour else dtype)
     affine = forms.matrices["sform"]
     in_header = metadata.set_text_fields(header, array.attrs, affine)
     timing.set_slice_fields(header, keys)
-    if (window := stored_window(array.data)) is not None:
+    if (window := get_stored_window(array.data)) is not None:
         header["cal_min"], header["cal_max"] = window.low, window.high
     metadata.set_intent(header, array, others, affine)
-    implied = metadata.coordinate_of(header, {str(n): array.sizes[n] for n in others}, dtype)
+    implied = metadata.read_components(header, {str(n): array.sizes[n] for n in others}, dtype)
     held += [str(dim) for dim, labels in implied.items() if labels.identical(array[dim].variable)]
     tables, in_tables = describe_gradients(array, header, affine, on_fourth)
     tables |= describe_asl_context(array, on_fourth)
     lists, in_lists = sidecar.describe_frame_lists(array, on_fourth)
     attribute_keys = _make_attribute_keys(array, in_header, (*shape, 1)[3])
-    is_named = array.dims[len(colour) :] != tuple(sizes_of(header, fourth.name))
+    is_named = array.dims[len(colour) :] != tuple(read_sizes(header, fourth.name))
     is_named |= any(dim not in held and "kind" not in array[dim].attrs for dim in implied)
     held += [*colour, *in_tables, *in_lists]
     own_keys = _make_own_keys(array, forms, header, held, is_named, attribute_keys)
-    if (dim := vectors.component_dim(array)) is not None:
-        array = vectors.mix_along(array, dim, metadata.world_to_stored(header, array[dim].variable))
+    if (dim := vectors.find_component_dim(array)) is not None:
+        array = vectors.mix_along(
+            array, dim, metadata.make_world_to_stored(header, array[dim].variable)
+        )
     data = array.transpose(..., *colour).data
     document = attribute_keys | lists | keys | own_keys
     field = None if dim is None else array[dim].attrs
@@ -280,16 +287,16 @@ def _assign_further_dims(
     return on_fourth, others
 
 
-def warn_of_hidden_doubts(plan: Plan) -> None:
+def warn_of_hidden_uncertainty(plan: Plan) -> None:
     if plan.forms.frame.terms == RAS and _hides_uncertainty(plan.header, plan.forms):
-        warn_of_doubts(plan.forms.frame, "NIfTI")
+        warn_uncertain_orientation(plan.forms.frame, "NIfTI")
 
 
 def _hides_uncertainty(header: Any, forms: Forms) -> bool:
     """Return whether the header omits an uncertainty. Two conflicting forms show theirs."""
     if not forms.frame.evidence.doubts:
         return False
-    return not read_geometry(header, "the header")[1].has_doubts_of(forms.frame)
+    return not read_geometry(header, "the header")[1].is_as_uncertain(forms.frame)
 
 
 def _is_colour(array: xr.DataArray) -> bool:
@@ -333,7 +340,7 @@ def _make_attribute_keys(array: xr.DataArray, in_header: list[str], volumes: int
     elsewhere = (ATTRIBUTE, LABEL_MARK, "qform_code", "sform_code", metadata.INTENT, *in_header)
     attrs = {name: value for name, value in array.attrs.items() if name not in elsewhere}
     lost: list[str] = []
-    keys = sidecar.convert_from_attrs(extension.plain_attrs(attrs, lost))
+    keys = sidecar.convert_from_attrs(extension.attrs_to_json(attrs, lost))
     if lost:
         warn(f"Not saved, being no numbers, text, lists or dicts: {', '.join(lost)}.")
     superseded = (*timing.VOLUME_KEYS, *sidecar.PET_KEYS) if "time" in array.dims else ()
@@ -350,11 +357,11 @@ def _make_own_keys(
     keys: dict[str, Any],
 ) -> dict[str, Any]:
     """Return the keys for what neither the header nor BIDS can hold, and complete ``keys``."""
-    index = regular_index(array.shape[-3:], forms.matrices["sform"], forms.frame, forms.spaces)
+    index = make_regular_index(array.shape[-3:], forms.matrices["sform"], forms.frame, forms.spaces)
     bare = with_index(array, index)
     bare.attrs = {LABEL_MARK: labels} if (labels := array.attrs.get(LABEL_MARK)) else {}
     # Record the attributes that look like lists by volume, so that they stay attributes.
-    along = {"time": (*shape_of(header), 0)[3]}, {"k": array.sizes["k"]}
+    along = {"time": (*read_shape(header), 0)[3]}, {"k": array.sizes["k"]}
     listed = [key for key in keys if sidecar.looks_like_coordinate(key, keys[key], *along)]
     bare = bare.assign_attrs({key: keys[key] for key in listed} | sidecar.add_bids_aliases(keys))
     ours = extension.describe(bare, make_fingerprint(header), held)
@@ -370,13 +377,13 @@ def _make_own_keys(
 
 def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
     """Write the image, and replace or remove its companions."""
-    file = plan(array, options.version, options.qform, options.sform)
+    file = plan_file(array, options.version, options.qform, options.sform)
     has_slice_code = bool(file.header["slice_code"])
     companions = plan_companions(options.path, file.sidecar, file.tables, has_slice_code)
     for path, content in companions.items():
         if not has_content(path, content):
             options.check_overwrite(path)
-    warn_of_hidden_doubts(file)
+    warn_of_hidden_uncertainty(file)
     header = file.header.copy()
     extensions = metadata.pack_extensions(file.extensions)
     header["vox_offset"] = header.sizeof_hdr + len(extensions)

@@ -15,9 +15,9 @@ from xvox.geometry.affines import Floats
 from xvox.model.vectors import (
     B_VALUE,
     GRADIENTS,
-    gradient_coordinates,
     has_gradients,
-    turn_gradients,
+    make_gradient_coords,
+    rotate_gradients,
 )
 
 _NOMINAL = "DWMRI_b-value"
@@ -52,7 +52,7 @@ def take_diffusion_coordinates(
     else:
         matrices = table[:, _SYMMETRIC].reshape(-1, 3, 3)
         directions, weights = _find_main_axes(matrices), np.linalg.norm(matrices, axis=(1, 2))
-    return gradient_coordinates(dim, take_nominal_b_value(pairs, weights), directions)
+    return make_gradient_coords(dim, take_nominal_b_value(pairs, weights), directions)
 
 
 def _read_table(pairs: Mapping[Any, Any], count: int) -> Floats:
@@ -119,7 +119,7 @@ def describe_diffusion(array: xr.DataArray, linear: Floats) -> tuple[dict[str, s
     if array.ndim != 4 or any(coords[name].dims != array.dims[:1] for name in names):
         warn("NRRD holds gradients for one axis of volumes only, so only xvox will see these.")
         return {}, []
-    table = np.column_stack([part.values for part in turn_gradients(coords, linear).values()])
+    table = np.column_stack([part.values for part in rotate_gradients(coords, linear).values()])
     pairs = {"modality": "DWMRI"}
     is_exact = bool(np.isfinite(table).all())
     table = np.nan_to_num(table)

@@ -13,15 +13,15 @@ import numpy as np
 import xarray as xr
 
 from xvox.errors import warn
-from xvox.formats.base import no_anatomy
+from xvox.formats.base import report_no_anatomy
 from xvox.formats.directions import make_stored_coordinate
 from xvox.formats.medical.nrrd.header import MAX_AXES, Header
 from xvox.geometry.affines import Floats, as_affine, compose, reverse_axes
-from xvox.geometry.units import length_ratio, short_name
-from xvox.model.extra_coordinates import color_parts
+from xvox.geometry.units import length_ratio, to_short_name
+from xvox.model.extra_coordinates import get_color_parts
 from xvox.model.frame import WorldFrame, frame_to_frame
-from xvox.model.time import regular_time
-from xvox.model.vectors import component_dim, has_frame, is_displacement
+from xvox.model.time import make_regular_time
+from xvox.model.vectors import find_component_dim, has_frame, is_displacement
 from xvox.orientation.report import Evidence, Finding
 from xvox.orientation.vocabulary import LETTERS, RAS, UNKNOWN, WorldTerms, parse_world_terms
 
@@ -92,7 +92,7 @@ def _read_steps(header: Header) -> list[_Steps]:
     steps = np.where(np.isnan(steps), (highs - lows) / intervals, steps)
     lows = np.where(np.isnan(lows), highs - steps * intervals, lows)
     starts = lows + np.where(nodes | np.isnan(steps), 0, steps / 2)
-    units = [short_name(unit) or None for unit in header.get_per_axis("units", "")]
+    units = [to_short_name(unit) or None for unit in header.get_per_axis("units", "")]
     return list(map(_Steps, np.where(np.isnan(starts), 0, starts).tolist(), steps.tolist(), units))
 
 
@@ -119,7 +119,7 @@ def _place_by_directions(
     width = _count_coordinates(header, vectors)
     origin = header.fields.get("space origin", np.zeros(width))
     origin = np.zeros(width) if np.isnan(origin).all() else origin
-    units = [short_name(unit) or None for unit in header.fields.get("space units", [""] * width)]
+    units = [to_short_name(unit) or None for unit in header.fields.get("space units", [""] * width)]
     spatial = _check_spatial([n for n, step in vectors.items() if step[:3].any() or not step.any()])
     for n, vector in vectors.items():
         if n in spatial and vector[3:].any():
@@ -210,7 +210,7 @@ def _read_space(header: Header) -> tuple[WorldTerms, Floats, tuple[Finding, ...]
 
 
 def _report_no_anatomy(code: str, cause: str) -> tuple[Finding, ...]:
-    return Finding(code, None, cause), no_anatomy("Other tools may take this file for LPS.")
+    return Finding(code, None, cause), report_no_anatomy("Other tools may take this file for LPS.")
 
 
 def is_directed_kind(kind: str) -> bool:
@@ -251,7 +251,7 @@ def _make_coords(name: str, kind: str, size: int, steps: _Steps) -> Coords:
     if name == "time" and known and steps.step < 0:
         raise ValueError(f"its time axis has the step {steps.step}. Make it run forwards.")
     if name == "time":
-        return {name: regular_time(size, *(steps if known else _Steps(0.0, 1.0, None)))}
+        return {name: make_regular_time(size, *(steps if known else _Steps(0.0, 1.0, None)))}
     if len(parts := _COLOURS.get(kind, "")) == size:
         return {name: xr.Variable(name, list(parts))}
     if known:
@@ -263,10 +263,10 @@ def _make_coords(name: str, kind: str, size: int, steps: _Steps) -> Coords:
 def choose_kind(array: xr.DataArray, dim: Hashable) -> str:
     """Return an axis's NRRD kind. Time is a "list", since ITK refuses "time" beside 3-D space."""
     labels = array[dim]
-    if (parts := color_parts(array, dim)) in ("RGB", "RGBA"):
+    if (parts := get_color_parts(array, dim)) in ("RGB", "RGBA"):
         return f"{parts}-color"
     kind = str(labels.attrs.get("kind"))
-    if dim == component_dim(array):
+    if dim == find_component_dim(array):
         return "vector" if is_displacement(array) else kind
     # A selection of a field's components is not a vector.
     is_whole = _DIRECTED.get(kind) in (0, labels.size) and not has_frame(labels.variable)

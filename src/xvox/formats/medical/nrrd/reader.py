@@ -12,7 +12,7 @@ import numpy as np
 
 from xvox.errors import warn
 from xvox.formats import directions
-from xvox.formats.base import ImageDescriptor, Reader, derived_report, require_no_image
+from xvox.formats.base import ImageDescriptor, Reader, derive_report, require_no_image
 from xvox.formats.extension import KEY, Extension
 from xvox.formats.medical.nrrd import key_values
 from xvox.formats.medical.nrrd.diffusion import is_diffusion_key, take_diffusion_coordinates
@@ -67,13 +67,15 @@ def read(location: Location, image: str | None, *, data_outside: bool = False) -
     found = ImageDescriptor(pyramid, all_dims, geometry.frame, coords, name, spaces, attrs)
     if ours is None:
         return found
-    found = replace(ours.applied(found, location), frame=_merge_frames(geometry, ours))
+    found = replace(ours.apply(found, location), frame=_merge_frames(geometry, ours))
     dim = directions.find_field_dim(found) if is_directed else None
     if dim is not None and to_world is not None:
         # The extension has the unit and the frame that the field had before it was saved.
         motion = geometry.affine @ np.linalg.inv(ours.voxel_to_world)
         linear = np.linalg.solve(to_world, motion)[:3, :3]
-        to_stored = vectors.matrix_for(found.coords[dim], linear, float(column_norms(motion)[0]))
+        to_stored = vectors.compute_mix_matrix(
+            found.coords[dim], linear, float(column_norms(motion)[0])
+        )
         found = directions.mix_components(found, dim, np.linalg.inv(to_stored))
     return _add_segment_names(found)
 
@@ -85,8 +87,8 @@ def check_orientation(location: Location, image: str | None) -> OrientationRepor
     ours = _parse_extension(header, location)
     names = [*map(str, geometry.spatial), ""][2::-1]
     if ours is None:
-        return derived_report(geometry.affine, geometry.frame, names)
-    return derived_report(ours.voxel_to_world, _merge_frames(geometry, ours), names)
+        return derive_report(geometry.affine, geometry.frame, names)
+    return derive_report(ours.voxel_to_world, _merge_frames(geometry, ours), names)
 
 
 def _open_source(
@@ -121,7 +123,7 @@ def _take_gradients(
     if to_world is None:
         return {name: coords[name] for name in coords if name not in vectors.GRADIENTS}
     motion = np.eye(4) if ours is None else ours.voxel_to_world @ np.linalg.inv(geometry.affine)
-    return coords | vectors.turn_gradients(coords, (motion @ to_world)[:3, :3])
+    return coords | vectors.rotate_gradients(coords, (motion @ to_world)[:3, :3])
 
 
 def _add_segment_names(found: ImageDescriptor) -> ImageDescriptor:
@@ -149,7 +151,7 @@ def _parse_extension(header: Header, location: Location) -> Extension | None:
             f"spaces that xvox kept are ignored. Remove the key {KEY!r} from its header."
         )
         return None
-    return Extension.of(stored, make_fingerprint(header.fields), location)
+    return Extension.from_json(stored, make_fingerprint(header.fields), location)
 
 
 def _merge_frames(geometry: Geometry, ours: Extension) -> WorldFrame:

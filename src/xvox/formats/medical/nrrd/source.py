@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xvox.concurrency.cache import index_cache
-from xvox.containers.checks import reading_voxels
+from xvox.containers.checks import explain_read_errors
 from xvox.containers.compression import BEST_DEFLATE_RATIO, GZIP_MAGIC, unbzip2, ungzip
 from xvox.containers.raw import RawSource
 from xvox.errors import warn
@@ -159,7 +159,7 @@ class _DecodedSource:
         return self.stored.dtype.newbyteorder("=")
 
     def read(self, box: Box) -> NDArray[Any]:
-        with reading_voxels(self.location):
+        with explain_read_errors(self.location):
             self.location.require_unchanged(self.stamp)
             key = (*self.location.key, "decoded")
             values = index_cache().get(key, self._decode, lambda values: values.nbytes)

@@ -15,14 +15,19 @@ from xvox.formats.medical.nrrd.geometry import choose_kind
 from xvox.formats.medical.nrrd.header import MAX_AXES, MAX_HEADER_BYTES, escape
 from xvox.formats.medical.nrrd.key_values import describe_segments, is_segment_key
 from xvox.formats.medical.nrrd.reader import make_fingerprint
-from xvox.formats.writing import SaveOptions, portable_dtype, refuse_poses, warn_of_doubts
+from xvox.formats.writing import (
+    SaveOptions,
+    choose_portable_dtype,
+    refuse_poses,
+    warn_uncertain_orientation,
+)
 from xvox.geometry.affines import Floats, compose, reverse_axes, unit_columns
-from xvox.geometry.units import LENGTHS, length_ratio, short_name
+from xvox.geometry.units import LENGTHS, length_ratio, to_short_name
 from xvox.model import vectors
-from xvox.model.assemble import geometry_of, regular_index, with_index
+from xvox.model.assemble import get_geometry, make_regular_index, with_index
 from xvox.model.frame import Space, WorldFrame
 from xvox.model.meaning import LABEL_MARK
-from xvox.model.properties import grid_of
+from xvox.model.properties import get_grid
 from xvox.orientation.vocabulary import RAS, Body, opposite
 from xvox.storage.target import Target
 
@@ -35,12 +40,12 @@ def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
     if array.ndim + (array.dtype.kind == "c") > MAX_AXES:
         raise ValueError(f"NRRD holds {MAX_AXES} axes. Save with format='voxeldata'.")
     array = _convert_to_ras(vectors.sort_components(array))
-    motion, ratio = _make_world_to_file(geometry_of(array).frame)
+    motion, ratio = _make_world_to_file(get_geometry(array).frame)
     segment_pairs = describe_segments(array)
     if not (segment_pairs or array.attrs.get(LABEL_MARK)):
         array.attrs = {key: array.attrs[key] for key in array.attrs if not is_segment_key(key)}
     data, measurement = _express_components(array, motion, ratio)
-    dtype = portable_dtype(data.dtype, "NRRD").newbyteorder("<")
+    dtype = choose_portable_dtype(data.dtype, "NRRD").newbyteorder("<")
     # 3D Slicer has the layers of a segmentation on the fastest axis.
     is_layered = bool(segment_pairs) and array.ndim == 4
     data = data.transpose(1, 2, 3, 0) if is_layered else data
@@ -62,35 +67,37 @@ def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
             f"The coordinates and attributes take over {MAX_HEADER_BYTES >> 21} MiB, too much for "
             "a NRRD header. Drop some, or save with format='voxeldata'."
         )
-    _warn_of_anatomy(geometry_of(array).frame)
+    _warn_of_anatomy(get_geometry(array).frame)
     write_raw(target, header, data, dtype, options.progress)
     target.commit()
 
 
 def _make_world_to_ras(frame: WorldFrame) -> Floats:
     """Return the matrix that takes human terms to RAS. Other axes fill the rest, unmirrored."""
-    human = Body.of(tuple(term if term in _HUMAN else None for term in frame.terms))
+    human = Body.from_terms(tuple(term if term in _HUMAN else None for term in frame.terms))
     rows = human.axes.copy()
-    if human.handedness != Body.of(frame.terms).handedness:
+    if human.handedness != Body.from_terms(frame.terms).handedness:
         rows[max({0, 1, 2} - human.known)] *= -1
     return compose(rows, 0)
 
 
 def _convert_to_ras(array: xr.DataArray) -> xr.DataArray:
     """Return the array as it will open: with positions as labels, and in RAS if it is human."""
-    index, grid = geometry_of(array), grid_of(array)
+    index, grid = get_geometry(array), get_grid(array)
     is_human = set(index.frame.terms) <= _HUMAN
     turn = _make_world_to_ras(index.frame) if is_human else np.eye(4)
     frame = WorldFrame(index.frame.units, RAS, index.frame.evidence) if is_human else index.frame
     spaces = {name: Space(old.matrix @ turn.T, old.frame) for name, old in index.spaces.items()}
-    array = vectors.turn_directions(array, turn[:3, :3])
-    return with_index(array, regular_index(grid.shape, turn @ grid.index_to_world, frame, spaces))
+    array = vectors.transform_directions(array, turn[:3, :3])
+    return with_index(
+        array, make_regular_index(grid.shape, turn @ grid.index_to_world, frame, spaces)
+    )
 
 
 def _make_world_to_file(frame: WorldFrame) -> tuple[Floats, float]:
     """Return the matrix to LPS and mm, which ITK assumes for every NRRD, and its unit ratio."""
     turn = _RAS_TO_LPS @ _make_world_to_ras(frame) if any(frame.terms) else np.eye(4)
-    is_length = frame.units and short_name(frame.units) in LENGTHS
+    is_length = frame.units and to_short_name(frame.units) in LENGTHS
     ratio = length_ratio(str(frame.units), "mm") if is_length else 1.0
     return compose(turn[:3, :3] * ratio, 0), ratio
 
@@ -99,10 +106,10 @@ def _express_components(
     array: xr.DataArray, motion: Floats, ratio: float
 ) -> tuple[Any, Floats | None]:
     """Return the values for the file, and the matrix from their frame to its space."""
-    if (dim := vectors.component_dim(array)) is None:
+    if (dim := vectors.find_component_dim(array)) is None:
         if vectors.has_gradients(array.coords.variables):
             return array.data, np.eye(4)
-        space = geometry_of(array).spaces.get(vectors.MEASUREMENT)
+        space = get_geometry(array).spaces.get(vectors.MEASUREMENT)
         return array.data, None if space is None else motion @ np.linalg.inv(space.matrix)
     labels = array[dim].variable
     # Tools for tensors heed the measurement frame. ITK's for vectors do not.
@@ -112,7 +119,7 @@ def _express_components(
 
 
 def _make_fields(array: xr.DataArray, dtype: np.dtype[Any], is_layered: bool) -> dict[str, Any]:
-    index = geometry_of(array)
+    index = get_geometry(array)
     frame = index.frame
     units = _choose_units(frame.units)
     motion, _ = _make_world_to_file(frame)
@@ -138,7 +145,7 @@ def _make_fields(array: xr.DataArray, dtype: np.dtype[Any], is_layered: bool) ->
 
 
 def _choose_units(units: str | None) -> str | None:
-    if units is None or short_name(units) in LENGTHS:
+    if units is None or to_short_name(units) in LENGTHS:
         return units and "mm"
     warn(f"{units!r} is no known length, so other tools will see no unit, or take it for mm.")
     return None
@@ -147,7 +154,7 @@ def _choose_units(units: str | None) -> str | None:
 def _make_own_pair(array: xr.DataArray, fields: dict[str, Any], held: list[str]) -> dict[str, str]:
     """Return the extension as a key/value pair, unless NRRD's fields already hold everything."""
     ours = extension.describe(array, make_fingerprint(fields), held)
-    frame = geometry_of(array).frame
+    frame = get_geometry(array).frame
     implied = frame.units in (None, "mm") and (frame.terms == RAS or not any(frame.terms))
     kept = ("spaces", "dims", "coords", "attrs", "bool", "doubts", "intensities")
     if implied and not any(map(ours.get, kept)):
@@ -170,4 +177,4 @@ def _warn_of_anatomy(frame: WorldFrame) -> None:
             "xvox, but other tools will see none, or take it for LPS."
         )
     else:
-        warn_of_doubts(frame, "NRRD")
+        warn_uncertain_orientation(frame, "NRRD")

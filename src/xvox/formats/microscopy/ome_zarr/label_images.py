@@ -19,11 +19,17 @@ from xvox.formats.microscopy.ome_zarr.reader import read_image, read_stamp
 from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS, Floats, transform_points, unit_columns
 from xvox.geometry.grid import UNIT_CUBE_CORNERS, Grid
 from xvox.model.affine_ops import apply_affine
-from xvox.model.assemble import assemble, canonical, regular_index, with_axes_from, with_index
+from xvox.model.assemble import (
+    assemble,
+    make_regular_index,
+    to_canonical,
+    with_axes_from,
+    with_index,
+)
 from xvox.model.frame import Space, frame_to_frame
 from xvox.model.meaning import LABEL_MARK, mark_labels
-from xvox.model.properties import grid_of, index_of
-from xvox.multiscale.dask_array import is_stored, stored_array
+from xvox.model.properties import get_grid, get_index
+from xvox.multiscale.dask_array import is_stored, make_stored_array
 from xvox.multiscale.sampling import is_whole
 from xvox.orientation.vocabulary import nearest_world_axes
 from xvox.storage.target import is_windows_device
@@ -68,15 +74,15 @@ def _follow_label(image: xr.DataArray, trace: Trace, name: str) -> xr.DataArray:
     to_store = frame_to_frame(found.frame, store.frame)
     from_world = np.linalg.solve(trace.level.index_to_world, to_store)
     label = _open_matching_level(found, from_world)
-    label = _crop(label, from_world @ grid_of(label).index_to_world, image, trace)
+    label = _crop(label, from_world @ get_grid(label).index_to_world, image, trace)
     if not label.size:
         return label
     label = _select_others(label, image, trace)
     # Apply to the label image any affine that was applied to the image.
-    moved = grid_of(image).index_to_world @ np.linalg.solve(trace.to_level, from_world)
+    moved = get_grid(image).index_to_world @ np.linalg.solve(trace.to_level, from_world)
     is_unmoved = np.allclose(moved, np.eye(4), rtol=0, atol=1e-9)
-    index = index_of(label) if is_unmoved else apply_affine(index_of(label), moved)
-    own = index_of(image)
+    index = get_index(label) if is_unmoved else apply_affine(get_index(label), moved)
+    own = get_index(image)
     # The user may have resolved the image's uncertainty, but not any that only the labels have.
     shared = {finding.code for finding in store.frame.evidence.doubts}
     extra = [finding for finding in found.frame.evidence.doubts if finding.code not in shared]
@@ -112,15 +118,17 @@ def _open_matching_level(found: ImageDescriptor, to_level: Floats) -> xr.DataArr
         (n for n in range(len(levels)) if (sizes[n] <= limit).all()),
         key=lambda n: float(sizes[n].prod()),
     )
-    data = stored_array(replace(found.pyramid, levels=levels[number:]))
-    index = regular_index(data.shape[-3:], levels[number].index_to_world, found.frame, found.spaces)
+    data = make_stored_array(replace(found.pyramid, levels=levels[number:]))
+    index = make_regular_index(
+        data.shape[-3:], levels[number].index_to_world, found.frame, found.spaces
+    )
     coords = {
         name: coordinate
         for name, coordinate in found.coords.items()
         if not number or set(coordinate.dims).isdisjoint(VOXEL_DIMS)
     }
     array = assemble(xr.Variable(found.dims, data), index, coords, found.name, found.attrs)
-    return mark_labels(canonical(array))
+    return mark_labels(to_canonical(array))
 
 
 def _crop(label: xr.DataArray, to_level: Floats, image: xr.DataArray, trace: Trace) -> xr.DataArray:
@@ -169,10 +177,10 @@ def _select_others(label: xr.DataArray, image: xr.DataArray, trace: Trace) -> xr
 
 def arrange_like(label: xr.DataArray, image: xr.DataArray) -> xr.DataArray:
     """Return the labels in the image's world, and stored along its axes, as other tools expect."""
-    own, grid = index_of(label), grid_of(label)
-    frame = index_of(image).frame
+    own, grid = get_index(label), get_grid(label)
+    frame = get_index(image).frame
     matrix = frame_to_frame(own.frame, frame)
-    to_image = np.linalg.solve(grid_of(image).index_to_world, matrix @ grid.index_to_world)
+    to_image = np.linalg.solve(get_grid(image).index_to_world, matrix @ grid.index_to_world)
     columns = np.argsort(nearest_world_axes(unit_columns(to_image))).tolist()
     is_flipped = to_image[range(3), columns] < 0
     new_to_old = np.eye(4)[:, [*columns, 3]]
@@ -182,10 +190,10 @@ def arrange_like(label: xr.DataArray, image: xr.DataArray) -> xr.DataArray:
             new_to_old[old, [new, 3]] = -1, grid.shape[old] - 1
     back = np.linalg.inv(matrix)
     spaces = {name: Space(space.matrix @ back, space.frame) for name, space in own.spaces.items()}
-    index = regular_index(
+    index = make_regular_index(
         [grid.shape[old] for old in columns],
         matrix @ grid.index_to_world @ new_to_old + 0.0,
-        frame.completed_by(own.frame),
+        frame.fill_from(own.frame),
         spaces,
     )
     return with_axes_from(label, [VOXEL_DIMS[old] for old in columns], index)
@@ -206,7 +214,7 @@ def prepare_labels(label: xr.DataArray, name: str) -> xr.DataArray:
     require_portable_name(name)
     if label.dtype.kind not in "biuf":
         raise TypeError(f"The labels {name!r} are {label.dtype}. Convert them to integers.")
-    grid_of(label)  # This raises a helpful error for an array with poses.
+    get_grid(label)  # This raises a helpful error for an array with poses.
     data = label.data
     attrs = dict(label.attrs)
     if LABEL_MARK not in attrs and not is_stored(data):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from xvox.formats.extension import KEY, Extension, frame_from_json, stored_affine
+from xvox.formats.extension import KEY, Extension, frame_from_json, parse_affine
 from xvox.formats.microscopy.ome_zarr.group import Group, as_object, get_objects
 from xvox.formats.microscopy.ome_zarr.transforms import (
     TRANSFORMS,
@@ -20,8 +20,8 @@ from xvox.formats.microscopy.ome_zarr.transforms import (
     name_end,
     to_matrix,
 )
-from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, scaling
-from xvox.geometry.units import length_ratio, short_name
+from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, make_scaling
+from xvox.geometry.units import length_ratio, to_short_name
 from xvox.orientation.report import Finding
 from xvox.orientation.rules import DeclaredAxes
 from xvox.orientation.vocabulary import UNKNOWN, WorldTerms
@@ -121,7 +121,7 @@ def _parse_axis(position: int, entry: dict[str, Any]) -> Axis:
     name = str(entry.get("name", ""))
     unit = entry.get("unit")
     kind = entry.get("type") or _TYPE_OF_NAME.get(name.lower())
-    return Axis(position, name, kind and str(kind), short_name(str(unit)) if unit else None)
+    return Axis(position, name, kind and str(kind), to_short_name(str(unit)) if unit else None)
 
 
 def has_systems(entry: Any) -> bool:
@@ -231,7 +231,9 @@ def to_affine(axes: Axes, level: Placement, finest: Placement) -> Floats:
         # A 2-D image states no thickness, so it gets the shorter edge of a pixel of level 0.
         pixel = finest.scale[axes.spatial] * axes.to_world[axes.world_rows[1:], (1, 2)]
         scale, shift = np.r_[np.abs(pixel).min(), scale], np.r_[0, shift]
-    return stored_affine(axes.to_world @ scaling(scale, shift) + 0.0, "the transform of a level")
+    return parse_affine(
+        axes.to_world @ make_scaling(scale, shift) + 0.0, "the transform of a level"
+    )
 
 
 def read_finest_affine(group: Group) -> Floats:
@@ -255,9 +257,9 @@ def read_extension(group: Group, quietly: bool = False) -> Extension | None:
     if (stored := group.attributes.get(KEY)) is None:
         return None
     if _is_unchanged(group, with_terms=True):
-        return Extension.of(stored, stored["written_with"], group.location)
+        return Extension.from_json(stored, stored["written_with"], group.location)
     unmatched = object()  # It equals no stored geometry, so parsing warns and returns None.
-    return None if quietly else Extension.of(stored, unmatched, group.location)
+    return None if quietly else Extension.from_json(stored, unmatched, group.location)
 
 
 def read_extension_ignoring_terms(group: Group) -> Extension | None:
@@ -265,7 +267,7 @@ def read_extension_ignoring_terms(group: Group) -> Extension | None:
     if not _is_unchanged(group, with_terms=False):
         return None
     stored = group.attributes[KEY]
-    return Extension.of(stored, stored["written_with"], group.location)
+    return Extension.from_json(stored, stored["written_with"], group.location)
 
 
 def _is_unchanged(group: Group, with_terms: bool) -> bool:

@@ -9,11 +9,11 @@ import xarray as xr
 
 from xvox.formats.microscopy.ome_zarr.group import as_object, get_list, omit
 from xvox.formats.microscopy.ome_zarr.provenance import Trace, match_positions
-from xvox.geometry.affines import scaling
+from xvox.geometry.affines import make_scaling
 from xvox.geometry.window import Window
-from xvox.model.extra_coordinates import COLOR, channel_colors
-from xvox.model.properties import index_of, label_steps
-from xvox.multiscale.dask_array import channel_windows
+from xvox.model.extra_coordinates import COLOR, choose_channel_colors
+from xvox.model.properties import get_index, get_label_steps
+from xvox.multiscale.dask_array import get_channel_windows
 
 _ENDS = {"ranges": ("min", "max"), "windows": ("start", "end")}
 
@@ -66,7 +66,7 @@ def get_stated_windows(array: xr.DataArray, count: int) -> list[dict[str, Any]]:
     """Return the ends that the array's file states for each channel, by ``omero``'s keys."""
     windows: list[dict[str, Any]] = [{} for _ in range(count)]
     for kind, keys in _ENDS.items():
-        stated = channel_windows(array.data, kind)
+        stated = get_channel_windows(array.data, kind)
         for number, window in enumerate(windows if stated else []):
             if ends := stated[min(number, len(stated) - 1)]:
                 window |= zip(keys, (ends.low, ends.high), strict=True)
@@ -92,7 +92,7 @@ def plan_omero(
     has_colors = COLOR in array.coords and set(array[COLOR].dims) <= {dim}
     if not (omero or any(channels) or has_colors):
         return None
-    for channel, color in zip(channels, channel_colors(array, dim), strict=True):
+    for channel, color in zip(channels, choose_channel_colors(array, dim), strict=True):
         color = color if has_colors else _parse_color(channel) or color
         if f"#{channel.get('color')}".upper() != color:
             channel["color"] = color[1:]
@@ -138,7 +138,7 @@ def _update_defaults(
 ) -> dict[str, Any]:
     """Keep the default plane and time on the same data, or on the nearest that is left."""
     times: Sequence[int] = range(array.sizes.get("time", 1))
-    to_source = scaling(*label_steps(index_of(array)))
+    to_source = make_scaling(*get_label_steps(get_index(array)))
     row = 0
     if trace is not None:
         times = trace.picks.get("time") or times

@@ -16,12 +16,12 @@ from xvox.formats.extension import KEY
 from xvox.formats.microscopy.ome_zarr.group import Group, as_object, get_list, omit
 from xvox.formats.microscopy.ome_zarr.multiscale import Axes, Axis, get_systems, list_axes
 from xvox.formats.microscopy.ome_zarr.transforms import TRANSFORMS
-from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, scaling, unit_columns
+from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, make_scaling, unit_columns
 from xvox.geometry.grid import Grid
 from xvox.model.frame import WorldFrame
 from xvox.model.meaning import LABEL_MARK
-from xvox.model.properties import grid_of, index_of, is_regular, label_steps
-from xvox.multiscale.dask_array import is_stored, opened_pyramid
+from xvox.model.properties import get_grid, get_index, get_label_steps, is_regular
+from xvox.multiscale.dask_array import find_opened_pyramid, is_stored
 from xvox.multiscale.source import Selection
 from xvox.orientation.vocabulary import nearest_world_axes
 
@@ -78,7 +78,7 @@ def trace_array(array: xr.DataArray) -> Trace | None:
 
     ``array`` must be as the user gave it, since restoring a dropped axis hides its selection.
     """
-    pyramid = opened_pyramid(array.data, array.encoding)
+    pyramid = find_opened_pyramid(array.data, array.encoding)
     if pyramid is None or not isinstance(store := pyramid.store, Store):
         return None
     first = pyramid.levels[0]
@@ -89,10 +89,10 @@ def trace_array(array: xr.DataArray) -> Trace | None:
         picks = {dim: list(pick) for dim, pick in zip(others, selection.picks, strict=False)}
         return Trace(store, level, _trace_selection(array, selection, level), dict(picks))
     # Until the geometry is changed, the index labels are the stored positions.
-    index = index_of(array)
+    index = get_index(array)
     is_unmoved = is_regular(array) and np.array_equal(index.voxel_to_world, level.index_to_world)
     found = {dim: match_positions(array, dim, store.coords, store.sizes[dim]) for dim in others}
-    return Trace(store, level, scaling(*label_steps(index)) if is_unmoved else None, found)
+    return Trace(store, level, make_scaling(*get_label_steps(index)) if is_unmoved else None, found)
 
 
 def _trace_selection(array: xr.DataArray, selection: Selection, level: Grid) -> Floats | None:
@@ -103,7 +103,7 @@ def _trace_selection(array: xr.DataArray, selection: Selection, level: Grid) -> 
     if sorted(rows) != [0, 1, 2] or not is_regular(array):
         return None
     matrix = np.diag([0, 0, 0, 1.0])
-    agreement = level.index_to_world[:3, :3].T @ grid_of(array).index_to_world[:3, :3]
+    agreement = level.index_to_world[:3, :3].T @ get_grid(array).index_to_world[:3, :3]
     for column, row in enumerate(rows):
         pick = selection.picks[first + row]
         if not (isinstance(pick, range) and pick):

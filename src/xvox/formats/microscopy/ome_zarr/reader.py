@@ -41,7 +41,7 @@ from xvox.geometry.affines import SAME_PLACE, Floats
 from xvox.model.extra_coordinates import COLOR
 from xvox.model.frame import Space, WorldFrame, frame_to_frame
 from xvox.model.meaning import LABEL_MARK
-from xvox.model.time import DURATION, regular_time
+from xvox.model.time import DURATION, make_regular_time
 from xvox.multiscale.adapters import RearrangedSource, SelectedSource
 from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
 from xvox.multiscale.source import Selection
@@ -74,7 +74,7 @@ def read_image(group: Group, location: Location, name: str) -> ImageDescriptor:
             warn(f"{group.location}: {message}")
         found = replace(plain, spaces=spaces)
     else:
-        found = extension.applied(_drop_default_colors(plain, group), location)
+        found = extension.apply(_drop_default_colors(plain, group), location)
     matrix = found.pyramid.levels[0].index_to_world
     if foreign := read_image_foreign(group, found.dims, matrix, extension is not None):
         found = replace(found, attrs={**found.attrs, FOREIGN_ATTRIBUTE: foreign})
@@ -158,7 +158,7 @@ def _sample_nearest(finest: StoredLevel, level: StoredLevel) -> StoredLevel:
         last = finest.source.shape[-3:][axis] - 1
         picks.append(np.ceil(places - 0.5 - SAME_PLACE).clip(0, last).astype(int))
     others = (slice(None),) * (len(finest.source.shape) - 3)
-    selection = Selection.of_all(finest.source).narrowed((*others, *picks))
+    selection = Selection.from_source(finest.source).narrow((*others, *picks))
     return replace(level, source=SelectedSource(selection))
 
 
@@ -183,7 +183,7 @@ def _apply_link(label: ImageDescriptor, plain: ImageDescriptor, link: Link) -> I
     if "time" in label.dims and link.time_scale > 0:
         time = plain.coords["time"]
         start, step = time.values[0] * link.time_scale, time.attrs[DURATION] * link.time_scale
-        coords["time"] = regular_time(time.size, start + link.time_shift, step, link.time_unit)
+        coords["time"] = make_regular_time(time.size, start + link.time_shift, step, link.time_unit)
     frame = replace(link.space.frame, evidence=label.frame.evidence)
     pyramid = replace(label.pyramid, levels=levels)
     return replace(label, pyramid=pyramid, frame=frame, spaces=spaces, coords=coords)
@@ -296,11 +296,11 @@ def _read_time(group: Group, axes: Axes, finest: Placement, shape: tuple[int, ..
     dim = axes.dims.index("time")
     axis = axes.others[dim]
     start, step = float(finest.translation[axis.position]), float(finest.scale[axis.position])
-    time = regular_time(shape[dim], start, step, axis.unit)
+    time = make_regular_time(shape[dim], start, step, axis.unit)
     if step > 0 and (np.diff(time.values) > 0).all():
         return time
     warn(f"{group.location} has a time step of {step:g} from {start:g}, so time counts volumes.")
-    return regular_time(shape[dim], 0.0, 1.0, None)
+    return make_regular_time(shape[dim], 0.0, 1.0, None)
 
 
 READER = Reader(read, validation.check_orientation, list_images, list_label_images)

@@ -32,7 +32,7 @@ from xvox.geometry.affines import WORLD_AXES, unit_columns
 from xvox.orientation.rules import check_declared_axes
 from xvox.orientation.vocabulary import nearest_world_axes, opposite, parse_world_terms
 from xvox.storage.location import Location
-from xvox.storage.staging import rewriting
+from xvox.storage.staging import rewrite_file
 
 _Terms = Mapping[str, str | None]
 _Axes = list[dict[str, Any]]
@@ -242,12 +242,12 @@ def _replace_files(texts: dict[str, bytes]) -> None:
     """Stage every file, then replace them in order. The stack unwinds last in, first out."""
     with contextlib.ExitStack() as stack:
         for address, text in reversed(texts.items()):
-            stack.enter_context(rewriting(Path(address))).write_bytes(text)
+            stack.enter_context(rewrite_file(Path(address))).write_bytes(text)
 
 
 def _replace_members(archive: Path, texts: dict[str, bytes]) -> None:
     with (
-        rewriting(archive.resolve()) as result,
+        rewrite_file(archive.resolve()) as result,
         zipfile.ZipFile(archive) as old,
         zipfile.ZipFile(result, "w") as new,
     ):

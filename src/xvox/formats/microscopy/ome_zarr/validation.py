@@ -13,7 +13,7 @@ import numpy as np
 from xvox.concurrency.cancellation import for_each
 from xvox.containers.checks import require_sane_shape
 from xvox.containers.zarr.layout import METADATA_FILES
-from xvox.formats.base import OtherFormatError, derived_report
+from xvox.formats.base import OtherFormatError, derive_report
 from xvox.formats.microscopy.ome_zarr import multiscale
 from xvox.formats.microscopy.ome_zarr.group import (
     Group,
@@ -38,8 +38,8 @@ from xvox.geometry.affines import VOXEL_DIMS, Floats, unit_columns
 from xvox.geometry.grid import Grid
 from xvox.model.frame import WorldFrame, frame_to_frame
 from xvox.orientation.report import Evidence, Finding, OrientationReport, make_report
-from xvox.orientation.rules import DeclaredAxes, check_declared_axes, check_levels, misfit
-from xvox.orientation.vocabulary import WorldTerms, derive_anatomy, opposite, pair_of
+from xvox.orientation.rules import DeclaredAxes, check_declared_axes, check_levels, describe_misfit
+from xvox.orientation.vocabulary import WorldTerms, derive_anatomy, opposite, to_pair
 from xvox.storage.location import Location
 
 _MAX_LABEL_IMAGES = 256
@@ -188,7 +188,7 @@ def _check_geometry(group: Group, location: Location, declared: DeclaredAxes) ->
     layout = (*check_levels(image.shapes, image.matrices), *_check_labels(image, group))
     evidence = image.frame.evidence.with_doubts(frame.evidence.doubts)
     frame = replace(frame, evidence=replace(evidence, layout=layout))
-    report = derived_report(matrix, frame, image.axes.names, [*filter(None, image.axes.names)])
+    report = derive_report(matrix, frame, image.axes.names, [*filter(None, image.axes.names)])
     return replace(report, axes=declared.terms)
 
 
@@ -244,7 +244,9 @@ def _explain_label_misfit(image: _Pyramid, group: Group, name: str) -> str | Non
     elif extension := multiscale.read_extension(inner, quietly=True):
         matrix, frame = _place(image, group, None)
         own, own_frame = extension.voxel_to_world, extension.frame
-    return misfit(image.to_grid(matrix), label.to_grid(frame_to_frame(own_frame, frame) @ own))
+    return describe_misfit(
+        image.to_grid(matrix), label.to_grid(frame_to_frame(own_frame, frame) @ own)
+    )
 
 
 def _find_contradictions(
@@ -267,7 +269,7 @@ def _find_contradictions(
             term = terms.get(name)
             other = derived[dim].term if dim in derived else None
             # Terms from different pairs, such as a rodent's and a human's, cannot contradict.
-            if term and term != other and pair_of(term) in map(pair_of, filter(None, world)):
+            if term and term != other and to_pair(term) in map(to_pair, filter(None, world)):
                 found[name] = (
                     f"Axis {name!r} is declared {term}, but by {title} it runs "
                     f"{other or 'another way'}. Check against a landmark, then state the right "

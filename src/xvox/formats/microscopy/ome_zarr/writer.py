@@ -13,7 +13,7 @@ import numpy as np
 import xarray as xr
 
 from xvox.errors import warn
-from xvox.formats.extension import KEY, describe, plain_attrs
+from xvox.formats.extension import KEY, attrs_to_json, describe
 from xvox.formats.microscopy.ome_zarr import provenance
 from xvox.formats.microscopy.ome_zarr.group import as_object, omit, read_group
 from xvox.formats.microscopy.ome_zarr.label_images import arrange_like
@@ -24,14 +24,14 @@ from xvox.formats.microscopy.ome_zarr.systems import PREFIX
 from xvox.formats.microscopy.ome_zarr.transforms import TRANSFORMS
 from xvox.formats.pyramid_writer import PyramidWriter
 from xvox.formats.registry import ZIP_ENDINGS
-from xvox.formats.writing import SaveOptions, ValueStats, measure_tilt, warn_of_doubts
-from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, scaling, unit_columns
+from xvox.formats.writing import SaveOptions, ValueStats, measure_tilt, warn_uncertain_orientation
+from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, make_scaling, unit_columns
 from xvox.geometry.grid import Grid
-from xvox.geometry.units import spelled_name
+from xvox.geometry.units import to_long_name
 from xvox.model.extra_coordinates import COLOR
 from xvox.model.frame import WorldFrame
 from xvox.model.meaning import LABEL_MARK
-from xvox.model.properties import grid_of, index_of, uniform_step
+from xvox.model.properties import find_uniform_step, get_grid, get_index
 from xvox.model.time import DURATION, UNKNOWN_UNITS
 from xvox.multiscale.chunks import BRICK
 from xvox.multiscale.dask_array import is_stored
@@ -62,7 +62,7 @@ class _Layout:
         cls, array: xr.DataArray, foreign: dict[str, Any], plain: Grid | None = None
     ) -> "_Layout":
         """Lay out an array in stored order. ``foreign`` has the axes of its earlier store."""
-        grid, frame = grid_of(array), index_of(array).frame
+        grid, frame = get_grid(array), get_index(array).frame
         rows = nearest_world_axes(unit_columns(grid.index_to_world))
         plain = plain or _align_to_axes(grid, rows)
         to_world = grid.index_to_world @ np.linalg.inv(plain.index_to_world)
@@ -107,7 +107,7 @@ class _Layout:
 def _align_to_axes(grid: Grid, rows: tuple[int, ...]) -> Grid:
     """Return the nearest grid with positive scales, measuring each axis in its own direction."""
     signs = np.copysign(1, grid.index_to_world[rows, range(3)])
-    return Grid(grid.shape, scaling(grid.spacing, grid.index_to_world[rows, 3] * signs + 0.0))
+    return Grid(grid.shape, make_scaling(grid.spacing, grid.index_to_world[rows, 3] * signs + 0.0))
 
 
 def _describe_axis(array: xr.DataArray, dim: Hashable, foreign: dict[str, Any]) -> dict[str, Any]:
@@ -126,12 +126,12 @@ def _find_custom_step(array: xr.DataArray, dim: Hashable, axis: dict[str, Any]) 
     """Return the step of an inherited custom axis, such as wavelength, if it is regular."""
     if axis.get("type") in ("time", "channel") or array[dim].dtype.kind not in "iuf":
         return None
-    step = uniform_step(array[dim].values.astype(float), 1e-6) if array.sizes[dim] > 1 else 1.0
+    step = find_uniform_step(array[dim].values.astype(float), 1e-6) if array.sizes[dim] > 1 else 1.0
     return step if step and step > 0 else None
 
 
 def _describe_unit(unit: str | None) -> dict[str, str]:
-    return {} if unit is None else {"unit": spelled_name(unit)}
+    return {} if unit is None else {"unit": to_long_name(unit)}
 
 
 def _describe_space_axes(to_world: Floats, frame: WorldFrame) -> list[dict[str, Any]]:
@@ -158,7 +158,7 @@ def _describe_levels(
     first = 3 - len(layout.space)
     levels = [layout.plain]
     for factors in halvings:
-        levels.append(levels[-1].coarsened(factors))
+        levels.append(levels[-1].coarsen(factors))
     system = provenance.DEFAULT_SYSTEM if system == _WORLD and not _is_world(layout) else system
     datasets = []
     for number, level in enumerate(levels):
@@ -184,7 +184,7 @@ def _place_other_axes(array: xr.DataArray, layout: _Layout) -> tuple[list[float]
             steps[position], starts[position] = step, float(array[dim][0])
     if "time" in array.dims:
         time = array.coords["time"]
-        step = uniform_step(time.values) if time.size > 1 else time.attrs[DURATION]
+        step = find_uniform_step(time.values) if time.size > 1 else time.attrs[DURATION]
         if step is None:
             step = np.ptp(time.values) / (time.size - 1)
             warn(
@@ -203,7 +203,7 @@ def _is_world(layout: _Layout) -> bool:
 
 
 def _describe_systems(array: xr.DataArray, layout: _Layout, own: str) -> dict[str, Any]:
-    index = index_of(array)
+    index = get_index(array)
     count = len(layout.others)
     targets = {} if _is_world(layout) else {_WORLD: (layout.to_world, index.frame)}
     for key, space in index.spaces.items():
@@ -259,7 +259,7 @@ class _Image:
         if parent is not None and len(axes.keys() & {"z", "y", "x"}) != 2:
             axes = omit(axes, WORLD_AXES) | parent.layout.axes_by_world
         layout = _Layout.from_array(array, axes, plain)
-        halvings = _plan_halvings(grid_of(array), None if parent is None else len(parent.halvings))
+        halvings = _plan_halvings(get_grid(array), None if parent is None else len(parent.halvings))
         system = str(foreign.get("system") or provenance.DEFAULT_SYSTEM)
         entry = as_object(foreign.get("multiscale")) | {"name": _choose_name(array, foreign, trace)}
         entry |= _describe_levels(array, layout, halvings, version, system)
@@ -290,7 +290,7 @@ class _Image:
         pyramid = PyramidWriter(target, zarr_format, self.layout.names, self.halvings, progress)
         axis = None if self.channel is None else self.array.dims.index(self.channel)
         channels = self.ome.get("omero", {}).get("channels", ())
-        stats = ValueStats.of(self.array, axis, target.scratch("stats"))
+        stats = ValueStats.from_array(self.array, axis, target.scratch("stats"))
         method = pyramid.write(self.array, downsample, title, stats if channels else None)
         self.ome["multiscales"][0]["type"] = method
         for number, channel in enumerate(channels):
@@ -340,16 +340,16 @@ def _warn_of_losses(image: _Image, trace: Trace | None) -> None:
     source = trace.store.group.ome["multiscales"] if trace else [{}]
     if len(source) > 1:
         warn(f"The source has {len(source)} multiscales, and only the first is saved.")
-    if any((frame := index_of(image.array).frame).terms):
-        warn_of_doubts(frame, "OME-Zarr")
+    if any((frame := get_index(image.array).frame).terms):
+        warn_uncertain_orientation(frame, "OME-Zarr")
     if image.version == "0.6":
         return
     lost = []
-    if degrees := measure_tilt(grid_of(image.array)):
+    if degrees := measure_tilt(get_grid(image.array)):
         lost.append(f"without its tilt or shear of {degrees:.2g} degrees")
     elif flips := image.layout.unnamed_flips:
         lost.append(f"mirrored along {' and '.join(flips)}")
-    if "coordinateSystems" in source[0] and (spaces := list(index_of(image.array).spaces)):
+    if "coordinateSystems" in source[0] and (spaces := list(get_index(image.array).spaces)):
         lost.append(f"without its spaces {spaces}")
     if lost:
         warn(
@@ -364,7 +364,7 @@ def _plan_label_image(name: str, array: xr.DataArray, parent: _Image) -> _Image:
         array = arrange_like(array, parent.array).rename(Path(name).name)
     except ValueError as error:
         raise ValueError(f"The labels {name!r} cannot be placed on the image. {error}") from error
-    grid = grid_of(array)
+    grid = get_grid(array)
     seen = Grid(grid.shape, np.linalg.solve(parent.layout.to_world, grid.index_to_world))
     if degrees := measure_tilt(seen):
         warn(
@@ -372,8 +372,8 @@ def _plan_label_image(name: str, array: xr.DataArray, parent: _Image) -> _Image:
             "than xvox will misplace them. Put them on its grid first, with resample_like."
         )
     # Other tools take a label image to be in its image's coordinates.
-    plain = Grid(grid.shape, scaling(seen.spacing, seen.index_to_world[:3, 3] + 0.0))
-    if np.array_equal(grid.index_to_world, grid_of(parent.array).index_to_world):
+    plain = Grid(grid.shape, make_scaling(seen.spacing, seen.index_to_world[:3, 3] + 0.0))
+    if np.array_equal(grid.index_to_world, get_grid(parent.array).index_to_world):
         plain = Grid(grid.shape, parent.layout.plain.index_to_world)
     return _Image.plan(array, trace_array(array), parent.version, parent, plain)
 
@@ -386,14 +386,14 @@ def _read_labels_foreign(trace: Trace | None) -> dict[str, Any]:
 
 
 def _describe_label(given: Any, version: str, has_parent: bool) -> dict[str, Any]:
-    keys = plain_attrs(given if isinstance(given, Mapping) else {}, [])
+    keys = attrs_to_json(given if isinstance(given, Mapping) else {}, [])
     keys = omit(keys, ("source", "version"))
     keys |= {"source": {"image": "../../"}} if has_parent else {}
     return keys | ({"version": version} if version == "0.4" else {})
 
 
 def _to_stored_order(array: xr.DataArray) -> xr.DataArray:
-    grid_of(array)  # This raises a helpful error for an array with poses.
+    get_grid(array)  # This raises a helpful error for an array with poses.
     extra = [dim for dim in array.dims if dim not in ("time", *VOXEL_DIMS)]
     if len(extra) > 1:
         raise ValueError(
@@ -406,8 +406,8 @@ def _plan_halvings(grid: Grid, count: int | None) -> list[tuple[int, ...]]:
     """Halve until one brick is left, or ``count`` times to give labels their image's levels."""
     halvings: list[tuple[int, ...]] = []
     while max(grid.shape) > BRICK if count is None else len(halvings) < count:
-        halvings.append(grid.halving_factors(1) or (1, 1, 1))
-        grid = grid.coarsened(halvings[-1])
+        halvings.append(grid.choose_halving_factors(1) or (1, 1, 1))
+        grid = grid.coarsen(halvings[-1])
     return halvings
 
 

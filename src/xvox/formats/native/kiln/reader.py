@@ -9,23 +9,23 @@ from numpy.typing import NDArray
 
 from xvox.concurrency.cache import index_cache
 from xvox.concurrency.cancellation import for_each
-from xvox.containers.checks import reading_voxels, require_sane_shape
+from xvox.containers.checks import explain_read_errors, require_sane_shape
 from xvox.containers.compression import ungzip
 from xvox.formats.base import (
     ImageDescriptor,
     Reader,
-    derived_report,
+    add_level_warnings,
+    derive_report,
     require_no_image,
-    with_level_warnings,
 )
 from xvox.formats.extension import KEY, MAX_NUMBER, Extension
-from xvox.geometry.affines import VOXEL_DIMS, Floats, scaling
+from xvox.geometry.affines import VOXEL_DIMS, Floats, make_scaling
 from xvox.geometry.window import Window
 from xvox.model.frame import WorldFrame
-from xvox.multiscale.chunks import BRICK, Box, ChunkPiece, pieces_under, shape_of
+from xvox.multiscale.chunks import BRICK, Box, ChunkPiece, get_box_shape, split_box
 from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
 from xvox.orientation.report import Evidence, OrientationReport
-from xvox.storage.location import Extent, Location, read_run, runs_of
+from xvox.storage.location import Extent, Location, group_extents, read_run
 from xvox.storage.watching import Watch
 
 BrickNumber = tuple[int, ...]
@@ -65,7 +65,7 @@ class BrickSource:
         return Watch((self.header,), self.stamp)
 
     def read(self, box: Box) -> NDArray[Any]:
-        values = np.empty(shape_of(box, self.shape), self.dtype)
+        values = np.empty(get_box_shape(box, self.shape), self.dtype)
         extents = []
 
         def read_into_place(run: list[Extent[ChunkPiece]]) -> None:
@@ -73,22 +73,22 @@ class BrickSource:
                 core = self._decode(piece.number, data)[1:-1, 1:-1, 1:-1]
                 values[piece.place] = core[piece.within]
 
-        with reading_voxels(self.header.parent), self._watch.reading():
-            for piece in pieces_under(box, self.shape, self.chunks):
+        with explain_read_errors(self.header.parent), self._watch.check_after_read():
+            for piece in split_box(box, self.shape, self.chunks):
                 low, high = self._get_range(piece.number)
                 if low == high:
                     values[piece.place] = low
                 else:
                     extents.append(Extent(*self._get_extent(piece.number), piece))
-            for_each(read_into_place, runs_of(extents), self.payloads.transport.threads)
+            for_each(read_into_place, group_extents(extents), self.payloads.transport.threads)
         return values
 
     def brick_range(self, number: BrickNumber) -> tuple[float, float]:
-        with reading_voxels(self.header.parent):
+        with explain_read_errors(self.header.parent):
             return self._get_range(number)
 
     def read_bordered(self, number: BrickNumber) -> NDArray[Any]:
-        with reading_voxels(self.header.parent), self._watch.reading():
+        with explain_read_errors(self.header.parent), self._watch.check_after_read():
             data = self.payloads.read_exactly(*self._get_extent(number))
             return self._decode(number, data)
 
@@ -170,25 +170,25 @@ def read(location: Location, image: str | None) -> ImageDescriptor:
         raise ValueError(f"its {HEADER} lacks a field or has a wrong one ({error!r}).") from error
     frame = WorldFrame(evidence=Evidence(str(location), "bricks"))
     found = ImageDescriptor(StoredPyramid(levels), VOXEL_DIMS, frame, name=file.parent.name)
-    extension = Extension.of(header.get(KEY), get_geometry(header), location)
+    extension = Extension.from_json(header.get(KEY), get_geometry(header), location)
     if extension is None:
         return found
     try:
         windows: dict[str, Any] = {
-            kind: (Window.of(stated),)
+            kind: (Window.parse(stated),)
             for kind in ("windows", "ranges")
             if (stated := header[KEY].get(kind.removesuffix("s")))
         }
     except OverflowError as error:
         raise ValueError(f"the window in its {HEADER} is too large. Correct it.") from error
-    return extension.applied(replace(found, pyramid=StoredPyramid(levels, **windows)), location)
+    return extension.apply(replace(found, pyramid=StoredPyramid(levels, **windows)), location)
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
     found = read(location, image)
     levels = found.pyramid.levels
-    frame = with_level_warnings(found.frame, levels)
-    return derived_report(levels[0].index_to_world, frame, "zyx", order="zyx")
+    frame = add_level_warnings(found.frame, levels)
+    return derive_report(levels[0].index_to_world, frame, "zyx", order="zyx")
 
 
 def get_geometry(header: dict[str, Any]) -> dict[str, Any]:
@@ -225,7 +225,9 @@ def _open_levels(header: dict[str, Any], file: Location) -> tuple[StoredLevel, .
                 )
         payloads, index = (file.parent.child(level[key]) for key in ("binFile", "indexFile"))
         source = BrickSource(file, file.stamp(), payloads, index, shape, dtype, edge, compressed)
-        levels.append(StoredLevel(source, scaling(spacing * factor, spacing * (factor - 1) / 2)))
+        levels.append(
+            StoredLevel(source, make_scaling(spacing * factor, spacing * (factor - 1) / 2))
+        )
     return tuple(levels)
 
 

@@ -19,19 +19,19 @@ from numpy.typing import NDArray
 from zlib_ng import zlib_ng
 
 from xvox.concurrency.tasks import run_tasks
-from xvox.containers.compression import GZIP
+from xvox.containers.compression import GZIP_WBITS
 from xvox.containers.zarr.source import ZarrSource
 from xvox.errors import warn
 from xvox.formats import extension
 from xvox.formats.microscopy.ome_zarr.omero import get_stated_windows
 from xvox.formats.native.kiln import reader
 from xvox.formats.native.kiln.reader import DTYPES, HEADER, KILN_DTYPES, BrickNumber
-from xvox.formats.pyramid_writer import PyramidWriter, stored_dtype
+from xvox.formats.pyramid_writer import PyramidWriter, get_stored_dtype
 from xvox.formats.writing import SaveOptions, ValueStats, measure_tilt
 from xvox.geometry.window import Padding, Window
-from xvox.model.meaning import padding_of
-from xvox.model.properties import grid_of
-from xvox.multiscale.chunks import BORDER, BRICK, PADDED, brick_counts, split_shape
+from xvox.model.meaning import get_padding
+from xvox.model.properties import get_grid
+from xvox.multiscale.chunks import BORDER, BRICK, PADDED, count_bricks, split_shape
 from xvox.multiscale.downsample import halve_block
 from xvox.multiscale.source import VoxelSource
 from xvox.storage.target import Target
@@ -74,7 +74,7 @@ class _Packer:
             starts = (n % self.span * BRICK for n in number)
             cuts = tuple(slice(start, start + PADDED) for start in starts)
             brick = np.ascontiguousarray(values[cuts], values.dtype.newbyteorder("<"))
-            payloads.append(zlib_ng.compress(brick.data.cast("B"), _GZIP_LEVEL, GZIP))
+            payloads.append(zlib_ng.compress(brick.data.cast("B"), _GZIP_LEVEL, GZIP_WBITS))
             core = brick[(slice(BORDER, -BORDER),) * 3]
             entries[number] = {"offset": offset, "size": len(payloads[-1]), **_measure_brick(core)}
             offset += len(payloads[-1])
@@ -113,7 +113,7 @@ def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
     halvings = [(2, 2, 2)] * max(len(shapes) - 2, 0)
     pyramid = PyramidWriter(levels, 3, "zyx", halvings, options.progress, "mean-up")
     [stated] = get_stated_windows(array, 1)
-    stats = ValueStats.of(array, None, target.scratch("stats"))
+    stats = ValueStats.from_array(array, None, target.scratch("stats"))
     method = pyramid.write(array, options.downsample, "Reading", stats if stated else None)
     method = method.replace("mean", pyramid.mean)
     if stated:
@@ -124,7 +124,9 @@ def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
     packers, tasks = [], []
     for lod, shape in enumerate(shapes):
         parent = ZarrSource(levels.location.child(str(max(lod - 1, 0))), 3)
-        packers.append(_Packer(parent, lod, brick_counts(shape), method, bricks, padding_of(array)))
+        packers.append(
+            _Packer(parent, lod, count_bricks(shape), method, bricks, get_padding(array))
+        )
         pack = delayed(packers[-1], name=f"xvox-packer-{lod}-{bricks.location}")
         tasks.append([pack(block) for block in packers[-1].list_blocks()])
     entries = run_tasks(tasks, "Writing bricks", options.progress)
@@ -140,18 +142,18 @@ def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
 
 
 def _select_volume(array: xr.DataArray) -> xr.DataArray:
-    grid_of(array)  # This raises a helpful error for an array with poses.
+    get_grid(array)  # This raises a helpful error for an array with poses.
     if several := [dim for dim in array.dims[:-3] if array.sizes[dim] > 1]:
         raise ValueError(
             f"Bricks hold one volume. Select one first, as in isel({several[0]}=0), or with "
             f"xvox convert --select {several[0]}=0."
         )
-    dtype = stored_dtype(array.dtype).name
+    dtype = get_stored_dtype(array.dtype).name
     if dtype not in DTYPES:
         raise TypeError(f"Bricks hold {', '.join(DTYPES)}, not {dtype}. Convert it with astype.")
     if dtype not in KILN_DTYPES:
         warn(f"Kiln cannot read {dtype} bricks; xvox can. For Kiln, convert to uint8 or uint16.")
-    if math.prod(brick_counts(array.shape[-3:])) > _MAX_BRICKS:
+    if math.prod(count_bricks(array.shape[-3:])) > _MAX_BRICKS:
         raise ValueError(f"This is over the limit of {_MAX_BRICKS} bricks. Use OME-Zarr.")
     return array.isel(dict.fromkeys(array.dims[:-3], 0))
 
@@ -159,13 +161,13 @@ def _select_volume(array: xr.DataArray) -> xr.DataArray:
 def _make_header(array: xr.DataArray, shapes: list[tuple[int, ...]], name: str) -> dict[str, Any]:
     if ".zarr" in name:
         warn(f"Kiln's viewer takes a URL with '.zarr' for OME-Zarr. Rename {name} for it.")
-    if degrees := measure_tilt(grid_of(array)):
+    if degrees := measure_tilt(get_grid(array)):
         warn(
             f"Kiln will see this image without its tilt or shear of {degrees:.2g} degrees; xvox "
             'keeps it. OME-Zarr can state it, with version="0.6" (--ome-version 0.6).'
         )
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
-    spacing = grid_of(array).spacing[::-1].tolist()
+    spacing = get_grid(array).spacing[::-1].tolist()
     header = {
         "name": name,
         "originalDimensions": list(array.shape[::-1]),
@@ -176,14 +178,14 @@ def _make_header(array: xr.DataArray, shapes: list[tuple[int, ...]], name: str) 
             {
                 "lod": lod,
                 "dimensions": shape[::-1],
-                "bricks": brick_counts(shape[::-1]),
-                "brickCount": math.prod(brick_counts(shape)),
+                "bricks": count_bricks(shape[::-1]),
+                "brickCount": math.prod(count_bricks(shape)),
                 "binFile": f"lod{lod}.bin",
                 "indexFile": f"lod{lod}_index.json",
             }
             for lod, shape in enumerate(shapes)
         ],
-        "format": stored_dtype(array.dtype).name,
+        "format": get_stored_dtype(array.dtype).name,
         "packed": True,
         "compressed": True,
         "createdAt": now.replace("+00:00", "Z"),

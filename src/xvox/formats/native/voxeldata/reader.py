@@ -9,20 +9,26 @@ import xarray as xr
 
 from xvox.errors import warn
 from xvox.formats.base import ImageDescriptor, ImageSelectionError, Reader
-from xvox.formats.extension import KEY, frame_from_json, frame_json, require_version, stored_affine
+from xvox.formats.extension import (
+    KEY,
+    frame_from_json,
+    frame_to_json,
+    parse_affine,
+    require_version,
+)
 from xvox.formats.microscopy.ome_zarr.group import Group, omit, open_store, read_group
 from xvox.formats.native.voxeldata.store import AFFINE, UNNAMED, Member, read_members
 from xvox.formats.native.voxeldata.variables import decode_variables
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats
-from xvox.geometry.units import short_name
-from xvox.model.assemble import assemble, canonical_order
+from xvox.geometry.units import to_short_name
+from xvox.model.assemble import assemble, sort_dims
 from xvox.model.frame import ATTRIBUTE, Space, WorldFrame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.indexing import AxisCoordinates
-from xvox.model.properties import orientation_report
+from xvox.model.properties import report_orientation
 from xvox.model.validate import ensure_voxeldata
 from xvox.multiscale.adapters import RearrangedSource
-from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, stored_array
+from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, make_stored_array
 from xvox.orientation.report import Evidence, Finding, OrientationReport
 from xvox.storage.location import Location
 
@@ -53,10 +59,10 @@ def describe_geometry(index: VoxelToWorldIndex) -> dict[str, Any]:
 def describe_frames(index: VoxelToWorldIndex) -> dict[str, Any]:
     warnings = index.frame.evidence.warnings
     return {
-        **frame_json(index.frame),
+        **frame_to_json(index.frame),
         # For the world this key is always written, and holds all warnings from the source.
         "doubts": [[found.code, found.axis, found.message] for found in warnings],
-        "spaces": {name: frame_json(space.frame) for name, space in index.spaces.items()},
+        "spaces": {name: frame_to_json(space.frame) for name, space in index.spaces.items()},
         "written_with": describe_geometry(index),
     }
 
@@ -99,7 +105,7 @@ def _parse_matrices(stored: Any, what: str, along: list[str], poses: int | None)
                 "that dimension, or select from it, and save again."
             )
         matrices = matrices[(0,) * (matrices.ndim - 2)]
-    if (checked := stored_affine(matrices, what)).ndim == 3 and len(checked) != poses:
+    if (checked := parse_affine(matrices, what)).ndim == 3 and len(checked) != poses:
         raise ValueError(f"{what} has {len(checked)} matrices for {poses or 0} poses. Correct it.")
     return checked
 
@@ -111,7 +117,7 @@ def _read_frames(
     units = attrs.get(_UNITS, "mm")
     if not isinstance(units, str | None):
         raise ValueError(f"its {_UNITS} is {units!r}, not text. Correct it.")
-    units = short_name(units) if units and units != _UNKNOWN else None
+    units = to_short_name(units) if units and units != _UNKNOWN else None
     unknown = WorldFrame(units, evidence=Evidence(source, "voxeldata", warnings=(_NO_ANATOMY,)))
     if extension is None:
         return unknown, {}
@@ -126,7 +132,7 @@ def _read_frames(
     }
     stored = frame_from_json(extension)
     if not any(stored.terms):
-        return unknown.with_doubts_of(stored), spaces
+        return unknown.add_uncertainty(stored), spaces
     evidence = Evidence(source, "voxeldata", warnings=stored.evidence.warnings)
     return WorldFrame(units, stored.terms, evidence), spaces
 
@@ -137,7 +143,7 @@ def read(location: Location, image: str | None, *, fill_missing: bool = False) -
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
-    return orientation_report(_read(location, image)[1])
+    return report_orientation(_read(location, image)[1])
 
 
 def list_images(location: Location) -> dict[str, str]:
@@ -162,7 +168,7 @@ def _read(
         members = {key: replace(member, group=group) for key, member in members.items()}
         found = _describe_image(members, name, extension, location)
         assert found.index is not None
-        data = xr.Variable(found.dims, stored_array(found.pyramid))
+        data = xr.Variable(found.dims, make_stored_array(found.pyramid))
         array = ensure_voxeldata(assemble(data, found.index, found.coords))
     except (AttributeError, LookupError, OverflowError, TypeError) as error:
         raise ValueError(f"its attributes are damaged ({error!r}). Restore them.") from error
@@ -214,7 +220,7 @@ def _describe_image(
             (attrs if key == name else stored[key].attrs).update(kept)
     coords = {names.get(key, key): coord for key, coord in stored.items()}
     index = _read_index(described.attrs, _read_labels(coords, described), extension, str(location))
-    dims = canonical_order([*described.dims, *(d for d in VOXEL_DIMS if d not in described.dims)])
+    dims = sort_dims([*described.dims, *(d for d in VOXEL_DIMS if d not in described.dims)])
     if dims != described.dims:
         order = tuple(described.dims.index(d) if d in described.dims else None for d in dims)
         source = RearrangedSource(source, order)

@@ -16,14 +16,14 @@ from zarr.storage import MemoryStore
 from xvox.concurrency.cancellation import for_each
 from xvox.containers.checks import require_sane_shape
 from xvox.containers.zarr.decode import require_within
-from xvox.containers.zarr.layout import METADATA_FILES, ChunkLayout, refuse_code
+from xvox.containers.zarr.layout import METADATA_FILES, ChunkLayout, refuse_pickles
 from xvox.containers.zarr.source import ZarrSource, describe_loss
 from xvox.formats.extension import KEY
 from xvox.formats.native.voxeldata.store import Member
 from xvox.geometry.affines import VOXEL_DIMS
 from xvox.multiscale.adapters import ConvertedSource
 from xvox.multiscale.chunks import Box
-from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, stored_array
+from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, make_stored_array
 from xvox.multiscale.source import VoxelSource
 
 MAX_COORDINATE_BYTES = 2**28
@@ -49,7 +49,7 @@ def decode_variables(
     for key, variable in described.items():
         if key != name and is_image_like(variable.dims, variable.dtype):
             level = StoredLevel(_open_voxels(members[key], variable), np.eye(4))
-            data = stored_array(StoredPyramid((level,)))
+            data = make_stored_array(StoredPyramid((level,)))
             coords[key] = xr.Variable(variable.dims, data, variable.attrs)
         elif key != name:
             coords[key] = _load_coordinate(key, members[key], variable, files)
@@ -67,7 +67,7 @@ def _open_metadata(
     if version == 3:
         documents = {"zarr.json": {"zarr_format": 3, "node_type": "group"}}
     for name, member in members.items():
-        refuse_code(member.document)
+        refuse_pickles(member.document)
         documents[f"{name}/{METADATA_FILES[version]}"] = member.document
         if version == 2:
             documents[f"{name}/.zattrs"] = member.attrs
@@ -123,7 +123,7 @@ def _load_coordinate(
 
 
 def _fetch_chunks(name: str, member: Member, files: dict[str, Buffer]) -> None:
-    layout, group = ChunkLayout.of(member.document), member.group
+    layout, group = ChunkLayout.parse(member.document), member.group
     counts = [-(-size // edge) for size, edge in zip(layout.shape, layout.file.shape, strict=True)]
     size = math.prod(counts) * layout.file.nbytes
     if size > MAX_COORDINATE_BYTES or math.prod(counts) > _MAX_COORDINATE_CHUNKS:
@@ -133,7 +133,7 @@ def _fetch_chunks(name: str, member: Member, files: dict[str, Buffer]) -> None:
     is_complete = group.is_complete and name in group.attributes[KEY].get("complete", ())
     # Text has no fixed size, so its chunks share the limit.
     is_text = layout.file.dtype.kind in "OT"
-    limit = MAX_COORDINATE_BYTES // math.prod(counts) if is_text else layout.file.largest_encoded
+    limit = MAX_COORDINATE_BYTES // math.prod(counts) if is_text else layout.file.max_encoded_bytes
 
     def fetch(number: tuple[int, ...]) -> None:
         key = layout.key(number, layout.separators[0])

@@ -14,7 +14,7 @@ from zarr.storage import MemoryStore
 
 from xvox.concurrency.tasks import map_writes, run_tasks
 from xvox.containers.zarr.sink import ZarrSink
-from xvox.formats.extension import KEY, plain_attrs, warn_unsaved
+from xvox.formats.extension import KEY, attrs_to_json, warn_unsaved
 from xvox.formats.microscopy.ome_zarr.group import omit
 from xvox.formats.native.voxeldata import reader
 from xvox.formats.native.voxeldata.reader import GEOMETRY_KEYS, VERSION
@@ -25,7 +25,7 @@ from xvox.formats.writing import SaveOptions
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES
 from xvox.model.frame import ATTRIBUTE
 from xvox.model.meaning import is_intensities
-from xvox.model.properties import index_of
+from xvox.model.properties import get_index
 from xvox.multiscale.chunks import BRICK, grow_block
 from xvox.multiscale.downsample import as_dask
 from xvox.storage.target import Target, is_windows_device
@@ -45,7 +45,7 @@ _NO_LABEL = -(2**63)
 def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
     if others := [dim for dim in array.dims if not isinstance(dim, str)]:
         raise TypeError(f"Zarr names dimensions with text, not {others}. Rename them.")
-    index = index_of(array)
+    index = get_index(array)
     lost: list[str] = []
     coords = _prepare_coordinates(array, lost)
     stored = _choose_names(coords, array.dims)
@@ -112,7 +112,7 @@ def _split_attrs(
     attrs, set_aside = {}, {}
     for name, variable in variables.items():
         own = omit(variable.attrs, [ATTRIBUTE] if name == array else [])
-        plain = plain_attrs(own, lost)
+        plain = attrs_to_json(own, lost)
         dated = variable.dtype.kind in "Mm" or "since" in str(plain.get("units"))
         reserved = {*_RESERVED, "units"} if dated else set(_RESERVED)
         attrs[name] = omit(plain, reserved)

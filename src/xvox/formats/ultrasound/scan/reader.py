@@ -6,17 +6,17 @@ from collections.abc import Hashable
 import numpy as np
 import xarray as xr
 
-from xvox.containers.hdf5 import HDF5_MAGIC, hdf5_file, read_numbers
+from xvox.containers.hdf5 import HDF5_MAGIC, open_hdf5, read_numbers
 from xvox.errors import warn
 from xvox.formats.base import ImageDescriptor, Reader, require_no_image
-from xvox.formats.extension import stored_affine
+from xvox.formats.extension import parse_affine
 from xvox.formats.ultrasound.common import Recording, make_probe_frame, make_probe_report
 from xvox.formats.ultrasound.scan import version1, version2
 from xvox.geometry.affines import Floats, as_affine, compose
 from xvox.model.frame import Space, WorldFrame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.indexing import AxisCoordinates
-from xvox.model.time import DURATION, REFERENCE, default_duration, regular_time
+from xvox.model.time import DURATION, REFERENCE, infer_duration, make_regular_time
 from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
 from xvox.orientation.report import OrientationReport
 from xvox.storage.location import Location
@@ -86,7 +86,7 @@ def _make_index(
     lab = np.repeat(to_lab[:1], len(to_lab), axis=0) if "pose" in sizes else to_lab[0]
     spaces = {"world_to_lab": Space(lab, WorldFrame("mm"))}
     if bps_path is not None:
-        to_brain = np.linalg.inv(_VENDOR_TO_WORLD @ _read_brain_to_lab(Location.of(bps_path)))
+        to_brain = np.linalg.inv(_VENDOR_TO_WORLD @ _read_brain_to_lab(Location.parse(bps_path)))
         spaces["world_to_brain"] = Space(to_brain @ to_lab[0], WorldFrame())
     indexed = (dim for dim in sizes if dim not in ("dim6", "time"))
     labels = {dim: AxisCoordinates.along(dim, np.arange(sizes[dim])) for dim in indexed}
@@ -108,7 +108,7 @@ def _read_brain_to_lab(file: Location) -> Floats:
     try:
         start = _read_start(file)
         if start.startswith(HDF5_MAGIC):
-            with hdf5_file(file) as root:
+            with open_hdf5(file) as root:
                 matrix = read_numbers(root, "BrainToLab")
         elif start.startswith(b"bps_") and len(start) == _BPS_MATRIX.stop:
             matrix = np.frombuffer(start[_BPS_MATRIX], "<f8").reshape(4, 4)
@@ -116,7 +116,7 @@ def _read_brain_to_lab(file: Location) -> Floats:
             raise ValueError("it is cut short, or not a BPS file. Export it again.")
         if matrix.shape != (4, 4):
             raise ValueError(f"its BrainToLab has the shape {matrix.shape}. Export it again.")
-        return stored_affine(matrix, "BrainToLab")
+        return parse_affine(matrix, "BrainToLab")
     except ValueError as error:
         raise ValueError(f"its bps_path {file} cannot be used: {error}") from error
 
@@ -130,11 +130,13 @@ def _make_time_coords(recording: Recording, location: Location) -> dict[Hashable
     dims = ("time", "pose") if "pose" in recording.dims else ("time",)
     ends = times.max(axis=2) if "pose" in dims else times.max(axis=(1, 2))
     usable = (np.abs(times) < _MAX_SECONDS).all() and (np.diff(ends, axis=0) > 0).all()
-    window = (recording.window or default_duration(ends)) if usable else None
+    window = (recording.window or infer_duration(ends)) if usable else None
     if window is None or window > _MAX_SECONDS:
         warn(f"{location} has unusable timestamps, so time only counts volumes.")
         sizes = dict(zip(dims, ends.shape, strict=True))
-        return {"time": regular_time(len(ends), 0, 1, None).set_dims(sizes)} if has_time else {}
+        return (
+            {"time": make_regular_time(len(ends), 0, 1, None).set_dims(sizes)} if has_time else {}
+        )
     if recording.window is None:
         warn(f"{location} has no integration window, so that is taken to be {window:g} s.")
     attrs = {"units": "s", REFERENCE: "end", DURATION: window}

@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xvox.containers.checks import check_text, reading_voxels, require_sane_shape
+from xvox.containers.checks import check_text, explain_read_errors, require_sane_shape
 from xvox.containers.hdf5 import (
     find_dataset,
-    hdf5_file,
+    open_hdf5,
     read_count,
     read_field,
     read_numbers,
     read_positive_number,
 )
-from xvox.formats.extension import stored_affine
+from xvox.formats.extension import parse_affine
 from xvox.formats.ultrasound.common import Recording
 from xvox.geometry.affines import VOXEL_DIMS, Floats, compose
-from xvox.multiscale.chunks import Box, pieces_under, shape_of
+from xvox.multiscale.chunks import Box, get_box_shape, split_box
 from xvox.storage.location import Location
 
 _SERIES_MODES = ("2Dscan", "4DscanRCA")
@@ -42,7 +42,7 @@ _TO_VENDOR_VOXEL = compose([[0, 0, 1], [1, 0, 0], [0, 1, 0]], 1)
 
 def read(location: Location) -> Recording:
     stamp = location.stamp()
-    with hdf5_file(location) as root:
+    with open_hdf5(location) as root:
         mode = _read_text(root, "acqMetaData/acquisitionMode")
         data = find_dataset(root, "Data")
         if not mode or data is None or data.dtype.kind not in "iufc":
@@ -100,7 +100,7 @@ def _read_times(root: Any, stored: tuple[int, ...]) -> Floats:
 
 def _read_matrices(root: Any, name: str, count: int) -> Floats:
     numbers = read_numbers(root, f"acqMetaData/{name}")
-    matrices = stored_affine(numbers, f"its {name}").reshape(-1, 4, 4)
+    matrices = parse_affine(numbers, f"its {name}").reshape(-1, 4, 4)
     if len(matrices) != count:
         raise ValueError(f"its {name} has {len(matrices)} matrices, not {count}. Export it again.")
     return matrices
@@ -152,20 +152,20 @@ class _Source:
         scans, _, blocks = self.stored[:3]
         runs = [(time, first)]
         if blocks > 1:
-            pieces = pieces_under((time,), (scans * blocks,), (blocks,))
+            pieces = split_box((time,), (scans * blocks,), (blocks,))
             runs = [(slice(scan, scan + 1), within) for (scan,), (within,), _ in pieces]
-        with reading_voxels(self.location):
+        with explain_read_errors(self.location):
             self.location.require_unchanged(self.stamp)
-            with hdf5_file(self.location) as root:
+            with open_hdf5(self.location) as root:
                 data = root["Data"]
                 parts = [self._read_part(data, (scan, pose, run, j, k, i)) for scan, run in runs]
         values = np.concatenate(parts, axis=2) if len(parts) > 1 else parts[0]
-        return values.transpose(0, 2, 1, 4, 3, 5).reshape(shape_of(box, self.shape))
+        return values.transpose(0, 2, 1, 4, 3, 5).reshape(get_box_shape(box, self.shape))
 
     def _read_part(self, data: Any, box: Box) -> NDArray[Any]:
         # Read whole rows, since HDF5 reads a stride along the last axis one voxel at a time.
         rows = (*box[:-1], slice(box[-1].start, box[-1].stop))
         long = iter([cut for cut, size in zip(rows, self.stored, strict=True) if size > 1])
         values = data[tuple(next(long) if size > 1 else 0 for size in self.dataset_shape)]
-        values = np.asarray(values, self.dtype).reshape(shape_of(rows, self.stored))
+        values = np.asarray(values, self.dtype).reshape(get_box_shape(rows, self.stored))
         return np.asarray(values[..., :: box[-1].step])

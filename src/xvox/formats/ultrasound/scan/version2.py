@@ -12,7 +12,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from xvox.containers.checks import require_sane_shape
-from xvox.containers.strided import StridedSource, compute_strides, size_of
+from xvox.containers.strided import StridedSource, compute_strides, read_file_size
 from xvox.errors import warn
 from xvox.formats.ultrasound.common import Recording
 from xvox.geometry.affines import VOXEL_DIMS, Floats, compose
@@ -180,7 +180,7 @@ def _read_study(header: _HeaderReader) -> dict[Hashable, Any]:
 
 def _read_layout(location: Location) -> tuple[int, dict[str, int]]:
     """Return the offset of the voxels, and the size of each dimension."""
-    if (size := size_of(location)) < _FIXED.size:
+    if (size := read_file_size(location)) < _FIXED.size:
         raise ValueError(f"it is cut short: {size} bytes hold no header. Copy it again.")
     offset, stated, *counts = _FIXED.unpack(location.read_exactly(0, _FIXED.size))
     require_sane_shape(counts, "its shape")
