@@ -15,8 +15,8 @@ from tqdm import tqdm
 from zlib_ng import zlib_ng
 
 from xvox.concurrency.pools import CORES
-from xvox.concurrency.tasks import map_writes, run_tasks
 from xvox.multiscale.downsample import as_dask
+from xvox.multiscale.tasks import map_writes, run_tasks
 from xvox.storage.target import Target, require_shared_disk
 
 _SLAB_BYTES = 2**24

@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _ChunkSize = int | str | tuple[int, ...] | None
-Chunks = _ChunkSize | tuple[_ChunkSize, ...] | Mapping[Any, _ChunkSize]
+Chunks = _ChunkSize | Mapping[Any, _ChunkSize]
 
 # Rounding sizes down loses up to one coarse voxel, and a missing translation half of one.
 _MAX_LEVEL_OFFSET = 1.5

@@ -13,7 +13,6 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from xvox.concurrency.tasks import map_writes, run_tasks
 from xvox.containers.zarr.sink import ZarrSink
 from xvox.containers.zarr.source import ZarrSource
 from xvox.formats.writing import ValueStats
@@ -25,6 +24,7 @@ from xvox.multiscale.chunks import BRICK, grow_block, shrink_block
 from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, is_stored, make_stored_array
 from xvox.multiscale.downsample import as_dask, halve_block, halve_chunks
 from xvox.multiscale.source import VoxelSource
+from xvox.multiscale.tasks import map_writes, run_tasks
 from xvox.storage.target import Target
 
 _SHARD_VOXELS = (4 * BRICK) ** 3

@@ -20,7 +20,7 @@ from xvox.containers.compression import decompress_start
 from xvox.containers.hdf5 import HDF5_MAGIC, has_group
 from xvox.formats.base import Reader
 from xvox.orientation.report import OrientationReport
-from xvox.storage.location import MAX_METADATA_BYTES, Location
+from xvox.storage.location import MAX_METADATA_BYTES, ZIP_ENDINGS, Location
 from xvox.storage.staging import find_leftovers
 from xvox.storage.target import Target
 
@@ -34,7 +34,6 @@ ECHOFRAME_PARAMETERS = "ScanParameters.mat"
 FDF_PATTERN = "[!.]*.[fF][dD][fF]"  # macOS leaves a hidden ._ file beside each one.
 MINC2_ROOT = "minc-2.0"
 NETCDF_MAGICS = (b"CDF\x01", b"CDF\x02")
-ZIP_ENDINGS = (".ozx", ".zip")
 
 _SNIFFED_BYTES = 4096
 _ANALYZE_HEADER_SIZES = ((348).to_bytes(4, "little"), (348).to_bytes(4, "big"))
@@ -258,7 +257,7 @@ _FORMATS = (
     Format("analyze", (".hdr", ".img"), FormatSniffer(_is_analyze), "medical.analyze"),
     Format(
         "ome-zarr",
-        (".zarr", ".ozx", ".zip", "zarr.json", ".zattrs"),
+        (".zarr", *ZIP_ENDINGS, "zarr.json", ".zattrs"),
         _OME_ZARR,
         "microscopy.ome_zarr.reader",
         Writer(

@@ -18,12 +18,12 @@ from xvox.formats.microscopy.ome_zarr.label_images import (
 )
 from xvox.formats.microscopy.ome_zarr.provenance import trace_array
 from xvox.formats.native.voxeldata.store import holds_one_array
-from xvox.formats.registry import WRITERS, ZIP_ENDINGS, detect_by_content, detect_by_name
+from xvox.formats.registry import WRITERS, detect_by_content, detect_by_name
 from xvox.formats.writing import SaveOptions
 from xvox.model.meaning import drop_marks, is_labels, mark_labels, normalize_marks, require_whole
 from xvox.model.validate import ensure_voxeldata
 from xvox.multiscale.dask_array import find_origins
-from xvox.storage.location import Location
+from xvox.storage.location import ZIP_ENDINGS, Location
 from xvox.storage.staging import explain_disk_errors, find_leftovers, is_within
 from xvox.storage.target import open_target
 from xvox.storage.urls import strip_secrets, to_local_path

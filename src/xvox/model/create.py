@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
+from xvox._compat.dask import refuse_query_planning
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine, compose
 from xvox.geometry.units import to_short_name
 from xvox.model.assemble import CORE_DIMS, assemble, merge_attr_spaces, sort_dims
@@ -106,6 +107,8 @@ def create_voxeldata(
 def _make_variable(data: Any, dims: tuple[Hashable, ...]) -> xr.Variable:
     if world := [dim for dim in dims if dim in WORLD_AXES]:
         raise ValueError(f"{world} are world coordinates. Name the voxel dimensions k, j and i.")
+    if hasattr(data, "dask"):
+        refuse_query_planning()
     if len(set(dims)) != len(dims) or len(dims) != np.ndim(data):
         raise ValueError(f"dims must name each of the {np.ndim(data)} axes once, but is {dims}.")
     missing = tuple(dim for dim in VOXEL_DIMS if dim not in dims)

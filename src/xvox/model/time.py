@@ -14,6 +14,9 @@ from xvox.geometry.units import DURATIONS, duration_ratio, to_short_name
 
 REFERENCE = "volume_acquisition_reference"
 DURATION = "volume_acquisition_duration"
+# Optional coordinates along time: how long each volume took, and its kind in an ASL series.
+FRAME_DURATION = "frame_duration"
+ASL_CONTEXT = "asl_context"
 TIME_ATTRS = ("units", REFERENCE, DURATION)
 _ELAPSED_FRACTION = {"start": 0.0, "center": 0.5, "end": 1.0}
 _REFERENCES = tuple(_ELAPSED_FRACTION)

@@ -14,6 +14,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from xvox._compat.dask import refuse_query_planning
 from xvox.multiscale.adapters import ConvertedSource
 from xvox.multiscale.chunks import Box
 from xvox.multiscale.source import Selection, VoxelSource
@@ -204,6 +205,7 @@ def decide_lazily(decide: Callable[[Any], Any], array: Any, dtype: DTypeLike) ->
 
     if not is_dask_collection(array):
         return decide(array)
+    refuse_query_planning()
     name = f"xvox-decide-{tokenize(decide.__name__, array)}"
     task = delayed(_Decision(decide, array, dtype))(dask_key_name=name)
     return dask.array.from_delayed(task, (), dtype)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from xvox.errors import warn
 from xvox.geometry.affines import Floats
 from xvox.model.meaning import is_labels
-from xvox.model.time import convert_time_units, make_sweep_time
+from xvox.model.time import ASL_CONTEXT, convert_time_units, make_sweep_time
 from xvox.model.validate import ensure_voxeldata
 from xvox.model.vectors import B_VALUE, GRADIENTS
 from xvox.multiscale.chunks import Box, shrink_block
@@ -97,7 +97,7 @@ def _get_timestamps(array: xr.DataArray) -> tuple[xr.Variable, xr.Variable]:
 
 
 def _require_one_weighting(array: xr.DataArray) -> None:
-    for name in (B_VALUE, *GRADIENTS, "asl_context"):
+    for name in (B_VALUE, *GRADIENTS, ASL_CONTEXT):
         values = array.coords.variables.get(name)
         if values is not None and "time" in values.dims and (values != values.isel(time=0)).any():
             raise ValueError(

@@ -18,6 +18,7 @@ from xvox.storage.transport import Listing, Local, Span, SpanFile, TooLargeError
 from xvox.storage.urls import HTTP, strip_secrets, to_local_path
 
 MAX_METADATA_BYTES = 2**26
+ZIP_ENDINGS = (".ozx", ".zip")
 
 T = TypeVar("T")
 

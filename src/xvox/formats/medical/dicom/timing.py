@@ -8,7 +8,7 @@ import xarray as xr
 from xvox.formats.medical.dicom.acquisition import DAY, SECOND
 from xvox.formats.medical.dicom.planes import Plane
 from xvox.geometry.affines import Floats
-from xvox.model.time import DURATION, REFERENCE, UNKNOWN_UNITS
+from xvox.model.time import DURATION, FRAME_DURATION, REFERENCE, UNKNOWN_UNITS
 
 Volumes = Sequence[Sequence[Plane]]
 Coords = dict[Hashable, xr.Variable]
@@ -81,7 +81,7 @@ def make_time_coords(volumes: Volumes) -> Coords:
         return {}
     if time.attrs["units"] == "s":
         time.attrs[DURATION] = float(durations.min())
-    return {"time": time, "frame_duration": xr.Variable("time", durations, {"units": "s"})}
+    return {"time": time, FRAME_DURATION: xr.Variable("time", durations, {"units": "s"})}
 
 
 def _infer_time(

@@ -17,6 +17,7 @@ from xvox.formats.medical.dicom import timing
 from xvox.formats.medical.dicom.acquisition import SECOND, TIME_FIELD_COUNT
 from xvox.formats.medical.dicom.planes import Contrast, Plane
 from xvox.formats.medical.dicom.timing import Coords
+from xvox.model.time import ASL_CONTEXT, FRAME_DURATION
 from xvox.model.vectors import make_gradient_coords
 
 _Volume = tuple[Plane, ...]
@@ -28,7 +29,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[Plane], Any]]] = {
     "echo_time": ("ms", lambda plane: plane.contrast.echo),
     "inversion_time": ("ms", lambda plane: plane.contrast.inversion or np.nan),
     "flip_angle": ("degree", lambda plane: plane.contrast.settings[0] or np.nan),
-    "asl_context": ("", lambda plane: plane.contrast.context),
+    ASL_CONTEXT: ("", lambda plane: plane.contrast.context),
 }
 _COMPONENTS = frozenset(("M", "P", "R", "I", "MAGNITUDE", "PHASE", "REAL", "IMAGINARY"))
 # The longest pause between neighbouring slabs of one scan. PET's bed positions have no limit.
@@ -81,7 +82,7 @@ def arrange_volumes(places: list[list[Plane]], slice_dim: str, modality: str) ->
     coords |= _make_setting_coords(groups, dims) | _make_gradient_coords(groups, dims)
     lengths = {plane.timing.duration for plane in volumes[0]}
     if modality == "PT" and len(volumes) == len(lengths) == 1 and min(lengths) > 0:
-        coords["frame_duration"] = xr.Variable((), min(lengths), {"units": "s"})
+        coords[FRAME_DURATION] = xr.Variable((), min(lengths), {"units": "s"})
     sizes = dict(zip(dims, (len(groups), len(groups[0])), strict=True))
     notes = _describe_ties(places) or _describe_mixing(volumes, modality)
     return VolumeLayout(

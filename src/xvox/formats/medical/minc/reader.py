@@ -21,7 +21,6 @@ from xvox.formats.medical.minc.variables import (
     read_hdf5_variables,
     read_netcdf_variables,
 )
-from xvox.formats.medical.nifti import FRAME_DURATION
 from xvox.formats.registry import NETCDF_MAGICS
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine, compose
 from xvox.geometry.units import (
@@ -32,7 +31,14 @@ from xvox.geometry.units import (
     to_short_name,
 )
 from xvox.model.frame import WorldFrame
-from xvox.model.time import DURATION, REFERENCE, compute_onsets, infer_duration, make_regular_time
+from xvox.model.time import (
+    DURATION,
+    FRAME_DURATION,
+    REFERENCE,
+    compute_onsets,
+    infer_duration,
+    make_regular_time,
+)
 from xvox.model.vectors import DISPLACEMENT, make_component_coord, make_gradient_coords
 from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
 from xvox.orientation.report import Evidence, OrientationReport

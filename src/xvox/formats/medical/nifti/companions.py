@@ -17,7 +17,6 @@ import numpy as np
 import xarray as xr
 
 from xvox.errors import warn
-from xvox.formats.medical.nifti import ASL_CONTEXT
 from xvox.formats.medical.nifti.header import (
     MAX_NUMBER,
     find_companion,
@@ -29,6 +28,7 @@ from xvox.formats.medical.nifti.sidecar import find_inherited
 from xvox.formats.medical.nifti.timing import Coords
 from xvox.formats.registry import holds_bricks
 from xvox.geometry.affines import Floats, reverse_axes, unit_columns
+from xvox.model.time import ASL_CONTEXT
 from xvox.model.vectors import B_VALUE, GRADIENTS, has_gradients, make_gradient_coords
 from xvox.storage.location import MAX_METADATA_BYTES, Location
 

@@ -16,7 +16,7 @@ from xvox.errors import warn
 from xvox.formats import directions
 from xvox.formats.base import ImageDescriptor, Reader, derive_report, require_no_image
 from xvox.formats.extension import KEY, Extension
-from xvox.formats.medical.nifti import FRAME_DURATION, metadata
+from xvox.formats.medical.nifti import metadata
 from xvox.formats.medical.nifti import sidecar as sidecars
 from xvox.formats.medical.nifti.companions import read_asl_context, read_gradients
 from xvox.formats.medical.nifti.header import (
@@ -34,6 +34,7 @@ from xvox.formats.medical.nifti.timing import Coords, FourthAxis, get_slice_dim,
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine
 from xvox.model.frame import ATTRIBUTE, Space, WorldFrame
 from xvox.model.meaning import LABEL_MARK
+from xvox.model.time import FRAME_DURATION
 from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
 from xvox.orientation.report import Finding, OrientationReport
 from xvox.storage.location import Location

@@ -13,13 +13,19 @@ import xarray as xr
 from nibabel.spatialimages import HeaderDataError
 
 from xvox.errors import warn
-from xvox.formats.medical.nifti import FRAME_DURATION
 from xvox.formats.medical.nifti.header import MAX_NUMBER
 from xvox.formats.medical.nifti.metadata import set_encoded_axis
 from xvox.formats.medical.nifti.sidecar import PET_KEYS, PHASE_KEY
 from xvox.geometry.affines import VOXEL_DIMS, Floats
 from xvox.geometry.units import DURATIONS, duration_ratio, to_short_name
-from xvox.model.time import DURATION, REFERENCE, compute_onsets, infer_duration, make_regular_time
+from xvox.model.time import (
+    DURATION,
+    FRAME_DURATION,
+    REFERENCE,
+    compute_onsets,
+    infer_duration,
+    make_regular_time,
+)
 from xvox.storage.location import Location
 
 _TIME_UNITS = {8: "s", 16: "ms", 24: "us"}

@@ -341,8 +341,7 @@ def _make_attribute_keys(array: xr.DataArray, in_header: list[str], volumes: int
     attrs = {name: value for name, value in array.attrs.items() if name not in elsewhere}
     lost: list[str] = []
     keys = sidecar.convert_from_attrs(extension.attrs_to_json(attrs, lost))
-    if lost:
-        warn(f"Not saved, being no numbers, text, lists or dicts: {', '.join(lost)}.")
+    extension.warn_unsaved(lost)
     superseded = (*timing.VOLUME_KEYS, *sidecar.PET_KEYS) if "time" in array.dims else ()
     keys = {key: value for key, value in keys.items() if key not in superseded}
     return sidecar.drop_stale_lists(keys, volumes, array.sizes["k"])

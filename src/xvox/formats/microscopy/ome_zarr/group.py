@@ -9,9 +9,8 @@ from typing import Any, Literal
 from xvox.formats.base import ImageSelectionError
 from xvox.formats.extension import KEY
 from xvox.orientation.report import Finding
-from xvox.storage.location import Location
+from xvox.storage.location import ZIP_ENDINGS, Location
 
-ZIP_ENDINGS = (".ozx", ".zip")
 MAX_IMAGES = 2**20
 
 _VERSIONS = re.compile(r"0\.[1-6](\D.*)?|0\.9\.dev\d+")

@@ -23,7 +23,6 @@ from xvox.formats.microscopy.ome_zarr.provenance import Trace, trace_array
 from xvox.formats.microscopy.ome_zarr.systems import PREFIX
 from xvox.formats.microscopy.ome_zarr.transforms import TRANSFORMS
 from xvox.formats.pyramid_writer import PyramidWriter
-from xvox.formats.registry import ZIP_ENDINGS
 from xvox.formats.writing import SaveOptions, ValueStats, measure_tilt, warn_uncertain_orientation
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, make_scaling, unit_columns
 from xvox.geometry.grid import Grid
@@ -37,6 +36,7 @@ from xvox.multiscale.chunks import BRICK
 from xvox.multiscale.dask_array import is_stored
 from xvox.orientation.rules import check_alignment
 from xvox.orientation.vocabulary import derive_anatomy, nearest_world_axes
+from xvox.storage.location import ZIP_ENDINGS
 from xvox.storage.target import Target
 
 _WORLD = "world"

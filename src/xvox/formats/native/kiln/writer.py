@@ -18,7 +18,6 @@ from dask.delayed import delayed
 from numpy.typing import NDArray
 from zlib_ng import zlib_ng
 
-from xvox.concurrency.tasks import run_tasks
 from xvox.containers.compression import GZIP_WBITS
 from xvox.containers.zarr.source import ZarrSource
 from xvox.errors import warn
@@ -34,6 +33,7 @@ from xvox.model.properties import get_grid
 from xvox.multiscale.chunks import BORDER, BRICK, PADDED, count_bricks, split_shape
 from xvox.multiscale.downsample import halve_block
 from xvox.multiscale.source import VoxelSource
+from xvox.multiscale.tasks import run_tasks
 from xvox.storage.target import Target
 
 _MAX_BRICKS = 1_250_000  # This keeps the finest index under the reader's size limit.

@@ -12,7 +12,6 @@ import xarray as xr
 from zarr.abc.buffer import Buffer
 from zarr.storage import MemoryStore
 
-from xvox.concurrency.tasks import map_writes, run_tasks
 from xvox.containers.zarr.sink import ZarrSink
 from xvox.formats.extension import KEY, attrs_to_json, warn_unsaved
 from xvox.formats.microscopy.ome_zarr.group import omit
@@ -28,6 +27,7 @@ from xvox.model.meaning import is_intensities
 from xvox.model.properties import get_index
 from xvox.multiscale.chunks import BRICK, grow_block
 from xvox.multiscale.downsample import as_dask
+from xvox.multiscale.tasks import map_writes, run_tasks
 from xvox.storage.target import Target, is_windows_device
 
 _CHUNK_VOXELS = BRICK**3

@@ -1,7 +1,6 @@
 """Run a writer's block tasks on dask's threads or cluster, and show their progress."""
 
 import contextlib
-import itertools
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ from dask.system import CPU_COUNT
 from numpy.typing import DTypeLike, NDArray
 
 from xvox._compat.dask import Chunks, is_scheduled_on_threads
+from xvox.multiscale.chunks import to_edges
 
 # Takes the index of a block's first element, and the block's values.
 BlockFunction = Callable[[list[int], NDArray[Any]], NDArray[Any] | None]
@@ -51,9 +51,8 @@ def map_writes(
 
     Pass ``chunks`` and ``dtype`` if the function returns a block for further tasks.
     """
-    edges = [[0, *itertools.accumulate(lengths)] for lengths in data.chunks]
     return dask.array.map_blocks(
-        _BlockTask(function, edges, data.dtype),
+        _BlockTask(function, to_edges(data.chunks), data.dtype),
         data,
         chunks=chunks or tuple((1,) * count for count in data.numblocks),
         meta=np.empty((0,) * data.ndim, dtype),
