@@ -82,6 +82,7 @@ def test_a_formats_options_are_passed_on(run, two_forms):
         ("convert a.nii b.zarr --qform world", "for nifti only"),
         ("convert a.nii b.nii --ome-version 0.5", "version 0.5"),
         ("convert a.nii b.hdr --to nifti", "End the name with .nii"),
+        ("convert a.nii b.nii --to nifty", "not 'nifty'"),
         ("convert a.nii a.nii --overwrite", "is read from"),
     ],
 )

@@ -14,6 +14,7 @@ from xvox.model.meaning import as_labels
 from xvox.render.encode import encode
 from xvox.scene.palette import Palette
 from xvox.scene.settings import MODES
+from xvox.scene.volume import VolumeLayer
 from xvox.viewer.interaction import apply_event, describe_controls, describe_hover
 
 PLAIN = {"size": (64, 64), "annotations": False, "shading": False}
@@ -199,6 +200,23 @@ def test_padding_and_nan_set_no_window(fill):
     da = volume(np.pad(inner, 6, constant_values=fill)).assign_attrs(padding_range=[-2000, -2000])
     assert_allclose(window_of(da), (0, 100), atol=1)
     assert_allclose(ends_of(da.vox.plot()), (0, 100), atol=1)
+
+
+def test_derived_levels_do_not_blend_padding_into_the_image():
+    inner = np.random.default_rng(0).uniform(50, 100, (70, 20, 20))
+    da = volume(np.pad(inner, 5, constant_values=-2000)).assign_attrs(padding_range=[-2000, -2000])
+    coarse = VolumeLayer(da).get_pyramid(0, 0).read_coarsest()
+    assert coarse.shape != da.shape
+    assert ((coarse == -2000) | (coarse >= 50)).all()
+
+
+def test_a_single_pose_with_missing_slices_is_drawn_like_no_pose():
+    whole = np.full((1, 16, 16, 16), 900)
+    posed = xvox.create_voxeldata(whole, dims=("pose", *"kji"), voxel_to_world=np.eye(4)[None])
+    gapped = posed.isel(k=[0, 1, 2, 13, 14, 15]).vox.as_labels()
+    plots = [da.vox.plot((8, 8, 8)) for da in (gapped, gapped.isel(pose=0))]
+    assert "resampled to one regular grid" in plots[0].info["description"]
+    assert_array_equal(*plots)
 
 
 @pytest.mark.filterwarnings("ignore::xvox.XvoxWarning")

@@ -133,9 +133,7 @@ class VoxAccessor:
         return meaning.is_labels(self._array)
 
     def as_labels(
-        self,
-        names: Mapping[int, str] | None = None,
-        colors: Mapping[int, ColorLike] | None = None,
+        self, names: Mapping[int, str] | None = None, colors: Mapping[int, ColorLike] | None = None
     ) -> xr.DataArray:
         """Mark the values as labels, so that they are never interpolated or averaged.
 

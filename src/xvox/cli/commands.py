@@ -17,6 +17,7 @@ from xvox.cli.io import require_output, require_state_output, say
 from xvox.errors import require_extra, warn
 from xvox.formats.registry import detect_format
 from xvox.geometry.affines import VOXEL_DIMS
+from xvox.model.poses import drop_single_pose
 from xvox.model.properties import is_regular
 from xvox.storage.location import Location
 from xvox.storage.staging import replace_file
@@ -116,7 +117,7 @@ def _select(volume: xr.DataArray, arguments: Namespace) -> xr.DataArray:
 
 
 def _regularize(volume: xr.DataArray, arguments: Namespace) -> xr.DataArray:
-    volume = volume.isel(pose=0) if volume.sizes.get("pose") == 1 else volume
+    volume = drop_single_pose(volume)
     if is_regular(volume):
         return volume
     if "pose" in volume.dims:

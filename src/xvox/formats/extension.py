@@ -13,7 +13,7 @@ from xvox.errors import warn
 from xvox.formats.base import ImageDescriptor
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine, column_norms
 from xvox.model.frame import ATTRIBUTE, Space, WorldFrame
-from xvox.model.meaning import LABEL_MARK, is_intensities
+from xvox.model.meaning import LABEL_ATTRIBUTE, is_intensities
 from xvox.model.properties import get_grid, get_index
 from xvox.model.time import find_time_faults
 from xvox.multiscale.adapters import BoolSource
@@ -38,7 +38,7 @@ def describe(
         for name, variable in array.coords.variables.items()
         if name not in skipped and (stored := _coordinate_to_json(name, variable, lost))
     }
-    elsewhere = {ATTRIBUTE, *{LABEL_MARK}.intersection(held_elsewhere)}
+    elsewhere = {ATTRIBUTE, *{LABEL_ATTRIBUTE}.intersection(held_elsewhere)}
     attrs = {key: array.attrs[key] for key in array.attrs if key not in elsewhere}
     document = {
         "version": VERSION,

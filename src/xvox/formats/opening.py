@@ -16,16 +16,11 @@ from xvox.formats.base import (
     OtherFormatError,
     add_level_warnings,
 )
-from xvox.formats.registry import (
-    FORMATS,
-    UnknownFormatError,
-    detect_by_content,
-    detect_format,
-)
+from xvox.formats.registry import FORMATS, UnknownFormatError, detect_by_content, detect_format
 from xvox.geometry.affines import VOXEL_DIMS, transform_points
 from xvox.geometry.grid import Grid
 from xvox.model.assemble import assemble, make_regular_index, to_canonical
-from xvox.model.meaning import LABEL_MARK, mark_intensities, mark_stated_labels
+from xvox.model.meaning import LABEL_ATTRIBUTE, mark_intensities, mark_stated_labels
 from xvox.orientation.report import (
     Evidence,
     Expected,
@@ -117,7 +112,7 @@ def open(
     )
     variable = xr.Variable(found.dims, data, encoding=make_encoding(data))
     array = to_canonical(assemble(variable, index, coords, found.name, found.attrs))
-    if LABEL_MARK in found.attrs:
+    if LABEL_ATTRIBUTE in found.attrs:
         array = mark_stated_labels(array)
     elif found.is_intensities:
         array = mark_intensities(array)

@@ -18,7 +18,7 @@ from xvox.containers.zarr.source import ZarrSource
 from xvox.formats.writing import ValueStats
 from xvox.geometry.window import Padding
 from xvox.model.assemble import to_canonical
-from xvox.model.meaning import LABEL_MARK, choose_downsampling, get_padding
+from xvox.model.meaning import LABEL_ATTRIBUTE, choose_downsampling, get_padding
 from xvox.multiscale.adapters import RearrangedSource
 from xvox.multiscale.chunks import BRICK, grow_block, shrink_block
 from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, is_stored, make_stored_array
@@ -59,7 +59,7 @@ class PyramidWriter:
         padding = get_padding(array)
         is_guess = method == "auto" and array.chunks is not None and array.dtype != bool
         if is_guess:
-            method = "mode" if LABEL_MARK in array.attrs else "mean"
+            method = "mode" if LABEL_ATTRIBUTE in array.attrs else "mean"
         elif method == "auto":
             method = choose_downsampling(to_canonical(array))
         run_tasks(self._plan(array.data, method, padding, stats), title, self.progress)

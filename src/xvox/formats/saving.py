@@ -21,6 +21,7 @@ from xvox.formats.native.voxeldata.store import holds_one_array
 from xvox.formats.registry import WRITERS, detect_by_content, detect_by_name
 from xvox.formats.writing import SaveOptions
 from xvox.model.meaning import drop_marks, is_labels, mark_labels, normalize_marks, require_whole
+from xvox.model.poses import drop_single_pose
 from xvox.model.validate import ensure_voxeldata
 from xvox.multiscale.dask_array import find_origins
 from xvox.storage.location import ZIP_ENDINGS, Location
@@ -29,7 +30,7 @@ from xvox.storage.target import open_target
 from xvox.storage.urls import strip_secrets, to_local_path
 
 _STORE_FILES = ("zarr.json", ".zgroup", ".zarray", "volume.json")
-# A file with one of these endings is taken for a part of another image.
+# `open` treats these endings as headers, data files or sidecars, so refuse them.
 _PART_ENDINGS = (".hdr", ".img", ".nhdr", ".json")
 
 
@@ -67,7 +68,7 @@ def save(
         raise FileExistsError(f"{name} is a folder, so it is not replaced. Name a file.")
     sources = _find_sources([prepared, *added.values()])
     _check_overwrite(sources, overwrite, path, name)
-    _require_saved_volume(path, name, is_zipped or writer.is_file)
+    _require_replaceable(path, name, is_zipped or writer.is_file)
     stored = list_labels(prepared, trace.store) if trace and labels != {} else []
     inherited = [key for key in stored if key not in dict(labels or {})]
     if "labels" in writer.options:
@@ -88,8 +89,10 @@ def save(
 
 def choose_format(target: str | os.PathLike[str], format: str | None) -> str:
     """Return ``format`` if it is given, or else the format that the target's ending stands for."""
+    if format and format not in WRITERS:
+        raise ValueError(f"xvox saves the formats {list(WRITERS)}, not {format!r}.")
     format = format or _detect_by_ending(Path(target))
-    if format not in WRITERS:
+    if format is None:
         endings = ", ".join(ending for writer in WRITERS.values() for ending in writer.endings)
         raise ValueError(
             f"Cannot tell how to save {strip_secrets(str(target))}. End the name with one of "
@@ -123,7 +126,8 @@ def _check_ending(format: str, path: Path, name: str) -> None:
     writer, ending = WRITERS[format], path.name.lower()
     if ending.endswith(ZIP_ENDINGS) and not writer.zip_versions:
         raise ValueError(f"Cannot save {name}: .ozx and .zip are for OME-Zarr only.")
-    # `open` goes by a file's name first, so the name must not mislead. Folders go by content.
+    # `open` goes by a file's name first, so the name must not mislead. It identifies folders by
+    # their content.
     is_misleading = _detect_by_ending(path) not in (None, format)
     if writer.is_file and (is_misleading or ending.removesuffix(".gz").endswith(_PART_ENDINGS)):
         endings = " or ".join(writer.endings)
@@ -134,7 +138,7 @@ def _check_array(array: xr.DataArray, name: str, keeps_poses: bool = False) -> x
     array = ensure_voxeldata(array)
     if array.dtype.kind not in "biufc":
         raise TypeError(f"Cannot save {array.dtype} voxels to {name}. Convert them to numbers.")
-    return array.isel(pose=0) if array.sizes.get("pose") == 1 and not keeps_poses else array
+    return array if keeps_poses else drop_single_pose(array)
 
 
 def _apply_downsample_option(array: xr.DataArray, downsample: str) -> xr.DataArray:
@@ -157,26 +161,26 @@ def _find_sources(arrays: Iterable[xr.DataArray]) -> list[Path]:
 
 
 def _check_overwrite(sources: list[Path], overwrite: bool, path: Path, name: str) -> None:
-    """Refuse to replace a file or a folder unasked, or while an array is read from it."""
+    """Refuse to replace a path without ``overwrite``, or one that a saved array reads from."""
     if path.exists() and not overwrite:
         raise FileExistsError(f"{name} exists. Pass overwrite=True (--overwrite) to replace it.")
     replaced = {path: name} if path.exists() else {}
     if overwrite and sources:
         replaced |= {old: str(old) for old, _ in find_leftovers(path.parent, [path.name], "old")}
     for old, shown in replaced.items():
-        if any(_is_read(old, source) for source in sources):
+        if any(_overlaps_source(old, source) for source in sources):
             raise ValueError(f"This array is read from {shown}. Save it under another name.")
 
 
-def _is_read(path: Path, source: Path) -> bool:
-    """Return True if ``path`` holds ``source``, or is part of it because ``source`` is a store."""
+def _overlaps_source(path: Path, source: Path) -> bool:
+    """Return True if ``source`` is at or under ``path``, or is a store that contains ``path``."""
     if is_within(source, path):
         return True
     stores = [format for format in WRITERS if not WRITERS[format].is_file]
     return is_within(path, source) and detect_by_content(Location.parse(source)) in stores
 
 
-def _require_saved_volume(path: Path, name: str, is_file: bool) -> None:
+def _require_replaceable(path: Path, name: str, is_file: bool) -> None:
     """Refuse to replace anything but what a save could have written."""
     if is_file and path.is_file():
         file, named = Location.parse(path), Location.parse(name)
@@ -194,10 +198,10 @@ def _require_saved_volume(path: Path, name: str, is_file: bool) -> None:
 
 
 def _is_one_image(folder: Path) -> bool:
-    """Return False for a plate or any other group, which holds more than one image."""
+    """Return True for bricks, a voxeldata store or one OME-Zarr image; False for a plate."""
     location = Location.parse(folder)
     with contextlib.suppress(ValueError):
-        # The sidecar of a volume.nii has that name too.
+        # Require "levels", since a volume.nii's sidecar is also volume.json.
         index = location.child("volume.json").read_json()
         if (isinstance(index, dict) and "levels" in index) or holds_one_array(location):
             return True
@@ -207,7 +211,7 @@ def _is_one_image(folder: Path) -> bool:
 
 
 def _require_distinct_labels(names: Iterable[str]) -> None:
-    """Windows and macOS ignore letter case, macOS the Unicode form, and Windows a final dot."""
+    """Refuse names that collide if case, Unicode form or a final dot is ignored."""
     seen: dict[str, str] = {}
     for name in names:
         for part in name.split("/"):

@@ -16,7 +16,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from xvox.errors import warn
-from xvox.formats.microscopy.ome_zarr.provenance import Trace
+from xvox.formats.microscopy.ome_zarr.provenance import StoreRegion
 from xvox.geometry.affines import Floats, unit_columns
 from xvox.geometry.grid import Grid
 from xvox.geometry.window import Padding, is_measured
@@ -49,7 +49,7 @@ class SaveOptions:
     qform: str | None
     sform: str | None
     progress: bool
-    trace: Trace | None
+    trace: StoreRegion | None
     check_overwrite: Callable[[Path], None]
 
 

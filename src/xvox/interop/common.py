@@ -18,7 +18,7 @@ from xvox.formats import extension
 from xvox.formats.medical.nifti.timing import find_even_step
 from xvox.model.frame import WorldFrame
 from xvox.model.meaning import (
-    LABEL_MARK,
+    LABEL_ATTRIBUTE,
     is_intensities,
     mark_intensities,
     mark_labels,
@@ -63,7 +63,7 @@ def describe_remarks(array: xr.DataArray, **further: Any) -> str:
     remarks = {
         "doubts": extension.frame_to_json(get_index(array).frame).get("doubts", []),
         "intensities": is_intensities(array),
-        LABEL_MARK: array.attrs.get(LABEL_MARK),
+        LABEL_ATTRIBUTE: array.attrs.get(LABEL_ATTRIBUTE),
     }
     return json.dumps(extension.attrs_to_json(remarks | further, []), separators=(",", ":"))
 

@@ -47,7 +47,7 @@ from xvox.model import vectors
 from xvox.model.affine_ops import apply_affine
 from xvox.model.assemble import assemble, make_regular_index, to_canonical, with_index
 from xvox.model.frame import Space, WorldFrame
-from xvox.model.meaning import LABEL_MARK
+from xvox.model.meaning import LABEL_ATTRIBUTE
 from xvox.model.properties import get_index
 from xvox.model.time import make_regular_time
 from xvox.orientation.report import Evidence, Finding
@@ -60,7 +60,7 @@ _ASSUMED = Finding(
     "Analyze does not record left and right dependably, so nibabel has assumed them. Check a "
     "landmark, and correct with da.vox.set_orientation.",
 )
-_KEPT_ATTRS = ("sform_code", "qform_code", LABEL_MARK, INTENT, *TEXT_ATTRS)
+_KEPT_ATTRS = ("sform_code", "qform_code", LABEL_ATTRIBUTE, INTENT, *TEXT_ATTRS)
 _KEPT_COORDS = ("time", "dim3", "channel", FIFTH, "slice_time")
 
 
@@ -107,14 +107,14 @@ def _from_nifti(image: Any) -> xr.DataArray:
         coords[FIFTH].attrs = remarks["components"]
     extensions = [(int(entry.get_code()), entry.content) for entry in header.extensions]
     attrs = read_attrs(header, stated, {}, coords, extensions)
-    values = _round_labels(image, values.reshape(tuple(sizes.values())), LABEL_MARK in attrs)
+    values = _round_labels(image, values.reshape(tuple(sizes.values())), LABEL_ATTRIBUTE in attrs)
     index = make_regular_index(values.shape[-3:], affine, frame, read_spaces(header, stated, frame))
     name = filename and strip_ending(location.name)
     array = to_canonical(assemble(xr.Variable(tuple(sizes), values), index, coords, name, attrs))
     if (dim := vectors.find_component_dim(array)) is not None:
         to_stored = make_world_to_stored(header, array[dim].variable)
         array = vectors.mix_along(array, dim, np.linalg.inv(to_stored))
-    table = (remarks.get(LABEL_MARK) or {}) if LABEL_MARK in attrs else None
+    table = (remarks.get(LABEL_ATTRIBUTE) or {}) if LABEL_ATTRIBUTE in attrs else None
     is_measured = remarks.get("intensities") or states_intensities(header, attrs, array.dtype)
     return restore_marks(array, table, is_measured)
 

@@ -19,14 +19,7 @@ from xvox.formats.medical.nifti.timing import Coords
 from xvox.formats.medical.nifti.writer import place_in_file
 from xvox.formats.medical.nrrd.key_values import is_segmentation, read_label_table
 from xvox.formats.writing import choose_portable_dtype, is_sheared
-from xvox.geometry.affines import (
-    VOXEL_DIMS,
-    Floats,
-    as_affine,
-    compose,
-    reverse_axes,
-    unit_columns,
-)
+from xvox.geometry.affines import VOXEL_DIMS, Floats, as_affine, compose, reverse_axes, unit_columns
 from xvox.geometry.units import DURATIONS, LENGTHS, duration_ratio, length_ratio, to_short_name
 from xvox.interop.common import (
     describe_remarks,
@@ -40,7 +33,7 @@ from xvox.interop.common import (
 from xvox.model import vectors
 from xvox.model.assemble import assemble, make_regular_index
 from xvox.model.frame import Space, WorldFrame
-from xvox.model.meaning import LABEL_MARK
+from xvox.model.meaning import LABEL_ATTRIBUTE
 from xvox.model.properties import get_grid, get_index
 from xvox.model.time import DURATION, make_regular_time
 from xvox.ops.register_itk import import_simpleitk, set_geometry
@@ -139,7 +132,7 @@ def _looks_like_vectors(values: Any) -> bool:
 
 def _find_label_table(keys: dict[str, str], remarks: dict[str, Any]) -> Any:
     if remarks:
-        return remarks.get(LABEL_MARK)
+        return remarks.get(LABEL_ATTRIBUTE)
     if is_segmentation(keys):
         return read_label_table(keys)
     return {} if _read_intent(keys) in LABEL_INTENTS else None

@@ -39,7 +39,7 @@ class _Geometry(Protocol):
 
     @property
     def tolerance(self) -> float: ...
-    def compute_terms(self, row: int) -> list[Floats]: ...
+    def compute_summands(self, row: int) -> list[Floats]: ...
 
 
 class WorldCoordinate(NDArrayOperatorsMixin):
@@ -54,7 +54,7 @@ class WorldCoordinate(NDArrayOperatorsMixin):
 
     @functools.cached_property
     def terms(self) -> list[Floats]:
-        return self.index.compute_terms(self._row)
+        return self.index.compute_summands(self._row)
 
     def _with_terms(self, terms: Iterable[Floats], shape: tuple[int, ...]) -> "WorldCoordinate":
         part = WorldCoordinate(self.index, self._row, shape)

@@ -19,7 +19,7 @@ from xvox.model.frame import UNCERTAINTY_LOST, Space, WorldFrame, stack_spaces
 from xvox.model.indexing import AxisCoordinates, find_positions
 
 _RESAMPLE = "Bring one onto the other's grid first, with b.vox.resample_like(a)."
-_IGNORE_PLACE = "To combine the values whatever their place, write b.variable for b."
+_IGNORE_PLACE = "To combine the values by array position, write b.variable for b."
 
 
 class VoxelToWorldIndex(ImmutableIndex):
@@ -27,7 +27,8 @@ class VoxelToWorldIndex(ImmutableIndex):
 
     It owns k, j, i and pose as well as z, y, x, so xarray cannot relabel or reindex voxels
     without it. It is immutable: every selection makes a new one. Build arrays with
-    `create_voxeldata` and query them with ``da.vox``. This class's own members are private.
+    `create_voxeldata` and query them with ``da.vox``. Its methods and attributes are not public
+    API.
     """
 
     def __init__(
@@ -38,7 +39,7 @@ class VoxelToWorldIndex(ImmutableIndex):
         spaces: Mapping[str, Space] | None = None,
         pose_rows: AxisCoordinates | None = None,
     ) -> None:
-        """Selections leave stacks of matrices whole. ``pose_rows`` gives each pose's row."""
+        """``affines`` has every original pose's matrix. ``pose_rows`` lists the selected."""
         if affines.ndim == 3 and pose_rows is None:
             pose_rows = AxisCoordinates.along("pose", range(len(affines)))
         self._affines = affines
@@ -94,7 +95,7 @@ class VoxelToWorldIndex(ImmutableIndex):
             self.spaces if spaces is None else spaces,
         )
 
-    def compute_terms(self, row: int) -> list[Floats]:
+    def compute_summands(self, row: int) -> list[Floats]:
         """Return thin arrays whose broadcast sum is the world coordinate z, y or x."""
         dims = tuple(self.sizes)
         if self.pose_rows is None:
@@ -143,7 +144,7 @@ class VoxelToWorldIndex(ImmutableIndex):
         return xr.IndexSelResult(found)
 
     def equals(self, other: xr.Index, *, exclude: frozenset[Hashable] | None = None) -> bool:
-        """xarray passes ``exclude`` when it aligns, but not when it merges aligned arrays."""
+        """Test alignment if xarray passes ``exclude``, or else whether the two can merge."""
         if other is self or not isinstance(other, VoxelToWorldIndex):
             return other is self
         return _can_merge(self, other) if exclude is None else _are_aligned(self, other, exclude)
@@ -167,7 +168,7 @@ class VoxelToWorldIndex(ImmutableIndex):
         _require_same_grid(self, other)
         if not other.frame.is_as_uncertain(self.frame):
             raise ValueError(UNCERTAINTY_LOST)
-        # Unchanged dimensions are listed too: given none, xarray would keep the old index.
+        # List unchanged dimensions too, since xarray keeps the old index if the dict is empty.
         return {
             name: _locate_labels(other.labels[name], labels, options)
             for name, labels in self.labels.items()
@@ -204,7 +205,7 @@ class VoxelToWorldIndex(ImmutableIndex):
             return self.labels[dim].pandas_index
         raise TypeError(
             "This operation needs pandas indexes, which z, y and x cannot have. Do it on "
-            f"da.drop_vars({[*self.labels, *WORLD_AXES]}), and put the result back in its place "
+            f"da.drop_vars({[*self.labels, *WORLD_AXES]}), and give the result its geometry back "
             "with result.vox.restore_geometry(da)."
         )
 
@@ -233,7 +234,7 @@ _Dims: TypeAlias = Collection[Hashable]
 
 
 def _are_aligned(first: _Index, second: _Index, exclude: _Dims) -> bool:
-    """Return False if a join is needed. Raise if none can help, since xarray would not say why."""
+    """Return False if a join is needed. Raise if none can work, since xarray omits the cause."""
     _require_same_grid(first, second, exclude)
     unequal = _find_unequal_labels(first, second, exclude)
     if any(name in exclude for name in first.labels):
@@ -262,8 +263,9 @@ def _can_merge(first: _Index, second: _Index) -> bool:
     if unequal != planes or _describe_mismatch(first, second, planes):
         return False
     if planes:
-        # These are two planes of one grid. This makes xarray compare each coordinate: concat
-        # compares only those that the planes share, while a += b compares all, and is refused.
+        # These are two planes of one grid. NotImplementedError makes xarray compare coordinates one
+        # by one: concat compares only those that the planes share, while a += b compares all, and
+        # is refused.
         raise NotImplementedError
     return first.frame.is_as_uncertain(second.frame)
 
@@ -365,7 +367,9 @@ def _concat_voxels(indexes: Sequence[_Index], dim: Hashable, frame: WorldFrame) 
         if name == dim or dim in own.dims:
             labels[name] = _concat_labels([index.labels[name] for index in indexes], dim)
     if first.pose_rows is not None and dim in first.pose_rows.dims:
-        raise ValueError(f"Points of several poses cannot be concatenated. {_IGNORE_PLACE}")
+        raise ValueError(
+            f"Pointwise selections across poses cannot be concatenated. {_IGNORE_PLACE}"
+        )
     return first.replace(None, labels, frame, spaces)
 
 

@@ -1,8 +1,8 @@
 """Record whether an array's values are labels or intensities, which decides how to resample them.
 
 The mark is kept in xarray's ``encoding``. That survives selecting, transposing, loading and
-pickling, and any computation drops it. Attributes would not do: xarray copies them onto results,
-so ``image * (labels > 0)`` would pass for labels.
+pickling, and arithmetic into a new array drops it. Attributes would not do: xarray copies them onto
+results, so ``image * (labels > 0)`` would pass for labels.
 """
 
 from collections.abc import Hashable, Mapping
@@ -16,7 +16,7 @@ from xvox.model.vectors import find_component_dim
 from xvox.multiscale.sampling import classify_values, is_whole, sample_patches
 
 # The attribute with the labels' names and colours. Its name and layout are OME-Zarr's.
-LABEL_MARK = "image-label"
+LABEL_ATTRIBUTE = "image-label"
 # The attribute with the lowest and highest value that only pads the image.
 PADDING = "padding_range"
 # DICOM's modalities whose pixels are measurements.
@@ -33,16 +33,16 @@ class LabelTable(dict[str, Any]):
 
 def mark_labels(array: xr.DataArray, table: Mapping[str, Any] | None = None) -> xr.DataArray:
     """Return the array marked as labels, without looking at its values."""
-    table = array.attrs.get(LABEL_MARK) if table is None else table
+    table = array.attrs.get(LABEL_ATTRIBUTE) if table is None else table
     marked = _with_meaning(array, "labels")
-    marked.attrs[LABEL_MARK] = LabelTable(table if isinstance(table, Mapping) else {})
+    marked.attrs[LABEL_ATTRIBUTE] = LabelTable(table if isinstance(table, Mapping) else {})
     return marked
 
 
 def mark_stated_labels(array: xr.DataArray) -> xr.DataArray:
-    """Return the array marked as a file says. Floats are checked when the mark is first used.
+    """Return the array marked as a file says. Floats are sampled each time `is_labels` is asked.
 
-    Tools copy a label image's header onto what they compute from it.
+    Floats need the check because tools copy a label image's header onto their results.
     """
     marked = mark_labels(array)
     if array.dtype.kind == "f":
@@ -61,10 +61,11 @@ def drop_marks(array: xr.DataArray) -> xr.DataArray:
 
 def _with_meaning(array: xr.DataArray, meaning: str | None) -> xr.DataArray:
     result = array.copy(deep=False)
-    result.attrs = {key: value for key, value in array.attrs.items() if key != LABEL_MARK}
+    result.attrs = {key: value for key, value in array.attrs.items() if key != LABEL_ATTRIBUTE}
     result.encoding = {key: value for key, value in array.encoding.items() if key != _MEANING}
     if meaning is not None:
-        # copy(data=...) keeps the encoding. Recording the dtype exposes some such stale marks.
+        # copy(data=...) keeps the encoding. Record the dtype, so that new data of another dtype
+        # voids the mark.
         result.encoding[_MEANING] = f"{meaning} {array.dtype.name}"
     return result
 
@@ -79,7 +80,7 @@ def get_marks(array: xr.DataArray) -> dict[Hashable, Any]:
 
 
 def get_spatial_data(array: xr.DataArray) -> Any:
-    """Return the values with k, j and i as the last three axes. Single-slice poses replace k."""
+    """Return the values with k, j and i last. If k has length 1, pose takes its place."""
     if array.sizes.get("k") == 1 and array.dims[-4:] == ("pose", *"kji"):
         return array.data[..., 0, :, :]
     spatial = {dim: array.sizes.get(dim, 1) for dim in "kji"}
@@ -94,7 +95,7 @@ def get_padding(array: xr.DataArray) -> Padding:
     ends = np.ravel(array.attrs.get(PADDING, ()))
     if len(ends) != 2 or ends.dtype.kind not in "iuf":
         return None
-    # xarray copies the attribute onto results, and in a mask or a difference 0 is a value.
+    # An unmarked array may have inherited this; ignore a range that holds 0, a real value in masks.
     is_stale = not get_marks(array) and ends.min() <= 0 <= ends.max()
     return None if is_stale else sorted(ends.tolist())
 
@@ -105,10 +106,10 @@ def is_labels(array: xr.DataArray) -> bool:
         return True
     if is_marked or _is_marked(array, "unchecked labels"):
         return all(map(is_whole, sample_patches(get_spatial_data(array))))
-    table = array.attrs.get(LABEL_MARK)
+    table = array.attrs.get(LABEL_ATTRIBUTE)
     if table is None or isinstance(table, LabelTable):
         return False
-    # The user set the attribute, here or on an array that this one was computed from.
+    # The caller set the attribute, here or on an array that this one was computed from.
     return classify_values(get_spatial_data(array), is_claimed=True) != "other"
 
 
@@ -122,7 +123,7 @@ def is_intensities(array: xr.DataArray) -> bool:
     return is_stored(array.data) or classify_values(get_spatial_data(array)) == "other"
 
 
-def is_surely_measured(array: xr.DataArray) -> bool:
+def may_always_blend(array: xr.DataArray) -> bool:
     """Return whether the values may be blended even if they look like labels.
 
     A BIDS sidecar's ``Modality`` is not enough, since masks are saved with their image's sidecar.
@@ -132,7 +133,7 @@ def is_surely_measured(array: xr.DataArray) -> bool:
 
 
 def normalize_marks(array: xr.DataArray) -> xr.DataArray:
-    """Return the array with the ``image-label`` attribute if and only if it is labels."""
+    """Return a copy with checked marks, which has ``image-label`` only if it is labels."""
     if is_labels(array):
         return mark_labels(array)
     return mark_intensities(array) if is_intensities(array) else drop_marks(array)
@@ -141,13 +142,13 @@ def normalize_marks(array: xr.DataArray) -> xr.DataArray:
 def choose_downsampling(array: xr.DataArray) -> str:
     """Return how coarser levels are made: "max" for a mask, "mode" for labels, else "mean".
 
-    Unless the values are bool or stated intensities, this reads a sample of them.
+    Unless the values are bool or surely measured, this reads a sample, and may read them all.
     """
     from xvox.multiscale.dask_array import drop_coarser_levels
 
     if array.dtype == bool:
         return "max"
-    if is_surely_measured(array):
+    if may_always_blend(array):
         return "mean"
     data = get_spatial_data(array)
     is_claimed = is_labels(array)
@@ -164,7 +165,7 @@ def as_labels(
 
     require_whole(array, "as_labels")
     was_labels = is_labels(array)
-    stated = array.attrs.get(LABEL_MARK)
+    stated = array.attrs.get(LABEL_ATTRIBUTE)
     is_own = isinstance(stated, Mapping) and (was_labels or not isinstance(stated, LabelTable))
     table = dict(stated) if is_own and stated else {}
     if names is not None:
@@ -177,21 +178,21 @@ def as_labels(
     return mark_labels(array, table)
 
 
-def require_whole(array: xr.DataArray, user: str) -> None:
-    """Refuse values that cannot be labels, naming the caller ``user``. A lazy array is sampled."""
+def require_whole(array: xr.DataArray, caller: str) -> None:
+    """Refuse fractions, and name ``caller`` in the error. A lazy array is only sampled."""
     if array.dtype.kind not in "biuf":
-        raise TypeError(f"{user} needs whole numbers or bool, not {array.dtype}.")
+        raise TypeError(f"{caller} needs whole numbers or bool, not {array.dtype}.")
     if array.dtype.kind != "f":
         return
     parts = [array.data] if array.chunks is None else sample_patches(get_spatial_data(array))
     if not all(map(is_whole, parts)):
-        raise ValueError(describe_fractions(user))
+        raise ValueError(describe_fractions(caller))
 
 
-def describe_fractions(user: str) -> str:
+def describe_fractions(caller: str) -> str:
     return (
-        f"{user} needs whole numbers, but this array has fractions. Threshold a map, as in "
-        "da > 3, or round labels that were scaled, with da.round()."
+        f"{caller} needs whole numbers, but this array has fractions. Threshold continuous values, "
+        "as in da > 3, or round labels that were scaled, with da.round()."
     )
 
 

@@ -283,3 +283,7 @@ def merge_poses(array: xr.DataArray, sweep: Sweep, index: VoxelToWorldIndex) -> 
     merged = sweep.gather(array.variable)
     merged.encoding = get_marks(array)
     return assemble(merged, index, coords, array.name, array.attrs)
+
+
+def drop_single_pose(array: xr.DataArray) -> xr.DataArray:
+    return array.isel(pose=0) if array.sizes.get("pose") == 1 else array

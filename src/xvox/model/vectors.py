@@ -26,10 +26,7 @@ MEASUREMENT = "world_to_measurement"
 _COVARIANT = ("covariant-vector", "3-gradient")
 _NORMALS = ("normal", "3-normal")
 # The row and the column of each component. A masked tensor starts with its mask.
-_TENSORS = {
-    "3D-symmetric-matrix": np.triu_indices(3),
-    "3D-matrix": np.divmod(np.arange(9), 3),
-}
+_TENSORS = {"3D-symmetric-matrix": np.triu_indices(3), "3D-matrix": np.divmod(np.arange(9), 3)}
 _SIZES = dict.fromkeys((DISPLACEMENT, "vector", "3-vector", *_COVARIANT, *_NORMALS), 3) | {
     "3D-symmetric-matrix": 6,
     "3D-masked-symmetric-matrix": 7,

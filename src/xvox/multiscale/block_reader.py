@@ -21,14 +21,7 @@ from numpy.typing import NDArray
 from xvox.concurrency.cache import SharedCache, SharedRead
 from xvox.concurrency.cancellation import CancelScope, wait_for
 from xvox.concurrency.pools import get_pool
-from xvox.multiscale.chunks import (
-    BRICK,
-    Box,
-    choose_view_block,
-    get_chunk_box,
-    split_box,
-    to_edges,
-)
+from xvox.multiscale.chunks import BRICK, Box, choose_view_block, get_chunk_box, split_box, to_edges
 from xvox.multiscale.dask_array import StoredArray, is_stored
 from xvox.multiscale.source import VoxelSource
 

@@ -1,7 +1,8 @@
-"""`StoredArray`, the dask array that every reader returns, and what it records about its file.
+"""`StoredArray`, the dask array in every array that `open` returns, and what it records about its
+file.
 
-Slicing, transposing or rechunking one gives another, which reads only the chunks under it and can
-still find the file's pyramid. Any operation that computes returns a plain dask array, so stored
+Slicing, transposing or rechunking one gives another, which reads only the chunks that it covers and
+can still find the file's pyramid. Any operation that computes returns a plain dask array, so stored
 levels cannot go stale.
 """
 
@@ -51,11 +52,11 @@ class StoredPyramid:
     # The file's display windows: one for all, or one per index of ``window_axis``.
     windows: tuple[Window | None, ...] = ()
     window_axis: int | None = None
-    # The lowest and highest values that the file states, listed like the windows.
+    # The file's value ranges, each held as a Window: one for all, or one per channel.
     ranges: tuple[Window | None, ...] = ()
     # Metadata that the reader passes on to writers. It is valid while the values are unchanged.
     store: object = None
-    # A file may change between two openings, so no two share dask keys.
+    # Each open gets its own dask keys, since the file may have changed.
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
@@ -114,7 +115,7 @@ class StoredArray(dask.array.Array, metaclass=compat.EqualToBase):
 
 
 def is_stored(data: Any) -> bool:
-    """Return whether ``data`` still holds stored values. Assignment renames a dask array."""
+    """Return whether ``data`` still holds stored values. ``data[...] = x`` changes its name."""
     return isinstance(data, StoredArray) and data.name == data._name_as_read
 
 
@@ -152,7 +153,7 @@ def make_encoding(data: StoredArray) -> dict[str, object]:
 
 
 def find_opened_pyramid(data: Any, encoding: Mapping[Any, Any]) -> StoredPyramid | None:
-    """Return the pyramid that an array's values are from, unless they were computed."""
+    """Return the pyramid that the values were read from, even if loaded. Arithmetic loses it."""
     if is_stored(data):
         return cast(StoredPyramid, data.pyramid)
     opened = encoding.get(_OPENED)

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from xvox.geometry.affines import Floats, transform_points
 from xvox.geometry.grid import UNIT_CUBE_CORNERS, Grid
+from xvox.geometry.window import Padding
 from xvox.multiscale.block_reader import BlockCache, BorderedReader, BoxReader, Shows, has_borders
 from xvox.multiscale.chunks import BORDER, BRICK, BrickKey, count_bricks
 from xvox.multiscale.downsample import halve
@@ -30,9 +31,13 @@ class BrickPyramid:
     """
 
     def __init__(
-        self, levels: Sequence[tuple[Any, Grid]], method: Method, cache: BlockCache
+        self,
+        levels: Sequence[tuple[Any, Grid]],
+        method: Method,
+        cache: BlockCache,
+        padding: Padding = None,
     ) -> None:
-        complete = _complete_levels(levels, method)
+        complete = _complete_levels(levels, method, padding)
         original = levels[0][0]
         self.cache = cache
         self.dtype = np.dtype(original.dtype)
@@ -97,7 +102,9 @@ class BrickPyramid:
         return np.pad(values, margins, mode="edge") if np.any(margins) else values, exact
 
 
-def _complete_levels(given: Sequence[tuple[Any, Grid]], method: Method) -> list[tuple[Any, Grid]]:
+def _complete_levels(
+    given: Sequence[tuple[Any, Grid]], method: Method, padding: Padding
+) -> list[tuple[Any, Grid]]:
     """Drop or derive levels, so that the last is the first one that fits in a brick."""
     for number, (_, grid) in enumerate(given):
         if max(grid.shape) <= BRICK:
@@ -114,7 +121,7 @@ def _complete_levels(given: Sequence[tuple[Any, Grid]], method: Method) -> list[
     method = method if isinstance(method, str) else method(levels[-1][0])
     while factors := grid.choose_halving_factors(BRICK):
         grid = grid.coarsen(factors)
-        levels.append((_compute_if_small(halve(levels[-1][0], factors, method)), grid))
+        levels.append((_compute_if_small(halve(levels[-1][0], factors, method, padding)), grid))
     return levels
 
 

@@ -37,16 +37,16 @@ from xvox.model.frame import WorldFrame, frame_to_frame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.indexing import AxisCoordinates
 from xvox.model.meaning import (
-    LABEL_MARK,
+    LABEL_ATTRIBUTE,
     choose_downsampling,
     drop_marks,
     get_marks,
     get_padding,
     get_spatial_data,
-    is_surely_measured,
+    may_always_blend,
     normalize_marks,
 )
-from xvox.model.poses import Sweep, consolidate_poses, merge_poses
+from xvox.model.poses import Sweep, consolidate_poses, drop_single_pose, merge_poses
 from xvox.model.properties import get_grid, get_index, is_regular
 from xvox.model.time import with_time_defaults
 from xvox.model.validate import require_dataarray
@@ -63,18 +63,18 @@ Spacing = float | Sequence[float | None] | Mapping[str, float | None] | None
 
 _WORLD_CODES = ("sform_code", "qform_code")  # NIfTI's names for a world, such as MNI
 _MAX_AXIS_LENGTH = 2**16
-_MAX_SCANNED_VOXELS = 2**27  # that may be read just to find the fill value
+_MAX_SCANNED_VOXELS = 2**27  # Above this, only the corners are read to find the fill value.
 _MAX_MERGED_VOXELS = 2**30  # in the volume into which `as_one_volume` merges poses
 
 
 def resample(
     array: xr.DataArray, spacing: Spacing, interpolation: str, smooth: bool
 ) -> xr.DataArray:
-    rule, array = _choose_rule(to_canonical(array), interpolation, smooth, 0)
+    sampling, array = _choose_sampling(to_canonical(array), interpolation, smooth, 0)
     array, grid = _as_rectilinear(array)
     target = grid.respace(_parse_spacing(spacing, array), max(_MAX_AXIS_LENGTH, *grid.shape))
     old = get_index(array)
-    data = _warp_as_ras(array.data, old.frame, grid, target, rule)
+    data = _warp_as_ras(array.data, old.frame, grid, target, sampling)
     index = make_regular_index(target.shape, target.to_world, old.frame, old.spaces)
     return assemble_like(array, compute_if_eager(data, array.data), index)
 
@@ -88,7 +88,7 @@ def resample_like(
     smooth: bool,
 ) -> xr.DataArray:
     require_dataarray(other)
-    rule, array = _choose_rule(to_canonical(array), interpolation, smooth, fill_value)
+    sampling, array = _choose_sampling(to_canonical(array), interpolation, smooth, fill_value)
     array, grid = _as_rectilinear(array)
     frame = get_index(array).frame
     index = get_index(_require_voxels(to_canonical(other)))
@@ -98,7 +98,7 @@ def resample_like(
     orders = [_choose_order(index.labels[dim]) for dim in VOXEL_DIMS]
     ordered = index.isel(dict(zip(VOXEL_DIMS, orders, strict=True)))
     targets = [_make_grid(ordered, affine) for affine in index.voxel_to_world.reshape(-1, 4, 4)]
-    poses = [_warp_as_ras(array.data, index.frame, source, target, rule) for target in targets]
+    poses = [_warp_as_ras(array.data, index.frame, source, target, sampling) for target in targets]
     data = poses[0] if index.voxel_to_world.ndim == 2 else dask.array.stack(poses, axis=-4)
     for axis, order in enumerate(orders, start=data.ndim - 3):
         if not isinstance(order, slice):
@@ -116,19 +116,22 @@ def resample_like(
 
 
 def _warp_as_ras(
-    data: Any, frame: WorldFrame, source: RectilinearGrid, target: RectilinearGrid, rule: Sampling
+    data: Any,
+    frame: WorldFrame,
+    source: RectilinearGrid,
+    target: RectilinearGrid,
+    sampling: Sampling,
 ) -> Any:
-    """Flip the world's axes to run as in RAS, so that ties fall the same way in LPS and in RAS."""
+    """Flip the world's axes to run as in RAS, so that ties break alike in LPS and in RAS."""
     flips = np.diag([*(-1 if term in TERMS[1::2] else 1 for term in frame.terms), 1])
     source, target = (replace(grid, to_world=flips @ grid.to_world) for grid in (source, target))
-    return warp(data, source, target, rule)
+    return warp(data, source, target, sampling)
 
 
 def _as_rectilinear(array: xr.DataArray) -> tuple[xr.DataArray, RectilinearGrid]:
     """Return the array as one ordered stack of slices, and the grid that locates them."""
     array = _require_voxels(to_canonical(array))
-    if array.sizes.get("pose") == 1:
-        array = array.isel(pose=0)
+    array = drop_single_pose(array)
     array = array.isel({dim: _choose_order(get_index(array).labels[dim]) for dim in VOXEL_DIMS})
     index = get_index(array)
     if index.voxel_to_world.ndim == 2:
@@ -145,7 +148,8 @@ def _as_rectilinear(array: xr.DataArray) -> tuple[xr.DataArray, RectilinearGrid]
     widths: list[float] = [index.labels[dim].pitch for dim in VOXEL_DIMS]
     positions[sweep.axis], widths[sweep.axis] = sweep.distances, np.diff(sweep.distances).min()
     grid = RectilinearGrid.from_positions(positions, widths, sweep.to_world)
-    # Only the grid locates these slices. The index just carries the frame and the spaces.
+    # The slices may be uneven, so use ``grid`` for positions, and this index only for frame and
+    # spaces.
     merged = make_regular_index(grid.shape, grid.to_world, index.frame, sweep.merge_spaces(index))
     return merge_poses(with_time_defaults(array), sweep, merged), grid
 
@@ -185,7 +189,7 @@ def _parse_spacing(spacing: Spacing, array: xr.DataArray) -> list[float | None]:
     raise ValueError(f"spacing must be a positive number, or one for each of k, j, i: {spacing!r}.")
 
 
-def _choose_rule(
+def _choose_sampling(
     array: xr.DataArray, interpolation: str, smooth: bool, fill_value: Any
 ) -> tuple[Sampling, xr.DataArray]:
     """Return how to sample these values, and the array with the marks that its result gets."""
@@ -200,26 +204,26 @@ def _choose_rule(
     keeps_values = interpolation in ("auto", "nearest")
     # This checks the marks against the voxels. Below they are trusted, to avoid sampling again.
     array = normalize_marks(array)
-    if array.dtype == bool or LABEL_MARK in array.attrs:
-        rule = Sampling("nearest" if is_auto else interpolation, smooth, label_fill)
-        return rule, array if keeps_values else drop_marks(array)
+    if array.dtype == bool or LABEL_ATTRIBUTE in array.attrs:
+        sampling = Sampling("nearest" if is_auto else interpolation, smooth, label_fill)
+        return sampling, array if keeps_values else drop_marks(array)
     is_intensities = bool(get_marks(array))
-    # Values in memory keep that mark only if they do not look like labels.
-    may_blend = (is_intensities and isinstance(data, np.ndarray)) or is_surely_measured(array)
+    # normalize_marks has already unmarked in-memory intensities that look like labels.
+    may_blend = (is_intensities and isinstance(data, np.ndarray)) or may_always_blend(array)
     if array.dtype.kind in "iu":
         may_blend = may_blend or (is_intensities and not looks_like_labels(data))
-        # Integers may be labels that no sample shows as such, so they are not blended by default.
+        # Integers may be undetected labels, so only known intensities are blended by default.
         method = ("linear" if may_blend else "nearest") if is_auto else interpolation
         fill = _choose_integer_fill(data, may_blend) if given is None else given
         return Sampling(method, smooth, fill, get_padding(array)), array
     fill = np.nan if given is None else given
-    rule = Sampling("linear" if is_auto else interpolation, smooth, fill, get_padding(array))
+    sampling = Sampling("linear" if is_auto else interpolation, smooth, fill, get_padding(array))
     if may_blend or not keeps_values or array.dtype.kind == "c":
-        return rule, array
+        return sampling, array
     is_labels = decide_lazily(looks_like_labels, data, bool)
     if isinstance(is_labels, bool):
-        return Sampling("nearest", smooth, label_fill) if is_labels else rule, array
-    return replace(rule, is_labels=is_labels, label_fill=label_fill), array
+        return Sampling("nearest", smooth, label_fill) if is_labels else sampling, array
+    return replace(sampling, is_labels=is_labels, label_fill=label_fill), array
 
 
 def _map_to_fixed(moving: WorldFrame, fixed: WorldFrame, transform: ArrayLike | None) -> Floats:
@@ -229,15 +233,15 @@ def _map_to_fixed(moving: WorldFrame, fixed: WorldFrame, transform: ArrayLike | 
     matrix = as_affine(transform, "transform")
     if matrix.ndim != 2:
         raise ValueError(f"transform must be one (4, 4) matrix, not of shape {matrix.shape}.")
-    if _compare_to_identity(conversion @ matrix) < _compare_to_identity(matrix) / 2:
+    if _measure_from_identity(conversion @ matrix) < _measure_from_identity(matrix) / 2:
         warn(
             "transform seems to convert between the two arrays' units or anatomical frames. xvox "
-            "does that itself, so give the transform in the reference's units and frame."
+            "does that itself, so give the transform in the target array's units and frame."
         )
     return np.linalg.solve(matrix, conversion)
 
 
-def _compare_to_identity(matrix: Floats) -> float:
+def _measure_from_identity(matrix: Floats) -> float:
     scales = column_norms(matrix)
     return float(np.abs(matrix[:3, :3] / scales - np.eye(3)).max() + np.abs(np.log(scales)).max())
 
@@ -251,7 +255,8 @@ def _check_fill(given: Any, dtype: np.dtype[Any]) -> Any:
 
 
 def _choose_integer_fill(data: Any, may_blend: bool) -> Any:
-    """Return the minimum of the values, or 0 if they look like labels. Integers have no NaN.
+    """Return the minimum (of the corners, if large), or 0 for labels or constant values. Integers
+    have no NaN.
 
     The result is lazy, so only a box that reaches outside the source waits for it.
     """
@@ -261,7 +266,7 @@ def _choose_integer_fill(data: Any, may_blend: bool) -> Any:
         parts = [data[(*(0,) * (data.ndim - 3), *corner)] for corner in corners]
     lowest = dask.array.stack([as_dask(part).min() for part in parts]).min()
     highest = dask.array.stack([as_dask(part).max() for part in parts]).max()
-    # A mask that is cropped to its object has no background to take.
+    # If all values are equal, as in a mask cropped to its object, fill with 0.
     is_zero = lowest == highest
     if not may_blend:
         is_zero = is_zero | decide_lazily(looks_like_labels, as_dask(data), bool)
@@ -269,16 +274,15 @@ def _choose_integer_fill(data: Any, may_blend: bool) -> Any:
 
 
 def as_one_volume(array: xr.DataArray, labels: bool = False) -> xr.DataArray:
-    """Return a regular volume for display. Gaps between poses are NaN, or 0 for labels."""
-    if array.sizes.get("pose") == 1:
-        array = array.isel(pose=0)
+    """Return a regular volume for display. Gaps between unstacked poses are NaN, or label 0."""
+    array = drop_single_pose(array)
     if is_regular(array):
         return array
     labels = labels or choose_downsampling(array) != "mean"
     method = "nearest" if labels else "linear"
     if "pose" not in array.dims:
         return resample(array, None, method, False)
-    # Their warnings, such as those about slice timing, do not matter for display.
+    # Warnings from merging poses, such as those about slice timing, do not matter for display.
     with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
         if array.sizes["k"] == 1:
             return resample(array, None, method, False)

@@ -19,17 +19,18 @@ from xvox.render.residency import Residency
 from xvox.render.scene import Node, Scene
 
 _MAX_VOXEL_PIXELS = 1.0  # a brick is refined while its voxels look larger than this
-_MAX_CHILDREN = 2**15  # so a level that is over 32 times finer than the next is never reached
+_MAX_CHILDREN = 2**15  # a brick with more children (32 along each axis) is not refined
 _EPSILON = 1e-6  # in bricks; a brick that only touches a parent is not its child
 _FIRST_BATCH = 32  # bricks
 
-# For each brick of the page table: None if it is not loaded, else whether it is refined.
+# For each brick of the page table: None if not loaded, True if its children are listed too, else
+# False.
 Pages = dict[Node, bool | None]
 
 
 class _Projected(NamedTuple):
     depth: float  # of the brick's nearest corner
-    pixels: float  # how large a voxel of the next coarser level looks at that depth
+    parent_pixels: float  # how large a voxel of the next coarser level looks at that depth
     too_coarse: bool
 
 
@@ -136,7 +137,8 @@ def collect_pages(trees: list[Tree], is_loaded: Callable[[Node], bool]) -> Pages
 
 
 class Refinement:
-    """The loading of one scene. It never gives up a brick, so it ends, and cannot thrash.
+    """The loading of one scene. It never evicts a brick that it chose, so it ends without
+    thrashing.
 
     The result depends only on the scene and the size of the atlas. To that end, if the bricks in
     view do not all fit, it ignores resident bricks that it has not chosen itself.
@@ -159,14 +161,14 @@ class Refinement:
             channels[0].pyramid.cache.forget_failures()
         in_memory = all(channel.pyramid.in_memory for layer in scene.layers for channel in layer)
         roots = [Node(layer, tree.root) for layer, tree in enumerate(self.trees)]
-        # Voxels in memory load faster than rays can tell which of them are needed.
+        # For in-memory voxels, loading all bricks is faster than finding the needed ones.
         self._choose(everything if everything and in_memory else roots)
 
     def _list_all(self) -> tuple[list[Node] | None, bool]:
         """Return ``(bricks, is_deep)``: all the bricks in view, or None if they do not fit.
 
-        ``is_deep`` means that every brick is still too coarse at the level that fills the atlas,
-        so that refining all of them evenly would never reach level 0.
+        ``is_deep`` means that every brick is still too coarse at the first level that overflows the
+        atlas, so that refining all of them evenly would never reach level 0.
         """
         nodes: list[Node] = []
         room = self._room
@@ -194,7 +196,8 @@ class Refinement:
                 raise error
         if self._residency.loader.pending:
             return False
-        # A brick that was requested for an earlier window may not suit this one, so ask again.
+        # A brick that was encoded for an earlier display window may not suit this one, so ask
+        # again.
         self._request([node for node in self._latest if node not in self.failures])
         return not self._residency.loader.pending
 
@@ -202,7 +205,7 @@ class Refinement:
         return not (self.limited or node in self._chosen)
 
     def request_next(self, entered: Iterable[Node], pages: Pages) -> bool:
-        """Request the most urgent of the bricks that rays entered. Return whether there are any."""
+        """Request the most urgent bricks that rays entered. Return whether any was wanted."""
         wanted = sorted(filter(self.can_load, entered), key=self._rank)
         if not wanted:
             return False
@@ -228,12 +231,12 @@ class Refinement:
         """Return a sort key that puts the coarsest-looking bricks first, and then the nearest."""
         brick = self.trees[node.layer].projected[node.key]
         assert brick is not None
-        coarseness = 0 if self._nearest_first else round(math.log2(max(brick.pixels, 1e-9)))
+        coarseness = 0 if self._nearest_first else round(math.log2(max(brick.parent_pixels, 1e-9)))
         return -coarseness, brick.depth, node
 
     def _choose(self, nodes: list[Node]) -> None:
         self._latest: list[Node] = []
-        evenly = self._is_deep and not self._nearest_first
+        was_first_half = self._is_deep and not self._nearest_first
         for node in nodes:
             if (cost := len(self.scene.layers[node.layer])) > self._room:
                 self.limited = True
@@ -241,7 +244,7 @@ class Refinement:
             self._room -= cost
             self._chosen[node] = None
             self._latest.append(node)
-            if evenly and self._nearest_first and node.key != self.trees[node.layer].root:
+            if was_first_half and self._nearest_first and node.key != self.trees[node.layer].root:
                 break
         self._request(self._latest)
 

@@ -11,14 +11,20 @@ from xvox.geometry.grid import Grid
 from xvox.geometry.units import duration_ratio_if_known
 from xvox.model.assemble import to_canonical
 from xvox.model.frame import frame_to_frame
-from xvox.model.meaning import LABEL_MARK, is_labels, require_whole
+from xvox.model.meaning import LABEL_ATTRIBUTE, is_labels, require_whole
 from xvox.model.properties import get_grid, get_index
 from xvox.model.validate import require_dataarray
 from xvox.multiscale.pyramid import BrickPyramid
 from xvox.ops.levels import list_stored_levels
 from xvox.render.scene import Channel
 from xvox.scene.palette import Palette
-from xvox.scene.volume import VolumeLayer, as_label_volume, choose_halving, note_basis, read_times
+from xvox.scene.volume import (
+    VolumeLayer,
+    as_label_volume,
+    choose_level_method,
+    list_uncertainty_notes,
+    read_times,
+)
 
 
 class LabelLayer:
@@ -39,8 +45,8 @@ class LabelLayer:
         self._cache_key = object()
         self._labels_to_image = frame_to_frame(get_index(array).frame, image.frame)
         self.time_count = self._array.sizes.get("time", 1)
-        self.palette = Palette(array.attrs.get(LABEL_MARK))
-        self.notes = note_basis(array, "orientation of labels")
+        self.palette = Palette(array.attrs.get(LABEL_ATTRIBUTE))
+        self.notes = list_uncertainty_notes(array, "orientation of labels")
 
     def to_channel(self, time: int, opacity: float, on_slice: bool) -> Channel:
         """``opacity`` is the alpha of one finest voxel of the labels, or of their slice."""
@@ -65,7 +71,7 @@ class LabelLayer:
             # Only a sample of a lazy array was checked. Once it is loaded, check all of it.
             if not hasattr(data, "dask"):
                 require_whole(xr.DataArray(data, dims=VOXEL_DIMS), "labels")
-            return choose_halving(self._select(time), data)
+            return choose_level_method(self._select(time), data)
 
         return BrickPyramid(self.list_levels(time), choose_method, self._image.blocks)
 

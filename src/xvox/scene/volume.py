@@ -22,6 +22,8 @@ from xvox.geometry.affines import VOXEL_DIMS, make_scaling
 from xvox.geometry.window import Window
 from xvox.model import extra_coordinates, meaning
 from xvox.model.assemble import assemble_like, make_regular_index, to_canonical
+from xvox.model.extra_coordinates import choose_channel_colors, get_color_parts
+from xvox.model.poses import drop_single_pose
 from xvox.model.properties import get_grid, get_index, is_regular, report_orientation
 from xvox.model.time import UNKNOWN_UNITS
 from xvox.multiscale.block_reader import BlockCache
@@ -42,16 +44,17 @@ _BINS = 128
 _Opacity = list[tuple[float, float]]
 DEFAULT_OPACITY: _Opacity = [(0.0, 0.0), (0.2, 0.0), (0.6, 0.05), (1.0, 0.8)]
 
-_MAX_DERIVED_BYTES = 2**30
+_PYRAMID_CACHE_BYTES = 2**30
 _MIN_PYRAMID_BYTES = 2**22  # Lazy pyramids count as this much, which bounds their number.
 
 
 class IntensityStats:
     """The default windows, the default opacity and the histogram of one channel.
 
-    ``coarse`` holds the coarsest level, where each value is the mean of ``pooled`` voxels. It only
-    decides whether the file's window, ``stored``, is usable. If not, ``read_sample`` is called to
-    read the arguments of `choose_sampled_window`.
+    ``coarse`` holds the coarsest level, where each value is the mean of ``pooled`` voxels. It
+    decides whether ``stored``, the file's window, is usable and the image dense, and replaces a
+    failed sample. ``read_sample`` is called on demand to read the arguments of
+    `choose_sampled_window`.
     """
 
     def __init__(
@@ -83,7 +86,7 @@ class IntensityStats:
         return self._stored or self._sampled_window
 
     @cached_property
-    def solid_window(self) -> Window:
+    def dvr_window(self) -> Window:
         """The window for volume rendering, which ignores a stored window that is too faint."""
         # Averaging dims sparse signal, such as beads, so only a dense image can be judged faint.
         if self._stored is None or not self._is_dense:
@@ -100,11 +103,11 @@ class IntensityStats:
 
     @cached_property
     def opacity(self) -> _Opacity:
-        """The default curve. For sparse signal, which that would hide, it starts at the noise."""
+        """The default curve, or for sparse signal one that rises just above the noise."""
         if self._is_dense or not self._sample[0].size:
             return DEFAULT_OPACITY
         ordered = intensity.sort_values(self._sample[0])
-        window = self.solid_window
+        window = self.dvr_window
         _, stop, signal = intensity.find_background(ordered)
         noise = max((float(ordered[stop - 1]) - window.low) / window.width, 0) + 0.05
         if not (signal < _MAX_SPARSE * ordered.size and stop < ordered.size and noise < 0.5):
@@ -125,7 +128,7 @@ class IntensityStats:
 
 
 def _hides_everything(window: Window, values: Values, pooled: float) -> bool:
-    """Return whether all is black, even if one fine voxel gave a coarse one all its brightness."""
+    """Return whether the window shows only black, even if each mean hides one bright voxel."""
     if not values.size or not np.ptp(values):
         return False
     return bool(values.min() + np.ptp(values) * pooled < window.low + _MAX_BLACK * window.width)
@@ -135,7 +138,7 @@ class VolumeLayer:
     """An array on one regular grid. ``notes`` lists the facts that its picture cannot show."""
 
     def __init__(self, array: xr.DataArray) -> None:
-        array = to_canonical(array)
+        array = drop_single_pose(to_canonical(array))
         if array.dtype.kind not in "biuf":
             raise TypeError(f"Cannot render {array.dtype} voxels. Make them real, as abs(da) does.")
         if not array.size:
@@ -146,14 +149,16 @@ class VolumeLayer:
         self._channel_dim = extra_coordinates.find_channel_dim(array)
         shown = ("time", "pose", self._channel_dim, *VOXEL_DIMS)
         others = {dim: size for dim, size in array.sizes.items() if dim not in shown}
-        self.notes = _note_unknown_axes(self.frame.terms) + note_basis(array, "orientation")
+        self.notes = _note_unknown_axes(self.frame.terms) + list_uncertainty_notes(
+            array, "orientation"
+        )
         self.notes += [f"{dim}: first of {size}" for dim, size in others.items() if size > 1]
-        if not is_regular(array) and array.sizes.get("pose") != 1:
+        if not is_regular(array):
             self.notes.append("resampled to one regular grid")
         self.is_inverted = array.attrs.get(extra_coordinates.PHOTOMETRIC) == "MONOCHROME1"
         self.is_labels = meaning.is_labels(array)
         self.padding = meaning.get_padding(array)
-        self._label_table = array.attrs.get(meaning.LABEL_MARK)
+        self._label_table = array.attrs.get(meaning.LABEL_ATTRIBUTE)
         array = array.isel(dict.fromkeys(others, 0))
         self._array = array = as_label_volume(array) if self.is_labels else as_one_volume(array)
         self.grid = get_grid(array)
@@ -162,13 +167,10 @@ class VolumeLayer:
         self.times, self.time_units = read_times(array)
         dim = self._channel_dim
         self.channels = [""] if dim is None else _make_unique(array[dim].values.tolist())
-        self.color_parts = (
-            "" if dim is None else extra_coordinates.get_color_parts(array, dim)
-        )  # such as "RGB"
+        # Such as "RGB" for a colour image.
+        self.color_parts = "" if dim is None else get_color_parts(array, dim)
         is_grey = len(self.channels) == 1 and extra_coordinates.COLOR not in array.coords
-        self.colors = (
-            ["#FFFFFF"] if is_grey else extra_coordinates.choose_channel_colors(array, dim)
-        )
+        self.colors = ["#FFFFFF"] if is_grey else choose_channel_colors(array, dim)
         self._stats: dict[int, IntensityStats] = {}
         self._palettes: dict[int, Palette] = {}
         self.release()
@@ -176,7 +178,7 @@ class VolumeLayer:
     def release(self) -> None:
         """Forget the voxels that were read or derived."""
         self.blocks = BlockCache(CACHE_BYTES)
-        self._pyramids = SharedCache(_MAX_DERIVED_BYTES)
+        self._pyramids = SharedCache(_PYRAMID_CACHE_BYTES)
 
     def select(self, time: int, channel: int | list[int]) -> xr.DataArray:
         return self._array.isel({"time": time, self._channel_dim: channel}, missing_dims="ignore")
@@ -184,9 +186,8 @@ class VolumeLayer:
     def get_pyramid(self, time: int, channel: int) -> BrickPyramid:
         def build() -> BrickPyramid:
             array = self.select(time, channel)
-            return BrickPyramid(
-                list_stored_levels(array), partial(choose_halving, array), self.blocks
-            )
+            method = partial(choose_level_method, array)
+            return BrickPyramid(list_stored_levels(array), method, self.blocks, self.padding)
 
         return self.cache_pyramid(("image", time, channel), build)
 
@@ -208,7 +209,7 @@ class VolumeLayer:
 
     @contextlib.contextmanager
     def batch_reads(self) -> Iterator[None]:
-        """Check that the store was not replaced once, on exit, instead of after every read."""
+        """Check once on exit, instead of after every read, that the store was not replaced."""
         try:
             with collect_checks():
                 yield
@@ -217,11 +218,11 @@ class VolumeLayer:
             self.release()
             raise
 
-    def choose_window(self, channel: int, solid: bool = False) -> Window:
-        """Return the default window for all times. ``solid`` means DVR with the default opacity."""
+    def choose_window(self, channel: int, for_dvr: bool = False) -> Window:
+        """Return the default window. ``for_dvr`` means DVR with the default opacity."""
         if not self.color_parts:
             stats = self.get_stats(channel)
-            return stats.solid_window if solid else stats.window
+            return stats.dvr_window if for_dvr else stats.window
         if self._array.dtype == np.uint8:
             return Window.between(0, 255)
         colors = [n for n, part in enumerate(self.color_parts) if part != "A"]
@@ -253,16 +254,19 @@ class VolumeLayer:
         return intensity.sample_pyramid(self.get_pyramid(time, channel), self.padding)
 
 
-def choose_halving(volume: xr.DataArray, data: Any) -> str:
+def choose_level_method(volume: xr.DataArray, data: Any) -> str:
     """Choose how to derive missing levels. ``data`` may be the volume's voxels, once loaded."""
     is_loaded = not hasattr(data, "dask") and data.shape == volume.shape
-    is_stated = meaning.is_intensities(volume)  # Only stored values are trusted to be that.
+    is_stated = meaning.is_intensities(
+        volume
+    )  # Ask before swapping in loaded data, which would be checked again.
     volume = volume.copy(False, data) if is_loaded and not is_stated else volume
     return meaning.choose_downsampling(volume)
 
 
 def as_label_volume(array: xr.DataArray) -> xr.DataArray:
-    """Return labels on one regular grid. Missing slices become background."""
+    """Return labels on one regular grid. Without poses, missing slices become background."""
+    array = drop_single_pose(array)
     if "pose" not in array.dims and not is_regular(array):
         array = _fill_gaps(array)
     return meaning.mark_labels(as_one_volume(array, labels=True))
@@ -302,7 +306,7 @@ def _note_unknown_axes(terms: WorldTerms) -> list[str]:
     return [] if all(terms) else [f"orientation {'partly unknown' if any(terms) else 'unknown'}"]
 
 
-def note_basis(array: xr.DataArray, topic: str) -> list[str]:
+def list_uncertainty_notes(array: xr.DataArray, topic: str) -> list[str]:
     """Return a note such as "orientation assumed" if the array's orientation is uncertain."""
     basis = report_orientation(array).basis
     return [f"{topic} {basis}"] if basis in ("assumed", "conflicting") else []

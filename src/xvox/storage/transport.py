@@ -1,7 +1,8 @@
 """`Transport`, the interface for reading bytes, and its implementation for local files.
 
-A transport remembers the version of each file that it reads, and raises if the file changes, so
-that bytes of two versions are never mixed. `Remote` is the base of the HTTP and fsspec ones.
+A transport remembers the version of each file that it reads in spans, and raises if the file
+changes, so that bytes of two versions are never mixed. `Remote` is the base of the HTTP and fsspec
+ones.
 """
 
 import asyncio
@@ -25,7 +26,7 @@ CHANGED = "it has changed since it was opened; open it again"
 Version = Mapping[str, object]
 
 FORBIDDEN_REMEDY = (
-    "if it is absent and the server will not say so, as buckets without listing rights do, pass "
+    "if the server answers 403 for absent files, as buckets that forbid listing do, pass "
     "storage_options={'forbidden_is_absent': True}"
 )
 
@@ -53,7 +54,8 @@ def require_same(old: Version, new: Version, strict: bool = False) -> None:
 class _Inode:
     """Tell a file from a replacement that has the same size and date.
 
-    Files differ only if both numbers do: chmod changes the ctime alone, and FAT renumbers inodes.
+    Files differ only if both inode number and ctime do: chmod changes the ctime alone, and FAT
+    renumbers inodes.
     """
 
     host: str
@@ -89,7 +91,7 @@ class Span(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Some bytes of a file of ``size`` bytes. A reliable version changes whenever the file does."""
+    """Bytes of a file of ``size`` bytes. If ``is_reliable``, every edit changes ``version``."""
 
     data: bytes
     size: int | None = None
@@ -117,7 +119,7 @@ class TooLargeError(OSError):
 
 
 class Transport:
-    """Each opening has its own transport, which can be pickled. Its errors do not name the file."""
+    """Each call of `open` has its own picklable transport. Its errors do not name the file."""
 
     threads = CORES
 
@@ -127,7 +129,8 @@ class Transport:
         self._opened: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        # A store may have thousands of shards. Keep a few, since its metadata covers the rest.
+        # A store may have thousands of shards. Pickle a few versions; checking its metadata detects
+        # a replaced store.
         opened, versions = self._opened.copy(), self._versions.copy()
         kept = {
             path: versions[path]
@@ -159,7 +162,7 @@ class Transport:
         return part
 
     def read_start(self, path: str, length: int) -> Part:
-        """Read a file's header. Every later read, in any process, must be of that version."""
+        """Read a file's header. Later span reads, even after pickling, raise if it changed."""
         part = self.read_span(path, Span(0, length))
         self._opened.add(path)
         return part
@@ -281,7 +284,7 @@ class Remote(Transport):
     def read_document(self, path: str, limit: int) -> bytes:
         part = self._read_document(path, limit)
         version = _add_checksum(part)
-        # Two stores may have the same document, and buckets then give it the same ETag.
+        # Compare dates too: a replaced store may have identical metadata, and so the same ETag.
         try:
             require_same(self._documents.setdefault(path, version), version, strict=True)
         except OSError as error:

@@ -35,7 +35,7 @@ from xvox.model.extra_coordinates import PHOTOMETRIC
 from xvox.model.frame import WorldFrame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.indexing import AxisCoordinates
-from xvox.model.meaning import LABEL_MARK, MEASURED_MODALITIES, PADDING
+from xvox.model.meaning import LABEL_ATTRIBUTE, MEASURED_MODALITIES, PADDING
 from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
 from xvox.orientation.report import Evidence, Finding, OrientationReport
 from xvox.orientation.vocabulary import RAS, UNKNOWN, WorldTerms
@@ -271,7 +271,7 @@ def _make_descriptor(
     if not seg:
         attrs |= _make_attrs(series, source.dtype, "time" in sizes)
     elif seg.kind != "FRACTIONAL":
-        attrs[LABEL_MARK] = segmentation.make_label_table(seg)
+        attrs[LABEL_ATTRIBUTE] = segmentation.make_label_table(seg)
         attrs |= {PADDING: [seg.background] * 2} if seg.background else {}
     is_measured = modality in MEASURED_MODALITIES and not seg
     name = modality or None  # and not the file's name, which often names the patient

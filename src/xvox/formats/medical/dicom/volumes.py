@@ -1,6 +1,6 @@
 """Arrange planes that share a position into volumes, along dimensions such as echo and time.
 
-If every position has lost the same number of files, counting planes does not reveal it. So this
+If equally many files are missing at each slice position, the counts still match. So this
 module also warns about signs that one volume mixes slices from several.
 """
 
@@ -32,7 +32,8 @@ _SETTINGS: dict[str, tuple[str, Callable[[Plane], Any]]] = {
     ASL_CONTEXT: ("", lambda plane: plane.contrast.context),
 }
 _COMPONENTS = frozenset(("M", "P", "R", "I", "MAGNITUDE", "PHASE", "REAL", "IMAGINARY"))
-# The longest pause between neighbouring slabs of one scan. PET's bed positions have no limit.
+# The longest pause between neighbouring slabs of one scan. Other modalities, such as PET, have no
+# limit.
 _MAX_PAUSE_SECONDS = {"CT": 300, "MR": 480}
 # These properties must be the same throughout a volume.
 _VOLUME_CONSTANTS: dict[str, _Marker] = {
@@ -42,7 +43,8 @@ _VOLUME_CONSTANTS: dict[str, _Marker] = {
     "spin labelling": lambda plane: plane.contrast.context,
     "b-value": lambda plane: plane.contrast.diffusion[:1],
 }
-# These may also vary by slice. Times include the contrast, whose order may differ between slices.
+# These may identify a volume, or vary within one. Times are paired with the contrast, as its order
+# may vary.
 _VOLUME_MARKERS: dict[str, _Marker] = {
     "temporal position": lambda plane: (plane.contrast, plane.moment.temporal),
     "acquisition number": lambda plane: (plane.contrast, plane.moment.acquisition),
@@ -57,7 +59,7 @@ _VOLUME_MARKERS: dict[str, _Marker] = {
 
 
 class VolumeLayout(NamedTuple):
-    """The planes of each slice (``cells``), in C order over ``sizes`` and then over the slices."""
+    """``cells`` has the planes of each output slice, in C order over ``(*sizes, slice)``."""
 
     cells: list[list[Plane]]
     sizes: dict[str, int]
@@ -65,15 +67,15 @@ class VolumeLayout(NamedTuple):
     notes: tuple[str, ...]
 
 
-def arrange_volumes(places: list[list[Plane]], slice_dim: str, modality: str) -> VolumeLayout:
-    counts = sorted(set(map(len, places)))
+def arrange_volumes(positions: list[list[Plane]], slice_dim: str, modality: str) -> VolumeLayout:
+    counts = sorted(set(map(len, positions)))
     if counts[1:]:
         raise ValueError(
             f"its slice positions occur from {counts[0]} to {counts[-1]} times each, and no tag "
             "says which volume lacks which. Restore the missing files, or move the extra ones away."
         )
-    places = [sorted(place, key=_get_sort_key) for place in timing.unwrap_clocks(places)]
-    volumes = _match_volumes(places)
+    positions = [sorted(place, key=_get_sort_key) for place in timing.unwrap_clocks(positions)]
+    volumes = _match_volumes(positions)
     groups = _group_by_contrast(volumes)
     is_one_type = len({group[0][0].contrast.type for group in groups}) == 1
     coords = timing.make_time_coords(groups[0]) if len(groups[0]) > 1 else {}
@@ -84,7 +86,7 @@ def arrange_volumes(places: list[list[Plane]], slice_dim: str, modality: str) ->
     if modality == "PT" and len(volumes) == len(lengths) == 1 and min(lengths) > 0:
         coords[FRAME_DURATION] = xr.Variable((), min(lengths), {"units": "s"})
     sizes = dict(zip(dims, (len(groups), len(groups[0])), strict=True))
-    notes = _describe_ties(places) or _describe_mixing(volumes, modality)
+    notes = _describe_ties(positions) or _describe_mixing(volumes, modality)
     return VolumeLayout(
         [[plane] for group in groups for volume in group for plane in volume],
         {dim: size for dim, size in sizes.items() if size > 1},
@@ -94,7 +96,7 @@ def arrange_volumes(places: list[list[Plane]], slice_dim: str, modality: str) ->
 
 
 def _get_sort_key(plane: Plane) -> tuple[Any, ...]:
-    """Sort by time. Philips numbers a label and its control at random, so sort those by name."""
+    """Sort by time, and by ASL context, since Philips numbers label and control at random."""
     moment = plane.moment
     context = plane.contrast.context if moment.temporal else ""
     return moment[:2], moment.offset, moment.clock if context else 0, context, moment[2:]
@@ -131,7 +133,7 @@ def _make_gradient_coords(groups: list[list[_Volume]], dims: tuple[str, str]) ->
     weights = [volume[0].diffusion for group in groups for volume in group]
     b_values = [weight.b_value for weight in weights]
     directions = np.array([weight.direction or (0.0, 0.0, 0.0) for weight in weights]) * _LPS_TO_RAS
-    # A map that was computed from weighted volumes may repeat their b-value.
+    # A derived map, such as ADC, may state one b-value; give it no coordinates.
     if not (directions.any() or len(set(b_values)) > 1):
         return {}
     flat = make_gradient_coords("flat", b_values, directions if directions.any() else None)
@@ -144,14 +146,14 @@ def _make_gradient_coords(groups: list[list[_Volume]], dims: tuple[str, str]) ->
     }
 
 
-def _match_volumes(places: list[list[Plane]]) -> list[_Volume]:
+def _match_volumes(positions: list[list[Plane]]) -> list[_Volume]:
     """Pair planes by contrast, since some scanners order contrasts differently at each place."""
     for fields in range(len(Contrast._fields), 0, -1):
-        labels = [[plane.contrast[:fields] for plane in place] for place in places]
+        labels = [[plane.contrast[:fields] for plane in place] for place in positions]
         if all(Counter(row) == Counter(labels[0]) for row in labels):
-            ordered = [_reorder(labels[0], *pair) for pair in zip(labels, places, strict=True)]
+            ordered = [_reorder(labels[0], *pair) for pair in zip(labels, positions, strict=True)]
             return list(zip(*ordered, strict=True))
-    return list(zip(*places, strict=True))
+    return list(zip(*positions, strict=True))
 
 
 def _reorder(wanted: list[Any], labels: list[Any], planes: list[Plane]) -> list[Plane]:
@@ -172,12 +174,12 @@ def _group_by_contrast(volumes: list[_Volume]) -> list[list[_Volume]]:
     return [groups[key] for key in sorted(groups, key=lambda key: (types.index(key[0]), key[1]))]
 
 
-def _describe_ties(places: list[list[Plane]]) -> tuple[str, ...]:
-    if all(len({(plane.moment, plane.contrast) for plane in row}) == len(row) for row in places):
+def _describe_ties(positions: list[list[Plane]]) -> tuple[str, ...]:
+    if all(len({(plane.moment, plane.contrast) for plane in row}) == len(row) for row in positions):
         return ()
     return (
-        "some slices share a position, and no tag tells them apart, so their volumes follow the "
-        "names of the files. Check that each volume is whole.",
+        "some slices share a position, and no tag tells them apart, so they were assigned to "
+        "volumes by the names of the files. Check that each volume is whole.",
     )
 
 
@@ -189,8 +191,8 @@ def _describe_lost_directions(volumes: list[_Volume]) -> tuple[str, ...]:
     return (note,) * any(volume[0].diffusion.is_unresolved for volume in volumes)
 
 
-def are_staggered(places: list[list[Plane]]) -> bool:
-    """Return whether two places share some of their volumes, but not all.
+def are_staggered(positions: list[list[Plane]]) -> bool:
+    """Return whether two slice positions have some contrasts or times in common, but not all.
 
     Slabs that were acquired in turn share none, and do form whole volumes.
     """
@@ -199,7 +201,7 @@ def are_staggered(places: list[list[Plane]]) -> bool:
         return plane.contrast[:4], plane.contrast.diffusion[:1], plane.moment[:fields]
 
     for fields in (0, 1, 2):
-        counts = (Counter(get_label(plane, fields) for plane in place) for place in places)
+        counts = (Counter(get_label(plane, fields) for plane in place) for place in positions)
         distinct = {frozenset(count.items()) for count in counts}
         labels = [label for count in distinct for label, _ in count]
         if len(set(labels)) < len(labels):
@@ -221,7 +223,7 @@ def _find_mixing(volumes: list[_Volume]) -> Iterator[str]:
         yield "they differ in temporal position"
     for name, marker in _VOLUME_MARKERS.items():
         if _spans_volumes(volumes, marker):
-            yield f"those of one {name} fall into several volumes"
+            yield f"slices with the same {name} ended up in different volumes"
     numbers = [[plane.moment.instance for plane in volume] for volume in volumes]
     steps = [tuple(after - before for before, after in pairwise(row)) for row in numbers]
     # Where another tag tells the volumes apart, the numbers may be in any order.
@@ -248,7 +250,7 @@ def _find_seams(volumes: list[_Volume], modality: str) -> Iterator[str]:
         pauses = (abs(b.clock - a.clock) / SECOND for a, b in pairs if a.clock and b.clock)
         long = [pause for pause in pauses if pause > _MAX_PAUSE_SECONDS.get(modality, math.inf)]
         if len(long) == 1:
-            yield f"its two parts were acquired {long[0] / 60:.0f} minutes apart"
+            yield f"two parts of one volume were acquired {long[0] / 60:.0f} minutes apart"
 
 
 def _spans_volumes(volumes: list[_Volume], marker: _Marker) -> bool:
@@ -262,7 +264,7 @@ def _spans_volumes(volumes: list[_Volume], marker: _Marker) -> bool:
 
 
 def _wraps_around(steps: Sequence[float]) -> bool:
-    """Detect numbers like 43, 44, 3, 4: the start of one volume and the end of the previous."""
+    """Detect instance numbers like 43, 44, 3, 4: slices of volume 2, then of volume 1."""
     for normal_sign in (1, -1):
         jumps = [step for step in steps if step != normal_sign]
         if len(steps) > 2 and len(jumps) == 1 and jumps[0] * normal_sign <= -len(steps):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from xvox.errors import warn
 from xvox.formats.medical.minc.variables import FILE, Variable, Variables, list_programs
 from xvox.geometry.affines import Floats
-from xvox.model.meaning import LABEL_MARK
+from xvox.model.meaning import LABEL_ATTRIBUTE
 from xvox.multiscale.adapters import ConvertedSource, RearrangedSource
 from xvox.multiscale.chunks import Box
 from xvox.multiscale.sampling import LabelRoundingSource, round_near_whole
@@ -47,7 +47,7 @@ def read_attrs(variables: Variables, meaning: str | None) -> dict[Hashable, Any]
     if meaning == "labels":
         names = sorted(variables["image"].attrs.get("enum", {}).items(), key=lambda pair: pair[1])
         properties = [{"label-value": int(value), "name": str(name)} for name, value in names]
-        attrs[LABEL_MARK] = {"properties": properties} if properties else {}
+        attrs[LABEL_ATTRIBUTE] = {"properties": properties} if properties else {}
     return attrs
 
 

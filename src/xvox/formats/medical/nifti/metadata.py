@@ -29,7 +29,7 @@ from xvox.formats.medical.nifti.header import (
 )
 from xvox.geometry.affines import Floats, unit_columns
 from xvox.model import vectors
-from xvox.model.meaning import LABEL_MARK, MEASURED_MODALITIES, is_intensities
+from xvox.model.meaning import LABEL_ATTRIBUTE, MEASURED_MODALITIES, is_intensities
 from xvox.storage.location import Location
 
 Extensions = list[tuple[int, bytes]]  # the code and content of each header extension
@@ -221,7 +221,7 @@ def read_intent_attrs(
     code, name = int(header["intent_code"]), _read_text(header, "intent_name")
     parameters = [float(str(header[field][()])) for field in _PARAMETERS]
     parameters = [number if math.isfinite(number) else 0.0 for number in parameters]
-    attrs: dict[Hashable, Any] = {LABEL_MARK: {}} if code in LABEL_INTENTS else {}
+    attrs: dict[Hashable, Any] = {LABEL_ATTRIBUTE: {}} if code in LABEL_INTENTS else {}
     is_field = fifth is not None and vectors.is_whole_field(fifth)
     is_implied = code in (0, LABEL_INTENTS[0]) or is_field
     is_implied |= code == VECTOR and fifth is not None
@@ -263,7 +263,7 @@ def set_intent(header: Any, array: xr.DataArray, later: list[Hashable], affine: 
     """Write the intent. The source's own is kept unless the values were computed from it."""
     intent = array.attrs.get(INTENT)
     code, parameters, name = _parse_intent(intent)
-    if LABEL_MARK in array.attrs:
+    if LABEL_ATTRIBUTE in array.attrs:
         written = code if code in LABEL_INTENTS else LABEL_INTENTS[0]
     else:
         written = _choose_intent(array, later)

@@ -33,7 +33,7 @@ from xvox.formats.medical.nifti.header import (
 from xvox.formats.medical.nifti.timing import Coords, FourthAxis, get_slice_dim, take_coordinates
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine
 from xvox.model.frame import ATTRIBUTE, Space, WorldFrame
-from xvox.model.meaning import LABEL_MARK
+from xvox.model.meaning import LABEL_ATTRIBUTE
 from xvox.model.time import FRAME_DURATION
 from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
 from xvox.orientation.report import Finding, OrientationReport
@@ -216,7 +216,9 @@ def read_attrs(
     coords: Mapping[Hashable, xr.Variable],
     extensions: metadata.Extensions,
 ) -> dict[Hashable, Any]:
-    plain = {key: keys[key] for key in keys if key not in (ATTRIBUTE, LABEL_MARK, metadata.INTENT)}
+    plain = {
+        key: keys[key] for key in keys if key not in (ATTRIBUTE, LABEL_ATTRIBUTE, metadata.INTENT)
+    }
     attrs = metadata.read_text_attrs(header, affine, extensions) | sidecars.convert_to_attrs(plain)
     attrs |= {f"{form}_code": int(header[f"{form}_code"]) for form in list_forms(header)}
     return attrs | metadata.read_intent_attrs(header, affine, coords.get(metadata.FIFTH))

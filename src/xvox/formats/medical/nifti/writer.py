@@ -37,7 +37,7 @@ from xvox.geometry.units import LENGTHS, length_ratio, to_short_name
 from xvox.model import vectors
 from xvox.model.assemble import get_geometry, make_regular_index, with_index
 from xvox.model.frame import ATTRIBUTE, Space, WorldFrame, is_same_affine
-from xvox.model.meaning import LABEL_MARK
+from xvox.model.meaning import LABEL_ATTRIBUTE
 from xvox.model.properties import get_grid
 from xvox.multiscale.dask_array import get_stored_window
 from xvox.orientation.vocabulary import RAS, UNKNOWN, opposite, to_pair
@@ -337,7 +337,14 @@ def _find_version_1_obstacle(shape: list[int], forms: Forms) -> str | None:
 
 
 def _make_attribute_keys(array: xr.DataArray, in_header: list[str], volumes: int) -> dict[str, Any]:
-    elsewhere = (ATTRIBUTE, LABEL_MARK, "qform_code", "sform_code", metadata.INTENT, *in_header)
+    elsewhere = (
+        ATTRIBUTE,
+        LABEL_ATTRIBUTE,
+        "qform_code",
+        "sform_code",
+        metadata.INTENT,
+        *in_header,
+    )
     attrs = {name: value for name, value in array.attrs.items() if name not in elsewhere}
     lost: list[str] = []
     keys = sidecar.convert_from_attrs(extension.attrs_to_json(attrs, lost))
@@ -358,7 +365,7 @@ def _make_own_keys(
     """Return the keys for what neither the header nor BIDS can hold, and complete ``keys``."""
     index = make_regular_index(array.shape[-3:], forms.matrices["sform"], forms.frame, forms.spaces)
     bare = with_index(array, index)
-    bare.attrs = {LABEL_MARK: labels} if (labels := array.attrs.get(LABEL_MARK)) else {}
+    bare.attrs = {LABEL_ATTRIBUTE: labels} if (labels := array.attrs.get(LABEL_ATTRIBUTE)) else {}
     # Record the attributes that look like lists by volume, so that they stay attributes.
     along = {"time": (*read_shape(header), 0)[3]}, {"k": array.sizes["k"]}
     listed = [key for key in keys if sidecar.looks_like_coordinate(key, keys[key], *along)]

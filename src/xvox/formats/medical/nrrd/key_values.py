@@ -16,7 +16,7 @@ from xvox.formats.medical.nrrd.diffusion import is_diffusion_key
 from xvox.formats.medical.nrrd.geometry import Coords
 from xvox.formats.medical.nrrd.header import is_field
 from xvox.model.frame import ATTRIBUTE
-from xvox.model.meaning import LABEL_MARK
+from xvox.model.meaning import LABEL_ATTRIBUTE
 from xvox.multiscale.downsample import as_dask
 
 _LAYER = "segment_layer"
@@ -99,9 +99,9 @@ def describe_segments(array: xr.DataArray) -> dict[str, str]:
 
     Slicer loads only the segments that are listed, so values without a name are listed too.
     """
-    if LABEL_MARK not in array.attrs:
+    if LABEL_ATTRIBUTE not in array.attrs:
         return {}
-    table = array.attrs[LABEL_MARK]
+    table = array.attrs[LABEL_ATTRIBUTE]
     source = _parse_segments(array.attrs)
     names = _index_by_value(table, "properties", "name")
     colors = _index_by_value(table, "colors", "rgba")
@@ -163,12 +163,12 @@ def _make_fields(source: dict[str, str], name: Any, rgba: Any, value: int) -> di
 def convert_to_attrs(pairs: Mapping[str, str]) -> dict[Hashable, Any]:
     attrs: dict[Hashable, Any] = {key: text for key, text in pairs.items() if _is_attribute(key)}
     if is_segmentation(pairs):
-        attrs[LABEL_MARK] = read_label_table(pairs)
+        attrs[LABEL_ATTRIBUTE] = read_label_table(pairs)
     return attrs
 
 
 def _is_attribute(key: str) -> bool:
-    is_ours = key in (KEY, ATTRIBUTE, LABEL_MARK) or key.startswith(f"{KEY}_remarks")
+    is_ours = key in (KEY, ATTRIBUTE, LABEL_ATTRIBUTE) or key.startswith(f"{KEY}_remarks")
     return not (is_ours or _DICOM_KEY.match(key) or _ITK_GEOMETRY.fullmatch(key))
 
 

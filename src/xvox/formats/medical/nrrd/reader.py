@@ -29,7 +29,7 @@ from xvox.formats.medical.nrrd.source import VoxelLayout, open_voxels
 from xvox.geometry.affines import VOXEL_DIMS, Floats, as_affine, column_norms, compose, reverse_axes
 from xvox.model import vectors
 from xvox.model.frame import Space, WorldFrame
-from xvox.model.meaning import LABEL_MARK
+from xvox.model.meaning import LABEL_ATTRIBUTE
 from xvox.multiscale.adapters import RearrangedSource
 from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
 from xvox.orientation.report import OrientationReport
@@ -52,7 +52,7 @@ def read(location: Location, image: str | None, *, data_outside: bool = False) -
     further = dict(zip(dims, source.shape, strict=False))
     coords |= _take_gradients(pairs, further, geometry, ours, to_world, location)
     coords |= key_values.take_frame_lists(pairs, further)
-    if ours is not None and LABEL_MARK in ours.attrs:
+    if ours is not None and LABEL_ATTRIBUTE in ours.attrs:
         # The writer made the segment keys from the extension's label table.
         pairs = {key: text for key, text in pairs.items() if not is_segment_key(key)}
     coords |= make_layer_coords(pairs, further)
@@ -128,9 +128,9 @@ def _take_gradients(
 
 def _add_segment_names(found: ImageDescriptor) -> ImageDescriptor:
     """Fill an empty label table from Slicer's keys, which a copy may have in its extension."""
-    if found.attrs.get(LABEL_MARK) != {}:
+    if found.attrs.get(LABEL_ATTRIBUTE) != {}:
         return found
-    return replace(found, attrs={**found.attrs, LABEL_MARK: read_label_table(found.attrs)})
+    return replace(found, attrs={**found.attrs, LABEL_ATTRIBUTE: read_label_table(found.attrs)})
 
 
 def make_fingerprint(fields: dict[str, Any]) -> list[Any]:

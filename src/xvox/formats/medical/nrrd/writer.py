@@ -26,7 +26,7 @@ from xvox.geometry.units import LENGTHS, length_ratio, to_short_name
 from xvox.model import vectors
 from xvox.model.assemble import get_geometry, make_regular_index, with_index
 from xvox.model.frame import Space, WorldFrame
-from xvox.model.meaning import LABEL_MARK
+from xvox.model.meaning import LABEL_ATTRIBUTE
 from xvox.model.properties import get_grid
 from xvox.orientation.vocabulary import RAS, Body, opposite
 from xvox.storage.target import Target
@@ -42,7 +42,7 @@ def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
     array = _convert_to_ras(vectors.sort_components(array))
     motion, ratio = _make_world_to_file(get_geometry(array).frame)
     segment_pairs = describe_segments(array)
-    if not (segment_pairs or array.attrs.get(LABEL_MARK)):
+    if not (segment_pairs or array.attrs.get(LABEL_ATTRIBUTE)):
         array.attrs = {key: array.attrs[key] for key in array.attrs if not is_segment_key(key)}
     data, measurement = _express_components(array, motion, ratio)
     dtype = choose_portable_dtype(data.dtype, "NRRD").newbyteorder("<")

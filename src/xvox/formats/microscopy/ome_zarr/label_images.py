@@ -14,7 +14,7 @@ from xvox.errors import warn
 from xvox.formats.base import ImageDescriptor
 from xvox.formats.extension import KEY
 from xvox.formats.microscopy.ome_zarr.group import list_label_names, read_group
-from xvox.formats.microscopy.ome_zarr.provenance import FOREIGN_ATTRIBUTE, Store, Trace
+from xvox.formats.microscopy.ome_zarr.provenance import FOREIGN_ATTRIBUTE, OpenedImage, StoreRegion
 from xvox.formats.microscopy.ome_zarr.reader import read_image, read_stamp
 from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS, Floats, transform_points, unit_columns
 from xvox.geometry.grid import UNIT_CUBE_CORNERS, Grid
@@ -27,7 +27,7 @@ from xvox.model.assemble import (
     with_index,
 )
 from xvox.model.frame import Space, frame_to_frame
-from xvox.model.meaning import LABEL_MARK, mark_labels
+from xvox.model.meaning import LABEL_ATTRIBUTE, mark_labels
 from xvox.model.properties import get_grid, get_index
 from xvox.multiscale.dask_array import is_stored, make_stored_array
 from xvox.multiscale.sampling import is_whole
@@ -35,7 +35,7 @@ from xvox.orientation.vocabulary import nearest_world_axes
 from xvox.storage.target import is_windows_device
 
 
-def list_labels(image: xr.DataArray, store: Store) -> list[str]:
+def list_labels(image: xr.DataArray, store: OpenedImage) -> list[str]:
     """Return the names of the label images in the image's store."""
     with _skip_unreadable(image, f"Any label image of {store.group.location}"):
         return list_label_names(store.group) if store.label_names is None else store.label_names
@@ -55,7 +55,7 @@ def _skip_unreadable(image: xr.DataArray, what: str) -> Iterator[None]:
 
 
 def follow_labels(
-    image: xr.DataArray, trace: Trace, names: Iterable[str]
+    image: xr.DataArray, trace: StoreRegion, names: Iterable[str]
 ) -> dict[str, xr.DataArray]:
     """Return the label images of the image's store with these names, cut as the image is."""
     followed = {}
@@ -66,7 +66,7 @@ def follow_labels(
     return followed
 
 
-def _follow_label(image: xr.DataArray, trace: Trace, name: str) -> xr.DataArray:
+def _follow_label(image: xr.DataArray, trace: StoreRegion, name: str) -> xr.DataArray:
     store = trace.store
     if trace.to_level is None:
         raise ValueError("the image was moved or rearranged, and also loaded")
@@ -93,7 +93,7 @@ def _follow_label(image: xr.DataArray, trace: Trace, name: str) -> xr.DataArray:
     return with_index(label, index.replace(frame=frame, spaces={**index.spaces, **own.spaces}))
 
 
-def _read_label(store: Store, name: str) -> ImageDescriptor:
+def _read_label(store: OpenedImage, name: str) -> ImageDescriptor:
     location = store.group.location
     if (current := read_group(location)) is None:
         raise FileNotFoundError("the store is gone")
@@ -131,7 +131,9 @@ def _open_matching_level(found: ImageDescriptor, to_level: Floats) -> xr.DataArr
     return mark_labels(to_canonical(array))
 
 
-def _crop(label: xr.DataArray, to_level: Floats, image: xr.DataArray, trace: Trace) -> xr.DataArray:
+def _crop(
+    label: xr.DataArray, to_level: Floats, image: xr.DataArray, trace: StoreRegion
+) -> xr.DataArray:
     """Cut labels on the image's grid as the image was cut, and others to the voxels it overlaps."""
     assert trace.to_level is not None
     shape = trace.level.shape
@@ -159,7 +161,7 @@ def _crop(label: xr.DataArray, to_level: Floats, image: xr.DataArray, trace: Tra
     )
 
 
-def _select_others(label: xr.DataArray, image: xr.DataArray, trace: Trace) -> xr.DataArray:
+def _select_others(label: xr.DataArray, image: xr.DataArray, trace: StoreRegion) -> xr.DataArray:
     """Select the image's times and channels. A single one in the labels applies to them all."""
     for dim in map(str, label.dims[:-3]):
         is_gone = dim in trace.picks and dim not in image.dims
@@ -217,7 +219,7 @@ def prepare_labels(label: xr.DataArray, name: str) -> xr.DataArray:
     get_grid(label)  # This raises a helpful error for an array with poses.
     data = label.data
     attrs = dict(label.attrs)
-    if LABEL_MARK not in attrs and not is_stored(data):
+    if LABEL_ATTRIBUTE not in attrs and not is_stored(data):
         # Labels computed from an image inherit its attributes, which do not describe them.
         attrs.pop(FOREIGN_ATTRIBUTE, None)
     if label.dtype.kind == "f" and label.chunks is None:

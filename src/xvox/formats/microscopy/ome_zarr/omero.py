@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from xvox.formats.microscopy.ome_zarr.group import as_object, get_list, omit
-from xvox.formats.microscopy.ome_zarr.provenance import Trace, match_positions
+from xvox.formats.microscopy.ome_zarr.provenance import StoreRegion, match_positions
 from xvox.geometry.affines import make_scaling
 from xvox.geometry.window import Window
 from xvox.model.extra_coordinates import COLOR, choose_channel_colors
@@ -74,7 +74,7 @@ def get_stated_windows(array: xr.DataArray, count: int) -> list[dict[str, Any]]:
 
 
 def plan_omero(
-    array: xr.DataArray, dim: Hashable | None, foreign: Any, trace: Trace | None
+    array: xr.DataArray, dim: Hashable | None, foreign: Any, trace: StoreRegion | None
 ) -> dict[str, Any] | None:
     """Return ``omero`` as far as it is known before reading voxels, or None if it is not needed."""
     omero = as_object(foreign)
@@ -104,7 +104,10 @@ def plan_omero(
 
 
 def _inherit_channels(
-    array: xr.DataArray, dim: Hashable | None, foreign: list[dict[str, Any]], trace: Trace | None
+    array: xr.DataArray,
+    dim: Hashable | None,
+    foreign: list[dict[str, Any]],
+    trace: StoreRegion | None,
 ) -> list[dict[str, Any]]:
     """Return the source's entry for each channel. Computed values inherit no window."""
     count = array.sizes.get(dim, 1)
@@ -134,7 +137,7 @@ def _get_display_keys(channel: dict[str, Any]) -> dict[str, Any]:
 
 
 def _update_defaults(
-    array: xr.DataArray, rdefs: dict[str, Any], trace: Trace | None
+    array: xr.DataArray, rdefs: dict[str, Any], trace: StoreRegion | None
 ) -> dict[str, Any]:
     """Keep the default plane and time on the same data, or on the nearest that is left."""
     times: Sequence[int] = range(array.sizes.get("time", 1))

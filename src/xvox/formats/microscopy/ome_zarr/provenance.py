@@ -1,7 +1,7 @@
 """Remember what a copy of an OME-Zarr image inherits from its store.
 
-A `Trace` tells which part of the store an array is, so that label images and ``omero`` can be cut
-to match. *Foreign* metadata, which xvox does not interpret, travels in ``attrs["ome_zarr"]``.
+A `StoreRegion` tells which part of the store an array is, so that label images and ``omero`` can be
+cut to match. *Foreign* metadata, which xvox does not interpret, travels in ``attrs["ome_zarr"]``.
 """
 
 import json
@@ -19,14 +19,15 @@ from xvox.formats.microscopy.ome_zarr.transforms import TRANSFORMS
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, make_scaling, unit_columns
 from xvox.geometry.grid import Grid
 from xvox.model.frame import WorldFrame
-from xvox.model.meaning import LABEL_MARK
+from xvox.model.meaning import LABEL_ATTRIBUTE
 from xvox.model.properties import get_grid, get_index, get_label_steps, is_regular
 from xvox.multiscale.dask_array import find_opened_pyramid, is_stored
 from xvox.multiscale.source import Selection
 from xvox.orientation.vocabulary import nearest_world_axes
 
 FOREIGN_ATTRIBUTE = "ome_zarr"
-# A key of the xvox attribute. It lists the names that are an earlier store's, and not defaults.
+# A key of the xvox attribute. It lists which of "name", "system" and "axes" were copied from a
+# source store.
 INHERITED = "inherited"
 
 DEFAULT_NAME, DEFAULT_SYSTEM = "image", "intrinsic"
@@ -34,15 +35,16 @@ TIME_AXIS, CHANNEL_AXIS = {"name": "t", "type": "time"}, {"name": "c", "type": "
 
 # These describe the layout of a store, which a copy does not share.
 _LAYOUT_KEYS = ("version", "labels", "plate", "well", "scene", "bioformats2raw.layout")
-_OME_KEYS = ("multiscales", "omero", LABEL_MARK, *_LAYOUT_KEYS)
+_OME_KEYS = ("multiscales", "omero", LABEL_ATTRIBUTE, *_LAYOUT_KEYS)
 _ENTRY_KEYS = ("name", "type", "version", "axes", "datasets", "coordinateSystems", TRANSFORMS)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Store:
-    """An image as it was opened. ``label_names`` is None if they have not been listed yet.
+class OpenedImage:
+    """An image as it was opened. ``label_names`` is None if the store is remote, or listing them
+    failed.
 
-    ``own_name`` is the multiscale's name, unless the foreign metadata holds it. ``z_axis`` tells
+    ``own_name`` is the multiscale's name, or None if ``attrs["ome_zarr"]`` has it. ``z_axis`` tells
     which of k, j and i is the store's z. ``finest`` is the affine of level 0.
     """
 
@@ -60,26 +62,27 @@ class Store:
 
 
 @dataclass(frozen=True, eq=False)
-class Trace:
-    """An array's position in its store. ``level`` is its stored level, in the store's world.
+class StoreRegion:
+    """An array's position in its store. ``level`` is the grid of the level that it was read from.
 
     ``to_level`` maps the array's positions to that level's. ``picks`` has the stored positions
-    along each non-spatial dimension of the store. None means that the positions are unknown.
+    along each non-spatial dimension of the store. ``to_level``, or a pick, is None if unknown.
     """
 
-    store: Store
+    store: OpenedImage
     level: Grid
     to_level: Floats | None
     picks: dict[str, list[int] | None]
 
 
-def trace_array(array: xr.DataArray) -> Trace | None:
-    """Locate an array in its store. Return None if it is computed, or not from OME-Zarr.
+def trace_array(array: xr.DataArray) -> StoreRegion | None:
+    """Locate an array in its store. Return None after arithmetic, or if not from OME-Zarr.
 
-    ``array`` must be as the user gave it, since restoring a dropped axis hides its selection.
+    ``array`` must be as the user gave it, since `ensure_voxeldata` may add an axis, which loses the
+    stored selection.
     """
     pyramid = find_opened_pyramid(array.data, array.encoding)
-    if pyramid is None or not isinstance(store := pyramid.store, Store):
+    if pyramid is None or not isinstance(store := pyramid.store, OpenedImage):
         return None
     first = pyramid.levels[0]
     others = list(store.sizes)[:-3]
@@ -87,12 +90,14 @@ def trace_array(array: xr.DataArray) -> Trace | None:
     if is_stored(array.data):
         selection = array.data.selection
         picks = {dim: list(pick) for dim, pick in zip(others, selection.picks, strict=False)}
-        return Trace(store, level, _trace_selection(array, selection, level), dict(picks))
+        return StoreRegion(store, level, _trace_selection(array, selection, level), dict(picks))
     # Until the geometry is changed, the index labels are the stored positions.
     index = get_index(array)
     is_unmoved = is_regular(array) and np.array_equal(index.voxel_to_world, level.index_to_world)
     found = {dim: match_positions(array, dim, store.coords, store.sizes[dim]) for dim in others}
-    return Trace(store, level, make_scaling(*get_label_steps(index)) if is_unmoved else None, found)
+    return StoreRegion(
+        store, level, make_scaling(*get_label_steps(index)) if is_unmoved else None, found
+    )
 
 
 def _trace_selection(array: xr.DataArray, selection: Selection, level: Grid) -> Floats | None:
@@ -117,7 +122,7 @@ def _trace_selection(array: xr.DataArray, selection: Selection, level: Grid) -> 
 def match_positions(
     array: xr.DataArray, dim: Hashable, coords: Mapping[Hashable, xr.Variable], size: int
 ) -> list[int] | None:
-    """Find the array's entries along ``dim`` among ``size`` stored ones, by their ``coords``."""
+    """Find each entry's stored position by its coordinates, or else by the sizes being equal."""
     for name, coordinate in coords.items():
         if coordinate.dims == (dim,) and name in array.coords:
             known: Sequence[Any] = coordinate.values.tolist()
@@ -137,7 +142,7 @@ def copy_foreign(array: xr.DataArray) -> dict[str, Any]:
 def read_foreign(group: Group) -> dict[str, Any]:
     """Return the attributes of any group that are neither OME-Zarr's nor xvox's."""
     is_nested = group.ome is not group.attributes
-    own = ("ome", "multiscales", "omero", LABEL_MARK, "labels") if is_nested else _OME_KEYS
+    own = ("ome", "multiscales", "omero", LABEL_ATTRIBUTE, "labels") if is_nested else _OME_KEYS
     parts = {
         "attributes": omit(group.attributes, (*own, KEY)),
         "ome": omit(group.ome, _OME_KEYS) if is_nested else {},
@@ -182,7 +187,7 @@ def _find_unusual_axes(
 
 
 def _find_unusual_omero(group: Group) -> dict[str, Any]:
-    """Return ``omero`` without windows, as xarray would copy them to results they do not suit."""
+    """Return the ``omero`` keys that xvox cannot rebuild, except windows, which go stale."""
     omero = as_object(group.ome.get("omero"))
     channels = [omit(as_object(entry), ("window",)) for entry in get_list(omero, "channels")]
     for channel in channels:

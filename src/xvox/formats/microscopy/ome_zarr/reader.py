@@ -34,13 +34,17 @@ from xvox.formats.microscopy.ome_zarr.group import (
 )
 from xvox.formats.microscopy.ome_zarr.multiscale import Axes, Placement
 from xvox.formats.microscopy.ome_zarr.omero import read_omero
-from xvox.formats.microscopy.ome_zarr.provenance import FOREIGN_ATTRIBUTE, Store, read_image_foreign
+from xvox.formats.microscopy.ome_zarr.provenance import (
+    FOREIGN_ATTRIBUTE,
+    OpenedImage,
+    read_image_foreign,
+)
 from xvox.formats.microscopy.ome_zarr.systems import Link, Parent
 from xvox.formats.microscopy.ome_zarr.transforms import TRANSFORMS
 from xvox.geometry.affines import SAME_PLACE, Floats
 from xvox.model.extra_coordinates import COLOR
 from xvox.model.frame import Space, WorldFrame, frame_to_frame
-from xvox.model.meaning import LABEL_MARK
+from xvox.model.meaning import LABEL_ATTRIBUTE
 from xvox.model.time import DURATION, make_regular_time
 from xvox.multiscale.adapters import RearrangedSource, SelectedSource
 from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
@@ -66,7 +70,7 @@ def read_image(group: Group, location: Location, name: str) -> ImageDescriptor:
     parent = systems.find_parent(group)
     # The image above a folder of labels may be missing or forbidden.
     is_stray = group.location.parent.name == "labels" and KEY not in group.attributes
-    if LABEL_MARK in group.ome or parent or is_stray:
+    if LABEL_ATTRIBUTE in group.ome or parent or is_stray:
         plain = _as_labels(plain, group)
     if extension is None:
         spaces, skipped = systems.read_spaces(group.entry, group)
@@ -92,15 +96,15 @@ def read_stamp(group: Group) -> object:
     return finest.child(METADATA_FILES[group.zarr_format]).stamp()
 
 
-def _describe_store(group: Group, image: ImageDescriptor, own_name: object) -> Store:
-    names: list[str] | None = [] if LABEL_MARK in image.attrs else None
+def _describe_store(group: Group, image: ImageDescriptor, own_name: object) -> OpenedImage:
+    names: list[str] | None = [] if LABEL_ATTRIBUTE in image.attrs else None
     if names is None and group.location.is_local:
         # A loaded image may outlive its store, and must then know whether labels were lost.
         with contextlib.suppress(OSError, ValueError):
             names = list_label_names(group)
     axes = multiscale.read_axes(group)
     finest = image.pyramid.levels[0]
-    return Store(
+    return OpenedImage(
         group,
         own_name,
         read_stamp(group),
@@ -146,7 +150,7 @@ def _as_labels(image: ImageDescriptor, group: Group) -> ImageDescriptor:
     levels = image.pyramid.levels
     if _BLENDING.search(str(group.entry.get("type")).lower()):
         levels = (levels[0], *(_sample_nearest(levels[0], level) for level in levels[1:]))
-    attrs: dict[Hashable, Any] = {LABEL_MARK: group.ome.get(LABEL_MARK) or {}}
+    attrs: dict[Hashable, Any] = {LABEL_ATTRIBUTE: group.ome.get(LABEL_ATTRIBUTE) or {}}
     return replace(image, pyramid=replace(image.pyramid, levels=levels), attrs=attrs)
 
 

@@ -19,7 +19,7 @@ from xvox.formats.microscopy.ome_zarr.group import as_object, omit, read_group
 from xvox.formats.microscopy.ome_zarr.label_images import arrange_like
 from xvox.formats.microscopy.ome_zarr.multiscale import describe_geometry
 from xvox.formats.microscopy.ome_zarr.omero import plan_omero
-from xvox.formats.microscopy.ome_zarr.provenance import Trace, trace_array
+from xvox.formats.microscopy.ome_zarr.provenance import StoreRegion, trace_array
 from xvox.formats.microscopy.ome_zarr.systems import PREFIX
 from xvox.formats.microscopy.ome_zarr.transforms import TRANSFORMS
 from xvox.formats.pyramid_writer import PyramidWriter
@@ -29,7 +29,7 @@ from xvox.geometry.grid import Grid
 from xvox.geometry.units import to_long_name
 from xvox.model.extra_coordinates import COLOR
 from xvox.model.frame import WorldFrame
-from xvox.model.meaning import LABEL_MARK
+from xvox.model.meaning import LABEL_ATTRIBUTE
 from xvox.model.properties import find_uniform_step, get_grid, get_index
 from xvox.model.time import DURATION, UNKNOWN_UNITS
 from xvox.multiscale.chunks import BRICK
@@ -247,7 +247,7 @@ class _Image:
     def plan(
         cls,
         array: xr.DataArray,
-        trace: Trace | None,
+        trace: StoreRegion | None,
         version: str,
         parent: "_Image | None" = None,
         plain: Grid | None = None,
@@ -266,7 +266,7 @@ class _Image:
         ome = as_object(foreign.get("ome")) | {"multiscales": [entry]}
         pairs = zip(array.dims, layout.others, strict=False)
         channel = next((dim for dim, axis in pairs if axis.get("type") == "channel"), None)
-        held: list[Hashable] = [LABEL_MARK]  # what the standard metadata holds
+        held: list[Hashable] = [LABEL_ATTRIBUTE]  # what the standard metadata holds
         inherited: list[str] = [key for key in ("system", "axes") if key in foreign]
         inherited += ["name"] if entry["name"] == foreign.get("name") else []
         notes: dict[str, Any] = {provenance.INHERITED: inherited} if inherited else {}
@@ -278,8 +278,10 @@ class _Image:
                 held.append(COLOR)
             else:
                 notes["default_colors"] = [f"#{entry['color']}".upper() for entry in channels]
-        if LABEL_MARK in array.attrs:
-            ome[LABEL_MARK] = _describe_label(array.attrs[LABEL_MARK], version, parent is not None)
+        if LABEL_ATTRIBUTE in array.attrs:
+            ome[LABEL_ATTRIBUTE] = _describe_label(
+                array.attrs[LABEL_ATTRIBUTE], version, parent is not None
+            )
         document = describe(array, describe_geometry(entry), held) | notes
         beside = as_object(foreign.get("attributes")) | {KEY: document}
         return cls(array, version, layout, channel, halvings, ome, beside)
@@ -324,7 +326,7 @@ def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
     target.commit()
 
 
-def _choose_name(array: xr.DataArray, foreign: dict[str, Any], trace: Trace | None) -> str:
+def _choose_name(array: xr.DataArray, foreign: dict[str, Any], trace: StoreRegion | None) -> str:
     """Return the store's own name for the image, unless the user has renamed the array."""
     if trace is None:
         # Computed values are a new image. Stored ones are a copy from another format.
@@ -336,7 +338,7 @@ def _choose_name(array: xr.DataArray, foreign: dict[str, Any], trace: Trace | No
     return str(name or array.name or provenance.DEFAULT_NAME)
 
 
-def _warn_of_losses(image: _Image, trace: Trace | None) -> None:
+def _warn_of_losses(image: _Image, trace: StoreRegion | None) -> None:
     source = trace.store.group.ome["multiscales"] if trace else [{}]
     if len(source) > 1:
         warn(f"The source has {len(source)} multiscales, and only the first is saved.")
@@ -378,7 +380,7 @@ def _plan_label_image(name: str, array: xr.DataArray, parent: _Image) -> _Image:
     return _Image.plan(array, trace_array(array), parent.version, parent, plain)
 
 
-def _read_labels_foreign(trace: Trace | None) -> dict[str, Any]:
+def _read_labels_foreign(trace: StoreRegion | None) -> dict[str, Any]:
     with contextlib.suppress(OSError, ValueError):
         if trace and (group := read_group(trace.store.group.location.child("labels"))):
             return provenance.read_foreign(group)
