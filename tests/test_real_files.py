@@ -29,6 +29,7 @@ def test_synthetic():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("has_data", "ci", "code", "expected"),
     [

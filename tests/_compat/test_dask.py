@@ -156,6 +156,7 @@ print(os.wait()[1])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_dask_computes_in_a_forked_child():
     done = run_python(FORKING)
@@ -182,6 +183,7 @@ for call in (
 """
 
 
+@pytest.mark.slow
 def test_query_planning_is_refused_clearly(tmp_path):
     xvox.phantom(8).vox.save(tmp_path / "a.ome.zarr")
     done = run_python(f"FOLDER = {str(tmp_path)!r}{PLANNING}", DASK_ARRAY__QUERY_PLANNING="True")

@@ -1,6 +1,7 @@
 """``xvox validate`` on folders of mixed, spread, copied and broken files."""
 
 import gzip
+import inspect
 import json
 import os
 import shutil
@@ -221,10 +222,11 @@ def test_the_corpus_is_audited_without_decoding_a_voxel(audit, shared, monkeypat
     reads = []
     for format in FORMATS.values():
         format.load_reader()
+    packages = ("xvox.formats", "xvox.containers")
     for name, module in list(sys.modules.items()):
-        for kind in vars(module).values() if name.startswith("xvox.formats") else ():
+        for kind in vars(module).values() if name.startswith(packages) else ():
             read = vars(kind).get("read") if isinstance(kind, type) else None
-            if read and "box" in read.__code__.co_varnames:
+            if inspect.isfunction(read) and "box" in read.__code__.co_varnames:
                 monkeypatch.setattr(kind, "read", trap(read))
     found = audit(shared / "corpus")["items"]
     assert not reads
@@ -251,6 +253,7 @@ def test_a_process_that_dies_costs_only_its_own_job():
         assert list(workers.map(eval, jobs, lambda job: "died")) == [1, "died", 3, 4]
 
 
+@pytest.mark.slow
 def test_names_stay_text_in_the_table_and_the_page():
     if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
         assert not os.environ.get("CI")

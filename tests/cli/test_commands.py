@@ -29,12 +29,14 @@ def pixels(path):
         return np.array(image.convert("RGBA"))
 
 
+@pytest.mark.slow
 def test_importing_loads_nothing_heavy():
     loaded = python("-c", "import sys, xvox; print(*sys.modules)").stdout.split()
     assert "xarray" in loaded
     assert not {"dask", "zarr", "wgpu", "nibabel", "fsspec", "aiohttp", "PIL", "cmap"} & set(loaded)
 
 
+@pytest.mark.slow
 def test_info_prints_the_geometry_and_the_report(run):
     result = run("info scan.nii.gz")
     assert (result.returncode, result.stderr) == (0, "")
@@ -42,6 +44,7 @@ def test_info_prints_the_geometry_and_the_report(run):
         assert fact in result.stdout
 
 
+@pytest.mark.slow
 def test_render_takes_the_arguments_of_the_library(run, tmp_path, gpu):
     result = run(
         "render scan.nii.gz --window -10 400 --cmap magma --opacity 0:0 1:0.2 --camera left "
@@ -60,6 +63,7 @@ def test_render_takes_the_arguments_of_the_library(run, tmp_path, gpu):
     assert_array_equal(pixels(tmp_path / "scan.png"), view.snapshot())
 
 
+@pytest.mark.slow
 def test_the_demo_writes_opens_checks_and_renders_the_phantom(run, tmp_path, gpu):
     result = run("demo")
     assert result.returncode == 0, result.stderr
@@ -68,6 +72,7 @@ def test_the_demo_writes_opens_checks_and_renders_the_phantom(run, tmp_path, gpu
     assert pixels(tmp_path / "xvox-demo.png")[..., 2].std() > 30
 
 
+@pytest.mark.slow
 def test_the_demo_takes_a_url(run, tmp_path, server, gpu):
     result = run(f"demo {server.url}/scan.nii.gz")
     assert result.returncode == 0, result.stderr
@@ -75,6 +80,7 @@ def test_the_demo_takes_a_url(run, tmp_path, server, gpu):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["scan.nii.gz", "xvox-demo.png"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -92,6 +98,7 @@ def test_a_mistake_gets_one_line_and_no_traceback(run, line, cause):
     assert cause in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="drivers are hidden through Linux's loaders")
 def test_without_an_adapter_rendering_names_the_driver_and_the_rest_works(run):
     assert run("info scan.nii.gz", env=NO_DRIVER).returncode == 0
@@ -101,6 +108,7 @@ def test_without_an_adapter_rendering_names_the_driver_and_the_rest_works(run):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_the_opengl_fallback_draws_the_same_picture(run, tmp_path, gpu):
     xvox.phantom(128).vox.save(tmp_path / "head.zarr")
     result = run("render head.zarr --size 300 300", env={"WGPU_BACKEND_TYPE": "OpenGL"})
@@ -111,6 +119,7 @@ def test_the_opengl_fallback_draws_the_same_picture(run, tmp_path, gpu):
     assert np.abs(pixels(tmp_path / "head.png").astype(int) - expected).max() <= 4
 
 
+@pytest.mark.slow
 def test_convert_selects_from_labels_that_have_one_volume_for_all_channels(run, tmp_path):
     head = xvox.phantom(8)
     labels = {"bone": (head > 1500).expand_dims("channel")}
@@ -120,11 +129,13 @@ def test_convert_selects_from_labels_that_have_one_volume_for_all_channels(run, 
     assert "not for k" in run("convert two.zarr plane.zarr --select k=1").stderr
 
 
+@pytest.mark.slow
 def test_a_ct_window_has_a_flag(run, tmp_path, gpu):
     assert run("render scan.nii.gz --ct-window lung --size 9 9 --save-state a").returncode == 0
     assert '"window": "lung"' in (tmp_path / "a").read_text()
 
 
+@pytest.mark.slow
 def test_a_remedy_names_the_flag_and_not_the_keyword(run, tmp_path):
     (tmp_path / "notes.txt").write_text("no image")
     assert run("info notes.txt").stderr.endswith("name its format with --format.\n")

@@ -137,6 +137,7 @@ def test_a_mistake_gets_one_line(drive, options, keywords, cause):
     assert (status, text.count("\n"), cause in text) == (2, 1, True)
 
 
+@pytest.mark.slow
 def test_the_command_fails_when_nothing_ran(tmp_path):
     words = ["-m", "conformance.run", "--tool", "tool {input}", "--data-dir", tmp_path]
     done = subprocess.run([sys.executable, *words], cwd=manifests.HERE.parent, capture_output=True)

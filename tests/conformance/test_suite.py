@@ -96,6 +96,7 @@ def test_a_tool_that_breaks_one_rule_fails_a_case_of_that_rule(name, data):
     assert summary["passed"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tool", "status"), [(["-m", "xvox", "conformance"], 0), ([], 1)])
 def test_real_commands(tool, status, data, tmp_path):
     words = [sys.executable, *(tool or [str(BROKEN_TOOLS), "R7"]), "{input}"]

@@ -64,6 +64,7 @@ def run_shell(code):
             assert main(words[1:]) == 0, line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES)
 def test_examples(page, samples, server, tmp_path, monkeypatch, request):
     if any("render" in code for _, code in PAGES[page]):
@@ -84,6 +85,7 @@ def look_alike(first, second):
     return np.percentile(np.abs(small[0] - small[1]), 99) < 30
 
 
+@pytest.mark.slow
 def test_the_gallery_shows_what_its_code_draws(gpu):
     drawn = dict(runpy.run_path(str(DOCS / "gallery.py"))["pictures"](samples=1))
     assert set(drawn) == {f"pictures/{path.name}" for path in DOCS.glob("pictures/*.webp")}

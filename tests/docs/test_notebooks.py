@@ -7,6 +7,8 @@ from nbclient import NotebookClient
 from support.browser import decoded
 from support.paths import ROOT
 
+pytestmark = pytest.mark.slow
+
 NOTEBOOKS = {path.stem: path for path in (ROOT / "notebooks").glob("*.ipynb")}
 PRINTED = {
     "1-tour": ["right-to-left"],

@@ -90,15 +90,18 @@ def assert_is_the_volume(da, name):
     assert da.vox.orientation == ({} if name in NO_ANATOMY else terms)
 
 
+@pytest.mark.slow
 def test_from_a_path(path):
     assert_is_the_volume(xvox.open(path), path.name)
     assert_is_the_volume(xvox.open(f"file://{path}", chunks={"k": 7}), path.name)
 
 
+@pytest.mark.slow
 def test_over_http(path, server):
     assert_is_the_volume(xvox.open(f"{server.url}/{path.name}"), path.name)
 
 
+@pytest.mark.slow
 def test_over_http_with_a_query_and_headers(path, server):
     def needs_credentials(request):
         allowed = request.query.get("sig") == "1" and request.headers.get("X-Key") == "2"
@@ -110,10 +113,12 @@ def test_over_http_with_a_query_and_headers(path, server):
         xvox.open(url)
 
 
+@pytest.mark.slow
 def test_through_nginx(path, nginx):
     assert_is_the_volume(xvox.open(f"{nginx(path.parent)}/{path.name}"), path.name)
 
 
+@pytest.mark.slow
 def test_from_s3(path, server):
     options = {"anon": True, "endpoint_url": server.url}
     (bucket := path.parent / "bucket").mkdir()
@@ -125,11 +130,13 @@ def test_from_s3(path, server):
     assert da.vox.network.total_bytes > VALUES.nbytes
 
 
+@pytest.mark.slow
 def test_from_a_server_that_ignores_ranges(path):
     with server_without_ranges(path.parent) as url:
         assert_is_the_volume(xvox.open(f"{url}/{path.name}"), path.name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status", [403, 500, 503])
 def test_a_failed_read_is_an_error_never_zeros(path, server, status):
     da = xvox.open(f"{server.url}/{path.name}", storage_options={"retries": 1})
@@ -171,6 +178,7 @@ def test_an_absent_level_or_format_is_named(path):
         xvox.open(path, format="tiff")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(lacks a unit|no translations)")
 @pytest.mark.corpus(where=lambda c: c["format"] in ("nifti", "ome-zarr") and "probes" in c)
 @pytest.mark.parametrize("served", [False, True])

@@ -142,6 +142,7 @@ def test_labels_keep_their_values_at_every_level(tmp_path, format):
     assert levels[1].values.ravel().tolist() == commonest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunks", [(64, 64, 64), (1, 300, 280), (32, 128, 16), (150, 300, 280)])
 @pytest.mark.parametrize("format", ["ome-zarr", "bricks"])
 def test_a_stored_source_is_read_once(server, chunks, format):
@@ -152,6 +153,7 @@ def test_a_stored_source_is_read_once(server, chunks, format):
     assert_array_equal(xvox.open(server.root / "out"), values)
 
 
+@pytest.mark.slow
 def test_a_computed_source_is_computed_once_and_every_level_is_aligned(tmp_path):
     calls = collections.Counter()
 
@@ -190,6 +192,7 @@ def test_what_has_no_place_is_pointed_out(tmp_path):
     assert xvox.open(tmp_path / "a.zarr").time.values.tolist() == [0, 1, 5]
 
 
+@pytest.mark.slow
 @ignore_tilt
 def test_the_command_converts_with_labels_and_shows_progress(tmp_path, everything):
     cells = volume(CELLS, MIRRORED, "LPS", units="um")

@@ -147,6 +147,7 @@ def test_the_range_has_every_value_and_the_window_spans_sparse_signal(path):
     assert_windows_suit(path, da)
 
 
+@pytest.mark.slow
 def test_the_range_is_gathered_from_other_processes(path):
     distributed = pytest.importorskip("distributed")
     da = spots()

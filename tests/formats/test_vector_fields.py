@@ -80,6 +80,7 @@ def exports(da, folder):
     yield xvox.open(folder / "a.zarr").vox.to_sitk()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

@@ -7,6 +7,7 @@ stored value is a linear function of position, so a level shows by its values wh
 import pickle
 
 import numpy as np
+import pytest
 import xarray as xr
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -193,5 +194,5 @@ class Chain(RuleBasedStateMachine):
             assert_allclose(level.values[inner], expected[inner], atol=1e-6)
 
 
-TestChain = Chain.TestCase
+TestChain = pytest.mark.slow(Chain.TestCase)
 TestChain.settings = settings(max_examples=30, stateful_step_count=12)

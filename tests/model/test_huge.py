@@ -45,6 +45,7 @@ print(len(operations))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
 def test_operations_on_a_huge_lazy_array():
     # Each thread of these libraries reserves address space, and their number follows the cores.

@@ -164,6 +164,7 @@ class TestWorldSelection:
             self.da.sel(z=z, method="nearest")
 
 
+@pytest.mark.slow
 def test_a_huge_array_builds_no_dense_coordinates():
     tracemalloc.start()
     try:

@@ -253,6 +253,7 @@ def test_labels_are_zero_outside_their_field_of_view(dtype):
     assert labels.vox.resample_like(posed([0, 50]), fill_value=3)[1].max() == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bool", "u1", "f4"])
 @pytest.mark.parametrize("plane", [5, 101])
 @pytest.mark.parametrize("chunks", [None, 100])

@@ -90,6 +90,7 @@ def test_sweeps_that_form_no_grid():
         xvox.consolidate_poses(posed([0, 5], units="um"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunk", [None, 1, 50])
 @pytest.mark.parametrize("method", [*METHODS, "previous", "next"])
 def test_slice_timing_equals_scipy_on_whole_series_however_time_is_chunked(method, chunk):

@@ -72,6 +72,7 @@ SAME_PLACES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lazy", [False, True], ids=["numpy", "dask"])
 @pytest.mark.parametrize("name", SAME_PLACES)
 def test_every_voxel_keeps_its_place(da, name, lazy):

@@ -82,6 +82,7 @@ MIXING_CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [1, -1], ids=["stored first", "computed first"])
 @pytest.mark.parametrize("name", MIXING_CALLS)
 def test_xarray_mixes_a_stored_array_with_a_computed_one(stored, name, order):

@@ -49,6 +49,7 @@ def assert_from_level(level, number, stored_levels):
     return index
 
 
+@pytest.mark.slow
 @given(data=st.data())
 def test_crops_flips_and_selections_keep_the_stored_levels_in_place(stored, data):
     da, levels = stored

@@ -91,6 +91,7 @@ MIXERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mixer", MIXERS)
 @pytest.mark.parametrize(("dtype", "level"), [("u2", 517), ("i4", -70001), ("f4", 3e-5)])
 def test_mixing_only_some_values_is_refused_when_they_are_read(tmp_path, mixer, dtype, level):

@@ -38,12 +38,14 @@ def error_in_voxels(found, motion, da):
     return np.linalg.norm(gaps, axis=1).max() / min(da.vox.spacing.values())
 
 
+@pytest.mark.slow
 def test_a_rigid_motion_of_a_real_brain(shared):
     fixed = xvox.open(shared / "corpus/nifti/spm152.nii.gz").compute()
     _, transform, _ = xvox.register_volume(moved(fixed, MOTIONS["rigid"]), fixed, resample=False)
     assert error_in_voxels(transform, MOTIONS["rigid"], fixed) < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", MOTIONS)
 def test_each_kind_of_transform(head, kind):
     moving = moved(head, MOTIONS[kind])
@@ -55,6 +57,7 @@ def test_each_kind_of_transform(head, kind):
     assert registered.vox.affine.spaces == moving.vox.affine.spaces == {}
 
 
+@pytest.mark.slow
 def test_another_modality_unit_frame_and_storage(head):
     seen = moved(head, MOTIONS["rigid"])
     values, matrix = restored(seen.values, seen.vox.affine.voxel_to_world, (2, 0, 1), (1, -1, 1))
@@ -68,6 +71,7 @@ def test_another_modality_unit_frame_and_storage(head):
     )
 
 
+@pytest.mark.slow
 def test_a_mask_leaves_out_what_moved_differently(head):
     moving = moved(head, MOTIONS["translation"]).where(head.x < 30, head)
     options = {"transform_type": "translation", "initialization": np.eye(4)}
@@ -87,6 +91,7 @@ def tiles(overlap, error=(0, 0, 0)):
     return volume(whole[..., :96]), right
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ["correlation", "mattes_mi"])
 @pytest.mark.parametrize(("overlap", "error"), [(32, (0, 0, 0)), (12, (1, -2, 1.5))])
 def test_tiles_start_from_their_stage_positions(overlap, error, metric):
@@ -97,6 +102,7 @@ def test_tiles_start_from_their_stage_positions(overlap, error, metric):
     assert found.registered[..., :60].isnull().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("initialization", ["center_geometry", "center_moments"])
 @pytest.mark.parametrize("away", [150, 5000])
 def test_volumes_that_lie_apart_are_centred(head, initialization, away):
@@ -105,6 +111,7 @@ def test_volumes_that_lie_apart_are_centred(head, initialization, away):
     assert error_in_voxels(found.transform, shift, head) < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ["correlation", "mattes_mi"])
 def test_a_poor_fit_is_reported_in_plain_words(metric, capfd):
     left, right = tiles(0, (0, 0, -96))
@@ -120,6 +127,7 @@ def test_running_out_of_iterations_is_not_converging(head):
     assert not found.diagnostics.converged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fill", [np.nan, -30000])
 def test_nan_and_padding_do_not_count(head, fill):
     """Both lack the same corner of the grid, which would hold them where they are."""
@@ -131,6 +139,7 @@ def test_nan_and_padding_do_not_count(head, fill):
     assert error_in_voxels(found.transform, MOTIONS["rigid"], head) < 0.1
 
 
+@pytest.mark.slow
 def test_registered_labels_gain_no_values(head):
     labels = [(da.clip(0) // 800 * 10).astype("u1") for da in (moved(head, MOTIONS["rigid"]), head)]
     registered = xvox.register_volume(*labels).registered

@@ -56,6 +56,7 @@ def agreed(source):
     return report
 
 
+@pytest.mark.slow
 @pytest.mark.corpus(where=lambda case: "shape_kji" in case)
 def test_the_corpus_has_its_known_terms_and_shear(shared, case):
     source = shared / "corpus" / case["path"]
@@ -142,6 +143,7 @@ def test_a_callers_mistake_is_an_error_and_no_finding(tmp_path):
         xvox.validate_orientation(tmp_path / "b.nii")
 
 
+@pytest.mark.slow
 def test_the_command_on_a_store_loads_neither_zarr_nor_dask(path):
     volume(VALUES).vox.save(path, version="0.6", labels={"cells": volume(VALUES)})
     call = f"main(['conformance', {str(path)!r}])"

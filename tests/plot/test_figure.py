@@ -105,6 +105,7 @@ def test_a_mirrored_subject_gives_a_mirrored_picture():
     assert_array_equal(first[:50], mirrored[:50, ::-1])  # above the cross hairs
 
 
+@pytest.mark.slow
 @pytest.mark.corpus(where=lambda case: True)
 def test_a_real_volume_and_its_flipped_copy_give_one_picture_and_opposite_terms(shared, case):
     with warnings.catch_warnings(action="ignore", category=xvox.XvoxWarning):
@@ -256,6 +257,7 @@ def test_a_wrong_argument_is_explained(options, message):
         xvox.phantom(8).vox.plot(**options)
 
 
+@pytest.mark.slow
 def test_it_is_saved_and_shown_without_wgpu(tmp_path):
     code = "import sys, xvox; picture = xvox.phantom(16).vox.plot(); picture.save('a.png')\n"
     result = python(

@@ -307,6 +307,7 @@ def process():
     return python("-W", "error", "-W", "ignore:This process:DeprecationWarning", "-c", SCRIPT)
 
 
+@pytest.mark.slow
 def test_a_fork_renders_unless_its_parent_has_and_then_names_the_remedy(process):
     before, after = ["done", "status 0"], ["spawn", "done", "spawn", "spawn", "done", "status 0"]
     assert process.stdout.splitlines() == before + after, process.stderr

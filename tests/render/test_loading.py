@@ -13,6 +13,7 @@ from xvox.viewer.renderer_pool import MAX_ATLASES
 PLAIN = {"annotations": False, "shading": False}
 
 
+@pytest.mark.slow
 def test_bricks_behind_an_opaque_shell_are_not_fetched(server):
     """1024³ voxels, so 4096 bricks, of which all are in view and none is empty."""
     edge, fetched = 1024, set()
@@ -39,6 +40,7 @@ def test_bricks_behind_an_opaque_shell_are_not_fetched(server):
     assert 256 <= len(fetched) <= 0.2 * 4096
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slots", [1, 2, 5, 12])
 def test_a_full_atlas_gives_no_holes_and_does_not_thrash(slots):
     fog = volume(np.full((150, 150, 150), 200, np.uint8))

@@ -118,6 +118,7 @@ def test_jittered_passes_remove_the_rings_of_a_sharp_opacity_curve():
     assert_array_equal(view.snapshot(16), view.snapshot(16))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["dvr", "mip", "minip", "mean", "iso"])
 def test_nan_is_transparent(mode):
     values = CLOUDS[:20, :30, :20].astype(np.float32)

@@ -48,6 +48,7 @@ def snapshot(da, skipping=True, **options):
         return view.snapshot(), view.stats
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["dvr", "mip"])
 @pytest.mark.parametrize(
     ("dtype", "camera"),
@@ -78,6 +79,7 @@ def test_pictures_agree_with_the_integral_that_the_samples_stand_for():
     assert np.abs(picture[..., 0] - expected).mean() < 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -206,6 +208,7 @@ def test_pictures_are_opaque_over_the_background():
     assert_allclose(picture[48, 56], [255 - clear, 0, clear, 255], atol=1)
 
 
+@pytest.mark.slow
 def test_a_ray_sees_the_far_end_of_a_very_long_volume():
     rod = np.full((2, 2, 40000), 10, np.uint8)
     rod[:, :, -3:] = 200
@@ -216,6 +219,7 @@ def test_a_ray_sees_the_far_end_of_a_very_long_volume():
     assert (picture[..., 0] == 200).all()
 
 
+@pytest.mark.slow
 def test_a_ray_longer_than_the_driver_allows_is_an_error_not_a_wrong_pixel():
     rod = np.full((2, 2, 70000), 10, np.uint8)
     rod[:, :, -3:] = 200
@@ -238,6 +242,7 @@ def test_a_files_window_that_would_show_nothing_gives_way_to_percentiles(tmp_pat
     assert (pictures[0] != pictures[2]).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("length", "may_fail"), [(20000, False), (40000, True)])
 def test_a_long_lit_ray_ends_on_the_far_surface_or_in_an_error(length, may_fail):
     rod = np.full((2, 2, length), 10, np.uint8)

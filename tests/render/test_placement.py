@@ -37,6 +37,7 @@ def cameras(shape, matrix, height):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("matrix", [ALIGNED, TILTED], ids=["aligned", "tilted and sheared"])
 @pytest.mark.parametrize(("order", "signs"), STORAGES)
 def test_a_marker_lands_in_place_for_every_storage_order(matrix, order, signs):
@@ -71,6 +72,7 @@ def test_a_marker_lands_in_place_at_every_derived_level():
     assert_marker_in_place_at_every_level(volume(values, matrix), point, height=120)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "grids",
     [

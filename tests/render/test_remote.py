@@ -33,6 +33,7 @@ def values():
     return xvox.phantom(128).values + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunks", [(64, 64, 64), (1, 128, 128), (50, 17, 90), (128, 128, 128)])
 def test_no_chunk_is_fetched_twice_whatever_its_shape(values, server, chunks):
     pyramid(server.root / "a.zarr", values, chunks)
@@ -45,6 +46,7 @@ def test_no_chunk_is_fetched_twice_whatever_its_shape(values, server, chunks):
     assert view.stats["total_bytes"] > 0 < view.stats["throughput"]
 
 
+@pytest.mark.slow
 def test_coarse_bricks_come_first_and_then_near_ones(server):
     pyramid(server.root / "a.zarr", np.full((32, 4096, 32), 900, "u2"))
     da = xvox.open(f"{server.url}/a.zarr")
@@ -104,6 +106,7 @@ def test_after_a_failure_the_coarser_data_stays_and_the_picture_says_so(values, 
     assert (view.stats["levels_drawn"], view.stats["errors"]) == ([0], [])
 
 
+@pytest.mark.slow
 def test_a_server_that_is_down_is_not_asked_for_every_brick(server):
     pyramid(server.root / "a.zarr", np.full((32, 1024, 1024), 900, "u2"))
     server.fault = lambda request: web.Response(status=500) if "s0/c" in request.path else None

@@ -91,6 +91,7 @@ def holds_voxels(request):
     return not request.path.endswith(".json")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", PASSING)
 def test_a_passing_fault_is_outlasted(server, name, fault):
     da = xvox.open(f"{server.url}/{name}", storage_options={"timeout": 0.5})
@@ -105,6 +106,7 @@ def test_a_passing_fault_is_outlasted(server, name, fault):
     assert min(seen.values()) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", PASSING | LASTING)
 def test_a_lasting_fault_is_named_and_not_remembered(server, name, fault):
     da = xvox.open(f"{server.url}/{name}", storage_options={"timeout": 0.5, "retries": 1})

@@ -67,6 +67,7 @@ sys.exit(main(sys.argv[1:]))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "format"), TARGETS)
 def test_a_kill_at_any_moment_leaves_the_old_or_the_new(tmp_path, name, format):
     done = python("-c", KILLING, tmp_path / name, format)
@@ -76,6 +77,7 @@ def test_a_kill_at_any_moment_leaves_the_old_or_the_new(tmp_path, name, format):
     assert bytes_left_behind == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "format"), TARGETS)
 def test_a_full_disk_is_named_and_changes_nothing(tmp_path, name, format):
     noise = np.random.default_rng(0).integers(0, 2**16, (40, 70, 70), dtype="u2")
@@ -120,6 +122,7 @@ def comparable(folder):
     return files
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["ome-zarr", "bricks"])
 def test_a_cluster_writes_what_one_process_does_even_if_a_worker_dies(
     cluster, source, tmp_path, format
@@ -140,6 +143,7 @@ def test_a_cluster_writes_what_one_process_does_even_if_a_worker_dies(
     assert [path.name for path in (tmp_path / "shared").iterdir()] == ["a"]
 
 
+@pytest.mark.slow
 def test_reading_resampling_and_the_command_run_on_a_cluster(cluster, source, server):
     coarse = source.vox.resample(4, "linear")
     expected = coarse.values

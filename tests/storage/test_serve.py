@@ -52,6 +52,7 @@ def ask(url, path, method="GET", **headers):
         connection.close()
 
 
+@pytest.mark.slow
 def test_it_is_on_loopback_and_stores_open_through_it(served):
     assert served[0].startswith("http://127.0.0.1:")
     for name in ("a é.ozx", "bricks", "old.zarr"):
@@ -71,6 +72,7 @@ def test_ranges_and_cors(served):
     assert ask(served[0], "/digits", "PUT")[0] == 405
 
 
+@pytest.mark.slow
 def test_no_other_origin_is_admitted(served):
     with started("-m", "xvox", "serve", served[1] / "data", "--port", "0") as process:
         plain = process.stdout.readline().strip()
@@ -113,6 +115,7 @@ def test_a_chunk_behind_a_link_that_is_not_followed_is_an_error_not_zeros(served
         xvox.open(url + store.name).compute()
 
 
+@pytest.mark.slow
 def test_mistakes_get_one_line(served):
     port = str(urlsplit(served[0]).port)
     for arguments, cause in (

@@ -51,6 +51,7 @@ def test_requests_run_side_by_side_on_a_bounded_number_of_kept_connections(url, 
     assert len(server.chunks) == 4 * 5 * 6
 
 
+@pytest.mark.slow
 def test_the_counts_are_the_servers_and_throughput_looks_back_two_seconds(url, server):
     da = xvox.open(url)
     network, changed = da.vox.network, (da[:, ::-1] * 2).vox.resample(2)
@@ -92,18 +93,20 @@ def test_inside_a_running_event_loop(url):
     assert_array_equal(asyncio.run(cell()), VALUES)
 
 
+@pytest.mark.slow
 def test_after_a_fork(url):
     done = python("-W", "ignore::DeprecationWarning", "-c", FORKING, url)
     assert (done.stdout.strip(), done.stderr) == (str({int(VALUES.sum())}), "")
 
 
+@pytest.mark.slow
 def test_after_pickling_in_another_process(url, server, tmp_path):
     (tmp_path / "da").write_bytes(pickle.dumps(xvox.open(url)[:8, :8]))
     code = "import pickle; a = pickle.load(open('da', 'rb'))"
     code += "; print(int(a.sum()), a.vox.network.requests)"
     server.requests.clear()
-    printed = python("-c", code, cwd=tmp_path).stdout.split()
-    assert printed == [str(VALUES[:8, :8].sum()), str(len(server.requests))]
+    done = python("-c", code, cwd=tmp_path)
+    assert done.stdout.split() == [str(VALUES[:8, :8].sum()), str(len(server.requests))], done
     assert len(server.chunks) == 6
 
 

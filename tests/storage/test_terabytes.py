@@ -42,6 +42,7 @@ def test_opening_takes_a_request_a_level_and_a_crop_the_chunks_under_it(url, ser
     assert len(server.requests) == len(server.chunks) + 2
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize("camera", [None, "anterior"])
 def test_a_picture_costs_what_it_shows(url, server, gpu, camera):
@@ -55,6 +56,7 @@ def test_a_picture_costs_what_it_shows(url, server, gpu, camera):
     assert len(server.chunks) == len(set(server.chunks))
 
 
+@pytest.mark.slow
 def test_zooming_in_reaches_level_0(url, gpu):
     with xvox.open(url).vox.render(size=(64, 64), window=(128, 256), memory="128MiB") as view:
         view.snapshot()

@@ -62,6 +62,7 @@ def age(path):
         os.utime(file, (1e9, 1e9))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.nii", "a.ozx", "a.zarr", "bricks"])
 @pytest.mark.parametrize("kind", ["path", "fsspec", *VALIDATORS])
 def test_a_replaced_source_is_noticed_also_after_pickling(server, reach, kind, name):
@@ -161,6 +162,7 @@ def test_retry_after_as_a_date_counts_on_the_servers_clock(server):
     assert 1 <= time.monotonic() - start < 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["honest", "body", "after a fast start", "head"])
 def test_a_drip_meets_the_deadline_and_a_slow_transfer_does_not(server, kind):
     head = f"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {len(DATA)}\r\n\r\n".encode()

@@ -102,6 +102,7 @@ def scanner(monkeypatch):
     return block
 
 
+@pytest.mark.slow
 def test_a_killed_save_mixes_nothing_and_the_next_clears_up_after_it(tmp_path):
     done = python("-c", KILLING, tmp_path / "folder/a.zarr", tmp_path / "files/a.nii")
     assert done.returncode == 0, done.stderr

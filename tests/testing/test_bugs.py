@@ -162,6 +162,7 @@ def no_shrinking():
     settings.load_profile("former")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bug", TWINS, ids=lambda bug: bug.__name__)
 def test_each_bug_is_caught_on_every_seed(bug, no_shrinking):
     for seed in SEEDS:
@@ -170,6 +171,7 @@ def test_each_bug_is_caught_on_every_seed(bug, no_shrinking):
         assert "It raises" not in str(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_twins_pass(seed):
     # Together, since a seed draws the same inputs for each. None of them looks at chunks.
@@ -182,6 +184,7 @@ def test_the_twins_pass(seed):
     check_storage_invariance(all_twins, seed=seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bug", "change"),
     [

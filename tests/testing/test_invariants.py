@@ -135,6 +135,7 @@ def extras_for(name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.ome.zarr", "a.nii.gz"])
 @FEW
 @given(data=st.data())

@@ -252,6 +252,7 @@ print(xvox.testing.strategies.affines.__name__)
 """
 
 
+@pytest.mark.slow
 def test_the_kit_loads_lazily_and_names_its_extra():
     command = [sys.executable, "-c", WITHOUT_HYPOTHESIS]
     *errors, name = subprocess.check_output(command, text=True).splitlines()

@@ -57,6 +57,7 @@ def display():
         server.terminate()
 
 
+@pytest.mark.slow
 def test_the_command_opens_a_window_with_the_left_on_the_right(tmp_path, display):
     path = write_nifti(tmp_path / "a.nii", SPOT)
     options = ["--camera", "anterior", "--mode", "mip", "--cmap", "green", "--size", "200", "200"]
@@ -74,6 +75,7 @@ def test_the_command_opens_a_window_with_the_left_on_the_right(tmp_path, display
             process.terminate()
 
 
+@pytest.mark.slow
 def test_without_a_display_the_command_says_what_to_use(tmp_path):
     if sys.platform != "linux":
         pytest.skip("only Linux can lack a display")

@@ -18,6 +18,8 @@ import xvox
 from support.browser import chromium_page, decoded, pixels_of, run_cell, running_lab, write_notebook
 from support.servers import RangeServer, wait_until
 
+pytestmark = pytest.mark.slow
+
 RATIO, SIZE, PIXELS_PER_MM = 2, (560, 240), 4
 NAME = "<img src=x onerror=\"document.title='run'\">"
 BLOCK, SPOT = 50, 200

@@ -37,6 +37,7 @@ def test_the_atlas_is_sized_to_the_data():
     assert volume(numbered((10, 10, 10))).vox.render().stats["atlas_slots"] == 1
 
 
+@pytest.mark.slow
 def test_a_volume_eight_times_the_budget_renders_and_shows_full_detail_up_close(head):
     budget = head.nbytes // 8
     options = {"window": (2000, 4000), "opacity": [(0.3, 0), (1, 0.3)], "size": (256, 256)}
@@ -78,6 +79,7 @@ def test_eviction_leaves_no_trace_in_the_picture():
     assert view.stats["evicted_bricks"] > 0
 
 
+@pytest.mark.slow
 def test_terabytes_cost_only_what_is_in_view():
     view = xvox.phantom(16384).vox.render(memory="64MiB", **SMALL)
     assert view.snapshot().std() > 10

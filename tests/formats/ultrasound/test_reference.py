@@ -78,6 +78,7 @@ def assert_same_attrs(found, expected):
         assert found[key] == (value if isinstance(value, str | int) else pytest.approx(value, 1e-9))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "entry",
     [entry for entry in ENTRIES if entry["file"] != RCA] or [None],

@@ -19,6 +19,7 @@ def open_case(shared, case):
         return xvox.open(shared / "corpus" / case["path"])
 
 
+@pytest.mark.slow
 @each_case
 def test_shape_sum_and_probes(shared, case):
     da = open_case(shared, case)
@@ -40,6 +41,7 @@ def test_shape_sum_and_probes(shared, case):
         assert abs(voxel.item() - probe["value"]) <= 1e-5 * np.abs(case["range"]).max()
 
 
+@pytest.mark.slow
 @each_case
 def test_it_renders(shared, case, gpu):
     with contextlib.closing(open_case(shared, case).vox.render(size=(32, 32))) as view:

@@ -160,6 +160,7 @@ def test_deep_colour_keeps_its_values(tmp_path, syntax):
     assert_array_equal(opened[:, 0], np.moveaxis(NOISE, -1, 0))
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_in_the_markers_of_a_frame_ends_the_process(tmp_path):
     script = """if True:
         import pathlib, sys, warnings, xvox

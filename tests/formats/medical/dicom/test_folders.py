@@ -193,6 +193,7 @@ def test_volumes_that_cannot_be_told_apart(tmp_path):
         xvox.open(tmp_path)
 
 
+@pytest.mark.slow
 def test_one_slice_needs_one_file_and_a_lost_one_is_an_error(tmp_path):
     da = pickle.loads(pickle.dumps(xvox.open(write_series(tmp_path, VALUES, PLAIN))))
     for number in (1, 2, 5):
@@ -234,6 +235,7 @@ def test_no_identifier_reaches_an_array_or_what_is_written(tmp_path):
     assert np.array_equal(xvox.open(out / "a.nii"), VALUES)
 
 
+@pytest.mark.slow
 def test_the_header_scan_does_not_import_dask():
     """Each worker process of a scan would pay for the import."""
     script = "import sys, xvox.formats.medical.dicom.header; assert 'dask' not in sys.modules"

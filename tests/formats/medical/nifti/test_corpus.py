@@ -10,6 +10,7 @@ from support.volumes import swap_order, world_of
 FORMATS = ("nifti", "analyze", "minc")
 
 
+@pytest.mark.slow
 @pytest.mark.corpus(where=lambda case: case["format"] in FORMATS and "probes" in case)
 def test_it_matches_its_record_and_renders(shared, case, gpu):
     da = xvox.open(shared / "corpus" / case["path"]).compute()

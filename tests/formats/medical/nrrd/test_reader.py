@@ -49,6 +49,7 @@ def test_the_corpus(shared, case):
     assert set(report["warnings"]) - {"orientation-absent"} == set(case["upstream"]["warnings"])
 
 
+@pytest.mark.slow
 def test_other_formats_convert_directions_without_loading_pynrrd():
     code = "import sys, xvox.formats.directions; assert 'nrrd' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

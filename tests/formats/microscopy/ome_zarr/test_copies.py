@@ -156,6 +156,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @ignore_tilt
 @pytest.mark.parametrize("change", CHANGES)
 def test_label_images_follow_the_image(source, target, change):
@@ -260,6 +261,7 @@ def test_omero_follows_a_selection(source, target):
     assert read_ome(target)["omero"]["rdefs"] == {"defaultT": 0, "defaultZ": 1, "model": "color"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("version", "terms"), [("0.4", None), ("0.5", RAS_TERMS), ("0.6", None), ("0.6", RAS_TERMS)]
 )

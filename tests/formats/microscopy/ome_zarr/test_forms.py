@@ -67,6 +67,7 @@ def test_chunks_that_are_code_are_not_run(path):
         xvox.open(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("separator", "./")
 @pytest.mark.parametrize("version", ["0.1", "0.2", "0.3", None])
 def test_before_transforms_and_with_the_separator_unstated(path, version, separator):

@@ -139,6 +139,7 @@ def test_json_as_windows_editors_save_it_opens_and_broken_json_is_named(path):
         xvox.open(path)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*bare_string.*(invalid orientation|lacks a unit)")
 @pytest.mark.filterwarnings("ignore:.*strided.*no translations")
 @pytest.mark.parametrize("served", [False, True])
