@@ -223,7 +223,7 @@ def _find_mixing(volumes: list[_Volume]) -> Iterator[str]:
         yield "they differ in temporal position"
     for name, marker in _VOLUME_MARKERS.items():
         if _spans_volumes(volumes, marker):
-            yield f"slices with the same {name} ended up in different volumes"
+            yield f"slices with one {name} ended up in different volumes"
     numbers = [[plane.moment.instance for plane in volume] for volume in volumes]
     steps = [tuple(after - before for before, after in pairwise(row)) for row in numbers]
     # Where another tag tells the volumes apart, the numbers may be in any order.
