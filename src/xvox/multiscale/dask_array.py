@@ -58,6 +58,8 @@ class StoredPyramid:
     store: object = None
     # Each open gets its own dask keys, since the file may have changed.
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
+    # Whether the coarser levels only stand in for the first, which makes them fit for display only.
+    is_preview: bool = False
 
 
 class StoredArray(dask.array.Array, metaclass=compat.EqualToBase):

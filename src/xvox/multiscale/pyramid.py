@@ -12,6 +12,7 @@ from xvox.geometry.grid import UNIT_CUBE_CORNERS, Grid
 from xvox.geometry.window import Padding
 from xvox.multiscale.block_reader import BlockCache, BorderedReader, BoxReader, Shows, has_borders
 from xvox.multiscale.chunks import BORDER, BRICK, BrickKey, count_bricks
+from xvox.multiscale.dask_array import is_stored
 from xvox.multiscale.downsample import halve
 
 CACHE_BYTES = 2**29
@@ -45,6 +46,7 @@ class BrickPyramid:
         # Without stored levels, all of level 0 has been read to derive the others.
         is_read = len(levels) == 1 and original.nbytes <= CACHE_BYTES
         self.is_finest_cheap = is_read or not hasattr(original, "dask")
+        self.is_preview = any(is_stored(data) and data.pyramid.is_preview for data, _ in levels[1:])
         computed = [data for data, _ in complete if not hasattr(data, "dask")]
         self.nbytes = sum(data.nbytes for data in computed if data is not original)
         self.readers = [
