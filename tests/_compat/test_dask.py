@@ -194,3 +194,89 @@ def test_query_planning_is_refused_clearly(tmp_path):
 
 def test_query_planning_is_off_by_default():
     assert not dask.array.array_expr_enabled(), "dask turned on query planning, which xvox refuses"
+
+
+def read_step(array):
+    return compat.read_step(array, array.name)
+
+
+def select(values, operand, ndim):
+    """Return what an operand takes from ``values``, with the axes of the step's result."""
+    taken = values[np.ix_(*operand.indices)]
+    kept = [n for n, axis in enumerate(operand.axes) if axis is not None]
+    taken = taken.reshape([taken.shape[n] for n in kept] + [1] * (ndim - len(kept)))
+    return np.moveaxis(taken, range(len(kept)), [operand.axes[n] for n in kept])
+
+
+def test_the_record_stays_in_the_graph():
+    array = compat.wrap_as_subclass(Subclass, VALUES, ((4,), (6,)), "recorded", None, "a record")
+    step = compat.read_step(array + 1, "recorded")
+    assert step, "dask no longer puts chunks in a layer's collection_annotations"
+    assert step.record == "a record", "dask dropped the layer's collection_annotations"
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda a: 3 - a,
+        lambda a: a > 3,
+        lambda a: a.astype("i2"),
+        lambda a: a.clip(2, 9),
+        lambda a: np.add(a, 1, dtype="f8"),
+        lambda a: np.where(a, 1, a),
+    ],
+)
+def test_an_elementwise_step_is_read(operation):
+    cause = "dask changed Blockwise's task or indices, chunk.astype or _enforce_dtype"
+    step = read_step(operation(wrap()))
+    assert step, cause
+    assert_array_equal(step.func(*[VALUES] * len(step.operands)), operation(VALUES), cause)
+
+
+@pytest.mark.parametrize(
+    ("operation", "cause"),
+    [
+        (lambda a: a.T, "the Blockwise layer of transpose"),
+        (lambda a: a[::-1, 1:5:2], "the name or tasks of the getitem layer"),
+        (lambda a: a[3, None], "the getitem layer's tasks for integers and new axes"),
+        (lambda a: a[[3, 0, 1, 3]], "how a list is selected: with np.concatenate and np.take"),
+        (lambda a: a[[3, 0], 2:], "how a list and a slice are selected in one layer"),
+        (lambda a: np.broadcast_to(a, (2, 4, 6)), "the name of the broadcast_to layer"),
+        (lambda a: a.rechunk(3) if hasattr(a, "dask") else a, "the name of the rechunk layer"),
+    ],
+)
+def test_a_rearranging_step_is_read(operation, cause):
+    expected = operation(VALUES)
+    try:
+        (operand,) = read_step(operation(wrap())).operands
+    except Exception as error:
+        pytest.fail(f"dask changed {cause}: {error!r}")
+    found = np.broadcast_to(select(VALUES, operand, expected.ndim), expected.shape)
+    assert_array_equal(found, expected, f"dask changed {cause}")
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_concatenation_is_read(axis):
+    cause = "dask changed the concatenate layer's name, or its chunks are no longer plain keys"
+    try:
+        step = read_step(dask.array.concatenate([wrap("b"), wrap("a"), wrap("b")], axis))
+        found = step.join_axis, [operand.name for operand in step.operands]
+    except Exception as error:
+        pytest.fail(f"{cause}: {error!r}")
+    assert found == (axis, ["b", "a", "b"]), cause
+
+
+@pytest.mark.parametrize(
+    ("make", "expected", "cause"),
+    [
+        (lambda: dask.array.from_array(VALUES, 3), VALUES, "from_array's chunks of NumPy arrays"),
+        (lambda: dask.array.full_like(wrap(), 7), [[7]], "the name or the task of full_like"),
+        (lambda: dask.array.zeros_like(wrap()), [[0]], "the name or the task of zeros_like"),
+    ],
+)
+def test_a_constant_is_read(make, expected, cause):
+    try:
+        values = read_step(make()).values
+    except Exception as error:
+        pytest.fail(f"dask changed {cause}: {error!r}")
+    assert_array_equal(values, expected, f"dask changed {cause}")

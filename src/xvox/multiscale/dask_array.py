@@ -48,7 +48,8 @@ class StoredPyramid:
     """Levels of one image, finest first. They differ by a scale and a shift along each axis."""
 
     levels: tuple[StoredLevel, ...]
-    origin: SourceInfo | None = None
+    # The file that is read, or the files if the voxels are computed from several.
+    origin: SourceInfo | frozenset[SourceInfo] | None = None
     # The file's display windows: one for all, or one per index of ``window_axis``.
     windows: tuple[Window | None, ...] = ()
     window_axis: int | None = None
@@ -132,7 +133,8 @@ def make_stored_array(
         chunks = selection.get_block_lengths(choose_dask_block(source.shape, source.chunks, voxels))
     token = tokenize(pyramid.token, repr(selection.picks), selection.axes, chunks)
     name = f"xvox-read-{token}"
-    array = compat.wrap_as_subclass(StoredArray, selection, chunks, name, pyramid.origin)
+    record = pyramid, selection  # lets a preview find the levels from a computed array's graph
+    array = compat.wrap_as_subclass(StoredArray, selection, chunks, name, pyramid.origin, record)
     array.pyramid, array.selection, array._name_as_read = pyramid, selection, name
     return array
 
@@ -174,7 +176,8 @@ def drop_coarser_levels(data: Any) -> Any:
 
 def find_origins(data: Any) -> set[SourceInfo]:
     """Return the files and stores that computing ``data`` would read."""
-    return compat.read_origins(data) if isinstance(data, dask.array.Array) else set()
+    found = compat.read_origins(data) if isinstance(data, dask.array.Array) else ()
+    return set().union(*(each if isinstance(each, frozenset) else {each} for each in found))
 
 
 def get_network(data: Any) -> Network:

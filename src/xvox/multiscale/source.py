@@ -17,7 +17,8 @@ Pick: TypeAlias = range | tuple[int, ...]
 class VoxelSource(Protocol):
     """Voxels that are read on demand, from any thread. A source must be picklable.
 
-    A source that spreads a large read over threads by itself sets ``is_threaded = True``.
+    A source that spreads a large read over threads by itself sets ``is_threaded = True``. One
+    whose first chunks are cut short sets ``chunk_offsets`` to the voxels they lack on each axis.
     """
 
     @property
@@ -74,7 +75,7 @@ class Selection:
             if isinstance(part, slice):
                 picks[axis] = picks[axis][part]
             else:
-                picks[axis] = _to_pick([picks[axis][operator.index(n)] for n in np.ravel(part)])
+                picks[axis] = to_pick([picks[axis][operator.index(n)] for n in np.ravel(part)])
             if isinstance(part, slice) or np.ndim(part):
                 kept.append(axis)
         return replace(self, picks=tuple(picks), axes=tuple(kept))
@@ -91,7 +92,11 @@ class Selection:
 
     def get_block_lengths(self, block: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
         """Return dask chunks that break where the source's blocks of shape ``block`` do."""
-        return tuple(count_runs(_to_indices(self.picks[axis]) // block[axis]) for axis in self.axes)
+        offsets = getattr(self.source, "chunk_offsets", (0,) * len(block))
+        return tuple(
+            count_runs((_to_indices(self.picks[axis]) + offsets[axis]) // block[axis])
+            for axis in self.axes
+        )
 
 
 def count_runs(values: NDArray[Any]) -> tuple[int, ...]:
@@ -106,7 +111,7 @@ def _to_indices(pick: Pick) -> NDArray[np.int64]:
     return np.array(pick, dtype=np.int64)
 
 
-def _to_pick(indices: list[int]) -> Pick:
+def to_pick(indices: list[int]) -> Pick:
     steps = set(np.diff(indices).tolist()) or {1}
     if not indices or len(steps) > 1 or 0 in steps:
         return tuple(indices)

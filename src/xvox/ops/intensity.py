@@ -256,9 +256,9 @@ def apply_window(array: xr.DataArray, window: Window) -> xr.DataArray:
     if array.dtype.kind not in "biuf":
         raise TypeError(f"Cannot window {array.dtype} voxels. Make them real, as abs(da) does.")
     if hasattr(array.data, "map_blocks"):
-        data = array.data.map_blocks(_window_values, window, dtype="f4")
+        data = array.data.map_blocks(window_values, window, dtype="f4")
     else:
-        data = _window_values(array.data, window)
+        data = window_values(array.data, window)
     result = forget_meaning(array).copy(False, data)
     return result if find_geometry_fault(array) else with_index(result, get_geometry(array))
 
@@ -271,13 +271,13 @@ def forget_meaning(array: xr.DataArray) -> xr.DataArray:
     return result
 
 
-def _window_values(values: Any, window: Window) -> Any:
+def window_values(values: Any, window: Window) -> Any:
     if values.size > _SLAB_VOXELS and isinstance(values, np.ndarray):
         result = np.empty(values.shape, np.float32)
         flat, target = values.reshape(-1), result.reshape(-1)
         for start in range(0, values.size, _SLAB_VOXELS):
             slab = slice(start, start + _SLAB_VOXELS)
-            target[slab] = _window_values(flat[slab], window)
+            target[slab] = window_values(flat[slab], window)
         return result
     # Compute in float64, since in float32 a narrow window on large values would lose its steps.
     return np.clip((values.astype(np.float64) - window.low) / window.width, 0, 1).astype(np.float32)

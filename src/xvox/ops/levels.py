@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -13,9 +13,10 @@ from xvox.model.assemble import assemble_like, make_regular_index, to_canonical
 from xvox.model.meaning import choose_downsampling, get_padding
 from xvox.model.properties import get_grid, get_index
 from xvox.multiscale.chunks import BRICK
-from xvox.multiscale.dask_array import StoredArray, is_stored, make_stored_array
+from xvox.multiscale.dask_array import StoredPyramid, is_stored, make_stored_array
 from xvox.multiscale.downsample import halve
 from xvox.multiscale.sampling import decide_lazily
+from xvox.multiscale.source import Selection
 
 
 def list_levels(array: xr.DataArray) -> list[xr.DataArray]:
@@ -44,20 +45,42 @@ def list_stored_levels(array: xr.DataArray) -> list[tuple[Any, Grid]]:
     """
     data, grid = array.data, get_grid(array)
     levels = [(data, grid)]
-    if is_stored(data) and _is_spatial_box(data):
-        for number in range(1, len(data.pyramid.levels)):
-            coarse, position_to_fine = _select_region(data, number)
-            coarse_grid = Grid(coarse.shape[-3:], grid.index_to_world @ position_to_fine)
-            # A strided selection is already as coarse as the first levels.
-            if (coarse_grid.spacing > levels[-1][1].spacing * 1.01).any():
-                levels.append((coarse, coarse_grid))
+    if is_stored(data):
+        pyramid = data.pyramid
+        for number, selection, position_to_fine in list_coarse_regions(pyramid, data.selection):
+            token = f"{pyramid.token}+{number}"
+            rest = replace(pyramid, levels=pyramid.levels[number:], token=token)
+            coarse_grid = Grid(selection.shape[-3:], grid.index_to_world @ position_to_fine)
+            levels.append((make_stored_array(rest, selection), coarse_grid))
     return levels
 
 
-def _is_spatial_box(data: StoredArray) -> bool:
-    picks, axes = data.selection.picks, data.selection.axes
+class Region(NamedTuple):
+    """The part of level ``number`` under a selection, and its map to positions in the selection."""
+
+    number: int
+    selection: Selection
+    position_to_fine: Floats
+
+
+def list_coarse_regions(pyramid: StoredPyramid, selection: Selection) -> list[Region]:
+    regions: list[Region] = []
+    if _is_spatial_box(pyramid, selection):
+        spacing = np.ones(3)
+        for number in range(1, len(pyramid.levels)):
+            region = _select_region(pyramid, selection, number)
+            scales = np.abs(region.position_to_fine.diagonal()[:3])
+            # A strided selection is already as coarse as the first levels.
+            if (scales > spacing * 1.01).any():
+                regions.append(region)
+                spacing = scales
+    return regions
+
+
+def _is_spatial_box(pyramid: StoredPyramid, selection: Selection) -> bool:
+    picks, axes = selection.picks, selection.axes
     spatial = range(len(picks))[-3:]
-    shapes = [level.source.shape for level in data.pyramid.levels]
+    shapes = [level.source.shape for level in pyramid.levels]
     return sorted(axes[-3:]) == list(spatial) and all(
         # A single plane has no direction, so a thicker one cannot be placed relative to it.
         isinstance(picks[axis], range)
@@ -66,9 +89,7 @@ def _is_spatial_box(data: StoredArray) -> bool:
     )
 
 
-def _select_region(data: StoredArray, number: int) -> tuple[StoredArray, Floats]:
-    """Return the part of level ``number`` under ``data``, and its map to positions in ``data``."""
-    pyramid, selection = data.pyramid, data.selection
+def _select_region(pyramid: StoredPyramid, selection: Selection, number: int) -> Region:
     level = pyramid.levels[number]
     coarse_to_fine = np.linalg.solve(pyramid.levels[0].index_to_world, level.index_to_world)
     picks = list(selection.picks)
@@ -82,9 +103,8 @@ def _select_region(data: StoredArray, number: int) -> tuple[StoredArray, Floats]
         picks[axis] = coarse = _find_covering(fine, scale, shift, level.source.shape[axis])
         scales.append(coarse.step * scale / fine.step)
         shifts.append((coarse.start * scale + shift - fine.start) / fine.step)
-    rest = replace(pyramid, levels=pyramid.levels[number:], token=f"{pyramid.token}+{number}")
     coarse_selection = replace(selection, source=level.source, picks=tuple(picks))
-    return make_stored_array(rest, coarse_selection), make_scaling(scales, shifts)
+    return Region(number, coarse_selection, make_scaling(scales, shifts))
 
 
 def _find_covering(fine: range, scale: float, shift: float, size: int) -> range:
