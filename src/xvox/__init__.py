@@ -21,6 +21,7 @@ from xvox.ops.phantom import phantom
 from xvox.ops.register import register_volume
 from xvox.ops.slice_timing import correct_slice_timings
 from xvox.orientation.report import OrientationReport
+from xvox.scene.overlays import Mesh, Overlay, Points
 
 if _typing.TYPE_CHECKING:
     from xvox import testing as testing
@@ -29,7 +30,10 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Camera",
+    "Mesh",
     "OrientationReport",
+    "Overlay",
+    "Points",
     "VoxelToWorldIndex",
     "XvoxWarning",
     "consolidate_poses",

@@ -13,6 +13,7 @@ _EXTRA_PACKAGES = {
     "cluster": "distributed",
     "dicom-codecs": "imagecodecs",
     "hdf5": "h5py",
+    "matplotlib": "matplotlib",
     "registration": "SimpleITK",
     "slides": "tifffile imagecodecs",
     "testing": "hypothesis",

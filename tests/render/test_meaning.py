@@ -233,7 +233,7 @@ def test_doubt_of_the_image_or_its_labels_is_written_in_red(tmp_path, doubt):
     for da, labels, note in [(doubtful, None, doubt), (sure, doubtful, f"of labels {doubt}")]:
         assert f"orientation {note}" in da.vox.plot(labels=labels).info["description"]
         view = da.vox.render(labels=labels, size=(400, 400))
-        overlay = view._model.build_overlay(view._model.layout)
+        overlay = view._model.annotate(view._model.layout)
         assert f"orientation {note}" in [shape.get("text") for shape in overlay]
         corner = view.snapshot()[:20, :100].astype(int)
         assert (corner[..., 0] - corner[..., 1]).max() > 100

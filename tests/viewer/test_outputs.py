@@ -11,19 +11,19 @@ import xvox
 from support.raymarch import centroid
 from support.volumes import affine, volume
 from xvox.orientation.vocabulary import LETTERS, TERMS
-from xvox.scene.annotations import draw_overlay
+from xvox.scene.drawing import draw_shapes
 
 ZEROS = np.zeros((4, 4, 4))
 
 
 def list_shapes(view, key):
-    return [shape for shape in view._model.build_overlay(view._model.layout) if key in shape]
+    return [shape for shape in view._model.annotate(view._model.layout) if key in shape]
 
 
 @pytest.mark.parametrize("elevation", [-40, 0, 30, 45, 60])
 def test_nothing_is_drawn_over_a_letter(elevation):
     def draw_mask(shape):
-        return draw_overlay(np.full((200, 280, 3), 9, np.uint8), [shape])[..., 0] != 9
+        return draw_shapes(np.full((200, 280, 3), 9, np.uint8), [shape])[..., 0] != 9
 
     with volume(ZEROS).expand_dims(echo=3).vox.render(size=(280, 200)) as view:
         for turn, up in np.radians([(azimuth, elevation) for azimuth in range(0, 180, 5)]):

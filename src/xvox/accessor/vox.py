@@ -28,12 +28,14 @@ if TYPE_CHECKING:
     import SimpleITK
     from PIL.Image import Image
 
+    from xvox.scene.overlays import Layer
     from xvox.scene.settings import (
         CameraLike,
         ChannelsLike,
         ClipLike,
         ColorLike,
         ColormapLike,
+        LabelsLike,
         OpacityLike,
         PerChannel,
         Vector,
@@ -417,7 +419,7 @@ class VoxAccessor:
         size: Sequence[int] = (640, 640),
         shading: bool = True,
         annotations: bool = True,
-        background: ColorLike = "black",
+        background: ColorLike | None = "black",
         channels: ChannelsLike | None = None,
         time: int = 0,
         labels: xr.DataArray | None = None,
@@ -428,11 +430,22 @@ class VoxAccessor:
         zoom: float = 1.0,
         level: int | None = None,
         memory: int | str = "512MiB",
+        overlays: Layer | Sequence[Layer] | None = None,
+        vmin: PerChannel[float] | None = None,
+        vmax: PerChannel[float] | None = None,
+        gamma: PerChannel[float] = 1.0,
+        colorbar: bool = False,
+        legend: bool | None = None,
+        show_labels: LabelsLike | None = None,
+        label_outlines: bool = False,
+        convention: str = "radiological",
+        plane: str | None = None,
     ) -> View:
         """Make a view of the volume, which a notebook shows as a live widget.
 
-        ``window``, ``cmap``, ``opacity`` and ``threshold`` may each be a dict by channel. A label
-        image is drawn in its labels' colours, unless ``window`` or ``cmap`` is given.
+        ``window``, ``vmin``, ``vmax``, ``gamma``, ``cmap``, ``opacity`` and ``threshold`` may each
+        be a dict by channel. A label image is drawn in its labels' colours, unless a window or
+        ``cmap`` is given.
 
         Parameters
         ----------
@@ -450,7 +463,8 @@ class VoxAccessor:
         preset : {"bone", "soft-tissue", "lung", "vessels"}, optional
             Defaults for ``window``, ``cmap``, ``opacity`` and ``threshold`` that suit a CT.
         camera : str or Camera, optional
-            The side to look from, such as ``"anterior"``. By default a three-quarter view.
+            The side to look from, such as ``"anterior"`` or ``"+z"``. By default a three-quarter
+            view that fills the picture with what is visible.
         perspective : bool
             Use perspective, unless ``camera`` is a `Camera`, which has its own projection.
         size : (width, height)
@@ -458,7 +472,8 @@ class VoxAccessor:
             Light surfaces by their gradient.
         annotations : bool
             Draw anatomical letters, a scale bar and notes.
-        background : colour
+        background : colour or None
+            ``"transparent"`` and None give a picture with an alpha channel.
         channels : list of labels or positions, optional
             Show up to eight channels; by default the first eight.
         time : int
@@ -477,6 +492,24 @@ class VoxAccessor:
             Draw this level as far as it fits in memory, instead of choosing levels by pixel size.
         memory : int or str
             The size limit of the GPU atlas. A larger volume is drawn from coarser levels.
+        overlays : list of arrays, `Overlay`, `Points` and `Mesh`, optional
+            Up to eight layers to draw with the image, each at its own place in the world.
+        vmin, vmax : number, optional
+            The values at the ends of the colour map. Each replaces that end of ``window``.
+        gamma : number
+            The power to which windowed values are raised before they are coloured.
+        colorbar : bool
+            Draw a colour bar for each channel and overlay, below the picture.
+        legend : bool, optional
+            List the named labels, points and meshes. By default, if there are at most twelve.
+        show_labels : list of label values or names, optional
+            Draw only these labels.
+        label_outlines : bool
+            In slices, draw the outlines of ``labels`` instead of filling them.
+        convention : {"radiological", "neurological"}
+            In slices, the subject's left is on the picture's right, or on its left.
+        plane : {"axial", "coronal", "sagittal", "z", "y", "x"}, optional
+            Draw one slice instead of three. An axis names the plane that is perpendicular to it.
         """
         arguments = {name: value for name, value in locals().items() if name != "self"}
         from xvox.viewer.view import View

@@ -131,15 +131,16 @@ class Projection:
         return self.pixel + depth * self.pixel_growth
 
 
-def fit_camera(corners: Floats, towards_eye: Floats, up: Floats, aspect: float) -> Camera:
-    """Return an orthographic camera that just shows ``corners``; ``aspect`` is width / height."""
-    center = corners.mean(axis=0)
-    offsets = corners - center
-    eye = center + _normalize(towards_eye) * 2 * np.linalg.norm(offsets, axis=1).max()
+def fit_camera(points: Floats, towards_eye: Floats, up: Floats, aspect: float) -> Camera:
+    """Return an orthographic camera that just shows ``points``; ``aspect`` is width / height."""
     right = _normalize(np.cross(towards_eye, up))
-    half_width = np.abs(offsets @ right).max()
-    half_height = np.abs(offsets @ _normalize(np.cross(right, towards_eye))).max()
-    return Camera(eye, center, up, height=2 * _FIT_MARGIN * max(half_height, half_width / aspect))
+    axes = np.stack([right, _normalize(np.cross(right, towards_eye)), _normalize(towards_eye)])
+    seen = axes @ (points - points[0]).T
+    lows, highs = seen.min(axis=1), seen.max(axis=1)
+    center = points[0] + (lows + highs) / 2 @ axes
+    eye = center + axes[2] * 2 * np.linalg.norm(points - center, axis=1).max()
+    width, height, _ = highs - lows
+    return Camera(eye, center, up, height=_FIT_MARGIN * max(height, width / aspect))
 
 
 def _normalize(vector: Floats) -> Floats:

@@ -35,6 +35,9 @@ class Grid:
         """The world positions of the eight outer corners."""
         return transform_points(self.edge_to_world, UNIT_CUBE_CORNERS * self.shape)
 
+    def transform(self, matrix: Floats) -> "Grid":
+        return Grid(self.shape, matrix @ self.index_to_world)
+
     def coarsen(self, factors: Sequence[int]) -> "Grid":
         """Return the grid whose voxels are blocks of ``factors``. The last ones may overhang."""
         shape = tuple(-(-size // factor) for size, factor in zip(self.shape, factors, strict=True))

@@ -58,6 +58,17 @@ class Window:
     def between(cls, low: float, high: float) -> "Window":
         return cls(low / 2 + high / 2, high - low)
 
+    def with_ends(self, low: float | None, high: float | None) -> "Window":
+        """Replace the ends that are given, which users know as ``vmin`` and ``vmax``."""
+        if low is None and high is None:
+            return self
+        low, high = self.low if low is None else low, self.high if high is None else high
+        if not all(isinstance(end, int | float) for end in (low, high)) or not low < high:
+            raise ValueError(
+                f"vmin must be a number below vmax, but they are {low!r} and {high!r}."
+            )
+        return Window.between(low, high)
+
     @property
     def low(self) -> float:
         return self.center - self.width / 2

@@ -24,19 +24,22 @@ from xvox.ops import intensity
 from xvox.ops.intensity import Values
 from xvox.ops.levels import list_stored_levels
 from xvox.orientation.vocabulary import RIGHT
-from xvox.plot.planes import Plane, choose_level, choose_planes, find_voxels, read_voxels
+from xvox.plot.planes import Plane, choose_level, choose_planes
 from xvox.render.scene import ENTRIES, Picture
 from xvox.scene import annotations, appearance
-from xvox.scene.annotations import ALARM_COLOR, CROSS_COLOR, LETTER_COLOR, NOTE_COLOR, Note
-from xvox.scene.cameras import CONVENTIONS
+from xvox.scene.annotations import Note
+from xvox.scene.drawing import CROSS_COLOR, INK_ON_DARK
 from xvox.scene.labels import LabelLayer
+from xvox.scene.layers import Layers
 from xvox.scene.panels import resolve_position, resolve_time
-from xvox.scene.settings import Setting, Settings
+from xvox.scene.sampling import find_voxels, read_voxels
+from xvox.scene.settings import CONVENTIONS, Setting, Settings
 from xvox.scene.volume import VolumeLayer
 from xvox.storage.staging import replace_file
 
 _File = str | bytes | os.PathLike[str] | os.PathLike[bytes] | IO[bytes]
 
+NOTE_COLOR, LETTER_COLOR, ALARM_COLOR, _ = INK_ON_DARK
 _PAGE_COLOR, _RULE_COLOR = "#202124", "#80848c"
 _PANEL_SIZES = range(160, 2049)
 # A plot has no slider, so it ignores the file's window if all windowed values are below this.
@@ -129,13 +132,11 @@ def _list_notes(
         yield f"{convention}: subject's left on the {side}", NOTE_COLOR
     elif any(volume.frame.terms):
         yield "left and right unknown", ALARM_COLOR
-    yield from annotations.list_layer_notes(volume, labels)
+    yield from annotations.list_layer_notes(Layers(volume, labels), time, INK_ON_DARK)
     if min(volume.grid.shape) == 1:
         yield "a single plane", NOTE_COLOR
     if tilt:
         yield f"planes tilted {tilt:.1f}° to follow the slices", NOTE_COLOR
-    if volume.time_count > 1:
-        yield volume.format_time(time), NOTE_COLOR
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,4 @@
-"""Position the three planes of a plot in the world, and read the voxels under their pixels.
-
-The voxels come from one level, and only the chunks that contain them are read.
-"""
+"""Position the planes of a plot in the world, and choose the level that suits their pixels."""
 
 import math
 from collections.abc import Sequence
@@ -9,26 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from xvox.concurrency.cancellation import for_each
-from xvox.geometry.affines import WORLD_AXES, Floats, transform_points
+from xvox.geometry.affines import WORLD_AXES, Floats
 from xvox.geometry.grid import Grid
-from xvox.multiscale.dask_array import is_stored
-from xvox.multiscale.pyramid import MAX_DERIVED_BYTES
 from xvox.orientation.vocabulary import LETTERS, RIGHT, Body, WorldTerms, split_term
 from xvox.scene.cameras import orient_planes
-
-_Indices = NDArray[np.int64]
 
 # A plane is named after a side that it faces.
 _PLANE_NAMES = {"superior": "axial", "anterior": "coronal", "left": "sagittal", "dorsal": "dorsal"}
 _PLANE_NAMES |= dict.fromkeys(("caudal", "distal"), "transverse")
 _MAX_RISE = 2  # A slab that rises by more thicknesses than this across its width tilts planes.
-_MAX_READERS = 16
-_MAX_BYTES_IN_FLIGHT = 2**28
-# Points move by this fraction of a voxel, so that every storage order breaks ties the same way.
-_NUDGE = 1e-4 * np.sqrt([2, 3, 5])
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,60 +83,3 @@ def choose_level(levels: Sequence[tuple[Any, Grid]], pixel: float) -> int:
     """Return the coarsest level that loses no detail that pixels of this size could show."""
     fine_enough = np.maximum(levels[0][1].spacing, pixel) * 1.01
     return max(n for n, (_, grid) in enumerate(levels) if (grid.spacing <= fine_enough).all())
-
-
-def find_voxels(grid: Grid, points: Floats) -> tuple[_Indices, _Indices, NDArray[np.bool_]]:
-    """Return ``(voxels, inverse, inside)``, where ``inside`` marks the points in the grid.
-
-    ``voxels`` lists each voxel once, as (3, n). ``voxels[:, inverse]`` has one per point inside.
-    """
-    nudged = points + _NUDGE * grid.spacing.min()
-    at = np.floor(transform_points(np.linalg.inv(grid.edge_to_world), nudged))
-    inside = np.asarray(((at >= 0) & (at < grid.shape)).all(axis=-1))
-    numbers = np.ravel_multi_index(tuple(at[inside].astype(np.int64).T), grid.shape)
-    distinct, inverse = np.unique(numbers, return_inverse=True)
-    return np.array(np.unravel_index(distinct, grid.shape)), inverse, inside
-
-
-def read_voxels(data: Any, voxels: _Indices) -> NDArray[Any]:
-    """Read the (3, n) ``voxels`` of a NumPy or dask array, and return them as (..., n)."""
-    values = np.empty((*data.shape[:-3], voxels.shape[1]), data.dtype)
-    if not values.size:
-        return values
-    if not hasattr(data, "dask"):
-        return np.asarray(data)[(..., *voxels)]
-    selection = data.selection if is_stored(data) else None
-    lengths = selection.get_block_lengths(selection.source.chunks) if selection else data.chunks
-    groups = _group_by_chunk(voxels, lengths[-3:])
-    chunk_bytes = math.prod([*data.shape[:-3], *map(max, lengths[-3:]), data.dtype.itemsize])
-    _check_read_size(min(len(groups) * chunk_bytes, data.nbytes))
-    if selection is None:
-        # One graph computes the chunks' shared inputs once. vindex puts the points first.
-        found = data.vindex[(*(slice(None),) * (data.ndim - 3), *voxels)].compute()
-        return np.moveaxis(np.asarray(found), 0, -1)
-
-    def read(group: _Indices) -> None:
-        low, high = voxels[:, group].min(axis=1), voxels[:, group].max(axis=1) + 1
-        block = selection[(*(slice(None),) * (data.ndim - 3), *map(slice, low, high))]
-        values[..., group] = block[(..., *(voxels[:, group] - low[:, np.newaxis]))]
-
-    is_small = _MAX_READERS * chunk_bytes <= _MAX_BYTES_IN_FLIGHT
-    for_each(read, groups, _MAX_READERS if is_small else 1)
-    return values
-
-
-def _group_by_chunk(voxels: _Indices, lengths: Sequence[Sequence[int]]) -> list[_Indices]:
-    along = [np.cumsum(lengths[axis]).searchsorted(voxels[axis], "right") for axis in range(3)]
-    chunks = np.ravel_multi_index(along, list(map(len, lengths)))
-    order = np.argsort(chunks, kind="stable")
-    return np.split(order, np.flatnonzero(np.diff(chunks[order])) + 1)
-
-
-def _check_read_size(size: int) -> None:
-    if size > MAX_DERIVED_BYTES:
-        raise ValueError(
-            f"These planes lie in {size / 2**30:.0f} GiB of chunks, with no coarser level stored, "
-            f"and a plot reads at most {MAX_DERIVED_BYTES // 2**30} GiB. Change values with "
-            "da.vox.map_levels, which keeps stored levels; or write a pyramid with da.vox.save "
-            "and open that; or crop it."
-        )

@@ -29,6 +29,9 @@ class SlotAllocator:
         self._taken: OrderedDict[Hashable, int] = OrderedDict()
         self.evictions = 0
 
+    def extend(self, capacity: int) -> None:
+        self._free[:0] = reversed(range(len(self._free) + len(self._taken), capacity))
+
     def get(self, brick: Hashable) -> int | None:
         return self._taken.get(brick)
 
@@ -78,7 +81,36 @@ class Atlas:
         self._staged_rows = self.writes = 0
         self._fence_buffer = device.create_buffer(size=4, usage="COPY_SRC|COPY_DST")
         self.norm16 = NORM16 in device.features
-        self.counts = choose_slot_counts(wanted, budget, device.limits["max-texture-dimension-3d"])
+        self._allocate(self._choose_counts(wanted, budget))
+
+    def grow(self, wanted: int, budget: int, used: Iterable[int]) -> None:
+        """Move to larger textures, if the budget allows. The ``used`` slots keep their content."""
+        if math.prod(counts := self._choose_counts(wanted, budget)) <= self.capacity:
+            return
+        self.flush()
+        old_textures = self.texels, self.cells
+        old_places = {slot: self.locate(slot) for slot in used}
+        encoder = self.device.create_command_encoder()
+        try:
+            self._allocate(counts)
+            new_textures = self.texels, self.cells
+            for old, new, edge in zip(old_textures, new_textures, (PADDED, CELLS), strict=True):
+                for slot, place in old_places.items():
+                    encoder.copy_texture_to_texture(
+                        {"texture": old, "origin": tuple(edge * n for n in place)},
+                        {"texture": new, "origin": tuple(edge * n for n in self.locate(slot))},
+                        (edge, edge, edge),
+                    )
+            self._submit(encoder)
+        finally:
+            for old in old_textures:
+                old.destroy()
+
+    def _choose_counts(self, wanted: int, budget: int) -> tuple[int, int, int]:
+        return choose_slot_counts(wanted, budget, self.device.limits["max-texture-dimension-3d"])
+
+    def _allocate(self, counts: tuple[int, int, int]) -> None:
+        self.counts = counts
         self.capacity = math.prod(self.counts)
         self.texels = self._create_texture(PADDED, "r16unorm" if self.norm16 else "r16float")
         try:
@@ -86,6 +118,7 @@ class Atlas:
         except BaseException:
             self.texels.destroy()
             raise
+        self.views = [texture.create_view() for texture in (self.texels, self.cells)]
 
     def _create_texture(self, edge: int, format: str) -> wgpu.GPUTexture:
         try:
@@ -93,7 +126,7 @@ class Atlas:
                 size=tuple(edge * count for count in self.counts),
                 dimension="3d",
                 format=format,
-                usage=wgpu.TextureUsage.TEXTURE_BINDING | wgpu.TextureUsage.COPY_DST,
+                usage="TEXTURE_BINDING|COPY_SRC|COPY_DST",
             )
         except wgpu.GPUError as error:
             # Each driver words its refusal differently. The text is kept, as it reveals a loss.
@@ -120,15 +153,15 @@ class Atlas:
     def flush(self) -> None:
         """Run the pending writes and wait for them, which frees their staging copies."""
         if self._staged_rows:
-            # wgpu puts all waiting writes into one command buffer, so if this one ran, all did.
-            number = self._fence.next_number()
-            self.device.queue.write_buffer(self._fence_buffer, 0, number.to_bytes(4, "little"))
-            if (
-                self._fence.submit(self.device.create_command_encoder(), self._fence_buffer)
-                != number
-            ):
-                raise DroppedWorkError("The graphics driver dropped an upload.")
+            self._submit(self.device.create_command_encoder())
             self._staged_rows = 0
+
+    def _submit(self, encoder: wgpu.GPUCommandEncoder) -> None:
+        # wgpu puts all waiting writes into one command buffer, so if this one ran, all did.
+        number = self._fence.next_number()
+        self.device.queue.write_buffer(self._fence_buffer, 0, number.to_bytes(4, "little"))
+        if self._fence.submit(encoder, self._fence_buffer) != number:
+            raise DroppedWorkError("The graphics driver dropped an upload.")
 
     def close(self) -> None:
         # Pending writes hold on to memory. They may fail, as `close` also follows device faults.

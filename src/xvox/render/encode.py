@@ -18,6 +18,7 @@ from xvox.multiscale.chunks import BORDER, BRICK
 
 CELL = 4  # voxels along the edge of a cell
 CELLS = BRICK // CELL  # cells along the edge of a brick
+NO_MIRROR = -1e9  # as `Visibility.mirror`, this makes the highest value the strongest
 _STEPS = 2**16 - 1
 _HALF_STEPS = 2**11  # a half float represents every integer up to this
 # Values more than this many widths outside the window are clipped, or one outlier could use up the
@@ -133,6 +134,8 @@ class Visibility:
     window: Window
     entries: bytes
     seeks_minimum: bool = False
+    hidden: tuple[float, float] = (0, 0)  # `Channel` describes these two
+    mirror: float = NO_MIRROR
 
     @cached_property
     def _visible_below(self) -> NDArray[np.int64]:
@@ -146,6 +149,10 @@ class Visibility:
             for ends, margin in ((lows, -_ROUNDING), (highs, _ROUNDING))
         )
         visible: NDArray[np.bool_] = self._visible_below[highest + 1] > self._visible_below[lowest]
+        low, high = self.hidden
+        if low < high:
+            margin = _ROUNDING / last
+            visible &= np.less_equal(lows, low + margin) | np.greater_equal(highs, high - margin)
         return visible
 
     def shows(self, low: float, high: float) -> bool:
@@ -167,6 +174,8 @@ def compute_cell_maps(
         numbers = np.stack([brick.cell_numbers for brick in channel])
         visible |= visibility.any_between(lows, highs) & numbers
         peaks = np.maximum(peaks, 1 - lows if visibility.seeks_minimum else highs)
+        if visibility.mirror != NO_MIRROR:
+            peaks = np.maximum(peaks, visibility.mirror - lows)
     ceilings = np.ceil(np.minimum(peaks, 1) * 255 + _ROUNDING / 16).clip(max=255).astype(np.uint8)
     cells = np.stack([compute_distance_maps(visible), ceilings], axis=-1)
     return zip(cells, _find_visible_boxes(visible), strict=True)

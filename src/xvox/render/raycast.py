@@ -23,13 +23,26 @@ from xvox.render.device import (
     log_software_notice,
 )
 from xvox.render.encode import CELL
+from xvox.render.hierarchy import TEXELS_IN_ROW, Hierarchy
 from xvox.render.page_table import PAGES_IN_ROW, PageTable
-from xvox.render.scene import MAX_CHANNELS, MAX_PLANES, SHADER_MODES, Node, Scene, get_level_colors
+from xvox.render.scene import (
+    MAX_CHANNELS,
+    MAX_OVERLAYS,
+    MAX_PLANES,
+    SHADER_MODES,
+    Hit,
+    Node,
+    Scene,
+    get_level_colors,
+)
 from xvox.render.tiles import BatchScheduler, Tiles, Workload, find_covered_tiles
 
-_HEADER_WORDS = 4  # the results start with these words, which shaders/page_table.wgsl describes
+_HEADER_WORDS = 6  # the results start with these words, which shaders/page_table.wgsl describes
 _MAX_LEVELS = 64
+_MAX_LAYERS = MAX_OVERLAYS + 2
+_PIXELS_PER_OUTLINE = 400  # a slice's outlines get a pixel wider for each this many of its side
 _STORAGE = "STORAGE|COPY_SRC|COPY_DST"
+_TABLE = "TEXTURE_BINDING|COPY_DST"
 _STEP, _FINE_STEP = 1.0, 0.5  # in voxels; with lighting, whole steps would leave visible rings
 
 # The shaders' bindings, in the order of their numbers. `Marcher._bind` supplies them.
@@ -42,6 +55,7 @@ _BINDINGS: list[dict[str, Any]] = [
     {"texture": {"sample_type": "uint", "view_dimension": "3d"}},
     {"texture": {"sample_type": "uint"}},
     {"buffer": {"type": "storage"}},
+    {"texture": {"sample_type": "uint"}},
 ]
 
 # These mirror the structs in shaders/frame.wgsl, whose voxel vectors are ordered (i, j, k).
@@ -52,31 +66,36 @@ _LAYER = [
     ("base_level", "u4"),
     ("shape", "f4", 3),
     ("coarsest_level", "u4"),
+    ("hidden", "f4", 2),
+    ("mirror", "f4"),
+    ("padding", "u4"),
     ("levels", _LEVEL, _MAX_LEVELS),
+]
+_SHAPE = [
+    ("view_to_shape", "f4", (3, 4)),
+    ("eye", "f4", 3),
+    *((name, "u4") for name in ("is_spheres", "nodes", "primitives", "leaves", "leaf_size")),
 ]
 _FRAME = np.dtype(
     [
-        ("background", "f4", 3),
-        ("pixel", "f4"),
+        ("background", "f4", 4),
         ("size", "u4", 2),
+        ("pixel", "f4"),
         ("pixel_growth", "f4"),
         ("jitter", "f4"),
         ("page_mask", "u4"),
         ("plane_count", "u4"),
         ("fills_skipped", "u4"),
+        ("shape_count", "u4"),
+        ("lights_shapes", "u4"),
+        ("outline", "f4"),
         ("padding", "u4"),
         ("thresholds", "f4", (MAX_CHANNELS, 4)),
         ("planes", "f4", (MAX_PLANES, 4)),
-        ("layers", _LAYER, 2),
+        ("shapes", _SHAPE, MAX_OVERLAYS),
+        ("layers", _LAYER, _MAX_LAYERS),
     ]
 )
-
-
-@dataclass(frozen=True, eq=False)
-class Hit:
-    layer: int
-    level: int
-    point: Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,10 +113,10 @@ class Marcher:
         self._scheduler = BatchScheduler()
         self._fence = Fence(device)
         self._batch = device.create_buffer(size=4 + 4 * MAX_FENCE_INCREMENT, usage=_STORAGE)
-        self._atlas_views = [texture.create_view() for texture in (atlas.texels, atlas.cells)]
         self._frame = device.create_buffer(size=_FRAME.itemsize, usage="UNIFORM|COPY_DST")
         self._sampler = device.create_sampler(mag_filter="linear", min_filter="linear")
         self._tables: dict[str, tuple[wgpu.GPUTexture, wgpu.GPUTextureView, bytes]] = {}
+        self._shapes: tuple[tuple[Hierarchy, ...], wgpu.GPUTextureView] | None = None
         self._results: wgpu.GPUBuffer | None = None
         self._bound: tuple[list[object], wgpu.GPUBindGroup | None] = [], None
 
@@ -110,8 +129,9 @@ class Marcher:
         picking: bool = False,
     ) -> Trace:
         """Cast a ray for each pixel of ``view``, which has a single pixel for ``picking``."""
-        volumes = np.array([layer[0].pyramid.grids[0].corners for layer in scene.layers])
-        corners = table.boxes if self.skipping and scene.empty_looks_like_background else volumes
+        corners = scene.boxes
+        if self.skipping and scene.empty_looks_like_background:
+            corners = np.concatenate([table.boxes, corners[len(scene.layers) :]])
         tiles = find_covered_tiles(view, corners)
         background = scene.background_bytes.view(np.uint32)
         words = np.zeros(_HEADER_WORDS + len(table.texels), np.uint32)
@@ -127,7 +147,7 @@ class Marcher:
             workload = None
             if not (picking or scene.mode == "plane"):
                 content = (pipeline, self._fingerprint(scene, table))
-                workload = Workload.from_view(content, view, volumes)
+                workload = Workload.from_view(content, view, scene.boxes)
 
             def consume(results: memoryview) -> None:
                 found = np.frombuffer(results, np.uint32)
@@ -140,17 +160,13 @@ class Marcher:
             self._scheduler.run(tiles, workload, draw)
         else:
             pixels[:] = background
-        cut_short, _, picked_level, picked_layer = words[:_HEADER_WORDS].tolist()
-        if cut_short:
+        if words[0]:
             raise ValueError(
                 "The graphics driver gave up on rays this long, some 50000 samples. Crop the "
                 "volume along the line of sight, or look from another side."
             )
         entered = [table.nodes[row] for row in np.flatnonzero(words[_HEADER_WORDS:]).tolist()]
-        hit = None
-        if picked_layer:
-            along = float(words[1:2].view(np.float32)[0]) * _get_length_unit(scene)
-            hit = Hit(picked_layer - 1, picked_level, _move_eye(scene, view) + along * view.forward)
+        hit = _read_hit(scene, view, words[1:_HEADER_WORDS])
         return Trace(pixels.view(np.uint8).reshape(*view.size[::-1], 4), entered, hit)
 
     def _bind(self, scene: Scene, table: PageTable, size: int) -> wgpu.GPUBindGroup:
@@ -158,6 +174,7 @@ class Marcher:
             self._results = self._device.create_buffer(size=size, usage=_STORAGE)
         transfers = [channel.transfer for channel in scene.channels]
         transfers.append(get_level_colors() if scene.labels is None else scene.labels.transfer)
+        transfers += [overlay.transfer for overlay in scene.overlays]
         entries = np.concatenate([transfer.table for transfer in transfers])
         pages = table.texels.reshape(-1, PAGES_IN_ROW * table.texels.shape[1], 4)
         resources = [
@@ -165,9 +182,10 @@ class Marcher:
             self._results,
             self._sampler,
             self._upload("rgba32uint", pages),
-            *self._atlas_views,
+            *self._atlas.views,
             self._upload("rg32uint", entries),
             self._batch,
+            self._upload_shapes(scene.shapes),
         ]
         if resources != self._bound[0]:
             bound = [{"binding": n, "resource": resource} for n, resource in enumerate(resources)]
@@ -179,9 +197,16 @@ class Marcher:
         """Return a value that changes with all that affects rays, except camera and pipeline."""
         # The order of the pages depends on the camera, so sort them.
         pages = np.sort(table.texels[list(table.nodes)], axis=0).tobytes()
-        thresholds = [channel.threshold for channel in scene.channels]
+        thresholds = [(part.threshold, part.hidden) for layer in scene.layers for part in layer]
         transfers = self._tables["rg32uint"][2]
-        return self._atlas.writes, pages, transfers, thresholds, scene.planes.tobytes()
+        return (
+            self._atlas.writes,
+            pages,
+            transfers,
+            thresholds,
+            scene.planes.tobytes(),
+            scene.shapes,
+        )
 
     def _upload(self, format: str, texels: NDArray[np.uint32]) -> wgpu.GPUTextureView:
         """Return a view of a texture with these texels, and upload them only if they changed."""
@@ -189,14 +214,26 @@ class Marcher:
         data = texels.tobytes()
         texture, view, held = self._tables.get(format, (None, None, b""))
         if texture is None or texture.size != size:
-            usage = "TEXTURE_BINDING|COPY_DST"
-            texture = self._device.create_texture(size=size, format=format, usage=usage)
+            texture = self._device.create_texture(size=size, format=format, usage=_TABLE)
             view, held = texture.create_view(), b""
         if data != held:
             layout = {"bytes_per_row": texels[0].nbytes}
             self._device.queue.write_texture({"texture": texture}, data, layout, size)
         self._tables[format] = texture, view, data
         return view
+
+    def _upload_shapes(self, shapes: tuple[Hierarchy, ...]) -> wgpu.GPUTextureView:
+        """Keep the texture while a slice is drawn, which has no shapes."""
+        if self._shapes is None or (shapes and shapes != self._shapes[0]):
+            parts = [shape.texels for shape in shapes]
+            rows, used = divmod(sum(map(len, parts)), TEXELS_IN_ROW)
+            texels = np.concatenate([*parts, np.zeros((TEXELS_IN_ROW - used, 4), np.uint32)])
+            size = (TEXELS_IN_ROW, rows + 1, 1)
+            texture = self._device.create_texture(size=size, format="rgba32uint", usage=_TABLE)
+            layout = {"bytes_per_row": texels[:TEXELS_IN_ROW].nbytes}
+            self._device.queue.write_texture({"texture": texture}, texels, layout, size)
+            self._shapes = shapes, texture.create_view()
+        return self._shapes[1]
 
     def _draw(
         self,
@@ -232,16 +269,21 @@ class Marcher:
 def _get_pipeline(
     device: wgpu.GPUDevice, scene: Scene, has_nan: bool, skipping: bool, picking: bool
 ) -> wgpu.GPUComputePipeline:
+    is_nearest = [scene.nearest, *(overlay.nearest for overlay in scene.overlays)]
     return _build_pipeline(
         device,
         MODE=SHADER_MODES.index(scene.mode.replace("lod", "dvr")),
         BY_LEVEL=scene.mode == "lod",
         CHANNELS=len(scene.channels),
         RGB=scene.rgb,
-        NEAREST=scene.nearest,
+        NEAREST=sum(flag << layer for layer, flag in enumerate(is_nearest)),
+        OVERLAYS=len(scene.overlays),
+        MIXED=bool(scene.overlays) and not scene.is_projection,
+        SHAPES=bool(scene.shapes),
+        LABELS=1 + len(scene.overlays),
         LABELLED=scene.labels is not None,
         SHADING=scene.shaded,
-        STEP=_FINE_STEP if scene.shaded or scene.nearest or scene.mode == "iso" else _STEP,
+        STEP=_FINE_STEP if scene.shaded or any(is_nearest) or scene.mode == "iso" else _STEP,
         ANY_NAN=has_nan,
         SKIPPING=skipping,
         PICKING=picking,
@@ -282,9 +324,20 @@ def _move_eye(scene: Scene, view: Projection) -> Floats:
     """Return the eye, moved up to the volume if rays are parallel, to keep float32 precise."""
     if view.pixel_growth or scene.mode == "plane":
         return view.eye
-    corners = np.concatenate([layer[0].pyramid.grids[0].corners for layer in scene.layers])
-    ahead = max(float(view.to_view(corners)[:, 2].min()) - _get_length_unit(scene), 0)
+    ahead = max(float(view.to_view(scene.boxes)[..., 2].min()) - _get_length_unit(scene), 0)
     return view.eye + view.forward * ahead
+
+
+def _read_hit(scene: Scene, view: Projection, words: NDArray[np.uint32]) -> Hit | None:
+    _, level, layer, _, label_level = words.tolist()
+    if not layer:
+        return None
+    lengths = words.view(np.float32)[[0, 3]].astype(np.float64) * _get_length_unit(scene)
+    point, label_point = _move_eye(scene, view) + np.outer(lengths, view.forward)
+    label = Hit(len(scene.layers) - 1, label_level - 1, label_point) if label_level else None
+    if layer > _MAX_LAYERS:
+        return Hit(0, 0, point, label, shape=layer - 1 - _MAX_LAYERS, primitive=level)
+    return Hit(layer - 1, level, point, label)
 
 
 def _build_uniforms(
@@ -295,14 +348,24 @@ def _build_uniforms(
     frame = np.zeros((), _FRAME)
     axes = np.stack([view.right, view.up, view.forward])
     frame["pixel"], frame["pixel_growth"] = view.pixel / unit, view.pixel_growth
-    frame["background"] = scene.background_bytes[:3] / 255
+    frame["background"] = scene.background_bytes / 255
     frame["size"] = view.size
     frame["page_mask"] = len(table.texels) - 1
     frame["jitter"] = -1 if jitter is None else jitter
     frame["fills_skipped"] = scene.fills_skipped
-    frame["thresholds"][: len(scene.channels), 0] = [
-        channel.threshold for channel in scene.channels
-    ]
+    for number, channel in enumerate(scene.channels):
+        frame["thresholds"][number, 0] = channel.threshold
+    if scene.label_outlines:
+        frame["outline"] = frame["pixel"] * (1 + min(view.size) // _PIXELS_PER_OUTLINE)
+    frame["shape_count"], frame["lights_shapes"] = len(scene.shapes), scene.shading
+    first_texel = 0
+    for shape, entry in zip(scene.shapes, frame["shapes"], strict=False):
+        entry["view_to_shape"][:, :3] = axes * unit / shape.scale
+        entry["eye"] = (eye - shape.center) / shape.scale
+        entry["is_spheres"] = shape.is_spheres
+        entry["nodes"], entry["primitives"] = first_texel, first_texel + 4 * shape.leaves
+        entry["leaves"], entry["leaf_size"] = shape.leaves, shape.leaf_size
+        first_texel += len(shape.texels)
     frame["plane_count"] = count = len(scene.planes)
     frame["planes"][:count, :3] = scene.planes[:, :3] @ axes.T
     frame["planes"][:count, 3] = (scene.planes @ [*eye, 1] / unit).clip(-1e15, 1e15)
@@ -314,6 +377,7 @@ def _build_uniforms(
         layer["shape"] = pyramid.grids[0].shape[::-1]
         layer["base_level"] = table.base_levels[number]
         layer["coarsest_level"] = pyramid.coarsest.level
+        layer["hidden"], layer["mirror"] = channel.hidden, channel.mirror
         levels = layer["levels"][: len(pyramid.scales)]
         levels["scale"][:, :3] = pyramid.scales[:, ::-1]
         levels["shift"][:, :3] = pyramid.shifts[:, ::-1]

@@ -190,7 +190,8 @@ class Refinement:
     def receive(self, deadline: float | None) -> bool:
         """Upload the bricks that arrive, and return whether all of this round's are done."""
         for (name, key), error in self._residency.receive(deadline).items():
-            layer = int(all(channel.name != name for channel in self.scene.channels))
+            names = [[channel.name for channel in layer] for layer in self.scene.layers]
+            layer = next(number for number, own in enumerate(names) if name in own)
             self.failures[Node(layer, key)] = error
             if key == self.trees[layer].root:
                 raise error

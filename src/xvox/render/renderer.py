@@ -11,10 +11,10 @@ from xvox.geometry.camera import Projection
 from xvox.render.atlas import SLOT_BYTES, Atlas
 from xvox.render.device import DroppedWorkError, discard_device, get_device, require_own_driver
 from xvox.render.page_table import PageTable, build_page_table
-from xvox.render.raycast import Hit, Marcher, Trace
+from xvox.render.raycast import Marcher, Trace
 from xvox.render.refinement import Pages, Refinement, build_trees, collect_pages
 from xvox.render.residency import Residency
-from xvox.render.scene import Node, Picture, Scene
+from xvox.render.scene import Hit, Node, Picture, Scene
 
 # A scouting pass only finds out which bricks rays enter. It casts a ray for every fourth pixel,
 # but at least 48 along each side of the picture.
@@ -37,6 +37,7 @@ class Renderer:
         self._is_open = self._scouted = self._settled = False
         self._faults = self._page_count = 0
         self.levels_drawn: list[int] = []
+        self.shows_preview = False  # true if a coarse level stands in for a computed array
         self._run_with_recovery(lambda: None)  # opens the device
 
     def _open(self) -> None:
@@ -45,6 +46,12 @@ class Renderer:
         self._residency = Residency(self._atlas)
         self._is_open = True
         self.marcher = Marcher(self._atlas)
+
+    def grow(self, wanted_slots: int) -> None:
+        """Enlarge the atlas if it has fewer slots and ``memory`` allows. Its bricks are kept."""
+        if wanted_slots > self._wanted_slots:
+            self._wanted_slots, self._refinement = wanted_slots, None
+            self._run_with_recovery(lambda: self._residency.grow(wanted_slots, self._memory))
 
     def _run_with_recovery(self, work: Callable[[], T]) -> T:
         """Call ``work``. After a device fault, call it again with a new, empty atlas."""
@@ -105,7 +112,11 @@ class Renderer:
             self._scouted = not refinement.request_next(missing.intersection(trace.entered), pages)
             if self._scouted and is_final:
                 self._settled = True
-                self.levels_drawn = _list_levels_drawn(trace, pages)
+                drawn = _list_drawn(trace, pages)
+                self.levels_drawn = sorted({key.level for layer, key in drawn if not layer})
+                self.shows_preview = any(
+                    key.level and scene.layers[layer][0].pyramid.is_preview for layer, key in drawn
+                )
                 return trace.picture
             if deadline is not None and time.monotonic() > deadline:
                 break
@@ -242,7 +253,7 @@ def _choose_scouting_size(size: tuple[int, int]) -> tuple[int, int]:
     return math.ceil(size[0] * factor), math.ceil(size[1] * factor)
 
 
-def _list_levels_drawn(trace: Trace, pages: Pages) -> list[int]:
-    """List the image's levels in use. Leaves count even if they are empty and got no rays."""
+def _list_drawn(trace: Trace, pages: Pages) -> list[Node]:
+    """List the bricks in use. Leaves count even if they are empty and got no rays."""
     drawn = {*trace.entered, *(node for node in pages if pages[node] is False)}
-    return sorted({node.key.level for node in drawn if not node.layer and pages[node] is not None})
+    return [node for node in drawn if pages[node] is not None]

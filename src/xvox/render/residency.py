@@ -131,6 +131,10 @@ class Residency:
     def __len__(self) -> int:
         return len(self._residents)
 
+    def grow(self, wanted: int, budget: int) -> None:
+        self.atlas.grow(wanted, budget, self._residents)
+        self.slots.extend(self.atlas.capacity)
+
     def get_residents(self, scene: Scene, node: Node) -> list[Resident] | None:
         """Return the brick of each channel, or None if one is missing. They may be outdated."""
         found = []

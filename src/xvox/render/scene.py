@@ -14,7 +14,8 @@ from xvox.geometry.camera import Projection
 from xvox.geometry.window import Window
 from xvox.multiscale.chunks import BrickKey
 from xvox.multiscale.pyramid import BrickPyramid
-from xvox.render.encode import Visibility
+from xvox.render.encode import NO_MIRROR, Visibility
+from xvox.render.hierarchy import Hierarchy
 
 Picture = NDArray[np.uint8]
 
@@ -25,6 +26,7 @@ _MAX_OPACITY = 1 - 1e-12
 # The modes in the order of shaders/composite.wgsl. "lod" is "dvr" with a colour for each level.
 SHADER_MODES = ("dvr", "mip", "minip", "mean", "iso", "plane")
 MAX_CHANNELS = 8
+MAX_OVERLAYS = 8
 MAX_PLANES = 12
 MAX_PICTURE_SIDE = 4096
 
@@ -37,10 +39,18 @@ class Transfer:
     extinction: NDArray[np.float32]
 
     @classmethod
-    def from_colormap(cls, cmap: Any, opacity: ArrayLike) -> "Transfer":
+    def from_colormap(cls, cmap: Any, opacity: ArrayLike, gamma: float = 1) -> "Transfer":
         values = np.linspace(0, 1, ENTRIES)
         alpha = np.interp(values, *parse_opacity(opacity).T)
-        return cls(_sample_colormap(cmap, values), to_extinction(alpha))
+        return cls(_sample_colormap(cmap, values**gamma), to_extinction(alpha))
+
+    @property
+    def alpha(self) -> NDArray[np.float32]:
+        return np.asarray(1 - np.exp2(-self.extinction))
+
+    def scale(self, steps: float) -> "Transfer":
+        """Return the function for a path that is ``steps`` times as long."""
+        return Transfer(self.colors, self.extinction * np.float32(steps))
 
     @cached_property
     def table(self) -> NDArray[np.uint32]:
@@ -95,17 +105,22 @@ def _sample_colormap(cmap: Any, values: Floats) -> NDArray[np.uint8]:
 
 
 def parse_color(color: Any) -> tuple[float, ...]:
+    """Return RGBA from 0 to 1."""
     from cmap import Color
 
     try:
-        return tuple(Color(color))[:3]
+        return tuple(Color(color))
     except (ValueError, TypeError) as error:
         raise ValueError(f"{color!r} is not a colour. Try 'white' or '#203040'.") from error
 
 
 @dataclass(frozen=True, eq=False)
 class Channel:
-    """One volume. ``name`` identifies it in the atlas. ``recode`` maps voxels before windowing."""
+    """One volume. ``name`` identifies it in the atlas. ``recode`` maps voxels before windowing.
+
+    The last three fields are for overlays. Windowed values strictly between the ends of ``hidden``
+    are invisible. In a projection, a windowed value ``w`` is as strong as ``mirror - w``.
+    """
 
     name: Hashable
     pyramid: BrickPyramid
@@ -113,13 +128,28 @@ class Channel:
     transfer: Transfer
     threshold: float = 0.5
     recode: Callable[[NDArray[Any]], NDArray[Any]] | None = None
+    hidden: tuple[float, float] = (0, 0)
+    mirror: float = NO_MIRROR
+    nearest: bool = False
 
 
 class Node(NamedTuple):
-    """A brick of a layer, in all of its channels. Layer 0 is the image, and 1 is the labels."""
+    """A brick of a layer, in all of its channels. ``layer`` counts in `Scene.layers`."""
 
     layer: int
     key: BrickKey
+
+
+@dataclass(frozen=True, eq=False)
+class Hit:
+    """What a picking ray found: a sample of a layer or, if ``shape`` is set, a primitive."""
+
+    layer: int
+    level: int
+    point: Floats
+    label: "Hit | None" = None  # the label that colours the pixel most
+    shape: int | None = None
+    primitive: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,16 +160,27 @@ class Scene:
     projection: Projection
     channels: tuple[Channel, ...]
     labels: Channel | None = None
+    overlays: tuple[Channel, ...] = ()
+    shapes: tuple[Hierarchy, ...] = ()
+    label_outlines: bool = False  # in a slice
     rgb: bool = False
     nearest: bool = False  # true if the channels are label images, which are never interpolated
     shading: bool = False
-    background: tuple[float, ...] = (0, 0, 0)
+    background: tuple[float, ...] = (0, 0, 0, 1)
     planes: Floats = field(default_factory=lambda: np.empty((0, 4)))  # each keeps its positive side
     level: int | None = None  # the level to draw, in place of the one that suits the pixels
 
-    @property
+    @cached_property
     def layers(self) -> tuple[tuple[Channel, ...], ...]:
-        return (self.channels,) if self.labels is None else (self.channels, (self.labels,))
+        """The channels of the image, of each overlay, and of the labels."""
+        others = (*self.overlays, self.labels) if self.labels else self.overlays
+        return (self.channels, *((channel,) for channel in others))
+
+    @cached_property
+    def boxes(self) -> Floats:
+        """The world corners of each layer's box and then of each shape's, as (box, 8, 3)."""
+        volumes = [layer[0].pyramid.grids[0].corners for layer in self.layers]
+        return np.array(volumes + [shape.corners for shape in self.shapes])
 
     @property
     def is_projection(self) -> bool:
@@ -151,7 +192,9 @@ class Scene:
 
     @property
     def background_bytes(self) -> NDArray[np.uint8]:
-        return np.rint(np.multiply([*self.background, 1], 255)).astype(np.uint8)
+        """The background as RGBA. Like the renderer's pictures, it has premultiplied alpha."""
+        *rgb, alpha = self.background
+        return np.rint(np.multiply([*rgb, 1], 255 * alpha)).astype(np.uint8)
 
     @property
     def fills_skipped(self) -> bool:
@@ -164,7 +207,7 @@ class Scene:
             return not self.is_projection
         end = 0 if self.mode == "mip" else -1
         floor = sum(channel.transfer.colors[end, :3] / 255 for channel in self.channels)
-        return np.allclose(np.minimum(floor, 1), self.background, atol=1e-3)
+        return np.allclose([*np.minimum(floor, 1), 1], self.background, atol=1e-3)
 
     @cached_property
     def visibilities(self) -> tuple[tuple[Visibility, ...], ...]:
@@ -173,10 +216,17 @@ class Scene:
             Visibility(channel.window, self._find_visible(channel).tobytes(), self.mode == "minip")
             for channel in self.channels
         )
-        if self.labels is None:
-            return (image,)
-        entries = self.labels.transfer.extinction > 0
-        return image, (Visibility(self.labels.window, entries.tobytes()),)
+        return image, *((self._make_visibility(channel),) for (channel,) in self.layers[1:])
+
+    def _make_visibility(self, channel: Channel) -> Visibility:
+        """Return what can change a pixel in an overlay or in the labels."""
+        visible = channel.transfer.extinction > 0
+        if self.is_projection and channel is not self.labels:
+            # A transparent sample still matters if it may be the strongest on its ray.
+            values = np.linspace(0, 1, ENTRIES)
+            strengths = np.maximum(values, channel.mirror - values)
+            visible = strengths >= strengths[visible].min(initial=np.inf)
+        return Visibility(channel.window, visible.tobytes(), False, channel.hidden, channel.mirror)
 
     def _find_visible(self, channel: Channel) -> NDArray[np.bool_]:
         """Return a flag for each entry of the transfer table that can change a pixel."""

@@ -1,30 +1,32 @@
-"""The overlay of a picture: anatomical letters, scale bars, cross hairs and notes.
-
-An overlay is a list of JSON shapes, so that both Pillow and the widget's canvas can draw it.
-"""
+"""The annotations of a view's picture: letters, scale bars, cross hairs and notes."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
 
+from xvox.geometry.affines import Floats
 from xvox.geometry.units import LENGTHS
-from xvox.orientation.vocabulary import LETTERS, WorldTerms, list_sides
-from xvox.render.scene import Picture, get_level_color
+from xvox.orientation.vocabulary import LETTERS, list_sides
+from xvox.render.scene import get_level_color
 from xvox.scene.appearance import choose_legend_color, select_channels
-from xvox.scene.labels import LabelLayer
+from xvox.scene.cameras import AXIS_SIDES
+from xvox.scene.drawing import (
+    CROSS_COLOR,
+    Ink,
+    Shape,
+    choose_ink,
+    format_color,
+    make_line,
+    make_text,
+)
+from xvox.scene.layers import Layers
 from xvox.scene.panels import Panel, PanelLayout
-from xvox.scene.volume import VolumeLayer
 
-# A shape has ``color``, and either ``text``, ``at``, ``anchor`` and ``size`` or ``line`` and
-# ``width``. ``anchor`` is "l", "m" or "r": ``at`` is the text's left end, middle or right end.
-Shape = dict[str, Any]
 Note = tuple[str, str]  # text and colour
 _Bounds = tuple[float, float, float, float]  # left, top, right and bottom
 
-LETTER_COLOR, NOTE_COLOR, ALARM_COLOR, CROSS_COLOR = "#ffd666", "#dcdcdc", "#ff8a80", "#4fc3f7"
+PREVIEW_NOTE = "preview, computed from a coarse level"
 
 _MIN_SIDEWAYS = 0.35  # A side that is closer to the line of sight than this gets no letter.
 # A letter tries these fractions of the way from the centre to the edge, and ends at the edge.
@@ -33,50 +35,49 @@ _BAR_UNITS = ("km", "m", "mm", "um", "nm", "pm")
 _MAX_NOTE_LENGTH = 80
 
 
-def build_overlay(layout: PanelLayout, levels: Sequence[int], alarm: str) -> list[Shape]:
+def build_annotations(
+    layout: PanelLayout, levels: Sequence[int], alarm: str, is_preview: bool
+) -> list[Shape]:
     """``levels`` are the pyramid levels that were drawn, and ``alarm`` is shown in red."""
     if not layout.settings.annotations:
-        return []
+        return list(layout.legend)
+    volume, ink = layout.volume, choose_ink(layout.panels[0].scene.background)
     letter_size = max(9, round(min(min(panel.box[2:]) for panel in layout.panels) ** 0.5 * 0.9))
     note_size = max(8, round(letter_size * 0.62))
     shapes: list[Shape] = []
     for panel in layout.panels:
-        if panel.is_slice:
+        if panel.is_slice and len(layout.panels) > 1:
             shapes += _make_cross_hairs(panel, layout)
         if panel is layout.panels[0] or not panel.is_slice:
-            shapes += _make_scale_bar(panel, layout.volume.frame.units, note_size)
-    for row, (note, color) in enumerate(_list_notes(layout, levels, alarm)):
+            shapes += _make_scale_bar(panel, volume.frame.units, round(letter_size * 0.8), ink)
+    notes = [(alarm, ink.alarm)] * bool(alarm) + [(PREVIEW_NOTE, ink.text)] * is_preview
+    for row, (note, color) in enumerate([*notes, *_list_notes(layout, levels, ink)]):
         at = (note_size / 2, note_size * (1 + 1.25 * row))
-        shapes.append(_make_text(shorten_note(note), at, "l", note_size, color))
+        shapes.append(make_text(shorten_note(note), at, "l", note_size, color))
+    sides = list(AXIS_SIDES.items()) if volume.has_no_anatomy else list_sides(volume.frame.terms)
     for panel in layout.panels:
-        shapes += _place_letters(layout.volume.frame.terms, panel, letter_size, shapes)
-    return shapes
+        shapes += _place_letters(sides, panel, letter_size, ink, shapes)
+    # The name of a channel has that channel's colour, which is bright.
+    halos = dict.fromkeys(ink, ink.halo)
+    shapes = [shape | {"halo": halos.get(shape["color"], "#000000")} for shape in shapes]
+    return [*shapes, *layout.legend]
 
 
-def draw_overlay(picture: Picture, shapes: Sequence[Shape], scale: float = 1) -> Picture:
-    if not shapes:
-        return picture
-    image = Image.fromarray(picture)
-    pen = ImageDraw.Draw(image)
-    for shape in shapes:
-        if "line" in shape:
-            ends = np.floor(np.multiply(shape["line"], scale)).tolist()
-            width = round(shape["width"] * scale)
-            pen.line(ends, "black", width + 2)
-            pen.line(ends, shape["color"], width)
-        else:
-            size = shape["size"] * scale
-            at = tuple(np.multiply(shape["at"], scale).tolist())
-            outline: dict[str, Any] = {"stroke_width": 1 + int(size // 16), "stroke_fill": "black"}
-            font = ImageFont.load_default(size)
-            pen.text(at, shape["text"], shape["color"], font, f"{shape['anchor']}m", **outline)
-    return np.array(image)
-
-
-def list_layer_notes(volume: VolumeLayer, labels: LabelLayer | None) -> Iterator[Note]:
-    """Yield the notes on the image and its labels. Notes on orientation are red."""
-    for note in volume.notes + (labels.notes if labels else []):
-        yield note, ALARM_COLOR if note.startswith("orientation") else NOTE_COLOR
+def list_layer_notes(layers: Layers, time: int, ink: Ink) -> Iterator[Note]:
+    """Yield the notes on every layer, and on the time. Notes on orientation are red."""
+    clock = layers.clock
+    notes = layers.image.notes + (layers.labels.notes if layers.labels else [])
+    notes += [clock.format_time(time)] * (clock.time_count > 1)
+    for overlay in layers.overlays:
+        volume, own = overlay.volume, overlay.find_time(clock, time)
+        about = [note for note in volume.notes if note not in layers.image.notes]
+        if own is None:
+            about.append("no volume at this time")
+        elif volume.time_count > 1 and volume.format_time(own) != clock.format_time(time):
+            about.append(volume.format_time(own))
+        notes += [f"{note} ({overlay.name})" for note in about]
+    for note in notes:
+        yield note, ink.alarm if note.startswith("orientation") else ink.text
 
 
 def shorten_note(note: str) -> str:
@@ -94,40 +95,34 @@ def format_length(length: float, units: str | None) -> str:
         return f"{length:g} {units or '(unit unknown)'}"
     metres = length * LENGTHS[units][1] * (1 + 1e-9)
     unit = next((name for name in _BAR_UNITS if LENGTHS[name][1] <= metres), _BAR_UNITS[-1])
-    return f"{metres / LENGTHS[unit][1]:g} {unit}"
+    return f"{metres / LENGTHS[unit][1]:g} {format_unit(unit)}"
 
 
-def _list_notes(layout: PanelLayout, levels: Sequence[int], alarm: str) -> Iterator[Note]:
+def format_unit(units: str | None) -> str:
+    return {None: "", "um": "\N{MICRO SIGN}m"}.get(units, str(units))
+
+
+def _list_notes(layout: PanelLayout, levels: Sequence[int], ink: Ink) -> Iterator[Note]:
     volume, settings = layout.volume, layout.settings
-    if alarm:
-        yield alarm, ALARM_COLOR
-    for note, color in list_layer_notes(volume, layout.labels):
+    for note, color in list_layer_notes(layout.layers, layout.time, ink):
         # Red warns that the letters may be wrong, and an image without anatomy has no letters.
-        yield note, color if any(volume.frame.terms) else NOTE_COLOR
-    if volume.time_count > 1:
-        yield volume.format_time(layout.time), NOTE_COLOR
+        yield note, color if any(volume.frame.terms) else ink.text
     if len(volume.channels) > 1 and not volume.color_parts:
         shown = select_channels(volume, settings)
         yield from ((volume.channels[n], choose_legend_color(volume, settings, n)) for n in shown)
         if len(shown) < len(volume.channels):
-            yield f"{len(shown)} of {len(volume.channels)} channels", NOTE_COLOR
+            yield f"{len(shown)} of {len(volume.channels)} channels", ink.text
     if settings.mode == "lod":
-        yield from ((f"level {n}", "#" + bytes(get_level_color(n)).hex()) for n in levels)
+        yield from ((f"level {n}", format_color(get_level_color(n))) for n in levels)
 
 
-def _make_text(text: str, at: Iterable[float], anchor: str, size: int, color: str) -> Shape:
-    return {"text": text, "at": [*map(float, at)], "anchor": anchor, "size": size, "color": color}
-
-
-def _make_line(start: Iterable[float], end: Iterable[float], width: int, color: str) -> Shape:
-    return {"line": [*map(float, start), *map(float, end)], "width": width, "color": color}
-
-
-def _place_letters(terms: WorldTerms, panel: Panel, size: int, others: list[Shape]) -> list[Shape]:
+def _place_letters(
+    sides: list[tuple[str, Floats]], panel: Panel, size: int, ink: Ink, others: list[Shape]
+) -> list[Shape]:
     """Put each letter as far out as no shape covers it. An L with a covered foot reads as an I."""
     right, up = panel.scene.projection.right, panel.scene.projection.up
     half = np.divide(panel.box[2:], 2)
-    directions = {side: np.array([axis @ right, -axis @ up]) for side, axis in list_sides(terms)}
+    directions = {side: np.array([axis @ right, -axis @ up]) for side, axis in sides}
     letters = []
     taken = [_estimate_bounds(shape) for shape in others]
     for side, on_screen in sorted(directions.items(), key=lambda item: -math.hypot(*item[1])):
@@ -138,7 +133,7 @@ def _place_letters(terms: WorldTerms, panel: Panel, size: int, others: list[Shap
             offset = on_screen * (room / np.maximum(np.abs(on_screen), 1e-9)).min()
             for fraction in _LETTER_FRACTIONS:
                 at = panel.box[:2] + half + offset * fraction
-                letter = _make_text(label, at, "m", height, LETTER_COLOR)
+                letter = make_text(label, at, "m", height, ink.letter)
                 if not any(_overlap(_estimate_bounds(letter), bounds) for bounds in taken):
                     break
             letters.append(letter)
@@ -169,16 +164,16 @@ def _make_cross_hairs(panel: Panel, layout: PanelLayout) -> Iterator[Shape]:
     for arm in (*np.eye(2), *-np.eye(2)):
         start, end = at + arm * size.min() * 0.02, at + arm * size.min() * 0.07
         if ((end > 0) & (end < size)).all():
-            yield _make_line(corner + start, corner + end, 1, CROSS_COLOR)
+            yield make_line(corner + start, corner + end, 1, CROSS_COLOR)
 
 
-def _make_scale_bar(panel: Panel, units: str | None, size: int) -> Iterator[Shape]:
+def _make_scale_bar(panel: Panel, units: str | None, size: int, ink: Ink) -> Iterator[Shape]:
     """With a perspective camera, the bar is true only at the depth of the camera's target."""
     left, top, width, height = panel.box
     length = round_length(panel.pixel * width / 4)
     end = np.array([left + width - size, top + height - size * 0.8])
-    yield _make_line(end - (length / panel.pixel, 0), end, max(2, size // 5), NOTE_COLOR)
+    yield make_line(end - (length / panel.pixel, 0), end, max(2, size // 4), ink.text)
     where = " at centre" if panel.scene.projection.pixel_growth else ""
-    yield _make_text(
-        format_length(length, units) + where, end - (0, size * 0.9), "r", size, NOTE_COLOR
+    yield make_text(
+        format_length(length, units) + where, end - (0, size * 0.9), "r", size, ink.text
     )

@@ -9,6 +9,8 @@ import numpy as np
 
 from xvox.geometry.window import Window
 from xvox.render.scene import MAX_CHANNELS, Channel, Transfer, parse_opacity
+from xvox.scene.drawing import format_color
+from xvox.scene.sampling import SlicePlane
 from xvox.scene.settings import PRESETS, ChannelKey, ColormapLike, OpacityLike, Settings
 from xvox.scene.volume import DEFAULT_OPACITY, VolumeLayer
 
@@ -23,12 +25,19 @@ class Appearance:
     cmap: ColormapLike
     opacity: OpacityLike
     threshold: float
+    gamma: float
 
     @classmethod
     def resolve(cls, volume: VolumeLayer, settings: Settings, channel: int, flat: bool) -> Self:
         """A ``flat`` picture is a slice or a projection. It takes only the window of a preset."""
         given = (split_by_channel(volume, settings, name) for name in CHANNEL_SETTINGS)
         window, cmap, opacity, threshold = (values.get(channel) for values in given)
+        given = (split_by_channel(volume, settings, name) for name in ("vmin", "vmax", "gamma"))
+        vmin, vmax, gamma = (values.get(channel) for values in given)
+        if not (gamma is None or (isinstance(gamma, int | float) and 0 < gamma < 1e3)):
+            raise ValueError(f"gamma must be a positive number, not {gamma!r}.")
+        if vmin is not None and vmax is not None:
+            window = (0, 1)  # Both ends are replaced below.
         if preset := PRESETS.get(settings.preset or ""):
             window = settings.preset if window is None else window
             cmap = preset.cmap if cmap is None and not flat else cmap
@@ -41,6 +50,7 @@ class Appearance:
             window = (
                 volume.choose_window(channel, solid) if window is None else Window.parse(window)
             )
+        window = window.with_ends(vmin, vmax)
         threshold = window.center if threshold is None else threshold
         if not (isinstance(threshold, int | float) and abs(threshold) < 1e300):
             raise ValueError(f"threshold must be a number, not {threshold!r}.")
@@ -50,34 +60,51 @@ class Appearance:
             cmap = ["#" + bytes(part // 2 for part in bytes.fromhex(color[1:])).hex(), color]
         elif cmap is None:
             cmap = [color, "black"] if flat and volume.is_inverted else ["black", color]
-        return cls(window, cmap, DEFAULT_OPACITY if opacity is None else opacity, threshold)
+        opacity = DEFAULT_OPACITY if opacity is None else opacity
+        return cls(window, cmap, opacity, threshold, gamma or 1)
 
     @property
     def transfer(self) -> Transfer:
-        return _build_transfer(json.dumps([self.cmap, self.opacity]))
+        return _build_transfer(json.dumps([self.cmap, self.opacity, self.gamma]))
 
-    def to_channel(self, volume: VolumeLayer, time: int, number: int) -> Channel:
+    def to_channel(
+        self, volume: VolumeLayer, time: int, number: int, plane: SlicePlane | None
+    ) -> Channel:
         threshold = (self.threshold - self.window.low) / self.window.width
-        pyramid = volume.get_pyramid(time, number)
-        return Channel((time, number), pyramid, self.window, self.transfer, threshold)
+        name = volume.name_pyramid(time, number, plane)
+        pyramid = volume.get_pyramid(time, number, plane)
+        return Channel(name, pyramid, self.window, self.transfer, threshold)
 
 
 def shows_labels(volume: VolumeLayer, settings: Settings) -> bool:
     """A label image is drawn in its labels' colours, unless the settings ask for its values."""
     threshold = settings.threshold if settings.mode == "iso" else None
-    asked = (settings.window, settings.cmap, settings.preset, threshold)
+    asked = (
+        settings.window,
+        settings.vmin,
+        settings.vmax,
+        settings.cmap,
+        settings.preset,
+        threshold,
+    )
     return volume.is_labels and all(setting is None for setting in asked)
 
 
 def make_label_channel(
-    volume: VolumeLayer, settings: Settings, time: int, number: int, is_opaque: bool
+    volume: VolumeLayer,
+    settings: Settings,
+    time: int,
+    number: int,
+    is_opaque: bool,
+    plane: SlicePlane | None,
 ) -> Channel:
     """Labels have no window, so the highest alpha of an opacity curve applies to them all."""
     curve = split_by_channel(volume, settings, "opacity").get(number)
     alpha = settings.label_opacity if curve is None else parse_opacity(curve)[:, 1].max()
-    palette, pyramid = volume.get_palette(number), volume.get_pyramid(time, number)
+    palette = volume.get_palette(number).select(settings.show_labels)
+    pyramid = volume.get_pyramid(time, number, plane)
     transfer = palette.transfer(1 if is_opaque else alpha)
-    name = (time, number, "labels")
+    name = (volume.name_pyramid(time, number, plane), "labels", palette.shown)
     return Channel(name, pyramid, palette.window, transfer, recode=palette.entries)
 
 
@@ -85,11 +112,11 @@ def choose_legend_color(volume: VolumeLayer, settings: Settings, channel: int) -
     """Return the brightest colour in which a channel is drawn."""
     if shows_labels(volume, settings):
         rgb = volume.get_palette(channel).to_rgba(np.array(1))[:3]
-        return "#" + bytes(np.rint(rgb * 255).astype(np.uint8)).hex().upper()
+        return format_color(np.rint(rgb * 255))
     if (cmap := split_by_channel(volume, settings, "cmap").get(channel)) is None:
         return volume.colors[channel]
     colors = _build_transfer(json.dumps([cmap, DEFAULT_OPACITY])).colors[:, :3]
-    return "#" + bytes(colors[colors.sum(axis=1).argmax()].tolist()).hex().upper()
+    return format_color(colors[colors.sum(axis=1).argmax()])
 
 
 def split_by_channel(volume: VolumeLayer, settings: Settings, name: str) -> dict[int, Any]:

@@ -1,6 +1,7 @@
 """Choose the direction from which a volume is seen, in 3-D and in the three orthogonal planes.
 
-A named camera, such as ``"anterior"``, stands on that side of the body.
+A named camera, such as ``"anterior"``, stands on that side of the body. The camera ``"+z"`` stands
+on the side of greater z, and needs no anatomy.
 """
 
 import math
@@ -10,13 +11,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from xvox.errors import warn
-from xvox.geometry.affines import Floats
+from xvox.geometry.affines import WORLD_AXES, Floats
 from xvox.geometry.camera import DEFAULT_FOV, Camera, Projection, fit_camera
 from xvox.geometry.grid import Grid
 from xvox.orientation.vocabulary import FRONT, RIGHT, UP, Body, WorldTerms, list_sides
-
-# The value is +1 if the subject's right is on the picture's right, and -1 if it is on the left.
-CONVENTIONS = {"radiological": -1, "neurological": 1}
+from xvox.scene.settings import CONVENTIONS
 
 _BODY_SIDES = {
     "anterior": (FRONT, 1),
@@ -25,6 +24,11 @@ _BODY_SIDES = {
     "left": (RIGHT, -1),
     "superior": (UP, 1),
     "inferior": (UP, -1),
+}
+AXIS_SIDES: dict[str, Floats] = {
+    f"{sign}{axis}": direction * (1 if sign == "+" else -1)
+    for axis, direction in zip(WORLD_AXES, np.eye(3), strict=True)
+    for sign in "+-"
 }
 # The default camera is in front, above and to the subject's left. The order is (up, front, right).
 _THREE_QUARTER = np.array([0.3, 1.0, -0.65])
@@ -47,9 +51,12 @@ def orient_planes(body: Body | None, convention: str, z_up: bool) -> list[tuple[
 
 
 def resolve_camera(
-    camera: Any, grid: Grid, terms: WorldTerms, aspect: float, perspective: bool
+    camera: Any, grid: Grid, terms: WorldTerms, points: Floats, aspect: float, perspective: bool
 ) -> Camera:
-    """Make a `Camera` from the name of a side, from a dict of its arguments, or from None."""
+    """Make a `Camera` from a dict of its arguments, or one that frames the world ``points``.
+
+    Otherwise ``camera`` is the name of a side, or None for the side that suits the image's grid.
+    """
     if isinstance(camera, dict):
         try:
             return Camera(**camera)
@@ -59,21 +66,25 @@ def resolve_camera(
     towards_eye = _choose_side(grid, body) if camera is None else _find_side(camera, body, terms)
     from_above = abs(towards_eye @ body.axes[UP]) > 0.9 * np.linalg.norm(towards_eye)
     up = body.axes[FRONT if from_above else UP]
+    if camera == "-z" and not any(terms):
+        up = -up  # From this side, x runs right and y down, as in an image viewer.
     if camera is None and not any(terms) and (thinnest := _find_slab_axis(grid)) is not None:
         # Show a slab without anatomy like a 2-D image: rows run down and columns to the right.
         down, right = np.delete(grid.index_to_world[:3, :3].T, thinnest, axis=0)
         towards_eye, up = np.cross(right, down), -down
-    orthographic = fit_camera(grid.corners, towards_eye, up, aspect)
+    orthographic = fit_camera(points, towards_eye, up, aspect)
     if not perspective:
-        return orthographic
+        distance = math.dist(orthographic.position, orthographic.target)
+        distance = max(distance, 2 * _find_radius(grid.corners, orthographic.target))
+        return _with_distance(orthographic, distance, orthographic.height)
     # Move back until the nearest corner fits too.
-    corners = Projection.from_camera(orthographic, (1, 1), 1).to_view(grid.corners)
+    corners = Projection.from_camera(orthographic, (1, 1), 1).to_view(points)
     extra = np.abs(corners[:, :2] / (aspect, 1)).max(axis=1) / _TAN_HALF_FOV - corners[:, 2]
     distance = math.dist(orthographic.position, orthographic.target) + extra.max()
     return _with_distance(orthographic, 1.03 * distance)
 
 
-def with_perspective(camera: Camera, perspective: bool, grid: Grid) -> Camera:
+def with_perspective(camera: Camera, perspective: bool, corners: Floats) -> Camera:
     """Switch perspective on or off. Objects at the camera's target keep their size."""
     if perspective == (camera.height is None):
         return camera
@@ -81,7 +92,7 @@ def with_perspective(camera: Camera, perspective: bool, grid: Grid) -> Camera:
         return _with_distance(camera, camera.height / 2 / _TAN_HALF_FOV)
     tan_half_fov = math.tan(math.radians(camera.fov or DEFAULT_FOV) / 2)
     height = 2 * tan_half_fov * math.dist(camera.position, camera.target)
-    return _with_distance(camera, 2 * _find_radius(grid.corners, camera.target), height)
+    return _with_distance(camera, 2 * _find_radius(corners, camera.target), height)
 
 
 def make_turntable(
@@ -96,7 +107,9 @@ def make_turntable(
     offsets = rotations.apply(np.subtract(camera.position, camera.target))
     height, target = camera.height, camera.target
     if corners is not None and height is not None:
-        height = max(fit_camera(corners, eye, axis, aspect).height or 0 for eye in offsets)
+        # The camera keeps its target, so mirror the points about it to fit both sides.
+        both = np.concatenate([corners, 2 * np.array(target) - corners])
+        height = max(fit_camera(both, eye, axis, aspect).height or 0 for eye in offsets)
     elif corners is not None:
         half_fov = math.atan(_TAN_HALF_FOV * min(aspect, 1))
         offsets *= _find_radius(corners, target) / math.sin(half_fov) / np.linalg.norm(offsets[0])
@@ -104,9 +117,9 @@ def make_turntable(
 
 
 def list_cameras(terms: WorldTerms) -> list[str]:
-    """List the sides that the terms name once. If there are none, list the six sides of RAS."""
+    """List the sides that the terms name once. If there are none, list the ends of the axes."""
     sides = [side for side, _ in list_sides(terms)]
-    return [side for side in sides if sides.count(side) == 1] or list(_BODY_SIDES)
+    return [side for side in sides if sides.count(side) == 1] or list(AXIS_SIDES)
 
 
 def _with_distance(camera: Camera, distance: float, height: float | None = None) -> Camera:
@@ -139,7 +152,7 @@ def _find_slab_axis(grid: Grid) -> int | None:
 
 def _find_side(name: str, body: Body, terms: WorldTerms) -> Floats:
     """Return the world direction that leads to a side of the body."""
-    named = list_sides(terms)
+    named = [*list_sides(terms), *AXIS_SIDES.items()]
     matches = [direction for side, direction in named if isinstance(name, str) and side == name]
     if len(matches) > 1:
         raise ValueError(f"Two axes of this array have a {name} end. Name the opposite side.")

@@ -16,8 +16,11 @@ from xvox.model.properties import get_grid, get_index
 from xvox.model.validate import require_dataarray
 from xvox.multiscale.pyramid import BrickPyramid
 from xvox.ops.levels import list_stored_levels
+from xvox.ops.preview import with_preview_levels
 from xvox.render.scene import Channel
 from xvox.scene.palette import Palette
+from xvox.scene.sampling import PlanePyramid, SlicePlane, is_computed
+from xvox.scene.settings import Settings
 from xvox.scene.volume import (
     VolumeLayer,
     as_label_volume,
@@ -30,7 +33,8 @@ from xvox.scene.volume import (
 class LabelLayer:
     def __init__(self, array: xr.DataArray, image: VolumeLayer) -> None:
         require_dataarray(array)
-        array = to_canonical(array)
+        self.given = array
+        array = with_preview_levels(to_canonical(array))
         if array.sizes.get("time", 1) > 1:
             array = _match_times(array, image)
         others = [dim for dim in array.dims[:-3] if dim not in ("pose", "time")]
@@ -48,14 +52,20 @@ class LabelLayer:
         self.palette = Palette(array.attrs.get(LABEL_ATTRIBUTE))
         self.notes = list_uncertainty_notes(array, "orientation of labels")
 
-    def to_channel(self, time: int, opacity: float, on_slice: bool) -> Channel:
-        """``opacity`` is the alpha of one finest voxel of the labels, or of their slice."""
+    def to_channel(
+        self, time: int, settings: Settings, on_slice: bool, plane: SlicePlane | None
+    ) -> Channel:
+        """``label_opacity`` is the alpha of one finest voxel of the labels, or of their slice."""
         time %= self.time_count
-        key = (self._cache_key, time)
-        pyramid = self._image.cache_pyramid(key, partial(self._build_pyramid, time))
+        plane = plane if is_computed(self._array.data) else None
+        key = (self._cache_key, time, plane)
+        pyramid = self._image.cache_pyramid(key, partial(self._build_pyramid, time, plane))
+        palette = self.palette.select(settings.show_labels)
         steps = self._image.grid.spacing.min() / pyramid.grids[0].spacing.min()
-        transfer = self.palette.transfer(opacity, 1 if on_slice else steps)
-        return Channel(key, pyramid, self.palette.window, transfer, recode=self.palette.entries)
+        opacity = 1 if on_slice and settings.label_outlines else settings.label_opacity
+        transfer = palette.transfer(opacity).scale(1 if on_slice else steps)
+        name = (key, palette.shown)
+        return Channel(name, pyramid, palette.window, transfer, recode=palette.entries)
 
     def list_levels(self, time: int) -> list[tuple[Any, Grid]]:
         """Return the voxels and grid of each usable stored level, in the image's world."""
@@ -63,10 +73,12 @@ class LabelLayer:
         levels = (
             list_stored_levels(array) if self._has_label_levels else [(array.data, get_grid(array))]
         )
-        matrix = self._labels_to_image
-        return [(data, Grid(grid.shape, matrix @ grid.index_to_world)) for data, grid in levels]
+        return [(data, grid.transform(self._labels_to_image)) for data, grid in levels]
 
-    def _build_pyramid(self, time: int) -> BrickPyramid:
+    def _build_pyramid(self, time: int, plane: SlicePlane | None) -> BrickPyramid:
+        if plane is not None:
+            return PlanePyramid(*self.list_levels(time)[0], plane, is_labels=True)
+
         def choose_method(data: Any) -> str:
             # Only a sample of a lazy array was checked. Once it is loaded, check all of it.
             if not hasattr(data, "dask"):

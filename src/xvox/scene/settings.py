@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from xvox.geometry.affines import WORLD_AXES, Floats
 from xvox.geometry.camera import Camera
-from xvox.render.scene import MAX_PICTURE_SIDE, MAX_PLANES
+from xvox.render.scene import MAX_PICTURE_SIDE, MAX_PLANES, parse_color
 
 T = TypeVar("T")
 
@@ -28,11 +28,15 @@ WindowsLike = PerChannel[WindowLike] | Sequence[WindowLike]
 OpacityLike = Sequence[Vector] | Floats  # (windowed value, alpha) pairs
 CameraLike = Camera | str | Mapping[str, Vector | float | None]
 ChannelsLike = ChannelKey | Sequence[ChannelKey]
+LabelsLike = int | str | Sequence[int | str]  # labels by value or by name
 ClipPart = Mapping[str, Sequence[float | None] | slice] | Sequence[Vector]  # a box or a plane
 ClipLike = ClipPart | Sequence[ClipPart]
 Setting = PerChannel[ColormapLike | OpacityLike | float] | CameraLike | ChannelsLike | ClipLike
 
 MODES = ("dvr", "mip", "minip", "mean", "iso", "slices", "lod")
+PLANES = ("axial", "coronal", "sagittal")
+# The value is +1 if the subject's right is on the picture's right, and -1 if it is on the left.
+CONVENTIONS = {"radiological": -1, "neurological": 1}
 
 
 class Preset(NamedTuple):
@@ -69,7 +73,7 @@ PRESETS = {
 
 @dataclass(frozen=True)
 class Settings:
-    """The arguments of `VoxAccessor.render`, except ``labels``, as JSON values."""
+    """The arguments of `VoxAccessor.render`, except ``labels`` and ``overlays``, as JSON values."""
 
     mode: str = "dvr"
     window: Any = None
@@ -92,11 +96,23 @@ class Settings:
     zoom: float = 1.0
     level: int | None = None
     memory: int | str = "512MiB"
+    vmin: Any = None
+    vmax: Any = None
+    gamma: Any = 1.0
+    colorbar: bool = False
+    legend: bool | None = None
+    show_labels: Any = None
+    label_outlines: bool = False
+    convention: str = "radiological"
+    plane: str | None = None
 
     def with_changes(self, changes: Mapping[str, object]) -> "Settings":
         known = [field.name for field in fields(self)]
         if unknown := [name for name in changes if name not in known]:
-            raise TypeError(f"update takes {[*known, 'labels']}, not {unknown}.")
+            raise TypeError(f"update takes {[*known, 'labels', 'overlays']}, not {unknown}.")
+        if "window" in changes:
+            # Otherwise ends that were given earlier would override the new window.
+            changes = {"vmin": None, "vmax": None, **changes}
         settings = replace(self, **{name: _to_json(value) for name, value in changes.items()})
         settings._check()
         return settings
@@ -106,6 +122,12 @@ class Settings:
             raise ValueError(f"mode must be one of {list(MODES)}, not {self.mode!r}.")
         if self.preset not in (None, *PRESETS):
             raise ValueError(f"preset must be one of {list(PRESETS)}, not {self.preset!r}.")
+        if self.convention not in list(CONVENTIONS):
+            raise ValueError(
+                f"convention must be one of {list(CONVENTIONS)}, not {self.convention!r}."
+            )
+        if self.plane not in (None, *PLANES, *WORLD_AXES):
+            raise ValueError(f"plane must be one of {[*PLANES, *WORLD_AXES]}, not {self.plane!r}.")
         if not _is_number(self.label_opacity, 0, 1):
             raise ValueError(f"label_opacity must be from 0 to 1, not {self.label_opacity!r}.")
         if not _is_number(self.zoom, 1e-3, 1e9):
@@ -128,6 +150,10 @@ class Settings:
                 f"size must be (width, height), each 1 to {MAX_PICTURE_SIDE}, not {self.size!r}."
             )
         return width, height
+
+    @property
+    def background_rgba(self) -> tuple[float, ...]:
+        return parse_color("transparent" if self.background is None else self.background)
 
     @property
     def memory_bytes(self) -> int:
@@ -154,7 +180,7 @@ def _to_json(value: Any) -> Any:
         return np.asarray(value).tolist()
     if isinstance(value, Mapping):
         return {str(key): _to_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, list | tuple | range | set):
         return list(map(_to_json, value))
     if value is None or isinstance(value, str | int | float):
         return value

@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,27 +19,33 @@ from numpy.typing import NDArray
 from xvox.concurrency.cache import SharedCache
 from xvox.concurrency.cancellation import collect_checks
 from xvox.geometry.affines import VOXEL_DIMS, make_scaling
+from xvox.geometry.grid import Grid
 from xvox.geometry.window import Window
 from xvox.model import extra_coordinates, meaning
 from xvox.model.assemble import assemble_like, make_regular_index, to_canonical
 from xvox.model.extra_coordinates import choose_channel_colors, get_color_parts
+from xvox.model.frame import frame_to_frame
 from xvox.model.poses import drop_single_pose
 from xvox.model.properties import get_grid, get_index, is_regular, report_orientation
 from xvox.model.time import UNKNOWN_UNITS
 from xvox.multiscale.block_reader import BlockCache
-from xvox.multiscale.dask_array import get_network, get_stored_window
+from xvox.multiscale.dask_array import find_origins, get_stored_window
 from xvox.multiscale.pyramid import CACHE_BYTES, BrickPyramid
 from xvox.ops import intensity
 from xvox.ops.intensity import Values
 from xvox.ops.levels import list_stored_levels
+from xvox.ops.preview import with_preview_levels
 from xvox.ops.resample import as_one_volume
 from xvox.orientation.vocabulary import Body, WorldTerms
-from xvox.scene.palette import Palette
+from xvox.scene.palette import Palette, choose_colors_by_name
+from xvox.scene.sampling import PlanePyramid, SlicePlane, is_computed
 
 _MAX_BLACK = 0.02  # A windowed value below this looks black on a slice.
 _MAX_FAINT = 0.5  # The default opacity leaves a windowed value below this too faint.
 _MAX_SPARSE = 0.05  # Signal is sparse if it fills less than this fraction of the voxels.
 _BINS = 128
+_MODALITY_KEYS = ("modality", "Modality")
+_MICROSCOPY_FORMATS = ("ome-zarr", "svs")
 
 _Opacity = list[tuple[float, float]]
 DEFAULT_OPACITY: _Opacity = [(0.0, 0.0), (0.2, 0.0), (0.6, 0.05), (1.0, 0.8)]
@@ -135,23 +141,34 @@ def _hides_everything(window: Window, values: Values, pooled: float) -> bool:
 
 
 class VolumeLayer:
-    """An array on one regular grid. ``notes`` lists the facts that its picture cannot show."""
+    """An array on one regular grid. ``notes`` lists the facts that its picture cannot show.
 
-    def __init__(self, array: xr.DataArray) -> None:
-        array = drop_single_pose(to_canonical(array))
+    An overlay is placed in the world of its ``image``, and shares that layer's caches.
+    ``hue_shift`` rotates the default colours of its labels.
+    """
+
+    def __init__(
+        self, array: xr.DataArray, image: "VolumeLayer | None" = None, hue_shift: int = 0
+    ) -> None:
+        array = with_preview_levels(drop_single_pose(to_canonical(array)))
+        self._image, self._hue_shift, self._token = image, hue_shift, object()
         if array.dtype.kind not in "biuf":
             raise TypeError(f"Cannot render {array.dtype} voxels. Make them real, as abs(da) does.")
         if not array.size:
             raise ValueError(f"Cannot render an empty array of sizes {dict(array.sizes)}.")
         self.frame = get_index(array).frame
-        self.network = get_network(array.data)
+        self.sources = find_origins(array.data)
         self.body = Body.from_terms(self.frame.terms)
         self._channel_dim = extra_coordinates.find_channel_dim(array)
         shown = ("time", "pose", self._channel_dim, *VOXEL_DIMS)
         others = {dim: size for dim, size in array.sizes.items() if dim not in shown}
-        self.notes = _note_unknown_axes(self.frame.terms) + list_uncertainty_notes(
-            array, "orientation"
+        evidence = self.frame.evidence
+        # Cultured cells have no left or right, so there is nothing to warn of.
+        self.has_no_anatomy = evidence.format in _MICROSCOPY_FORMATS and not (
+            any(self.frame.terms) or evidence.violations
         )
+        self.notes = [] if self.has_no_anatomy else _note_unknown_axes(self.frame.terms)
+        self.notes += list_uncertainty_notes(array, "orientation")
         self.notes += [f"{dim}: first of {size}" for dim, size in others.items() if size > 1]
         if not is_regular(array):
             self.notes.append("resampled to one regular grid")
@@ -161,7 +178,11 @@ class VolumeLayer:
         self._label_table = array.attrs.get(meaning.LABEL_ATTRIBUTE)
         array = array.isel(dict.fromkeys(others, 0))
         self._array = array = as_label_volume(array) if self.is_labels else as_one_volume(array)
-        self.grid = get_grid(array)
+        self._to_image = np.eye(4) if image is None else frame_to_frame(self.frame, image.frame)
+        self.grid = get_grid(array).transform(self._to_image)
+        self.dtype = array.dtype
+        self.units = str(array.attrs.get("units", ""))
+        self.is_ct = self.units == "HU" or "CT" in map(str, map(array.attrs.get, _MODALITY_KEYS))
         self.name = "" if array.name is None else str(array.name)
         self.time_count = array.sizes.get("time", 1)
         self.times, self.time_units = read_times(array)
@@ -169,35 +190,66 @@ class VolumeLayer:
         self.channels = [""] if dim is None else _make_unique(array[dim].values.tolist())
         # Such as "RGB" for a colour image.
         self.color_parts = "" if dim is None else get_color_parts(array, dim)
-        is_grey = len(self.channels) == 1 and extra_coordinates.COLOR not in array.coords
-        self.colors = ["#FFFFFF"] if is_grey else choose_channel_colors(array, dim)
+        if self.color_parts or extra_coordinates.COLOR in array.coords:
+            self.colors = choose_channel_colors(array, dim)
+        else:
+            is_grey = len(self.channels) == 1
+            self.colors = ["#FFFFFF"] if is_grey else choose_colors_by_name(self.channels)
         self._stats: dict[int, IntensityStats] = {}
         self._palettes: dict[int, Palette] = {}
         self.release()
 
     def release(self) -> None:
         """Forget the voxels that were read or derived."""
-        self.blocks = BlockCache(CACHE_BYTES)
+        self._blocks = BlockCache(CACHE_BYTES)
         self._pyramids = SharedCache(_PYRAMID_CACHE_BYTES)
+
+    @property
+    def blocks(self) -> BlockCache:
+        return (self._image or self)._blocks
 
     def select(self, time: int, channel: int | list[int]) -> xr.DataArray:
         return self._array.isel({"time": time, self._channel_dim: channel}, missing_dims="ignore")
 
-    def get_pyramid(self, time: int, channel: int) -> BrickPyramid:
-        def build() -> BrickPyramid:
-            array = self.select(time, channel)
-            method = partial(choose_level_method, array)
-            return BrickPyramid(list_stored_levels(array), method, self.blocks, self.padding)
+    def list_levels(self, time: int, channel: int | list[int]) -> list[tuple[Any, Grid]]:
+        """Return the voxels and the grid of each stored level, in the image's world."""
+        levels = list_stored_levels(self.select(time, channel).transpose(..., *VOXEL_DIMS))
+        return [(data, grid.transform(self._to_image)) for data, grid in levels]
 
-        return self.cache_pyramid(("image", time, channel), build)
+    def name_pyramid(self, time: int, channel: int, plane: SlicePlane | None = None) -> Hashable:
+        return self._token, time, channel, plane if is_computed(self._array.data) else None
+
+    def get_pyramid(self, time: int, channel: int, plane: SlicePlane | None = None) -> BrickPyramid:
+        """Pass ``plane`` if only that slice is drawn. A computed array is then read only there."""
+
+        def build() -> BrickPyramid:
+            levels = self.list_levels(time, channel)
+            if plane and is_computed(self._array.data):
+                return PlanePyramid(*levels[0], plane, self.is_labels or self.dtype == bool)
+            method = partial(choose_level_method, self.select(time, channel))
+            return BrickPyramid(levels, method, self.blocks, self.padding)
+
+        return self.cache_pyramid(self.name_pyramid(time, channel, plane), build)
 
     def cache_pyramid(self, key: Hashable, build: Callable[[], BrickPyramid]) -> BrickPyramid:
-        return self._pyramids.get(key, build, lambda pyramid: pyramid.nbytes + _MIN_PYRAMID_BYTES)
+        cache = (self._image or self)._pyramids
+        return cache.get(key, build, lambda pyramid: pyramid.nbytes + _MIN_PYRAMID_BYTES)
+
+    def sample_planes(self, time: int, channel: int, planes: Sequence[SlicePlane]) -> None:
+        """Let the first slices of a computed array, and not all its voxels, set its defaults."""
+        if is_computed(self._array.data) and channel not in self._stats:
+            slices = (self.get_pyramid(time, channel, plane) for plane in planes)
+            self.set_sample(channel, np.concatenate([_read_finest(part) for part in slices]))
+
+    def set_sample(self, channel: int, values: Values) -> None:
+        """Choose the channel's defaults from these values, without reading any others."""
+        sample = intensity.keep_measured(values, self.padding)
+        self._stats[channel] = IntensityStats(sample, 1, None, lambda: (sample, sample[:0]))
 
     def get_palette(self, channel: int) -> Palette:
         """Masks in several channels all hold 1, so each channel gets different default colours."""
         if channel not in self._palettes:
-            self._palettes[channel] = Palette(self._label_table, channel)
+            self._palettes[channel] = Palette(self._label_table, channel + self._hue_shift)
         return self._palettes[channel]
 
     def format_time(self, time: int) -> str:
@@ -215,7 +267,7 @@ class VolumeLayer:
                 yield
         except OSError:
             self._stats.clear()
-            self.release()
+            (self._image or self).release()
             raise
 
     def choose_window(self, channel: int, for_dvr: bool = False) -> Window:
@@ -252,6 +304,11 @@ class VolumeLayer:
 
     def _read_sample(self, time: int, channel: int) -> tuple[Values, Values]:
         return intensity.sample_pyramid(self.get_pyramid(time, channel), self.padding)
+
+
+def _read_finest(pyramid: BrickPyramid) -> Values:
+    whole = tuple(slice(0, size) for size in pyramid.grids[0].shape)
+    return pyramid.readers[0].read(whole)[0].ravel()
 
 
 def choose_level_method(volume: xr.DataArray, data: Any) -> str:

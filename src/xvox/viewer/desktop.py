@@ -10,8 +10,8 @@ from PIL import Image
 
 from xvox.errors import require_extra
 from xvox.render.scene import Picture
-from xvox.scene.annotations import draw_overlay
 from xvox.scene.cameras import list_cameras
+from xvox.scene.drawing import draw_shapes
 from xvox.scene.settings import MODES
 from xvox.viewer import interaction
 from xvox.viewer.model import ViewModel
@@ -71,7 +71,7 @@ class DesktopWindow:
 
     def _press(self, key: str) -> None:
         model, volume = self._model, self._model.volume
-        sides = {name[0]: name for name in reversed(list_cameras(volume.frame.terms))}
+        sides = {name.lstrip("+")[0]: name for name in reversed(list_cameras(volume.frame.terms))}
         if key in map(str, range(1, len(MODES) + 1)):
             model.update(mode=MODES[int(key) - 1])
         elif key in sides:
@@ -83,12 +83,13 @@ class DesktopWindow:
         elif key in ("ArrowLeft", "ArrowRight"):
             self._step(1 if key == "ArrowRight" else -1)
         elif key == " ":
-            self._playing = not self._playing and volume.time_count > 1
+            self._playing = not self._playing and model.layers.clock.time_count > 1
         elif key in ("q", "Escape"):
             self._canvas.close()
 
     def _step(self, count: int) -> None:
-        self._model.update(time=(self._model.layout.time + count) % self._model.volume.time_count)
+        time = (self._model.layout.time + count) % self._model.layers.clock.time_count
+        interaction.apply_event(self._model, {"kind": "set", "name": "time", "value": time})
 
     def _draw(self) -> None:
         model = self._model
@@ -99,7 +100,7 @@ class DesktopWindow:
             width, height = model.settings.picture_size
             size = (round(width * ratio), round(height * ratio))
             whole = Image.fromarray(frame.picture).resize(size, Image.Resampling.BILINEAR)
-            self._shown = draw_overlay(np.asarray(whole), frame.overlay, ratio)
+            self._shown = draw_shapes(np.asarray(whole), frame.annotations, ratio)
         if self._shown is not None:
             self._context.set_bitmap(self._shown)
         hover = interaction.describe_hover(model, self._at) if self._hovering else ""

@@ -6,6 +6,7 @@ Pointer positions (``at``, ``start``) and movements (``by``) are (column, row) i
 
 import math
 import warnings
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from xvox.geometry.affines import WORLD_AXES, Floats
 from xvox.geometry.camera import Camera
 from xvox.render.scene import ENTRIES, MAX_CHANNELS
 from xvox.scene import appearance
+from xvox.scene.annotations import format_unit
 from xvox.scene.appearance import CHANNEL_SETTINGS, Appearance, select_channels, split_by_channel
 from xvox.scene.cameras import list_cameras, with_perspective
 from xvox.scene.panels import Panel
@@ -85,8 +87,8 @@ def _step_slices(model: ViewModel, panel: Panel, notches: float) -> None:
 
 
 def _move_slices(model: ViewModel, point: Floats) -> None:
-    """Make the slices meet at ``point``, clamped to the volume's bounding box."""
-    corners = model.volume.grid.corners
+    """Make the slices meet at ``point``, clamped to the scene's bounding box."""
+    corners = model.layers.corners
     margin = model.volume.grid.spacing.min() / 2
     model.update(position=point.clip(corners.min(axis=0) + margin, corners.max(axis=0) - margin))
 
@@ -134,7 +136,8 @@ def describe_controls(model: ViewModel) -> dict[str, Any]:
     volume, settings, time = layout.volume, layout.settings, layout.time
     main = layout.panels[-1]
     shown = select_channels(volume, settings)
-    lows, highs = volume.grid.corners.min(axis=0), volume.grid.corners.max(axis=0)
+    lows, highs = layout.layers.corners.min(axis=0), layout.layers.corners.max(axis=0)
+    clock = layout.layers.clock
     boxes = [part for part in split_clip(settings.clip) if isinstance(part, dict)]
     listed = sorted({*range(min(len(volume.channels), _MAX_LISTED_CHANNELS)), *shown})
     return {
@@ -153,7 +156,7 @@ def describe_controls(model: ViewModel) -> dict[str, Any]:
         "shading": settings.shading,
         "slices": settings.slices,
         "channels": [_describe_channel(model, number, number in shown) for number in listed],
-        "time": {"count": volume.time_count, "index": time, "text": volume.format_time(time)},
+        "time": {"count": clock.time_count, "index": time, "text": clock.format_time(time)},
         "bounds": {axis: [lows[n], highs[n]] for n, axis in enumerate(WORLD_AXES)},
         "box": boxes[0] if boxes else {},
         "cuts": len(split_clip(settings.clip)) - len(boxes),
@@ -180,6 +183,8 @@ def _describe_channel(model: ViewModel, number: int, shown: bool) -> dict[str, A
 
 
 def apply_event(model: ViewModel, event: dict[str, Any]) -> None:
+    if event.get("kind") in ("look", "toggle") or event.get("name") == "time":
+        _pin_camera(model)
     match event:
         case {"kind": "drag", "start": start, "at": at, "by": by, "pan": panning}:
             handle_drag(model, start, at, by, panning)
@@ -208,6 +213,12 @@ def apply_event(model: ViewModel, event: dict[str, Any]) -> None:
             raise ValueError(f"The widget sent an event that is not known: {event!r}.")
 
 
+def _pin_camera(model: ViewModel) -> None:
+    """The default camera follows what is visible, so it would jump about under a slider."""
+    if model.settings.camera is None and not (panel := model.layout.panels[-1]).is_slice:
+        model.update(camera=panel.camera)
+
+
 def _set(model: ViewModel, name: str, value: Any) -> None:
     if name == "preset":
         model.update(preset=value, **dict.fromkeys(CHANNEL_SETTINGS))
@@ -225,13 +236,20 @@ def set_perspective(model: ViewModel, wanted: bool) -> None:
     camera = model.settings.camera
     panel = model.layout.panels[-1]
     if isinstance(camera, dict) and not panel.is_slice:
-        camera = with_perspective(panel.camera, wanted, model.volume.grid)
+        camera = with_perspective(panel.camera, wanted, model.layers.corners)
     model.update(perspective=wanted, camera=camera)
 
 
 def _set_for_channel(model: ViewModel, number: int, name: str, value: Any) -> None:
     volume = model.volume
     is_flat = model.layout.panels[-1].scene.is_projection
+    if name == "window" and (model.settings.vmin, model.settings.vmax) != (None, None):
+        # A new window clears these, so turn them into windows for the other channels first.
+        numbers = select_channels(volume, model.settings)
+        windows = {
+            n: Appearance.resolve(volume, model.settings, n, is_flat).window for n in numbers
+        }
+        model.update(window={volume.channels[n] or n: astuple(windows[n]) for n in numbers})
     if name == "window" and split_by_channel(volume, model.settings, name).get(number) is None:
         # Sparse signal gets its own colours and opacity only with the default window. Pin them,
         # so that they do not jump when the window is dragged.
@@ -262,12 +280,20 @@ def describe_hover(model: ViewModel, at: Vector) -> str:
     digits = max(1 - math.floor(math.log10(model.volume.grid.spacing.min())), 0)
     place = "  ".join(f"{axis} {found.position[n]:.{digits}f}" for n, axis in enumerate(WORLD_AXES))
     values = found.value if isinstance(found.value, dict) else {"value": found.value}
-    parts = [f"{place} {model.volume.frame.units or ''}".strip()]
-    if not (model.volume.is_labels and layout.labels is None and len(values) == 1):
+    parts = [f"{place} {format_unit(model.volume.frame.units)}".strip()]
+    if found.point is not None:
+        parts.insert(0, found.point_name or f"{found.layer}: point {found.point}")
+    elif found.layer is not None and found.layer not in found.overlays:
+        parts.insert(0, found.layer)
+    if not (model.volume.is_labels and layout.layers.labels is None and len(values) == 1):
         parts += [f"{name} {value:.6g}" for name, value in values.items() if value is not None]
+    for overlay in layout.layers.overlays:
+        if (value := found.overlays[overlay.name]) is not None:
+            is_label = overlay.shows_labels and math.isfinite(value)
+            name = overlay.volume.get_palette(0).names.get(int(value), "") if is_label else ""
+            parts.append(f"{overlay.name} {value:.6g} {name}".rstrip())
     if found.label:
-        palette = model.volume.get_palette(0) if layout.labels is None else layout.labels.palette
-        parts.append(f"label {found.label} {palette.names.get(found.label, '')}".rstrip())
+        parts.append(f"label {found.label} {found.label_name or ''}".rstrip())
     return "  ·  ".join(parts)
 
 

@@ -8,11 +8,11 @@ import xarray as xr
 
 from xvox.render.device import get_device
 from xvox.render.renderer import Renderer
-from xvox.scene.annotations import Shape, build_overlay
-from xvox.scene.appearance import select_channels
-from xvox.scene.labels import LabelLayer
+from xvox.scene.annotations import build_annotations
+from xvox.scene.drawing import Shape
+from xvox.scene.layers import Layers
 from xvox.scene.panels import Panel, PanelLayout
-from xvox.scene.picking import Pick, read_pick, refine_hit
+from xvox.scene.picking import Pick, find_disc, read_pick
 from xvox.scene.settings import Settings
 from xvox.scene.volume import VolumeLayer
 from xvox.viewer.renderer_pool import RendererLease
@@ -23,39 +23,44 @@ class ViewModel:
 
     def __init__(self, array: xr.DataArray, **arguments: Any) -> None:
         # The quick checks come before the levels, which may take a while to build.
-        labels = arguments.pop("labels", None)
+        labels, overlays = arguments.pop("labels", None), arguments.pop("overlays", None)
         self.settings = Settings().with_changes(arguments)
         get_device()
-        self._volume: VolumeLayer | None = VolumeLayer(array)
-        self._labels = None if labels is None else LabelLayer(labels, self.volume)
+        layers = Layers(VolumeLayer(array)).with_labels(labels).with_overlays(overlays)
+        self._layers: Layers | None = layers
         self._layout: PanelLayout | None = None
         self.lease = RendererLease(self.volume, weakref.WeakMethod(self._forget_layout))
         self.on_change: list[Callable[[], None]] = []
         self.on_release: list[Callable[[], None]] = []  # These must drop any layout they hold.
         self.errors: list[OSError] = []  # one for each brick that the latest picture lacks
         self.levels_drawn: list[int] = []
+        self.shows_preview = False  # true if a coarse level stands in for a computed array
         with self.lease.acquire(self.layout):
             pass
 
     @property
     def is_closed(self) -> bool:
-        return self._volume is None
+        return self._layers is None
+
+    @property
+    def layers(self) -> Layers:
+        if self._layers is None:
+            raise ValueError("This view is closed. Make a new one with da.vox.render().")
+        return self._layers
 
     @property
     def volume(self) -> VolumeLayer:
-        if self._volume is None:
-            raise ValueError("This view is closed. Make a new one with da.vox.render().")
-        return self._volume
+        return self.layers.image
 
     @property
     def layout(self) -> PanelLayout:
         if (layout := self._layout) is None:
-            self._layout = layout = PanelLayout.build(self.volume, self.settings, self._labels)
+            self._layout = layout = PanelLayout.build(self.layers, self.settings)
         return layout
 
     @property
     def stats(self) -> dict[str, Any]:
-        network = self.volume.network
+        network = self.layers.network
         return Renderer.collect_stats(self.lease.renderer) | {
             "levels_drawn": self.levels_drawn,
             "failed_bricks": len(self.errors),
@@ -65,20 +70,28 @@ class ViewModel:
 
     def update(self, **changes: Any) -> None:
         """Apply all of the changes, or none if one is invalid."""
-        labels = self._labels
+        layers = self.layers
         if "labels" in changes:
-            given = changes.pop("labels")
-            labels = None if given is None else LabelLayer(given, self.volume)
-        layout = PanelLayout.build(self.volume, self.settings.with_changes(changes), labels)
+            layers = layers.with_labels(changes.pop("labels"))
+            if layers.labels is None and not layers.image.is_labels:
+                changes.setdefault("show_labels", None)
+        if "overlays" in changes:
+            layers = layers.with_overlays(changes.pop("overlays"))
+            if layers.clock.time_count == 1:
+                changes.setdefault("time", 0)
+        layout = PanelLayout.build(layers, self.settings.with_changes(changes))
         Renderer.require_room(layout.panels[0].scene, layout.settings.memory_bytes)
-        self.settings, self._labels, self._layout = layout.settings, labels, layout
+        self.settings, self._layers, self._layout = layout.settings, layers, layout
         self.lease.interrupt()
         for listener in self.on_change:
             listener()
 
-    def build_overlay(self, layout: PanelLayout) -> list[Shape]:
+    def annotate(self, layout: PanelLayout, is_final: bool = True) -> list[Shape]:
         alarm = f"{len(self.errors)} bricks failed to load" if self.errors else ""
-        return build_overlay(layout, self.levels_drawn, alarm)
+        is_preview = self.shows_preview
+        if not is_final:
+            is_preview = any(layer[0].pyramid.is_preview for layer in layout.panels[0].scene.layers)
+        return build_annotations(layout, self.levels_drawn, alarm, is_preview)
 
     def pick(self, panel: Panel, column: float, row: float, exact: bool) -> Pick | None:
         """With ``exact``, load the scene and pick from level 0. Otherwise use what is drawn."""
@@ -87,16 +100,11 @@ class ViewModel:
         with self.lease.acquire(self.layout) as renderer:
             while exact and not renderer.is_settled(scene):
                 renderer.render_final(scene)
-            if (hit := renderer.pick(scene, ray)) is None:
-                return None
-            point, level = hit.point, 0 if exact else hit.level
-            if not hit.layer and not panel.is_slice:
-                point = refine_hit(scene, point, ray.forward, hit.level, level)
-            names = [self.volume.channels[n] for n in select_channels(self.volume, self.settings)]
-            return read_pick(scene, hit.layer, point, level, names)
+            hit = find_disc(panel, ray.eye, renderer.pick(scene, ray))
+            return read_pick(self.layout, panel, hit, ray.forward, exact) if hit else None
 
     def close(self) -> None:
-        self._volume = self._layout = self._labels = None
+        self._layers = self._layout = None
         self.lease.interrupt()
         self.lease.release()
         for listener in self.on_change:

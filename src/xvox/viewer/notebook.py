@@ -19,7 +19,7 @@ from PIL import Image
 
 from xvox.render.device import get_device, take_notice
 from xvox.render.scene import Picture
-from xvox.scene.annotations import draw_overlay
+from xvox.scene.drawing import draw_shapes, to_image
 from xvox.viewer.interaction import apply_event, describe_controls, describe_hover, describe_status
 from xvox.viewer.model import ViewModel
 from xvox.viewer.progressive import ProgressiveRenderer
@@ -97,7 +97,7 @@ class Widget(anywidget.AnyWidget):
         reply: dict[str, Any] = {"more": frame.more, "settled": frame.settled}
         if frame.picture is not None:
             out.append(_encode(frame.picture, lossless=frame.settled and not playing))
-            reply |= {"overlay": frame.overlay, "size": model.settings.picture_size}
+            reply |= {"annotations": frame.annotations, "size": model.settings.picture_size}
         if "hover" in request:
             reply["hover"] = describe_hover(model, request["hover"])
         if self._sent.get("settings") is not model.settings:
@@ -111,8 +111,10 @@ class Widget(anywidget.AnyWidget):
 
 def _encode(picture: Picture, lossless: bool) -> bytes:
     file = io.BytesIO()
-    format, options = ("PNG", {"compress_level": 1}) if lossless else ("JPEG", {"quality": 85})
-    Image.fromarray(picture).convert("RGB").save(file, format, **options)
+    image = to_image(picture)
+    is_png = lossless or image.has_transparency_data
+    format, options = ("PNG", {"compress_level": 1}) if is_png else ("JPEG", {"quality": 85})
+    image.save(file, format, **options)
     return file.getvalue()
 
 
@@ -126,4 +128,4 @@ def _render_first_picture(model: ViewModel) -> Picture:
         best = best if frame.picture is None else frame.picture
         if best is not None and (frame.settled or time.monotonic() > deadline):
             whole = Image.fromarray(best).resize(model.settings.picture_size)
-            return draw_overlay(np.asarray(whole), frame.overlay)
+            return draw_shapes(np.asarray(whole), frame.annotations)

@@ -15,8 +15,8 @@ from xvox.concurrency.cancellation import Cancelled, CancelScope
 from xvox.concurrency.pools import get_pool
 from xvox.render.renderer import Renderer
 from xvox.render.scene import MAX_PICTURE_SIDE, Node, Picture, Scene
-from xvox.scene.annotations import Shape
 from xvox.scene.appearance import select_channels
+from xvox.scene.drawing import Shape
 from xvox.scene.panels import Panel, PanelLayout, join_panels
 from xvox.viewer.model import ViewModel
 
@@ -31,7 +31,7 @@ _PREFETCHED_TIMES = 3
 @dataclass(frozen=True)
 class Frame:
     picture: Picture | None  # None if the previous picture still stands
-    overlay: list[Shape]
+    annotations: list[Shape]
     settled: bool  # whether all the bricks are loaded
     more: bool  # whether the caller should ask for another frame
 
@@ -46,6 +46,7 @@ class _Progress:
     pictures: list[Picture] = field(default_factory=list)
     errors: list[OSError] = field(default_factory=list)
     levels: set[int] = field(default_factory=set)
+    shows_preview: bool = False
     passes: list[Picture] = field(default_factory=list)
     loads_shown: int = -1
 
@@ -62,10 +63,12 @@ class _Progress:
         self.pictures.append(picture)
         self.errors += renderer.failures
         self.levels.update(renderer.levels_drawn)
+        self.shows_preview |= renderer.shows_preview
 
     def publish(self, model: ViewModel) -> Picture:
         """Record the failures and levels in the model, and return the whole picture."""
         model.errors, model.levels_drawn = self.errors, sorted(self.levels)
+        model.shows_preview = self.shows_preview
         return join_panels(self.panels, self.pictures)
 
 
@@ -104,14 +107,14 @@ class ProgressiveRenderer:
         with model.lease.acquire(layout := model.layout) as renderer:
             if moving and (picture := self._preview(renderer, layout, ratio)) is not None:
                 self._progress = None
-                return Frame(picture, model.build_overlay(layout), settled=False, more=True)
+                return Frame(picture, model.annotate(layout, False), settled=False, more=True)
             progress = self._resume(renderer, layout, ratio * (0.5 if playing else 1))
             step = self._smooth if progress.settled else self._load
             picture = step(renderer, progress)
         more = playing or not progress.finished
         if not more:
             self._finished = layout.settings, ratio
-        return Frame(picture, model.build_overlay(layout), progress.settled, more)
+        return Frame(picture, model.annotate(layout, progress.settled), progress.settled, more)
 
     def restart(self) -> None:
         """Make the next frame have a picture, even if nothing has changed."""

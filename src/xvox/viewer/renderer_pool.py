@@ -29,20 +29,21 @@ class RendererLease:
         self._on_release = on_release
         self._lock = threading.RLock()
         self.renderer: Renderer | None = None
-        self._made_for: tuple[int, int] | None = None
+        self._memory = 0
 
     @contextlib.contextmanager
     def acquire(self, layout: PanelLayout) -> Iterator[Renderer]:
         require_own_driver()  # Check first: after a fork, the lock may be held for ever.
         with self._lock:
-            slots, memory = needs = _count_slots(layout), layout.settings.memory_bytes
-            if self.renderer is None or needs != self._made_for:
+            slots, memory = _count_slots(layout), layout.settings.memory_bytes
+            if self.renderer is None or memory != self._memory:
                 Renderer.require_room(layout.panels[0].scene, memory)
                 self._close_renderer()
                 _make_room(self, min(slots * SLOT_BYTES, memory))
                 # The reference is weak, so that a view's memory goes with its last reference.
                 free_memory = functools.partial(_release_others, weakref.ref(self))
-                self.renderer, self._made_for = Renderer(slots, memory, free_memory), needs
+                self.renderer, self._memory = Renderer(slots, memory, free_memory), memory
+            self.renderer.grow(slots)
             with _active_lock:
                 _ACTIVE.pop(self, None)
                 _ACTIVE[self] = None
@@ -75,12 +76,17 @@ class RendererLease:
 
 
 def _count_slots(layout: PanelLayout) -> int:
-    scene = layout.panels[0].scene
-    channels = min(len(layout.volume.channels), MAX_CHANNELS)
-    slots = scene.channels[0].pyramid.brick_count * channels * layout.volume.time_count
-    if layout.labels is not None and scene.labels is not None:
-        slots += scene.labels.pyramid.brick_count * layout.labels.time_count
-    return slots
+    """Count the bricks of all layers at all times. Each slice of a computed array has its own."""
+    layers, image = layout.layers, layout.volume
+    copies = [min(len(image.channels), MAX_CHANNELS) * image.time_count]
+    copies += [overlay.volume.time_count for overlay, _ in layers.list_overlays(layout.time)]
+    copies += [layers.labels.time_count] if layers.labels else []
+    counts = {
+        channels[0].name: channels[0].pyramid.brick_count * count
+        for panel in layout.panels
+        for channels, count in zip(panel.scene.layers, copies, strict=True)
+    }
+    return sum(counts.values())
 
 
 def _list_others(lease: RendererLease | None) -> list[RendererLease]:

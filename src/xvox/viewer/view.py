@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
@@ -12,35 +13,37 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from xvox.errors import warn
-from xvox.multiscale.dask_array import find_origins
-from xvox.scene.annotations import draw_overlay
-from xvox.scene.cameras import make_turntable
+from xvox.scene.drawing import draw_shapes, to_image
+from xvox.scene.overlays import Layer
 from xvox.scene.picking import Pick
 from xvox.scene.settings import Setting
 from xvox.storage.staging import is_within, replace_file
+from xvox.viewer.animation import plan_animation
 from xvox.viewer.model import ViewModel
 from xvox.viewer.progressive import render_still
 
-_MAX_SAMPLES, _MAX_FRAMES = 1024, 3600
+_MAX_SAMPLES = 1024
 _ANIMATED_FORMATS = ("GIF", "PNG", "WEBP")
-_TURN_MILLISECONDS = 6000
+_TRANSPARENT_FORMATS = ("PNG", "WEBP", "TIFF", "GIF")
+_LOOP_MILLISECONDS = 6000
 
 
 class View:
     """The result of ``da.vox.render()``. A notebook shows it as a live widget."""
 
-    def __init__(self, array: xr.DataArray, **arguments: Setting | xr.DataArray | None) -> None:
+    def __init__(
+        self, array: xr.DataArray, **arguments: Setting | Layer | Sequence[Layer] | None
+    ) -> None:
         self._model = ViewModel(array, **arguments)
-        self._sources = [Path(origin.address) for origin in find_origins(array.data)]
         self._widget: Any = None
 
-    def update(self, **changes: Setting | xr.DataArray | None) -> None:
+    def update(self, **changes: Setting | Layer | Sequence[Layer] | None) -> None:
         """Change any arguments of ``render``. Loaded bricks are kept, and a live widget follows."""
         self._model.update(**changes)
 
     @property
     def state(self) -> dict[str, Any]:
-        """The arguments of ``render`` that give this picture, except ``labels``, as JSON values."""
+        """The arguments of ``render`` as JSON values, without ``labels`` and ``overlays``."""
         return asdict(self._model.settings)
 
     @property
@@ -60,12 +63,13 @@ class View:
             pass
         if model.errors:
             warn(f"Parts of the picture are coarser than they should be. {model.errors[0]}")
-        return draw_overlay(picture, model.build_overlay(layout))
+        return draw_shapes(picture, model.annotate(layout))
 
     def pick(self, column: float, row: float) -> Pick | None:
-        """Return the voxel that contributes most to a pixel, or None if the pixel shows nothing.
+        """Return the voxel, point or mesh that a pixel shows, or None if it shows nothing.
 
-        The result has the voxel's ``position``, ``value`` and ``label``.
+        The result has ``position``, ``value``, ``label``, ``label_name``, the value of each of the
+        ``overlays``, and the ``layer``, ``point`` and ``point_name`` that were picked.
         """
         if (panel := self._model.layout.find_panel(column, row)) is not None:
             return self._model.pick(panel, column, row, exact=True)
@@ -75,50 +79,66 @@ class View:
         raise IndexError(f"({column}, {row}) is outside a picture of {width} by {height}.")
 
     def save(
-        self, path: str | os.PathLike[str], samples: int = 1, *, turntable: int | None = None
+        self,
+        path: str | os.PathLike[str],
+        samples: int = 1,
+        *,
+        turntable: int | None = None,
+        animate: str | None = None,
+        frames: int | None = None,
     ) -> None:
         """Write the picture in the format that the name ends with, such as ``.png``.
 
-        ``turntable`` writes a full turn in that many frames, as ``.gif``, ``.webp`` or ``.png``.
+        An animation is written as ``.gif``, ``.webp`` or ``.png``.
+
+        Parameters
+        ----------
+        samples : int
+            As for `snapshot`.
+        turntable : int, optional
+            Animate a full turn in this many frames.
+        animate : {"time", "z", "y", "x"}, optional
+            Animate the time, or sweep the slices along a world axis.
+        frames : int, optional
+            The number of frames for ``animate``. By default one for each volume or each slice.
         """
-        target = Path(path).expanduser()
+        target, model = Path(path).expanduser(), self._model
+        steps = plan_animation(model.layout, turntable, animate, frames)
         format = Image.registered_extensions().get(target.suffix.lower())
-        if format not in (Image.SAVE if turntable is None else _ANIMATED_FORMATS):
-            endings = ".png" if turntable is None else ".gif, .webp or .png"
+        if format not in (_ANIMATED_FORMATS if steps else Image.SAVE):
+            endings = ".gif, .webp or .png" if steps else ".png"
             raise ValueError(
                 f"Cannot tell a picture format from {path}. End the name with {endings}."
             )
+        if model.settings.background_rgba[3] < 1 and format not in _TRANSPARENT_FORMATS:
+            raise ValueError(f"{path} cannot be transparent. Save a .png, or set a background.")
         if not target.parent.is_dir():
             raise FileNotFoundError(f"Cannot save {path}: there is no such folder. Make it first.")
-        if any(is_within(source, target) for source in self._sources):
+        if any(is_within(Path(source.address), target) for source in model.layers.sources):
             raise ValueError(f"This view is read from {path}. Save it under another name.")
-        images = [self._to_image(samples)] if turntable is None else self._turn(turntable, samples)
-        options = {"save_all": True, "append_images": images[1:], "loop": 0} if turntable else {}
+        images = self._animate(steps, samples) if steps else [to_image(self.snapshot(samples))]
+        options: dict[str, Any] = {"duration": max(_LOOP_MILLISECONDS // len(images), 20)}
+        if steps:
+            options |= {"save_all": True, "append_images": images[1:], "loop": 0}
+            # Otherwise earlier frames would show through a transparent background.
+            options |= {"disposal": 2} if format == "GIF" else {}
         file = io.BytesIO()
-        images[0].save(file, format, duration=max(_TURN_MILLISECONDS // len(images), 20), **options)
+        images[0].save(file, format, **options)
         replace_file(target, file.getvalue())
 
     def close(self) -> None:
         """Free the atlas and the cached voxels now."""
         self._model.close()
 
-    def _to_image(self, samples: int) -> Image.Image:
-        return Image.fromarray(self.snapshot(samples)).convert("RGB")
-
-    def _turn(self, frames: int, samples: int) -> list[Image.Image]:
-        if not isinstance(frames, int) or not 1 < frames <= _MAX_FRAMES:
-            raise ValueError(f"turntable must be 2 to {_MAX_FRAMES} frames, not {frames!r}.")
-        if (panel := self._model.layout.panels[-1]).is_slice:
-            raise ValueError("Slices do not turn. Choose another mode for a turntable.")
-        before = self._model.settings.camera
-        corners = None if isinstance(before, dict) else self._model.volume.grid.corners
+    def _animate(self, steps: list[dict[str, Any]], samples: int) -> list[Image.Image]:
+        before = {name: getattr(self._model.settings, name) for name in steps[0]}
         images = []
         try:
-            for camera in make_turntable(panel.camera, panel.scene.projection, frames, corners):
-                self.update(camera=camera)
-                images.append(self._to_image(samples))
+            for changes in steps:
+                self.update(**changes)
+                images.append(to_image(self.snapshot(samples)))
         finally:
-            self.update(camera=before)
+            self.update(**before)
         return images
 
     def __enter__(self) -> Self:

@@ -3,14 +3,14 @@
 override BORDER: f32;       // ghost voxels that let filtering cross a seam
 override HALF_FLOATS: bool;
 override ANY_NAN: bool;
-override NEAREST: bool;     // the image is a label image, so it is not interpolated
+override NEAREST: u32;      // a bit for the image and each overlay, set if it is a label image
 
 const ENTRIES = 4096.0;
 const ENTRIES_IN_ROW = 64u;
 
 @group(0) @binding(2) var trilinear: sampler;
 @group(0) @binding(4) var atlas: texture_3d<f32>;
-// The transfer functions: a square of entries for each channel, and then one for the labels.
+// The transfer functions: a square of entries for each channel, for the labels, and for each overlay.
 @group(0) @binding(6) var transfer: texture_2d<u32>;
 
 struct Material {
@@ -26,10 +26,18 @@ fn brick_to_atlas(texels: Texels, point: vec3f) -> vec3f {
     return vec3f(texels.slot) * (BRICK + 2.0 * BORDER) + BORDER + point;
 }
 
-fn windowed_at(texels: Texels, point: vec3f) -> f32 {
-    if NEAREST {
+fn is_nearest(layer: u32) -> bool {
+    return NEAREST != 0u && ((NEAREST >> layer) & 1u) != 0u;
+}
+
+fn windowed_at(layer: u32, texels: Texels, point: vec3f) -> f32 {
+    if is_nearest(layer) {
         return nearest_texel(texels, point) * texels.gain + texels.bias;
     }
+    return interpolate(texels, point);
+}
+
+fn interpolate(texels: Texels, point: vec3f) -> f32 {
     let place = brick_to_atlas(texels, point) * (1.0 / vec3f(textureDimensions(atlas)));
     return textureSampleLevel(atlas, trilinear, place, 0.0).r * texels.gain + texels.bias;
 }
@@ -49,15 +57,15 @@ fn is_number(texels: Texels, point: vec3f) -> bool {
 }
 
 // Returns the gradient per voxel of the brick's level. Half a voxel each way stays in the border.
-fn gradient_at(texels: Texels, point: vec3f) -> vec3f {
-    if NEAREST {
+fn gradient_at(layer: u32, texels: Texels, point: vec3f) -> vec3f {
+    if is_nearest(layer) {
         return label_gradient(texels, point);
     }
     let half = vec2f(0.5, 0.0);
     return vec3f(
-        windowed_at(texels, point + half.xyy) - windowed_at(texels, point - half.xyy),
-        windowed_at(texels, point + half.yxy) - windowed_at(texels, point - half.yxy),
-        windowed_at(texels, point + half.yyx) - windowed_at(texels, point - half.yyx),
+        interpolate(texels, point + half.xyy) - interpolate(texels, point - half.xyy),
+        interpolate(texels, point + half.yxy) - interpolate(texels, point - half.yxy),
+        interpolate(texels, point + half.yyx) - interpolate(texels, point - half.yyx),
     );
 }
 

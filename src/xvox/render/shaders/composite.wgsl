@@ -16,27 +16,32 @@ var<private> sampled_length: array<f32, MAX_CHANNELS>;
 // The t of the first sample inside an isosurface, and the length of its step.
 var<private> hit = vec2f(FAR, 0.0);
 
-// `thickness` is the length of ray that the sample represents. If it is 0, nothing is added.
-fn add_sample(page: Page, point: vec3f, t: f32, thickness: f32) {
-    if MODE == DVR {
+// Adds sample `n` of a brick. After the brick's last sample, this adds nothing.
+fn add_sample(at: Cursor, n: f32) {
+    let point = point_at(at, n);
+    let t = t_at(at, n);
+    var thickness = thickness_at(at, n);
+    if MODE == ISO {
+        let inside = (thickness > 0.0) & (t < hit.x) & is_here(IMAGE) & (find_max_excess(at.page, point).x >= 0.0);
+        hit = select(hit, vec2f(t, thickness), inside);
+        thickness = select(0.0, thickness, hit.x == FAR);
+    } else if MODE != DVR {
+        for (var c = 0u; c < CHANNELS; c++) {
+            add_to_projection(at.page, c, point, t, thickness);
+        }
+    }
+    if MODE == DVR || MIXED {
         if LABELLED {
             // Within a step, labels come first, so that they show on a cut through opaque voxels.
             add_labels_until(select(0.0, t + 0.5 * thickness, thickness > 0.0));
         }
-        composite(classify(page, point), page, point, t, thickness);
-    } else if MODE == ISO {
-        let inside = (thickness > 0.0) & (t < hit.x) & (find_max_excess(page, point).x >= 0.0);
-        hit = select(hit, vec2f(t, thickness), inside);
-    } else {
-        for (var c = 0u; c < CHANNELS; c++) {
-            add_to_projection(page, c, point, t, thickness);
-        }
+        composite(classify(at, n), t, thickness);
     }
 }
 
 fn add_to_projection(page: Page, c: u32, point: vec3f, t: f32, thickness: f32) {
     let texels = get_texels(page, c);
-    let windowed = windowed_at(texels, point);
+    let windowed = windowed_at(IMAGE, texels, point);
     let value = select(windowed, 1.0 - windowed, MODE == MINIP);
     let weight = select(0.0, thickness, is_number(texels, point));
     sampled_length[c] += weight;
@@ -45,8 +50,8 @@ fn add_to_projection(page: Page, c: u32, point: vec3f, t: f32, thickness: f32) {
     } else {
         accumulated[c] = max(accumulated[c], select(0.0, value, weight > 0.0));
     }
-    // Adding 2 outscores every label, because the image shows through the labels.
-    offer_pick(select(0.0, 2.0 + max(value, 0.0), weight > 0.0 && (value > 0.0 || MODE == PLANE)), t, page, IMAGE);
+    let shows = weight > 0.0 && (value > 0.0 || MODE == PLANE);
+    offer_pick(select(0.0, PROJECTED_SCORE + max(value, 0.0), shows), t, page.number, IMAGE);
 }
 
 // Returns the most by which a channel exceeds its isosurface's threshold, and that channel.
@@ -54,7 +59,7 @@ fn find_max_excess(page: Page, point: vec3f) -> vec2f {
     var found = vec2f(-FAR, 0.0);
     for (var c = 0u; c < CHANNELS; c++) {
         let texels = get_texels(page, c);
-        let excess = windowed_at(texels, point) - frame.thresholds[c].x;
+        let excess = windowed_at(IMAGE, texels, point) - frame.thresholds[c].x;
         found = select(found, vec2f(excess, f32(c)), is_number(texels, point) & (excess > found.x));
     }
     return found;
@@ -76,11 +81,14 @@ fn is_finished() -> bool {
     if MODE == DVR {
         return transmittance < MIN_TRANSMITTANCE;
     }
-    return (hit.x < FAR) | (!PICKING & (peak_so_far() >= 1.0));
+    if MODE == ISO {
+        return (hit.x < FAR) | (MIXED & (transmittance < MIN_TRANSMITTANCE));
+    }
+    return !PICKING & (peak_so_far() >= 1.0);
 }
 
 // `crossed` is true if the ray went through the image's box.
-fn projected_color(crossed: bool) -> vec3f {
+fn projected_color(crossed: bool) -> vec4f {
     var color = vec3f(0);
     var any_seen = false;
     for (var c = 0u; c < CHANNELS; c++) {
@@ -92,5 +100,5 @@ fn projected_color(crossed: bool) -> vec3f {
         color += select(vec3f(0), look_up_material(c, value).color, shows);
         any_seen |= shows;
     }
-    return select(frame.background, color, any_seen);
+    return select(frame.background, vec4f(saturate(color), 1.0), any_seen);
 }

@@ -37,20 +37,28 @@ fn seek(before: Cursor, layer: u32, ray: Ray, leave: f32, voxels: f32, phase: f3
     at.n = at.count;
     // The `break` repeats this condition: with a single exit, Mesa 22's OpenGL loses these values.
     while at.next < at.end {
-        at.page = page_at(layer, ray.origin + at.next * ray.direction, ray.direction);
-        let direction = ray.direction * at.page.level.scale;
+        at.page = find_page(layer, ray, at.next);
+        var limits = vec2f(find_step(at.page, ray, voxels), at.page.reach);
+        if MIXED && layer == IMAGE {
+            limits = find_overlay_pages(at.next, limits);
+        }
         let entering = at.lead == FAR;
-        at.step = voxels / length(direction);
-        at.stride = direction * at.step;
+        at.step = limits.x;
+        at.stride = ray.direction * at.page.level.scale * at.step;
         at.lead = min(at.lead, phase * at.step);
         at.end = leave + at.lead;
         let skipped = select(0.0, at.lead, entering);
         at.start = at.next + skipped;
         at.first = point_in_brick(at.page, ray.origin + at.start * ray.direction);
-        let reach = min(at.page.reach - skipped, at.end - at.start);
+        let reach = min(limits.y - skipped, at.end - at.start);
         // Every brick advances the ray, but the first may lie wholly before the first sample.
         at.count = max(ceil(reach / at.step), f32(!entering));
-        at.n = next_visible(at, 0.0, peak);
+        if MIXED && layer == IMAGE {
+            align_overlays(at);
+            at.n = next_visible_in_any(at, 0.0, peak);
+        } else {
+            at.n = next_visible(at, 0.0, peak);
+        }
         // Always advance: far from the eye, float32 can round a step to 0, and the loop would hang.
         at.next = max(at.start + at.count * at.step, at.start * 1.0000002);
         if (at.n < at.count) | !(at.next < at.end) {
@@ -58,6 +66,22 @@ fn seek(before: Cursor, layer: u32, ray: Ray, leave: f32, voxels: f32, phase: f3
         }
     }
     return at;
+}
+
+// A layer that the ray is outside of gets a blank page, which limits neither step nor reach.
+fn find_page(layer: u32, ray: Ray, t: f32) -> Page {
+    var page: Page;
+    page.level.scale = vec3f(1e-10);
+    page.reach = FAR;
+    if is_here(layer) {
+        page = page_at(layer, ray.origin + t * ray.direction, ray.direction);
+    }
+    return page;
+}
+
+// Returns the length in t of a step of `voxels` in the page's level.
+fn find_step(page: Page, ray: Ray, voxels: f32) -> f32 {
+    return voxels / length(ray.direction * page.level.scale);
 }
 
 fn point_at(at: Cursor, n: f32) -> vec3f {

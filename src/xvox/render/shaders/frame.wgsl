@@ -3,8 +3,11 @@
 // A layer's voxel space is that of its level 0. It is ordered (i, j, k); voxel n spans n to n + 1.
 // View space has the world directions (right, up, forward), in units of the image's finest spacing.
 
+// The layers are the image, then the overlays, and then the labels.
 const IMAGE = 0u;
-const LABELS = 1u;
+override LABELS: u32;
+const MAX_OVERLAYS = 8u;
+const MAX_LAYERS = MAX_OVERLAYS + 2u;
 const MAX_LEVELS = 64;
 const MAX_PLANES = 12;
 const MAX_CHANNELS = 8;
@@ -23,21 +26,38 @@ struct Layer {
     base_level: u32,  // lookups start here: the coarsest level with a page that is not refined
     shape: vec3f,
     coarsest_level: u32,
+    hidden: vec2f,  // an overlay's windowed values between these two are invisible
+    mirror: f32,    // an overlay's windowed value w is as strong as `mirror - w`
     levels: array<Level, MAX_LEVELS>,
 }
 
+// A set of spheres or triangles. `nodes` and `primitives` are their first texels.
+struct Shape {
+    view_to_shape: mat3x3f,
+    eye: vec3f,
+    is_spheres: u32,
+    nodes: u32,
+    primitives: u32,
+    leaves: u32,
+    leaf_size: u32,
+}
+
 struct Frame {
-    background: vec3f,
-    pixel: f32,         // a pixel's width at the eye; 0 in perspective
+    background: vec4f,  // like every colour with an alpha here, it is premultiplied
     size: vec2u,
+    pixel: f32,         // a pixel's width at the eye; 0 in perspective
     pixel_growth: f32,  // the width that a pixel gains per unit of depth; 0 if orthographic
     jitter: f32,        // shifts the samples by 0 to 1 steps; negative turns jitter off
     page_mask: u32,
     plane_count: u32,
     fills_skipped: u32, // nonzero if a projection gives skipped voxels the colour map's end colour
+    shape_count: u32,
+    lights_shapes: u32,
+    outline: f32,       // the width of the labels' outlines in a slice; 0 fills the labels
     thresholds: array<vec4f, MAX_CHANNELS>,
     planes: array<vec4f, MAX_PLANES>,  // a point is kept if `dot(plane, vec4f(point, 1)) >= 0`
-    layers: array<Layer, 2>,
+    shapes: array<Shape, MAX_OVERLAYS>,
+    layers: array<Layer, MAX_LAYERS>,
 }
 
 @group(0) @binding(0) var<uniform> frame: Frame;
@@ -48,6 +68,8 @@ struct Ray {
     direction: vec3f,
 }
 
+var<private> view_ray: Ray;  // this pixel's ray, in view space
+
 fn ray_in_view(pixel: vec2u) -> Ray {
     let from_center = (vec2f(pixel) + 0.5 - 0.5 * vec2f(frame.size)) * vec2f(1.0, -1.0);
     let heading = normalize(vec3f(from_center * frame.pixel_growth, 1.0));
@@ -55,14 +77,14 @@ fn ray_in_view(pixel: vec2u) -> Ray {
 }
 
 fn ray_in_layer(in_view: Ray, layer: u32) -> Ray {
-    let view_to_voxel = frame.layers[layer].view_to_voxel;
-    let direction = view_to_voxel * in_view.direction;
+    return transform_ray(in_view, frame.layers[layer].view_to_voxel, frame.layers[layer].eye);
+}
+
+fn transform_ray(in_view: Ray, linear: mat3x3f, eye: vec3f) -> Ray {
+    let direction = linear * in_view.direction;
     // Replace components of 0, because dividing by them would give NaN.
     let tiny = vec3f(1e-20);
-    return Ray(
-        frame.layers[layer].eye + view_to_voxel * in_view.origin,
-        select(direction, tiny, abs(direction) < tiny),
-    );
+    return Ray(eye + linear * in_view.origin, select(direction, tiny, abs(direction) < tiny));
 }
 
 // Returns the t at which a ray enters and leaves a layer. For a miss, the first is the larger.

@@ -8,17 +8,40 @@ var<private> label_ray: Ray;
 var<private> label_leave: f32;
 var<private> label_phase: f32;
 var<private> label_at: Cursor;
+// For picking: the latest label, the light that it has absorbed, and the most that any label has.
+var<private> latest_label = -1.0;
+var<private> latest_absorbed = 0.0;
+var<private> most_absorbed = MIN_TRANSMITTANCE;
 
-fn start_labels(in_view: Ray, unclipped: vec2f, phase: f32) {
-    label_ray = ray_in_layer(in_view, LABELS);
+fn start_labels(unclipped: vec2f, phase: f32) {
+    label_ray = ray_in_layer(view_ray, LABELS);
     let span = span_in_layer(label_ray, LABELS, unclipped);
     label_leave = span.y;
     label_phase = phase;
     label_at = start_cursor(span);
 }
 
-fn label_material(texels: Texels, point: vec3f) -> Material {
-    return look_up_material(CHANNELS, nearest_texel(texels, point) * texels.gain + texels.bias);
+// Returns the label's entry in the transfer function, as a windowed value.
+fn read_label(texels: Texels, point: vec3f) -> f32 {
+    return nearest_texel(texels, point) * texels.gain + texels.bias;
+}
+
+fn is_same_label(first: f32, second: f32) -> bool {
+    return abs(first - second) < 0.5 / ENTRIES;
+}
+
+// Records the label that colours the pixel most, whichever layer wins the pick.
+fn offer_label(label: f32, absorbed: f32, t: f32, level: u32) {
+    offer_pick(absorbed, t, level, LABELS);
+    if PICKING {
+        latest_absorbed = select(0.0, latest_absorbed, is_same_label(label, latest_label)) + absorbed;
+        latest_label = label;
+        if latest_absorbed > most_absorbed {
+            most_absorbed = latest_absorbed;
+            results[LABEL_T] = bitcast<u32>(t);
+            results[LABEL_LEVEL] = level + 1u;
+        }
+    }
 }
 
 // Returns the gradient of the share that the label at `point` has of the eight voxels around it.
@@ -46,23 +69,35 @@ fn add_labels_until(t: f32) {
             break;
         }
         let point = point_at(at, at.n);
-        let material = label_material(at.page.first, point);
+        let label = read_label(at.page.first, point);
+        let material = look_up_material(CHANNELS, label);
         var color = material.color;
         if SHADING {
-            color = shade(color, label_gradient(at.page.first, point), at.page, LABELS);
+            color = shade(color, label_gradient(at.page.first, point), at.page.level.scale, LABELS);
         }
         let absorbed = absorb(color, material.extinction * thickness_at(at, at.n));
-        offer_pick(absorbed, t_at(at, at.n), at.page, LABELS);
+        offer_label(label, absorbed, t_at(at, at.n), at.page.number);
         label_at.n = next_visible(at, at.n + 1.0, -1.0);
     }
 }
 
-fn add_label_at_eye(unclipped: vec2f) {
-    let span = span_in_layer(label_ray, LABELS, unclipped);
-    if span.x <= 0.0 && span.y >= 0.0 {
-        let page = page_at(LABELS, label_ray.origin, label_ray.direction);
-        let point = clamp_to_brick(point_in_brick(page, label_ray.origin));
-        let material = label_material(page.first, point);
-        offer_pick(absorb(material.color, material.extinction), 0.0, page, LABELS);
+// Returns the label at a point of a slice and its level, or the background outside the layer.
+fn find_label(point: vec3f) -> vec2f {
+    let span = span_in_layer(Ray(point, label_ray.direction), LABELS, vec2f(0.0, FAR));
+    if span.x > 0.0 || span.y < 0.0 {
+        return vec2f(0);
     }
+    let page = page_at(LABELS, point, label_ray.direction);
+    return vec2f(read_label(page.first, clamp_to_brick(point_in_brick(page, point))), f32(page.number));
+}
+
+fn add_label_at_eye() {
+    let found = find_label(label_ray.origin);
+    var shows = frame.outline == 0.0;
+    for (var side = 0u; side < 4u && !shows; side++) {
+        let along = frame.layers[LABELS].view_to_voxel[side / 2u] * select(1.0, -1.0, side % 2u == 0u);
+        shows = !is_same_label(found.x, find_label(label_ray.origin + along * frame.outline).x);
+    }
+    let material = look_up_material(CHANNELS, found.x);
+    offer_label(found.x, absorb(material.color, select(0.0, material.extinction, shows)), 0.0, u32(found.y));
 }

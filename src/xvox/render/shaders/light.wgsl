@@ -13,17 +13,26 @@ const SPECULAR = 0.2;
 const SHININESS = 32.0;
 const MIN_GRADIENT = 0.01;  // in window widths per voxel; below this, the shading fades out
 
+// A sample's score for picking is the light that it absorbs, or one of these, which beat them all.
+const PROJECTED_SCORE = 2.0;  // plus the windowed value
+const OVERLAY_SCORE = 1e4;
+const SHAPE_SCORE = 1e5;
+
 var<private> light = vec3f(0);
 var<private> transmittance = 1.0;
 var<private> best_score = 0.0;
 
-// `gradient` is per voxel of the page's level.
-fn shade(color: vec3f, gradient: vec3f, page: Page, layer: u32) -> vec3f {
-    let in_view = (gradient * page.level.scale) * frame.layers[layer].view_to_voxel;
-    let normal = in_view * inverseSqrt(dot(in_view, in_view) + 1e-30);
+// `normal` is in view space. Both sides of a surface are lit alike.
+fn illuminate(color: vec3f, normal: vec3f) -> vec3f {
     let diffuse = AMBIENT + (1.0 - AMBIENT) * abs(dot(normal, TO_LAMP));
-    let highlight = SPECULAR * pow(max(abs(dot(normal, HALF_VECTOR)), 1e-3), SHININESS);
-    return mix(color, color * diffuse + highlight, saturate(length(gradient) / MIN_GRADIENT));
+    return color * diffuse + SPECULAR * pow(max(abs(dot(normal, HALF_VECTOR)), 1e-3), SHININESS);
+}
+
+// `gradient` is per voxel of the level that has this `scale`.
+fn shade(color: vec3f, gradient: vec3f, scale: vec3f, layer: u32) -> vec3f {
+    let in_view = (gradient * scale) * frame.layers[layer].view_to_voxel;
+    let lit = illuminate(color, in_view * inverseSqrt(dot(in_view, in_view) + 1e-30));
+    return mix(color, lit, saturate(length(gradient) / MIN_GRADIENT));
 }
 
 // Adds a slab that halves the light `depth` times. Returns the fraction of light that it absorbs.
@@ -35,11 +44,12 @@ fn absorb(color: vec3f, depth: f32) -> f32 {
 }
 
 // A pick finds the sample with the highest score. Of equal samples it finds the first.
-fn offer_pick(score: f32, t: f32, page: Page, layer: u32) {
+// For a sphere or a triangle, `level` is its number.
+fn offer_pick(score: f32, t: f32, level: u32, layer: u32) {
     if PICKING && score > best_score {
         best_score = score;
         results[PICKED_T] = bitcast<u32>(t);
-        results[PICKED_LEVEL] = page.number;
+        results[PICKED_LEVEL] = level;
         results[PICKED_LAYER] = layer + 1u;
     }
 }

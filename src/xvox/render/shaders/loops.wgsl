@@ -28,26 +28,21 @@ fn sample_along(ray: Ray, span: vec2f, phase: f32) {
 fn sample_in_brick(at: Cursor) {
     var n = at.n;
     loop {
-        take_sample(at, n);
+        add_sample(at, n);
         if !LABELLED {
-            take_sample(at, n + 1.0);
-            take_sample(at, n + 2.0);
-            take_sample(at, n + 3.0);
-            take_sample(at, n + 4.0);
-            take_sample(at, n + 5.0);
+            add_sample(at, n + 1.0);
+            add_sample(at, n + 2.0);
+            add_sample(at, n + 3.0);
+            add_sample(at, n + 4.0);
+            add_sample(at, n + 5.0);
         }
         n += select(6.0, 1.0, LABELLED);
-        n = next_visible(at, select(n, at.count, is_finished()), peak_so_far());
+        n = next_visible_in_any(at, select(n, at.count, is_finished()), peak_so_far());
         if n >= at.count {
             break;
         }
     }
     cut_short |= n < at.count;
-}
-
-fn take_sample(at: Cursor, n: f32) {
-    let thickness = thickness_at(at, n);
-    add_sample(at.page, point_at(at, n), t_at(at, n), thickness);
 }
 
 // Lighting costs six more texture reads, so each lane first finds a pair of samples that needs it.
@@ -57,11 +52,11 @@ fn light_in_brick(at: Cursor) {
         var near: Sample;
         var far: Sample;
         loop {
-            near = classify(at.page, point_at(at, n));
-            far = classify(at.page, point_at(at, n + 1.0));
+            near = classify(at, n);
+            far = classify(at, n + 1.0);
             let shows = near.extinction + far.extinction > 0.0;
             if !shows {
-                n = next_visible(at, n + 2.0, -1.0);
+                n = next_visible_in_any(at, n + 2.0, -1.0);
             }
             if shows | (n >= at.count) {
                 break;
@@ -78,5 +73,5 @@ fn light_in_brick(at: Cursor) {
 }
 
 fn composite_at(sample: Sample, at: Cursor, n: f32) {
-    composite(sample, at.page, point_at(at, n), t_at(at, n), thickness_at(at, n));
+    composite(sample, t_at(at, n), thickness_at(at, n));
 }

@@ -30,53 +30,87 @@ fn draw(pixel: vec2u) {
     let color = trace_pixel(pixel);
     let first_pixel = HEADER_WORDS + frame.page_mask + 1u;
     // Store the XOR with the background, so that the zeros in tiles without rays mean background.
-    let difference = pack4x8unorm(vec4f(color, 1.0)) ^ pack4x8unorm(vec4f(frame.background, 1.0));
+    let difference = pack4x8unorm(color) ^ pack4x8unorm(frame.background);
     results[first_pixel + pixel.y * frame.size.x + pixel.x] = difference;
     if cut_short {
         results[CUT_SHORT] = 1u;
     }
 }
 
-fn trace_pixel(pixel: vec2u) -> vec3f {
-    let in_view = ray_in_view(pixel);
-    let unclipped = span_unclipped(in_view);
-    let ray = ray_in_layer(in_view, IMAGE);
+fn trace_pixel(pixel: vec2u) -> vec4f {
+    view_ray = ray_in_view(pixel);
+    let unclipped = span_unclipped(view_ray);
+    let ray = ray_in_layer(view_ray, IMAGE);
     let span = span_in_layer(ray, IMAGE, unclipped);
+    let phase = choose_phase(pixel);
     if LABELLED {
-        start_labels(in_view, unclipped, choose_phase(pixel));
+        start_labels(unclipped, phase);
     }
-    if MODE == PLANE {
-        return color_at_eye(ray, span, unclipped);
-    }
-    cut_at = select(-FAR, span.x, span.x == unclipped.x && span.x > 0.0);
     var behind = frame.background;
-    if span.x < span.y {
-        sample_along(ray, span, choose_phase(pixel));
-    }
-    if MODE == ISO {
-        if hit.x < FAR {
-            behind = surface_color(ray, span.x);
+    if MODE == PLANE {
+        add_image_at_eye(ray, span);
+        behind = lay_overlays(projected_color(false), unclipped, phase);
+    } else if MODE != DVR && MODE != ISO {
+        if span.x < span.y {
+            sample_along(ray, span, phase);
         }
-    } else if MODE != DVR {
-        behind = projected_color(span.x < span.y);
+        behind = lay_overlays(projected_color(span.x < span.y), unclipped, phase);
     }
-    if LABELLED {
+    if MODE != PLANE {
+        cut_at = select(-FAR, unclipped.x, (MIXED || span.x == unclipped.x) && unclipped.x > 0.0);
+        march_between_surfaces(ray, unclipped, phase);
+    }
+    if MODE == ISO && hit.x < FAR {
+        behind = vec4f(surface_color(ray, span.x), 1.0);
+    }
+    if LABELLED && MODE == PLANE {
+        add_label_at_eye();
+    } else if LABELLED {
         add_labels_until(hit.x);
         cut_short |= (hit.x == FAR) & (transmittance >= MIN_TRANSMITTANCE) & (label_at.next < label_at.end);
     }
-    return light + transmittance * behind;
+    // A ray that stopped early is opaque, so that a transparent background cannot show through.
+    let alpha = select(1.0 - transmittance * (1.0 - behind.a), 1.0, transmittance < MIN_TRANSMITTANCE);
+    return vec4f(light + transmittance * behind.rgb, alpha);
 }
 
-// Draws a slice, which is the plane through an orthographic camera's eye.
-fn color_at_eye(ray: Ray, span: vec2f, unclipped: vec2f) -> vec3f {
+// Adds the volumes up to each sphere or triangle, and then that surface, from front to back.
+fn march_between_surfaces(ray: Ray, unclipped: vec2f, phase: f32) {
+    var start = unclipped.x;
+    loop {
+        var surface = Surface(unclipped.y, 0u, 0u, vec2f(0));
+        if SHAPES {
+            surface = find_surface(vec2f(start, unclipped.y));
+        }
+        let span = span_in_layer(ray, IMAGE, vec2f(start, surface.t));
+        if MIXED {
+            sample_mixed(ray, vec2f(start, surface.t), phase);
+        } else if (MODE == DVR || MODE == ISO) && span.x < span.y {
+            sample_along(ray, span, phase);
+        }
+        if !SHAPES || surface.primitive == 0u || hit.x < FAR {
+            break;
+        }
+        if LABELLED {
+            add_labels_until(surface.t);
+        }
+        add_surface(surface);
+        // The margin keeps a ray through a shared edge from meeting both of its triangles.
+        start = surface.t * 1.00001 + 1e-4;
+        if transmittance < MIN_TRANSMITTANCE {
+            break;
+        }
+    }
+}
+
+// A slice is the plane through an orthographic camera's eye.
+fn add_image_at_eye(ray: Ray, span: vec2f) {
     if span.x <= 0.0 && span.y >= 0.0 {
         let page = page_at(IMAGE, ray.origin, ray.direction);
-        add_sample(page, clamp_to_brick(point_in_brick(page, ray.origin)), 0.0, 1.0);
+        for (var c = 0u; c < CHANNELS; c++) {
+            add_to_projection(page, c, clamp_to_brick(point_in_brick(page, ray.origin)), 0.0, 1.0);
+        }
     }
-    if LABELLED {
-        add_label_at_eye(unclipped);
-    }
-    return light + transmittance * projected_color(false);
 }
 
 // Finds the surface by bisecting the step before the hit. The last iteration samples the surface.
@@ -93,12 +127,13 @@ fn surface_color(ray: Ray, enter: f32) -> vec3f {
         hit.x = select(hit.x, t, found.x >= 0.0);
         outside = select(t, outside, found.x >= 0.0);
     }
-    offer_pick(1.0, hit.x, page, IMAGE);
+    offer_pick(select(1.0, transmittance, MIXED), hit.x, page.number, IMAGE);
     let color = look_up_material(u32(found.y), 1.0).color;
     if !SHADING {
         return color;
     }
     // Where the box or a plane cuts the solid open, the gradient is not the face's normal.
-    let shaded = shade(0.85 * color, 1e6 * gradient_at(get_texels(page, u32(found.y)), point), page, IMAGE);
+    let gradient = gradient_at(IMAGE, get_texels(page, u32(found.y)), point);
+    let shaded = shade(0.85 * color, 1e6 * gradient, page.level.scale, IMAGE);
     return select(shaded, 0.6 * color, outside <= enter);
 }

@@ -12,13 +12,15 @@ const HASH_FACTORS = vec4u(1u, 19349663u, 83492791u, 2654435761u);
 // A page has one texel for its key, then one for each channel with its slot, flags, gain and bias.
 @group(0) @binding(3) var pages: texture_2d<u32>;
 
-// The output: four header words, then a flag for each page that a ray has entered, then the pixels.
+// The output: six header words, then a flag for each page that a ray has entered, then the pixels.
 @group(0) @binding(1) var<storage, read_write> results: array<u32>;
 const CUT_SHORT = 0u;
 const PICKED_T = 1u;
 const PICKED_LEVEL = 2u;
 const PICKED_LAYER = 3u;
-const HEADER_WORDS = 4u;
+const LABEL_T = 4u;
+const LABEL_LEVEL = 5u;  // plus 1
+const HEADER_WORDS = 6u;
 
 // One channel of a brick.
 struct Texels {

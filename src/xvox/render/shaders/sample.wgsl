@@ -10,15 +10,28 @@ const UNLIT_STEPS = 4.0;
 struct Sample {
     color: vec3f,
     extinction: f32,
-    densest: Texels,  // the most opaque channel, whose gradient is used for lighting
+    // The rest describes the most opaque channel or overlay, which is lit and picked.
+    densest: Texels,
+    point: vec3f,
+    scale: vec3f,  // of its level
+    level: u32,
+    layer: u32,
+}
+
+fn classify(at: Cursor, n: f32) -> Sample {
+    let sample = classify_image(at.page, point_at(at, n));
+    if MIXED {
+        return mix_overlays(sample, n);
+    }
+    return sample;
 }
 
 // Adds the channels' colours, each weighted by its extinction relative to the largest.
-fn classify(page: Page, point: vec3f) -> Sample {
-    var sample = Sample(vec3f(0), 0.0, page.first);
+fn classify_image(page: Page, point: vec3f) -> Sample {
+    var sample = Sample(vec3f(0), 0.0, page.first, point, page.level.scale, page.number, IMAGE);
     for (var c = 0u; c < CHANNELS; c++) {
         let texels = get_texels(page, c);
-        let material = look_up_material(c, windowed_at(texels, point));
+        let material = look_up_material(c, windowed_at(IMAGE, texels, point));
         let own = select(0.0, material.extinction, is_number(texels, point));
         sample.color += material.color * select(own, 1.0, RGB | (CHANNELS == 1u));
         if CHANNELS > 1u && own > sample.extinction {
@@ -35,14 +48,15 @@ fn classify(page: Page, point: vec3f) -> Sample {
     return sample;
 }
 
-fn composite(sample: Sample, page: Page, point: vec3f, t: f32, thickness: f32) {
+fn composite(sample: Sample, t: f32, thickness: f32) {
     var color = sample.color;
     let depth = sample.extinction * thickness;
     if SHADING && depth > 0.0 {
         let below_cut = smoothstep(UNLIT_STEPS, 2.0 * UNLIT_STEPS, (t - cut_at) / thickness);
-        color = mix(color, shade(color, gradient_at(sample.densest, point), page, IMAGE), below_cut);
+        let gradient = gradient_at(sample.layer, sample.densest, sample.point);
+        color = mix(color, shade(color, gradient, sample.scale, sample.layer), below_cut);
     }
-    offer_pick(absorb(color, depth), t, page, IMAGE);
+    offer_pick(absorb(color, depth), t, sample.level, sample.layer);
 }
 
 // The colours of the levels are the last entries of the labels' transfer function.

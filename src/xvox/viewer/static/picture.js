@@ -1,16 +1,25 @@
-// Draw the picture and its overlay, and turn pointer input into events for the kernel.
+// Draw the picture and its annotations, and turn pointer input into events for the kernel.
 
 const ALIGNMENTS = { l: "left", m: "center", r: "right" };
 const CLICK_PIXELS = 3;
 
+// scene/drawing.py describes the shapes.
 function drawShape(context, shape) {
-  Object.assign(context, { strokeStyle: "#000000b0", lineJoin: "round", textBaseline: "middle" });
+  const halo = shape.halo ? `${shape.halo}b0` : "transparent";
+  Object.assign(context, { strokeStyle: halo, lineJoin: "round", textBaseline: "middle" });
   if (shape.line) {
     const path = new Path2D(`M${shape.line.slice(0, 2)}L${shape.line.slice(2)}`);
     context.lineWidth = shape.width + 2;
     context.stroke(path);
     Object.assign(context, { strokeStyle: shape.color, lineWidth: shape.width });
     context.stroke(path);
+  } else if (shape.ramp) {
+    const [left, top, width, height] = shape.box;
+    const ramp = context.createLinearGradient(left, 0, left + width, 0);
+    shape.ramp.forEach((color, n) => ramp.addColorStop((n + 0.5) / shape.ramp.length, color));
+    Object.assign(context, { fillStyle: ramp, strokeStyle: shape.color, lineWidth: 2 });
+    context.strokeRect(...shape.box);
+    context.fillRect(left, top, width, height);
   } else {
     Object.assign(context, { fillStyle: shape.color, lineWidth: 3, textAlign: ALIGNMENTS[shape.anchor] });
     context.font = `${shape.size}px system-ui, sans-serif`;
@@ -63,14 +72,14 @@ function pictureArea(send, hover) {
     { passive: false },
   );
 
-  async function paint(bytes, overlay, newSize) {
+  async function paint(bytes, annotations, newSize) {
     const image = await createImageBitmap(new Blob([bytes]));
     size = newSize;
     const context = prepareCanvas(canvas, ...size);
     context.drawImage(image, 0, 0, ...size);
     canvas.dataset.pixels = `${image.width}x${image.height}`;
     image.close();
-    for (const shape of overlay) drawShape(context, shape);
+    for (const shape of annotations) drawShape(context, shape);
   }
 
   const grip = element("div", { className: "xvox-grip", label: "Resize" });

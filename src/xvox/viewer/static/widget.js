@@ -94,7 +94,7 @@ function render({ model, el }) {
   async function receive(reply, buffers) {
     if (reply.nudge) return ask();
     try {
-      if (buffers?.length) await picture.paint(buffers[0], reply.overlay, reply.size);
+      if (buffers?.length) await picture.paint(buffers[0], reply.annotations, reply.size);
       show(reply);
     } finally {
       if (reply.client === client) {

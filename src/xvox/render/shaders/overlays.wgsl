@@ -1,0 +1,180 @@
+// Draws the overlays, which are volumes with grids of their own. Overlay n is layer n + 1.
+//
+// Where volumes mix, each overlay's cursor moves in step with the image's, so that all are sampled
+// at the same points. In a slice or a projection, each overlay is laid over the picture by itself.
+
+override OVERLAYS: u32;
+override MIXED: bool;  // there are overlays, and the mode is DVR or ISO
+
+var<private> overlay_at: array<Cursor, MAX_OVERLAYS>;
+// A bit for each layer that contains the part of the ray that is being sampled.
+var<private> layers_here = 1u;
+
+fn is_here(layer: u32) -> bool {
+    return !MIXED || layer > OVERLAYS || ((layers_here >> layer) & 1u) != 0u;
+}
+
+// Samples the image and the overlays, in parts that end wherever the ray enters or leaves a layer.
+fn sample_mixed(ray: Ray, span: vec2f, phase: f32) {
+    var start = span.x;
+    loop {
+        var stop = span.y;
+        layers_here = 0u;
+        for (var layer = 0u; layer <= OVERLAYS; layer++) {
+            let own = span_in_layer(ray_in_layer(view_ray, layer), layer, vec2f(start, span.y));
+            if own.x < own.y {
+                stop = min(stop, select(own.y, own.x, own.x > start));
+                layers_here |= u32(own.x <= start) << layer;
+            }
+        }
+        if layers_here != 0u {
+            sample_along(ray, vec2f(start, stop), phase);
+        }
+        start = stop;
+        if !(start < span.y) | is_finished() {
+            break;
+        }
+    }
+}
+
+// Finds each overlay's page at `t`. `limits` is a step and a reach, and this returns the shortest.
+fn find_overlay_pages(t: f32, limits: vec2f) -> vec2f {
+    var shortest = limits;
+    for (var n = 0u; n < OVERLAYS; n++) {
+        let ray = ray_in_layer(view_ray, n + 1u);
+        let page = find_page(n + 1u, ray, t);
+        overlay_at[n].page = page;
+        shortest = min(shortest, vec2f(find_step(page, ray, STEP), page.reach));
+    }
+    return shortest;
+}
+
+fn align_overlays(image: Cursor) {
+    for (var n = 0u; n < OVERLAYS; n++) {
+        let ray = ray_in_layer(view_ray, n + 1u);
+        let page = overlay_at[n].page;
+        overlay_at[n].first = point_in_brick(page, ray.origin + image.start * ray.direction);
+        overlay_at[n].stride = ray.direction * page.level.scale * image.step;
+        overlay_at[n].count = image.count;
+    }
+}
+
+// Like `next_visible`, but for the image and the overlays that mix with it.
+fn next_visible_in_any(image: Cursor, start: f32, peak: f32) -> f32 {
+    var nearest = max(image.count, start);
+    if is_here(IMAGE) {
+        nearest = next_visible(image, start, peak);
+    }
+    for (var n = 0u; MIXED && n < OVERLAYS; n++) {
+        if is_here(n + 1u) {
+            nearest = min(nearest, next_visible(overlay_at[n], start, -1.0));
+        }
+    }
+    return nearest;
+}
+
+// Returns whether a sample is a number that the overlay's threshold lets through.
+fn passes(n: u32, texels: Texels, point: vec3f, windowed: f32) -> bool {
+    let hidden = frame.layers[n + 1u].hidden;
+    return is_number(texels, point) & ((windowed <= hidden.x) | (windowed >= hidden.y));
+}
+
+fn overlay_material(n: u32, windowed: f32) -> Material {
+    return look_up_material(CHANNELS + 1u + n, windowed);
+}
+
+// Adds the overlays to the image's sample. Extinctions add up, and each weights its own colour.
+fn mix_overlays(image: Sample, number: f32) -> Sample {
+    var sample = image;
+    var densest = select(0.0, image.extinction, MODE == DVR && is_here(IMAGE));
+    var total = vec4f(image.color, 1.0) * densest;
+    for (var n = 0u; n < OVERLAYS; n++) {
+        let page = overlay_at[n].page;
+        let point = point_at(overlay_at[n], number);
+        let windowed = windowed_at(n + 1u, page.first, point);
+        let material = overlay_material(n, windowed);
+        let own = select(0.0, material.extinction, is_here(n + 1u) & passes(n, page.first, point, windowed));
+        total += vec4f(material.color, 1.0) * own;
+        if (SHADING || PICKING) && own > densest {
+            densest = own;
+            sample = Sample(vec3f(0), 0.0, page.first, point, page.level.scale, page.number, n + 1u);
+        }
+    }
+    sample.color = total.rgb / max(total.a, 1e-30);
+    sample.extinction = total.a;
+    return sample;
+}
+
+// The strongest sample that a ray has met in one overlay.
+struct Strongest {
+    strength: f32,
+    windowed: f32,
+    t: f32,
+    level: u32,
+}
+
+// Lays each overlay's strongest sample over a slice or a projection, by its alpha.
+fn lay_overlays(under: vec4f, unclipped: vec2f, phase: f32) -> vec4f {
+    var color = under;
+    for (var n = 0u; n < OVERLAYS; n++) {
+        let ray = ray_in_layer(view_ray, n + 1u);
+        let span = span_in_layer(ray, n + 1u, unclipped);
+        var best = Strongest(-FAR, 0.0, 0.0, 0u);
+        if MODE != PLANE {
+            best = find_strongest(n, ray, span, phase);
+        } else if span.x <= 0.0 && span.y >= 0.0 {
+            var at: Cursor;
+            at.page = page_at(n + 1u, ray.origin, ray.direction);
+            at.first = point_in_brick(at.page, ray.origin);
+            at.count = 1.0;
+            best = keep_stronger(best, n, at, 0.0);
+        }
+        let material = overlay_material(n, best.windowed);
+        let alpha = select(0.0, 1.0 - exp2(-material.extinction), best.strength > -FAR);
+        color = mix(color, vec4f(material.color, 1.0), alpha);
+        // In a slice the image's voxel is picked. In a projection, the topmost overlay's is.
+        let score = select(OVERLAY_SCORE, 1.0, MODE == PLANE) + 0.01 * f32(n);
+        offer_pick(select(0.0, score, alpha > MIN_TRANSMITTANCE), best.t, best.level, n + 1u);
+    }
+    return color;
+}
+
+fn find_strongest(n: u32, ray: Ray, span: vec2f, phase: f32) -> Strongest {
+    var best = Strongest(-FAR, 0.0, 0.0, 0u);
+    var at = start_cursor(span);
+    loop {
+        at = seek(at, n + 1u, ray, span.y, STEP, phase, find_peak(n, best));
+        var number = at.n;
+        loop {
+            best = keep_stronger(keep_stronger(best, n, at, number), n, at, number + 1.0);
+            best = keep_stronger(keep_stronger(best, n, at, number + 2.0), n, at, number + 3.0);
+            number = next_visible(at, number + 4.0, find_peak(n, best));
+            if number >= at.count {
+                break;
+            }
+        }
+        cut_short |= number < at.count;
+        if !(at.next < at.end) {
+            break;
+        }
+    }
+    cut_short |= at.next < at.end;
+    return best;
+}
+
+// The cell maps saturate at 1, so a cell that reaches 1 may always hold a stronger sample.
+fn find_peak(n: u32, best: Strongest) -> f32 {
+    return select(clamp(best.strength, -1.0, 0.99), -1.0, is_nearest(n + 1u));
+}
+
+// Labels have no strength, so the nearest one wins.
+fn keep_stronger(best: Strongest, n: u32, at: Cursor, number: f32) -> Strongest {
+    let point = point_at(at, number);
+    let windowed = windowed_at(n + 1u, at.page.first, point);
+    let mirrored = frame.layers[n + 1u].mirror - windowed;
+    let strength = select(max(windowed, mirrored), -t_at(at, number), is_nearest(n + 1u));
+    if (strength > best.strength) & (number < at.count) & passes(n, at.page.first, point, windowed) {
+        return Strongest(strength, windowed, t_at(at, number), at.page.number);
+    }
+    return best;
+}
