@@ -73,7 +73,7 @@ def test_every_term_is_written_at_the_two_ends_of_its_axis(term):
 
 @pytest.mark.parametrize(
     ("units", "spacing", "text", "length"),
-    [("mm", 10, "20 mm", 20), ("mm", 0.01, "20 um", 0.02), (None, 1, "2 (unit unknown)", 2)],
+    [("mm", 10, "20 mm", 20), ("mm", 0.01, "20 µm", 0.02), (None, 1, "2 (unit unknown)", 2)],
 )
 def test_the_scale_bar_is_as_long_as_it_says(units, spacing, text, length):
     camera = xvox.Camera((0, 99, 0), (0, 0, 0), (1, 0, 0), height=10 * spacing)

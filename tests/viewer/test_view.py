@@ -90,8 +90,9 @@ def test_terabytes_cost_only_what_is_in_view():
 
 
 def test_deriving_levels_from_too_much_is_refused_with_the_remedy():
+    huge = xvox.phantom(16384)
     with pytest.raises(ValueError, match=r"8192 GiB.*at most 16 GiB.*vox\.save"):
-        (xvox.phantom(16384) * 2).vox.render()
+        huge.copy(data=huge.data.map_blocks(np.sort)).vox.render()
 
 
 def test_a_lazy_array_too_large_to_keep_is_drawn_like_a_loaded_one(head, monkeypatch):
