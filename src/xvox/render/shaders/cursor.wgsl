@@ -35,25 +35,30 @@ fn start_cursor(span: vec2f) -> Cursor {
 fn seek(before: Cursor, layer: u32, ray: Ray, leave: f32, voxels: f32, phase: f32, peak: f32) -> Cursor {
     var at = before;
     at.n = at.count;
+    let mixes = MIXED && layer == IMAGE;
     // The `break` repeats this condition: with a single exit, Mesa 22's OpenGL loses these values.
-    while at.next < at.end {
+    while has_more(at, mixes, leave) {
+        if mixes && !(at.next < at.end) {
+            at = start_cursor(vec2f(part_end, leave));
+            part_end = enter_part(vec2f(part_end, leave));
+        }
         at.page = find_page(layer, ray, at.next);
         var limits = vec2f(find_step(at.page, ray, voxels), at.page.reach);
-        if MIXED && layer == IMAGE {
+        if mixes {
             limits = find_overlay_pages(at.next, limits);
         }
         let entering = at.lead == FAR;
         at.step = limits.x;
         at.stride = ray.direction * at.page.level.scale * at.step;
         at.lead = min(at.lead, phase * at.step);
-        at.end = leave + at.lead;
+        at.end = select(leave, part_end, mixes) + at.lead;
         let skipped = select(0.0, at.lead, entering);
         at.start = at.next + skipped;
         at.first = point_in_brick(at.page, ray.origin + at.start * ray.direction);
         let reach = min(limits.y - skipped, at.end - at.start);
         // Every brick advances the ray, but the first may lie wholly before the first sample.
         at.count = max(ceil(reach / at.step), f32(!entering));
-        if MIXED && layer == IMAGE {
+        if mixes {
             align_overlays(at);
             at.n = next_visible_in_any(at, 0.0, peak);
         } else {
@@ -61,11 +66,15 @@ fn seek(before: Cursor, layer: u32, ray: Ray, leave: f32, voxels: f32, phase: f3
         }
         // Always advance: far from the eye, float32 can round a step to 0, and the loop would hang.
         at.next = max(at.start + at.count * at.step, at.start * 1.0000002);
-        if (at.n < at.count) | !(at.next < at.end) {
+        if (at.n < at.count) | !has_more(at, mixes, leave) {
             break;
         }
     }
     return at;
+}
+
+fn has_more(at: Cursor, mixes: bool, leave: f32) -> bool {
+    return (at.next < at.end) | (mixes && part_end < leave);
 }
 
 // A layer that the ray is outside of gets a blank page, which limits neither step nor reach.

@@ -9,6 +9,11 @@ var<private> cut_short = false;
 // seeking and sampling have loops of their own, and empty bricks never reach the costly one.
 fn sample_along(ray: Ray, span: vec2f, phase: f32) {
     var at = start_cursor(span);
+    if MIXED {
+        // This makes `seek` begin the first part.
+        at.end = 0.0;
+        part_end = span.x;
+    }
     loop {
         at = seek(at, IMAGE, ray, span.y, STEP, phase, peak_so_far());
         if MODE == DVR && SHADING && !LABELLED {
@@ -16,11 +21,11 @@ fn sample_along(ray: Ray, span: vec2f, phase: f32) {
         } else {
             sample_in_brick(at);
         }
-        if !(at.next < at.end) | is_finished() {
+        if !has_more(at, MIXED, span.y) | is_finished() {
             break;
         }
     }
-    cut_short |= (at.next < at.end) & !is_finished();
+    cut_short |= has_more(at, MIXED, span.y) & !is_finished();
 }
 
 // Takes six samples for each look at the distance map. They are unrolled because Mesa's

@@ -82,10 +82,11 @@ fn march_between_surfaces(ray: Ray, unclipped: vec2f, phase: f32) {
         if SHAPES {
             surface = find_surface(vec2f(start, unclipped.y));
         }
-        let span = span_in_layer(ray, IMAGE, vec2f(start, surface.t));
+        var span = span_in_layer(ray, IMAGE, vec2f(start, surface.t));
         if MIXED {
-            sample_mixed(ray, vec2f(start, surface.t), phase);
-        } else if (MODE == DVR || MODE == ISO) && span.x < span.y {
+            span = span_in_any(vec2f(start, surface.t));
+        }
+        if (MODE == DVR || MODE == ISO) && span.x < span.y {
             sample_along(ray, span, phase);
         }
         if !SHAPES || surface.primitive == 0u || hit.x < FAR {

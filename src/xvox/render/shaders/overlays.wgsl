@@ -6,71 +6,86 @@
 override OVERLAYS: u32;
 override MIXED: bool;  // there are overlays, and the mode is DVR or ISO
 
+// The hot loops over these begin at 1. A single overlay's cursor then stays in registers.
 var<private> overlay_at: array<Cursor, MAX_OVERLAYS>;
-// A bit for each layer that contains the part of the ray that is being sampled.
-var<private> layers_here = 1u;
+// A ray is sampled in parts, which end wherever it enters or leaves a layer.
+var<private> layers_here = 1u;  // a bit for each layer that contains the current part
+var<private> part_end = FAR;
 
 fn is_here(layer: u32) -> bool {
     return !MIXED || layer > OVERLAYS || ((layers_here >> layer) & 1u) != 0u;
 }
 
-// Samples the image and the overlays, in parts that end wherever the ray enters or leaves a layer.
-fn sample_mixed(ray: Ray, span: vec2f, phase: f32) {
-    var start = span.x;
-    loop {
-        var stop = span.y;
-        layers_here = 0u;
-        for (var layer = 0u; layer <= OVERLAYS; layer++) {
-            let own = span_in_layer(ray_in_layer(view_ray, layer), layer, vec2f(start, span.y));
-            if own.x < own.y {
-                stop = min(stop, select(own.y, own.x, own.x > start));
-                layers_here |= u32(own.x <= start) << layer;
-            }
-        }
-        if layers_here != 0u {
-            sample_along(ray, vec2f(start, stop), phase);
-        }
-        start = stop;
-        if !(start < span.y) | is_finished() {
-            break;
-        }
+// Returns where the ray enters the first of the layers that mix, and where it leaves the last.
+fn span_in_any(unclipped: vec2f) -> vec2f {
+    var span = vec2f(FAR, -FAR);
+    for (var layer = 0u; layer <= OVERLAYS; layer++) {
+        let own = span_in_layer(ray_in_layer(view_ray, layer), layer, unclipped);
+        span = select(span, vec2f(min(span.x, own.x), max(span.y, own.y)), own.x < own.y);
     }
+    return span;
+}
+
+// Begins the part that starts at `span.x`, and returns where it ends.
+fn enter_part(span: vec2f) -> f32 {
+    var stop = span.y;
+    layers_here = 0u;
+    for (var layer = 0u; layer <= OVERLAYS; layer++) {
+        let own = span_in_layer(ray_in_layer(view_ray, layer), layer, span);
+        stop = min(stop, select(FAR, select(own.y, own.x, own.x > span.x), own.x < own.y));
+        layers_here |= u32((own.x <= span.x) & (own.x < own.y)) << layer;
+    }
+    return stop;
 }
 
 // Finds each overlay's page at `t`. `limits` is a step and a reach, and this returns the shortest.
 fn find_overlay_pages(t: f32, limits: vec2f) -> vec2f {
-    var shortest = limits;
-    for (var n = 0u; n < OVERLAYS; n++) {
-        let ray = ray_in_layer(view_ray, n + 1u);
-        let page = find_page(n + 1u, ray, t);
-        overlay_at[n].page = page;
-        shortest = min(shortest, vec2f(find_step(page, ray, STEP), page.reach));
+    var shortest = min(limits, find_overlay_page(0u, t));
+    for (var n = 1u; n < OVERLAYS; n++) {
+        shortest = min(shortest, find_overlay_page(n, t));
     }
     return shortest;
 }
 
+fn find_overlay_page(n: u32, t: f32) -> vec2f {
+    let ray = ray_in_layer(view_ray, n + 1u);
+    let page = find_page(n + 1u, ray, t);
+    overlay_at[n].page = page;
+    return vec2f(find_step(page, ray, STEP), page.reach);
+}
+
 fn align_overlays(image: Cursor) {
-    for (var n = 0u; n < OVERLAYS; n++) {
-        let ray = ray_in_layer(view_ray, n + 1u);
-        let page = overlay_at[n].page;
-        overlay_at[n].first = point_in_brick(page, ray.origin + image.start * ray.direction);
-        overlay_at[n].stride = ray.direction * page.level.scale * image.step;
-        overlay_at[n].count = image.count;
+    align_overlay(0u, image);
+    for (var n = 1u; n < OVERLAYS; n++) {
+        align_overlay(n, image);
     }
+}
+
+fn align_overlay(n: u32, image: Cursor) {
+    let ray = ray_in_layer(view_ray, n + 1u);
+    let page = overlay_at[n].page;
+    overlay_at[n].first = point_in_brick(page, ray.origin + image.start * ray.direction);
+    overlay_at[n].stride = ray.direction * page.level.scale * image.step;
+    overlay_at[n].count = image.count;
 }
 
 // Like `next_visible`, but for the image and the overlays that mix with it.
 fn next_visible_in_any(image: Cursor, start: f32, peak: f32) -> f32 {
-    var nearest = max(image.count, start);
-    if is_here(IMAGE) {
-        nearest = next_visible(image, start, peak);
+    if !MIXED {
+        return next_visible(image, start, peak);
     }
-    for (var n = 0u; MIXED && n < OVERLAYS; n++) {
-        if is_here(n + 1u) {
-            nearest = min(nearest, next_visible(overlay_at[n], start, -1.0));
-        }
+    var nearest = min(next_visible_here(IMAGE, image, start), next_visible_here(1u, overlay_at[0], start));
+    for (var n = 1u; n < OVERLAYS; n++) {
+        nearest = min(nearest, next_visible_here(n + 1u, overlay_at[n], start));
     }
     return nearest;
+}
+
+fn next_visible_here(layer: u32, at: Cursor, start: f32) -> f32 {
+    if is_here(layer) {
+        return next_visible(at, start, -1.0);
+    }
+    return max(at.count, start);
 }
 
 // Returns whether a sample is a number that the overlay's threshold lets through.
@@ -85,24 +100,35 @@ fn overlay_material(n: u32, windowed: f32) -> Material {
 
 // Adds the overlays to the image's sample. Extinctions add up, and each weights its own colour.
 fn mix_overlays(image: Sample, number: f32) -> Sample {
-    var sample = image;
-    var densest = select(0.0, image.extinction, MODE == DVR && is_here(IMAGE));
-    var total = vec4f(image.color, 1.0) * densest;
-    for (var n = 0u; n < OVERLAYS; n++) {
-        let page = overlay_at[n].page;
-        let point = point_at(overlay_at[n], number);
-        let windowed = windowed_at(n + 1u, page.first, point);
-        let material = overlay_material(n, windowed);
-        let own = select(0.0, material.extinction, is_here(n + 1u) & passes(n, page.first, point, windowed));
-        total += vec4f(material.color, 1.0) * own;
-        if (SHADING || PICKING) && own > densest {
-            densest = own;
-            sample = Sample(vec3f(0), 0.0, page.first, point, page.level.scale, page.number, n + 1u);
-        }
+    var mixture = Mixture(image, vec4f(0));
+    mixture.densest.extinction = select(0.0, image.extinction, MODE == DVR && is_here(IMAGE));
+    mixture.total = vec4f(image.color, 1.0) * mixture.densest.extinction;
+    mixture = add_overlay(mixture, 0u, number);
+    for (var n = 1u; n < OVERLAYS; n++) {
+        mixture = add_overlay(mixture, n, number);
     }
-    sample.color = total.rgb / max(total.a, 1e-30);
-    sample.extinction = total.a;
+    var sample = mixture.densest;
+    sample.color = mixture.total.rgb / max(mixture.total.a, 1e-30);
+    sample.extinction = mixture.total.a;
     return sample;
+}
+
+struct Mixture {
+    densest: Sample,
+    total: vec4f,  // the sum of the weighted colours, and of the extinctions
+}
+
+fn add_overlay(before: Mixture, n: u32, number: f32) -> Mixture {
+    let page = overlay_at[n].page;
+    let point = point_at(overlay_at[n], number);
+    let windowed = windowed_at(n + 1u, page.first, point);
+    let material = overlay_material(n, windowed);
+    let own = select(0.0, material.extinction, is_here(n + 1u) & passes(n, page.first, point, windowed));
+    var mixture = Mixture(before.densest, before.total + vec4f(material.color, 1.0) * own);
+    if (SHADING || PICKING) && own > before.densest.extinction {
+        mixture.densest = Sample(vec3f(0), own, page.first, point, page.level.scale, page.number, n + 1u);
+    }
+    return mixture;
 }
 
 // The strongest sample that a ray has met in one overlay.
