@@ -121,7 +121,9 @@ def test_a_real_volume_and_its_flipped_copy_give_one_picture_and_opposite_terms(
         assert np.ptp(pixels[(pixels != CROSS_COLOR).any(axis=-1)]) > 20 or not np.ptp(
             case["range"]
         )
-        assert ("orientation unknown" in read_text(picture)) == (not case.get("orientation_ijk"))
+        # A microscopy format that claims no anatomy gets axis letters, and no note.
+        is_unknown = not case.get("orientation_ijk") and case["format"] not in ("svs", "ome-zarr")
+        assert ("orientation unknown" in read_text(picture)) == is_unknown
 
 
 def test_a_tilted_plane_is_shown_whole_and_says_so():
@@ -153,9 +155,9 @@ def test_what_is_not_known_is_said_and_no_side_is_invented(tmp_path):
 def test_an_animal_has_its_own_terms():
     terms = {"z": "rostral-to-caudal", "y": "dorsal-to-ventral", "x": "left-to-right"}
     assert read_text(plot(volume(numbered((5, 5, 5)), orientation=terms, units="um")))[:3] == [
-        "dorsal, y = 2 um; left R, right L, top rostral, bottom caudal",
-        "transverse, z = 2 um; left R, right L, top dorsal, bottom ventral",
-        "sagittal, x = 2 um; left rostral, right caudal, top dorsal, bottom ventral",
+        "dorsal, y = 2 µm; left R, right L, top rostral, bottom caudal",
+        "transverse, z = 2 µm; left R, right L, top dorsal, bottom ventral",
+        "sagittal, x = 2 µm; left rostral, right caudal, top dorsal, bottom ventral",
     ]
 
 
@@ -170,7 +172,8 @@ def test_window_time_and_channels_give_these_colours(lazy):
     def color(**options):
         return panels(plot(da, **options))[0][0, 0].tolist()
 
-    assert color(time=1, window=(50, 100)) == [51, 128, 255]
+    # A fifth of green, half of #FF30B0, and all of #0040FF.
+    assert color(time=1, window=(50, 100)) == [128, 51 + 24 + 64, 255]
     assert color(time=1, window=(50, 100), channels=[0], cmap="gray") == [51, 51, 51]
     assert color(window=(50, 100)) == [0, 0, 0]
 
@@ -212,6 +215,7 @@ def test_poses_and_missing_values_are_drawn():
     assert not panels(plot(xr.full_like(xvox.phantom(4), np.nan, float)))[0][:30].any()
 
 
+@pytest.mark.slow
 def test_only_the_level_and_the_chunks_under_the_planes_are_read(tmp_path):
     coarse = np.random.default_rng(0).integers(1, 255, (130, 24, 24), "uint8")
     fine = coarse.repeat(2, 0).repeat(2, 1).repeat(2, 2)
@@ -234,11 +238,16 @@ def test_only_the_level_and_the_chunks_under_the_planes_are_read(tmp_path):
             elsewhere(xvox.open(store))
 
 
+@pytest.mark.slow
 def test_terabytes_are_plotted_from_levels_and_refused_without():
     huge = xvox.phantom(8192)
     assert "level 5" in read_text(plot(huge))
+    note = "preview, computed from a coarse level"
+    assert note not in read_text(plot(huge))
+    assert note in read_text(plot(huge + 1))
+    assert note in read_text(plot(huge, overlays=huge > 1500))
     with pytest.raises(ValueError, match=r"at most 16 GiB.*map_levels"):
-        plot(huge + 1)
+        plot(huge.copy(data=huge.data.map_blocks(np.flip, dtype=huge.dtype)))
 
 
 @pytest.mark.parametrize(
@@ -260,6 +269,7 @@ def test_a_wrong_argument_is_explained(options, message):
 @pytest.mark.slow
 def test_it_is_saved_and_shown_without_wgpu(tmp_path):
     code = "import sys, xvox; picture = xvox.phantom(16).vox.plot(); picture.save('a.png')\n"
+    code += "assert 'matplotlib' not in sys.modules\n"
     result = python(
         "-c", code + "print('wgpu' in sys.modules, picture._repr_png_()[:4])", cwd=tmp_path
     )

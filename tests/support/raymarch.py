@@ -1,7 +1,9 @@
-"""A slow, obvious raymarcher over one dense array. It shares no code with xvox.
+"""Slow, obvious raymarchers over dense arrays. They share no code with xvox.
 
 Points are (x, y, z) here, so that cross products are the schoolbook ones.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from scipy.ndimage import map_coordinates
@@ -90,6 +92,66 @@ def raymarch(
             clear[live] *= 1 - alpha
         taken += 1
     return 255 * grey.clip(0, 1).reshape(size[::-1])
+
+
+class Solid(NamedTuple):
+    """A volume in one flat colour. ``alpha`` maps a value to the opacity of one finest voxel."""
+
+    values: np.ndarray
+    matrix: np.ndarray
+    color: tuple
+    alpha: object
+
+    def sample(self, points):
+        """The trilinear values at world points (z, y, x), and NaN outside the volume."""
+        index = (points - self.matrix[:3, 3]) @ np.linalg.inv(self.matrix[:3, :3]).T
+        inside = ((index >= -0.5) & (index <= np.subtract(self.values.shape, 0.5))).all(axis=-1)
+        field = self.values.astype(np.float64)
+        found = map_coordinates(field, np.moveaxis(index, -1, 0), order=1, mode="nearest")
+        return np.where(inside, found, np.nan)
+
+    def extinction(self, points):
+        alpha = np.nan_to_num(self.alpha(self.sample(points)))
+        return -np.log1p(-alpha) / np.linalg.norm(self.matrix[:3, :3], axis=0).min()
+
+
+def points_along(camera, size, depths):
+    """World points (z, y, x) on every ray, as (depth, height, width, 3)."""
+    origins, directions = (part[..., ::-1] for part in rays(camera, size))
+    return origins + np.reshape(depths, (-1, 1, 1, 1)) * directions
+
+
+def sphere_depths(camera, size, centre, radius):
+    """Where each ray first meets a sphere, and infinity if it misses."""
+    origins, directions = rays(camera, size)
+    offsets = np.array(centre)[::-1] - origins
+    nearest = (offsets * directions).sum(axis=-1)
+    squared = radius**2 - (offsets**2).sum(axis=-1) + nearest**2
+    return np.where(squared > 0, nearest - np.sqrt(np.abs(squared)), np.inf)
+
+
+def triangle_depths(camera, size, corners):
+    origins, directions = rays(camera, size)
+    a, b, c = np.array(corners, float)[:, ::-1]
+    systems = np.stack(np.broadcast_arrays(b - a, c - a, -directions), axis=-1)
+    u, v, depth = np.moveaxis(np.linalg.solve(systems, (origins - a)[..., None])[..., 0], -1, 0)
+    return np.where((u >= 0) & (v >= 0) & (u + v <= 1), depth, np.inf)
+
+
+def mix_solids(solids, camera, size, depths, surfaces=()):
+    """RGB from 0 to 255. ``depths`` are even steps, and a surface is (depths, colour, alpha)."""
+    step = depths[1] - depths[0]
+    light, clear = np.zeros((*size[::-1], 3)), np.ones((*size[::-1], 1))
+    for depth, points in zip(depths, points_along(camera, size, depths), strict=True):
+        for met, color, alpha in surfaces:
+            here = alpha * ((depth - step < met) & (met <= depth))[..., None]
+            light, clear = light + clear * here * color, clear * (1 - here)
+        parts = [solid.extinction(points)[..., None] for solid in solids]
+        emitted = sum(part * solid.color for part, solid in zip(parts, solids, strict=True))
+        here = 1 - np.exp(-sum(parts) * step)
+        light += clear * here * emitted / np.maximum(sum(parts), 1e-30)
+        clear *= 1 - here
+    return 255 * light
 
 
 def centroid(picture):

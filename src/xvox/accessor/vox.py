@@ -26,8 +26,10 @@ from xvox.storage.stats import Network
 if TYPE_CHECKING:
     import nibabel
     import SimpleITK
+    from matplotlib.axes import Axes
     from PIL.Image import Image
 
+    from xvox.plot.tiles import Cuts
     from xvox.scene.overlays import Layer
     from xvox.scene.settings import (
         CameraLike,
@@ -382,13 +384,27 @@ class VoxAccessor:
         time: int = 0,
         labels: xr.DataArray | None = None,
         label_opacity: float = 0.5,
-        panel_size: int = 320,
-    ) -> Image:
-        """Draw axial, coronal and sagittal planes, with the sides of the body marked.
+        panel_size: int | None = None,
+        overlays: Layer | Sequence[Layer] | None = None,
+        vmin: PerChannel[float] | None = None,
+        vmax: PerChannel[float] | None = None,
+        gamma: PerChannel[float] = 1.0,
+        colorbar: bool = False,
+        legend: bool | None = None,
+        show_labels: LabelsLike | None = None,
+        label_outlines: bool = False,
+        plane: str | None = None,
+        cuts: Cuts | None = None,
+        crosshair: bool | None = None,
+        frame: bool = True,
+        background: ColorLike | None = "black",
+        ax: Axes | None = None,
+    ) -> Image | Axes:
+        """Draw three planes, one plane or a mosaic, with the sides of the body marked.
 
         It needs no GPU, and reads only what lies under the planes. The result is a Pillow image,
-        which a notebook shows and which has ``save(path)``. Arguments that are not listed here
-        are those of `render`.
+        which a notebook shows and which has ``save(path)``, or else ``ax``. Arguments that are not
+        listed here are those of `render`.
 
         Parameters
         ----------
@@ -397,8 +413,22 @@ class VoxAccessor:
         convention : {"radiological", "neurological"}
             Radiological puts the subject's left on the picture's right, and neurological on its
             left.
-        panel_size : int
-            The width of each panel, in pixels.
+        panel_size : int, optional
+            The width of each panel, in pixels. By default 320, or 1024 with ``ax``.
+        cuts : dict, optional
+            Draw a mosaic of up to 64 planes. Each axis has a list of world coordinates, as in
+            ``{"z": [-10, 0, 10]}``, or a count of evenly spread cuts, as in ``{"z": 5}``.
+        crosshair : bool, optional
+            Mark ``position``. By default, only without ``cuts``, ``plane`` and ``ax``.
+        frame : bool
+            False gives a tight figure on the background colour, with only the notes that a reader
+            needs. With ``ax``, it replaces the ticks with a scale bar.
+        background : colour or None
+            It shows outside the volume and where values are NaN. ``"transparent"`` and None give a
+            picture with an alpha channel.
+        ax : matplotlib Axes, optional
+            Draw one plane into these axes, in world coordinates: ``plane``, a single cut, or else
+            the axial plane.
         """
         arguments = {name: value for name, value in locals().items() if name != "self"}
         from xvox.plot.figure import plot

@@ -137,7 +137,8 @@ class _Tracer:
 
     def _trace_step(self, step: Step, view: _View, depth: int) -> _Formula:
         if step.record is not None:
-            return self._add_stored(*step.record, view)
+            pyramid, selection = step.record
+            return self._add_stored(pyramid, selection, view)
         if step.values is not None:
             return self._make_constant(step.values, view)
         if step.join_axis is not None:
@@ -188,7 +189,7 @@ class _Tracer:
         if not all(axis in stored_axes for axis in self._spatial):
             raise _NoPreviewError
         axes = tuple(sorted(stored_axes))
-        selection = Selection(selection.source, tuple(picks), tuple(map(stored_axes.get, axes)))
+        selection = Selection(selection.source, tuple(picks), tuple(stored_axes[n] for n in axes))
         if not (coarse := list_coarse_regions(pyramid, selection)):
             raise _NoPreviewError
         self.inputs.append([Region(0, selection, np.eye(4)), *coarse])

@@ -1,1 +1,1 @@
-"""Draw three planes through a point, without a GPU. This is ``da.vox.plot``."""
+"""Draw planes through a volume and its layers, without a GPU. This is ``da.vox.plot``."""

@@ -26,11 +26,6 @@ class Plane:
     name: str
     edges: dict[str, str]  # the text at the left, right, top and bottom
 
-    def locate_pixels(self, middle: Floats, pixel: float, side: int) -> Floats:
-        """Return the world position of each pixel's centre, as (row, column, 3)."""
-        steps = (np.arange(side) - (side - 1) / 2)[:, np.newaxis] * pixel
-        return middle + steps * self.right - (steps * self.up)[:, np.newaxis]
-
     def project(self, offsets: Floats) -> Floats:
         """Return the components of world vectors along the picture's right and down."""
         return offsets @ np.stack([self.right, -self.up], axis=1)
