@@ -64,6 +64,22 @@ def test_render_takes_the_arguments_of_the_library(run, tmp_path, gpu):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_render_takes_overlays_and_sweeps_through_slices(run, tmp_path, gpu):
+    line = (
+        "render scan.nii.gz --mode slices --plane z --convention neurological --vmin 0 --vmax 99 "
+        "--overlay scan.nii.gz --overlay-option threshold=60 --overlay-option cmap=viridis "
+        "--colorbar --size 300 200 --animate z --frames 3"
+    )
+    assert run(line).stdout == "scan.gif\n"
+    scan = xvox.open(tmp_path / "scan.nii.gz")
+    options = {"plane": "z", "convention": "neurological", "vmin": 0, "vmax": 99}
+    overlay = xvox.Overlay(scan, threshold=60, cmap="viridis")
+    view = scan.vox.render("slices", overlays=overlay, colorbar=True, size=(300, 200), **options)
+    view.save(tmp_path / "expected.gif", animate="z", frames=3)
+    assert (tmp_path / "scan.gif").read_bytes() == (tmp_path / "expected.gif").read_bytes()
+
+
 def test_the_demo_writes_opens_checks_and_renders_the_phantom(run, tmp_path, gpu):
     result = run("demo")
     assert result.returncode == 0, result.stderr

@@ -7,6 +7,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,15 +37,16 @@ def info(arguments: Namespace) -> None:
 
 
 def render(arguments: Namespace) -> None:
-    """Save a picture of a volume, or an animation of a full turn."""
+    """Save a picture of a volume, or an animation."""
     volume = _select(_open(arguments), arguments)
     stem = Path(str(volume.name or "volume")).name
-    output = arguments.output or f"{stem}.{'gif' if arguments.turntable else 'png'}"
+    animation = {name: getattr(arguments, name) for name in ("turntable", "animate", "frames")}
+    output = arguments.output or f"{stem}.{'gif' if any(animation.values()) else 'png'}"
     require_output(picture := Path(output).expanduser())
     if arguments.save_state is not None:
         require_state_output(arguments.save_state, picture)
     shown = _make_view(volume, arguments)
-    shown.save(output, arguments.samples, turntable=arguments.turntable)
+    shown.save(output, arguments.samples, **animation)
     _save_state(shown, arguments)
     say(output)
 
@@ -74,10 +76,11 @@ def _make_view(volume: xr.DataArray, arguments: Namespace) -> "View":
     given = {field.name: getattr(arguments, field.name, None) for field in fields(Settings)}
     given["clip"] = dict(arguments.clip) or None
     options |= {name: value for name, value in given.items() if value is not None}
+    open_layer = partial(xvox.open, storage_options=dict(arguments.storage_option))
     if arguments.labels is not None:
-        options["labels"] = xvox.open(
-            arguments.labels, storage_options=dict(arguments.storage_option)
-        )
+        options["labels"] = open_layer(arguments.labels)
+    style = dict(arguments.overlay_option)
+    options["overlays"] = [xvox.Overlay(open_layer(path), **style) for path in arguments.overlay]
     rendered: View = volume.vox.render(**options)
     return rendered
 

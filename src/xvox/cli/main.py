@@ -17,6 +17,10 @@ from xvox.storage.urls import redact
 
 _USER_ERRORS = (OSError, ValueError, TypeError, LookupError, RuntimeError, MemoryError, ImportError)
 _INTERRUPTED = 130
+_SWITCHES = (
+    *("slices", "perspective", "shading", "annotations"),
+    *("colorbar", "legend", "label-outlines"),
+)
 # Where an error advises image= or format=, the command shows the flag instead.
 _KEYWORD = re.compile(r"(?<= )(image|format)=(?=[:., ]|$)")
 
@@ -76,6 +80,8 @@ def _make_parser() -> argparse.ArgumentParser:
     option("-o", "--output", help="the file to write (default: named after the source)")
     option("--samples", type=int, default=1, help="jittered passes to average, against rings")
     option("--turntable", type=int, metavar="FRAMES", help="write a .gif, .webp or .png of a turn")
+    option("--animate", metavar="AXIS", help="animate time, or sweep the slices along z, y or x")
+    option("--frames", type=int, help="for --animate (default: one for each volume or slice)")
     _add_view_options(_add_source(add(commands.view)))
     option = add(commands.serve).add_argument
     option("folder", nargs="?", default=".", help="default: the working directory")
@@ -141,10 +147,14 @@ def _parse_setting(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError("it is not KEY=VALUE")  # The text may be a secret.
+    return key, _parse_value(value)
+
+
+def _parse_value(text: str) -> Any:
     try:
-        return key, json.loads(value.lower() if value in ("True", "False") else value)
+        return json.loads(text.lower() if text in ("True", "False") else text)
     except ValueError:
-        return key, value
+        return text
 
 
 def _parse_position(text: str) -> tuple[str, int]:
@@ -161,6 +171,9 @@ def _make_repeatable(parse: Callable[[str], object], metavar: str, help: str) ->
 
 _SELECTION = _make_repeatable(_parse_position, "DIM=POSITION", "such as time=0")
 _STORAGE_OPTION = _make_repeatable(_parse_setting, "KEY=VALUE", "for a URL, such as anon=true")
+_OVERLAY_OPTION = _make_repeatable(
+    _parse_setting, "KEY=VALUE", "for every overlay, such as threshold=3 or cmap=hot"
+)
 _FORMAT_OPTION = _make_repeatable(
     _parse_setting, "KEY=VALUE", "a format's option, such as coordinate_affine=qform"
 )
@@ -172,24 +185,32 @@ def _add_view_options(command: argparse.ArgumentParser) -> argparse.ArgumentPars
     option("--preset", help="for CT: bone, soft-tissue, lung or vessels")
     option("--window", type=float, nargs=2, metavar=("CENTER", "WIDTH"))
     option("--ct-window", dest="window", metavar="NAME", help="such as lung, brain or bone")
+    option("--vmin", type=float, help="the value at the low end of the colour map")
+    option("--vmax", type=float, help="the value at its high end")
+    option("--gamma", type=float)
     option("--cmap", help="a colour map, such as bone or magma")
     option("--opacity", type=_parse_opacity_point, nargs="+", metavar="VALUE:ALPHA")
     option("--threshold", type=float, help="the value of the isosurface")
-    option("--camera", help="anterior, posterior, left, right, superior or inferior")
+    option("--camera", help="a side, such as anterior or left, or an axis, as in --camera=-z")
     option("--size", type=int, nargs=2, metavar=("WIDTH", "HEIGHT"))
-    option("--background", help="a colour, such as white or '#203040'")
+    option("--background", help="a colour, such as white, '#203040' or transparent")
     option("--channels", nargs="+", metavar="NAME", help="labels or positions")
     option("--time", type=int, help="a position along time")
     option("--select", **_SELECTION)
     option("--labels", metavar="SOURCE", help="a label image to show with it")
     option("--label-opacity", type=float)
+    option("--show-labels", type=_parse_value, nargs="+", metavar="LABEL", help="values or names")
+    option("--overlay", **_make_repeatable(str, "SOURCE", "a volume to lay over it"))
+    option("--overlay-option", **_OVERLAY_OPTION)
     option("--clip", type=_parse_span, action="append", default=[], metavar="AXIS=LOW:HIGH")
     option("--position", type=float, nargs=3, metavar=("Z", "Y", "X"), help="where slices meet")
+    option("--plane", help="draw one slice: axial, coronal, sagittal, z, y or x")
+    option("--convention", help="of slices: radiological (default) or neurological")
     option("--zoom", type=float, help="the magnification of the slices")
     option("--level", type=int, help="the level to draw (default: what the pixels need)")
     option("--memory", help="the atlas's budget (default: 512MiB)")
-    for switch in ("--slices", "--perspective", "--shading", "--annotations"):
-        option(switch, action=argparse.BooleanOptionalAction)
+    for switch in _SWITCHES:
+        option(f"--{switch}", action=argparse.BooleanOptionalAction)
     option("--state", metavar="FILE", help="start from a view's state; other flags override it")
     option("--save-state", type=Path, metavar="FILE", help="write the view's state at the end")
     return command
