@@ -346,3 +346,15 @@ def test_a_threshold_of_terabytes_is_drawn_from_megabytes(huge, picture, request
         texts = (huge > 50).vox.plot().info["description"].splitlines()
     assert "preview, computed from a coarse level" in texts
     assert 0 < huge.vox.network.total_bytes < 200e6
+
+
+@pytest.mark.slow
+def test_whole_numbers_made_from_a_mask_are_previewed_as_labels(huge):
+    picture = huge.vox.plot(plane="z", labels=xr.where(huge > 50, 2, 0))
+    assert "preview" in picture.info["description"]
+    assert huge.vox.network.total_bytes < 200e6
+
+
+def test_a_result_whose_coarse_levels_are_all_nan_takes_its_window_from_level_0(huge):
+    description = huge.where(huge < 59).vox.plot(plane="z").info["description"]
+    assert "window 40 to 58" in description

@@ -117,7 +117,8 @@ def stripes(*values):
 
 def read_stripes(image, mode="slices", **options):
     count = image.sizes["i"] // 4
-    where = {"plane": "z", "convention": "neurological", "camera": "+z", "size": (32 * count, 32)}
+    where = {"convention": "neurological", "camera": "+z", "size": (32 * count, 32)}
+    where |= {"plane": "z"} if mode == "slices" else {}
     view = image.vox.render(mode, **PLAIN | where | {"vmin": 0, "vmax": 1} | options)
     return view.snapshot()[16, 16::32, :3]
 
@@ -136,6 +137,50 @@ def test_a_bare_signed_array_is_centred_on_0():
     truth = cmap.Colormap("colorbrewer:RdBu_r")(np.array([0.25, 1]))[:, :3] * 255
     assert_allclose([low, high], truth, atol=2)
     assert not zero.any()
+
+
+def test_one_tail_of_a_map_does_not_show_the_other():
+    values, black = stripes(-7, -1, 1, 7), stripes(0, 0, 0, 0)
+    for ends, shown in [((3, 8), 3), ((-8, -3), 0)]:
+        overlay = xvox.Overlay(values, threshold=3, vmin=ends[0], vmax=ends[1], cmap="autumn")
+        for mode in ("slices", "mip", "dvr"):
+            found = read_stripes(black, mode, overlays=[overlay])
+            assert np.flatnonzero(found.any(axis=1)).tolist() == [shown]
+
+
+@pytest.mark.parametrize("options", [{"vmin": -3, "vmax": 8}, {"gamma": 0.5}, {"gamma": 2}])
+def test_the_default_colours_tell_the_sign_in_any_window(options):
+    overlay = xvox.Overlay(stripes(-8, -2, 2, 8), threshold=1, **options)
+    red, _, blue = read_stripes(stripes(0, 0, 0, 0), overlays=[overlay]).T
+    assert (red > blue).tolist() == [False, False, True, True]
+
+
+def test_a_slice_shows_the_whole_of_a_voxel_that_just_passes_the_threshold():
+    coarse = volume(np.float32([[[-8, 3, 0, 8.1]]]), affine((4, 4, 4), (1.5, 1.5, 1.5)))
+    overlay = xvox.Overlay(coarse, threshold=3, vmin=3, vmax=8, cmap=["red"] * 2)
+    options = {"plane": "z", "convention": "neurological", "size": (128, 32), "vmin": 0, "vmax": 1}
+    view = stripes(0, 0, 0, 0).vox.render("slices", overlays=overlay, **PLAIN | options)
+    is_red = view.snapshot()[16, :, 0] == 255
+    assert is_red[36:62].all()
+    assert not is_red[:32].any()
+    assert not is_red[66:92].any()
+
+
+def test_in_3_d_a_cluster_has_the_colour_of_its_values_and_not_of_its_threshold():
+    values = np.pad(np.full((4, 4, 4), 8.0), 3)
+    overlay = xvox.Overlay(volume(values, affine((4, 4, 4), (0, 0, 0))), threshold=3, cmap="gray")
+    view = volume(np.zeros((40, 40, 40))).vox.render(
+        overlays=overlay, camera="+z", opacity=[(0, 0)], **PLAIN
+    )
+    assert view.snapshot()[16, 20, 0] > 255 * 7 / 8
+
+
+@pytest.mark.parametrize("options", [{"threshold": 4}, {"vmin": 4}])
+def test_a_cut_off_overlay_reaches_up_to_its_peak(options):
+    values = np.random.default_rng(0).uniform(0, 3, (20, 20, 20))
+    values[3, 4, 5] = 9.75
+    view = stripes(0).vox.render(overlays=xvox.Overlay(volume(values), **options))
+    assert view._model.layers.overlays[0].style.window.high == pytest.approx(9.75)
 
 
 def test_vmin_vmax_and_gamma_shape_the_image():
@@ -188,6 +233,12 @@ def test_an_overlay_shows_its_latest_volume_by_its_own_clock():
     found = [read_stripes(image, overlays=[overlay], time=time)[0, 0] for time in range(5)]
     assert found == [0, 51, 51, 153, 153]
     assert read_stripes(stripes(0), overlays=[overlay], time=1)[0, 0] == 153
+    # These are the same two volumes, stamped at their middles.
+    slow = series([0.2, 0.6], [2, 4])
+    slow["time"].attrs |= {"volume_acquisition_reference": "center"}
+    slow["time"].attrs |= {"volume_acquisition_duration": 2}
+    overlay = xvox.Overlay(slow, cmap="gray", vmin=0, vmax=1, opacity=1)
+    assert [read_stripes(image, overlays=[overlay], time=n)[0, 0] for n in range(5)] == found
 
 
 def test_a_pick_gives_every_layers_value():
@@ -268,3 +319,11 @@ def test_a_layer_beside_the_image_is_a_warning():
     apart = volume(np.ones((4, 4, 4)), affine((1, 1, 1), (500, 0, 0))).rename("pet")
     with pytest.warns(xvox.XvoxWarning, match="'pet' does not overlap the image.*z 499.5 to"):
         stripes(1).vox.render(overlays=[apart])
+    with pytest.warns(xvox.XvoxWarning, match="'labels' does not overlap the image"):
+        stripes(1).vox.render(labels=apart)
+
+
+def test_a_channel_that_is_an_overlay_goes_by_its_label():
+    dyes = stripes(1).expand_dims(channel=["DAPI"]).rename("cells")
+    view = stripes(1).vox.render("slices", overlays=dyes[0], plane="z", **PLAIN)
+    assert view.pick(20, 16).overlays == {"DAPI": 1}

@@ -98,6 +98,8 @@ def test_clipping_cuts_shapes_too():
     ("make", "message"),
     [
         (lambda: xvox.Points([(0, 0, 0), (1, np.nan, 0)], name="a"), "Points 'a' has NaN.*row 1"),
+        (lambda: xvox.Points(pd.DataFrame({"R": [1], "A": [2], "S": [3]})), "Rename three"),
+        (lambda: xvox.Points(pd.DataFrame(dict.fromkeys("xyz", ("1", "n/a")))), "NaN.*row 1"),
         (lambda: xvox.Points([(0, 0)]), r"shape \(n, 3\)"),
         (lambda: xvox.Points([(0, 0, 0)], radius=-1), "positive radius"),
         (lambda: xvox.Points([(0, 0, 0)], names=["a", "b"]), "2 names for 1 positions"),

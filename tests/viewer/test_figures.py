@@ -60,6 +60,8 @@ def test_a_colour_bar_has_the_layers_name_unit_ends_and_colours():
     shares = np.array([0.1, 0.5, 0.9])
     drawn = view.snapshot()[int(top + height / 2), (left + shares * width).astype(int), :3]
     assert_allclose(drawn, 255 * cmap.Colormap("viridis")(shares)[:, :3], atol=4)
+    view.update(colorbar="overlays")
+    assert {"SUV (g/ml)", "CT"} & set(read_texts(view)) == {"SUV (g/ml)"}
 
 
 def test_a_transparent_picture_laid_over_a_colour_equals_the_picture_on_that_colour(tmp_path):
@@ -97,6 +99,20 @@ def test_the_label_that_is_picked_is_the_label_that_is_drawn(mode):
         pick = view.pick(24, 24)
         assert (pick.label, pick.label_name) == (label, name)
         assert view.snapshot()[24, 24, :3].tolist() == color
+
+
+def test_an_atlas_among_the_overlays_is_picked_by_name():
+    image, labels = slabs()
+    view = image.vox.render("mip", overlays=labels, camera="anterior", **PLAIN)
+    assert (view.pick(24, 24).label, view.pick(24, 24).label_name) == (1, "front")
+
+
+def test_arguments_that_would_have_no_effect_are_pointed_out():
+    image, labels = slabs()
+    with pytest.raises(ValueError, match="Pass it as labels"):
+        labels.vox.render("slices", label_outlines=True)
+    with pytest.warns(xvox.XvoxWarning, match="Pass mode='slices'"):
+        image.vox.render(plane="z")
 
 
 def test_the_legend_lists_the_labels_that_are_shown():

@@ -389,7 +389,7 @@ class VoxAccessor:
         vmin: PerChannel[float] | None = None,
         vmax: PerChannel[float] | None = None,
         gamma: PerChannel[float] = 1.0,
-        colorbar: bool = False,
+        colorbar: bool | str = False,
         legend: bool | None = None,
         show_labels: LabelsLike | None = None,
         label_outlines: bool = False,
@@ -464,7 +464,7 @@ class VoxAccessor:
         vmin: PerChannel[float] | None = None,
         vmax: PerChannel[float] | None = None,
         gamma: PerChannel[float] = 1.0,
-        colorbar: bool = False,
+        colorbar: bool | str = False,
         legend: bool | None = None,
         show_labels: LabelsLike | None = None,
         label_outlines: bool = False,
@@ -528,8 +528,8 @@ class VoxAccessor:
             The values at the ends of the colour map. Each replaces that end of ``window``.
         gamma : number
             The power to which windowed values are raised before they are coloured.
-        colorbar : bool
-            Draw a colour bar for each channel and overlay, below the picture.
+        colorbar : bool or "overlays"
+            Draw a colour bar for each channel and overlay, or for the overlays alone.
         legend : bool, optional
             List the named labels, points and meshes. By default, if there are at most twelve.
         show_labels : list of label values or names, optional
@@ -539,7 +539,8 @@ class VoxAccessor:
         convention : {"radiological", "neurological"}
             In slices, the subject's left is on the picture's right, or on its left.
         plane : {"axial", "coronal", "sagittal", "z", "y", "x"}, optional
-            Draw one slice instead of three. An axis names the plane that is perpendicular to it.
+            With ``mode="slices"`` or ``slices``, draw one slice instead of three. An axis names
+            the plane that is perpendicular to it.
         """
         arguments = {name: value for name, value in locals().items() if name != "self"}
         from xvox.viewer.view import View

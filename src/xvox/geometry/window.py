@@ -60,14 +60,18 @@ class Window:
 
     def with_ends(self, low: float | None, high: float | None) -> "Window":
         """Replace the ends that are given, which users know as ``vmin`` and ``vmax``."""
-        if low is None and high is None:
+        given = [end for end in (low, high) if end is not None]
+        if not given:
             return self
-        low, high = self.low if low is None else low, self.high if high is None else high
-        if not all(isinstance(end, int | float) for end in (low, high)) or not low < high:
-            raise ValueError(
-                f"vmin must be a number below vmax, but they are {low!r} and {high!r}."
-            )
-        return Window.between(low, high)
+        if all(isinstance(end, int | float) for end in given):
+            # An end that is not given makes way for the one that is.
+            if low is None:
+                low = self.low if self.low < given[0] else given[0] - self.width
+            if high is None:
+                high = self.high if self.high > low else low + self.width
+            if low < high:
+                return Window.between(low, high)
+        raise ValueError(f"vmin must be a number below vmax, but they are {low!r} and {high!r}.")
 
     @property
     def low(self) -> float:

@@ -130,8 +130,8 @@ def sample_blocks(
     ``locate`` maps positions in the flat ``coarse`` values to (k, j, i) at full resolution.
     """
     order = np.flatnonzero(is_measured(coarse, padding))
-    if not order.size:
-        return coarse[order]
+    if not coarse.size:
+        return coarse
     order = order[np.argsort(coarse[order], kind="stable")]
     size = math.prod(cut.stop - cut.start for cut in reader.find_block((0, 0, 0)))
     count = min(max(budget // size, 2), _MAX_BLOCKS)
@@ -152,6 +152,9 @@ def sample_blocks(
         for_each(read, boxes.values(), 2 * _MAX_BLOCKS)
         return np.concatenate(list(parts.values()))
 
+    if not order.size:
+        # The preview of `da.where(da > t)` may be all NaN, although level 0 is not.
+        return read_more(np.linspace(0, coarse.size, count + 2)[1:-1].astype(np.intp))
     spread = order[(np.linspace(0.98, 0.1, count) * len(order)).astype(int)]
     halves = coarse[order].astype(np.float64) / 2
     distances = np.abs(halves - halves[len(halves) // 2])

@@ -38,8 +38,11 @@ _MAX_DEPTH = 128  # steps in a row, which keeps recursion within Python's limit
 _View: TypeAlias = tuple[tuple[int | None, Pick], ...]
 
 
-def with_preview_levels(array: xr.DataArray) -> xr.DataArray:
-    """Return an equal array that has preview levels, or ``array`` itself if it can have none."""
+def with_preview_levels(array: xr.DataArray, as_labels: bool = False) -> xr.DataArray:
+    """Return an equal array that has preview levels, or ``array`` itself if it can have none.
+
+    With ``as_labels``, the levels must be valid labels even if the array is not marked as labels.
+    """
     if array.chunks is None or not isinstance(data := array.data, dask.array.Array):
         return array
     if is_stored(data) or not array.size:
@@ -66,7 +69,7 @@ def with_preview_levels(array: xr.DataArray) -> xr.DataArray:
     selection = replace(Selection.from_source(levels[0].source), axes=axes)
     preview = array.copy(deep=False, data=make_stored_array(pyramid, selection))
     # The graph does not say whether an input's levels are means, which look like other labels.
-    return array if formula.may_be_means and is_labels(preview) else preview
+    return array if formula.may_be_means and (as_labels or is_labels(preview)) else preview
 
 
 def _match_levels(inputs: list[list[Region]]) -> list[list[Region]]:

@@ -17,7 +17,7 @@ from xvox.plot.planes import choose_planes
 from xvox.plot.tiles import Cuts, find_plane, list_cuts, make_tiles, resolve_inside
 from xvox.scene import annotations, appearance
 from xvox.scene.annotations import Note
-from xvox.scene.drawing import INK_ON_DARK, Ink, format_color
+from xvox.scene.drawing import Ink, make_legible
 from xvox.scene.layers import Layers
 from xvox.scene.legend import list_entries
 from xvox.scene.overlays import Layer
@@ -54,8 +54,7 @@ def plot(
         raise ValueError("Pass either plane or cuts, since the keys of cuts name the planes.")
     volume = VolumeLayer(array)
     layers = Layers(volume).with_labels(labels).with_overlays(overlays)
-    if settings.show_labels is not None and not (layers.labels or volume.is_labels):
-        raise ValueError("show_labels needs labels=, or an image that is a label image.")
+    layers.check_label_settings(settings)
     position, time = resolve_inside(layers, settings), resolve_time(layers.clock, settings)
     planes, tilt = choose_planes(volume.grid, volume.frame.terms, settings.convention)
     if cuts is not None:
@@ -115,7 +114,7 @@ def _list_value_notes(
         for channel, span in spans.items():
             name = volume.channels[channel][:40]
             color = appearance.choose_legend_color(volume, settings, channel)
-            yield name if is_brief else f"{name}: {span}", _make_legible(color, ink)
+            yield name if is_brief else f"{name}: {span}", make_legible(color, ink)
         if len(spans) < len(volume.channels):
             yield f"{len(spans)} of {len(volume.channels)} channels", ink.text
     elif not is_brief:
@@ -124,9 +123,3 @@ def _list_value_notes(
         yield f"level {painting.level}", ink.text
     if painting.is_preview:
         yield annotations.PREVIEW_NOTE, ink.text
-
-
-def _make_legible(color: str, ink: Ink) -> str:
-    """Pure blue cannot be read on a dark page, nor green on a light one."""
-    rgb = bytes.fromhex(color[1:])
-    return format_color([85 + 2 * part // 3 if ink == INK_ON_DARK else part // 2 for part in rgb])

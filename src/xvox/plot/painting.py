@@ -25,8 +25,9 @@ from xvox.render.scene import ENTRIES, Picture
 from xvox.scene import appearance
 from xvox.scene.appearance import Appearance
 from xvox.scene.labels import LabelLayer
-from xvox.scene.layers import Layers, OverlayLayer
+from xvox.scene.layers import Layers
 from xvox.scene.legend import ColorBar, list_overlay_bars
+from xvox.scene.overlay_layer import OverlayLayer
 from xvox.scene.sampling import find_voxels, is_computed, read_voxels
 from xvox.scene.settings import Settings
 
@@ -72,7 +73,7 @@ class Painting:
             ColorBar(volume.channels[n] or volume.name, volume.units, look.window, colors)
             for n, look in self.looks.items()
             for colors in [look.transfer.colors]
-            if not volume.color_parts
+            if not volume.color_parts and self._settings.colorbar != "overlays"
         ]
         shown = replace(self._layers, overlays=tuple(overlay for overlay, _ in self._overlays))
         return [*bars, *list_overlay_bars(shown)]

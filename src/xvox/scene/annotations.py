@@ -17,6 +17,7 @@ from xvox.scene.drawing import (
     Shape,
     choose_ink,
     format_color,
+    make_legible,
     make_line,
     make_text,
 )
@@ -57,9 +58,7 @@ def build_annotations(
     sides = list(AXIS_SIDES.items()) if volume.has_no_anatomy else list_sides(volume.frame.terms)
     for panel in layout.panels:
         shapes += _place_letters(sides, panel, letter_size, ink, shapes)
-    # The name of a channel has that channel's colour, which is bright.
-    halos = dict.fromkeys(ink, ink.halo)
-    shapes = [shape | {"halo": halos.get(shape["color"], "#000000")} for shape in shapes]
+    shapes = [shape | {"halo": ink.halo} for shape in shapes]
     return [*shapes, *layout.legend]
 
 
@@ -109,7 +108,8 @@ def _list_notes(layout: PanelLayout, levels: Sequence[int], ink: Ink) -> Iterato
         yield note, color if any(volume.frame.terms) else ink.text
     if len(volume.channels) > 1 and not volume.color_parts:
         shown = select_channels(volume, settings)
-        yield from ((volume.channels[n], choose_legend_color(volume, settings, n)) for n in shown)
+        for n in shown:
+            yield volume.channels[n], make_legible(choose_legend_color(volume, settings, n), ink)
         if len(shown) < len(volume.channels):
             yield f"{len(shown)} of {len(volume.channels)} channels", ink.text
     if settings.mode == "lod":

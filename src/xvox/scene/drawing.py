@@ -25,6 +25,7 @@ Shape = dict[str, Any]
 
 # Source Sans is small for its size. This makes it as wide as the fonts of browsers.
 _FONT_SCALE = 1.1
+_LUMA = (0.3, 0.6, 0.1)  # how bright red, green and blue look
 
 
 class Ink(NamedTuple):
@@ -44,8 +45,17 @@ CROSS_COLOR = "#4fc3f7"
 def choose_ink(background: Sequence[float]) -> Ink:
     """``background`` is RGBA from 0 to 1. A transparent picture will probably lie on paper."""
     *rgb, alpha = background
-    is_light = np.dot(rgb, (0.3, 0.6, 0.1)) * alpha + 1 - alpha > 0.5
+    is_light = np.dot(rgb, _LUMA) * alpha + 1 - alpha > 0.5
     return INK_ON_LIGHT if is_light else INK_ON_DARK
+
+
+def make_legible(color: str, ink: Ink) -> str:
+    """Pure blue cannot be read on a dark page, nor green on a light one."""
+    rgb = bytes.fromhex(color[1:])
+    if ink == INK_ON_LIGHT:
+        return format_color([part // 2 for part in rgb])
+    is_dark = np.dot(list(rgb), _LUMA) < 100
+    return format_color([85 + 2 * part // 3 for part in rgb]) if is_dark else color
 
 
 @functools.lru_cache(32)

@@ -18,6 +18,7 @@ from xvox.multiscale.pyramid import BrickPyramid
 from xvox.ops.levels import list_stored_levels
 from xvox.ops.preview import with_preview_levels
 from xvox.render.scene import Channel
+from xvox.scene.overlay_layer import name_errors
 from xvox.scene.palette import Palette
 from xvox.scene.sampling import PlanePyramid, SlicePlane, is_computed
 from xvox.scene.settings import Settings
@@ -34,20 +35,24 @@ class LabelLayer:
     def __init__(self, array: xr.DataArray, image: VolumeLayer) -> None:
         require_dataarray(array)
         self.given = array
-        array = with_preview_levels(to_canonical(array))
+        exact = to_canonical(array)
+        array = with_preview_levels(exact, as_labels=True)
+        is_preview = array is not exact
         if array.sizes.get("time", 1) > 1:
             array = _match_times(array, image)
         others = [dim for dim in array.dims[:-3] if dim not in ("pose", "time")]
         if several := [dim for dim in others if array.sizes[dim] > 1]:
             raise ValueError(f"labels has several volumes along {several}. Select one with isel.")
         # The stored levels of any other array may be means, which are not valid labels.
-        self._has_label_levels = array.dtype == bool or is_labels(array)
-        if not self._has_label_levels:
+        self._has_label_levels = is_preview or array.dtype == bool or is_labels(array)
+        if not (array.dtype == bool or is_labels(array)):
             require_whole(array, "labels")
         self._array = as_label_volume(array.isel(dict.fromkeys(others, 0)))
         self._image = image
         self._cache_key = object()
-        self._labels_to_image = frame_to_frame(get_index(array).frame, image.frame)
+        with name_errors("labels"):
+            self._labels_to_image = frame_to_frame(get_index(array).frame, image.frame)
+        self.grid = get_grid(self._array).transform(self._labels_to_image)
         self.time_count = self._array.sizes.get("time", 1)
         self.palette = Palette(array.attrs.get(LABEL_ATTRIBUTE))
         self.notes = list_uncertainty_notes(array, "orientation of labels")

@@ -24,7 +24,7 @@ class ColorBar(NamedTuple):
     units: str
     window: Window
     colors: NDArray[np.uint8]  # a transfer function's, from the window's low end to its high end
-    threshold: float = 0
+    hidden: tuple[float, float] = (0, 0)  # The values between these two are not drawn.
 
     @property
     def title(self) -> str:
@@ -37,16 +37,15 @@ class ColorBar(NamedTuple):
         """RGB at even steps. The values that the threshold hides are grey."""
         windowed = (np.arange(_RAMP_STEPS) + 0.5) / _RAMP_STEPS
         colors = self.colors[np.rint(windowed * (len(self.colors) - 1)).astype(int), :3]
-        colors[np.abs(self.window.low + windowed * self.window.width) < self.threshold] = (
-            _HIDDEN_COLOR
-        )
+        values = self.window.low + windowed * self.window.width
+        colors[(self.hidden[0] < values) & (values < self.hidden[1])] = _HIDDEN_COLOR
         return colors
 
     @property
     def ticks(self) -> list[float]:
         """The values to mark, the most important first."""
         low, high = self.window.low, self.window.high
-        inner = dict.fromkeys((self.threshold + 0.0, -self.threshold + 0.0, 0.0))
+        inner = dict.fromkeys((*self.hidden[::-1], 0.0))
         return [low, high, *(value for value in inner if low < value < high)]
 
 
@@ -60,7 +59,7 @@ def list_overlay_bars(layers: Layers) -> Iterator[ColorBar]:
         if not (overlay.shows_labels or overlay.volume.dtype == bool):
             style = overlay.style
             yield ColorBar(
-                overlay.name, overlay.units, style.window, style.flat.colors, style.threshold
+                overlay.name, overlay.units, style.window, style.flat.colors, style.hidden
             )
 
 

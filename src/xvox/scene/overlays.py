@@ -9,6 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 
@@ -34,12 +35,14 @@ class Overlay:
     window : (center, width) or the name of a CT window, optional
         Another way to give those ends.
     threshold : number, optional
-        Hide the values whose magnitude is below this.
+        Hide the values whose magnitude is below this. If the colour map covers values of one sign
+        only, or the array is a CT, those of the other sign are hidden too.
     opacity : number, or list of (windowed value, alpha), optional
-        The alpha in slices and projections; in 3-D, the alpha of one voxel. The default is 1 with a
-        ``threshold``. Without one, it rises with the value's magnitude.
+        The alpha in slices and projections; in 3-D, the alpha of one voxel. By default it rises
+        with the value's magnitude, but with a ``threshold`` it is 1 in slices and projections.
     gamma : number
-        The power to which windowed values are raised before they are coloured.
+        The power to which windowed values are raised before they are coloured. For signed values
+        it applies to the magnitude.
     name, units : str, optional
         The text of the colour bar. By default the array's name and ``attrs["units"]``.
 
@@ -83,8 +86,8 @@ class Points:
     Parameters
     ----------
     positions : (n, 3) array, or table
-        Their centres as (z, y, x), in the image's world. The columns of a table are found by the
-        names z, y and x if it has them.
+        Their centres as (z, y, x), in the image's world. A table needs columns named z, y and x,
+        in any order.
     radius : number, or one for each point, optional
         In the image's unit. By default a hundredth of the image's diagonal.
     color : colour, or one for each point
@@ -209,6 +212,13 @@ def _parse_positions(layer: Points | Mesh, option: str, given: Any) -> Floats:
     columns = {str(column).lower(): column for column in getattr(given, "columns", ())}
     if set(WORLD_AXES) <= columns.keys():
         given = given[[columns[axis] for axis in WORLD_AXES]]
+        # BIDS writes "n/a" for a missing position, which is reported below with its row.
+        given = pd.DataFrame(np.asarray(given)).apply(pd.to_numeric, errors="coerce")
+    elif not all(name.isdigit() for name in columns):
+        raise ValueError(
+            f"{_name_layer(layer)} cannot tell z, y and x among the columns {list(columns)[:12]}. "
+            "Rename three of them to z, y and x."
+        )
     positions = _to_array(given)
     positions = positions.reshape(-1, 3) if positions.shape in ((0,), (3,)) else positions
     if positions.ndim != 2 or positions.shape[1] != 3:

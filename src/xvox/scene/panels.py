@@ -73,8 +73,7 @@ class PanelLayout:
 
     @classmethod
     def build(cls, layers: Layers, settings: Settings) -> Self:
-        if settings.show_labels is not None and not (layers.labels or layers.image.is_labels):
-            raise ValueError("show_labels needs labels=, or an image that is a label image.")
+        layers.check_label_settings(settings)
         time = resolve_time(layers.clock, settings)
         layout = cls(layers, settings, time, resolve_position(layers.image, settings))
         width, height = settings.picture_size
@@ -195,7 +194,7 @@ class PanelLayout:
             Projection.from_camera(camera, box[2:], volume.body.handedness),
             tuple(channels),
             layers.labels.to_channel(time, settings, is_slice, plane) if layers.labels else None,
-            tuple(overlay.to_channel(own, volume.grid, flat, plane) for overlay, own in overlays),
+            tuple(overlay.to_channel(own, volume.grid, mode, plane) for overlay, own in overlays),
             () if is_slice else tuple(shape.hierarchy for shape in layers.shapes),
             label_outlines=bool(settings.label_outlines),
             rgb=bool(volume.color_parts),
@@ -210,7 +209,10 @@ class PanelLayout:
         settings, volume, scene = self.settings, self.volume, self.panels[-1].scene
         bars = []
         if settings.colorbar:
-            if not (scene.rgb or scene.mode in ("iso", "lod") or shows_labels(volume, settings)):
+            has_no_scale = (
+                scene.rgb or scene.mode in ("iso", "lod") or shows_labels(volume, settings)
+            )
+            if not has_no_scale and settings.colorbar != "overlays":
                 for n, channel in zip(
                     select_channels(volume, settings), scene.channels, strict=True
                 ):

@@ -99,7 +99,7 @@ class Settings:
     vmin: Any = None
     vmax: Any = None
     gamma: Any = 1.0
-    colorbar: bool = False
+    colorbar: bool | str = False
     legend: bool | None = None
     show_labels: Any = None
     label_outlines: bool = False
@@ -128,6 +128,8 @@ class Settings:
             )
         if self.plane not in (None, *PLANES, *WORLD_AXES):
             raise ValueError(f"plane must be one of {[*PLANES, *WORLD_AXES]}, not {self.plane!r}.")
+        if self.colorbar not in (None, False, True, "overlays"):
+            raise ValueError(f"colorbar must be True, False or 'overlays', not {self.colorbar!r}.")
         if not _is_number(self.label_opacity, 0, 1):
             raise ValueError(f"label_opacity must be from 0 to 1, not {self.label_opacity!r}.")
         if not _is_number(self.zoom, 1e-3, 1e9):

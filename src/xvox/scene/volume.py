@@ -27,7 +27,7 @@ from xvox.model.extra_coordinates import choose_channel_colors, get_color_parts
 from xvox.model.frame import frame_to_frame
 from xvox.model.poses import drop_single_pose
 from xvox.model.properties import get_grid, get_index, is_regular, report_orientation
-from xvox.model.time import UNKNOWN_UNITS
+from xvox.model.time import DURATION, REFERENCE, UNKNOWN_UNITS, compute_onsets
 from xvox.multiscale.block_reader import BlockCache
 from xvox.multiscale.dask_array import find_origins, get_stored_window
 from xvox.multiscale.pyramid import CACHE_BYTES, BrickPyramid
@@ -90,6 +90,12 @@ class IntensityStats:
     @property
     def window(self) -> Window:
         return self._stored or self._sampled_window
+
+    @cached_property
+    def extremes(self) -> tuple[float, float]:
+        """The default window's ends, moved out to the lowest and highest values that were seen."""
+        values = np.concatenate([*self._sample, [self.window.low, self.window.high]])
+        return float(values.min()), float(values.max())
 
     @cached_property
     def dvr_window(self) -> Window:
@@ -186,6 +192,7 @@ class VolumeLayer:
         self.name = "" if array.name is None else str(array.name)
         self.time_count = array.sizes.get("time", 1)
         self.times, self.time_units = read_times(array)
+        self.onsets = _read_onsets(array)
         dim = self._channel_dim
         self.channels = [""] if dim is None else _make_unique(array[dim].values.tolist())
         # Such as "RGB" for a colour image.
@@ -349,6 +356,15 @@ def read_times(array: xr.DataArray) -> tuple[NDArray[Any] | None, str]:
         return None, ""
     stamps = np.reshape(array["time"].values, (array.sizes.get("time", 1), -1))[:, 0]
     return stamps, str(array["time"].attrs.get("units", "")).replace(UNKNOWN_UNITS, "")
+
+
+def _read_onsets(array: xr.DataArray) -> NDArray[Any] | None:
+    """Return when each volume began. Its timestamp may mark its middle or its end."""
+    if "time" in array.coords and array["time"].attrs.get(REFERENCE, "start") != "start":
+        time = array["time"].variable
+        if DURATION in time.attrs:
+            return np.reshape(compute_onsets(time).values, (array.sizes.get("time", 1), -1))[:, 0]
+    return read_times(array)[0]
 
 
 def _make_unique(labels: list[Any]) -> list[str]:

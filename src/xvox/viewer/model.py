@@ -6,6 +6,7 @@ from typing import Any
 
 import xarray as xr
 
+from xvox.errors import warn
 from xvox.render.device import get_device
 from xvox.render.renderer import Renderer
 from xvox.scene.annotations import build_annotations
@@ -25,6 +26,8 @@ class ViewModel:
         # The quick checks come before the levels, which may take a while to build.
         labels, overlays = arguments.pop("labels", None), arguments.pop("overlays", None)
         self.settings = Settings().with_changes(arguments)
+        if self.settings.plane and not (self.settings.slices or self.settings.mode == "slices"):
+            warn("plane= has no effect on a 3-D view. Pass mode='slices' or slices=True.")
         get_device()
         layers = Layers(VolumeLayer(array)).with_labels(labels).with_overlays(overlays)
         self._layers: Layers | None = layers
