@@ -384,7 +384,7 @@ class VoxAccessor:
         time: int = 0,
         labels: xr.DataArray | None = None,
         label_opacity: float = 0.5,
-        panel_size: int | None = None,
+        panel_size: int = 320,
         overlays: Layer | Sequence[Layer] | None = None,
         vmin: PerChannel[float] | None = None,
         vmax: PerChannel[float] | None = None,
@@ -413,8 +413,8 @@ class VoxAccessor:
         convention : {"radiological", "neurological"}
             Radiological puts the subject's left on the picture's right, and neurological on its
             left.
-        panel_size : int, optional
-            The width of each panel, in pixels. By default 320, or 1024 with ``ax``.
+        panel_size : int
+            The width of each panel, in pixels. With ``ax``, the raster is three times as fine.
         cuts : dict, optional
             Draw a mosaic of up to 64 planes. Each axis has a list of world coordinates, as in
             ``{"z": [-10, 0, 10]}``, or a count of evenly spread cuts, as in ``{"z": 5}``.

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
     from xvox.plot.axes import AxesPage
 
-_PANEL_SIZE, _AXES_PANEL_SIZE = 320, 1024  # Axes end up in print, or are zoomed into.
+_AXES_FINENESS = 3  # Axes end up in print, or are zoomed into.
 
 
 def plot(
@@ -41,14 +41,12 @@ def plot(
     cuts: Cuts | None,
     crosshair: bool | None,
     frame: bool,
-    panel_size: int | None,
+    panel_size: int,
     ax: "Axes | None",
     **options: Setting | None,
 ) -> "Image.Image | Axes":
     """Draw the figure. `VoxAccessor.plot` documents the arguments."""
-    if panel_size is None:
-        panel_size = _PANEL_SIZE if ax is None else _AXES_PANEL_SIZE
-    side, frame = measure_side(panel_size), bool(frame)
+    side, frame = measure_side(panel_size) * (1 if ax is None else _AXES_FINENESS), bool(frame)
     settings = Settings().with_changes(options)
     if cuts is not None and settings.plane:
         raise ValueError("Pass either plane or cuts, since the keys of cuts name the planes.")
