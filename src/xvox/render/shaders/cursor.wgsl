@@ -40,7 +40,7 @@ fn seek(before: Cursor, layer: u32, ray: Ray, leave: f32, voxels: f32, phase: f3
     while has_more(at, mixes, leave) {
         if mixes && !(at.next < at.end) {
             at = start_cursor(vec2f(part_end, leave));
-            part_end = enter_part(vec2f(part_end, leave));
+            enter_part(leave);
         }
         at.page = find_page(layer, ray, at.next);
         var limits = vec2f(find_step(at.page, ray, voxels), at.page.reach);

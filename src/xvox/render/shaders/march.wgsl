@@ -84,7 +84,7 @@ fn march_between_surfaces(ray: Ray, unclipped: vec2f, phase: f32) {
         }
         var span = span_in_layer(ray, IMAGE, vec2f(start, surface.t));
         if MIXED {
-            span = span_in_any(vec2f(start, surface.t));
+            span = start_overlays(span, vec2f(start, surface.t));
         }
         if (MODE == DVR || MODE == ISO) && span.x < span.y {
             sample_along(ray, span, phase);

@@ -6,8 +6,18 @@
 override OVERLAYS: u32;
 override MIXED: bool;  // there are overlays, and the mode is DVR or ISO
 
-// The hot loops over these begin at 1. A single overlay's cursor then stays in registers.
-var<private> overlay_at: array<Cursor, MAX_OVERLAYS>;
+// What a ray knows of one overlay.
+struct OverlayRay {
+    ray: Ray,
+    span: vec2f,
+    at: Cursor,
+}
+
+// A software driver keeps an array in memory, and reads it lane by lane. So the first overlay has
+// a variable of its own, and the loops over the others begin at 1.
+var<private> first_overlay: OverlayRay;
+var<private> other_overlays: array<OverlayRay, MAX_OVERLAYS>;
+var<private> image_span: vec2f;
 // A ray is sampled in parts, which end wherever it enters or leaves a layer.
 var<private> layers_here = 1u;  // a bit for each layer that contains the current part
 var<private> part_end = FAR;
@@ -17,56 +27,79 @@ fn is_here(layer: u32) -> bool {
 }
 
 // Returns where the ray enters the first of the layers that mix, and where it leaves the last.
-fn span_in_any(unclipped: vec2f) -> vec2f {
-    var span = vec2f(FAR, -FAR);
-    for (var layer = 0u; layer <= OVERLAYS; layer++) {
-        let own = span_in_layer(ray_in_layer(view_ray, layer), layer, unclipped);
-        span = select(span, vec2f(min(span.x, own.x), max(span.y, own.y)), own.x < own.y);
+fn start_overlays(image: vec2f, unclipped: vec2f) -> vec2f {
+    image_span = image;
+    first_overlay = start_overlay(0u, unclipped);
+    var span = join_spans(join_spans(vec2f(FAR, -FAR), image), first_overlay.span);
+    if OVERLAYS > 1u {
+        for (var n = 1u; n < OVERLAYS; n++) {
+            other_overlays[n] = start_overlay(n, unclipped);
+            span = join_spans(span, other_overlays[n].span);
+        }
     }
     return span;
 }
 
-// Begins the part that starts at `span.x`, and returns where it ends.
-fn enter_part(span: vec2f) -> f32 {
-    var stop = span.y;
+fn start_overlay(n: u32, unclipped: vec2f) -> OverlayRay {
+    let ray = ray_in_layer(view_ray, n + 1u);
+    return OverlayRay(ray, span_in_layer(ray, n + 1u, unclipped), Cursor());
+}
+
+fn join_spans(span: vec2f, own: vec2f) -> vec2f {
+    return select(span, vec2f(min(span.x, own.x), max(span.y, own.y)), own.x < own.y);
+}
+
+// Begins the part that starts where the previous one ended.
+fn enter_part(leave: f32) {
+    let start = part_end;
+    part_end = leave;
     layers_here = 0u;
-    for (var layer = 0u; layer <= OVERLAYS; layer++) {
-        let own = span_in_layer(ray_in_layer(view_ray, layer), layer, span);
-        stop = min(stop, select(FAR, select(own.y, own.x, own.x > span.x), own.x < own.y));
-        layers_here |= u32((own.x <= span.x) & (own.x < own.y)) << layer;
+    limit_part(IMAGE, image_span, start);
+    limit_part(1u, first_overlay.span, start);
+    if OVERLAYS > 1u {
+        for (var n = 1u; n < OVERLAYS; n++) {
+            limit_part(n + 1u, other_overlays[n].span, start);
+        }
     }
-    return stop;
+}
+
+fn limit_part(layer: u32, own: vec2f, start: f32) {
+    let is_ahead = max(own.x, start) < own.y;
+    part_end = min(part_end, select(FAR, select(own.y, own.x, own.x > start), is_ahead));
+    layers_here |= u32(is_ahead & (own.x <= start)) << layer;
 }
 
 // Finds each overlay's page at `t`. `limits` is a step and a reach, and this returns the shortest.
 fn find_overlay_pages(t: f32, limits: vec2f) -> vec2f {
-    var shortest = min(limits, find_overlay_page(0u, t));
-    for (var n = 1u; n < OVERLAYS; n++) {
-        shortest = min(shortest, find_overlay_page(n, t));
+    first_overlay.at.page = find_page(1u, first_overlay.ray, t);
+    var shortest = min(limits, find_limits(first_overlay));
+    if OVERLAYS > 1u {
+        for (var n = 1u; n < OVERLAYS; n++) {
+            other_overlays[n].at.page = find_page(n + 1u, other_overlays[n].ray, t);
+            shortest = min(shortest, find_limits(other_overlays[n]));
+        }
     }
     return shortest;
 }
 
-fn find_overlay_page(n: u32, t: f32) -> vec2f {
-    let ray = ray_in_layer(view_ray, n + 1u);
-    let page = find_page(n + 1u, ray, t);
-    overlay_at[n].page = page;
-    return vec2f(find_step(page, ray, STEP), page.reach);
+fn find_limits(overlay: OverlayRay) -> vec2f {
+    return vec2f(find_step(overlay.at.page, overlay.ray, STEP), overlay.at.page.reach);
 }
 
 fn align_overlays(image: Cursor) {
-    align_overlay(0u, image);
-    for (var n = 1u; n < OVERLAYS; n++) {
-        align_overlay(n, image);
+    first_overlay.at = align_overlay(first_overlay, image);
+    if OVERLAYS > 1u {
+        for (var n = 1u; n < OVERLAYS; n++) {
+            other_overlays[n].at = align_overlay(other_overlays[n], image);
+        }
     }
 }
 
-fn align_overlay(n: u32, image: Cursor) {
-    let ray = ray_in_layer(view_ray, n + 1u);
-    let page = overlay_at[n].page;
-    overlay_at[n].first = point_in_brick(page, ray.origin + image.start * ray.direction);
-    overlay_at[n].stride = ray.direction * page.level.scale * image.step;
-    overlay_at[n].count = image.count;
+fn align_overlay(overlay: OverlayRay, image: Cursor) -> Cursor {
+    var at = overlay.at;
+    at.first = point_in_brick(at.page, overlay.ray.origin + image.start * overlay.ray.direction);
+    at.stride = overlay.ray.direction * at.page.level.scale * image.step;
+    return at;
 }
 
 // Like `next_visible`, but for the image and the overlays that mix with it.
@@ -74,18 +107,23 @@ fn next_visible_in_any(image: Cursor, start: f32, peak: f32) -> f32 {
     if !MIXED {
         return next_visible(image, start, peak);
     }
-    var nearest = min(next_visible_here(IMAGE, image, start), next_visible_here(1u, overlay_at[0], start));
-    for (var n = 1u; n < OVERLAYS; n++) {
-        nearest = min(nearest, next_visible_here(n + 1u, overlay_at[n], start));
+    var nearest = next_visible_before(IMAGE, image, start, max(image.count, start));
+    nearest = next_visible_before(1u, first_overlay.at, start, nearest);
+    if OVERLAYS > 1u {
+        for (var n = 1u; n < OVERLAYS; n++) {
+            nearest = next_visible_before(n + 1u, other_overlays[n].at, start, nearest);
+        }
     }
     return nearest;
 }
 
-fn next_visible_here(layer: u32, at: Cursor, start: f32) -> f32 {
+fn next_visible_before(layer: u32, whole: Cursor, start: f32, stop: f32) -> f32 {
+    var at = whole;
+    at.count = stop;
     if is_here(layer) {
-        return next_visible(at, start, -1.0);
+        return min(next_visible(at, start, -1.0), stop);
     }
-    return max(at.count, start);
+    return stop;
 }
 
 // Returns whether a sample is a number that the overlay's threshold lets through.
@@ -103,9 +141,11 @@ fn mix_overlays(image: Sample, number: f32) -> Sample {
     var mixture = Mixture(image, vec4f(0));
     mixture.densest.extinction = select(0.0, image.extinction, MODE == DVR && is_here(IMAGE));
     mixture.total = vec4f(image.color, 1.0) * mixture.densest.extinction;
-    mixture = add_overlay(mixture, 0u, number);
-    for (var n = 1u; n < OVERLAYS; n++) {
-        mixture = add_overlay(mixture, n, number);
+    mixture = add_overlay(mixture, 0u, first_overlay.at, number);
+    if OVERLAYS > 1u {
+        for (var n = 1u; n < OVERLAYS; n++) {
+            mixture = add_overlay(mixture, n, other_overlays[n].at, number);
+        }
     }
     var sample = mixture.densest;
     sample.color = mixture.total.rgb / max(mixture.total.a, 1e-30);
@@ -118,9 +158,9 @@ struct Mixture {
     total: vec4f,  // the sum of the weighted colours, and of the extinctions
 }
 
-fn add_overlay(before: Mixture, n: u32, number: f32) -> Mixture {
-    let page = overlay_at[n].page;
-    let point = point_at(overlay_at[n], number);
+fn add_overlay(before: Mixture, n: u32, at: Cursor, number: f32) -> Mixture {
+    let page = at.page;
+    let point = point_at(at, number);
     let windowed = windowed_at(n + 1u, page.first, point);
     let material = overlay_material(n, windowed);
     let own = select(0.0, material.extinction, is_here(n + 1u) & passes(n, page.first, point, windowed));
