@@ -90,6 +90,7 @@ _FRAME = np.dtype(
         ("lights_shapes", "u4"),
         ("outline", "f4"),
         ("padding", "u4"),
+        ("visible", "f4", (2, 4)),
         ("thresholds", "f4", (MAX_CHANNELS, 4)),
         ("planes", "f4", (MAX_PLANES, 4)),
         ("shapes", _SHAPE, MAX_OVERLAYS),
@@ -139,7 +140,7 @@ class Marcher:
         if len(tiles):
             log_software_notice(self._device)
             self._atlas.flush()
-            frame = _build_uniforms(scene, view, table, jitter)
+            frame = _build_uniforms(scene, view, table, jitter, corners)
             self._device.queue.write_buffer(self._frame, 0, frame.tobytes())
             pipeline = _get_pipeline(self._device, scene, table.has_nan, self.skipping, picking)
             size = words.nbytes + pixels.nbytes
@@ -341,8 +342,9 @@ def _read_hit(scene: Scene, view: Projection, words: NDArray[np.uint32]) -> Hit 
 
 
 def _build_uniforms(
-    scene: Scene, view: Projection, table: PageTable, jitter: float | None
+    scene: Scene, view: Projection, table: PageTable, jitter: float | None, corners: Floats
 ) -> NDArray[np.void]:
+    """``corners`` are those of boxes around all that is visible."""
     unit = _get_length_unit(scene)
     eye = _move_eye(scene, view)
     frame = np.zeros((), _FRAME)
@@ -374,6 +376,9 @@ def _build_uniforms(
         world_to_voxel = np.linalg.inv(pyramid.grids[0].edge_to_world)[2::-1]
         layer["view_to_voxel"][:, :3] = unit * axes @ world_to_voxel[:, :3].T
         layer["eye"] = world_to_voxel @ [*eye, 1]
+        if number == 0:
+            voxels = corners.reshape(-1, 3) @ world_to_voxel[:, :3].T + world_to_voxel[:, 3]
+            frame["visible"][:, :3] = voxels.min(axis=0) - 1, voxels.max(axis=0) + 1
         layer["shape"] = pyramid.grids[0].shape[::-1]
         layer["base_level"] = table.base_levels[number]
         layer["coarsest_level"] = pyramid.coarsest.level

@@ -74,7 +74,11 @@ fn seek(before: Cursor, layer: u32, ray: Ray, leave: f32, voxels: f32, phase: f3
 }
 
 fn has_more(at: Cursor, mixes: bool, leave: f32) -> bool {
-    return (at.next < at.end) | (mixes && part_end < leave);
+    if mixes {
+        let in_this_part = (at.next < at.end) & (at.next < visible_span.y);
+        return in_this_part | (part_end < min(leave, visible_span.y));
+    }
+    return at.next < at.end;
 }
 
 // A layer that the ray is outside of gets a blank page, which limits neither step nor reach.

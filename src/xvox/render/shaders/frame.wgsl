@@ -54,6 +54,7 @@ struct Frame {
     shape_count: u32,
     lights_shapes: u32,
     outline: f32,       // the width of the labels' outlines in a slice; 0 fills the labels
+    visible: array<vec3f, 2>,  // the ends of a box around all that shows, in the image's voxel space
     thresholds: array<vec4f, MAX_CHANNELS>,
     planes: array<vec4f, MAX_PLANES>,  // a point is kept if `dot(plane, vec4f(point, 1)) >= 0`
     shapes: array<Shape, MAX_OVERLAYS>,
@@ -89,8 +90,12 @@ fn transform_ray(in_view: Ray, linear: mat3x3f, eye: vec3f) -> Ray {
 
 // Returns the t at which a ray enters and leaves a layer. For a miss, the first is the larger.
 fn span_in_layer(ray: Ray, layer: u32, unclipped: vec2f) -> vec2f {
-    let to_low = -ray.origin / ray.direction;
-    let to_high = (frame.layers[layer].shape - ray.origin) / ray.direction;
+    return span_in_box(ray, vec3f(0), frame.layers[layer].shape, unclipped);
+}
+
+fn span_in_box(ray: Ray, low: vec3f, high: vec3f, unclipped: vec2f) -> vec2f {
+    let to_low = (low - ray.origin) / ray.direction;
+    let to_high = (high - ray.origin) / ray.direction;
     let enter = -min_component(-min(to_low, to_high));
     return vec2f(max(unclipped.x, enter), min(unclipped.y, min_component(max(to_low, to_high))));
 }

@@ -12,7 +12,7 @@ fn sample_along(ray: Ray, span: vec2f, phase: f32) {
     if MIXED {
         // This makes `seek` begin the first part.
         at.end = 0.0;
-        part_end = span.x;
+        start_parts(ray, span);
     }
     loop {
         at = seek(at, IMAGE, ray, span.y, STEP, phase, peak_so_far());

@@ -21,6 +21,7 @@ var<private> image_span: vec2f;
 // A ray is sampled in parts, which end wherever it enters or leaves a layer.
 var<private> layers_here = 1u;  // a bit for each layer that contains the current part
 var<private> part_end = FAR;
+var<private> visible_span: vec2f;  // No layer shows anything outside this.
 
 fn is_here(layer: u32) -> bool {
     return !MIXED || layer > OVERLAYS || ((layers_here >> layer) & 1u) != 0u;
@@ -47,6 +48,22 @@ fn start_overlay(n: u32, unclipped: vec2f) -> OverlayRay {
 
 fn join_spans(span: vec2f, own: vec2f) -> vec2f {
     return select(span, vec2f(min(span.x, own.x), max(span.y, own.y)), own.x < own.y);
+}
+
+// Prepares for the first part in which something may be visible.
+fn start_parts(ray: Ray, span: vec2f) {
+    visible_span = span_in_box(ray, frame.visible[0], frame.visible[1], vec2f(-FAR, FAR));
+    visible_span.y = select(-FAR, visible_span.y, visible_span.x < visible_span.y);
+    var start = span.x;
+    part_end = start;
+    loop {
+        enter_part(span.y);
+        if !(part_end < min(visible_span.x, span.y)) {
+            break;
+        }
+        start = part_end;
+    }
+    part_end = start;
 }
 
 // Begins the part that starts where the previous one ended.
