@@ -112,25 +112,29 @@ fn thickness_at(at: Cursor, n: f32) -> f32 {
 
 // Returns the first n from `start` whose cell is visible and may exceed `peak`, or an n >= `count`.
 fn next_visible(at: Cursor, start: f32, peak: f32) -> f32 {
-    let in_brick = BRICK / CELL;
-    let corner = vec3i(at.page.first.slot) * i32(in_brick);
-    let rising = at.stride > vec3f(0);
-    let per_voxel = 1.0 / at.stride;
     var n = start;
     if !SKIPPING {
         return n;
     }
     loop {
-        let point = point_at(at, n);
-        let cell = min(floor(point / CELL), vec3f(in_brick - 1.0));
-        let entry = vec2f(textureLoad(cells, corner + vec3i(cell), 0).rg);
-        let distance = max(entry.x, f32(entry.y <= peak * 255.0));
-        // Every cell nearer than `distance` is empty, so jump out of that cube.
-        let face = (cell + select(vec3f(1.0 - distance), vec3f(distance), rising)) * CELL;
-        n += select(max(ceil(min_component((face - point) * per_voxel)), 1.0), 0.0, distance == 0.0);
-        if (distance == 0.0) | (n >= at.count) {
+        let jump = count_empty(at, n, peak);
+        n += jump;
+        if (jump == 0.0) | (n >= at.count) {
             break;
         }
     }
     return n;
+}
+
+// Returns how many samples from n on are surely invisible, or no higher than `peak`.
+fn count_empty(at: Cursor, n: f32, peak: f32) -> f32 {
+    let in_brick = BRICK / CELL;
+    let corner = vec3i(at.page.first.slot) * i32(in_brick);
+    let point = point_at(at, n);
+    let cell = min(floor(point / CELL), vec3f(in_brick - 1.0));
+    let entry = vec2f(textureLoad(cells, corner + vec3i(cell), 0).rg);
+    let distance = max(entry.x, f32(entry.y <= peak * 255.0));
+    // Every cell nearer than `distance` is empty, so jump out of that cube.
+    let face = (cell + select(vec3f(1.0 - distance), vec3f(distance), at.stride > vec3f(0))) * CELL;
+    return select(max(ceil(min_component((face - point) * (1.0 / at.stride))), 1.0), 0.0, distance == 0.0);
 }

@@ -124,23 +124,27 @@ fn next_visible_in_any(image: Cursor, start: f32, peak: f32) -> f32 {
     if !MIXED {
         return next_visible(image, start, peak);
     }
-    var nearest = next_visible_before(IMAGE, image, start, max(image.count, start));
-    nearest = next_visible_before(1u, first_overlay.at, start, nearest);
-    if OVERLAYS > 1u {
-        for (var n = 1u; n < OVERLAYS; n++) {
-            nearest = next_visible_before(n + 1u, other_overlays[n].at, start, nearest);
+    var n = start;
+    if !SKIPPING {
+        return n;
+    }
+    loop {
+        var jump = min(count_empty_here(IMAGE, image, n), count_empty_here(1u, first_overlay.at, n));
+        if OVERLAYS > 1u {
+            for (var other = 1u; other < OVERLAYS; other++) {
+                jump = min(jump, count_empty_here(other + 1u, other_overlays[other].at, n));
+            }
+        }
+        n += jump;
+        if (jump == 0.0) | (n >= image.count) {
+            break;
         }
     }
-    return nearest;
+    return n;
 }
 
-fn next_visible_before(layer: u32, whole: Cursor, start: f32, stop: f32) -> f32 {
-    var at = whole;
-    at.count = stop;
-    if is_here(layer) {
-        return min(next_visible(at, start, -1.0), stop);
-    }
-    return stop;
+fn count_empty_here(layer: u32, at: Cursor, n: f32) -> f32 {
+    return select(FAR, count_empty(at, n, -1.0), is_here(layer));
 }
 
 // Returns whether a sample is a number that the overlay's threshold lets through.
