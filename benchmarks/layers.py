@@ -57,7 +57,7 @@ def time_frames(shown, overlays):
         ways[name] = partial(turn, view, itertools.count())
     alone, *others = (way() for way in ways.values())
     assert all(np.any(picture != alone, axis=-1).mean() > 0.1 for picture in others)
-    return median_seconds(ways, rounds=13)
+    return median_seconds(ways, rounds=25)
 
 
 def time_drag(shown, overlay):
