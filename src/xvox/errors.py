@@ -17,7 +17,6 @@ _EXTRA_PACKAGES = {
     "registration": "SimpleITK",
     "slides": "tifffile imagecodecs",
     "testing": "hypothesis",
-    "window": "glfw rendercanvas",
 }
 
 

@@ -87,6 +87,11 @@ LASTING = {
 }
 
 
+def choose_timeout(fault):
+    """On a busy machine, a short timeout could strike before any other fault."""
+    return {"timeout": 0.5} if fault == "stall" else {}
+
+
 def holds_voxels(request):
     return not request.path.endswith(".json")
 
@@ -94,7 +99,7 @@ def holds_voxels(request):
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", PASSING)
 def test_a_passing_fault_is_outlasted(server, name, fault):
-    da = xvox.open(f"{server.url}/{name}", storage_options={"timeout": 0.5})
+    da = xvox.open(f"{server.url}/{name}", storage_options=choose_timeout(fault))
     seen = collections.Counter()
 
     def at_first(request):
@@ -109,7 +114,7 @@ def test_a_passing_fault_is_outlasted(server, name, fault):
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", PASSING | LASTING)
 def test_a_lasting_fault_is_named_and_not_remembered(server, name, fault):
-    da = xvox.open(f"{server.url}/{name}", storage_options={"timeout": 0.5, "retries": 1})
+    da = xvox.open(f"{server.url}/{name}", storage_options=choose_timeout(fault) | {"retries": 1})
     send, cause = (PASSING | LASTING)[fault]
     server.fault = lambda request: send(request, server.root) if holds_voxels(request) else None
     with pytest.raises(OSError, match=f"{name}.*{cause}"):

@@ -9,7 +9,7 @@ from PIL import Image, ImageSequence
 
 import xvox
 from support.raymarch import centroid
-from support.volumes import space_axes, volume, write_ome_zarr
+from support.volumes import STORAGES, restored, space_axes, volume, write_ome_zarr
 
 PLAIN = {"size": (48, 48), "annotations": False, "shading": False}
 
@@ -35,6 +35,21 @@ def test_the_default_camera_fills_the_picture_and_a_named_one_frames_the_box():
         assert 0.8 < measure_extent(array.vox.render(**PLAIN).snapshot()) < 1
     views = [array.vox.render(camera="left", **PLAIN) for array in (small, large)]
     assert views[0]._model.layout.panels[0].camera == views[1]._model.layout.panels[0].camera
+
+
+@pytest.mark.parametrize("shape", [(67, 41, 75), (68, 40, 76)])
+def test_the_default_camera_does_not_depend_on_the_storage_order(shape):
+    values = np.zeros(shape)
+    values[tuple(np.random.default_rng(0).integers(10, 36, (3, 200)))] = 1
+    cameras = [
+        volume(*restored(values, np.eye(4), *storage))
+        .vox.render(vmin=0, vmax=1)
+        ._model.layout.panels[0]
+        .camera
+        for storage in STORAGES[::7]
+    ]
+    for camera in cameras:
+        assert_allclose([*camera.target, camera.height], [*cameras[0].target, cameras[0].height])
 
 
 @pytest.mark.parametrize("side", ["+z", "-z", "+y", "-y", "+x", "-x"])

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
         LabelsLike,
         OpacityLike,
         PerChannel,
+        Setting,
         Vector,
         WindowsLike,
     )
@@ -470,6 +471,10 @@ class VoxAccessor:
         label_outlines: bool = False,
         convention: str = "radiological",
         plane: str | None = None,
+        show_image: bool = True,
+        label_colors: Mapping[int, ColorLike] | None = None,
+        overlay_styles: Mapping[str, Mapping[str, Setting]] | None = None,
+        renderer: str = "auto",
     ) -> View:
         """Make a view of the volume, which a notebook shows as a live widget.
 
@@ -541,6 +546,15 @@ class VoxAccessor:
         plane : {"axial", "coronal", "sagittal", "z", "y", "x"}, optional
             With ``mode="slices"`` or ``slices``, draw one slice instead of three. An axis names
             the plane that is perpendicular to it.
+        show_image : bool
+            False leaves only the labels and the overlays.
+        label_colors : dict, optional
+            A colour for each of some labels, in place of their own.
+        overlay_styles : dict, optional
+            Changes to ``overlays`` by name, as the widget's list of layers makes them. Each is a
+            dict with any of ``visible``, ``opacity``, ``cmap``, ``vmin``, ``vmax`` and ``color``.
+        renderer : {"auto", "browser", "kernel"}
+            Where the live view is drawn. By default in the browser, if it has a GPU.
         """
         arguments = {name: value for name, value in locals().items() if name != "self"}
         from xvox.viewer.view import View

@@ -37,7 +37,7 @@ def info(arguments: Namespace) -> None:
 
 
 def render(arguments: Namespace) -> None:
-    """Save a picture of a volume, or an animation."""
+    """Save a picture of a volume, an animation, or an interactive page."""
     volume = _select(_open(arguments), arguments)
     stem = Path(str(volume.name or "volume")).name
     animation = {name: getattr(arguments, name) for name in ("turntable", "animate", "frames")}
@@ -46,19 +46,29 @@ def render(arguments: Namespace) -> None:
     if arguments.save_state is not None:
         require_state_output(arguments.save_state, picture)
     shown = _make_view(volume, arguments)
-    shown.save(output, arguments.samples, **animation)
+    shown.save(output, arguments.samples, budget=arguments.budget, **animation)
     _save_state(shown, arguments)
     say(output)
 
 
 def view(arguments: Namespace) -> None:
-    """Show a volume in a window."""
-    from xvox.viewer.desktop import KEYS, show
+    """Show a volume in a browser tab, until interrupted."""
+    from xvox.viewer.server import serve_view
 
     if arguments.save_state is not None:
         require_state_output(arguments.save_state)
     shown = _make_view(_select(_open(arguments), arguments), arguments)
-    show(shown, lambda: say(KEYS, sys.stderr))
+
+    def announce(url: str, port: int) -> None:
+        say(url)
+        say(
+            f"Press Ctrl-C to stop. From another computer, run ssh -L {port}:127.0.0.1:{port} to "
+            "this one, and open the same address.",
+            sys.stderr,
+        )
+
+    with suppress(KeyboardInterrupt):
+        serve_view(shown._model, arguments.port, arguments.browser, announce)
     _save_state(shown, arguments)
 
 

@@ -19,7 +19,7 @@ _USER_ERRORS = (OSError, ValueError, TypeError, LookupError, RuntimeError, Memor
 _INTERRUPTED = 130
 _SWITCHES = (
     *("slices", "perspective", "shading", "annotations"),
-    *("colorbar", "legend", "label-outlines"),
+    *("colorbar", "legend", "label-outlines", "show-image"),
 )
 # Where an error advises image= or format=, the command shows the flag instead.
 _KEYWORD = re.compile(r"(?<= )(image|format)=(?=[:., ]|$)")
@@ -77,12 +77,16 @@ def _make_parser() -> argparse.ArgumentParser:
     add_orient_options(add(orient))
     _add_convert_options(_add_source(add(commands.convert)))
     option = _add_view_options(_add_source(add(commands.render))).add_argument
-    option("-o", "--output", help="the file to write (default: named after the source)")
+    option("-o", "--output", help="a picture or an .html file (default: named after the source)")
     option("--samples", type=int, default=1, help="jittered passes to average, against rings")
     option("--turntable", type=int, metavar="FRAMES", help="write a .gif, .webp or .png of a turn")
     option("--animate", metavar="AXIS", help="animate time, or sweep the slices along z, y or x")
     option("--frames", type=int, help="for --animate (default: one for each volume or slice)")
-    _add_view_options(_add_source(add(commands.view)))
+    option("--budget", default="50MB", help="the size limit of an .html file (default: 50MB)")
+    option = _add_view_options(_add_source(add(commands.view))).add_argument
+    option("--port", type=int, default=0, help="default: a free one")
+    option("--no-browser", dest="browser", action="store_false", help="only print the address")
+    option("--renderer", help="auto (default), browser or kernel")
     option = add(commands.serve).add_argument
     option("folder", nargs="?", default=".", help="default: the working directory")
     option("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine only")

@@ -180,7 +180,10 @@ class AxesPage:
         # Without a layout engine, a legend below the axes could fall off the figure.
         has_room = self._ax.figure.figure.get_layout_engine() is not None
         legend = self._ax.legend(
-            [Patch(facecolor=color or "none", edgecolor=color and "gray") for _, color in entries],
+            [
+                Patch(facecolor=color or "none", edgecolor=color and "gray")
+                for _, color, _ in entries
+            ],
             [""] * len(entries),  # Some versions leave out a label that starts with "_".
             fontsize="small",
             **(below if has_room else {"loc": "lower left"}),

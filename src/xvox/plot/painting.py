@@ -105,9 +105,9 @@ class Painting:
         values = dict(zip(self.channels, rows, strict=True))
         total = np.zeros((rows.shape[1], 4))
         if appearance.shows_labels(volume, settings):
-            selected = None if self._layers.labels else settings.show_labels
+            own = self._layers.get_image_settings(settings)
             for n, row in values.items():
-                tint = volume.get_palette(n).select(selected).to_rgba(row)
+                tint = volume.get_palette(n).apply(own).to_rgba(row)
                 total += np.column_stack([255 * tint[:, :3], np.full(len(row), 255)]) * tint[:, 3:]
         else:
             for n, window in self._resolve_windows(values, sample.centres).items():
@@ -134,7 +134,7 @@ class Painting:
 
     def _paint_labels(self, labels: LabelLayer) -> None:
         settings = self._settings
-        palette = labels.palette.select(settings.show_labels)
+        palette = labels.palette.apply(settings)
         sample = self._sample(labels.list_levels(self._image_time % labels.time_count))
         rgba = palette.to_rgba(sample.values)[sample.inverse]
         if settings.label_outlines:

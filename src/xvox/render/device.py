@@ -69,6 +69,14 @@ def get_device() -> wgpu.GPUDevice:
         return _device
 
 
+def find_device() -> wgpu.GPUDevice | None:
+    """Like `get_device`, but return None if this process cannot draw."""
+    try:
+        return get_device()
+    except RuntimeError:
+        return None
+
+
 def discard_device(device: wgpu.GPUDevice) -> None:
     global _device
     with _lock:

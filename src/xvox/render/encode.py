@@ -23,7 +23,7 @@ _STEPS = 2**16 - 1
 _HALF_STEPS = 2**11  # a half float represents every integer up to this
 # Values more than this many widths outside the window are clipped, or one outlier could use up the
 # 16 bits. The window keeps some 500 steps, and a surface moves by about 0.01 voxels at most.
-_CLIP_MARGIN = 64
+CLIP_MARGIN = 64
 # The GPU's rounding moves a sample out of its cell's range by less than this many table entries.
 _ROUNDING = 0.25
 
@@ -50,7 +50,7 @@ class Encoding:
             return window == self.only_for
         if self.floating is not None:
             return self.offset == _choose_offset(window, *self.floating)
-        return self.lossless or self.scale <= (2 * _CLIP_MARGIN + 1) * window.width
+        return self.lossless or self.scale <= (2 * CLIP_MARGIN + 1) * window.width
 
     def to_gain_and_bias(self, window: Window) -> tuple[float, float]:
         """Return the pair for which ``texel * gain + bias`` is the windowed value."""
@@ -64,7 +64,7 @@ def encode(voxels: NDArray[Any], window: Window, norm16: bool) -> tuple[NDArray[
     if nans is not None:
         low, high = (float(ufunc.reduce(voxels, None)) for ufunc in (np.fmin, np.fmax))
     lossless = voxels.dtype.kind in "biu" and high - low <= (_STEPS if norm16 else _HALF_STEPS)
-    margin = _CLIP_MARGIN * window.width
+    margin = CLIP_MARGIN * window.width
     floor, ceiling = window.low - margin, window.high + margin
     if clipped := not lossless and (low < floor or high > ceiling):
         voxels = voxels.astype(float).clip(floor, ceiling)

@@ -39,6 +39,8 @@ class Hierarchy:
     center: Floats
     scale: float
     corners: Floats  # of the box around all primitives, in the world
+    color: tuple[int, ...] | None = None  # RGB from 0 to 255, in place of the primitives' colours
+    opacity: float = 1
 
 
 def build_spheres(centers: Floats, radii: Floats, colors: NDArray[np.uint8]) -> Hierarchy:

@@ -75,6 +75,8 @@ _SHAPE = [
     ("view_to_shape", "f4", (3, 4)),
     ("eye", "f4", 3),
     *((name, "u4") for name in ("is_spheres", "nodes", "primitives", "leaves", "leaf_size")),
+    ("color", "f4", 3),
+    ("opacity", "f4"),
 ]
 _FRAME = np.dtype(
     [
@@ -206,7 +208,7 @@ class Marcher:
             transfers,
             thresholds,
             scene.planes.tobytes(),
-            scene.shapes,
+            [(id(shape.texels), shape.opacity) for shape in scene.shapes],
         )
 
     def _upload(self, format: str, texels: NDArray[np.uint32]) -> wgpu.GPUTextureView:
@@ -225,8 +227,9 @@ class Marcher:
 
     def _upload_shapes(self, shapes: tuple[Hierarchy, ...]) -> wgpu.GPUTextureView:
         """Keep the texture while a slice is drawn, which has no shapes."""
-        if self._shapes is None or (shapes and shapes != self._shapes[0]):
-            parts = [shape.texels for shape in shapes]
+        parts = [shape.texels for shape in shapes]
+        held = self._shapes and [id(shape.texels) for shape in self._shapes[0]]
+        if self._shapes is None or (parts and list(map(id, parts)) != held):
             rows, used = divmod(sum(map(len, parts)), TEXELS_IN_ROW)
             texels = np.concatenate([*parts, np.zeros((TEXELS_IN_ROW - used, 4), np.uint32)])
             size = (TEXELS_IN_ROW, rows + 1, 1)
@@ -297,13 +300,25 @@ def _create_layout(device: wgpu.GPUDevice) -> wgpu.GPUBindGroupLayout:
     return device.create_bind_group_layout(entries=entries)
 
 
-@functools.cache
-def _load_shaders(device: wgpu.GPUDevice) -> wgpu.GPUShaderModule:
+def read_shaders() -> str:
     folder = resources.files("xvox.render") / "shaders"
     # Declarations may come in any order in WGSL.
     files = sorted((file for file in folder.iterdir() if file.name.endswith(".wgsl")), key=str)
-    code = "\n".join(file.read_text(encoding="utf-8") for file in files)
-    return device.create_shader_module(code=code)
+    return "\n".join(file.read_text(encoding="utf-8") for file in files)
+
+
+def describe_uniforms(dtype: np.dtype[Any] = _FRAME) -> dict[str, Any]:
+    """Return the size of a struct and the offsets of its fields, in words, for the browser."""
+    fields = {}
+    for name, (field, offset, *_) in (dtype.fields or {}).items():
+        inner = describe_uniforms(field.base) if field.base.names else {}
+        fields[name] = {"offset": offset // 4, "is_float": field.base.kind == "f", **inner}
+    return {"size": dtype.itemsize // 4, "fields": fields}
+
+
+@functools.cache
+def _load_shaders(device: wgpu.GPUDevice) -> wgpu.GPUShaderModule:
+    return device.create_shader_module(code=read_shaders())
 
 
 @functools.cache
@@ -367,6 +382,8 @@ def _build_uniforms(
         entry["is_spheres"] = shape.is_spheres
         entry["nodes"], entry["primitives"] = first_texel, first_texel + 4 * shape.leaves
         entry["leaves"], entry["leaf_size"] = shape.leaves, shape.leaf_size
+        entry["color"] = -1 if shape.color is None else np.divide(shape.color, 255)
+        entry["opacity"] = shape.opacity
         first_texel += len(shape.texels)
     frame["plane_count"] = count = len(scene.planes)
     frame["planes"][:count, :3] = scene.planes[:, :3] @ axes.T

@@ -13,6 +13,7 @@ import numpy as np
 
 from xvox.geometry.affines import Floats
 from xvox.geometry.camera import Projection
+from xvox.geometry.grid import Grid
 from xvox.multiscale.chunks import BRICK, BrickKey
 from xvox.multiscale.pyramid import BrickPyramid
 from xvox.render.residency import Residency
@@ -109,17 +110,25 @@ class Tree:
 
     def _measure_voxels(self, level: int, depths: Floats) -> Floats:
         grids = self._pyramid.grids
-        spacing = grids[min(level, len(grids) - 1)].spacing
-        # Only an axis that some finer level resolves better can gain from refining.
-        voxel = spacing[spacing > grids[0].spacing * 1.01].max(initial=0)
-        return np.asarray(voxel / self._projection.pixel_at(depths.clip(min=spacing.max())))
+        grid = grids[min(level, len(grids) - 1)]
+        pixels = self._projection.pixel_at(depths.clip(min=grid.spacing.max()))
+        return np.asarray(measure_refinable_voxel(grid, grids[0]) / pixels)
+
+
+def measure_refinable_voxel(grid: Grid, finest: Grid) -> float:
+    """Return the longest edge of a level's voxels that some finer level resolves better."""
+    return float(grid.spacing[grid.spacing > finest.spacing * 1.01].max(initial=0))
+
+
+def get_view_planes(scene: Scene) -> Floats:
+    """A slice has no clip planes, but it shows nothing that lies beyond it."""
+    view = scene.projection
+    behind = np.array([[*-view.forward, view.forward @ view.eye]])
+    return behind if scene.mode == "plane" else scene.planes
 
 
 def build_trees(scene: Scene) -> list[Tree]:
-    planes = scene.planes
-    if scene.mode == "plane":
-        view = scene.projection
-        planes = np.array([[*-view.forward, view.forward @ view.eye]])
+    planes = get_view_planes(scene)
     return [
         Tree(channels[0].pyramid, scene.projection, planes, None if layer else scene.level)
         for layer, channels in enumerate(scene.layers)

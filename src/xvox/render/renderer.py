@@ -9,7 +9,13 @@ from typing import Any, TypeVar
 from xvox._compat.wgpu import is_loss_error, is_lost, is_memory_error
 from xvox.geometry.camera import Projection
 from xvox.render.atlas import SLOT_BYTES, Atlas
-from xvox.render.device import DroppedWorkError, discard_device, get_device, require_own_driver
+from xvox.render.device import (
+    DroppedWorkError,
+    discard_device,
+    find_device,
+    get_device,
+    require_own_driver,
+)
 from xvox.render.page_table import PageTable, build_page_table
 from xvox.render.raycast import Marcher, Trace
 from xvox.render.refinement import Pages, Refinement, build_trees, collect_pages
@@ -226,7 +232,7 @@ class Renderer:
     def collect_stats(renderer: "Renderer | None") -> dict[str, Any]:
         """Return the figures for ``View.stats``, which are 0 for a view without a renderer."""
         require_own_driver()
-        device = get_device() if renderer is None else renderer._device
+        device = find_device() if renderer is None else renderer._device
         getters: dict[str, Callable[[Renderer], int]] = {
             "atlas_bytes": lambda self: self.atlas_bytes,
             "atlas_slots": lambda self: self._atlas.capacity,
@@ -238,7 +244,7 @@ class Renderer:
             "limited_by_memory": lambda self: bool(self._refinement and self._refinement.limited),
         }
         figures = {name: 0 if renderer is None else get(renderer) for name, get in getters.items()}
-        return {"adapter": device.adapter.info["device"], **figures}
+        return {"adapter": device and device.adapter.info["device"], **figures}
 
     def close(self) -> None:
         if self._is_open:

@@ -42,7 +42,7 @@ class Transfer:
     def from_colormap(cls, cmap: Any, opacity: ArrayLike, gamma: float = 1) -> "Transfer":
         values = np.linspace(0, 1, ENTRIES)
         alpha = np.interp(values, *parse_opacity(opacity).T)
-        return cls(_sample_colormap(cmap, values**gamma), to_extinction(alpha))
+        return cls(sample_colormap(cmap, values**gamma), to_extinction(alpha))
 
     @property
     def alpha(self) -> NDArray[np.float32]:
@@ -57,6 +57,9 @@ class Transfer:
         """The table for the shaders. An entry is two words: packed RGBA, and the extinction."""
         words = [self.colors.view(np.uint32)[:, 0], self.extinction.view(np.uint32)]
         return np.stack(words, axis=-1).reshape(-1, _TABLE_WIDTH, 2)
+
+
+INVISIBLE = Transfer(np.zeros((ENTRIES, 4), np.uint8), np.zeros(ENTRIES, np.float32))
 
 
 def get_level_color(level: int) -> tuple[int, ...]:
@@ -91,7 +94,7 @@ def parse_opacity(opacity: ArrayLike) -> Floats:
     return points
 
 
-def _sample_colormap(cmap: Any, values: Floats) -> NDArray[np.uint8]:
+def sample_colormap(cmap: Any, values: Floats) -> NDArray[np.uint8]:
     from cmap import Colormap
 
     try:

@@ -23,6 +23,7 @@ from xvox.scene.drawing import (
 )
 from xvox.scene.layers import Layers
 from xvox.scene.panels import Panel, PanelLayout
+from xvox.scene.volume import VolumeLayer
 
 Note = tuple[str, str]  # text and colour
 _Bounds = tuple[float, float, float, float]  # left, top, right and bottom
@@ -32,7 +33,7 @@ PREVIEW_NOTE = "preview, computed from a coarse level"
 _MIN_SIDEWAYS = 0.35  # A side that is closer to the line of sight than this gets no letter.
 # A letter tries these fractions of the way from the centre to the edge, and ends at the edge.
 _LETTER_FRACTIONS = (*(n / 20 for n in range(20, 9, -1)), 1)
-_BAR_UNITS = ("km", "m", "mm", "um", "nm", "pm")
+BAR_UNITS = ("km", "m", "mm", "um", "nm", "pm")
 _MAX_NOTE_LENGTH = 80
 
 
@@ -55,11 +56,23 @@ def build_annotations(
     for row, (note, color) in enumerate([*notes, *_list_notes(layout, levels, ink)]):
         at = (note_size / 2, note_size * (1 + 1.25 * row))
         shapes.append(make_text(shorten_note(note), at, "l", note_size, color))
-    sides = list(AXIS_SIDES.items()) if volume.has_no_anatomy else list_sides(volume.frame.terms)
+    sides = list_marked_sides(volume)
     for panel in layout.panels:
         shapes += _place_letters(sides, panel, letter_size, ink, shapes)
     shapes = [shape | {"halo": ink.halo} for shape in shapes]
     return [*shapes, *layout.legend]
+
+
+def list_marked_sides(volume: VolumeLayer) -> list[tuple[str, Floats]]:
+    """Return the text for each side that a picture marks, and the side's direction."""
+    sides = AXIS_SIDES.items() if volume.has_no_anatomy else list_sides(volume.frame.terms)
+    return [(LETTERS.get(side, side), direction) for side, direction in sides]
+
+
+def list_view_notes(layers: Layers, time: int, ink: Ink) -> Iterator[Note]:
+    for note, color in list_layer_notes(layers, time, ink):
+        # Red warns that the letters may be wrong, and an image without anatomy has no letters.
+        yield shorten_note(note), color if any(layers.image.frame.terms) else ink.text
 
 
 def list_layer_notes(layers: Layers, time: int, ink: Ink) -> Iterator[Note]:
@@ -93,7 +106,7 @@ def format_length(length: float, units: str | None) -> str:
     if units not in LENGTHS or units == "inch":
         return f"{length:g} {units or '(unit unknown)'}"
     metres = length * LENGTHS[units][1] * (1 + 1e-9)
-    unit = next((name for name in _BAR_UNITS if LENGTHS[name][1] <= metres), _BAR_UNITS[-1])
+    unit = next((name for name in BAR_UNITS if LENGTHS[name][1] <= metres), BAR_UNITS[-1])
     return f"{metres / LENGTHS[unit][1]:g} {format_unit(unit)}"
 
 
@@ -103,9 +116,7 @@ def format_unit(units: str | None) -> str:
 
 def _list_notes(layout: PanelLayout, levels: Sequence[int], ink: Ink) -> Iterator[Note]:
     volume, settings = layout.volume, layout.settings
-    for note, color in list_layer_notes(layout.layers, layout.time, ink):
-        # Red warns that the letters may be wrong, and an image without anatomy has no letters.
-        yield note, color if any(volume.frame.terms) else ink.text
+    yield from list_view_notes(layout.layers, layout.time, ink)
     if len(volume.channels) > 1 and not volume.color_parts:
         shown = select_channels(volume, settings)
         for n in shown:
@@ -125,9 +136,8 @@ def _place_letters(
     directions = {side: np.array([axis @ right, -axis @ up]) for side, axis in sides}
     letters = []
     taken = [_estimate_bounds(shape) for shape in others]
-    for side, on_screen in sorted(directions.items(), key=lambda item: -math.hypot(*item[1])):
+    for label, on_screen in sorted(directions.items(), key=lambda item: -math.hypot(*item[1])):
         if math.hypot(*on_screen) >= _MIN_SIDEWAYS:
-            label = LETTERS.get(side, side)
             height = size if len(label) == 1 else max(8, round(size * 0.75))
             room = half - (0.28 * height * len(label), height / 2) - size / 3
             offset = on_screen * (room / np.maximum(np.abs(on_screen), 1e-9)).min()

@@ -101,10 +101,10 @@ def make_label_channel(
     """Labels have no window, so the highest alpha of an opacity curve applies to them all."""
     curve = split_by_channel(volume, settings, "opacity").get(number)
     alpha = settings.label_opacity if curve is None else parse_opacity(curve)[:, 1].max()
-    palette = volume.get_palette(number).select(settings.show_labels)
+    palette = volume.get_palette(number).apply(settings)
     pyramid = volume.get_pyramid(time, number, plane)
     transfer = palette.transfer(1 if is_opaque else alpha)
-    name = (volume.name_pyramid(time, number, plane), "labels", palette.shown)
+    name = (volume.name_pyramid(time, number, plane), "labels", palette.key)
     return Channel(name, pyramid, palette.window, transfer, recode=palette.entries)
 
 

@@ -62,17 +62,7 @@ def resolve_camera(
             return Camera(**camera)
         except TypeError:
             raise ValueError(f"camera needs a position, a target and up, not {camera}.") from None
-    body = Body.from_terms(terms)
-    towards_eye = _choose_side(grid, body) if camera is None else _find_side(camera, body, terms)
-    from_above = abs(towards_eye @ body.axes[UP]) > 0.9 * np.linalg.norm(towards_eye)
-    up = body.axes[FRONT if from_above else UP]
-    if camera == "-z" and not any(terms):
-        up = -up  # From this side, x runs right and y down, as in an image viewer.
-    if camera is None and not any(terms) and (thinnest := _find_slab_axis(grid)) is not None:
-        # Show a slab without anatomy like a 2-D image: rows run down and columns to the right.
-        down, right = np.delete(grid.index_to_world[:3, :3].T, thinnest, axis=0)
-        towards_eye, up = np.cross(right, down), -down
-    orthographic = fit_camera(points, towards_eye, up, aspect)
+    orthographic = fit_camera(points, *orient_camera(camera, grid, terms), aspect)
     if not perspective:
         distance = math.dist(orthographic.position, orthographic.target)
         distance = max(distance, 2 * _find_radius(grid.corners, orthographic.target))
@@ -84,15 +74,19 @@ def resolve_camera(
     return _with_distance(orthographic, 1.03 * distance)
 
 
-def with_perspective(camera: Camera, perspective: bool, corners: Floats) -> Camera:
-    """Switch perspective on or off. Objects at the camera's target keep their size."""
-    if perspective == (camera.height is None):
-        return camera
-    if camera.height is not None:
-        return _with_distance(camera, camera.height / 2 / _TAN_HALF_FOV)
-    tan_half_fov = math.tan(math.radians(camera.fov or DEFAULT_FOV) / 2)
-    height = 2 * tan_half_fov * math.dist(camera.position, camera.target)
-    return _with_distance(camera, 2 * _find_radius(corners, camera.target), height)
+def orient_camera(name: str | None, grid: Grid, terms: WorldTerms) -> tuple[Floats, Floats]:
+    """Return the direction towards the eye, and up, for a named camera or the default one."""
+    body = Body.from_terms(terms)
+    towards_eye = _choose_side(grid, body) if name is None else _find_side(name, body, terms)
+    from_above = abs(towards_eye @ body.axes[UP]) > 0.9 * np.linalg.norm(towards_eye)
+    up = body.axes[FRONT if from_above else UP]
+    if name == "-z" and not any(terms):
+        up = -up  # From this side, x runs right and y down, as in an image viewer.
+    if name is None and not any(terms) and (thinnest := _find_slab_axis(grid)) is not None:
+        # Show a slab without anatomy like a 2-D image: rows run down and columns to the right.
+        down, right = np.delete(grid.index_to_world[:3, :3].T, thinnest, axis=0)
+        towards_eye, up = np.cross(right, down), -down
+    return towards_eye, up
 
 
 def make_turntable(

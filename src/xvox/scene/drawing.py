@@ -98,7 +98,7 @@ def move_down(shapes: Iterable[Shape], by: float) -> list[Shape]:
     ]
 
 
-def draw_shapes(picture: Picture, shapes: Sequence[Shape], scale: float = 1) -> Picture:
+def draw_shapes(picture: Picture, shapes: Sequence[Shape]) -> Picture:
     if not shapes:
         return picture
     image = Image.fromarray(picture)
@@ -106,20 +106,19 @@ def draw_shapes(picture: Picture, shapes: Sequence[Shape], scale: float = 1) -> 
     for shape in shapes:
         halo = shape.get("halo")
         if "line" in shape:
-            ends = np.floor(np.multiply(shape["line"], scale)).tolist()
-            width = round(shape["width"] * scale)
+            ends = np.floor(shape["line"]).tolist()
+            width = round(shape["width"])
             if halo:
                 pen.line(ends, halo, width + 2)
             pen.line(ends, shape["color"], width)
         elif "ramp" in shape:
-            left, top, width, height = (max(round(n * scale), 1) for n in shape["box"])
+            left, top, width, height = (max(round(n), 1) for n in shape["box"])
             colors = np.array([[ImageColor.getrgb(color) for color in shape["ramp"]]], np.uint8)
             pen.rectangle((left - 1, top - 1, left + width, top + height), shape["color"])
             ramp = Image.fromarray(colors).resize((width, height), Image.Resampling.NEAREST)
             image.paste(ramp, (left, top))
         else:
-            size = shape["size"] * scale
-            at = tuple(np.multiply(shape["at"], scale).tolist())
+            size, at = shape["size"], tuple(shape["at"])
             stroke: dict[str, Any] = {"stroke_width": 1 + int(size // 16), "stroke_fill": halo}
             anchor, font = f"{shape['anchor']}m", load_font(size)
             pen.text(at, shape["text"], shape["color"], font, anchor, **(stroke if halo else {}))

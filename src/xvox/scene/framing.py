@@ -1,10 +1,12 @@
 """Find what is visible in a scene, so that the default camera can fill the picture with it.
 
 The coarsest level decides, so a store and its loaded copy are framed alike. That level may hide
-sparse signal, so level 0 is searched as well if it is in memory.
+sparse signal, so level 0 is searched as well if it is at hand. If a side does not halve evenly, the
+coarsest level depends on the storage order, so level 0 then decides alone.
 """
 
 import contextlib
+import math
 import weakref
 
 import numpy as np
@@ -12,12 +14,12 @@ import numpy as np
 from xvox.geometry.affines import Floats, transform_points
 from xvox.geometry.grid import UNIT_CUBE_CORNERS
 from xvox.multiscale.pyramid import BrickPyramid
+from xvox.ops.intensity import SAMPLE_VOXELS
 from xvox.render.encode import NO_MIRROR
 from xvox.render.scene import ENTRIES, Channel, Scene
 
 _MAX_FAINT = 0.15  # in a MIP, a lower windowed value is taken for background
 _DIMMING = 4  # a coarse level may dim what is visible by this factor
-_MAX_ROWS = 64  # along k and along j
 
 _Gap = tuple[float, float]  # The values between these two are invisible.
 
@@ -65,32 +67,37 @@ def _find_gaps(channel: Channel, mode: str) -> list[_Gap]:
 def _outline_channel(pyramid: BrickPyramid, gaps: list[_Gap]) -> Floats:
     if (latest := _LATEST.get(pyramid)) is not None and latest[0] == gaps:
         return latest[1]
-    parts = []
-    if coarsest := pyramid.coarsest.level:
+    shape, coarsest = pyramid.grids[0].shape, pyramid.coarsest.level
+    is_even = np.allclose(pyramid.scales[-1] * shape, pyramid.grids[-1].shape)
+    is_small = math.prod(shape) <= SAMPLE_VOXELS
+    has_finest = pyramid.is_finest_cheap or not coarsest or (is_small and not is_even)
+    parts = [_outline_level(pyramid, 0, gaps[0])] if has_finest else []
+    if coarsest and (is_even or not has_finest):
         parts.append(_outline_level(pyramid, coarsest, gaps[1]))
-    if pyramid.is_finest_cheap or not coarsest:
-        parts.append(_outline_level(pyramid, 0, gaps[0]))
     _LATEST[pyramid] = gaps, (points := np.concatenate(parts))
     return points
 
 
 def _outline_level(pyramid: BrickPyramid, level: int, gap: _Gap) -> Floats:
-    """Return the corners of boxes that run along i, from the first visible voxel to the last."""
+    """Return the corners of the outermost visible voxels."""
     grid = pyramid.grids[level]
     values, _ = pyramid.readers[level].read(tuple(slice(0, size) for size in grid.shape))
-    steps = [-(-size // _MAX_ROWS) for size in grid.shape[:2]]
-    boxes = []
-    for k in range(0, grid.shape[0], steps[0]):
-        slab = values[k : k + steps[0]]
-        shows = np.fmax.reduce(slab).astype(float) >= gap[1]
+    # For each row along i: how far its visible voxels stay from its start, and from its end.
+    insets = np.full((2, *grid.shape[:2]), np.inf)
+    for number, plane in enumerate(values):
+        shows = plane >= np.float64(gap[1])
         if gap[0] > -np.inf:
-            shows |= np.fmin.reduce(slab).astype(float) <= gap[0]
-        rows = np.logical_or.reduceat(shows, np.arange(0, grid.shape[1], steps[1]))
-        for row in np.flatnonzero(rows.any(axis=1)).tolist():
-            first, stop = rows[row].argmax(), grid.shape[2] - rows[row, ::-1].argmax()
-            boxes.append([(k, row * steps[1], first), (k + steps[0], (row + 1) * steps[1], stop)])
+            shows |= plane <= np.float64(gap[0])
+        rows = shows.any(axis=1)
+        insets[:, number, rows] = shows[rows].argmax(axis=1), shows[rows, ::-1].argmax(axis=1)
+    # An end that does not stick out between its neighbours is no corner of the convex hull.
+    padded = np.pad(insets, [(0, 0), (1, 1), (1, 1)], constant_values=np.inf)
+    sticks_out = 2 * insets < padded[:, :-2, 1:-1] + padded[:, 2:, 1:-1]
+    sticks_out &= 2 * insets < padded[:, 1:-1, :-2] + padded[:, 1:-1, 2:]
+    end, k, j = np.nonzero(sticks_out)
+    i = np.where(end, grid.shape[2] - 1 - insets[sticks_out], insets[sticks_out])
     # Interpolation reaches half a voxel further, and a coarse level may lose a thin rim.
     margin = 1 if level else 0.5
-    ends = (np.array(boxes).reshape(-1, 2, 3) + np.array([[-margin], [margin]])).clip(0, grid.shape)
-    corners = ends[:, :1] + UNIT_CUBE_CORNERS * (ends[:, 1:] - ends[:, :1])
+    voxels = np.stack([k, j, i], axis=-1)[:, np.newaxis]
+    corners = (voxels - margin + UNIT_CUBE_CORNERS * (1 + 2 * margin)).clip(0, grid.shape)
     return transform_points(grid.edge_to_world, corners.reshape(-1, 3))

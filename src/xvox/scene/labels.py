@@ -1,5 +1,6 @@
 """The label image that ``labels=`` lays over a volume. It keeps its own grid."""
 
+import secrets
 from functools import partial
 from typing import Any
 
@@ -49,7 +50,8 @@ class LabelLayer:
             require_whole(array, "labels")
         self._array = as_label_volume(array.isel(dict.fromkeys(others, 0)))
         self._image = image
-        self._cache_key = object()
+        self.is_computed = is_computed(self._array.data)
+        self.token = secrets.token_hex(6)
         with name_errors("labels"):
             self._labels_to_image = frame_to_frame(get_index(array).frame, image.frame)
         self.grid = get_grid(self._array).transform(self._labels_to_image)
@@ -61,16 +63,22 @@ class LabelLayer:
         self, time: int, settings: Settings, on_slice: bool, plane: SlicePlane | None
     ) -> Channel:
         """``label_opacity`` is the alpha of one finest voxel of the labels, or of their slice."""
-        time %= self.time_count
-        plane = plane if is_computed(self._array.data) else None
-        key = (self._cache_key, time, plane)
-        pyramid = self._image.cache_pyramid(key, partial(self._build_pyramid, time, plane))
-        palette = self.palette.select(settings.show_labels)
+        pyramid, palette = self.get_pyramid(time, 0, plane), self.palette.apply(settings)
         steps = self._image.grid.spacing.min() / pyramid.grids[0].spacing.min()
         opacity = 1 if on_slice and settings.label_outlines else settings.label_opacity
         transfer = palette.transfer(opacity).scale(1 if on_slice else steps)
-        name = (key, palette.shown)
+        name = (self._name_pyramid(time, plane), palette.key)
         return Channel(name, pyramid, palette.window, transfer, recode=palette.entries)
+
+    def get_pyramid(self, time: int, channel: int, plane: SlicePlane | None = None) -> BrickPyramid:
+        """This is like `VolumeLayer.get_pyramid`, but labels have only one channel."""
+        name = self._name_pyramid(time, plane)
+        return self._image.cache_pyramid(name, partial(self._build_pyramid, *name[1:]))
+
+    def _name_pyramid(
+        self, time: int, plane: SlicePlane | None
+    ) -> tuple[str, int, SlicePlane | None]:
+        return self.token, time % self.time_count, plane if self.is_computed else None
 
     def list_levels(self, time: int) -> list[tuple[Any, Grid]]:
         """Return the voxels and grid of each usable stored level, in the image's world."""

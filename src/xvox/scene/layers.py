@@ -3,7 +3,7 @@
 `Layers` puts them all into the image's world, and on one clock.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -76,6 +76,18 @@ class Layers:
         labels = LabelLayer(array, self.image)
         self._warn_if_apart(labels.grid.corners, "labels")
         return replace(self, labels=labels)
+
+    def get_image_settings(self, settings: Settings) -> Settings:
+        """The settings for labels apply to the image only if there is no layer of labels."""
+        return replace(settings, show_labels=None, label_colors=None) if self.labels else settings
+
+    def restyle(self, styles: Mapping[str, Mapping[str, Any]] | None) -> Self:
+        """Apply the setting ``overlay_styles``. It may name layers that are not here."""
+        if not styles:
+            return self
+        overlays = tuple(layer.restyle(styles.get(layer.name, {})) for layer in self.overlays)
+        shapes = tuple(layer.restyle(styles.get(layer.name, {})) for layer in self.shapes)
+        return replace(self, overlays=overlays, shapes=shapes)
 
     def check_label_settings(self, settings: Settings) -> None:
         if self.labels:

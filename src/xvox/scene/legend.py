@@ -19,12 +19,17 @@ _HIDDEN_COLOR = (128, 128, 128)
 _MIN_BAR_WIDTH, _MAX_BAR_WIDTH = 9, 22  # in font sizes
 
 
+# The kind and the name of what a colour belongs to. A browser follows changes to it by itself.
+Owner = tuple[str, str] | None
+
+
 class ColorBar(NamedTuple):
     name: str
     units: str
     window: Window
     colors: NDArray[np.uint8]  # a transfer function's, from the window's low end to its high end
     hidden: tuple[float, float] = (0, 0)  # The values between these two are not drawn.
+    owner: Owner = None
 
     @property
     def title(self) -> str:
@@ -52,15 +57,15 @@ class ColorBar(NamedTuple):
 class Entry(NamedTuple):
     text: str
     color: str | None  # None for a remark, which has no swatch
+    owner: Owner = None
 
 
 def list_overlay_bars(layers: Layers) -> Iterator[ColorBar]:
     for overlay in layers.overlays:
         if not (overlay.shows_labels or overlay.volume.dtype == bool):
-            style = overlay.style
-            yield ColorBar(
-                overlay.name, overlay.units, style.window, style.flat.colors, style.hidden
-            )
+            style, owner = overlay.style, ("overlay", overlay.name)
+            colors = style.flat.colors
+            yield ColorBar(overlay.name, overlay.units, style.window, colors, style.hidden, owner)
 
 
 def list_entries(layers: Layers, settings: Settings) -> list[Entry]:
@@ -70,29 +75,34 @@ def list_entries(layers: Layers, settings: Settings) -> list[Entry]:
         return []
     entries = []
     if shows_labels(layers.image, settings):
-        selected = None if layers.labels else settings.show_labels
-        entries += _list_labels(layers.image.get_palette(0).select(selected))
+        palette = layers.image.get_palette(0).apply(layers.get_image_settings(settings))
+        entries += _list_labels(palette, is_editable=not layers.labels)
     if layers.labels:
-        entries += _list_labels(layers.labels.palette.select(settings.show_labels))
+        entries += _list_labels(layers.labels.palette.apply(settings), is_editable=True)
     for overlay in layers.overlays:
         if overlay.shows_labels:
-            entries += _list_labels(overlay.volume.get_palette(0))
+            entries += _list_labels(overlay.volume.get_palette(0), is_editable=False)
         elif overlay.volume.dtype == bool and (is_asked or overlay.overlay.name):
-            entries.append(Entry(overlay.name, format_color(overlay.style.flat.colors[-1])))
+            color = format_color(overlay.style.flat.colors[-1])
+            entries.append(Entry(overlay.name, color, ("overlay", overlay.name)))
     for layer in layers.shapes:
-        colors = layer.shape.color
+        colors = layer.shape.color if layer.color is None else np.array([layer.color])
         if (is_asked or layer.shape.name) and (colors == colors[0]).all():
-            entries.append(Entry(layer.name, format_color(colors[0])))
+            entries.append(Entry(layer.name, format_color(colors[0]), ("shape", layer.name)))
     if len(entries) > _MAX_ENTRIES and is_asked:
         return [*entries[:_MAX_ENTRIES], Entry(f"and {len(entries) - _MAX_ENTRIES} more", None)]
     return entries if is_asked or len(entries) <= _MAX_ENTRIES_UNASKED else []
 
 
-def _list_labels(palette: Palette) -> list[Entry]:
+def _list_labels(palette: Palette, is_editable: bool) -> list[Entry]:
     labels = sorted(palette.names) if palette.shown is None else palette.shown
     colors = np.rint(palette.to_rgba(np.array(labels, np.int64)) * 255)
     return [
-        Entry(palette.names.get(label, f"label {label}"), format_color(color))
+        Entry(
+            palette.names.get(label, f"label {label}"),
+            format_color(color),
+            ("label", str(label)) if is_editable else None,
+        )
         for label, color in zip(labels, colors, strict=True)
     ]
 
@@ -124,10 +134,10 @@ def lay_out_legend(
         rows[-1].append((entry, advance))
     for placed in rows:
         left = (width - sum(used for _, used in placed) + 1.2 * size) / 2
-        for (text, color), advance in placed:
+        for (text, color, owner), advance in placed:
             if color:
                 swatch = [left, top + 0.3 * size, 0.8 * size, 0.8 * size]
-                shapes.append({"ramp": [color], "box": swatch, "color": ink.text})
+                shapes.append({"ramp": [color], "box": swatch, "color": ink.text, "owner": owner})
             shapes.append(make_text(text, (left + 1.2 * size, top + line / 2), "l", size, ink.text))
             left += advance
         top += line
@@ -140,7 +150,8 @@ def _make_bar(
     title = fit_text(bar.title, size, length + 2 * size)
     yield make_text(title, (left + length / 2, top + 0.6 * size), "m", size, ink.text)
     box = [left, top + 1.35 * size, length, 0.9 * size]
-    yield {"ramp": list(map(format_color, bar.ramp)), "box": box, "color": ink.text}
+    ramp = list(map(format_color, bar.ramp))
+    yield {"ramp": ramp, "box": box, "color": ink.text, "owner": bar.owner, "size": size}
     taken: list[tuple[float, float]] = []
     for value in bar.ticks:
         text = format_tick(value, bar.window)
@@ -150,7 +161,7 @@ def _make_bar(
         at = min(max(at, left + half - 1.2 * size), left + length - half + 1.2 * size)
         if all(abs(at - other) > half + reach + size / 3 for other, reach in taken):
             taken.append((at, half))
-            yield make_text(text, (at, top + 3 * size), "m", size, ink.text)
+            yield make_text(text, (at, top + 3 * size), "m", size, ink.text) | {"is_tick": True}
 
 
 def format_tick(value: float, window: Window) -> str:

@@ -1,8 +1,8 @@
 """An `Overlay` in an image's world: its colours and opacity, and its volume at each time."""
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -46,6 +46,8 @@ class OverlayStyle:
     solid: Transfer
     hidden: tuple[float, float]  # The values between these two are not drawn.
     is_signed: bool
+    cmap: Any  # None for labels
+    alphas: Sequence[Floats]  # of ``flat`` and ``solid``, before the layer is faded
 
     def to_rgba(self, values: Any) -> Floats:
         """Return the colours of values in a slice, from 0 to 1, along a new last axis."""
@@ -68,6 +70,30 @@ class OverlayLayer:
         self.units = volume.units if overlay.units is None else overlay.units
         asked = (overlay.cmap, overlay.vmin, overlay.vmax, overlay.window, overlay.threshold)
         self.shows_labels = volume.is_labels and all(option is None for option in asked)
+        self.fade = 1.0  # multiplies the alphas
+        self._restyled: tuple[Mapping[str, Any], OverlayLayer] | None = None
+
+    def restyle(self, style: Mapping[str, Any]) -> "OverlayLayer":
+        """Return the layer with an entry of ``overlay_styles`` applied."""
+        if not style:
+            return self
+        if self._restyled is None or self._restyled[0] != style:
+            changes = {key: style[key] for key in ("cmap", "vmin", "vmax") if key in style}
+            overlay = replace(self.overlay, **changes)
+            layer = OverlayLayer(overlay, self.name, self._number, self.volume)
+            layer.fade = style.get("opacity", 1) * style.get("visible", True)
+            self._restyled = style, layer
+        return self._restyled[1]
+
+    @property
+    def may_be_signed(self) -> bool:
+        """Air is negative in a CT, but it is not a signal."""
+        return not (self.volume.is_ct or isinstance(self.overlay.window, str))
+
+    @property
+    def threshold(self) -> float:
+        is_whole = self.shows_labels or self.volume.dtype == bool
+        return 0.5 if is_whole else self.overlay.threshold or 0
 
     @cached_property
     def style(self) -> OverlayStyle:
@@ -81,27 +107,31 @@ class OverlayLayer:
             opacity = _LABEL_OPACITY
         opacity = [(0, opacity)] if isinstance(opacity, float) else opacity
         if self.shows_labels:
-            transfer = volume.get_palette(0).transfer(parse_opacity(opacity)[:, 1].max())
-            return OverlayStyle(Palette.window, transfer, transfer, (-0.5, 0.5), False)
+            alpha = parse_opacity(opacity)[:, 1].max()
+            transfer = volume.get_palette(0).transfer(alpha * self.fade)
+            even = [np.full(ENTRIES, alpha)] * 2
+            return OverlayStyle(Palette.window, transfer, transfer, (-0.5, 0.5), False, None, even)
         window, is_signed = self._choose_window()
-        threshold = 0.5 if volume.dtype == bool else overlay.threshold or 0
+        threshold = self.threshold
         values = window.low + _WINDOWED * window.width
         if opacity is None:
             strengths = np.abs(values) if is_signed else values
             alphas = _choose_alphas(strengths, overlay.threshold, is_signed)
         else:
             alphas = [np.interp(_WINDOWED, *parse_opacity(opacity).T)] * 2
-        colors = self._choose_colors(window, is_signed)
-        flat, solid = (Transfer(colors, to_extinction(a * colors[:, 3] / 255)) for a in alphas)
+        cmap, colors = self._choose_colors(window, is_signed)
+        alphas = [alpha * colors[:, 3] / 255 for alpha in alphas]
+        flat, solid = (Transfer(colors, to_extinction(alpha * self.fade)) for alpha in alphas)
         hidden = (-threshold, threshold)
         # Otherwise a strong value of the other sign would get the colour of a weak one.
         if threshold and not is_signed:
             hidden = (-np.inf, threshold)
         elif threshold and window.high <= 0:
             hidden = (-threshold, np.inf)
-        return OverlayStyle(window, flat, solid, hidden, is_signed)
+        return OverlayStyle(window, flat, solid, hidden, is_signed, cmap, alphas)
 
-    def _choose_colors(self, window: Window, is_signed: bool) -> NDArray[np.uint8]:
+    def _choose_colors(self, window: Window, is_signed: bool) -> tuple[Any, NDArray[np.uint8]]:
+        """Return the colour map, and the colour of each entry."""
         cmap, gamma, number = self.overlay.cmap, self.overlay.gamma, self._number % 4
         values, positions = window.low + _WINDOWED * window.width, _WINDOWED**gamma
         if cmap is None and is_signed:
@@ -114,7 +144,7 @@ class OverlayLayer:
         elif is_signed and window.high > 0:
             ends = np.where(values < 0, window.low, window.high)
             positions = (ends * (values / ends) ** gamma - window.low) / window.width
-        return Transfer.from_colormap(cmap, [(0, 1)]).colors[_find_entries(positions)]
+        return cmap, Transfer.from_colormap(cmap, [(0, 1)]).colors[_find_entries(positions)]
 
     def _choose_window(self) -> tuple[Window, bool]:
         """Return the window, and whether negative values are as strong as positive ones."""
@@ -122,8 +152,6 @@ class OverlayLayer:
         if volume.dtype == bool:
             return Window.between(0, 1), False
         low, high = overlay.vmin, overlay.vmax
-        # Air is negative in a CT, but it is not a signal.
-        may_be_signed = not (volume.is_ct or isinstance(overlay.window, str))
         if overlay.window is not None:
             window = Window.parse(overlay.window)
         elif low is not None and high is not None:
@@ -134,10 +162,10 @@ class OverlayLayer:
                 # Whoever cuts off the low values wants to see the peaks.
                 if overlay.threshold or low is not None:
                     window = Window.between(*volume.get_stats(0).extremes)
-            if may_be_signed:
+            if self.may_be_signed:
                 window = _center_if_signed(window, low, high, overlay.threshold or 0)
         window = window.with_ends(low, high)
-        return window, may_be_signed and window.low < 0
+        return window, self.may_be_signed and window.low < 0
 
     def find_time(self, clock: VolumeLayer, time: int) -> int | None:
         """Return the overlay's latest volume that has begun when the clock's begins, or None."""

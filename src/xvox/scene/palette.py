@@ -5,7 +5,7 @@ import contextlib
 import copy
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from xvox.geometry.window import Window
 from xvox.model.meaning import describe_fractions
 from xvox.multiscale.sampling import is_whole
-from xvox.render.scene import ENTRIES, Transfer, get_level_colors, to_extinction
+from xvox.render.scene import ENTRIES, Transfer, get_level_colors, parse_color, to_extinction
+from xvox.scene.settings import Settings
 
 # The atlas stores each label's palette entry, and half floats are exact only up to 2048.
 _HUE_COUNT, _MAX_STATED = 251, 1790
@@ -43,20 +44,44 @@ class Palette:
     window = Window.between(0, ENTRIES - 1)
 
     def __init__(self, table: object, hue_shift: int = 0) -> None:
-        stated = _read_colors(table)
+        self.hue_shift = hue_shift
         self.shown: tuple[int, ...] | None = None  # if set, all other labels count as background
         self.names = {label: str(name) for label, name in _read_table(table, "properties", "name")}
-        self._stated = np.array(sorted(stated)[:_MAX_STATED], dtype=np.int64)
+        self._set_colors(dict(sorted(_read_colors(table).items())))
+
+    def _set_colors(self, stated: dict[int, tuple[float, ...]]) -> None:
+        """Only the first labels of ``stated`` fit in the palette."""
+        self.stated = dict(sorted(itertools.islice(stated.items(), _MAX_STATED)))
+        self._stated = np.array(list(self.stated), dtype=np.int64)
         hues = [
-            (*colorsys.hsv_to_rgb((0.04 + (n + hue_shift) * _HUE_STEP) % 1, 0.8, 1), 1)
+            (*colorsys.hsv_to_rgb((0.04 + (n + self.hue_shift) * _HUE_STEP) % 1, 0.8, 1), 1)
             for n in range(-1, _HUE_COUNT - 1)
         ]
-        self._rgba = np.array([(0,) * 4, *hues, *map(stated.get, self._stated.tolist())])
+        self.rgba = np.array([(0,) * 4, *hues, *self.stated.values()])
 
-    def select(self, show_labels: Any) -> Self:
-        """Return a palette that shows only these labels, which are given by value or by name."""
-        if show_labels is None:
-            return self
+    @property
+    def key(self) -> Hashable:
+        """Two palettes of one layer give each label the same entry if their keys are equal."""
+        return self.shown, self._stated.tobytes()
+
+    def apply(self, settings: Settings) -> Self:
+        """Return a palette with the settings' ``label_colors`` and ``show_labels``."""
+        palette = copy.copy(self)
+        if settings.label_colors:
+            try:
+                given = {int(n): parse_color(color) for n, color in settings.label_colors.items()}
+            except (AttributeError, ValueError) as error:
+                raise ValueError(
+                    f"label_colors must be a dict such as {{17: 'red'}}. {error}"
+                ) from None
+            given.pop(0, None)
+            palette._set_colors(given | self.stated | given)
+        if settings.show_labels is not None:
+            palette.shown = self._find_labels(settings.show_labels)
+        return palette
+
+    def _find_labels(self, show_labels: Any) -> tuple[int, ...]:
+        """The labels may be given by value or by name."""
         shown: list[int] = []
         for key in show_labels if isinstance(show_labels, list) else [show_labels]:
             is_value = isinstance(key, int | float) and key % 1 == 0 and abs(key) < 2**63
@@ -67,13 +92,11 @@ class Palette:
                     f"are {list(self.names.values())[:_MAX_LISTED] or 'not known'}."
                 )
             shown += found
-        selected = copy.copy(self)
-        selected.shown = tuple(dict.fromkeys(shown))
-        return selected
+        return tuple(dict.fromkeys(shown))
 
     def to_rgba(self, values: NDArray[Any]) -> NDArray[np.float64]:
         """Return RGBA from 0 to 1, along a new last axis."""
-        return np.asarray(self._rgba[self.entries(values)], np.float64)
+        return np.asarray(self.rgba[self.entries(values)], np.float64)
 
     def entries(self, values: NDArray[Any]) -> NDArray[np.uint16]:
         """Return each label's position in the palette. NaN counts as background."""
@@ -93,8 +116,8 @@ class Palette:
         """``opacity`` is one voxel's alpha."""
         colors = get_level_colors().colors.copy()
         extinction = np.zeros(ENTRIES, np.float32)
-        colors[: len(self._rgba)] = np.rint(self._rgba * 255)
-        extinction[: len(self._rgba)] = to_extinction(opacity * self._rgba[:, 3])
+        colors[: len(self.rgba)] = np.rint(self.rgba * 255)
+        extinction[: len(self.rgba)] = to_extinction(opacity * self.rgba[:, 3])
         return Transfer(colors, extinction)
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 from xvox.errors import warn
 from xvox.geometry.affines import WORLD_AXES, Floats, transform_points
 from xvox.geometry.camera import Camera, Projection, fit_camera
-from xvox.render.scene import Picture, Scene
+from xvox.render.scene import INVISIBLE, Picture, Scene
 from xvox.scene.appearance import Appearance, make_label_channel, select_channels, shows_labels
 from xvox.scene.cameras import orient_planes, resolve_camera
 from xvox.scene.drawing import Shape, choose_ink, move_down
@@ -39,6 +39,7 @@ class Panel:
     box: _Box
     page: tuple[int, int]  # the size of the whole picture
     cuts: tuple[Cut, ...] = ()  # a slice's, of each set of points and each mesh
+    plane: SlicePlane | None = None  # a slice's, if no 3-D view needs the rest of the volumes
 
     @property
     def is_slice(self) -> bool:
@@ -74,6 +75,7 @@ class PanelLayout:
     @classmethod
     def build(cls, layers: Layers, settings: Settings) -> Self:
         layers.check_label_settings(settings)
+        layers = layers.restyle(settings.overlay_styles)
         time = resolve_time(layers.clock, settings)
         layout = cls(layers, settings, time, resolve_position(layers.image, settings))
         width, height = settings.picture_size
@@ -115,7 +117,7 @@ class PanelLayout:
             settings.slices or settings.mode == "slices",
             settings.mode != "slices",
         )
-        views = self._orient_slices() if has_slices else []
+        views = self.orient_slices() if has_slices else []
         boxes = _arrange_boxes(width, height, len(views) + has_volume)
         panels = self._build_slices(views, boxes[: len(views)]) if views else []
         camera = self.aim_camera(self.layers.corners, boxes[-1])
@@ -132,7 +134,7 @@ class PanelLayout:
             scene = replace(scene, projection=view)
         return (*panels, Panel(scene, camera, boxes[-1], settings.picture_size))
 
-    def _orient_slices(self) -> list[tuple[Floats, Floats]]:
+    def orient_slices(self) -> list[tuple[Floats, Floats]]:
         """Return the direction towards the eye, and up, for each slice that is shown."""
         body, plane = self.volume.body, self.settings.plane
         known = body if any(self.volume.frame.terms) else None
@@ -161,10 +163,11 @@ class PanelLayout:
             self.layers.sample_planes(self.time, select_channels(self.volume, settings), planes)
         panels = []
         for plane, box in zip(planes, boxes, strict=True):
-            scene = self._build_scene("plane", plane.camera, box, plane if is_alone else None)
+            alone = plane if is_alone else None
+            scene = self._build_scene("plane", plane.camera, box, alone)
             view = scene.projection
             cuts = tuple(shape.cut(view.eye, view.right, view.up) for shape in self.layers.shapes)
-            panels.append(Panel(scene, plane.camera, box, settings.picture_size, cuts))
+            panels.append(Panel(scene, plane.camera, box, settings.picture_size, cuts, alone))
         return panels
 
     def _build_scene(
@@ -178,13 +181,15 @@ class PanelLayout:
         if shows_labels(volume, settings):
             # Labels have no maximum, mean or isosurface, so those modes show the nearest, opaque.
             is_opaque = mode not in ("dvr", "lod")
-            own = replace(settings, show_labels=None) if layers.labels else settings
+            own = layers.get_image_settings(settings)
             channels = [make_label_channel(volume, own, time, n, is_opaque, plane) for n in shown]
             mode = mode if mode in ("plane", "lod") else "dvr"
             shading, flat = shading and not flat, is_slice
         else:
             looks = ((n, Appearance.resolve(volume, settings, n, flat)) for n in shown)
             channels = [appearance.to_channel(volume, time, n, plane) for n, appearance in looks]
+        if not settings.show_image:
+            channels = [replace(each, transfer=INVISIBLE, threshold=1e9) for each in channels]
         level, count = settings.level, len(channels[0].pyramid.grids)
         if level is not None and level not in range(-count, count):
             raise ValueError(f"level must be None or from 0 to {count - 1}, not {level!r}.")
@@ -217,9 +222,8 @@ class PanelLayout:
                     select_channels(volume, settings), scene.channels, strict=True
                 ):
                     name = volume.channels[n] or volume.name
-                    bars.append(
-                        ColorBar(name, volume.units, channel.window, channel.transfer.colors)
-                    )
+                    colors, owner = channel.transfer.colors, ("channel", str(n))
+                    bars.append(ColorBar(name, volume.units, channel.window, colors, owner=owner))
             bars += list_overlay_bars(self.layers)
         width, height = settings.picture_size
         ink, entries = choose_ink(scene.background), list_entries(self.layers, settings)

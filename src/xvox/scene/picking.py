@@ -97,25 +97,24 @@ def read_pick(layout: PanelLayout, panel: Panel, hit: Hit, direction: Floats, ex
 def _add_label(
     pick: Pick, layout: PanelLayout, scene: Scene, hit: Hit, point: Floats, level: int, values: Any
 ) -> Pick:
-    layers, show_labels = layout.layers, layout.settings.show_labels
+    layers, settings = layout.layers, layout.settings
     if scene.labels is not None and layers.labels is not None:
-        palette, pyramid = layers.labels.palette, scene.labels.pyramid
+        palette, pyramid = layers.labels.palette.apply(settings), scene.labels.pyramid
         if hit.label is not None:
             # A ray's last sample may lie just outside the volume.
             point, level = _find_centre(pyramid, hit.label.point, hit.label.level), hit.label.level
         label = _read_value(pyramid, point, level)
     elif scene.nearest and pick.layer is None:
-        palette, label = layers.image.get_palette(0), next(filter(None, values), 0)
+        palette, label = layers.image.get_palette(0).apply(settings), next(filter(None, values), 0)
     elif named := [overlay for overlay in layers.overlays if overlay.shows_labels]:
         # The topmost atlas that has a label there is the one that is drawn.
         top = next((each for each in named[::-1] if pick.overlays[each.name]), named[-1])
-        palette, label, show_labels = top.volume.get_palette(0), pick.overlays[top.name], None
+        palette, label = top.volume.get_palette(0), pick.overlays[top.name]
     else:
         return pick
     if label is None or not np.isfinite(label):
         return pick
-    shown = palette.select(show_labels).shown
-    label = round(label) if shown is None or round(label) in shown else 0
+    label = round(label) if palette.shown is None or round(label) in palette.shown else 0
     return replace(pick, label=label, label_name=palette.names.get(label))
 
 

@@ -34,6 +34,8 @@ ClipLike = ClipPart | Sequence[ClipPart]
 Setting = PerChannel[ColormapLike | OpacityLike | float] | CameraLike | ChannelsLike | ClipLike
 
 MODES = ("dvr", "mip", "minip", "mean", "iso", "slices", "lod")
+RENDERERS = ("auto", "browser", "kernel")
+STYLE_KEYS = ("visible", "opacity", "cmap", "vmin", "vmax", "color")
 PLANES = ("axial", "coronal", "sagittal")
 # The value is +1 if the subject's right is on the picture's right, and -1 if it is on the left.
 CONVENTIONS = {"radiological": -1, "neurological": 1}
@@ -105,6 +107,10 @@ class Settings:
     label_outlines: bool = False
     convention: str = "radiological"
     plane: str | None = None
+    show_image: bool = True
+    label_colors: Any = None
+    overlay_styles: Any = None
+    renderer: str = "auto"
 
     def with_changes(self, changes: Mapping[str, object]) -> "Settings":
         known = [field.name for field in fields(self)]
@@ -120,6 +126,14 @@ class Settings:
     def _check(self) -> None:
         if self.mode not in MODES:
             raise ValueError(f"mode must be one of {list(MODES)}, not {self.mode!r}.")
+        if self.renderer not in RENDERERS:
+            raise ValueError(f"renderer must be one of {list(RENDERERS)}, not {self.renderer!r}.")
+        styles = self.overlay_styles or {}
+        if not (isinstance(styles, dict) and all(map(_is_style, styles.values()))):
+            raise ValueError(
+                f"overlay_styles must give each layer's name a dict with keys from "
+                f"{list(STYLE_KEYS)}, and an opacity from 0 to 1; not {styles!r}."
+            )
         if self.preset not in (None, *PRESETS):
             raise ValueError(f"preset must be one of {list(PRESETS)}, not {self.preset!r}.")
         if self.convention not in list(CONVENTIONS):
@@ -169,6 +183,11 @@ class Settings:
 
 def _is_number(value: object, low: float, high: float) -> bool:
     return isinstance(value, int | float) and low <= value <= high
+
+
+def _is_style(style: object) -> bool:
+    has_keys = isinstance(style, dict) and style.keys() <= set(STYLE_KEYS)
+    return isinstance(style, dict) and has_keys and _is_number(style.get("opacity", 1), 0, 1)
 
 
 def _to_json(value: Any) -> Any:

@@ -4,9 +4,11 @@ Slices are cut on the CPU, so that a view, a plot and matplotlib all draw the sa
 """
 
 import copy
-from collections.abc import Sequence
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +17,7 @@ from PIL import Image, ImageDraw
 from xvox.geometry.affines import Floats
 from xvox.geometry.grid import UNIT_CUBE_CORNERS, Grid
 from xvox.render.hierarchy import Hierarchy, build_spheres, build_triangles
-from xvox.render.scene import Picture
+from xvox.render.scene import Picture, parse_color
 from xvox.scene.overlays import Mesh, Points
 
 _DEFAULT_RADIUS = 0.01  # of the image's diagonal
@@ -51,7 +53,12 @@ class Cut(NamedTuple):
 class ShapeLayer:
     def __init__(self, shape: Points | Mesh, name: str, image: Grid) -> None:
         self.shape, self.name = shape, name
+        self.color: tuple[int, ...] | None = None  # RGB from 0 to 255, in place of its own colours
+        self.opacity = shape.opacity if isinstance(shape, Mesh) else 1.0
+        # Copies of the layer share these.
         self._cuts: dict[bytes, Cut] = {}
+        self._built: list[Hierarchy] = []
+        self.token = secrets.token_hex(6)
         if isinstance(shape, Points):
             default = _DEFAULT_RADIUS * np.linalg.norm(image.spacing * image.shape)
             self.positions, self.count = shape.positions, len(shape.positions)
@@ -67,6 +74,14 @@ class ShapeLayer:
         renamed.name = name
         return renamed
 
+    def restyle(self, style: Mapping[str, Any]) -> Self:
+        """Return the layer with an entry of ``overlay_styles`` applied."""
+        layer = copy.copy(self)
+        layer.opacity = style.get("opacity", self.opacity) * style.get("visible", True)
+        if style.get("color") is not None:
+            layer.color = tuple(round(255 * part) for part in parse_color(style["color"])[:3])
+        return layer
+
     @cached_property
     def corners(self) -> Floats:
         margins = self.radii[:, np.newaxis]
@@ -81,19 +96,27 @@ class ShapeLayer:
         arms = np.concatenate([np.eye(3), -np.eye(3)])[:, np.newaxis]
         return np.reshape(self.positions + arms * self.radii[:, np.newaxis], (-1, 3))
 
-    @cached_property
+    @property
     def hierarchy(self) -> Hierarchy:
         shape = self.shape
-        if isinstance(shape, Points):
-            return build_spheres(shape.positions, self.radii, shape.color)
-        colors = np.rint(shape.color * np.array([1, 1, 1, shape.opacity])).astype(np.uint8)
-        return build_triangles(shape.vertices, shape.faces, colors)
+        if not self._built:
+            self._built.append(
+                build_spheres(shape.positions, self.radii, shape.color)
+                if isinstance(shape, Points)
+                else build_triangles(shape.vertices, shape.faces, shape.color)
+            )
+        return replace(self._built[0], color=self.color, opacity=self.opacity)
 
     def cut(self, origin: Floats, right: Floats, up: Floats) -> Cut:
         """``right`` and ``up`` are unit vectors at right angles, which span the plane."""
         key = np.concatenate([origin, right, up]).tobytes()
-        cut = self._cuts.pop(key, None) or self._cut(origin, right, up)
-        self._cuts = dict(list(self._cuts.items())[-_CUTS_KEPT:]) | {key: cut}
+        self._cuts[key] = cut = self._cuts.pop(key, None) or self._cut(origin, right, up)
+        for old in list(self._cuts)[:-_CUTS_KEPT]:
+            del self._cuts[old]
+        if not self.opacity:
+            return Cut(cut.parts[:0], cut.colors[:0], cut.numbers[:0])
+        if self.color is not None:
+            return cut._replace(colors=np.full_like(cut.colors, (*self.color, 255)))
         return cut
 
     def _cut(self, origin: Floats, right: Floats, up: Floats) -> Cut:

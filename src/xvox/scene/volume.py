@@ -6,6 +6,7 @@
 import contextlib
 import itertools
 import math
+import secrets
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property, partial
@@ -157,7 +158,8 @@ class VolumeLayer:
         self, array: xr.DataArray, image: "VolumeLayer | None" = None, hue_shift: int = 0
     ) -> None:
         array = with_preview_levels(drop_single_pose(to_canonical(array)))
-        self._image, self._hue_shift, self._token = image, hue_shift, object()
+        self._image, self._hue_shift = image, hue_shift
+        self.token = secrets.token_hex(6)  # names these voxels in an atlas
         if array.dtype.kind not in "biuf":
             raise TypeError(f"Cannot render {array.dtype} voxels. Make them real, as abs(da) does.")
         if not array.size:
@@ -186,7 +188,7 @@ class VolumeLayer:
         self._array = array = as_label_volume(array) if self.is_labels else as_one_volume(array)
         self._to_image = np.eye(4) if image is None else frame_to_frame(self.frame, image.frame)
         self.grid = get_grid(array).transform(self._to_image)
-        self.dtype = array.dtype
+        self.dtype, self.is_computed = array.dtype, is_computed(array.data)
         self.units = str(array.attrs.get("units", ""))
         self.is_ct = self.units == "HU" or "CT" in map(str, map(array.attrs.get, _MODALITY_KEYS))
         self.name = "" if array.name is None else str(array.name)
@@ -224,14 +226,14 @@ class VolumeLayer:
         return [(data, grid.transform(self._to_image)) for data, grid in levels]
 
     def name_pyramid(self, time: int, channel: int, plane: SlicePlane | None = None) -> Hashable:
-        return self._token, time, channel, plane if is_computed(self._array.data) else None
+        return self.token, time, channel, plane if self.is_computed else None
 
     def get_pyramid(self, time: int, channel: int, plane: SlicePlane | None = None) -> BrickPyramid:
         """Pass ``plane`` if only that slice is drawn. A computed array is then read only there."""
 
         def build() -> BrickPyramid:
             levels = self.list_levels(time, channel)
-            if plane and is_computed(self._array.data):
+            if plane and self.is_computed:
                 return PlanePyramid(*levels[0], plane, self.is_labels or self.dtype == bool)
             method = partial(choose_level_method, self.select(time, channel))
             return BrickPyramid(levels, method, self.blocks, self.padding)
@@ -244,7 +246,7 @@ class VolumeLayer:
 
     def sample_planes(self, time: int, channel: int, planes: Sequence[SlicePlane]) -> None:
         """Let the first slices of a computed array, and not all its voxels, set its defaults."""
-        if is_computed(self._array.data) and channel not in self._stats:
+        if self.is_computed and channel not in self._stats:
             slices = (self.get_pyramid(time, channel, plane) for plane in planes)
             self.set_sample(channel, np.concatenate([_read_finest(part) for part in slices]))
 
@@ -293,6 +295,10 @@ class VolumeLayer:
 
     def get_stored_window(self, channel: int) -> Window | None:
         return get_stored_window(self.select(0, channel).data)
+
+    def has_stats(self, channel: int) -> bool:
+        """Return whether `get_stats` has already read the channel."""
+        return channel in self._stats
 
     def get_stats(self, channel: int) -> IntensityStats:
         if channel not in self._stats:

@@ -144,9 +144,15 @@ def serve_folder(
     root = Path(folder).expanduser().resolve()
     if not root.is_dir():
         raise NotADirectoryError(f"{folder} is not a folder. Give the one that holds the data.")
+    application = _make_application(root, host, [_parse_origin(origin) for origin in cors])
+    run_application(application, host, port, announce)
+
+
+def run_application(
+    application: web.Application, host: str, port: int, announce: Callable[[str], None]
+) -> None:
     if not 0 <= port < 2**16:
         raise ValueError(f"The port must be from 0 to 65535, not {port}.")
-    application = _make_application(root, host, [_parse_origin(origin) for origin in cors])
 
     async def run() -> None:
         runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
@@ -156,8 +162,8 @@ def serve_folder(
                 await web.TCPSite(runner, host, port).start()
             except OSError as error:
                 raise OSError(
-                    f"Cannot listen on {host}:{port} ({error.strerror}). Choose another with "
-                    "--host or --port."
+                    f"Cannot listen on {host}:{port} ({error.strerror}). Choose another "
+                    "with --port, or 0 for a free one."
                 ) from error
             announce(f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}/")
             await asyncio.Event().wait()

@@ -1,1 +1,1 @@
-"""The view that ``da.vox.render`` returns, and its notebook widget and desktop window."""
+"""The view that ``da.vox.render`` returns, and the viewer that shows it in a browser."""

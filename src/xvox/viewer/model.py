@@ -1,4 +1,4 @@
-"""The state of a view, which the widget, the desktop window and the public `View` all work on."""
+"""The state of a view, which a browser's session and the public `View` both work on."""
 
 import weakref
 from collections.abc import Callable
@@ -28,9 +28,9 @@ class ViewModel:
         self.settings = Settings().with_changes(arguments)
         if self.settings.plane and not (self.settings.slices or self.settings.mode == "slices"):
             warn("plane= has no effect on a 3-D view. Pass mode='slices' or slices=True.")
-        get_device()
         layers = Layers(VolumeLayer(array)).with_labels(labels).with_overlays(overlays)
         self._layers: Layers | None = layers
+        self.array: xr.DataArray | None = array
         self._layout: PanelLayout | None = None
         self.lease = RendererLease(self.volume, weakref.WeakMethod(self._forget_layout))
         self.on_change: list[Callable[[], None]] = []
@@ -38,8 +38,10 @@ class ViewModel:
         self.errors: list[OSError] = []  # one for each brick that the latest picture lacks
         self.levels_drawn: list[int] = []
         self.shows_preview = False  # true if a coarse level stands in for a computed array
-        with self.lease.acquire(self.layout):
-            pass
+        Renderer.require_room(self.layout.panels[0].scene, self.settings.memory_bytes)
+        self.lease.touch()
+        if self.settings.renderer == "kernel":
+            get_device()
 
     @property
     def is_closed(self) -> bool:
@@ -80,6 +82,7 @@ class ViewModel:
                 changes.setdefault("show_labels", None)
         if "overlays" in changes:
             layers = layers.with_overlays(changes.pop("overlays"))
+            changes.setdefault("overlay_styles", None)
             if layers.clock.time_count == 1:
                 changes.setdefault("time", 0)
         layout = PanelLayout.build(layers, self.settings.with_changes(changes))
@@ -107,7 +110,7 @@ class ViewModel:
             return read_pick(self.layout, panel, hit, ray.forward, exact) if hit else None
 
     def close(self) -> None:
-        self._layers = self._layout = None
+        self._layers = self._layout = self.array = None
         self.lease.interrupt()
         self.lease.release()
         for listener in self.on_change:

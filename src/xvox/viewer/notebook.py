@@ -1,131 +1,138 @@
-"""The kernel's side of the notebook widget. The browser's side is in ``static/``.
+"""Show a view in a notebook, as a live widget with a still picture that is saved in its place.
 
-The browser merges input events and asks for one frame at a time. Only custom messages are used,
-because a kernel that is awaiting stops taking trait updates.
+The still is a second output of the cell. The widget hides it, and updates it whenever the view
+comes to rest. Only custom messages are used, since an awaiting kernel takes no trait updates.
 """
 
 import base64
-import io
-import threading
-import time
+import inspect
+import secrets
 import weakref
 from collections import deque
-from importlib import resources
 from typing import Any
 
 import anywidget
-import numpy as np
-from PIL import Image
+import traitlets
+from IPython.core.getipython import get_ipython
+from IPython.display import display
 
-from xvox.render.device import get_device, take_notice
-from xvox.render.scene import Picture
-from xvox.scene.drawing import draw_shapes, to_image
-from xvox.viewer.interaction import apply_event, describe_controls, describe_hover, describe_status
 from xvox.viewer.model import ViewModel
-from xvox.viewer.progressive import ProgressiveRenderer
+from xvox.viewer.page import read_assets, read_static
+from xvox.viewer.session import Session
+from xvox.viewer.still import draw_still, to_base64
 
-# A widget outlives its cell, so it must hold no voxels. Only the latest models are kept alive,
-# and a model's progressive renderer is freed with it.
+# A widget outlives its output, so it holds no voxels itself. A view is kept while its cell shows
+# it. If the front end names no cells, or the output is gone, only the latest views are kept.
+_BY_CELL: dict[str, list["Widget"]] = {}
 _RECENT_MODELS: deque[ViewModel] = deque(maxlen=6)
-_RENDERERS = weakref.WeakKeyDictionary[ViewModel, ProgressiveRenderer]()
-# A cell waits this long for the picture that is saved with the notebook to improve.
-_MAX_LOCAL_SECONDS, _MAX_REMOTE_SECONDS = 3.0, 0.1
-
-
-def _read_static(*names: str) -> str:
-    folder = resources.files("xvox.viewer") / "static"
-    return "\n".join((folder / name).read_text(encoding="utf-8") for name in names)
+# How long a cell waits for its still to improve. A browser soon sends a better one.
+_LIVE_SECONDS, _BATCH_SECONDS = 0.1, 60.0
 
 
 class Widget(anywidget.AnyWidget):
-    _esm = _read_static("elements.js", "levels.js", "clip.js", "bar.js", "picture.js", "widget.js")
-    _css = _read_static("widget.css")
+    _esm = read_static("boot.js")
+    _css = read_static("viewer.css")
 
-    def __init__(self, model: ViewModel) -> None:
-        super().__init__()
+    assets = traitlets.Dict().tag(sync=True)
+    first_packet = traitlets.Bytes().tag(sync=True)  # so that a busy kernel delays no picture
+    still_id = traitlets.Unicode().tag(sync=True)
+
+    def __init__(self, model: ViewModel, still_id: str = "") -> None:
+        self._session = Session(model, lambda: self.send({"nudge": True}))
+        packet = self._session.make_first_packet()
+        super().__init__(assets=read_assets(), first_packet=packet, still_id=still_id)
+        self.kept: ViewModel | None = None
         self._view_model = weakref.ref(model)
-        self._lock = threading.Lock()
-        self._answering_thread: int | None = None
-        self._sent: dict[str, Any] = {}
-        # If it were logged, this notice would be a red box that is saved with the notebook.
-        self._notice = take_notice(get_device())
-        model.on_change.append(self._nudge)
-        self.on_msg(self._answer)
+        self._finalizer = weakref.finalize(model, self.close)
+        self._finalizer.atexit = False
+        self.on_msg(self._receive)
+        if not still_id:
+            _keep_recent(model)
 
-    def make_bundle(self, model: ViewModel) -> dict[str, Any]:
-        """Return the MIME bundle of the widget, with a still picture for a saved notebook."""
-        if model not in _RECENT_MODELS:
-            _RECENT_MODELS.append(model)
-        bundle, _ = self._repr_mimebundle_() or ({}, {})
-        still = _encode(_render_first_picture(model), lossless=True)
-        return {**bundle, "image/png": base64.b64encode(still).decode()}
+    def _receive(self, _: object, request: dict[str, Any], buffers: list[Any]) -> None:
+        if request.get("still"):
+            png = base64.b64encode(buffers[0]).decode()
+            self.show_still(png, int(request["width"]), is_update=True)
+        elif request.get("removed"):
+            if (model := self._view_model()) is not None and self.kept is not None:
+                _keep_recent(model)
+            self.kept = None
+        else:
+            self.send({}, [self._session.answer(request)])
 
-    def _nudge(self) -> None:
-        """Tell the browser to ask for a frame, unless its own request made the change."""
-        if self._answering_thread != threading.get_ident():
-            self.send({"nudge": True})
+    def show_still(self, png: str, width: int, is_update: bool = False) -> None:
+        image = (
+            f'<img class="{self.still_id}" width="{width}" alt="A still picture of the view" '
+            f'src="data:image/png;base64,{png}">'
+        )
+        bundle = {"text/html": image, "image/png": png}
+        about = {"image/png": {"width": width}}
+        display(bundle, raw=True, metadata=about, display_id=self.still_id, update=is_update)
 
-    def _answer(self, _: object, request: dict[str, Any], buffers: object) -> None:
-        """Always reply, even after an error, or the browser would wait for ever."""
-        reply: dict[str, Any] = {"client": request.get("client"), "more": False}
-        pictures: list[bytes] = []
-        with self._lock:
-            self._answering_thread = threading.get_ident()
-            try:
-                if (model := self._view_model()) is None or model.is_closed:
-                    reply["ended"] = "This view is closed. Run its cell again."
-                else:
-                    reply |= self._frame(model, request, pictures)
-            except Exception as error:
-                reply["status"] = {"text": "", "error": str(error) or repr(error)}
-            finally:
-                self._answering_thread = None
-        self.send(reply, pictures)
-
-    def _frame(self, model: ViewModel, request: dict[str, Any], out: list[bytes]) -> dict[str, Any]:
-        """Apply the request's events and return the reply. A new picture is appended to ``out``."""
-        if (renderer := _RENDERERS.get(model)) is None:
-            renderer = _RENDERERS[model] = ProgressiveRenderer(weakref.proxy(model))
-            model.on_release.append(renderer.release)
-        if request.get("first"):
-            renderer.restart()
-            self._sent = {}
-        for event in request.get("events", ()):
-            apply_event(model, event)
-        moving, playing = bool(request.get("moving")), bool(request.get("playing"))
-        frame = renderer.frame(min(max(float(request.get("ratio", 1)), 0.25), 4), moving, playing)
-        reply: dict[str, Any] = {"more": frame.more, "settled": frame.settled}
-        if frame.picture is not None:
-            out.append(_encode(frame.picture, lossless=frame.settled and not playing))
-            reply |= {"annotations": frame.annotations, "size": model.settings.picture_size}
-        if "hover" in request:
-            reply["hover"] = describe_hover(model, request["hover"])
-        if self._sent.get("settings") is not model.settings:
-            if (controls := describe_controls(model)) != self._sent.get("controls"):
-                reply["controls"] = controls
-            self._sent = {"settings": model.settings, "controls": controls}
-        status = describe_status(model)
-        status["text"] = "  ·  ".join(filter(None, (status["text"], self._notice)))
-        return reply | {"status": status}
+    def close(self) -> None:
+        if self.comm is not None:
+            self._finalizer.detach()
+            self._session.close()
+        self.kept = None
+        super().close()
 
 
-def _encode(picture: Picture, lossless: bool) -> bytes:
-    file = io.BytesIO()
-    image = to_image(picture)
-    is_png = lossless or image.has_transparency_data
-    format, options = ("PNG", {"compress_level": 1}) if is_png else ("JPEG", {"quality": 85})
-    image.save(file, format, **options)
-    return file.getvalue()
+def display_view(view: object, model: ViewModel) -> None:
+    shell: Any = get_ipython()
+    # Only a kernel has the request that runs the cell. A terminal shows no pictures.
+    if model.is_closed or not hasattr(shell, "get_parent"):
+        display({"text/plain": repr(view)}, raw=True)
+        return
+    request = shell.get_parent()
+    widget = Widget(model, f"xvox-still-{secrets.token_hex(8)}")
+    if cell := request.get("metadata", {}).get("cellId"):
+        widget.kept = model
+        _BY_CELL.setdefault(cell, []).append(widget)
+        if _forget_old_outputs not in shell.events.callbacks["pre_run_cell"]:
+            shell.events.register("pre_run_cell", _forget_old_outputs)
+    else:
+        _keep_recent(model)
+    bundle, metadata = widget._repr_mimebundle_() or ({}, {})
+    display(bundle | {"text/plain": repr(view)}, raw=True, metadata=metadata)
+    # nbconvert and papermill allow no input, and have no browser that would send a picture.
+    is_batch = request.get("content", {}).get("allow_stdin") is False
+    still = draw_still(model, _BATCH_SECONDS if is_batch else _LIVE_SECONDS)
+    widget.show_still(to_base64(still), still.width)
 
 
-def _render_first_picture(model: ViewModel) -> Picture:
-    renderer = ProgressiveRenderer(model)
-    seconds = _MAX_REMOTE_SECONDS if model.stats["requests"] else _MAX_LOCAL_SECONDS
-    deadline = time.monotonic() + seconds
-    best = None
-    while True:
-        frame = renderer.frame()
-        best = best if frame.picture is None else frame.picture
-        if best is not None and (frame.settled or time.monotonic() > deadline):
-            whole = Image.fromarray(best).resize(model.settings.picture_size)
-            return draw_shapes(np.asarray(whole), frame.annotations)
+def _keep_recent(model: ViewModel) -> None:
+    if model not in _RECENT_MODELS:
+        _RECENT_MODELS.append(model)
+
+
+def _forget_old_outputs(info: Any) -> None:
+    """Free the views of a cell that runs again or was deleted, unless a variable holds them."""
+    shell: Any = get_ipython()
+    deleted = shell.get_parent().get("metadata", {}).get("deletedCells") or []
+    for cell in (info.cell_id, *deleted):
+        for widget in _BY_CELL.pop(cell, ()):
+            if (model := widget._view_model()) is not None:
+                _forget_results(shell, model)
+                if model in _RECENT_MODELS:
+                    _RECENT_MODELS.remove(model)
+                model.lease.release(wait=False)
+            widget.close()
+
+
+def _forget_results(shell: Any, model: ViewModel) -> None:
+    """IPython keeps each cell's result for ever, in ``Out``, ``_1``, ``_`` and so on."""
+    history = shell.user_ns.get("_oh", {})
+    numbers = [n for n, result in history.items() if _holds(result, model)]
+    for number in numbers:
+        view = history.pop(number)
+        for names in (shell.user_ns, shell.user_ns_hidden):
+            names.pop(f"_{number}", None)
+        for name in ("_", "__", "___"):
+            for names in (shell.user_ns, shell.user_ns_hidden, vars(shell.displayhook)):
+                if names.get(name) is view:
+                    names[name] = ""
+
+
+def _holds(result: object, model: ViewModel) -> bool:
+    """Other results may be anything, so this calls none of their own code."""
+    return inspect.getattr_static(result, "_model", None) is model

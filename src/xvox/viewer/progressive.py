@@ -16,7 +16,6 @@ from xvox.concurrency.pools import get_pool
 from xvox.render.renderer import Renderer
 from xvox.render.scene import MAX_PICTURE_SIDE, Node, Picture, Scene
 from xvox.scene.appearance import select_channels
-from xvox.scene.drawing import Shape
 from xvox.scene.panels import Panel, PanelLayout, join_panels
 from xvox.viewer.model import ViewModel
 
@@ -31,7 +30,6 @@ _PREFETCHED_TIMES = 3
 @dataclass(frozen=True)
 class Frame:
     picture: Picture | None  # None if the previous picture still stands
-    annotations: list[Shape]
     settled: bool  # whether all the bricks are loaded
     more: bool  # whether the caller should ask for another frame
 
@@ -102,23 +100,19 @@ class ProgressiveRenderer:
         model, done = self._model, self._finished
         ratio = min(ratio, MAX_PICTURE_SIDE / max(model.settings.picture_size))
         if done and done[0] is model.settings and done[1] == ratio and not (moving or playing):
-            return Frame(None, [], settled=True, more=False)
+            return Frame(None, settled=True, more=False)
         self._finished = None
         with model.lease.acquire(layout := model.layout) as renderer:
             if moving and (picture := self._preview(renderer, layout, ratio)) is not None:
                 self._progress = None
-                return Frame(picture, model.annotate(layout, False), settled=False, more=True)
+                return Frame(picture, settled=False, more=True)
             progress = self._resume(renderer, layout, ratio * (0.5 if playing else 1))
             step = self._smooth if progress.settled else self._load
             picture = step(renderer, progress)
         more = playing or not progress.finished
         if not more:
             self._finished = layout.settings, ratio
-        return Frame(picture, model.annotate(layout, progress.settled), progress.settled, more)
-
-    def restart(self) -> None:
-        """Make the next frame have a picture, even if nothing has changed."""
-        self._progress = self._finished = None
+        return Frame(picture, progress.settled, more)
 
     def release(self) -> None:
         """Drop all references to voxels. A finished picture is not drawn again."""

@@ -16,7 +16,7 @@ from xvox.scene.volume import VolumeLayer
 # These limits cover all views together. The view in use keeps its atlas, whatever its size.
 MAX_ATLASES, MAX_ATLAS_BYTES = 4, 2**30
 
-# The leases that have a renderer, from the least to the most recently used.
+# The leases that hold memory, from the least to the most recently used.
 _ACTIVE: weakref.WeakKeyDictionary["RendererLease", None] = weakref.WeakKeyDictionary()
 _active_lock = threading.Lock()
 
@@ -44,11 +44,19 @@ class RendererLease:
                 free_memory = functools.partial(_release_others, weakref.ref(self))
                 self.renderer, self._memory = Renderer(slots, memory, free_memory), memory
             self.renderer.grow(slots)
-            with _active_lock:
-                _ACTIVE.pop(self, None)
-                _ACTIVE[self] = None
-            _make_room(self, self.renderer.atlas_bytes)
+            self.touch()
             yield self.renderer
+
+    def touch(self) -> None:
+        """Count the view as in use. One that a browser draws has no atlas, but it has caches."""
+        with _active_lock:
+            _ACTIVE.pop(self, None)
+            _ACTIVE[self] = None
+        _make_room(self, self.renderer.atlas_bytes if self.renderer else 0)
+
+    def drop_atlas(self) -> None:
+        with self._lock:
+            self._close_renderer()
 
     def interrupt(self) -> None:
         if (renderer := self.renderer) and not is_driver_inherited():
@@ -90,7 +98,7 @@ def _count_slots(layout: PanelLayout) -> int:
 
 
 def _list_others(lease: RendererLease | None) -> list[RendererLease]:
-    """List the other leases that have a renderer, the most recently used first."""
+    """List the other leases that hold memory, the most recently used first."""
     with _active_lock:
         return [other for other in _ACTIVE if other is not lease][::-1]
 

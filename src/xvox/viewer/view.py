@@ -35,7 +35,6 @@ class View:
         self, array: xr.DataArray, **arguments: Setting | Layer | Sequence[Layer] | None
     ) -> None:
         self._model = ViewModel(array, **arguments)
-        self._widget: Any = None
 
     def update(self, **changes: Setting | Layer | Sequence[Layer] | None) -> None:
         """Change any arguments of ``render``. Loaded bricks are kept, and a live widget follows."""
@@ -86,10 +85,12 @@ class View:
         turntable: int | None = None,
         animate: str | None = None,
         frames: int | None = None,
+        budget: int | str = "50MB",
     ) -> None:
         """Write the picture in the format that the name ends with, such as ``.png``.
 
-        An animation is written as ``.gif``, ``.webp`` or ``.png``.
+        An animation is written as ``.gif``, ``.webp`` or ``.png``. A name that ends with
+        ``.html`` gives an interactive page, which needs neither Python nor a network.
 
         Parameters
         ----------
@@ -101,21 +102,30 @@ class View:
             Animate the time, or sweep the slices along a world axis.
         frames : int, optional
             The number of frames for ``animate``. By default one for each volume or each slice.
+        budget : int or str
+            The size limit of a page. It gets the finest bricks that fit.
         """
         target, model = Path(path).expanduser(), self._model
         steps = plan_animation(model.layout, turntable, animate, frames)
         format = Image.registered_extensions().get(target.suffix.lower())
-        if format not in (_ANIMATED_FORMATS if steps else Image.SAVE):
-            endings = ".gif, .webp or .png" if steps else ".png"
+        is_page = target.suffix.lower() in (".html", ".htm") and not steps
+        if not is_page and format not in (_ANIMATED_FORMATS if steps else Image.SAVE):
+            endings = ".gif, .webp or .png" if steps else ".png or .html"
             raise ValueError(
                 f"Cannot tell a picture format from {path}. End the name with {endings}."
             )
-        if model.settings.background_rgba[3] < 1 and format not in _TRANSPARENT_FORMATS:
+        if model.settings.background_rgba[3] < 1 and not (
+            is_page or format in _TRANSPARENT_FORMATS
+        ):
             raise ValueError(f"{path} cannot be transparent. Save a .png, or set a background.")
         if not target.parent.is_dir():
             raise FileNotFoundError(f"Cannot save {path}: there is no such folder. Make it first.")
         if any(is_within(Path(source.address), target) for source in model.layers.sources):
             raise ValueError(f"This view is read from {path}. Save it under another name.")
+        if is_page:
+            from xvox.viewer.export import export_page
+
+            return replace_file(target, export_page(model, budget))
         images = self._animate(steps, samples) if steps else [to_image(self.snapshot(samples))]
         options: dict[str, Any] = {"duration": max(_LOOP_MILLISECONDS // len(images), 20)}
         if steps:
@@ -124,7 +134,7 @@ class View:
             options |= {"disposal": 2} if format == "GIF" else {}
         file = io.BytesIO()
         images[0].save(file, format, **options)
-        replace_file(target, file.getvalue())
+        return replace_file(target, file.getvalue())
 
     def close(self) -> None:
         """Free the atlas and the cached voxels now."""
@@ -152,10 +162,21 @@ class View:
         closed = ", closed" if self._model.is_closed else ""
         return f"<xvox view: {self._model.settings.mode}, {width}x{height}{closed}>"
 
-    def _repr_mimebundle_(self, **options: object) -> dict[str, Any]:
-        if self._model.is_closed:
-            return {"text/plain": repr(self)}
+    def _ipython_display_(self) -> None:
+        from xvox.viewer.notebook import display_view
+
+        display_view(self, self._model)
+
+    def _display_(self) -> object:
+        """marimo shows the result of this."""
         from xvox.viewer.notebook import Widget
 
-        self._widget = self._widget or Widget(self._model)
-        return {**self._widget.make_bundle(self._model), "text/plain": repr(self)}
+        return repr(self) if self._model.is_closed else Widget(self._model)
+
+    def _repr_mimebundle_(self, **options: object) -> dict[str, Any]:
+        """Programs other than IPython and marimo get a still picture."""
+        from xvox.viewer.still import draw_still, to_base64
+
+        if self._model.is_closed:
+            return {"text/plain": repr(self)}
+        return {"image/png": to_base64(draw_still(self._model)), "text/plain": repr(self)}

@@ -40,6 +40,8 @@ struct Shape {
     primitives: u32,
     leaves: u32,
     leaf_size: u32,
+    color: vec3f,  // replaces the primitives' colours, unless it is negative
+    opacity: f32,
 }
 
 struct Frame {

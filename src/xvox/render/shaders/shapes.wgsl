@@ -116,6 +116,7 @@ fn add_surface(surface: Surface) {
         rgba += weights[n] * unpack4x8unorm(colors[n]);
         normal += weights[n] * unpack4x8snorm(load_shape_words(surface.primitive + n).w).xyz;
     }
+    rgba = vec4f(select(shape.color, rgba.rgb, shape.color.r < 0.0), rgba.a * shape.opacity);
     if shape.is_spheres != 0u {
         normal = ray.origin + surface.t * ray.direction - load_shape_point(surface.primitive);
     }

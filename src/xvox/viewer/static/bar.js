@@ -1,5 +1,14 @@
 // The control bar and its drawers.
 
+/** @import { State } from "./types.js" */
+/** @import { Viewer } from "./viewer.js" */
+import { togglePerspective } from "./camera.js";
+import { makeClipEditor } from "./clip.js";
+import { button, element, fillMenu, menu, row, setPressed, setSlider, slider } from "./elements.js";
+import { makeLayerList } from "./layers.js";
+import { layOut } from "./layout.js";
+import { makeLevelsEditor } from "./levels.js";
+
 const MODE_NAMES = {
   dvr: "Volume",
   mip: "Maximum",
@@ -10,83 +19,104 @@ const MODE_NAMES = {
   lod: "Levels",
 };
 
-function controlBar(send, setPlaying) {
-  let controls, edited = 0; // `edited` is the channel that the window editor shows.
-  const set = (name) => (value, moving) => send({ kind: "set", name, value }, moving);
-  const mode = menu("Mode", set("mode"));
-  const camera = menu("View", set("camera"));
-  const preset = menu("CT preset", set("preset"));
-  const switches = Object.entries({ perspective: "Perspective", shading: "Light", slices: "Slices" }).map(
-    ([name, text]) => [name, button(text, text, () => set(name)(!controls[name]))],
-  );
-  const editors = { Window: levelsEditor(send), Clip: clipEditor(send) };
-  const openers = Object.entries(editors).map(([name, { root }]) => {
-    root.hidden = true;
-    const opener = button(`${name} ▾`, name, () => open(root.hidden ? name : null));
-    return [name, opener];
+/** @param {State} state */
+function hasPerspective(state) {
+  const main = layOut(state).at(-1);
+  return main?.slice === null ? main.camera.height === null : state.settings.perspective;
+}
+
+/** @param {Viewer} viewer */
+export function makeBar(viewer) {
+  /** @type {State} */
+  let state;
+  /** @type {(name: string, value: unknown, isMoving?: boolean) => void} */
+  const set = (name, value, isMoving) => viewer.send({ kind: "set", name, value }, isMoving);
+
+  function switchPerspective() {
+    const [wanted, main] = [!hasPerspective(state), layOut(state).at(-1)];
+    const isNamed = (state.settings.camera ?? "") in state.world.cameras;
+    if (main?.slice === null && !isNamed) set("camera", togglePerspective(main.camera, state.world.corners));
+    set("perspective", wanted);
+  }
+
+  function resetView() {
+    for (const [name, value] of Object.entries(state.home)) set(name, value);
+  }
+
+  async function savePicture() {
+    const href = URL.createObjectURL(await viewer.picture.toBlob());
+    element("a", { href, download: `${state.world.title || "xvox"}.png` }).click();
+    setTimeout(() => URL.revokeObjectURL(href), 60_000);
+  }
+
+  /** @param {number} by */
+  function stepTime(by) {
+    const count = state.times.stamps.length;
+    set("time", (state.settings.time + by + count) % count);
+  }
+
+  const mode = menu("Mode", (value) => set("mode", value));
+  const camera = menu("View", (value) => (value ? set("camera", value) : resetView()));
+  const preset = menu("CT preset", (value) => set("preset", value));
+  const perspective = button("Perspective", "Perspective", switchPerspective);
+  const shading = button("Light", "Light", () => set("shading", !state.settings.shading));
+  const slices = button("Slices", "Slices", () => set("slices", !state.settings.slices));
+  const reset = button("Reset", "Reset the view", resetView);
+  const save = button("Save", "Save a picture", savePicture);
+  const editors = Object.entries({
+    Layers: makeLayerList(viewer.send),
+    Window: makeLevelsEditor(viewer.send),
+    Clip: makeClipEditor(viewer.send),
   });
-
-  function open(wanted) {
-    for (const [name, opener] of openers) {
-      editors[name].root.hidden = name !== wanted;
-      setPressed(opener, name === wanted);
-    }
-  }
-
-  const chips = element("div", { className: "xvox-row" });
-  const play = button("▶", "Play", () => setPlaying(play.getAttribute("aria-pressed") !== "true"));
-  const slider = element("input", { type: "range", min: 0, label: "Time", className: "xvox-gap" });
-  slider.oninput = () => set("time")(slider.valueAsNumber, true);
+  let opened = "";
+  const openers = editors.map(([name]) =>
+    button(`${name} ▾`, name, () => {
+      opened = opened === name ? "" : name;
+      show(state);
+    }),
+  );
+  const play = button("▶", "Play", () => viewer.setPlaying(!viewer.isPlaying));
+  const time = slider("Time", (value) => set("time", value, true), 1);
+  time.className = "xvox-gap";
   const stamp = element("span", { className: "xvox-figure" });
-  const timeline = element("div", { className: "xvox-row", hidden: true }, play, slider, stamp);
+  const steps = [
+    button("‹", "Previous time", () => stepTime(-1)),
+    button("›", "Next time", () => stepTime(1)),
+  ];
+  const timeline = row(play, ...steps, time, stamp);
 
-  function chip({ number, name, color, shown }) {
-    const box = element("input", { type: "checkbox", checked: shown, label: `Show ${name}` });
-    box.style.accentColor = color;
-    box.onclick = (event) => (event.preventDefault(), send({ kind: "toggle", channel: number }));
-    const text = button(name, `Adjust ${name}`, () => {
-      edited = number;
-      if (!shown) send({ kind: "toggle", channel: number });
-      open("Window");
-      show(controls);
-    });
-    setPressed(text, number === edited);
-    return element("span", { className: "xvox-chip" }, box, text);
-  }
-
+  /** @param {State} latest */
   function show(latest) {
-    controls = latest;
-    const { choices, channels, time } = controls;
-    fillMenu(mode, choices.mode, controls.mode, null, MODE_NAMES);
-    fillMenu(camera, choices.camera, controls.camera, "View…");
-    fillMenu(preset, choices.preset, controls.preset, "CT…");
-    for (const [name, target] of switches) setPressed(target, controls[name]);
-    const visible = channels.filter((channel) => channel.shown);
-    const chosen = visible.find((channel) => channel.number === edited) ?? visible[0];
-    editors.Window.show(controls, chosen);
-    editors.Clip.show(controls);
-    chips.hidden = channels.length < 2;
-    const key = JSON.stringify([chosen.number, channels.map((channel) => [channel.name, channel.shown])]);
-    if (chips.dataset.key !== key) {
-      edited = chosen.number;
-      chips.dataset.key = key;
-      chips.replaceChildren(...channels.map(chip));
-    }
-    timeline.hidden = time.count < 2;
-    slider.max = time.count - 1;
-    if (!slider.matches(":active")) slider.value = time.index;
-    stamp.textContent = `${time.text}  (${time.index + 1}/${time.count})`;
+    state = latest;
+    const { settings, world, image, times } = state;
+    fillMenu(mode, Object.keys(MODE_NAMES), settings.mode, "", MODE_NAMES);
+    fillMenu(
+      camera,
+      Object.keys(world.cameras),
+      settings.camera === "given" ? null : settings.camera,
+      "View…",
+    );
+    fillMenu(preset, Object.keys(image.presets), settings.preset, "CT…");
+    preset.hidden = !Object.keys(image.presets).length;
+    setPressed(perspective, hasPerspective(state));
+    setPressed(shading, settings.shading);
+    setPressed(slices, settings.slices);
+    editors.forEach(([name, editor], n) => {
+      editor.root.hidden = name !== opened;
+      setPressed(openers[n], name === opened);
+      if (name === opened) editor.show(state);
+    });
+    openers[1].hidden = !image.channels.some(({ looks }) => looks);
+    timeline.hidden = times.stamps.length < 2;
+    time.max = String(times.stamps.length - 1);
+    setSlider(time, settings.time);
+    stamp.textContent = `${times.stamps[settings.time]}  (${settings.time + 1}/${times.stamps.length})`;
+    setPressed(play, viewer.isPlaying);
+    play.textContent = viewer.isPlaying ? "❚❚" : "▶";
   }
 
-  function showPlaying(playing) {
-    setPressed(play, playing);
-    play.textContent = playing ? "❚❚" : "▶";
-  }
-
-  const main = element("div", { className: "xvox-row" }, mode, camera, preset);
-  main.append(...switches.map(([, toggle]) => toggle));
-  main.append(element("span", { className: "xvox-row xvox-last" }, ...openers.map(([, opener]) => opener)));
-  const drawers = Object.values(editors).map((editor) => editor.root);
-  const root = element("div", { className: "xvox-bar" }, main, chips, timeline, ...drawers);
-  return { root, show, showPlaying };
+  const last = element("span", { className: "xvox-row xvox-last" }, ...openers);
+  const main = row(mode, camera, preset, perspective, shading, slices, reset, save, last);
+  const drawers = editors.map(([, editor]) => editor.root);
+  return { root: element("div", { className: "xvox-bar" }, main, timeline, ...drawers), show };
 }

@@ -1,87 +1,83 @@
-// Draw the picture and its annotations, and turn pointer input into events for the kernel.
+// The canvas that shows the picture with its annotations.
 
+/** @import { Shape, State } from "./types.js" */
+import { element, prepareCanvas } from "./elements.js";
+
+/** @type {Record<string, CanvasTextAlign>} */
 const ALIGNMENTS = { l: "left", m: "center", r: "right" };
-const CLICK_PIXELS = 3;
 
-// scene/drawing.py describes the shapes.
-function drawShape(context, shape) {
-  const halo = shape.halo ? `${shape.halo}b0` : "transparent";
-  Object.assign(context, { strokeStyle: halo, lineJoin: "round", textBaseline: "middle" });
-  if (shape.line) {
-    const path = new Path2D(`M${shape.line.slice(0, 2)}L${shape.line.slice(2)}`);
-    context.lineWidth = shape.width + 2;
+/** @type {(pixels: Uint8Array<ArrayBuffer>, size: number[]) => OffscreenCanvas} They are premultiplied. */
+export function toImage(pixels, [width, height]) {
+  const straight = new Uint8ClampedArray(pixels);
+  for (let n = 0; n < straight.length; n += 4) {
+    if (straight[n + 3] === 255) continue;
+    for (let part = n; part < n + 3; part++) straight[part] = (pixels[part] * 255) / pixels[n + 3];
+  }
+  const canvas = new OffscreenCanvas(width, height);
+  canvas.getContext("2d")?.putImageData(new ImageData(straight, width), 0, 0);
+  return canvas;
+}
+
+/** @type {(context: CanvasRenderingContext2D, shape: Shape) => void} */
+function drawShape(context, { color, halo, line, width = 1, ramp, box, text, at, anchor = "l", size }) {
+  Object.assign(context, {
+    strokeStyle: halo ? `${halo}b0` : "transparent",
+    lineJoin: "round",
+    textBaseline: "middle",
+  });
+  if (line) {
+    const path = new Path2D(`M${line.slice(0, 2)}L${line.slice(2)}`);
+    context.lineWidth = width + 2;
     context.stroke(path);
-    Object.assign(context, { strokeStyle: shape.color, lineWidth: shape.width });
+    Object.assign(context, { strokeStyle: color, lineWidth: width });
     context.stroke(path);
-  } else if (shape.ramp) {
-    const [left, top, width, height] = shape.box;
-    const ramp = context.createLinearGradient(left, 0, left + width, 0);
-    shape.ramp.forEach((color, n) => ramp.addColorStop((n + 0.5) / shape.ramp.length, color));
-    Object.assign(context, { fillStyle: ramp, strokeStyle: shape.color, lineWidth: 2 });
-    context.strokeRect(...shape.box);
-    context.fillRect(left, top, width, height);
-  } else {
-    Object.assign(context, { fillStyle: shape.color, lineWidth: 3, textAlign: ALIGNMENTS[shape.anchor] });
-    context.font = `${shape.size}px system-ui, sans-serif`;
-    context.strokeText(shape.text, ...shape.at);
-    context.fillText(shape.text, ...shape.at);
+  } else if (ramp && box) {
+    const [left, top, across, down] = box;
+    const gradient = context.createLinearGradient(left, 0, left + across, 0);
+    for (const [n, stop] of ramp.entries()) gradient.addColorStop((n + 0.5) / ramp.length, stop);
+    Object.assign(context, { fillStyle: gradient, strokeStyle: color, lineWidth: 2 });
+    context.strokeRect(left, top, across, down);
+    context.fillRect(left, top, across, down);
+  } else if (text && at) {
+    Object.assign(context, { fillStyle: color, lineWidth: 3, textAlign: ALIGNMENTS[anchor] });
+    context.font = `${size}px system-ui, sans-serif`;
+    context.strokeText(text, at[0], at[1]);
+    context.fillText(text, at[0], at[1]);
   }
 }
 
-function pictureArea(send, hover) {
-  const canvas = element("canvas", { className: "xvox-picture", tabIndex: 0 });
-  canvas.setAttribute("aria-label", "Volume");
-  canvas.dataset.lmSuppressShortcuts = "true";
-  let size = [1, 1];
+export class Picture {
+  canvas = element("canvas", { className: "xvox-picture", tabIndex: 0, ariaLabel: "Volume" });
+  grip = element("div", { className: "xvox-grip", label: "Resize" });
+  root = element("div", { className: "xvox-stage" }, this.canvas, this.grip);
 
-  // Convert CSS pixels to the view's pixels, whose centres are whole numbers.
-  const inView = ([x, y]) => [(x * size[0]) / canvas.clientWidth - 0.5, (y * size[1]) / canvas.clientHeight - 0.5];
-  const under = (event) => inView(locatePointer(canvas, event));
-  let start, dragged;
-
-  onDrag(
-    canvas,
-    (place, down) => {
-      // Without this, JupyterLab would select a range of cells.
-      if (down.shiftKey) down.preventDefault();
-      let last = (start = inView(place));
-      dragged = false;
-      return (to, event) => {
-        const at = inView(to);
-        dragged ||= Math.hypot(at[0] - start[0], at[1] - start[1]) > CLICK_PIXELS;
-        if (!dragged) return;
-        const by = [at[0] - last[0], at[1] - last[1]];
-        send({ kind: "drag", start, at, by, pan: event.shiftKey || down.button !== 0 }, true);
-        last = at;
-      };
-    },
-    () => dragged || send({ kind: "click", at: start }),
-  );
-
-  canvas.addEventListener("pointermove", (event) => event.buttons || hover(under(event)));
-  canvas.addEventListener("pointerleave", () => hover(null));
-  canvas.addEventListener("dblclick", (event) => send({ kind: "focus", at: under(event) }));
-  canvas.addEventListener("contextmenu", (event) => (event.preventDefault(), event.stopPropagation()));
-  canvas.addEventListener(
-    "wheel",
-    (event) => {
-      event.preventDefault();
-      const notches = event.deltaY / (event.deltaMode ? 3 : 100);
-      if (notches) send({ kind: "wheel", at: under(event), notches, zoom: event.ctrlKey || event.metaKey }, true);
-    },
-    { passive: false },
-  );
-
-  async function paint(bytes, annotations, newSize) {
-    const image = await createImageBitmap(new Blob([bytes]));
-    size = newSize;
-    const context = prepareCanvas(canvas, ...size);
-    context.drawImage(image, 0, 0, ...size);
-    canvas.dataset.pixels = `${image.width}x${image.height}`;
-    image.close();
-    for (const shape of annotations) drawShape(context, shape);
+  /** @param {State} state Returns how much smaller than its size a narrow page shows the view. */
+  measureShrinkage({ settings }) {
+    return Math.min(this.canvas.clientWidth / settings.size[0] || 1, 1);
   }
 
-  const grip = element("div", { className: "xvox-grip", label: "Resize" });
-  return { root: element("div", { className: "xvox-stage" }, canvas, grip), canvas, grip, paint };
+  /**
+   * @param {State} state
+   * @param {(context: CanvasRenderingContext2D) => number[] | void} drawPanels
+   * @param {Shape[]} shapes
+   */
+  paint({ settings }, drawPanels, shapes) {
+    const [[width, height], [red, green, blue, alpha]] = [settings.size, settings.background];
+    const context = prepareCanvas(this.canvas, width, height);
+    context.fillStyle = `color(srgb ${red} ${green} ${blue} / ${alpha})`;
+    context.fillRect(0, 0, width, height);
+    this.canvas.dataset.pixels = (drawPanels(context) ?? []).join("x");
+    // The ink on a transparent picture is meant for paper.
+    this.root.style.background = alpha < 1 ? "white" : "";
+    for (const shape of shapes) drawShape(context, shape);
+  }
+
+  /** @param {number[]} [size] By default the screen's resolution. */
+  toBlob([width, height] = [this.canvas.width, this.canvas.height]) {
+    const copy = new OffscreenCanvas(width, height);
+    const context = copy.getContext("2d");
+    if (context) context.imageSmoothingQuality = "high";
+    context?.drawImage(this.canvas, 0, 0, width, height);
+    return copy.convertToBlob();
+  }
 }
