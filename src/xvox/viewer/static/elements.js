@@ -42,7 +42,7 @@ export function fillMenu(target, values, chosen, blank = "", names = {}) {
   const key = JSON.stringify([listed, blank]);
   if (target.dataset.key !== key) {
     target.dataset.key = key;
-    const options = listed.map((value) => new Option(names[value] ?? value, value));
+    const options = listed.map((value) => new Option(names[value] ?? value.replace(/.*:/, ""), value));
     for (const option of options) option.disabled = !values.includes(option.value);
     target.replaceChildren(...(blank ? [new Option(blank, "")] : []), ...options);
   }
