@@ -11,7 +11,7 @@ from aiohttp import web
 from numpy.testing import assert_allclose, assert_array_equal
 
 import xvox
-from support import analyze, bruker, dicom, fdf, minc, nrrd_files, svs, ultrasound
+from support import analyze, bruker, dicom, fdf, minc, nrrd_files, svs, tiff, ultrasound
 from support.servers import server_without_ranges
 from support.volumes import (
     RAS_TERMS,
@@ -60,13 +60,13 @@ WRITERS = {
     "ours.nrrd": saved,
     "ours": lambda path: saved(path, format="voxeldata"),
 }
-for module in (analyze, bruker, dicom, fdf, minc, nrrd_files, svs, ultrasound):
+for module in (analyze, bruker, dicom, fdf, minc, nrrd_files, svs, tiff, ultrasound):
     for name, write in module.CONTRACT.items():
         WRITERS[name] = lambda path, write=write: write(path, VALUES, affine())
 
 # What a format cannot hold.
 DTYPES = {"2dseq": np.int32, "a.fdf": np.float32}
-NO_ANATOMY = {"a.fdf", "one.scan", "confusius.zarr"}
+NO_ANATOMY = {"a.fdf", "one.scan", "confusius.zarr", *tiff.NO_ANATOMY}
 
 
 @pytest.fixture(params=WRITERS)

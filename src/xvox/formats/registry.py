@@ -34,7 +34,9 @@ ECHOFRAME_PARAMETERS = "ScanParameters.mat"
 FDF_PATTERN = "[!.]*.[fF][dD][fF]"  # macOS leaves a hidden ._ file beside each one.
 MINC2_ROOT = "minc-2.0"
 NETCDF_MAGICS = (b"CDF\x01", b"CDF\x02")
+TIFF_PATTERNS = ("[!.]*.[tT][iI][fF]", "[!.]*.[tT][iI][fF][fF]")
 
+_TIFF_MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _SNIFFED_BYTES = 4096
 _ANALYZE_HEADER_SIZES = ((348).to_bytes(4, "little"), (348).to_bytes(4, "big"))
 _TIFF_DESCRIPTION_TAG = 270
@@ -235,6 +237,10 @@ _FDF = FormatSniffer(
     lambda folder: folder.has(FDF_PATTERN),
     lambda folder, names: [name for name in names if fnmatchcase(name, FDF_PATTERN)],
 )
+_TIFF = FormatSniffer(
+    lambda location, start: start.startswith(_TIFF_MAGICS),
+    lambda folder: folder.has(*TIFF_PATTERNS) and not _DICOM.folder(folder),
+)
 # `detect_format` also gives DICOM every folder that no other format claims.
 _DICOM = FormatSniffer(_is_dicom, lambda folder: folder.has("DICOMDIR", "*.dcm"))
 
@@ -263,7 +269,7 @@ _FORMATS = (
         Writer(
             "microscopy.ome_zarr.writer",
             (".zarr", ".ozx"),
-            options=("labels",),
+            options=("labels", "chunks", "shards", "compression", "levels"),
             versions=("0.4", "0.5", "0.6"),
             zip_versions=("0.5", "0.6"),
         ),
@@ -296,11 +302,25 @@ _FORMATS = (
     Format(
         "scan", (".scan",), FormatSniffer(_is_scan), "ultrasound.scan.reader", trusts_ending=True
     ),
+    Format(
+        "tiff",
+        (".tif", ".tiff", ".btf", ".tf2", ".tf8", ".companion.ome"),
+        _TIFF,
+        "microscopy.tiff.reader",
+        Writer(
+            "microscopy.tiff.writer",
+            (".ome.tif", ".ome.tiff"),
+            is_file=True,
+            options=("chunks", "compression", "levels"),
+        ),
+    ),
     Format("echoframe", ("_acq.dat",), _ECHOFRAME, "ultrasound.echoframe"),
     Format("autc", (), _AUTC, "ultrasound.autc"),
     Format("bruker", ("2dseq", "visu_pars"), _BRUKER, "medical.bruker.reader"),
     Format("fdf", (".fdf",), _FDF, "medical.fdf"),
     Format("dicom", (".dcm", ".dicom", ".ima", "dicomdir"), _DICOM, "medical.dicom.reader"),
+    # Several formats above are HDF5 files too.
+    Format("hdf5", (), FormatSniffer(sniff_magic(HDF5_MAGIC)), "bare"),
 )
 FORMATS = {format.name: format for format in _FORMATS}
 WRITERS = {format.name: format.writer for format in _FORMATS if format.writer}
@@ -322,7 +342,8 @@ def detect_format(location: Location, format: str | None = None) -> str:
     if found is None:
         raise UnknownFormatError(
             f"Neither the name nor the content of {location} is that of a format that xvox reads "
-            f"({', '.join(FORMATS)}). Check that it is whole, or name its format with format=."
+            f"({', '.join(FORMATS)}). Name its format with format=, or open a vendor's file "
+            "with bioio, as the manual's page on TIFF and bare arrays shows."
         )
     return found
 

@@ -1,0 +1,4 @@
+"""TIFF files, written by tifffile."""
+
+CONTRACT = {}
+NO_ANATOMY = set()
