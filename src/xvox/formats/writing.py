@@ -40,6 +40,11 @@ class SaveOptions:
     ``path`` is the target with its links unresolved. ``labels`` includes the label images that the
     array inherits, and ``trace`` leads back to the OME-Zarr store that it was opened from, if any.
     A writer calls ``check_overwrite`` before it changes any file other than the target.
+
+    The last four are None where the writer chooses. ``chunks`` and ``shards`` are positive sizes
+    in voxels along (k, j, i), and may exceed the array. ``compression`` is a name in lower case,
+    "none" for no compression; a writer refuses one that its format lacks. ``levels`` is the most
+    levels to write, at least 1, counting the full resolution.
     """
 
     path: Path
@@ -51,6 +56,10 @@ class SaveOptions:
     progress: bool
     trace: StoreRegion | None
     check_overwrite: Callable[[Path], None]
+    chunks: tuple[int, int, int] | None = None
+    shards: tuple[int, int, int] | None = None
+    compression: str | None = None
+    levels: int | None = None
 
 
 def refuse_poses(array: xr.DataArray, format: str) -> None:
