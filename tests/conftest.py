@@ -1,11 +1,16 @@
 import contextlib
 import os
 import shutil
+import uuid
 
 import pytest
 from hypothesis import settings
 
+from support.buckets import Bucket, running_seaweedfs
 from support.servers import RangeServer, running_nginx
+
+# No S3 client may look for a cloud machine's credentials.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 pytest_plugins = ["support.real_files"]
 
@@ -42,6 +47,21 @@ def nginx(tmp_path_factory):
         yield lambda root: stack.enter_context(
             running_nginx(program, root, tmp_path_factory.mktemp("nginx"))
         )
+
+
+@pytest.fixture(scope="session")
+def seaweedfs(tmp_path_factory):
+    """The storage options of a real S3 server. Like ``nginx``, CI may not skip it."""
+    if (program := shutil.which("weed")) is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("seaweedfs is not installed")
+    with running_seaweedfs(program, tmp_path_factory.mktemp("seaweedfs")) as options:
+        yield options
+
+
+@pytest.fixture
+def s3(seaweedfs):
+    """An empty folder in a bucket."""
+    return Bucket(f"s3://lab/{uuid.uuid4().hex}", seaweedfs)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import typing as _typing
 
 from xvox.accessor import vox as _vox  # noqa: F401
 from xvox.errors import XvoxWarning
+from xvox.formats.adding_labels import add_labels
 from xvox.formats.opening import open, validate_orientation
 from xvox.formats.ultrasound.convert import convert_autc_dats_to_zarr
 from xvox.geometry.camera import Camera
@@ -36,6 +37,7 @@ __all__ = [
     "Points",
     "VoxelToWorldIndex",
     "XvoxWarning",
+    "add_labels",
     "consolidate_poses",
     "convert_autc_dats_to_zarr",
     "correct_slice_timings",

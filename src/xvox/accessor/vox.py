@@ -320,6 +320,11 @@ class VoxAccessor:
         downsample: str = "auto",
         qform: str | None = None,
         sform: str | None = None,
+        chunks: int | Sequence[int] | None = None,
+        shards: int | Sequence[int] | None = None,
+        compression: str | None = None,
+        levels: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
         progress: bool = False,
     ) -> None:
         """Write the array, with its affine, units, anatomy, spaces, times and channels.
@@ -328,10 +333,10 @@ class VoxAccessor:
 
         Parameters
         ----------
-        target : path
+        target : path or URL
             A name that ends with ``.zarr`` or ``.ozx`` is an OME-Zarr pyramid; with ``.nii`` or
-            ``.nii.gz``, NIfTI and its sidecar; with ``.nrrd``, NRRD.
-        format : {"ome-zarr", "bricks", "nifti", "nrrd", "voxeldata"}, optional
+            ``.nii.gz``, NIfTI and its sidecar; with ``.nrrd``, NRRD; with ``.ome.tif``, OME-TIFF.
+        format : {"ome-zarr", "bricks", "nifti", "nrrd", "tiff", "voxeldata"}, optional
             Only ``"voxeldata"`` holds poses and uneven labels.
         overwrite : bool
             Replace an existing file or store, once the new one is complete.
@@ -347,13 +352,27 @@ class VoxAccessor:
         qform, sform : str, optional
             For NIfTI: the reference space that each form leads to, or ``"world"`` for the array's
             own. By default ``"world_to_qform"`` and ``"world_to_sform"``, if it has them.
+        chunks, shards : int or three ints, optional
+            Their sizes in voxels along k, j and i. A shard is a file of whole chunks, and only
+            OME-Zarr 0.5 and 0.6 have them. By default, chunks are 64 and shards about 256.
+        compression : str, optional
+            For OME-Zarr: "zstd" (the default), "blosc", "gzip" or "none". OME-TIFF has its own.
+        levels : int, optional
+            The number of pyramid levels, counting the full resolution.
+        storage_options : dict, optional
+            Passed to fsspec, for a target such as ``s3://bucket/a.ome.zarr``.
         progress : bool
             Show a progress bar on stderr.
         """
         from xvox.formats.saving import save
 
         options: dict[str, Any] = {"version": version, "labels": labels, "downsample": downsample}
-        options |= {"qform": qform, "sform": sform}
+        options |= {"qform": qform, "sform": sform, "chunks": chunks, "shards": shards}
+        options |= {
+            "compression": compression,
+            "levels": levels,
+            "storage_options": storage_options,
+        }
         save(self._array, target, format, overwrite, **options, progress=progress)
 
     def to_nibabel(self) -> nibabel.Nifti1Image:

@@ -24,6 +24,7 @@ from xvox.cli.audit_results import (
 )
 from xvox.cli.io import require_output, say
 from xvox.concurrency.pools import CORES
+from xvox.formats.bucket_search import search_bucket
 from xvox.formats.discovery import Entry, find_entries, group_dicom_files, identify_entry
 from xvox.storage.staging import replace_file
 from xvox.storage.urls import to_local_path
@@ -89,7 +90,7 @@ def validate(arguments: Namespace) -> int:
     options = dict(arguments.storage_option)
     if arguments.html is not None:
         require_output(arguments.html)
-    found = _walk(arguments.paths)
+    found = _walk(arguments.paths, options)
     check = partial(audit_image, storage_options=options, with_picture=arguments.html is not None)
     count = arguments.jobs or min(CORES, _MAX_DEFAULT_JOBS, max(len(found), 1))
     with closing(Workers(count)) as workers:
@@ -97,9 +98,9 @@ def validate(arguments: Namespace) -> int:
         checked = workers.map(check, entries, lambda entry: AuditResult.from_entry(entry, _CRASHED))
         results = list(_show_progress(checked, "Checking", len(entries)))
     if not results:
+        shown = ", ".join(Entry(path).shown for path in arguments.paths)
         raise FileNotFoundError(
-            f"No image of a format that xvox reads is in {', '.join(arguments.paths)}. "
-            "Check the path."
+            f"No image of a format that xvox reads is in {shown}. Check the path."
         )
     failing = ("error", "warning") if arguments.strict else ("error",)
     passed = not any(result.status in failing for result in results)
@@ -113,11 +114,12 @@ def validate(arguments: Namespace) -> int:
     return 0 if passed else 1
 
 
-def _walk(paths: list[str]) -> list[Entry]:
+def _walk(paths: list[str], options: dict[str, Any]) -> list[Entry]:
     entries: dict[tuple[str, str | None], Entry] = {}
     seen: set[str] = set()
     for path in paths:
-        for entry in find_entries(path, seen):
+        is_local = to_local_path(path) is not None
+        for entry in find_entries(path, seen) if is_local else search_bucket(path, options):
             entries.setdefault(
                 (str(to_local_path(entry.source) or entry.source), entry.format), entry
             )

@@ -16,13 +16,14 @@ import xarray as xr
 import xvox
 from xvox.cli.io import require_output, require_state_output, say
 from xvox.errors import require_extra, warn
+from xvox.formats.base import ImageSelectionError
 from xvox.formats.registry import detect_format
 from xvox.geometry.affines import VOXEL_DIMS
 from xvox.model.poses import drop_single_pose
 from xvox.model.properties import is_regular
 from xvox.storage.location import Location
 from xvox.storage.staging import replace_file
-from xvox.storage.urls import strip_secrets
+from xvox.storage.urls import strip_secrets, to_local_path
 
 if TYPE_CHECKING:
     from xvox.viewer.view import View
@@ -101,23 +102,44 @@ def _save_state(shown: "View", arguments: Namespace) -> None:
 
 
 def convert(arguments: Namespace) -> None:
-    """Write a volume as OME-Zarr with its label images, NIfTI, NRRD, bricks or voxeldata."""
+    """Write a volume or a plate as OME-Zarr, or a volume in another format."""
+    from xvox.formats.collection import find_collection, save_collection
     from xvox.formats.saving import choose_format
 
-    format = choose_format(arguments.target, arguments.to)
-    volume = _select(_open(arguments, arguments.level), arguments)
-    with _connect_cluster(arguments.scheduler):
-        (volume if format == "voxeldata" else _regularize(volume, arguments)).vox.save(
-            arguments.target,
-            format,
-            arguments.overwrite,
-            version=arguments.ome_version,
-            downsample=arguments.downsample,
-            qform=arguments.qform,
-            sform=arguments.sform,
-            progress=not arguments.quiet,
-        )
-    say(arguments.target)
+    target, overwrite = arguments.target, arguments.overwrite
+    format = choose_format(target, arguments.to)
+    names = ("downsample", "qform", "sform", "chunks", "shards", "compression", "levels")
+    options = {name: getattr(arguments, name) for name in names}
+    options |= {"version": arguments.ome_version, "progress": not arguments.quiet}
+    options["storage_options"] = _choose_target_options(arguments)
+
+    def open_image(image: str | None) -> xr.DataArray:
+        chosen = Namespace(**vars(arguments) | {"image": image})
+        return _select(_open(chosen, arguments.level), arguments)
+
+    try:
+        volume = open_image(arguments.image)
+    except ValueError as error:
+        if format != "ome-zarr" or not isinstance(error.__cause__, ImageSelectionError):
+            raise
+        source = Location.parse(arguments.source, dict(arguments.storage_option))
+        if (found := find_collection(source, arguments.format, arguments.image)) is None:
+            raise
+        is_whole = not (arguments.level or arguments.select or arguments.spacing)
+        with _connect_cluster(arguments.scheduler):
+            save_collection(found, open_image, is_whole, target, overwrite, **options)
+    else:
+        with _connect_cluster(arguments.scheduler):
+            volume = volume if format == "voxeldata" else _regularize(volume, arguments)
+            volume.vox.save(target, format, overwrite, **options)
+    say(strip_secrets(target))
+
+
+def _choose_target_options(arguments: Namespace) -> dict[str, Any]:
+    """Never give the credentials of one kind of storage to another."""
+    scheme = arguments.target.partition("://")[0]
+    is_shared = to_local_path(arguments.source) or arguments.source.startswith(f"{scheme}://")
+    return dict(arguments.target_storage_option or (arguments.storage_option if is_shared else ()))
 
 
 def _select(volume: xr.DataArray, arguments: Namespace) -> xr.DataArray:
@@ -197,6 +219,8 @@ def _open(arguments: Namespace, level: int = 0) -> xr.DataArray:
     options = dict(arguments.option)
     if own := sorted(options.keys() & inspect.signature(xvox.open).parameters):
         raise ValueError(f"{own[0]} is not an option of a format. See --help for its own flag.")
+    stated = {"spacing": arguments.spacing and tuple(arguments.spacing), "units": arguments.units}
+    options |= {name: value for name, value in stated.items() if value is not None}
     return xvox.open(arguments.source, arguments.format, level, image, "auto", storage, **options)
 
 

@@ -10,7 +10,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TextIO
 
-from xvox.formats.registry import detect_by_content
+from xvox.formats.registry import detect_by_content, detect_by_name
 from xvox.storage.location import MAX_METADATA_BYTES, Location
 from xvox.storage.staging import is_within
 
@@ -24,12 +24,22 @@ def expand_inputs(arguments: Namespace) -> None:
     for name in _SINGLE_INPUTS:
         if (pattern := getattr(arguments, name, None)) is not None:
             first, *others = _expand(pattern)
+            if (
+                others
+                and name == "source"
+                and {*map(_detect_by_name, (first, *others))} == {"tiff"}
+            ):
+                continue  # The TIFF reader stacks the planes that match a pattern.
             if others:
                 raise ValueError(
                     f"{pattern} matches {len(others) + 1} paths, such as {first} and {others[0]}, "
                     "and this command takes one. Name it."
                 )
             setattr(arguments, name, first)
+
+
+def _detect_by_name(path: str) -> str | None:
+    return detect_by_name(Location.parse(path))
 
 
 def _expand(pattern: str) -> list[str]:

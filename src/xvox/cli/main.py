@@ -21,8 +21,10 @@ _SWITCHES = (
     *("slices", "perspective", "shading", "annotations"),
     *("colorbar", "legend", "label-outlines", "show-image"),
 )
-# Where an error advises image= or format=, the command shows the flag instead.
-_KEYWORD = re.compile(r"(?<= )(image|format)=(?=[:., ]|$)")
+# Where an error advises a keyword such as image=, the command shows the flag instead.
+_KEYWORD = re.compile(
+    r"(?<= )(image|format|spacing|units|chunks|shards|compression|levels)=(?=[:., ]|$)"
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -111,6 +113,8 @@ def _add_source(
     option("--storage-option", **_STORAGE_OPTION)
     if has_options:
         option("--option", **_FORMAT_OPTION)
+        option("--spacing", type=float, nargs=3, metavar=("Z", "Y", "X"), help="the voxel size")
+        option("--units", help="the unit of the voxel size, such as um")
     return command
 
 
@@ -128,8 +132,8 @@ def _add_audit_options(command: argparse.ArgumentParser) -> None:
 
 def _add_convert_options(command: argparse.ArgumentParser) -> None:
     option = command.add_argument
-    option("target", help="ends with .ome.zarr, .ozx, .nii, .nii.gz or .nrrd, unless --to is given")
-    option("--to", metavar="FORMAT", help="ome-zarr, bricks, nifti, nrrd or voxeldata")
+    option("target", help="a path or URL: .ome.zarr, .ozx, .ome.tif, .nii, .nii.gz or .nrrd")
+    option("--to", metavar="FORMAT", help="ome-zarr, bricks, nifti, nrrd, tiff or voxeldata")
     option("--ome-version", metavar="VERSION", help="0.4, 0.5 (default) or 0.6")
     for form in ("qform", "sform"):
         option(f"--{form}", metavar="SPACE", help=f"the space that a NIfTI's {form} leads to")
@@ -143,6 +147,12 @@ def _add_convert_options(command: argparse.ArgumentParser) -> None:
     option("--level", type=int, default=0, help="the stored level to start from")
     option("--select", **_SELECTION)
     option("--downsample", default="auto", help="mean or mode (default: by the values)")
+    for name, default in (("chunks", "64"), ("shards", "about 256")):
+        help = f"one size in voxels, or three, as in 1,512,512 (default: {default})"
+        option(f"--{name}", type=_parse_sizes, metavar="K,J,I", help=help)
+    option("--compression", help="for OME-Zarr: zstd (default), blosc, gzip or none")
+    option("--levels", type=int, metavar="N", help="the number of pyramid levels to write")
+    option("--target-storage-option", **_TARGET_OPTION)
     option("--scheduler", metavar="ADDRESS", help="run on this dask cluster")
     option("--quiet", action="store_true", help="show no progress bar")
 
@@ -161,6 +171,12 @@ def _parse_value(text: str) -> Any:
         return text
 
 
+def _parse_sizes(text: str) -> list[int]:
+    if not re.fullmatch(r"\d+(,\d+,\d+)?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not one size or three, as in 1,512,512")
+    return list(map(int, text.split(",")))
+
+
 def _parse_position(text: str) -> tuple[str, int]:
     dim, position = _parse_setting(text)
     if not isinstance(position, int):
@@ -175,6 +191,9 @@ def _make_repeatable(parse: Callable[[str], object], metavar: str, help: str) ->
 
 _SELECTION = _make_repeatable(_parse_position, "DIM=POSITION", "such as time=0")
 _STORAGE_OPTION = _make_repeatable(_parse_setting, "KEY=VALUE", "for a URL, such as anon=true")
+_TARGET_OPTION = _make_repeatable(
+    _parse_setting, "KEY=VALUE", "for the target, if its storage is not the source's"
+)
 _OVERLAY_OPTION = _make_repeatable(
     _parse_setting, "KEY=VALUE", "for every overlay, such as threshold=3 or cmap=hot"
 )

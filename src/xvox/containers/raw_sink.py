@@ -15,6 +15,7 @@ from tqdm import tqdm
 from zlib_ng import zlib_ng
 
 from xvox.concurrency.pools import CORES
+from xvox.multiscale.chunks import to_edges
 from xvox.multiscale.downsample import as_dask
 from xvox.multiscale.tasks import map_writes, run_tasks
 from xvox.storage.target import Target, require_shared_disk
@@ -43,7 +44,10 @@ def write_raw(
     with path.open("wb") as file:
         file.truncate(len(header) + math.prod(data.shape) * dtype.itemsize)
     sink = _RawSink(path, len(header), data.shape, strides, dtype)
-    run_tasks(map_writes(sink.write, lazy), "Writing", progress)
+    if target.is_shared:
+        run_tasks(map_writes(sink.write, lazy), "Writing", progress)
+    else:
+        _write_through(target.scratch("blocks"), sink, lazy, progress)
     # The header comes last, so that an interrupted write leaves nothing that opens.
     with path.open("r+b") as file:
         file.write(header)
@@ -71,6 +75,25 @@ class _RawSink:
             for offset, run in zip(np.ravel(offsets).tolist(), runs.view(np.uint8), strict=True):
                 file.seek(offset)
                 file.write(run.data)
+
+
+def _write_through(scratch: Target, sink: _RawSink, lazy: Any, progress: bool) -> None:
+    """Let workers leave their blocks in ``scratch``, and then fetch those one by one."""
+    run_tasks(map_writes(functools.partial(_put_block, scratch), lazy), "Writing", progress)
+    for box in itertools.product(*map(itertools.pairwise, to_edges(lazy.chunks))):
+        start, shape = [low for low, _ in box], [high - low for low, high in box]
+        if size := math.prod(shape) * lazy.dtype.itemsize:
+            data = scratch.location.child(_name_block(start)).read_exactly(0, size)
+            sink.write(start, np.frombuffer(data, lazy.dtype).reshape(shape))
+
+
+def _put_block(scratch: Target, start: list[int], values: NDArray[Any]) -> None:
+    if values.size:
+        scratch.put(_name_block(start), values.tobytes())
+
+
+def _name_block(start: list[int]) -> str:
+    return "_".join(map(str, start))
 
 
 def _compress(source: Path, destination: Path, progress: bool) -> None:

@@ -1,35 +1,38 @@
-"""Check what is to be saved and what it would replace, and then call the format's writer."""
+"""Check what is to be saved, and then call the format's writer."""
 
 import contextlib
+import operator
 import os
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import xarray as xr
 
 from xvox.errors import warn
-from xvox.formats.microscopy.ome_zarr.group import read_group
+from xvox.formats.destination import Destination, find_sources
+from xvox.formats.microscopy.ome_zarr.group import as_object
 from xvox.formats.microscopy.ome_zarr.label_images import (
     follow_labels,
     list_labels,
     prepare_labels,
     require_portable_name,
 )
-from xvox.formats.microscopy.ome_zarr.provenance import trace_array
-from xvox.formats.native.voxeldata.store import holds_one_array
-from xvox.formats.registry import WRITERS, detect_by_content, detect_by_name
+from xvox.formats.microscopy.ome_zarr.provenance import copy_foreign, trace_array
+from xvox.formats.registry import WRITERS
 from xvox.formats.writing import SaveOptions
+from xvox.model.assemble import to_canonical
 from xvox.model.meaning import drop_marks, is_labels, mark_labels, normalize_marks, require_whole
 from xvox.model.poses import drop_single_pose
+from xvox.model.time import DURATION, REFERENCE, UNKNOWN_UNITS, infer_duration, make_regular_time
 from xvox.model.validate import ensure_voxeldata
-from xvox.multiscale.dask_array import find_origins
-from xvox.storage.location import ZIP_ENDINGS, Location
-from xvox.storage.staging import explain_disk_errors, find_leftovers, is_within
-from xvox.storage.target import open_target
-from xvox.storage.urls import strip_secrets, to_local_path
+from xvox.storage.location import ZIP_ENDINGS
+from xvox.storage.urls import strip_secrets
 
-_STORE_FILES = ("zarr.json", ".zgroup", ".zarray", "volume.json")
+Edges = int | Sequence[int] | None
+
 # `open` treats these endings as headers, data files or sidecars, so refuse them.
 _PART_ENDINGS = (".hdr", ".img", ".nhdr", ".json")
 
@@ -40,58 +43,151 @@ def save(
     format: str | None,
     overwrite: bool,
     *,
-    version: str | None = None,
     labels: Mapping[str, xr.DataArray | None] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    **arguments: Any,
+) -> None:
+    destination = Destination.parse(target, storage_options, overwrite)
+    name, format = destination.name, choose_format(target, format)
+    _check_options(format, name, {"labels": labels})
+    options = parse_options(destination, format, **arguments)
+    prepared, options = prepare_array(array, format, name, options, labels)
+    destination = replace(
+        destination,
+        sources=find_sources([prepared, *options.labels.values()]),
+        is_file=WRITERS[format].is_file or options.path.name.lower().endswith(ZIP_ENDINGS),
+    )
+    exists = destination.check()
+    prepared, options = inherit_labels(prepared, format, options, labels)
+    with destination.open(exists) as staged:
+        path = options.path if destination.location.is_local else staged.destination
+        options = replace(options, path=path, check_overwrite=destination.check_companion)
+        WRITERS[format].write(prepared, staged, options)
+
+
+def parse_options(
+    destination: Destination,
+    format: str,
+    *,
+    version: str | None = None,
     downsample: str = "auto",
     qform: str | None = None,
     sform: str | None = None,
     progress: bool = False,
-) -> None:
-    name = strip_secrets(os.fspath(target)) if "://" in str(target) else os.fspath(target)
-    if (given := to_local_path(target)) is None:
-        raise ValueError(f"Cannot save to the URL {name}. Save to a folder, and upload that.")
-    format = choose_format(target, format)
-    writer, version = WRITERS[format], str(version) if version else None
-    is_zipped = given.name.lower().endswith(ZIP_ENDINGS)
-    _check_options(format, name, {"labels": labels, "qform": qform, "sform": sform})
-    _check_ending(format, given, name)
-    _check_version(format, name, version, is_zipped)
-    prepared = _apply_downsample_option(_check_array(array, name, writer.holds_poses), downsample)
-    trace = trace_array(array)
+    chunks: Edges = None,
+    shards: Edges = None,
+    compression: str | None = None,
+    levels: int | None = None,
+) -> SaveOptions:
+    """Check the arguments of ``save`` that do not depend on the array."""
+    name, path = destination.name, Path(destination.location.address)
+    version = str(version) if version else None
+    if downsample not in ("auto", "mean", "mode"):
+        raise ValueError(f"downsample must be 'auto', 'mean' or 'mode', not {downsample!r}.")
+    if not isinstance(compression, str | None):
+        raise TypeError(
+            f"compression must be a name such as 'zstd' or 'none', not {compression!r}."
+        )
+    layout: dict[str, Any] = {
+        "chunks": _parse_edges(chunks, "chunks"),
+        "shards": _parse_edges(shards, "shards"),
+        "compression": compression and compression.lower(),
+        "levels": None if levels is None else _parse_count(levels, "levels"),
+    }
+    _check_options(format, name, {"qform": qform, "sform": sform, **layout})
+    _check_ending(format, path, name)
+    _check_version(format, name, version, path.name.lower().endswith(ZIP_ENDINGS))
+    check = destination.check_companion
+    return SaveOptions(path, version, {}, downsample, qform, sform, progress, None, check, **layout)
+
+
+def _parse_count(value: Any, option: str) -> int:
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and operator.index(value) > 0:
+            return operator.index(value)
+    raise ValueError(f"{option}= takes whole numbers of at least 1, not {value!r}.")
+
+
+def _parse_edges(edges: Any, option: str) -> tuple[int, ...] | None:
+    if edges is None:
+        return None
+    is_listed = isinstance(edges, Iterable) and not isinstance(edges, str | Mapping)
+    listed = list(edges) if is_listed else [edges]
+    if len(listed) not in (1, 3):
+        raise ValueError(f"{option}= takes one size, or three for k, j and i, not {edges!r}.")
+    return tuple(_parse_count(edge, option) for edge in listed) * (3 // len(listed))
+
+
+def prepare_array(
+    array: xr.DataArray,
+    format: str,
+    name: str,
+    options: SaveOptions,
+    labels: Mapping[str, xr.DataArray | None] | None = None,
+) -> tuple[xr.DataArray, SaveOptions]:
+    """Return the array in canonical form, and the options with its trace and the user's labels."""
+    prepared = check_array(array, name, WRITERS[format].holds_poses)
+    prepared = _apply_downsample_option(prepared, options.downsample)
     added = {
-        key: prepare_labels(_check_array(label, name), key)
+        key: prepare_labels(check_array(label, name), key)
         for key, label in dict(labels or {}).items()
         if label is not None
     }
-    path = given.resolve()
-    if writer.is_file and path.is_dir():
-        raise FileExistsError(f"{name} is a folder, so it is not replaced. Name a file.")
-    sources = _find_sources([prepared, *added.values()])
-    _check_overwrite(sources, overwrite, path, name)
-    _require_replaceable(path, name, is_zipped or writer.is_file)
-    stored = list_labels(prepared, trace.store) if trace and labels != {} else []
+    return prepared, replace(options, labels=added, trace=trace_array(array))
+
+
+def inherit_labels(
+    array: xr.DataArray,
+    format: str,
+    options: SaveOptions,
+    labels: Mapping[str, xr.DataArray | None] | None = None,
+) -> tuple[xr.DataArray, SaveOptions]:
+    """Add the label images of the array's store. Then give all the dimensions their full names."""
+    trace, added = options.trace, dict(options.labels)
+    stored = list_labels(array, trace.store) if trace and labels != {} else []
     inherited = [key for key in stored if key not in dict(labels or {})]
-    if "labels" in writer.options:
-        _require_distinct_labels([*inherited, *added])
-        added = (follow_labels(prepared, trace, inherited) if trace else {}) | added
+    if "labels" in WRITERS[format].options:
+        require_distinct_labels([*inherited, *added])
+        added = (follow_labels(array, trace, inherited) if trace else {}) | added
     elif inherited:
         warn(f"Only OME-Zarr holds label images, so {inherited} are left out.")
+    added = {key: expand_short_dims(label) for key, label in added.items()}
+    # The format voxeldata stores any array just as it is.
+    array = array if format == "voxeldata" else expand_short_dims(array)
+    return array, replace(options, labels=added)
 
-    def check_overwrite(file: Path) -> None:
-        _check_overwrite(sources, overwrite, file.resolve(), str(file))
 
-    options = SaveOptions(
-        given, version, added, downsample, qform, sform, progress, trace, check_overwrite
-    )
-    with explain_disk_errors(name), open_target(path, overwrite) as staged:
-        writer.write(prepared, staged, options)
+def expand_short_dims(array: xr.DataArray) -> xr.DataArray:
+    """Take t for time and c for channel, unless they are custom axes of the array's store."""
+    custom = as_object(copy_foreign(array).get("axes"))
+    names: dict[Hashable, str] = {
+        short: full
+        for short, full in (("t", "time"), ("c", "channel"))
+        if short in array.dims and short not in custom and full not in (*array.dims, *array.coords)
+    }
+    renamed = array.rename(names) if names else array
+    if "t" not in names:
+        return to_canonical(renamed) if names else array
+    time = make_regular_time(array.sizes["t"], 0.0, 1.0, None)
+    if "t" in array.coords:
+        time = renamed["time"].variable.copy()
+        defaults: dict[str, Any] = {"units": UNKNOWN_UNITS, REFERENCE: "start"}
+        if time.dtype.kind in "iuf" and time.size > 1:
+            defaults[DURATION] = infer_duration(time.values)
+        time.attrs = defaults | time.attrs
+    try:
+        return ensure_voxeldata(renamed.assign_coords(time=time))
+    except ValueError as error:
+        raise ValueError(
+            f"The dimension t is taken for time; if it is not, rename it. {error}"
+        ) from error
 
 
 def choose_format(target: str | os.PathLike[str], format: str | None) -> str:
     """Return ``format`` if it is given, or else the format that the target's ending stands for."""
     if format and format not in WRITERS:
         raise ValueError(f"xvox saves the formats {list(WRITERS)}, not {format!r}.")
-    format = format or _detect_by_ending(Path(target))
+    format = format or _detect_by_ending(Path(strip_secrets(os.fspath(target))))
     if format is None:
         endings = ", ".join(ending for writer in WRITERS.values() for ending in writer.endings)
         raise ValueError(
@@ -134,7 +230,7 @@ def _check_ending(format: str, path: Path, name: str) -> None:
         raise ValueError(f"Cannot save {name} as {format}. End the name with {endings}.")
 
 
-def _check_array(array: xr.DataArray, name: str, keeps_poses: bool = False) -> xr.DataArray:
+def check_array(array: xr.DataArray, name: str, keeps_poses: bool = False) -> xr.DataArray:
     array = ensure_voxeldata(array)
     if array.dtype.kind not in "biufc":
         raise TypeError(f"Cannot save {array.dtype} voxels to {name}. Convert them to numbers.")
@@ -142,8 +238,6 @@ def _check_array(array: xr.DataArray, name: str, keeps_poses: bool = False) -> x
 
 
 def _apply_downsample_option(array: xr.DataArray, downsample: str) -> xr.DataArray:
-    if downsample not in ("auto", "mean", "mode"):
-        raise ValueError(f"downsample must be 'auto', 'mean' or 'mode', not {downsample!r}.")
     array = normalize_marks(array)
     if downsample == "mode":
         # Fractional values are downsampled by their mode too, but are not marked as labels.
@@ -153,71 +247,18 @@ def _apply_downsample_option(array: xr.DataArray, downsample: str) -> xr.DataArr
     return drop_marks(array) if downsample == "mean" and is_labels(array) else array
 
 
-def _find_sources(arrays: Iterable[xr.DataArray]) -> list[Path]:
-    """Return the local files and folders that the arrays are read from."""
-    paths = {Path(origin.address) for array in arrays for origin in find_origins(array.data)}
-    local = filter(Path.is_absolute, paths)
-    return [path.parent if path.name in _STORE_FILES else path for path in local]
-
-
-def _check_overwrite(sources: list[Path], overwrite: bool, path: Path, name: str) -> None:
-    """Refuse to replace a path without ``overwrite``, or one that a saved array reads from."""
-    if path.exists() and not overwrite:
-        raise FileExistsError(f"{name} exists. Pass overwrite=True (--overwrite) to replace it.")
-    replaced = {path: name} if path.exists() else {}
-    if overwrite and sources:
-        replaced |= {old: str(old) for old, _ in find_leftovers(path.parent, [path.name], "old")}
-    for old, shown in replaced.items():
-        if any(_overlaps_source(old, source) for source in sources):
-            raise ValueError(f"This array is read from {shown}. Save it under another name.")
-
-
-def _overlaps_source(path: Path, source: Path) -> bool:
-    """Return True if ``source`` is at or under ``path``, or is a store that contains ``path``."""
-    if is_within(source, path):
-        return True
-    stores = [format for format in WRITERS if not WRITERS[format].is_file]
-    return is_within(path, source) and detect_by_content(Location.parse(source)) in stores
-
-
-def _require_replaceable(path: Path, name: str, is_file: bool) -> None:
-    """Refuse to replace anything but what a save could have written."""
-    if is_file and path.is_file():
-        file, named = Location.parse(path), Location.parse(name)
-        writer = WRITERS.get(detect_by_content(file) or detect_by_name(named) or "")
-        if path.stat().st_size and not (writer and (writer.is_file or writer.zip_versions)):
-            raise FileExistsError(
-                f"{name} is not a NIfTI, a NRRD or a zipped store, so it is not replaced. Save "
-                "under another name."
-            )
-    elif path.exists() and (not path.is_dir() or (any(path.iterdir()) and not _is_one_image(path))):
-        raise FileExistsError(
-            f"{name} is not a Zarr store of one image, or bricks, so it is not replaced. Remove "
-            "it first."
-        )
-
-
-def _is_one_image(folder: Path) -> bool:
-    """Return True for bricks, a voxeldata store or one OME-Zarr image; False for a plate."""
-    location = Location.parse(folder)
-    with contextlib.suppress(ValueError):
-        # Require "levels", since a volume.nii's sidecar is also volume.json.
-        index = location.child("volume.json").read_json()
-        if (isinstance(index, dict) and "levels" in index) or holds_one_array(location):
-            return True
-        group = read_group(location)
-        return group is not None and "multiscales" in group.ome
-    return False
-
-
-def _require_distinct_labels(names: Iterable[str]) -> None:
+def require_distinct_labels(names: Iterable[str], stored: Iterable[str] = ()) -> None:
     """Refuse names that collide if case, Unicode form or a final dot is ignored."""
-    seen: dict[str, str] = {}
+
+    def fold(name: str) -> str:
+        folded = unicodedata.normalize("NFD", unicodedata.normalize("NFD", name).casefold())
+        return folded.rstrip(". ")
+
+    seen = {fold(name): name for name in stored}
     for name in names:
         for part in name.split("/"):
             require_portable_name(part)
-        folded = unicodedata.normalize("NFD", unicodedata.normalize("NFD", name).casefold())
-        if (other := seen.setdefault(folded.rstrip(". "), name)) != name:
+        if (other := seen.setdefault(fold(name), name)) != name:
             raise ValueError(
                 f"The label images {other!r} and {name!r} would be one folder on Windows or macOS. "
                 f"Rename one, or leave it out with labels={{{other!r}: None}}."

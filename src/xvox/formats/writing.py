@@ -15,6 +15,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from xvox.concurrency.cancellation import for_each
 from xvox.errors import warn
 from xvox.formats.microscopy.ome_zarr.provenance import StoreRegion
 from xvox.geometry.affines import Floats, unit_columns
@@ -31,14 +32,16 @@ from xvox.storage.target import Target
 _MIN_SHEAR = 1e-5  # the cosine between two axes; rounding to float32 causes less
 _MIN_SAMPLED = 2**17  # voxels of each channel
 _PEAKS = 128
+_MAX_SHARE_BYTES = 2**26
 
 
 @dataclass(frozen=True)
 class SaveOptions:
     """The arguments of ``save``, already checked against the format's `Writer` record.
 
-    ``path`` is the target with its links unresolved. ``labels`` includes the label images that the
-    array inherits, and ``trace`` leads back to the OME-Zarr store that it was opened from, if any.
+    ``path`` is the target with its links unresolved; for a URL, a temporary path with its name.
+    ``labels`` includes the label images that the array inherits, and ``trace`` leads back to the
+    OME-Zarr store that it was opened from, if any.
     A writer calls ``check_overwrite`` before it changes any file other than the target.
 
     The last four are None where the writer chooses. ``chunks`` and ``shards`` are positive sizes
@@ -159,9 +162,13 @@ class ValueStats:
     def complete(self, channel: int, stated: dict[str, Any]) -> dict[str, Any]:
         """Return a window with all four ends. A stated range is widened to hold the values."""
         folder = self.target.location.child(str(channel))
-        names = folder.list_folder().files if folder.is_folder else []
-        parts = [np.fromfile(folder.child(name).address) for name in names]
-        parts = parts or [np.zeros(_PEAKS + 2)]
+        shares = dict.fromkeys(folder.list_once().files, b"")
+
+        def fetch(name: str) -> None:
+            shares[name] = folder.child(name).read_if_present(_MAX_SHARE_BYTES) or b""
+
+        for_each(fetch, shares, folder.transport.threads)
+        parts = list(map(np.frombuffer, shares.values())) or [np.zeros(_PEAKS + 2)]
         peaks = np.concatenate([part[1 : _PEAKS + 1] for part in parts])
         peaks = np.sort(peaks[~np.isnan(peaks)])[-_PEAKS:]
         low, high = float(min(part[0] for part in parts)), float(peaks[-1])

@@ -33,6 +33,8 @@ _PIECE_BYTES = 2**20
 
 
 class Filesystem(Remote):
+    has_folders = True
+
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__()
         self._url, self._options = url, dict(options)
@@ -101,7 +103,7 @@ class Filesystem(Remote):
         return size
 
     def list_folder(self, path: str) -> Listing:
-        with self._request() as filesystem:
+        with self.request() as filesystem:
             filesystem.invalidate_cache()
             entries = filesystem.ls(path, detail=True)
         # A bucket may hold an empty object that marks the folder itself.
@@ -115,7 +117,7 @@ class Filesystem(Remote):
 
     def _look_up(self, path: str) -> Part:
         """Return the file's size and version, without bytes."""
-        with self._request() as filesystem:
+        with self.request() as filesystem:
             info = dated = _fetch_info(filesystem, path)
             # A member of a zip or tar has the version of that archive.
             if hasattr(archive := getattr(filesystem, "of", None), "fs"):
@@ -131,13 +133,13 @@ class Filesystem(Remote):
         return Part(b"", size, version, is_reliable="etag" in version)
 
     def _cat(self, path: str, span: Span) -> bytes:
-        with self._request() as filesystem:
+        with self.request() as filesystem:
             data = bytes(filesystem.cat_file(path, start=span.start, end=span.end))
         self.meter.count(size=len(data))
         return data
 
     @contextlib.contextmanager
-    def _request(self) -> Iterator[Any]:
+    def request(self) -> Iterator[Any]:
         """Yield the file system. Errors are not chained, since they may show the URL's secrets."""
         self.meter.count(requests=1)
         try:
@@ -200,7 +202,7 @@ class S3(Filesystem):
         return self.read_span(path, Span(0, 1)).size or 0
 
     def _get(self, path: str, span: Span | None, limit: int) -> Part:
-        with self._request() as filesystem:
+        with self.request() as filesystem:
             part: Part = sync(filesystem.loop, _get_object, filesystem, path, span, limit)
         self.meter.count(size=len(part.data))
         return part

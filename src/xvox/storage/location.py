@@ -8,8 +8,9 @@ import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar, cast
 from urllib.parse import unquote
@@ -24,6 +25,8 @@ T = TypeVar("T")
 
 # A joined read is long enough to hide latency, and short enough to spread a file over connections.
 _MAX_RUN_BYTES = 2**21
+# An ending such as .nii, .mnc2 or .zarr, but not the last number of a DICOM UID.
+_ENDING = re.compile(r"\.[A-Za-z][A-Za-z0-9]{1,5}$")
 
 
 @dataclass(frozen=True)
@@ -68,17 +71,50 @@ class Location:
 
     @property
     def is_folder(self) -> bool:
-        """True for a local folder. It is False for every URL, since finding out takes a request."""
-        return self.is_local and Path(self.address).is_dir()
+        """True for a local folder, or one in a bucket. Over HTTP it is always False.
 
-    def has(self, *names: str) -> bool:
-        """Return True if this local folder has an entry that matches one of the glob patterns."""
-        return any(next(Path(self.address).glob(name), None) for name in names)
+        In a bucket it takes a listing to find out. A URL that ends like the name of a file or a
+        store is spared that, unless it has a final slash.
+        """
+        if self.is_local:
+            return Path(self.address).is_dir()
+        if self.transport.has_folders and not _ENDING.search(self.shown):
+            # A bucket may forbid listing. Any other failure recurs when the path is read.
+            with suppress(OSError):
+                return any(self.list_once())
+        return False
+
+    def has(self, *patterns: str) -> bool:
+        """Return True if this folder has an entry that matches one of the glob patterns."""
+        return any(next(self.glob(pattern), None) for pattern in patterns)
+
+    def glob(self, pattern: str) -> Iterator[str]:
+        """Yield the relative paths that match a pattern, in a local folder or in a bucket."""
+        if self.is_local:
+            root = Path(self.address)
+            yield from (path.relative_to(root).as_posix() for path in root.glob(pattern))
+        elif self.transport.has_folders:
+            first, _, rest = pattern.partition("/")
+            folders, files = self.list_once()
+            for name in folders if rest else (*folders, *files):
+                if fnmatchcase(name, first):
+                    below = self.child(name).glob(rest)
+                    yield from (f"{name}/{path}" for path in below) if rest else [name]
 
     def list_folder(self) -> Listing:
         """List a local folder, or one in any file system of fsspec. HTTP has no listings."""
-        with self._name_errors():
+        with self.name_errors():
             return self.transport.list_folder(self.address)
+
+    def list_once(self) -> Listing:
+        """List the folder as it was when this opening first listed it. An absent one is empty."""
+        listings, path = self.transport.listings, self.address.rstrip("/")
+        if path not in listings:
+            try:
+                listings[path] = self.list_folder()
+            except FileNotFoundError:
+                listings[path] = Listing([], [])
+        return listings[path]
 
     def list_files(self) -> Iterator[str]:
         """Yield the path of every file in or below this folder, relative to it."""
@@ -142,7 +178,7 @@ class Location:
         from xvox.storage.archive import Archive
 
         archive = Archive(self.transport, self.address)
-        with self._name_errors():
+        with self.name_errors():
             folders = archive.find_top_folders(markers)
         if len(folders) != 1:
             raise ValueError(f"it holds {len(folders)} stores {folders[:9]}, not one. Unpack it.")
@@ -159,14 +195,14 @@ class Location:
     def read_if_present(self, limit: int) -> bytes | None:
         """Return the whole file, or None if it is absent. Any other failure raises."""
         try:
-            with self._name_errors():
+            with self.name_errors():
                 return self.transport.read_whole(self.address, limit)
         except FileNotFoundError:
             return None
 
     def read_exactly(self, start: int, length: int) -> bytes:
         """A negative ``start`` counts from the end, and then the bytes run up to the end."""
-        with self._name_errors():
+        with self.name_errors():
             span = Span(start, start + length if start >= 0 else None)
             data = self.transport.read_span(self.address, span).data
             if len(data) != length:
@@ -176,7 +212,7 @@ class Location:
     def read_json(self, limit: int = MAX_METADATA_BYTES) -> Any:
         """Return the parsed file, or None if it is absent."""
         try:
-            with self._name_errors():
+            with self.name_errors():
                 text = self.transport.read_document(self.address, limit)
         except FileNotFoundError:
             return None
@@ -194,11 +230,11 @@ class Location:
     def open(self) -> BinaryIO:
         if self.is_local:
             return Path(self.address).open("rb")
-        with self._name_errors():
+        with self.name_errors():
             return cast(BinaryIO, SpanFile(self.transport, self.address))
 
     @contextmanager
-    def _name_errors(self) -> Iterator[None]:
+    def name_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -42,6 +42,14 @@ class Target:
         """Where the files that have been put can be read back."""
         return Location.parse(self.root)
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether dask's workers can write to the paths of `make_temporary_path`."""
+        return True
+
+    def fetch_neighbours(self, stem: str) -> None:
+        """Make the files that start with ``stem`` visible beside ``destination``, as on a disk."""
+
     def child(self, key: str) -> "Target":
         return replace(self, root=self.root / key)
 

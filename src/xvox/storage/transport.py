@@ -7,6 +7,7 @@ ones.
 
 import asyncio
 import contextlib
+import copy
 import io
 import itertools
 import os
@@ -122,11 +123,13 @@ class Transport:
     """Each call of `open` has its own picklable transport. Its errors do not name the file."""
 
     threads = CORES
+    has_folders = False  # whether a URL may be listed, to find out if it is a folder
 
     def __init__(self, meter: TrafficCounter | None = None) -> None:
         self.meter = meter or TrafficCounter()
         self._versions: dict[str, Version] = {}
         self._opened: set[str] = set()
+        self.listings: dict[str, Listing] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         # A store may have thousands of shards. Pickle a few versions; checking its metadata detects
@@ -136,7 +139,7 @@ class Transport:
             path: versions[path]
             for path in (*opened, *itertools.islice(versions, _MAX_VERSIONS_PICKLED))
         }
-        return self.__dict__ | {"_versions": kept, "_opened": opened}
+        return self.__dict__ | {"_versions": kept, "_opened": opened, "listings": {}}
 
     def read_whole(self, path: str, limit: int) -> bytes:
         """Raise FileNotFoundError only if the file is absent."""
@@ -271,6 +274,12 @@ class Remote(Transport):
     def __getstate__(self) -> dict[str, Any]:
         own = {"_documents": self._documents.copy(), "_headers": self._headers.copy()}
         return super().__getstate__() | own
+
+    def start_afresh(self) -> "Remote":
+        """Return a transport to the same storage that remembers no file's version."""
+        fresh = copy.copy(self)
+        Remote.__init__(fresh)
+        return fresh
 
     def _read_whole(self, path: str, limit: int) -> Part:
         raise NotImplementedError

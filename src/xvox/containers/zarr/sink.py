@@ -8,28 +8,51 @@ from typing import Any, Literal
 
 import google_crc32c
 import numpy as np
-from numcodecs import Zstd
+from numcodecs import get_codec
 from numpy.typing import NDArray
+from zlib_ng import zlib_ng
 
 from xvox.concurrency.cancellation import for_each
 from xvox.concurrency.pools import CORES
+from xvox.containers.compression import GZIP_WBITS
 from xvox.containers.zarr.decode import ABSENT
 from xvox.containers.zarr.layout import METADATA_FILES, ChunkLayout
 from xvox.multiscale.chunks import ChunkPiece, split_box
 from xvox.storage.target import Target
 
-_ZSTD_LEVEL = 1
-
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
-_ZSTD = {"name": "zstd", "configuration": {"level": _ZSTD_LEVEL, "checksum": True}}
-_COMPRESSOR = {"id": "zstd", "level": _ZSTD_LEVEL}
+_BLOSC = {"cname": "zstd", "clevel": 2, "blocksize": 0}
+# Each compression's settings in Zarr 2, which are also those of its codec in numcodecs.
+COMPRESSORS: dict[str, dict[str, Any] | None] = {
+    "zstd": {"id": "zstd", "level": 1},
+    "gzip": {"id": "gzip", "level": 3},
+    "blosc": {"id": "blosc", **_BLOSC, "shuffle": 1},
+    "none": None,
+}
+
+
+def _describe_codecs(compression: str, dtype: np.dtype[Any]) -> list[dict[str, Any]]:
+    """Return the codecs of Zarr 3 that follow ``bytes``."""
+    settings: dict[str, Any] = {
+        "zstd": {"level": 1, "checksum": True},
+        "gzip": {"level": 3},
+        "blosc": _BLOSC | {"shuffle": "shuffle", "typesize": dtype.itemsize},
+    }.get(compression, {})
+    return [{"name": compression, "configuration": settings}] if settings else []
 
 
 def has_own_encoding(layout: ChunkLayout) -> bool:
-    """Return whether the array has the encoding that any release of `ZarrSink` writes."""
+    """Return whether the array has an encoding that any release of `ZarrSink` writes."""
     if layout.document["zarr_format"] == 2:
-        return layout.document.get("compressor") in (_COMPRESSOR, _COMPRESSOR | {"checksum": False})
-    return layout.sharding is not None and layout.chunk.codecs[1:] == [_ZSTD]
+        compressor = layout.document.get("compressor")
+        return compressor in (*COMPRESSORS.values(), {"id": "zstd", "level": 1, "checksum": False})
+    own = [_describe_codecs(name, layout.chunk.dtype) for name in COMPRESSORS]
+    return layout.sharding is not None and layout.chunk.codecs[1:] in own
+
+
+def require_storable(dtype: np.dtype[Any]) -> None:
+    if dtype.kind not in "biufc" or (dtype.kind in "fc" and np.finfo(dtype).bits > 64):
+        raise ValueError(f"Zarr cannot hold voxels of {dtype}. Convert them with astype.")
 
 
 @dataclass(frozen=True)
@@ -40,11 +63,13 @@ class ZarrSink:
     zarr_format: Literal[2, 3]
     chunks: tuple[int, ...]
     shards: tuple[int, ...]
+    compression: str = "zstd"
 
     def create(self, shape: Sequence[int], dtype: np.dtype[Any], names: Sequence[str]) -> None:
-        """Write the metadata by hand, since zarr would let its global settings change it."""
-        if dtype.kind not in "biufc" or (dtype.kind in "fc" and np.finfo(dtype).bits > 64):
-            raise ValueError(f"Zarr cannot hold voxels of {dtype}. Convert them with astype.")
+        """Write the metadata by hand, since zarr would let its global settings change it.
+
+        Call this after the voxels are written, so that no array opens with chunks missing.
+        """
         fill = [0.0, 0.0] if dtype.kind == "c" else dtype.type(0).item()
         document = {"zarr_format": self.zarr_format, "shape": list(shape), "fill_value": fill}
         if self.zarr_format == 3:
@@ -56,7 +81,7 @@ class ZarrSink:
                 "order": "C",
                 "filters": None,
                 "dimension_separator": "/",
-                "compressor": _COMPRESSOR,
+                "compressor": COMPRESSORS[self.compression],
             }
             self.target.put(".zattrs", b"{}")
         text = json.dumps(document, indent=2, default=int).encode()
@@ -65,7 +90,7 @@ class ZarrSink:
     def _describe_version_3(self, dtype: np.dtype[Any], names: Sequence[str]) -> dict[str, Any]:
         sharding = {
             "chunk_shape": self.chunks,
-            "codecs": [_BYTES, _ZSTD],
+            "codecs": [_BYTES, *_describe_codecs(self.compression, dtype)],
             "index_codecs": [_BYTES, {"name": "crc32c"}],
             "index_location": "end",
         }
@@ -83,11 +108,17 @@ class ZarrSink:
         """Write ``values``, which must be whole shards, except at the end of the array."""
         is_sharded = self.zarr_format == 3
         file_shape = self.shards if is_sharded else self.chunks
-        for piece in _split_values(values, file_shape):
+
+        def put(piece: ChunkPiece) -> None:
             part = values[piece.place]
             data = self._encode_shard(part) if is_sharded else [self._encode_chunk(part)]
             key = "/".join(map(str, np.floor_divide(start, file_shape) + piece.number))
             self.target.put(f"c/{key}" if is_sharded else key, *data)
+
+        # Small files wait for the network more than for a core.
+        location = self.target.location
+        threads = 1 if is_sharded or location.is_local else location.transport.threads
+        for_each(put, _split_values(values, file_shape), threads)
 
     def _encode_shard(self, values: NDArray[Any]) -> list[bytes]:
         """Encode even an empty shard, so that a reader can tell that a missing one was lost."""
@@ -114,7 +145,12 @@ class ZarrSink:
         if values.shape != self.chunks:
             values = np.pad(values, [(0, n) for n in np.subtract(self.chunks, values.shape)])
         chunk = np.ascontiguousarray(values, values.dtype.newbyteorder("<"))
-        return bytes(Zstd(_ZSTD_LEVEL, checksum=True).encode(chunk))
+        if (settings := COMPRESSORS[self.compression]) is None:
+            return chunk.tobytes()
+        if self.compression == "gzip":  # This is faster than numcodecs, and states no date.
+            return zlib_ng.compress(chunk.view(np.uint8).data, settings["level"], GZIP_WBITS)
+        checksum = {"checksum": True} if self.compression == "zstd" else {}
+        return bytes(get_codec(settings | checksum).encode(chunk))
 
 
 def _split_values(values: NDArray[Any], chunks: Sequence[int]) -> list[ChunkPiece]:

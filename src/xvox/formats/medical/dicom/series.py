@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from xvox.concurrency.cancellation import for_each
 from xvox.formats.medical.dicom.acquisition import TIME_FIELD_COUNT
 from xvox.formats.medical.dicom.header import Header, ignore_warnings, read_description, read_header
 from xvox.formats.medical.dicom.planes import Plane, compute_axes
@@ -20,7 +21,7 @@ from xvox.formats.medical.dicom.stack import number_places
 from xvox.formats.medical.dicom.volumes import are_staggered
 from xvox.storage.location import Location
 from xvox.storage.staging import LEFTOVER
-from xvox.storage.urls import to_local_path
+from xvox.storage.urls import strip_secrets, to_local_path
 
 T = TypeVar("T")
 
@@ -28,7 +29,9 @@ _MAX_FILES = 500_000
 _GRID_TOLERANCE = 0.05  # pixels, at the far corner
 _WORLD_UIDS = (attrgetter("study"), attrgetter("frame_of_reference"))
 _PLANE_NAMES = ("sagittal", "coronal", "axial")
-_CURRENT_INDEX: ContextVar["tuple[Path, SeriesIndex] | None"] = ContextVar("index", default=None)
+_CURRENT_INDEX: ContextVar["tuple[Path | str, SeriesIndex] | None"] = ContextVar(
+    "index", default=None
+)
 
 
 @dataclass(frozen=True)
@@ -74,8 +77,15 @@ def group_files(files: Iterable[Location]) -> SeriesIndex:
 
     Image names depend on the whole list, so pass `list_files` to get the names for that folder.
     """
+    files, headers = list(files), dict[int, Header]()
+
+    def read(number: int) -> None:
+        headers[number] = _try_read_header(files[number])
+
     with ignore_warnings():
-        return group_headers(list(map(_try_read_header, files)))
+        threads = files[0].transport.threads if files and not files[0].is_local else 1
+        for_each(read, range(len(files)), threads)
+        return group_headers([headers[number] for number in range(len(files))])
 
 
 def _try_read_header(location: Location) -> Header:
@@ -105,9 +115,12 @@ def group_headers(headers: list[Header]) -> SeriesIndex:
 
 
 def list_files(folder: Location) -> list[Location]:
-    names = list(itertools.islice(_walk(folder.address), _MAX_FILES + 1))
+    found = _walk(folder.address) if folder.is_local else _walk_bucket(folder)
+    names = list(itertools.islice(found, _MAX_FILES + 1))
     if len(names) > _MAX_FILES:
         raise ValueError(f"it holds over {_MAX_FILES} files. Open a folder inside it.")
+    if not folder.is_local:
+        return list(map(folder.child, sorted(names)))
     return [
         replace(folder, address=f"{folder.address}/{name}", shown=str(Path(folder.shown, name)))
         for name in sorted(names)
@@ -129,14 +142,25 @@ def _walk(top: str) -> Iterator[str]:
             yield inside
             continue
         for entry in entries:
-            if entry.name.startswith((".", "__MACOSX")) or entry.name.endswith(".zarr"):
+            if _is_skipped(entry.name):
                 continue
-            if LEFTOVER.fullmatch(entry.name):
-                continue  # These are the temporary files of a save in progress.
             if entry.is_dir():
                 waiting.append(f"{inside}{entry.name}/")
             elif entry.is_file() or not Path(entry).exists():
                 yield inside + entry.name
+
+
+def _walk_bucket(folder: Location) -> Iterator[str]:
+    folders, files = folder.list_once()
+    yield from itertools.filterfalse(_is_skipped, files)
+    for name in itertools.filterfalse(_is_skipped, folders):
+        yield from (f"{name}/{path}" for path in _walk_bucket(folder.child(name)))
+
+
+def _is_skipped(name: str) -> bool:
+    """Return True for what is hidden, a Zarr store, or a temporary file of a save in progress."""
+    is_hidden = name.startswith((".", "__MACOSX"))
+    return is_hidden or name.endswith(".zarr") or bool(LEFTOVER.fullmatch(name))
 
 
 def group_by(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
@@ -251,7 +275,7 @@ def _split_by_extent(planes: list[Plane]) -> list[list[Plane]]:
 @contextmanager
 def use_index(folder: str, index: SeriesIndex) -> Iterator[None]:
     """Use ``index`` for the folder, so that opening each series does not reread every header."""
-    token = _CURRENT_INDEX.set((Path(Location.parse(folder).address), index))
+    token = _CURRENT_INDEX.set((to_local_path(folder) or strip_secrets(folder), index))
     try:
         yield
     finally:
@@ -260,7 +284,8 @@ def use_index(folder: str, index: SeriesIndex) -> Iterator[None]:
 
 def get_current_index(folder: Location) -> SeriesIndex | None:
     known = _CURRENT_INDEX.get()
-    return known[1] if known and known[0] == Path(folder.address) else None
+    place = Path(folder.address) if folder.is_local else folder.shown
+    return known[1] if known and known[0] == place else None
 
 
 def locate_images(headers: list[Header]) -> Iterator[tuple[Location, str | None, SeriesIndex]]:
@@ -285,8 +310,9 @@ def _assign_folders(headers: list[Header]) -> dict[str, str]:
     """Map each file to the folder that holds its whole series, or its own copy of the series."""
     by_series = defaultdict(list)
     for header in headers:
-        # On Windows, paths on different drives have no common folder.
-        drive = Path(header.location.address).drive
+        # Paths on different drives of Windows, or in different buckets, have no common folder.
+        path = Path(header.location.address)
+        drive = path.drive if header.location.is_local else path.parts[0]
         by_series[header.series or _get_folder(header), drive].append(header)
     folders: dict[str, str] = {}
     for files in by_series.values():
@@ -304,5 +330,10 @@ def _get_folder(header: Header) -> str:
 
 def _locate_ancestor(file: Location, folder: str) -> Location:
     """Return a folder above ``file``, spelled as in the file's displayed path if possible."""
+    if not file.is_local:
+        above = file
+        for _ in Path(file.address).relative_to(folder).parts:
+            above = above.parent
+        return above.child("")  # The final slash marks a folder, whatever its name.
     spellings = (path for path in Path(file.shown).parents if to_local_path(path) == Path(folder))
     return Location(folder, str(next(spellings, folder)), file.transport)

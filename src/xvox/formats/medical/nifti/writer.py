@@ -22,7 +22,13 @@ from xvox.formats.medical.nifti.companions import (
     find_gradient_dims,
     plan_companions,
 )
-from xvox.formats.medical.nifti.header import FORMS, LENGTH_UNITS, read_geometry, read_shape
+from xvox.formats.medical.nifti.header import (
+    FORMS,
+    LENGTH_UNITS,
+    read_geometry,
+    read_shape,
+    strip_ending,
+)
 from xvox.formats.medical.nifti.reader import make_fingerprint, read_sizes
 from xvox.formats.writing import (
     SaveOptions,
@@ -385,6 +391,7 @@ def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
     """Write the image, and replace or remove its companions."""
     file = plan_file(array, options.version, options.qform, options.sform)
     has_slice_code = bool(file.header["slice_code"])
+    target.fetch_neighbours(strip_ending(options.path.name))
     companions = plan_companions(options.path, file.sidecar, file.tables, has_slice_code)
     for path, content in companions.items():
         if not has_content(path, content):

@@ -12,7 +12,7 @@ import xarray as xr
 from zarr.abc.buffer import Buffer
 from zarr.storage import MemoryStore
 
-from xvox.containers.zarr.sink import ZarrSink
+from xvox.containers.zarr.sink import ZarrSink, require_storable
 from xvox.formats.extension import KEY, attrs_to_json, warn_unsaved
 from xvox.formats.microscopy.ome_zarr.group import omit
 from xvox.formats.native.voxeldata import reader
@@ -136,10 +136,13 @@ def _write_values(variables: Mapping[str, xr.Variable], target: Target, progress
         encoding=labels,
         write_empty_chunks=True,
     )
+    sinks = {name: _make_sink(var, target.child(name)) for name, var in large.items()}
+    run_tasks([_plan_writes(large[name], sinks[name]) for name in large], "Writing", progress)
+    for name, variable in large.items():
+        sinks[name].create(variable.shape, variable.dtype, list(map(str, variable.dims)))
+    del files["zarr.json"]
     for key, content in files.items():
         target.put(key, content.to_bytes())
-    written = [_plan_writes(var, target.child(name)) for name, var in large.items()]
-    run_tasks(written, "Writing", progress)
 
 
 def _write_metadata(target: Target, attrs: Mapping[str, Any], extension: dict[str, Any]) -> None:
@@ -149,18 +152,21 @@ def _write_metadata(target: Target, attrs: Mapping[str, Any], extension: dict[st
         document["attributes"] = attrs[name] | document.get("attributes", {})
     listing = {"kind": "inline", "must_understand": False, "metadata": documents}
     group = {"zarr_format": 3, "node_type": "group", "attributes": {KEY: extension}}
-    target.put("zarr.json", json.dumps(group | {"consolidated_metadata": listing}).encode())
     for name, document in documents.items():
         target.put(f"{name}/zarr.json", json.dumps(document).encode())
+    target.put("zarr.json", json.dumps(group | {"consolidated_metadata": listing}).encode())
 
 
-def _plan_writes(variable: xr.Variable, target: Target) -> Any:
+def _make_sink(variable: xr.Variable, target: Target) -> ZarrSink:
     shape, dtype = variable.shape, variable.dtype
+    require_storable(dtype)
     chunks = _choose_block((1,) * len(shape), shape, _CHUNK_VOXELS)
-    shards = _choose_block(chunks, shape, _SHARD_BYTES // dtype.itemsize)
-    sink = ZarrSink(target, 3, chunks, shards)
-    sink.create(shape, dtype, list(map(str, variable.dims)))
-    return map_writes(sink.write, rechunk_for_writing(as_dask(variable.data, shards), shards))
+    return ZarrSink(target, 3, chunks, _choose_block(chunks, shape, _SHARD_BYTES // dtype.itemsize))
+
+
+def _plan_writes(variable: xr.Variable, sink: ZarrSink) -> Any:
+    blocks = rechunk_for_writing(as_dask(variable.data, sink.shards), sink.shards)
+    return map_writes(sink.write, blocks)
 
 
 def _choose_block(unit: tuple[int, ...], shape: tuple[int, ...], voxels: int) -> tuple[int, ...]:
