@@ -1,6 +1,5 @@
 """The command line and the package as a whole, each run in a process of its own."""
 
-import os
 import sys
 
 import numpy as np
@@ -9,13 +8,9 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 
 import xvox
+from support.browser import NO_DRIVER
 from support.processes import python
 from support.volumes import numbered, write_nifti
-
-# Vulkan and EGL then find no driver.
-NO_DRIVER = dict.fromkeys(
-    ["VK_ICD_FILENAMES", "VK_DRIVER_FILES", "__EGL_VENDOR_LIBRARY_FILENAMES"], os.devnull
-)
 
 
 @pytest.fixture

@@ -1,234 +1,201 @@
-"""The widget, in JupyterLab in Chromium, on a store that is served over HTTP.
-
-The store is a block with a bright spot near its left side, which moves up as time goes on.
-"""
+"""The widget in JupyterLab, Notebook 7, marimo and nbconvert. test_controls.py has its controls."""
 
 import json
-import os
-import shutil
-import time
+import re
+import socket
 
+import nbconvert
+import nbformat
 import numpy as np
 import pytest
-import xarray as xr
-from numpy.testing import assert_allclose
+from nbclient import NotebookClient
 from playwright.sync_api import expect
 
 import xvox
-from support.browser import chromium_page, decoded, pixels_of, run_cell, running_lab, write_notebook
-from support.servers import RangeServer, wait_until
+from support.browser import (
+    decoded,
+    pixels_of,
+    run_cell,
+    running_chromium,
+    running_lab,
+    write_notebook,
+)
+from support.processes import started
+from support.servers import wait_until
 
 pytestmark = pytest.mark.slow
 
-RATIO, SIZE, PIXELS_PER_MM = 2, (560, 240), 4
-NAME = "<img src=x onerror=\"document.title='run'\">"
-BLOCK, SPOT = 50, 200
-SHOW = """
-import xvox
-camera = xvox.Camera((0, 200, 0), (0, 0, 0), (1, 0, 0), height=60)
-start = dict(mode="mip", window=(127.5, 255), camera=camera, size={size}, annotations=False, time=0)
-view = xvox.open({url!r}).rename({name!r}).vox.render(**start)
-view
+# A block with a bright spot on its left, which is on the picture's right.
+MAKE = """
+import gc, pathlib, time, weakref
+import numpy as np, xvox
+
+def render(**options):
+    values = np.full((3, 41, 41, 41), 50, np.uint8)
+    values[:, 18:23, 18:23, 6:11] = 200
+    place = dict(spacing=(1, 1, 1), origin=(-20,) * 3, orientation="RAS", dt=1)
+    block = xvox.create_voxeldata(values, dims=("time", *"kji"), **place)
+    camera = xvox.Camera((0, 200, 0), (0, 0, 0), (1, 0, 0), height=60)
+    start = dict(vmin=0, vmax=255, camera=camera, size=(560, 120), annotations=False)
+    return block.vox.render("mip", **start, **options)
 """
-RESET, RECOLOR = "view.update(**start, cmap=None)", 'view.update(cmap=["black", "red"])'
+CELLS = {
+    "make": MAKE,
+    "show": 'view = render(renderer="browser")\nview',
+    "recolor": 'view.update(cmap=["black", "red"])',
+    "sleep": """
+pathlib.Path("asleep").touch()
+while not pathlib.Path("wake").exists():
+    time.sleep(0.05)""",
+    "state": "pathlib.Path('state.json').write_text(__import__('json').dumps(view.state));",
+    "unnamed": """
+made = globals().get("made", [])
+made.append(weakref.ref((unnamed := [render()])[0]._model))
+unnamed.pop()""",
+    "count": "print('alive:', sum(model() is not None for model in made))",
+}
+HALF_TURN = 120 / 1.1
 
 
-def write_store(path):
-    values = np.full((3, 41, 41, 41), BLOCK, np.uint8)
-    for n, frame in enumerate(values):
-        frame[18 + 6 * n : 23 + 6 * n, 18:23, 6:11] = SPOT  # at z = 6 n, y = 0, x = -12
-    times = xr.DataArray([0.0, 1.0, 2.0], dims="time", attrs={"units": "s"})
-    place = {"spacing": (1, 1, 1), "origin": (-20,) * 3, "units": "mm", "orientation": "RAS"}
-    xvox.create_voxeldata(values, dims=("time", *"kji"), time=times, **place).vox.save(path)
-
-
-class WidgetPage:
-    def __init__(self, page, folder):
-        self.page, self.folder, self.canvas = page, folder, page.locator(".xvox-picture")
-
-    def control(self, label):
-        return self.page.locator(".xvox").get_by_label(label, exact=True)
-
-    def picture(self):
-        """Wait until the widget is idle, and return its pixels."""
-        self.page.wait_for_selector(".xvox[data-state=idle]")
-        return pixels_of(self.canvas)
-
-    def spot(self):
-        """Return the spot's (right, up) offset and its width, in mm at the initial zoom."""
-        grey = self.picture()[..., 0]
-        rows, columns = np.nonzero(grey > (BLOCK + SPOT) / 2)
-        middle = np.array([columns.mean(), rows.mean()]) - (np.array(grey.shape[::-1]) - 1) / 2
-        return np.array([*middle * (1, -1), np.ptp(columns) + 1]) / (RATIO * PIXELS_PER_MM)
-
-    def point_at(self, right, down):
-        box = self.canvas.bounding_box()
-        self.page.mouse.move(box["x"] + SIZE[0] / 2 + right, box["y"] + SIZE[1] / 2 + down, steps=4)
-
-    def drag(self, right, down):
-        self.point_at(0, 0)
-        self.picture()  # or the drag may be over before the hover has its answer
-        self.page.mouse.down()
-        self.point_at(right, down)
-        self.page.mouse.up()
-
-    def run(self, cell):
-        before = self.page.evaluate("paintings")
-        run_cell(self.page, cell)
-        self.page.wait_for_function(f"paintings > {before}")
+def find_side(picture):
+    return np.sign(np.nonzero(picture[..., 0] > 125)[1].mean() - picture.shape[1] / 2)
 
 
 @pytest.fixture(scope="module")
-def notebook(tmp_path_factory, gpu):
-    program = shutil.which("chromium") or shutil.which("google-chrome")
-    if program is None and not os.environ.get("CI"):
-        pytest.skip("chromium is not installed")
+def open_tab():
+    with running_chromium() as opener:
+        yield opener
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory, gpu):
     folder = tmp_path_factory.mktemp("lab")
-    write_store(folder / "a.zarr")
-    with RangeServer(folder) as server, running_lab(folder) as url:
-        show = SHOW.format(url=f"{server.url}/a.zarr", name=NAME, size=SIZE)
-        write_notebook(folder / "a.ipynb", RESET, RECOLOR, show)
-        with chromium_page(program, RATIO) as page:
-            errors = []
-            page.goto(url("a.ipynb"))
-            run_cell(page, 2)
-            (shown := WidgetPage(page, folder)).picture()
-            page.on("pageerror", lambda error: errors.append(error))
-            shown.canvas.evaluate(
-                """canvas => {
-                    Object.assign(window, {paintings: 0, sizes: []});
-                    const count = () => (paintings++, sizes.push(canvas.dataset.pixels));
-                    new MutationObserver(count).observe(canvas, {attributeFilter: ["data-pixels"]});
-                }"""
-            )
-            yield shown
-            assert not errors
+    with running_lab(folder) as url:
+        yield folder, url
+
+
+def run(tab, *names):
+    for name in names:
+        run_cell(tab.page, list(CELLS).index(name))
+
+
+@pytest.fixture(scope="module")
+def notebook(lab, open_tab):
+    write_notebook(lab[0] / "a.ipynb", *CELLS.values())
+    with open_tab(lab[1]("doc/tree/a.ipynb"), viewport={"width": 1100, "height": 2000}) as tab:
+        run(tab, "make")
+        yield tab
 
 
 @pytest.fixture
 def shown(notebook):
-    notebook.run(0)
-    notebook.picture()
-    expect(notebook.page.locator(".xvox-problem")).to_be_hidden()
+    run(notebook, "show")
+    notebook.root = notebook.page.locator(".xvox").first
+    notebook.canvas = notebook.page.locator(".xvox-picture").first
+    notebook.rest()
     return notebook
 
 
-def test_the_picture_has_the_screens_pixels_and_the_left_on_the_right(shown):
-    assert shown.canvas.get_attribute("data-pixels") == f"{SIZE[0] * RATIO}x{SIZE[1] * RATIO}"
-    assert_allclose(shown.spot(), (12, 0, 5), atol=0.15)
-    assert shown.picture()[SIZE[1], SIZE[0]].tolist() == [BLOCK] * 3
-    assert "requests" in shown.page.locator(".xvox-status").text_content()
-
-
-def test_a_drag_turns_it_coarsely_and_then_it_is_refined_and_rests(shown):
-    shown.page.evaluate("sizes.length = 0")
-    shown.drag(80, 0)
-    assert_allclose(shown.spot()[:2], (12 * np.cos(1.1 * np.pi * 80 / SIZE[1]), 0), atol=0.3)
-    widths = [int(size.split("x")[0]) for size in shown.page.evaluate("sizes")]
-    assert widths[0] < SIZE[0] * RATIO / 2
-    assert widths[-1] == SIZE[0] * RATIO
-    sent = shown.page.evaluate(
-        """async () => {
-            let sent = 0;
-            const kernel = jupyterapp.shell.currentWidget.sessionContext.session.kernel;
-            kernel.anyMessage.connect((_, { msg }) => (sent += msg.header.msg_type === "comm_msg"));
-            await new Promise((done) => setTimeout(done, 700));
-            return sent;
-        }"""
+def test_a_drag_draws_frames_while_the_kernel_sleeps_and_python_then_catches_up(shown, lab):
+    folder, page = lab[0], shown.page
+    expect(shown.text("status")).to_contain_text("drawn by the browser")
+    assert find_side(shown.picture()) == 1
+    page.evaluate(
+        """(number) => {
+            jupyterapp.shell.currentWidget.content.activeCellIndex = number;
+            jupyterapp.commands.execute("notebook:run-cell");
+        }""",
+        list(CELLS).index("sleep"),
     )
-    assert sent == 0
+    wait_until((folder / "asleep").exists)
+    before = shown.count_paintings()
+    shown.drag(HALF_TURN, 0)
+    wait_until(lambda: find_side(pixels_of(shown.canvas)) == -1)
+    assert shown.count_paintings() > before
+    expect(shown.text("status")).to_contain_text("waiting for Python")
+    (folder / "wake").touch()
+    shown.rest()
+    run(shown, "state")
+    assert json.loads((folder / "state.json").read_text())["camera"]["position"][1] < -199
 
 
-def test_a_drag_with_shift_pans(shown):
-    shown.page.keyboard.down("Shift")
-    shown.drag(-40, 20)
-    shown.page.keyboard.up("Shift")
-    assert_allclose(shown.spot(), (12 - 10, -5, 5), atol=0.3)
-    assert shown.page.locator(".jp-mod-multiSelected").count() == 0
+def test_python_changes_the_view_and_a_saved_notebook_shows_it_as_last_seen(shown, lab):
+    before = shown.count_paintings()
+    run(shown, "recolor")
+    shown.wait_for_painting(before)
+    shown.drag(HALF_TURN, 0)
+    seen = shown.picture()
+    assert (seen[..., :3].max(axis=(0, 1)).tolist(), find_side(seen)) == ([200, 0, 0], -1)
+    still = shown.page.locator("img[class^=xvox-still]")
+    expect(still).to_be_hidden()
+    wait_until(lambda: find_side(decoded(still.get_attribute("src").partition(",")[2])) == -1)
+    shown.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    saved = nbformat.read(lab[0] / "a.ipynb", 4)
+    assert (decoded(saved.cells[1].outputs[-1].data["image/png"]) == seen).all()
+    page, _ = nbconvert.HTMLExporter().from_notebook_node(saved)
+    [embedded] = re.findall(r'class="xvox-still[^>]*base64,([^"]*)"', page)
+    assert (decoded(embedded) == seen).all()
 
 
-def test_the_wheel_zooms(shown):
-    shown.point_at(0, 0)
-    before = shown.page.evaluate("paintings")
-    shown.canvas.dispatch_event("wheel", {"deltaY": -400, **find_center(shown.canvas)})
-    shown.page.wait_for_function(f"paintings > {before}")
-    assert_allclose(shown.spot(), np.array([12, 0, 5]) * 1.15**4, atol=0.3)
-
-
-def find_center(target):
-    box = target.bounding_box()
-    return {"clientX": box["x"] + box["width"] / 2, "clientY": box["y"] + box["height"] / 2}
-
-
-def test_the_window_is_typed_or_dragged(shown):
+def test_keys_in_the_bar_do_not_reach_jupyterlab(shown):
+    shown.control("Mode").press("m")
+    shown.control("Mode").select_option("mip")
+    shown.control("Time").press("ArrowRight")
+    expect(shown.control("Time")).to_have_value("1")
     shown.control("Window").click()
     shown.control("Window high").fill("100")
-    shown.control("Window high").press("Tab")
-    assert abs(int(shown.picture()[SIZE[1], SIZE[0], 0]) - 255 * BLOCK / 100) <= 1
-    box = shown.page.locator(".xvox-histogram").bounding_box()
-    shown.page.mouse.move(box["x"] + 8, box["y"] + 40)
-    shown.page.mouse.down()
-    shown.page.mouse.move(box["x"] + 68, box["y"] + 40, steps=3)
-    shown.page.mouse.up()
-    grey, low = (
-        shown.picture()[SIZE[1], SIZE[0], 0],
-        float(shown.control("Window low").input_value()),
-    )
-    assert 10 < low < BLOCK
-    assert abs(grey - 255 * (BLOCK - low) / (100 - low)) <= 1
-    shown.control("Window").click()
+    shown.control("Window high").press("Enter")
+    assert abs(shown.picture()[60, 280, 0] - 127.5) < 1
+    assert shown.page.locator(".jp-MarkdownCell").count() == 0
 
 
-@pytest.mark.parametrize(
-    ("mode", "grey"), [("minip", BLOCK), ("mean", (5 * SPOT + 36 * BLOCK) / 41)]
-)
-def test_the_mode_menu(shown, mode, grey):
-    shown.control("Mode").select_option(mode)
-    assert abs(shown.picture()[SIZE[1], SIZE[0] + 12 * RATIO * PIXELS_PER_MM, 0] - float(grey)) <= 1
-
-
-def test_time_slides_and_plays(shown):
-    shown.control("Time").fill("2")
-    assert_allclose(shown.spot(), (12, 12, 5), atol=0.15)
-    shown.control("Play").click()
-    expect(shown.control("Time")).to_have_value("1", timeout=60_000)
-    shown.control("Play").click()
-    up = shown.spot()[1]
-    time.sleep(0.3)
-    assert abs(up - 6 * int(shown.control("Time").input_value())) < 0.15
-
-
-def test_hovering_tells_the_place_and_the_value(shown):
-    shown.point_at(12 * PIXELS_PER_MM, 0)
-    expect(shown.page.locator(".xvox-readout")).to_contain_text(
-        f"x -12.0 mm  ·  value {SPOT}", timeout=60_000
-    )
-
-
-def test_the_grip_resizes_it(shown):
-    grip = find_center(shown.control("Resize"))
-    shown.page.mouse.move(grip["clientX"], grip["clientY"])
-    shown.page.mouse.down()
-    shown.page.mouse.move(grip["clientX"] + 40, grip["clientY"] + 120, steps=3)
-    shown.page.mouse.up()
-    assert shown.picture().shape[:2] == ((SIZE[1] + 120) * RATIO, (SIZE[0] + 40) * RATIO)
-    assert_allclose(shown.spot(), (18, 0, 7.5), atol=0.2)
-
-
-def test_python_moves_the_live_view(shown):
-    shown.run(1)
-    assert shown.picture().max(axis=(0, 1)).tolist() == [SPOT, 0, 0]
-
-
-def test_a_name_is_text(shown):
-    shown.point_at(0, 0)
-    shown.point_at(0, -SIZE[1])
-    expect(shown.page.locator(".xvox-readout")).to_have_text(NAME)
-    assert shown.page.locator(".xvox img").count() == 0
-
-
-def test_a_saved_notebook_keeps_a_picture(shown):
+def test_a_cell_that_runs_again_frees_its_view_and_a_reload_brings_the_views_back(shown):
+    run(shown, "unnamed", "unnamed", "unnamed", "count")
+    expect(shown.page.get_by_text("alive: 1")).to_be_visible()
+    shown.drag(HALF_TURN, 0)
+    shown.rest()
     shown.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
-    wait_until(lambda: "image/png" in (shown.folder / "a.ipynb").read_text())
-    [output] = json.loads((shown.folder / "a.ipynb").read_text())["cells"][2]["outputs"]
-    assert decoded(output["data"]["image/png"]).max() == SPOT
+    shown.page.reload()
+    expect(shown.page.locator(".xvox-drawn[data-state=idle]")).to_have_count(2)
+    pictures = map(pixels_of, shown.page.locator(".xvox-picture").all())
+    assert list(map(find_side, pictures)) == [-1, 1]
+
+
+def test_notebook_7(lab, open_tab):
+    write_notebook(lab[0] / "b.ipynb", MAKE + CELLS["show"])
+    with open_tab(lab[1]("notebooks/b.ipynb")) as tab:
+        run_cell(tab.page, 0)
+        tab.rest()
+        tab.drag(HALF_TURN, 0)
+        assert find_side(tab.picture()) == -1
+
+
+def test_marimo(open_tab, tmp_path, monkeypatch):
+    monkeypatch.setenv("MARIMO_SKIP_UPDATE_CHECK", "1")
+    cell = "\n".join(f"    {line}" for line in (MAKE + CELLS["show"]).splitlines())
+    code = f"import marimo\napp = marimo.App()\n\n@app.cell\ndef _():{cell}\n    return\n"
+    (tmp_path / "app.py").write_text(code)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    arguments = f"-m marimo run app.py --headless --no-token --host 127.0.0.1 --port {port}"
+    with started(*arguments.split(), cwd=tmp_path):
+        wait_until(lambda: not socket_is_closed(port), 120)
+        with open_tab("about:blank") as tab:
+            tab.page.route(re.compile("^https:"), lambda route: route.abort())
+            tab.page.goto(f"http://127.0.0.1:{port}")
+            tab.rest()
+            tab.drag(HALF_TURN, 0)
+            assert find_side(tab.picture()) == -1
+
+
+def socket_is_closed(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port))
+
+
+def test_a_notebook_that_runs_without_a_browser_keeps_the_finished_picture(gpu):
+    code = "xvox.phantom(130).vox.render('mip', size=(150, 150))"
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(f"import xvox\n{code}")])
+    NotebookClient(notebook, kernel_name="python3").execute()
+    still = decoded(notebook.cells[0].outputs[-1].data["image/png"])
+    assert (still == eval(code, {"xvox": xvox}).snapshot()).all()

@@ -136,7 +136,8 @@ def _place_letters(
     directions = {side: np.array([axis @ right, -axis @ up]) for side, axis in sides}
     letters = []
     taken = [_estimate_bounds(shape) for shape in others]
-    for label, on_screen in sorted(directions.items(), key=lambda item: -math.hypot(*item[1])):
+    ranks = {label: -round(math.hypot(*on_screen), 9) for label, on_screen in directions.items()}
+    for label, on_screen in sorted(directions.items(), key=lambda item: ranks[item[0]]):
         if math.hypot(*on_screen) >= _MIN_SIDEWAYS:
             height = size if len(label) == 1 else max(8, round(size * 0.75))
             room = half - (0.28 * height * len(label), height / 2) - size / 3

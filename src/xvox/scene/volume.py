@@ -46,7 +46,7 @@ _MAX_FAINT = 0.5  # The default opacity leaves a windowed value below this too f
 _MAX_SPARSE = 0.05  # Signal is sparse if it fills less than this fraction of the voxels.
 _BINS = 128
 _MODALITY_KEYS = ("modality", "Modality")
-_MICROSCOPY_FORMATS = ("ome-zarr", "svs")
+_MICROSCOPY_FORMATS = ("ome-zarr", "svs", "tiff", "mrc", "imaris")
 
 _Opacity = list[tuple[float, float]]
 DEFAULT_OPACITY: _Opacity = [(0.0, 0.0), (0.2, 0.0), (0.6, 0.05), (1.0, 0.8)]

@@ -34,7 +34,17 @@ from xvox.viewer.packets import Source, list_shape_parts, list_sources
 
 Description = dict[str, Any]
 
-_COLOR_MAPS = ("gray", "gray_r", "bone", "hot", "magma", "inferno", "viridis", "turbo", "matplotlib:coolwarm")
+_COLOR_MAPS = (
+    "gray",
+    "gray_r",
+    "bone",
+    "hot",
+    "magma",
+    "inferno",
+    "viridis",
+    "turbo",
+    "matplotlib:coolwarm",
+)
 _COLOR_SAMPLES = 256
 _MAX_LISTED_CHANNELS = 64
 _AIR = -500  # Values below this suggest a CT, even if the file names no modality.

@@ -138,7 +138,7 @@ function placeLetters({ view, box }, world, size, others) {
   }));
   const marked = sides.filter(({ towards }) => norm(towards) >= MIN_SIDEWAYS);
   return marked
-    .sort((a, b) => norm(b.towards) - norm(a.towards))
+    .sort((a, b) => Math.round(1e9 * norm(b.towards)) - Math.round(1e9 * norm(a.towards)))
     .map(({ text, towards }) => {
       const height = text.length === 1 ? size : Math.max(8, Math.round(size * 0.75));
       const room = [half[0] - 0.28 * height * text.length - size / 3, half[1] - height / 2 - size / 3];
