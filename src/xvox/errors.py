@@ -15,7 +15,7 @@ _EXTRA_PACKAGES = {
     "hdf5": "h5py",
     "matplotlib": "matplotlib",
     "registration": "SimpleITK",
-    "slides": "tifffile imagecodecs",
+    "slides": "imagecodecs",
     "testing": "hypothesis",
 }
 

@@ -13,6 +13,7 @@ from xvox.formats.registry import FORMATS, WRITERS
 
 # Other engines read files with these endings too (MINC is netCDF or HDF5), so they are not claimed.
 _SHARED_ENDINGS = {".zarr", ".zattrs", ".zip", ".mnc", ".mnc2", ".hdr", ".img"}
+_SHARED_ENDINGS |= {".tif", ".tiff"}  # GeoTIFF is for rasterio's engine
 _KNOWN_ENDINGS = {ending for format in FORMATS.values() for ending in format.endings}
 _KNOWN_ENDINGS |= {ending for writer in WRITERS.values() for ending in writer.endings}
 _ENDINGS = tuple(ending for ending in _KNOWN_ENDINGS - _SHARED_ENDINGS if ending.startswith("."))

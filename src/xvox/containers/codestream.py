@@ -2,9 +2,10 @@
 
 import math
 import struct
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from pydicom import uid
+if TYPE_CHECKING:
+    from pydicom.uid import UID
 
 _JPEG_FRAME_MARKERS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
 _JPEG_2000_START = b"\xff\x4f\xff\x51"
@@ -28,7 +29,9 @@ class Codestream(NamedTuple):
             )
 
 
-def parse_codestream(data: bytes, syntax: uid.UID) -> Codestream:
+def parse_codestream(data: bytes, syntax: "UID") -> Codestream:
+    from pydicom import uid  # It is slow to import, and TIFF files need none of it.
+
     if syntax == uid.RLELossless:
         return Codestream()
     is_2000 = syntax in uid.JPEG2000TransferSyntaxes

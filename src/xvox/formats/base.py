@@ -1,5 +1,6 @@
 """The contract between `xvox.open` and a format's reader, and helpers that readers share."""
 
+import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from inspect import Parameter, signature
@@ -77,6 +78,14 @@ class Reader:
     def options(self) -> list[str]:
         parameters = signature(self.read).parameters
         return [name for name in parameters if parameters[name].kind is Parameter.KEYWORD_ONLY]
+
+
+def is_pattern(location: Location) -> bool:
+    """Return True for a name such as ``z*.tif``, unless a file is really called that."""
+    is_listable = not (
+        location.is_http or (location.is_local and os.path.lexists(location.address))
+    )
+    return "*" in location.name and is_listable
 
 
 def require_no_image(image: str | None, what: str) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from xvox.formats.base import ImageSelectionError
 from xvox.formats.opening import call_with_format
 from xvox.formats.registry import FORMATS, detect_by_content, detect_by_name
 from xvox.storage.location import Location
@@ -101,6 +102,11 @@ def _list_entries(folder: Location, files: list[str]) -> Iterator[Entry]:
             taken.update(members)
             is_lone = format == "fdf" and len(members) == 1
             yield Entry(_join(folder, members[0]) if is_lone else folder.shown, format)
+    # Numbered TIFF files may be the planes of one image, which only their headers can tell.
+    tiffs = [name for name in files if name.lower().endswith(FORMATS["tiff"].endings)]
+    if len(tiffs) > 1 and not taken:
+        taken.update(tiffs)
+        yield Entry(folder.shown, "tiff")
     pairs = [found for name in files if (found := _PAIR.fullmatch(name))]
     has_header = {pair[1] for pair in pairs if pair[2].lower() == "hdr"}
     taken.update(pair[0] for pair in pairs if pair[2].lower() == "img" and pair[1] in has_header)
@@ -117,9 +123,28 @@ def identify_entry(entry: Entry, storage_options: Mapping[str, Any]) -> "list[En
                 return [] if format is None else _read_dicom_header(location)
         except OSError as error:
             return [replace(entry, fault=_describe_read_error(error))]
+        if entry.format == "tiff" and entry.image is None and location.is_folder:
+            return _identify_tiff_files(entry, location, storage_options)
         if entry.fault is None and len(names := _list_images(location, entry.format)) > 1:
             return [replace(entry, image=name) for name in names]
     return [entry]
+
+
+def _identify_tiff_files(
+    entry: Entry, folder: Location, storage_options: Mapping[str, Any]
+) -> list[Entry]:
+    """Return the folder's images if its TIFF files belong together, and else each file's."""
+    reader = FORMATS["tiff"].load_reader()
+    with contextlib.suppress(ImageSelectionError):
+        names = list(reader.list_images(folder))
+        return [replace(entry, image=name) for name in names] if len(names) > 1 else [entry]
+    found = []
+    for name in _list_visible(folder)[1]:
+        if name.lower().endswith(FORMATS["tiff"].endings):
+            source = _join(folder, name) if folder.is_local else folder.child(name).shown
+            own = identify_entry(Entry(source, is_loose=True), storage_options)
+            found += own if isinstance(own, list) else []
+    return found
 
 
 def _detect_loose_format(file: Location) -> str | None:
@@ -128,8 +153,14 @@ def _detect_loose_format(file: Location) -> str | None:
         return found or named
     if (named and FORMATS[named].trusts_ending) or file.name.lower().endswith(_ZIPPED_STORES):
         return named
-    # Many files are zips, and most netCDF is not MINC.
-    if (found == "ome-zarr" and not _zips_a_store(file)) or file.name.lower().endswith(".nc"):
+    if file.name.lower().endswith(".companion.ome"):
+        return named
+    # Many files are zips, most netCDF is not MINC, and most HDF5 is not an image.
+    if (
+        found == "hdf5"
+        or (found == "ome-zarr" and not _zips_a_store(file))
+        or file.name.lower().endswith(".nc")
+    ):
         return None
     return found
 

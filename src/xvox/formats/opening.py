@@ -15,8 +15,16 @@ from xvox.formats.base import (
     ImageSelectionError,
     OtherFormatError,
     add_level_warnings,
+    is_pattern,
 )
-from xvox.formats.registry import FORMATS, UnknownFormatError, detect_by_content, detect_format
+from xvox.formats.calibration import Spacing
+from xvox.formats.registry import (
+    FORMATS,
+    UnknownFormatError,
+    detect_by_content,
+    detect_by_name,
+    detect_format,
+)
 from xvox.geometry.affines import VOXEL_DIMS, transform_points
 from xvox.geometry.grid import Grid
 from xvox.model.assemble import assemble, make_regular_index, to_canonical
@@ -49,6 +57,9 @@ def open(
     image: str | None = None,
     chunks: Chunks = "auto",
     storage_options: Mapping[str, Any] | None = None,
+    *,
+    spacing: Spacing = None,
+    units: str | None = None,
     **options: object,
 ) -> xr.DataArray:
     """Open a volume as a lazy VoxelData array. Only headers are read.
@@ -56,21 +67,25 @@ def open(
     Parameters
     ----------
     source : path or URL
-        A file, a folder or a store.
+        A file, a folder or a store, or a pattern such as ``"stack/z*.tif"`` for TIFF planes.
     format : str, optional
-        One of "nifti", "analyze", "minc", "nrrd", "dicom", "bruker", "fdf", "svs", "ome-zarr",
-        "bricks", "voxeldata", "scan", "echoframe" and "autc". By default, it is detected from the
-        name, or else from the content.
+        The name of a format in the manual, such as "nifti", "dicom", "tiff" or "ome-zarr". By
+        default, it is detected from the name, or else from the content.
     level : int
         The stored pyramid level; 0 is the finest and -1 the coarsest.
     image : str, optional
         One of several images: a path inside a store, such as ``"A/1/0"`` or ``"labels/cells"``,
-        or a series of a DICOM folder. Without it, the error lists them.
+        a series of a DICOM folder or a TIFF file, or a dataset of an HDF5 file. Without it, the
+        error lists them.
     chunks : optional
         Dask chunks, as for `xarray.DataArray.chunk`. By default, large groups of stored chunks.
     storage_options : dict, optional
         Passed to fsspec; for HTTP, ``headers``, ``timeout``, ``retries``, ``connections``,
         ``forbidden_is_absent`` and others that the manual lists.
+    spacing : number, three numbers or dict, optional
+        The voxel size along k, j and i, for TIFF files and bare arrays. It replaces the file's.
+    units : str, optional
+        The unit of ``spacing`` and of the result. By default it is the file's, or unknown.
     **options
         Options of one format, such as NIfTI's ``coordinate_affine``. The manual lists them.
     """
@@ -78,6 +93,8 @@ def open(
     from xvox.multiscale.dask_array import SourceInfo, make_encoding, make_stored_array
 
     location = Location.parse(source, storage_options)
+    stated = {"spacing": spacing, "units": units}
+    options |= {name: value for name, value in stated.items() if value is not None}
 
     def read(format: str) -> ImageDescriptor:
         reader = FORMATS[format].load_reader()
@@ -182,7 +199,8 @@ def list_label_images(
 
 def call_with_format(location: Location, format: str | None, job: Callable[[str], T]) -> T:
     """Call ``job`` with the source's format, and add the source's name to its errors."""
-    chosen = detect_format(location, format)
+    is_planes = is_pattern(location) and (format or detect_by_name(location)) == "tiff"
+    chosen = "tiff" if is_planes else detect_format(location, format)
     try:
         try:
             return job(chosen)

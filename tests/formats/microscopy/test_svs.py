@@ -133,7 +133,7 @@ def test_a_corrupt_tile_or_a_changed_file_is_an_error(path):
 def test_a_truncated_slide_is_named(path, part):
     write_svs(path, [PICTURE, PICTURE[::2, ::2]])
     os.truncate(path, int(part * path.stat().st_size))
-    with pytest.raises(ValueError, match=r"a\.svs.*not a complete Aperio slide"):
+    with pytest.raises(ValueError, match=r"a\.svs.*not a complete TIFF file"):
         xvox.open(path)
 
 
@@ -154,7 +154,7 @@ def test_a_contradiction_is_named(path, tag, value, cause):
 def test_the_extra_is_named(path, monkeypatch):
     write_svs(path, [PICTURE])
     monkeypatch.setitem(sys.modules, "imagecodecs", None)
-    with pytest.raises(ImportError, match="pip install tifffile imagecodecs"):
+    with pytest.raises(ImportError, match="pip install imagecodecs"):
         xvox.open(path)
 
 

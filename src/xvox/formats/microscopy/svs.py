@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xvox.containers.tiff import Page, TiledSource, get_fill_value, read_pages
-from xvox.errors import warn
+from xvox.containers.tiff import Page, explain_damage, open_directory
+from xvox.containers.tiff_source import TiffSource, make_planes, map_to_finest
+from xvox.errors import require_extra, warn
 from xvox.formats.base import (
     ImageDescriptor,
     Reader,
@@ -18,38 +19,39 @@ from xvox.formats.base import (
     report_no_anatomy,
     require_no_image,
 )
-from xvox.geometry.affines import VOXEL_DIMS, Floats, make_scaling
+from xvox.geometry.affines import VOXEL_DIMS, make_scaling
 from xvox.model.frame import WorldFrame
 from xvox.multiscale.adapters import RearrangedSource
 from xvox.multiscale.dask_array import StoredLevel, StoredPyramid
 from xvox.orientation.report import Evidence, OrientationReport
 from xvox.storage.location import Location
 
+_MAX_PAGES = 1024
 _NO_ANATOMY = report_no_anatomy("A slide does not record how its section lay in the body.")
 
 
 def read(location: Location, image: str | None) -> ImageDescriptor:
     require_no_image(image, "a slide")
-    stamp, pages = location.stamp(), read_pages(location)
-    sources = _find_levels(location, stamp, pages)
+    description, pages = _read_pages(location)
+    sources = _find_levels(location, pages)
     first = pages[0]
-    micrometres = _parse_number(first.description, "MPP")
+    micrometres = _parse_number(description, "MPP")
     if micrometres is None:
         warn(f"{location} states no usable MPP, so its pixel size is unknown. The spacing is 1.")
     pixel, units = (1.0, None) if micrometres is None else (micrometres / 1000, "mm")
-    samples = first.shape[2]
-    others = {dim: n for dim, n in {"focus": 0, "channel": 3}.items() if sources[0].shape[n] > 1}
+    samples = first.shape[4]
+    others = {dim: n for dim, n in {"focus": 0, "channel": 5}.items() if sources[0].shape[n] > 1}
     levels = tuple(
         StoredLevel(
-            RearrangedSource(source, (*others.values(), None, 1, 2)),
-            make_scaling([pixel] * 3, 0) @ _map_to_finest(first.shape[:2], source.shape[1:3]),
+            RearrangedSource(source, (*others.values(), None, 3, 4)),
+            make_scaling([pixel] * 3, 0) @ map_to_finest(first.shape[2:4], source.shape[3:5]),
         )
         for source in sources
     )
     coords: dict[Hashable, xr.Variable] = {}
     if samples > 1:
         coords["channel"] = xr.Variable("channel", list("RGBA"[:samples]))
-    magnification = _parse_number(first.description, "AppMag")
+    magnification = _parse_number(description, "AppMag")
     attrs: dict[Hashable, Any] = {"magnification": magnification} if magnification else {}
     name = re.sub(r"\.svs$", "", location.name, flags=re.IGNORECASE)
     frame = _make_frame(location, units)
@@ -61,7 +63,7 @@ def read(location: Location, image: str | None) -> ImageDescriptor:
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
     require_no_image(image, "a slide")
-    units = None if _parse_number(read_pages(location)[0].description, "MPP") is None else "mm"
+    units = None if _parse_number(_read_pages(location)[0], "MPP") is None else "mm"
     return derive_report(np.eye(4), _make_frame(location, units), "zyx")
 
 
@@ -80,39 +82,48 @@ def _parse_number(description: str, key: str) -> float | None:
     return number if 1e-9 < number < 1e9 else None
 
 
-def _find_levels(location: Location, stamp: object, pages: list[Page]) -> list[TiledSource]:
+def _read_pages(location: Location) -> tuple[str, dict[int, Page]]:
+    """Return the description and the tiled pages. Thumbnail, label and overview are not tiled."""
+    with require_extra("slides", location):
+        import imagecodecs  # noqa: F401
+    directory = open_directory(location)
+    found = list(map(directory.read_tags, range(directory.count_pages(_MAX_PAGES))))
+    if not (found[0].is_tiled and str(found[0].description).startswith("Aperio")):
+        raise ValueError("its first image is not tiled, or not marked as Aperio's. Copy it again.")
+    with explain_damage(location):
+        numbers = [
+            n for n, tags in enumerate(found) if tags.is_tiled and not (n and tags.is_reduced)
+        ]
+    pages = {number: directory.read_page(number) for number in numbers}
+    for page in pages.values():
+        if page.shape[:2] != (1, 1) or page.shape[4] not in (1, 3, 4):
+            raise ValueError(f"an image is {page.describe()}, not a grey or colour plane.")
+    return found[0].description, pages
+
+
+def _find_levels(location: Location, pages: dict[int, Page]) -> list[TiffSource]:
     """Return the levels, finest first. Pages of one size are the focal planes of a level."""
-    first = pages[0]
-    by_shape, levels = defaultdict(list), list[TiledSource]()
-    for number, page in enumerate(pages):
-        by_shape[page.shape].append(number)
-    for shape in sorted(by_shape, key=lambda shape: (shape != first.shape, -math.prod(shape))):
+    first, finest = pages[0], pages[0].shape[2:]
+    # A tile that is not stored is bare glass, so it is white if the slide is in colour.
+    fill = 255 if first.dtype == np.uint8 and finest[2] > 1 else 0
+    by_shape, levels = defaultdict(list), list[TiffSource]()
+    for number, page in pages.items():
+        by_shape[page.shape[2:]].append(number)
+    for shape in sorted(by_shape, key=lambda shape: (shape != finest, -math.prod(shape))):
         planes = [pages[number] for number in by_shape[shape]]
-        kinds = {(len(planes), plane.dtype, plane.shape[2], plane.tile) for plane in planes}
-        expected = (len(by_shape[first.shape]), first.dtype, first.shape[2], planes[0].tile)
-        is_consistent = kinds == {expected}
-        if shape == first.shape and not is_consistent:
+        kinds = {(len(planes), plane.dtype, shape[2], plane.tile) for plane in planes}
+        is_consistent = kinds == {(len(by_shape[finest]), first.dtype, finest[2], planes[0].tile)}
+        if shape == finest and not is_consistent:
             raise ValueError("its focal planes differ in their type or tiles. Export it again.")
-        if not is_consistent or shape[0] > first.shape[0] or shape[1] > first.shape[1]:
+        if not is_consistent or shape[0] > finest[0] or shape[1] > finest[1]:
             warn(f"{location}: the image of {shape} is not a level of the first. It is left out.")
             continue
         if absent := sum(int((plane.extents[..., 1] == 0).sum()) for plane in planes):
-            value = get_fill_value(first.dtype, shape[2])
-            warn(f"{location} stores nothing for {absent} tiles of {shape}; they read as {value}.")
-        sizes = (len(planes), *shape), (1, *planes[0].tile)
-        levels.append(TiledSource(location, stamp, tuple(by_shape[shape]), *sizes, first.dtype))
+            warn(f"{location} stores nothing for {absent} tiles of {shape}; they read as {fill}.")
+        levels.append(
+            TiffSource.from_planes((location,), make_planes(0, by_shape[shape]), fill=fill)
+        )
     return levels
-
-
-def _map_to_finest(fine: tuple[int, ...], coarse: tuple[int, ...]) -> Floats:
-    """Map a level's voxels to the finest's. Sizes are rounded, so prefer a whole factor."""
-    ratios = np.divide(fine, coarse)
-    power = 2.0 ** np.rint(np.log2(ratios[np.argmax(coarse)]))
-    for whole in (power, np.rint(ratios[np.argmax(coarse)])):
-        if np.abs(np.divide(fine, whole) - coarse).max() < 1:
-            ratios[:] = whole
-            break
-    return make_scaling([1, *ratios], [0, *(ratios - 1) / 2])  # levels share their first corner
 
 
 READER = Reader(read, check_orientation)

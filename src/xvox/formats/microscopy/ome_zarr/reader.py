@@ -7,7 +7,7 @@ refines it, and a label image is moved into the world of its image.
 import contextlib
 import math
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,9 @@ from xvox.concurrency.cancellation import for_each
 from xvox.containers.zarr.layout import METADATA_FILES
 from xvox.containers.zarr.source import ZarrSource
 from xvox.errors import warn
+from xvox.formats.bare import BareArray
 from xvox.formats.base import ImageDescriptor, Reader
+from xvox.formats.calibration import Spacing
 from xvox.formats.extension import KEY
 from xvox.formats.microscopy.ome_zarr import multiscale, systems, validation
 from xvox.formats.microscopy.ome_zarr.group import (
@@ -55,11 +57,30 @@ from xvox.storage.location import Location
 _BLENDING = re.compile("mean|average|gauss|linear|cubic|lanczos|laplac|bin_shrink|area")
 
 
-def read(location: Location, image: str | None, *, fill_missing: bool = False) -> ImageDescriptor:
+def read(
+    location: Location,
+    image: str | None,
+    *,
+    fill_missing: bool = False,
+    spacing: Spacing = None,
+    units: str | None = None,
+    dims: Sequence[str] | None = None,
+) -> ImageDescriptor:
     store = open_store(location)
     name = store.name if location.name in ("zarr.json", ".zattrs") else location.name
     name = re.sub(r"(\.ome)?(\.zarr)?(\.ozx|\.zip)?$", "", name)
-    group = validation.require_image(location, store, image)
+    group = validation.find_ome_group(store, image)
+    if array := validation.find_plain_array(store, image, group):
+        source = ZarrSource(array.location, array.group.zarr_format)
+        names = ["" if dim == "None" else dim for dim in array.dims]
+        bare = BareArray(source, names, array.location.name if image else name)
+        return bare.describe(location, "ome-zarr", spacing, units, dims)
+    group = validation.require_multiscales(location, store, image, group)
+    if not (spacing is None and units is None and dims is None):
+        raise TypeError(
+            f"{location} is an OME-Zarr image, which states its own geometry. spacing=, units= "
+            "and dims= are for plain arrays."
+        )
     return read_image(replace(group, is_complete=False) if fill_missing else group, location, name)
 
 

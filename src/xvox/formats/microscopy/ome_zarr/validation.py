@@ -13,6 +13,7 @@ import numpy as np
 from xvox.concurrency.cancellation import for_each
 from xvox.containers.checks import require_sane_shape
 from xvox.containers.zarr.layout import METADATA_FILES
+from xvox.formats.bare import report_bare
 from xvox.formats.base import OtherFormatError, derive_report
 from xvox.formats.microscopy.ome_zarr import multiscale
 from xvox.formats.microscopy.ome_zarr.group import (
@@ -33,7 +34,7 @@ from xvox.formats.microscopy.ome_zarr.systems import (
     read_link,
     read_spaces,
 )
-from xvox.formats.native.voxeldata.store import holds_voxeldata
+from xvox.formats.native.voxeldata.store import Member, holds_voxeldata, read_members
 from xvox.geometry.affines import VOXEL_DIMS, Floats, unit_columns
 from xvox.geometry.grid import Grid
 from xvox.model.frame import WorldFrame, frame_to_frame
@@ -46,7 +47,10 @@ _MAX_LABEL_IMAGES = 256
 
 
 def check_orientation(location: Location, image: str | None) -> OrientationReport:
-    group = _find_ome_group(open_store(location), image)
+    store = open_store(location)
+    group = find_ome_group(store, image)
+    if find_plain_array(store, image, group):
+        return report_bare(location, "ome-zarr")
     if group is None and (image is not None or not location.is_local):
         raise _make_not_found_error(location, image)
     fault = check_multiscales(group)
@@ -64,19 +68,48 @@ def check_orientation(location: Location, image: str | None) -> OrientationRepor
         return make_report(declared.terms, _to_evidence(location, declared), (), unplaced, {})
 
 
-def _find_ome_group(store: Location, image: str | None) -> Group | None:
+def find_ome_group(store: Location, image: str | None) -> Group | None:
     group = find_image_group(store, image)
     if group is not None and "multiscales" not in group.ome:
         refuse_voxeldata(group)
     return group
 
 
+def find_plain_array(store: Location, image: str | None, group: Group | None) -> Member | None:
+    """Return the chosen node if it is an array. ``group`` is what `find_ome_group` made of it."""
+    if group is not None and "multiscales" in group.ome:
+        return None
+    path = str(image or "").strip("/")
+    node = store.child(path) if path else store
+    with contextlib.suppress(PermissionError):  # A bucket may answer 403 for an absent key.
+        holder = group or Group(node, 2, {})
+        document = as_object(node.child(METADATA_FILES[holder.zarr_format]).read_json())
+        return Member(node, document, holder.attributes, holder) if "shape" in document else None
+    return None
+
+
 def require_image(location: Location, store: Location, image: str | None) -> Group:
-    if (group := _find_ome_group(store, image)) is None:
+    return require_multiscales(location, store, image, find_ome_group(store, image))
+
+
+def require_multiscales(
+    location: Location, store: Location, image: str | None, group: Group | None
+) -> Group:
+    if group is None and image is None and store.is_local and store.has(".zgroup"):
+        group = Group(store, 2, {})
+    if group is None:
         raise _make_not_found_error(location, image)
     if fault := check_multiscales(group):
-        raise ValueError(fault.message)
+        raise ValueError(fault.message + _suggest_arrays(group, image))
     return group
+
+
+def _suggest_arrays(group: Group, image: str | None) -> str:
+    """An array is never chosen unasked, since it may be a level of a store that is unfinished."""
+    with contextlib.suppress(OSError, ValueError):
+        if paths := [f"{image or ''}/{name}".strip("/") for name in read_members(group)]:
+            return f" Or open a plain array with image= and spacing=: {str(paths[:12])[1:-1]}."
+    return ""
 
 
 def refuse_voxeldata(group: Group) -> None:

@@ -1,0 +1,1 @@
+"""TIFF: OME-TIFF, ImageJ hyperstacks, plain stacks and folders of planes."""

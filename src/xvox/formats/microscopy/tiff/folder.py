@@ -1,0 +1,110 @@
+"""Open a folder of TIFF files, or those that match a pattern, as planes in numeric order."""
+
+import itertools
+import re
+from collections import Counter
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from xvox.concurrency.cancellation import for_each
+from xvox.containers.tiff import MAX_PAGES, open_directory
+from xvox.containers.tiff_source import make_planes
+from xvox.formats.base import ImageSelectionError, OtherFormatError
+from xvox.formats.calibration import Calibration
+from xvox.formats.microscopy.tiff.ome import COMPANION, list_ome_images, read_document
+from xvox.formats.microscopy.tiff.series import Choices, list_series
+from xvox.formats.microscopy.tiff.stack import Stack
+from xvox.formats.registry import FORMATS
+from xvox.storage.location import Location
+
+_CHOOSE = "Open one file, or the planes of one stack with a pattern such as 'c0_z*.tif'."
+
+
+def is_tiff_name(name: str) -> bool:
+    return name.lower().endswith(FORMATS["tiff"].endings) and not name.startswith(".")
+
+
+def list_file_images(location: Location) -> Choices:
+    if document := read_document(location):
+        return list_ome_images(document)
+    directory = open_directory(location)
+    if directory.first.is_tiled and str(directory.first.description).startswith("Aperio"):
+        raise OtherFormatError("svs")
+    return list_series(directory)
+
+
+def list_folder_images(folder: Location, names: list[str], is_whole: bool) -> Choices:
+    """``is_whole`` is false if a pattern has chosen the names."""
+    holder = next((name for name in names if name.lower().endswith(COMPANION)), names[0])
+    if len(names) == 1 and is_whole:
+        return list_file_images(folder.child(holder))
+    if document := read_document(folder.child(holder)):
+        members = {file.name for file in document.list_files().values()}
+        if set(names) <= {holder, *members} and (is_whole or members <= set(names)):
+            return list_ome_images(document)
+    stack = _stack_planes(folder, _number_names(names))
+    return {"0": (f"{stack.count} planes", lambda: stack)}
+
+
+def match_names(folder: Location, pattern: str) -> list[str]:
+    names = folder.list_folder().files
+    return [name for name in names if fnmatchcase(name, pattern) and not name.startswith(".")]
+
+
+def _number_names(names: list[str]) -> list[tuple[int, str]]:
+    """Sort the names by the one number in which they differ."""
+    if len(names) > MAX_PAGES:
+        raise ValueError(f"it has {len(names)} files, and the limit is {MAX_PAGES}.")
+    parts = [re.split(r"([0-9]+)", name) for name in names]
+    for name, own in zip(names, parts, strict=True):
+        if own[::2] != parts[0][::2]:
+            raise ImageSelectionError(f"{names[0]} and {name} are not of one sequence. {_CHOOSE}")
+    varying = [column for column in zip(*parts, strict=True) if len(set(column)) > 1]
+    if len(varying) > 1:
+        raise ImageSelectionError(
+            f"its files, {names[0]} to {names[-1]}, differ in {len(varying)} numbers. {_CHOOSE}"
+        )
+    return sorted(zip(map(int, varying[0] if varying else "0"), names, strict=True))
+
+
+def _find_step(numbered: list[tuple[int, str]]) -> int:
+    pairs = list(itertools.pairwise(numbered))
+    step = min((after - before for (before, _), (after, _) in pairs), default=1)
+    for (before, first), (after, second) in pairs:
+        if before == after:
+            raise ValueError(f"{first} and {second} have the same number. Remove one.")
+        if step and after - before != step:
+            raise ValueError(
+                f"plane {before + step} is missing, between {first} and {second}. Restore it."
+            )
+    return step
+
+
+def _stack_planes(folder: Location, numbered: list[tuple[int, str]]) -> Stack:
+    files = tuple(folder.child(name) for _, name in numbered)
+    kinds: dict[str, str] = {}
+
+    def check(file: Location) -> None:
+        directory = open_directory(file)
+        page = directory.read_page(0)
+        is_single = directory.count_pages() == 1 and "images=" not in directory.first.description
+        stacks = [] if is_single else [read() for _, read in list_series(directory).values()]
+        if page.shape[1] > 1 or sum(stack.count for stack in stacks) > 1:
+            raise ImageSelectionError(f"{file.name} holds several planes. {_CHOOSE}")
+        kinds[file.name] = page.describe()
+
+    for_each(check, files, 1 if folder.is_local else folder.transport.threads)
+    usual, count = Counter(kinds[file.name] for file in files).most_common(1)[0]
+    if odd := next((file.name for file in files if kinds[file.name] != usual), None):
+        cause = f"{odd} is {kinds[odd]}, but other planes are {usual}."
+        if 2 * count <= len(files):  # They are separate pictures, and not a damaged stack.
+            raise ImageSelectionError(f"{cause} {_CHOOSE}")
+        raise ValueError(f"{cause} Replace it.")
+    step = _find_step(numbered)
+    first = next(iter(list_file_images(files[0]).values()))[1]()
+    # One plane cannot tell how far the next is, or where it lies in a larger image.
+    origin = first.calibration.origin if first.count == 1 else (0.0, 0.0, 0.0)
+    calibration = Calibration((None, *first.calibration.sizes[1:]), first.calibration.units, origin)
+    notes = (f"has files whose numbers rise by {step}. Check that none is missing.",) * (step > 1)
+    return Stack(files, make_planes(np.arange(len(files)), 0), "ZSQYXS", calibration, notes=notes)
