@@ -11,7 +11,18 @@ from aiohttp import web
 from numpy.testing import assert_allclose, assert_array_equal
 
 import xvox
-from support import analyze, bruker, dicom, fdf, minc, nrrd_files, svs, tiff, ultrasound
+from support import (
+    analyze,
+    bruker,
+    dicom,
+    fdf,
+    minc,
+    nrrd_files,
+    other_formats,
+    svs,
+    tiff,
+    ultrasound,
+)
 from support.servers import server_without_ranges
 from support.volumes import (
     RAS_TERMS,
@@ -60,13 +71,14 @@ WRITERS = {
     "ours.nrrd": saved,
     "ours": lambda path: saved(path, format="voxeldata"),
 }
-for module in (analyze, bruker, dicom, fdf, minc, nrrd_files, svs, tiff, ultrasound):
+for module in (analyze, bruker, dicom, fdf, minc, nrrd_files, other_formats, svs, tiff, ultrasound):
     for name, write in module.CONTRACT.items():
         WRITERS[name] = lambda path, write=write: write(path, VALUES, affine())
 
 # What a format cannot hold.
 DTYPES = {"2dseq": np.int32, "a.fdf": np.float32}
-NO_ANATOMY = {"a.fdf", "one.scan", "confusius.zarr", *tiff.NO_ANATOMY}
+NO_ANATOMY = {"a.fdf", "one.scan", "confusius.zarr", "a.mrc", "a.ims", *tiff.NO_ANATOMY}
+UNITS = {"a.mrc": "angstrom"}
 
 
 @pytest.fixture(params=WRITERS)
@@ -85,7 +97,7 @@ def assert_is_the_volume(da, name):
     assert_array_equal(da[30:3:-4, 7, 5:], VALUES[30:3:-4, 7, 5:])
     assert_array_equal(pickle.loads(pickle.dumps(da)), VALUES)
     assert_allclose(world_of(da), dense_world(VALUES.shape, affine()))
-    assert da.vox.affine.units == "mm"
+    assert da.vox.affine.units == UNITS.get(name, "mm")
     terms = dict(zip("kji", RAS_TERMS.values(), strict=True))
     assert da.vox.orientation == ({} if name in NO_ANATOMY else terms)
 
@@ -174,8 +186,8 @@ def test_an_absent_source_is_named(path, server):
 def test_an_absent_level_or_format_is_named(path):
     with pytest.raises(IndexError, match="levels 0 to 0, not 1"):
         xvox.open(path, level=1)
-    with pytest.raises(ValueError, match="not 'tiff'"):
-        xvox.open(path, format="tiff")
+    with pytest.raises(ValueError, match="not 'jpeg'"):
+        xvox.open(path, format="jpeg")
 
 
 @pytest.mark.slow

@@ -6,11 +6,14 @@ import os
 import random
 import warnings
 
+import h5py
 import numpy as np
 import pytest
 
 import xvox
+from support import other_formats
 from support import ultrasound as made
+from support.reading import mutations
 from support.stores import ignore_tilt
 from support.volumes import OBLIQUE, RAS_TERMS, numbered, posed, space_axes, volume, write_ome_zarr
 
@@ -78,7 +81,17 @@ def autc(folder):
     return "bf_part1.dat", b"".join(made.autc_record(n, IQ[:1, :1, :2]) for n in (1, 2, 3)), 168
 
 
-@pytest.mark.parametrize("make", [scan2, scan2_slices, echoframe, autc])
+def mrc(folder):
+    path = other_formats.write_mrc(folder / "a.mrc", IQ.real.copy(), origin=(1, 2, 3), nxstart=2)
+    return path.name, path.read_bytes(), 224
+
+
+def mgh(folder):
+    path = other_formats.write_mgh(folder / "a.mgh", numbered((2, 2, 3, 4)), OBLIQUE)
+    return path.name, path.read_bytes(), 90
+
+
+@pytest.mark.parametrize("make", [scan2, scan2_slices, echoframe, autc, mrc, mgh])
 def test_binary_headers(tmp_path, make):
     (name, data, header), rng = make(tmp_path), random.Random(0)
     for _ in range(ROUNDS):
@@ -102,6 +115,33 @@ def test_hdf5_fields(tmp_path, format):
             new.flat[rng.randrange(new.size)] = number
         made.write_hdf5(file, fields | {name: new})
         assert_survives(path, f"{name} = {new!r}")
+
+
+@pytest.mark.parametrize("shape", [(3, 4), (2, 3, 4), (2, 2, 3, 4)])
+def test_metaimage_headers(tmp_path, shape):
+    path = other_formats.write_metaimage(tmp_path / "a.mha", numbered(shape), len(shape) == 3)
+    whole = path.read_bytes()
+    for content in mutations(whole, whole.index(b"LOCAL") + 6, ROUNDS):
+        path.write_bytes(content)
+        assert_survives(path, content[:600])
+
+
+def test_imaris_attributes_and_members(tmp_path):
+    rng, path, values = random.Random(0), tmp_path / "a.ims", numbered((2, 2, 2, 3, 4), "uint8")
+    whole = other_formats.write_imaris(path, [values, values[..., :2]]).read_bytes()
+    for _ in range(ROUNDS):
+        path.write_bytes(whole)
+        with h5py.File(path, "r+") as file:
+            names = []
+            file.visit(names.append)
+            name, new = rng.choice(names), rng.choice([*NUMBERS, "", "x", "1 2", b"\xff"])
+            if key := rng.choice([*file[name].attrs, None]):
+                file[name].attrs[key] = rng.choice([new, other_formats.spell(new)])
+            else:
+                del file[name]
+                if rng.random() < 0.5:
+                    file[name] = new
+        assert_survives(path, f"{name} {key} = {new!r}")
 
 
 def places_in(document, trail=()):

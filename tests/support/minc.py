@@ -78,14 +78,15 @@ def write_minc2(path, values, dimensions, scales=None, storage=None, info=(), to
     return path
 
 
-def _gzipped(path, values, matrix):
-    path.write_bytes(gzip.compress(write_minc1(path, values, dimensions_of(matrix)).read_bytes()))
+def _gzipped(path, values, matrix, write=write_minc1):
+    path.write_bytes(gzip.compress(write(path, values, dimensions_of(matrix)).read_bytes()))
     return path
 
 
 CONTRACT = {
     "one.mnc": lambda path, values, matrix: write_minc1(path, values, dimensions_of(matrix)),
     "one.mnc.gz": _gzipped,
+    "two.mnc.gz": lambda *arguments: _gzipped(*arguments, write_minc2),
     "two.mnc": lambda path, values, matrix: write_minc2(
         path, values, dimensions_of(matrix), storage={"chunks": True, "compression": "gzip"}
     ),

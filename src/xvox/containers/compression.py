@@ -1,7 +1,7 @@
 """Decompress files and chunks without trusting the sizes that they claim.
 
-`Inflater` reads anywhere in a gzip or deflate stream. The ``un*`` functions decompress bytes in
-memory. They raise ValueError past their ``limit``, and their library's own error for other damage.
+`Inflater` reads anywhere in a gzip, zlib or deflate stream. The ``un*`` functions decompress bytes
+in memory. They raise ValueError past their ``limit``, and their library's error for other damage.
 """
 
 import bisect
@@ -26,6 +26,7 @@ GZIP_MAGIC = b"\x1f\x8b"
 GZIP_WBITS = 31  # the ``wbits`` that makes zlib use the gzip format
 BEST_DEFLATE_RATIO = 1032
 
+_WBITS = {"gzip": GZIP_WBITS, "zlib": zlib_ng.MAX_WBITS, "deflate": -zlib_ng.MAX_WBITS}
 _READ_BYTES = 2**20  # read from the file at once
 _FEED_BYTES = 2**16  # passed to zlib at once
 _MAX_STEP_BYTES = 2**18  # inflated at once
@@ -34,6 +35,12 @@ _MIN_CHECKPOINT_GAP = 2**20
 _MAX_CHECKPOINTS = 1024  # each takes up to 100 kB
 _MAX_ZSTD_BLOCK = 2**17
 _NOT_PADDING = re.compile(rb"[^\0]")
+
+
+def read_start(file: BinaryIO) -> bytes:
+    """Return at least the first KiB of a file's content, if it has one, and even if gzipped."""
+    file.seek(0)
+    return decompress_start(file.read(4096))
 
 
 def open_decompressed(file: BinaryIO) -> BinaryIO | gzip.GzipFile:
@@ -68,12 +75,14 @@ class _Checkpoint(NamedTuple):
 class Inflater:
     """Reads at any position, resuming from the nearest checkpoint. It is not thread-safe."""
 
-    def __init__(self, length: int | None, start: int = 0, raw: bool = False) -> None:
+    def __init__(
+        self, length: int | None, start: int = 0, raw: bool = False, is_zlib: bool = False
+    ) -> None:
         """The stream begins at ``start``. Checkpoints are kept only if its ``length`` is known."""
         gap = math.inf if length is None else length // _MAX_CHECKPOINTS
         self._gap = max(gap, _MIN_CHECKPOINT_GAP)
-        self._name = "deflate" if raw else "gzip"
-        stream = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS if raw else GZIP_WBITS)
+        self._name = "deflate" if raw else "zlib" if is_zlib else "gzip"
+        stream = zlib_ng.decompressobj(_WBITS[self._name])
         self._checkpoints = [_Checkpoint(0, start, stream)]
         self._buffer_start, self._buffer = 0, memoryview(b"")
         self._resume(self._checkpoints[0])
@@ -118,8 +127,8 @@ class Inflater:
 
     def _start_member(self, file: BinaryIO) -> None:
         """Start the next gzip member, skipping any zeros before it."""
-        if self._name == "deflate":
-            raise ValueError("its deflate stream is cut short")
+        if self._name != "gzip":
+            raise ValueError(f"its {self._name} stream is cut short")
         while (fed := self._next_input(file)) and not fed[0]:
             self._consumed += len(fed) - len(bytes(fed).lstrip(b"\0"))
         self._stream = zlib_ng.decompressobj(GZIP_WBITS)

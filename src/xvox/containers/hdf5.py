@@ -1,4 +1,4 @@
-"""Open HDF5 files and read their small datasets, with errors that say what is damaged."""
+"""Open HDF5 files, even gzipped ones, and read small datasets. Errors say what is damaged."""
 
 import math
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from xvox.containers.gzipped_hdf5 import open_if_gzipped
 from xvox.errors import require_extra
 from xvox.storage.location import Location
 
@@ -16,12 +17,13 @@ _MAX_FIELD_VALUES = 2**24
 
 
 @contextmanager
-def open_hdf5(location: Location) -> Iterator[Any]:
+def open_hdf5(location: Location, checked: bool = False) -> Iterator[Any]:
+    """If ``checked``, also verify the checksum of a gzipped file, which means reading it all."""
     with require_extra("hdf5", f"The HDF5 file {location}"):
         import h5py
     with location.open() as file:
         try:
-            with h5py.File(file) as root:
+            with h5py.File(open_if_gzipped(location, file, checked)) as root:
                 yield root
         except (KeyError, OSError, OverflowError, RuntimeError, TypeError) as error:
             # What a transport raised names the file already.

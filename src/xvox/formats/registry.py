@@ -7,6 +7,7 @@ as strings, and imported on first use.
 import codecs
 import contextlib
 import importlib
+import re
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,6 +33,8 @@ AUTC_PATTERN = "bf*part*.dat"
 BRUKER_PATTERNS = ("2dseq", "[0-9]*/2dseq", "pdata/*/2dseq", "[0-9]*/pdata/*/2dseq")
 ECHOFRAME_PARAMETERS = "ScanParameters.mat"
 FDF_PATTERN = "[!.]*.[fF][dD][fF]"  # macOS leaves a hidden ._ file beside each one.
+IMARIS_INFO = "DataSetInfo"
+MGH_TYPES = {0: "u1", 1: ">i4", 3: ">f4", 4: ">i2", 10: ">u2"}
 MINC2_ROOT = "minc-2.0"
 NETCDF_MAGICS = (b"CDF\x01", b"CDF\x02")
 TIFF_PATTERNS = ("[!.]*.[tT][iI][fF]", "[!.]*.[tT][iI][fF][fF]")
@@ -158,10 +161,32 @@ def _list_bricks_members(folder: Location, names: list[str]) -> list[str]:
 
 
 def _is_minc(location: Location, start: bytes) -> bool:
-    if not start.startswith(HDF5_MAGIC):
-        return decompress_start(start).startswith(NETCDF_MAGICS)
+    if not (start := decompress_start(start)).startswith(HDF5_MAGIC):
+        return start.startswith(NETCDF_MAGICS)
     # Other formats use HDF5 too. The root group's name is near the start unless an edit moved it.
     return MINC2_ROOT.encode() in start or has_group(location, MINC2_ROOT)
+
+
+def _is_mgh(location: Location, start: bytes) -> bool:
+    """MGH has no signature, so go by its version, sizes, type and flag for a valid geometry."""
+    header = decompress_start(start).ljust(30)
+    version, *sizes, code, _, is_placed = struct.unpack_from(">7ih", header)
+    has_sizes = all(0 < size <= 2**24 for size in sizes)
+    return bool(version & 0xFF0000FF == 1 and has_sizes and code in MGH_TYPES and is_placed == 1)
+
+
+def _is_metaimage(location: Location, start: bytes) -> bool:
+    return all(re.search(line, start) for line in (rb"(?m)^NDims *= *\d", rb"Type *= *MET_"))
+
+
+def _is_mrc(location: Location, start: bytes) -> bool:
+    """Text may have the signature in the same place, but has no zeros where the mode is."""
+    start = decompress_start(start)
+    return start[208:212] in (b"MAP ", b"MAP\0") and start[13:15] == b"\0\0"
+
+
+def _is_imaris(location: Location, start: bytes) -> bool:
+    return start.startswith(HDF5_MAGIC) and has_group(location, IMARIS_INFO)
 
 
 def _is_svs(location: Location, start: bytes) -> bool:
@@ -237,12 +262,12 @@ _FDF = FormatSniffer(
     lambda folder: folder.has(FDF_PATTERN),
     lambda folder, names: [name for name in names if fnmatchcase(name, FDF_PATTERN)],
 )
+# `detect_format` also gives DICOM every folder that no other format claims.
+_DICOM = FormatSniffer(_is_dicom, lambda folder: folder.has("DICOMDIR", "*.dcm"))
 _TIFF = FormatSniffer(
     lambda location, start: start.startswith(_TIFF_MAGICS),
     lambda folder: folder.has(*TIFF_PATTERNS) and not _DICOM.folder(folder),
 )
-# `detect_format` also gives DICOM every folder that no other format claims.
-_DICOM = FormatSniffer(_is_dicom, lambda folder: folder.has("DICOMDIR", "*.dcm"))
 
 # Where two formats share an ending or a signature, the first is tried first.
 _FORMATS = (
@@ -296,6 +321,29 @@ _FORMATS = (
         (".mnc", ".mnc2"),
         FormatSniffer(_is_minc),
         "medical.minc.reader",
+        trusts_ending=True,
+    ),
+    Format("mgh", (".mgh", ".mgz"), FormatSniffer(_is_mgh), "medical.mgh", trusts_ending=True),
+    Format(
+        "metaimage",
+        (".mha", ".mhd"),
+        FormatSniffer(_is_metaimage),
+        "medical.metaimage.reader",
+        trusts_ending=True,
+    ),
+    # Other kinds of file end in .map, .rec and .st too, so those are known by their content.
+    Format(
+        "mrc",
+        (".mrc", ".mrcs", ".ccp4"),
+        FormatSniffer(_is_mrc),
+        "microscopy.mrc",
+        trusts_ending=True,
+    ),
+    Format(
+        "imaris",
+        (".ims",),
+        FormatSniffer(_is_imaris),
+        "microscopy.imaris.reader",
         trusts_ending=True,
     ),
     Format("svs", (".svs",), FormatSniffer(_is_svs), "microscopy.svs", trusts_ending=True),

@@ -126,13 +126,29 @@ def test_a_truncated_file_is_refused(write, share):
         xvox.open(path)
 
 
-def test_other_hdf5_and_gzipped_hdf5_are_named(path):
+def test_other_hdf5_is_named(path):
     h5py.File(path, "w").close()
     with pytest.raises(ValueError, match="it is not MINC"):
         xvox.open(path)
-    path.write_bytes(gzip.compress(write_minc2(path, VALUES, PLAIN).read_bytes()))
-    with pytest.raises(ValueError, match="Unpack it"):
-        xvox.open(path)
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+def test_gzipped_minc2_is_read_in_any_order_and_its_checksum_is_verified(path, libver):
+    values = np.random.default_rng(0).random((12, 256, 256), "f4")
+    other = write_minc2(path.with_name("b.mnc"), values, PLAIN)
+    with h5py.File(other) as old, h5py.File(path, "w", libver=libver) as new:
+        old.copy("minc-2.0", new)
+    packed = gzip.compress(path.read_bytes(), 0)
+    path.write_bytes(packed)
+    da = xvox.open(path)
+    for k in (11, 0, 6):
+        assert_array_equal(da[k], values[k])
+    path.write_bytes(packed.replace(values[5, 0, :2].tobytes(), bytes(8)))
+    with pytest.raises((OSError, ValueError), match=r"a\.mnc.*gzip stream is damaged"):
+        xvox.open(path).compute()
+    path.write_bytes(packed[: len(packed) // 2])
+    with pytest.raises((OSError, ValueError), match=r"a\.mnc.*cut short"):
+        xvox.open(path).compute()
 
 
 def test_a_missing_extra_names_its_command(path, monkeypatch):

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 import xarray as xr
 
-from xvox.containers.compression import decompress_start
+from xvox.containers.compression import read_start
 from xvox.containers.hdf5 import HDF5_MAGIC
 from xvox.errors import warn
 from xvox.formats.base import ImageDescriptor, Reader, derive_report, require_no_image
@@ -91,13 +91,11 @@ def check_orientation(location: Location, image: str | None) -> OrientationRepor
 def _read_variables(location: Location, image: str | None) -> Variables:
     require_no_image(image, "a MINC file")
     with location.open() as file:
-        start = file.read(4096)
+        start = read_start(file)
     if start.startswith(HDF5_MAGIC):
         variables = read_hdf5_variables(location)
-    elif decompress_start(start).startswith(NETCDF_MAGICS):
+    elif start.startswith(NETCDF_MAGICS):
         variables = read_netcdf_variables(location)
-    elif decompress_start(start).startswith(HDF5_MAGIC):
-        raise ValueError("it is a gzipped MINC 2 file, which cannot be read in place. Unpack it.")
     else:
         raise ValueError("it starts as neither MINC 1 nor MINC 2. Check that it is complete.")
     if (stored := variables.get("image")) is None:

@@ -154,7 +154,8 @@ class _Hdf5Source:
     def read(self, box: Box) -> NDArray[Any]:
         with explain_read_errors(self.location):
             self.location.require_unchanged(self.stamp)
-            with open_hdf5(self.location) as top:
+            has_end = bool(box) and self.shape[0] - 1 in range(self.shape[0])[box[0]]
+            with open_hdf5(self.location, checked=has_end) as top:
                 # HDF5 reads a strided last axis one voxel at a time, so read whole rows.
                 rows = [slice(cut.start, cut.stop) for cut in box[-1:]]
                 values = np.asarray(top[self.path][(*box[:-1], *rows)], self.dtype)

@@ -1,0 +1,1 @@
+"""MetaImage, the .mha and .mhd files of ITK."""

@@ -1,0 +1,1 @@
+"""The HDF5 files of Imaris 5.5 and later."""
