@@ -15,7 +15,7 @@ from xvox.cli.main import main
 
 def test_validate_finds_each_image_once_and_reports_damage(tmp_path, capsys):
     for name, write in CONTRACT.items():
-        whole = write(tmp_path / name, numbered((3, 4, 5), "uint16"), affine()).read_bytes()
+        whole = write(tmp_path / name, numbered((3, 20, 20), "uint16"), affine()).read_bytes()
         (tmp_path / f"cut-{name}").write_bytes(whole[:30])
     (tmp_path / "a.mrc").rename(tmp_path / "a.map")
     (tmp_path / "linker.map").write_text("MAP " * 300)

@@ -74,6 +74,8 @@ def _read_header(location: Location, image: str | None) -> Any:
     require_no_image(image, "an MRC file")
     with location.open() as file:
         start = read_start(file)
+    if start.startswith(b"BZh") and start[4:10] == b"1AY&SY":
+        raise ValueError("it is compressed with bzip2, which cannot be read in parts. Unpack it.")
     if len(start) < HEADER_DTYPE.itemsize:
         raise ValueError("its header is cut short. Copy it again.")
     if start[96:98] in _DELTAVISION_MAGICS:

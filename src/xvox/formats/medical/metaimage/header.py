@@ -74,8 +74,8 @@ def read_header(location: Location) -> Header:
                 break
         else:
             raise ValueError(
-                f"its header does not end within the limit of {_MAX_HEADER_BYTES >> 20} MiB, with "
-                "the line ElementDataFile. Check that it is whole, and is saved as UTF-8."
+                "it has no line ElementDataFile, or its header is over the limit of "
+                f"{_MAX_HEADER_BYTES >> 20} MiB. Check that it is whole, and is saved as UTF-8."
             )
     lines = (re.split("[=:]", line, maxsplit=1) for line in _split_lines(data[: last.end()]))
     fields = {line[0].strip(): line[1].strip() for line in lines if len(line) == 2}
