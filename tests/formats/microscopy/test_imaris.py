@@ -82,9 +82,9 @@ def test_an_unwritten_chunk_is_an_error_unless_the_file_is_said_to_be_sparse(pat
         del file[VOLUME]["Data"]
         file[VOLUME].create_dataset("Data", (8, 32, 32), "u2", chunks=(4, 32, 32))[:4] = 7
     assert (xvox.open(path)[:4] == 7).all()
-    with pytest.raises(OSError, match=r"never written.*sparse=True"):
+    with pytest.raises(OSError, match=r"never written.*fill_missing=True"):
         xvox.open(path).compute()
-    assert_array_equal(xvox.open(path, sparse=True)[:, 0, 0], [7, 7, 7, 7, 0])
+    assert_array_equal(xvox.open(path, fill_missing=True)[:, 0, 0], [7, 7, 7, 7, 0])
 
 
 def test_an_unfinished_file_names_what_it_lacks(path):

@@ -45,7 +45,7 @@ def read(
     location: Location,
     image: str | None,
     *,
-    sparse: bool = False,
+    fill_missing: bool = False,
     spacing: Spacing = None,
     units: str | None = None,
 ) -> ImageDescriptor:
@@ -58,7 +58,7 @@ def read(
             raise ValueError(
                 f"its {name} has no {IMARIS_INFO}, so it is unfinished. Export it again."
             )
-        sources = _open_levels(root[name], location, stamp, sparse)
+        sources = _open_levels(root[name], location, stamp, fill_missing)
         times, channels, *shape = sources[0].shape
         stated = _read_extent(info.get("Image"), shape, location)
         groups = [info.get(f"Channel {n}") for n in range(channels)]
@@ -125,7 +125,9 @@ def _count_members(group: Any, kind: str) -> int:
     return len(names)
 
 
-def _open_levels(group: Any, location: Location, stamp: object, sparse: bool) -> list[LevelSource]:
+def _open_levels(
+    group: Any, location: Location, stamp: object, fill_missing: bool
+) -> list[LevelSource]:
     sources: list[LevelSource] = []
     for number in range(min(_count_members(group, "ResolutionLevel"), _MAX_LEVELS)):
         level = group[f"ResolutionLevel {number}"]
@@ -144,7 +146,7 @@ def _open_levels(group: Any, location: Location, stamp: object, sparse: bool) ->
             break
         chunks = (1, 1, *map(min, data.chunks or (1, *shape[1:]), shape))
         sizes = (*counts, *shape)
-        sources.append(LevelSource(location, stamp, level.name, sizes, dtype, chunks, sparse))
+        sources.append(LevelSource(location, stamp, level.name, sizes, dtype, chunks, fill_missing))
     return sources
 
 

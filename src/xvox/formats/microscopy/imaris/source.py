@@ -54,7 +54,7 @@ def open_dataset(level: Any, time: int, channel: int) -> tuple[Any, tuple[int, .
 
 @dataclass(frozen=True, eq=False)
 class LevelSource:
-    """The axes are time, channel, z, y and x. If ``sparse``, unwritten chunks are not an error."""
+    """The axes are time, channel, z, y and x. Unwritten chunks need ``fill_missing``."""
 
     location: Location
     stamp: object
@@ -62,7 +62,7 @@ class LevelSource:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     chunks: tuple[int, ...]
-    sparse: bool
+    fill_missing: bool
 
     def read(self, box: Box) -> NDArray[Any]:
         values = np.empty(get_box_shape(box, self.shape), self.dtype)
@@ -105,10 +105,10 @@ class LevelSource:
             values[...] = self._get_fill_value(data)
 
     def _get_fill_value(self, data: Any) -> Any:
-        if not self.sparse:
+        if not self.fill_missing:
             raise ValueError(
                 f"a part of its {data.name} was never written; if its writer leaves out empty "
-                "parts, pass sparse=True"
+                "parts, pass fill_missing=True"
             )
         return data.fillvalue
 
