@@ -199,6 +199,14 @@ def lint(session):
     session.run("lint-imports")
 
 
+@nox.session(python=False)
+def javascript(session):
+    """Check the viewer's JavaScript with tsc and Biome. This needs Node.js."""
+    session.run("npm", "install", "--no-package-lock", "--no-audit", "--no-fund", silent=True)
+    session.run("npx", "tsc")
+    session.run("npx", "biome", "ci", "--error-on-warnings")
+
+
 @nox.session
 def types(session):
     """Check the types of the source with mypy."""

@@ -16,7 +16,18 @@ from pathlib import Path
 from table import format_header, format_table
 from timing import in_new_process
 
-NAMES = ("render", "live", "layers", "stream", "read", "write", "model", "startup", "growth")
+NAMES = (
+    "render",
+    "live",
+    "layers",
+    "browser",
+    "stream",
+    "read",
+    "write",
+    "model",
+    "startup",
+    "growth",
+)
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 PACKAGES = (
     *("numpy", "xarray", "dask", "zarr", "wgpu", "vtk", "pygfx"),

@@ -9,7 +9,7 @@ import numpy as np
 
 SIZE = 512
 CORPUS = Path(__file__).parents[2] / "shared" / "data" / "corpus" / "nifti"
-_TEMPLATE = "nilearn/datasets/data/mni_icbm152_t1_tal_nlin_sym_09a_converted.nii.gz"
+TEMPLATE = "nilearn/datasets/data/mni_icbm152_t1_tal_nlin_sym_09a_converted.nii.gz"
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +47,7 @@ def _stored(path, scaled):
 
 
 def reference(mode):
-    values, spacing = _stored(metadata.distribution("nilearn").locate_file(_TEMPLATE), False)
+    values, spacing = _stored(metadata.distribution("nilearn").locate_file(TEMPLATE), False)
     return Scene(values, spacing, (0, 255), ((0, 0), (60, 0), (255, 0.3)), mode)
 
 

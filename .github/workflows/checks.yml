@@ -32,6 +32,7 @@ jobs:
           - { session: package, python: "3.13", system: macos-15 }
           - { session: docs, python: "3.11" }
           - { session: lint, python: "3.11" }
+          - { session: javascript, python: "3.11" }
           - { session: types, python: "3.11" }
     steps:
       - uses: actions/checkout@v5
@@ -41,14 +42,14 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       # The runner has Chromium, and nox installs the Vulkan driver where it is needed.
-      - name: Install nginx, a virtual screen and EGL
+      - name: Install nginx and EGL
         if: matrix.programs
         run: |
           sudo apt-get update -qq
           sudo apt-get install -y -qq --no-install-recommends \
-            nginx xvfb libegl1 libegl-mesa0 libgl1-mesa-dri
+            nginx libegl1 libegl-mesa0 libgl1-mesa-dri
       - run: pip install nox
       - run: nox -s ${{ matrix.session }}
         env:
-          # Where CI is set, tests fail without nginx or Xvfb, which only Linux is given.
+          # Where CI is set, tests fail without nginx, which only Linux is given.
           CI: ${{ !matrix.system && 'true' || '' }}

@@ -19,10 +19,10 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.13"
-      - name: Install nginx, a virtual screen and EGL
+      - name: Install nginx and EGL
         run: |
           sudo apt-get update -qq
           sudo apt-get install -y -qq --no-install-recommends \
-            nginx xvfb libegl1 libegl-mesa0 libgl1-mesa-dri
+            nginx libegl1 libegl-mesa0 libgl1-mesa-dri
       - run: pip install nox
       - run: nox -s upstream

@@ -16,6 +16,7 @@ from xvox.render import tiles as batches
 from xvox.render.atlas import SLOT_BYTES, choose_slot_counts
 from xvox.render.device import get_device
 from xvox.viewer import renderer_pool
+from xvox.viewer.session import Session
 
 HEAD = xvox.phantom(32).compute()
 PLAIN = {"size": (96, 96), "shading": False, "annotations": False}
@@ -207,6 +208,8 @@ def memory(monkeypatch):
 def test_idle_atlases_go_before_a_new_one_is_made(memory, monkeypatch, most_bytes, atlases):
     monkeypatch.setattr(renderer_pool, "MAX_ATLAS_BYTES", most_bytes)
     views = [HEAD.vox.render(**PLAIN) for _ in range(6)]
+    for view in views:
+        view.pick(0, 0)
     assert memory.most == 2 * atlases
     assert views[-1].stats["atlas_bytes"] == SLOT_BYTES
 
@@ -229,6 +232,7 @@ def test_idle_atlases_go_when_a_picture_has_no_room(memory, monkeypatch):
         return create(device, **options)
 
     with HEAD.vox.render(**PLAIN) as idle, HEAD.vox.render(**PLAIN) as view:
+        idle.snapshot()
         monkeypatch.setattr(native.GPUDevice, "create_buffer", create_buffer)
         assert_array_equal(view.snapshot(), expected)
         assert idle.stats["atlas_bytes"] == 0
@@ -255,8 +259,8 @@ def test_a_widget_shows_the_notice_in_place_of_the_log(monkeypatch, caplog):
     monkeypatch.setitem(get_device().adapter.info, "adapter_type", "CPU")
     with HEAD.vox.render(**PLAIN) as view:
         view._repr_mimebundle_()
-        reply = view._widget._frame(view._model, {}, [])
-        assert "WGPUPY_WGPU_ADAPTER_NAME" in reply["status"]["text"]
+        request = {"frame": {"ratio": 1, "moving": False, "playing": False}}
+        assert b"WGPUPY_WGPU_ADAPTER_NAME" in Session(view._model).answer(request)
     assert "WGPUPY_WGPU_ADAPTER_NAME" not in caplog.text
 
 
@@ -269,7 +273,7 @@ def test_a_gpu_is_not_announced(monkeypatch, caplog):
 
 
 SCRIPT = """
-import os, signal, threading, xvox
+import logging, os, signal, threading, xvox
 
 def render():
     return xvox.phantom(16).vox.render(size=(16, 16), shading=False, annotations=False)
@@ -278,6 +282,7 @@ def fork(*jobs):
     if child := os.fork():
         return print("status", os.waitpid(child, 0)[1], flush=True)
     signal.alarm(60)
+    logging.disable()
     for job in jobs:
         try:
             job()
@@ -287,7 +292,7 @@ def fork(*jobs):
     os._exit(0)
 
 from xvox.render.device import get_device
-fork(render)
+fork(lambda: render().snapshot())
 view = render()
 view.snapshot()
 get_device().destroy()

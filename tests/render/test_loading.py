@@ -75,7 +75,7 @@ def test_fifty_views_that_are_all_kept_hold_a_few_atlases_and_still_draw():
     da, views = xvox.phantom(16).compute(), []
     for _ in range(50):
         views.append(da.vox.render(size=(24, 24)))
-        views[-1]._repr_mimebundle_()
+        views[-1].snapshot()
     assert sum(view.stats["atlas_bytes"] > 0 for view in views) == MAX_ATLASES
     assert_array_equal(views[0].snapshot(), views[-1].snapshot())
 

@@ -15,7 +15,8 @@ from xvox.render.encode import encode
 from xvox.scene.palette import Palette
 from xvox.scene.settings import MODES
 from xvox.scene.volume import VolumeLayer
-from xvox.viewer.interaction import apply_event, describe_controls, describe_hover
+from xvox.viewer.description import describe_view
+from xvox.viewer.events import apply_event
 
 PLAIN = {"size": (64, 64), "annotations": False, "shading": False}
 FRONT = xvox.Camera((7.5, 99, 7.5), (7.5, 0, 7.5), (1, 0, 0), height=16)
@@ -38,9 +39,13 @@ def ends_of(plot):
     return [float(end) for end in note.partition("window ")[2].split(" to ")]
 
 
+def describe_channel(view):
+    return describe_view(view._model.layout, view._model.layers)["image"]["channels"][0]
+
+
 def window_of(da, *mode):
     with da.vox.render(*mode or ["mip"], **PLAIN) as view:
-        return describe_controls(view._model)["channels"][0]["window"]
+        return describe_channel(view)["looks"]["solid" if mode == ("dvr",) else "flat"]["window"]
 
 
 def with_means(path, values):
@@ -65,7 +70,7 @@ def test_a_label_image_alone_has_exactly_its_colours(mode):
     assert_array_equal(view.snapshot()[..., :3], np.broadcast_to(expected, (64, 64, 3)))
     assert [view.pick(column, 30).label for column in (16, 31, 32, 48)] == [900, 900, 70001, 1]
     assert view.pick(2, 30) is None
-    assert describe_hover(view._model, (20, 30)).endswith("label 900 putamen")
+    assert view.pick(20, 30).label_name == "putamen"
 
 
 def test_slices_and_plots_of_a_label_image_have_only_its_colours():
@@ -155,8 +160,8 @@ def test_the_stored_means_of_an_unmarked_atlas_are_not_drawn_as_labels(tmp_path)
 def test_rare_beads_set_the_window_and_the_histogram(tmp_path, stored):
     da = xvox.open(with_means(tmp_path / "a.zarr", beads())) if stored else volume(beads())
     with da.vox.render("mip", **PLAIN) as view:
-        channel = describe_controls(view._model)["channels"][0]
-    assert 2700 < channel["window"][1] <= 3000
+        channel = describe_channel(view)
+    assert 2700 < channel["looks"]["flat"]["window"][1] <= 3000
     assert any(channel["histogram"]["counts"][64:])
 
 

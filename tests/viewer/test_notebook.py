@@ -50,9 +50,9 @@ while not pathlib.Path("wake").exists():
     "state": "pathlib.Path('state.json').write_text(__import__('json').dumps(view.state));",
     "unnamed": """
 made = globals().get("made", [])
-made.append(weakref.ref((unnamed := [render()])[0]._model))
+made.append(weakref.ref((unnamed := [render()])[0]._model.array.data))
 unnamed.pop()""",
-    "count": "print('alive:', sum(model() is not None for model in made))",
+    "count": "print('alive:', sum(voxels() is not None for voxels in made))",
 }
 HALF_TURN = 120 / 1.1
 

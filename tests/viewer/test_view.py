@@ -34,7 +34,9 @@ def head():
 
 
 def test_the_atlas_is_sized_to_the_data():
-    assert volume(numbered((10, 10, 10))).vox.render().stats["atlas_slots"] == 1
+    view = volume(numbered((10, 10, 10))).vox.render(size=(9, 9))
+    view.snapshot()
+    assert view.stats["atlas_slots"] == 1
 
 
 @pytest.mark.slow
@@ -224,6 +226,9 @@ def test_a_useless_budget_is_refused(memory, cause):
 )
 def test_real_volumes_are_neither_dark_nor_washed_out_by_default(shared, path):
     view = xvox.open(shared / "corpus" / path).vox.render(size=(256, 256), annotations=False)
+    # The subject's share of the volume's box tells whether the background shows too.
+    layout = view._model.layout
+    view.update(camera=layout.aim_camera(layout.layers.corners, layout.panels[0].box))
     grey = view.snapshot()[..., 0]
     subject = grey[grey > 10]
     assert 0.04 < subject.size / grey.size < 0.6

@@ -85,9 +85,9 @@ def discard_device(device: wgpu.GPUDevice) -> None:
 
 
 def take_notice(device: wgpu.GPUDevice) -> str:
-    """Return the notice about a software adapter the first time, and an empty string later."""
+    """Return the notice about a software adapter, if it is one. It is then never logged."""
     global _is_announced
-    if _is_announced or device.adapter.info["adapter_type"] != "CPU":
+    if device.adapter.info["adapter_type"] != "CPU":
         return ""
     _is_announced = True
     name = device.adapter.info["device"]
@@ -100,7 +100,7 @@ def take_notice(device: wgpu.GPUDevice) -> str:
 
 def log_software_notice(device: wgpu.GPUDevice) -> None:
     """Log the notice. A Python warning would stop programs that turn warnings into errors."""
-    if notice := take_notice(device):
+    if not _is_announced and (notice := take_notice(device)):
         logging.getLogger("xvox").warning(notice)
 
 

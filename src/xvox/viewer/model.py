@@ -7,7 +7,7 @@ from typing import Any
 import xarray as xr
 
 from xvox.errors import warn
-from xvox.render.device import get_device
+from xvox.render.device import get_device, require_own_driver
 from xvox.render.renderer import Renderer
 from xvox.scene.annotations import build_annotations
 from xvox.scene.drawing import Shape
@@ -28,6 +28,9 @@ class ViewModel:
         self.settings = Settings().with_changes(arguments)
         if self.settings.plane and not (self.settings.slices or self.settings.mode == "slices"):
             warn("plane= has no effect on a 3-D view. Pass mode='slices' or slices=True.")
+        if self.settings.renderer == "kernel":
+            get_device()
+        require_own_driver()
         layers = Layers(VolumeLayer(array)).with_labels(labels).with_overlays(overlays)
         self._layers: Layers | None = layers
         self.array: xr.DataArray | None = array
@@ -40,8 +43,6 @@ class ViewModel:
         self.shows_preview = False  # true if a coarse level stands in for a computed array
         Renderer.require_room(self.layout.panels[0].scene, self.settings.memory_bytes)
         self.lease.touch()
-        if self.settings.renderer == "kernel":
-            get_device()
 
     @property
     def is_closed(self) -> bool:

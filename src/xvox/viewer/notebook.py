@@ -5,6 +5,7 @@ comes to rest. Only custom messages are used, since an awaiting kernel takes no 
 """
 
 import base64
+import gc
 import inspect
 import secrets
 import weakref
@@ -109,18 +110,21 @@ def _forget_old_outputs(info: Any) -> None:
     """Free the views of a cell that runs again or was deleted, unless a variable holds them."""
     shell: Any = get_ipython()
     deleted = shell.get_parent().get("metadata", {}).get("deletedCells") or []
-    for cell in (info.cell_id, *deleted):
-        for widget in _BY_CELL.pop(cell, ()):
-            if (model := widget._view_model()) is not None:
-                _forget_results(shell, model)
-                if model in _RECENT_MODELS:
-                    _RECENT_MODELS.remove(model)
-                model.lease.release(wait=False)
-            widget.close()
+    widgets = [widget for cell in (info.cell_id, *deleted) for widget in _BY_CELL.pop(cell, ())]
+    for widget in widgets:
+        _forget_view(shell, widget._view_model())
+        widget.close()
+    if widgets:
+        gc.collect()  # A DataArray and its accessor refer to each other.
 
 
-def _forget_results(shell: Any, model: ViewModel) -> None:
-    """IPython keeps each cell's result for ever, in ``Out``, ``_1``, ``_`` and so on."""
+def _forget_view(shell: Any, model: ViewModel | None) -> None:
+    if model is None:
+        return
+    model.lease.release(wait=False)
+    if model in _RECENT_MODELS:
+        _RECENT_MODELS.remove(model)
+    # IPython keeps each cell's result for ever, in `Out`, `_1`, `_` and so on.
     history = shell.user_ns.get("_oh", {})
     numbers = [n for n, result in history.items() if _holds(result, model)]
     for number in numbers:

@@ -51,7 +51,6 @@ class Session:
         self._clients: dict[str, _Client] = {}
         self._described: tuple[Settings, Description] | None = None
         self._home: Message | None = None  # where the button for resetting the view leads
-        self._notice = ""
         model.on_change.append(self._follow_change)
         model.on_release.append(self._release)
 
@@ -161,7 +160,7 @@ class Session:
         client.loader.close()
         client.renderer = client.renderer or ProgressiveRenderer(weakref.proxy(model))
         # If it were logged, this notice would be a red box that is saved with the notebook.
-        self._notice = self._notice or take_notice(get_device())
+        notice = take_notice(get_device())
         asked = request["frame"]
         ratio = min(max(float(asked["ratio"]), 0.25), 4)
         frame = client.renderer.frame(ratio, asked["moving"], asked["playing"])
@@ -181,7 +180,7 @@ class Session:
             "is_limited": stats["limited_by_memory"],
             "loading": stats["loading_bricks"],
             "errors": list(map(str, model.errors)),
-            "notice": self._notice,
+            "notice": notice,
         }
         if request.get("hover"):
             reply["pick"] = _describe_pick(model, *request["hover"])

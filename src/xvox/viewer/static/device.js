@@ -33,7 +33,7 @@ async function requestGpu(assets) {
     throw new Error("Browsers give WebGPU only to pages on HTTPS or localhost. Use HTTPS, or an SSH tunnel.");
   }
   const adapter = await navigator.gpu?.requestAdapter({ powerPreference: "high-performance" });
-  if (!adapter) throw new Error("This browser has no WebGPU. Use a recent Chrome, Edge, Firefox or Safari.");
+  if (!adapter) throw new Error("This browser has no WebGPU. Turn it on, or use a recent Chrome or Edge.");
   // An upload or a growing atlas goes through buffers, whose default limit is small.
   const requiredLimits = { maxBufferSize: adapter.limits.maxBufferSize };
   return new Gpu(await adapter.requestDevice({ requiredLimits }), adapter.info, assets);
