@@ -7,10 +7,11 @@ import numpy as np
 import samples
 from table import Row, SoloRow
 from timing import median_costs
-from write import NGFF_METHODS, new_store
+from write import new_store
 
 REPEATS = 2  # of the 512³ head along each axis
 FACTORS = [2, 4, 8, 16]
+METHOD = "dask_bin_shrink"  # On this file, itkwasm_bin_shrink takes several times as long.
 
 
 def write_tiff(path):
@@ -32,11 +33,11 @@ def with_xvox(source):
     return target
 
 
-def with_ngff_zarr(source, method):
+def with_ngff_zarr(source):
     import ngff_zarr
 
     ((_, image),) = ngff_zarr.tiff_file_to_ngff_images(source)
-    pyramid = ngff_zarr.to_multiscales(image, FACTORS, ngff_zarr.Methods(method), 64, cache=False)
+    pyramid = ngff_zarr.to_multiscales(image, FACTORS, ngff_zarr.Methods(METHOD), 64, cache=False)
     target = new_store(source)
     ngff_zarr.to_ngff_zarr(target, pyramid, version="0.5", compressors=[samples.codec()])
     return target
@@ -59,19 +60,15 @@ def require_same_levels(store, other):
 def rows():
     with tempfile.TemporaryDirectory() as folder:
         source = write_tiff(Path(folder, "head.ome.tif"))
-        modules = (*samples.XVOX, "xvox.formats.microscopy.tiff.reader")
+        # dask imports distributed when it first looks for a scheduler.
+        modules = (*samples.XVOX, "distributed", "xvox.formats.microscopy.tiff.reader")
         jobs = {
             "xvox": (modules, with_xvox, source),
-            **{
-                method: (("dask.array", "ngff_zarr", "tifffile"), with_ngff_zarr, source, method)
-                for method in NGFF_METHODS
-            },
+            "ngff-zarr": (("distributed", "ngff_zarr", "tifffile"), with_ngff_zarr, source),
         }
-        costs = median_costs(jobs, rounds=1)
-        mine = costs.pop("xvox")
-        best = min(NGFF_METHODS, key=lambda name: costs[name].seconds)
-        require_same_levels(mine.result, costs[best].result)
-    work, peer = "Converting a 2 GB OME-TIFF", f"ngff-zarr, `{best}`"
-    yield Row(work, peer, mine.seconds, costs[best].seconds, target=3)
-    yield Row("Peak memory of converting", peer, mine.mebibytes, costs[best].mebibytes, unit="MiB")
-    yield SoloRow("Peak memory of converting, in xvox", mine.mebibytes, 500, unit="MiB")
+        ours, theirs = median_costs(jobs, rounds=1).values()
+        require_same_levels(ours.result, theirs.result)
+    work, peer = "Converting a 2 GB OME-TIFF", f"ngff-zarr, `{METHOD}`"
+    yield Row(work, peer, ours.seconds, theirs.seconds, target=3)
+    yield Row("Peak memory while converting", peer, ours.mebibytes, theirs.mebibytes, unit="MiB")
+    yield SoloRow("Peak memory of xvox while converting", ours.mebibytes, 500, unit="MiB")

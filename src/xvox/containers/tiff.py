@@ -32,7 +32,10 @@ _ROWS_PER_READ = 64
 _BUILT_IN_CODECS = (1, 8, 32773, 32946, 34925)  # none, Deflate, PackBits, old Deflate and LZMA
 _JPEG_CODECS = (6, 7, 33003, 33004, 33005, 33007, 34712, 34892)
 # For these, tifffile would walk every page on opening, or open other files by itself.
-_PLAIN: dict[str, Any] = {"is_lsm": False, "is_ndpi": False, "is_mmstack": False, "is_ome": False}
+# It would also call a stack uniform after looking at a few of its pages.
+_PLAIN: dict[str, Any] = {
+    f"is_{kind}": False for kind in ("lsm", "ndpi", "mmstack", "ome", "uniform")
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,10 +63,8 @@ class Page:
 class _HeaderFile(io.RawIOBase):
     """A file that keeps no descriptor, and fetches each block of scattered headers only once."""
 
-    def __init__(self, location: Location) -> None:
-        self._location, self._position = location, 0
-        with location.open() as file:
-            self.size = file.seek(0, io.SEEK_END)
+    def __init__(self, location: Location, size: int) -> None:
+        self._location, self.size, self._position = location, size, 0
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = max(offset + (0, self._position, self.size)[whence], 0)
@@ -97,12 +98,14 @@ class Directory:
     def __init__(self, location: Location) -> None:
         self.location = location
         self._lock = threading.RLock()
+        with location.open() as file:
+            self._size = file.seek(0, io.SEEK_END)
         with explain_damage(location):
             self._tiff = self.open_tiff(is_scanimage=False)
             if not self._tiff.pages:
                 raise ValueError("it is cut short before its first image")
             self.first: Any = self._tiff.pages.first
-            # The description is often last in the file, and tifffile drops a tag that it cannot read.
+            # The description is often last in the file, and tifffile drops an unreadable tag.
             if _DESCRIPTION in self._list_first_tags() and _DESCRIPTION not in self.first.tags:
                 raise ValueError("it is cut short before its description")
         self._offsets, self._seen, self._is_whole = [self.first.offset], {self.first.offset}, False
@@ -115,7 +118,7 @@ class Directory:
         return list(entries[:: form.tagsize // 2])
 
     def open_tiff(self, **flags: Any) -> Any:
-        file: Any = _HeaderFile(self.location)
+        file: Any = _HeaderFile(self.location, self._size)
         return tifffile.TiffFile(file, name=self.location.name, **_PLAIN | flags)
 
     def count_pages(self, limit: int = MAX_PAGES) -> int:

@@ -11,6 +11,7 @@ import pytest
 import SimpleITK as sitk
 import tifffile
 from numpy.testing import assert_array_equal
+from pydicom.data import get_testdata_file
 
 import xvox
 from support.tiff import SCHEMA, ome_xml, sizes, write_ome, write_plain
@@ -283,6 +284,36 @@ def test_a_file_that_does_not_fit_its_folder_is_named(tmp_path, name, values, ca
         xvox.open(tmp_path)
 
 
+def test_a_picture_beside_dicom_files_does_not_open_in_their_place(tmp_path):
+    shutil.copy(get_testdata_file("CT_small.dcm"), write_planes(tmp_path, [1]) / "IM1")
+    assert xvox.open(tmp_path).shape == (1, 128, 128)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"extratags": [(274, "H", 1, 4)]}, "Orientation tag 4"),
+        ({"imagej": True, "metadata": {"cf": 0}}, "calibration of values"),
+    ],
+)
+def test_what_is_not_applied_is_named(path, options, cause):
+    with pytest.warns(xvox.XvoxWarning, match=cause):
+        xvox.open(write_plain(path, VALUES, **options), spacing=1)
+
+
+def test_modulo_axes_give_a_warning(path):
+    write_ome(path, numbered((2, 5, 6, 7)), sizes(1, 1, 1) | {"axes": "ZAYX"})
+    with pytest.warns(xvox.XvoxWarning, match="folds further axes"):
+        xvox.open(path)
+
+
+def test_a_plain_pyramid(path):
+    with tifffile.TiffWriter(path) as tiff:
+        tiff.write(VALUES[0], tile=(16, 16), metadata=None)
+        tiff.write(VALUES[0, ::2, ::2], tile=(16, 16), metadata=None, subfiletype=1)
+    assert_array_equal(xvox.open(path, level=1, spacing=1)[0], VALUES[0, ::2, ::2])
+
+
 def test_numbers_that_skip_evenly_give_a_warning(tmp_path):
     with pytest.warns(xvox.XvoxWarning, match="rise by 10"):
         xvox.open(write_planes(tmp_path, (0, 10, 20)), spacing=1)
@@ -290,7 +321,7 @@ def test_numbers_that_skip_evenly_give_a_warning(tmp_path):
 
 def test_a_page_of_another_shape_is_named(path):
     with tifffile.TiffWriter(path) as tiff:
-        for number in range(5):
+        for number in range(10):
             tiff.write(VALUES[0, : 9 if number == 2 else None], description="a", metadata=None)
     with pytest.raises(ValueError, match=r"page 2, uint16 \(9, 40\), interrupts"):
         xvox.open(path, image="0")
@@ -356,7 +387,7 @@ def test_validate_groups_the_files_of_one_image(tmp_path, capsys):
     write_set(tmp_path / "set")
     shutil.copy(write_plain(tmp_path / "stacks/s1.tif", VALUES), tmp_path / "stacks/s2.tif")
     assert main(["validate", str(tmp_path), "--json", "--jobs", "1"]) == 1
-    results = json.loads(capsys.readouterr().out)["images"]
+    results = json.loads(capsys.readouterr().out)["items"]
     found = {os.path.relpath(result["input"], tmp_path): result["status"] for result in results}
     others = ("planes", "set", "stacks/s1.tif", "stacks/s2.tif")
     assert found == {"gap": "error", **dict.fromkeys(map(os.path.normpath, others), "warning")}

@@ -1,5 +1,6 @@
 """Open a folder of TIFF files, or those that match a pattern, as planes in numeric order."""
 
+import contextlib
 import itertools
 import re
 from collections import Counter
@@ -15,9 +16,10 @@ from xvox.formats.calibration import Calibration
 from xvox.formats.microscopy.tiff.ome import COMPANION, list_ome_images, read_document
 from xvox.formats.microscopy.tiff.series import Choices, list_series
 from xvox.formats.microscopy.tiff.stack import Stack
-from xvox.formats.registry import FORMATS
+from xvox.formats.registry import FORMATS, has_dicom_preamble
 from xvox.storage.location import Location
 
+_FILES_SNIFFED = 16
 _CHOOSE = "Open one file, or the planes of one stack with a pattern such as 'c0_z*.tif'."
 
 
@@ -45,6 +47,22 @@ def list_folder_images(folder: Location, names: list[str], is_whole: bool) -> Ch
             return list_ome_images(document)
     stack = _stack_planes(folder, _number_names(names))
     return {"0": (f"{stack.count} planes", lambda: stack)}
+
+
+def refuse_other_formats(folder: Location) -> None:
+    """A picture that was left beside a scan must not open in its place."""
+    for name, format in FORMATS.items():
+        if name != "tiff" and format.sniffer.folder(folder):
+            raise OtherFormatError(name)
+    # DICOM files may have any name, and lie at any depth.
+    others = (
+        path for path in folder.list_files() if not path.lower().endswith(FORMATS["tiff"].endings)
+    )
+    with contextlib.suppress(OSError):
+        for path in itertools.islice(others, _FILES_SNIFFED):
+            with folder.child(path).open() as file:
+                if has_dicom_preamble(file.read(132)):
+                    raise OtherFormatError("dicom")
 
 
 def match_names(folder: Location, pattern: str) -> list[str]:
@@ -88,8 +106,7 @@ def _stack_planes(folder: Location, numbered: list[tuple[int, str]]) -> Stack:
     def check(file: Location) -> None:
         directory = open_directory(file)
         page = directory.read_page(0)
-        is_single = directory.count_pages() == 1 and "images=" not in directory.first.description
-        stacks = [] if is_single else [read() for _, read in list_series(directory).values()]
+        stacks = [read() for _, read in list_series(directory).values()]
         if page.shape[1] > 1 or sum(stack.count for stack in stacks) > 1:
             raise ImageSelectionError(f"{file.name} holds several planes. {_CHOOSE}")
         kinds[file.name] = page.describe()
@@ -104,7 +121,7 @@ def _stack_planes(folder: Location, numbered: list[tuple[int, str]]) -> Stack:
     step = _find_step(numbered)
     first = next(iter(list_file_images(files[0]).values()))[1]()
     # One plane cannot tell how far the next is, or where it lies in a larger image.
-    origin = first.calibration.origin if first.count == 1 else (0.0, 0.0, 0.0)
+    origin = (0.0, *first.calibration.origin[1:]) if first.count == 1 else (0.0, 0.0, 0.0)
     calibration = Calibration((None, *first.calibration.sizes[1:]), first.calibration.units, origin)
     notes = (f"has files whose numbers rise by {step}. Check that none is missing.",) * (step > 1)
     return Stack(files, make_planes(np.arange(len(files)), 0), "ZSQYXS", calibration, notes=notes)

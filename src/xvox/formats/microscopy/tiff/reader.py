@@ -26,6 +26,7 @@ from xvox.formats.microscopy.tiff.folder import (
     list_file_images,
     list_folder_images,
     match_names,
+    refuse_other_formats,
 )
 from xvox.formats.microscopy.tiff.series import Choices
 from xvox.formats.microscopy.tiff.stack import Stack
@@ -105,6 +106,7 @@ def _list_choices(location: Location) -> Choices:
         return list_folder_images(location.parent, names, is_whole=False)
     if not location.is_folder:
         return list_file_images(location)
+    refuse_other_formats(location)
     if not (names := list(filter(is_tiff_name, location.list_folder().files))):
         raise ValueError("it holds no TIFF file. Check the path.")
     return list_folder_images(location, names, is_whole=True)
