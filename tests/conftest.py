@@ -59,8 +59,13 @@ def seaweedfs(tmp_path_factory):
 
 
 @pytest.fixture
-def s3(seaweedfs):
-    """An empty folder in a bucket."""
+def s3(seaweedfs, monkeypatch):
+    """An empty folder in a bucket. A client that lacks its options is refused by that server."""
+    fallback = {"ENDPOINT_URL": seaweedfs["endpoint_url"], "DEFAULT_REGION": "us-east-1"}
+    for name, value in (fallback | {"ACCESS_KEY_ID": "no", "SECRET_ACCESS_KEY": "no"}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.setenv(name, "127.0.0.1")
     return Bucket(f"s3://lab/{uuid.uuid4().hex}", seaweedfs)
 
 

@@ -72,6 +72,6 @@ def add_labels(
         parts = [(planned[name], targets[name], "auto") for name in planned]
         writer.write_voxels(parts, chunking, progress)
         for name, target in targets.items():
-            writer.write_group(target, parent.version, planned[name].ome, planned[name].beside)
+            writer.write_label_group(target, planned[name])
             target.commit()
             label_groups.register_label_image(group, parent.version, name)

@@ -102,13 +102,13 @@ def _copy_groups(collection: Collection, store: Target, version: str, is_whole: 
 
 
 def _copy_group(group: Group | None, target: Target, version: str) -> None:
-    """Version 0.4 states itself inside ``plate`` and ``well``; later ones do so outside."""
+    """Up to version 0.5, ``plate`` and ``well`` state the version themselves."""
     attributes = group.attributes if group else {}
     ome = {key: value for key, value in attributes.items() if key in _OME_KEYS}
     if group and group.ome is not attributes:
         ome = omit(group.ome, ("version",))
     for key in ("plate", "well"):
         if isinstance(ome.get(key), dict):
-            stated = {"version": version} if version == "0.4" else {}
+            stated = {} if version == "0.6" else {"version": version}
             ome[key] = omit(ome[key], ("version",)) | stated
     writer.write_group(target, version, ome, omit(attributes, ("ome", *_OME_KEYS)))

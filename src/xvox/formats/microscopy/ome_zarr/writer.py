@@ -144,7 +144,7 @@ def write_image(array: xr.DataArray, store: Target, options: SaveOptions) -> Non
     chunking = Chunking(options.chunks, options.shards, options.compression)
     write_voxels([*parts, (image, store, options.downsample)], chunking, options.progress)
     for name, label in labels.items():
-        write_group(store.child(f"labels/{name}"), version, label.ome, label.beside)
+        write_label_group(store.child(f"labels/{name}"), label)
         for between in Path(name).parents[:-1]:
             write_group(store.child(f"labels/{between.as_posix()}"), version, {}, {})
     if labels:
@@ -270,6 +270,14 @@ def _follow_halvings(grid: Grid, parent: PlannedImage) -> list[tuple[int, ...]]:
         halvings.append(factors if is_alike else grid.choose_halving_factors(1) or (1, 1, 1))
         grid = grid.coarsen(halvings[-1])
     return halvings
+
+
+def write_label_group(target: Target, label: PlannedImage) -> None:
+    ome = label.ome
+    if not target.location.is_local:
+        # "../../" is the default source. At an s3:// URL, ome-zarr-py may follow it without end.
+        ome = ome | {LABEL_ATTRIBUTE: omit(ome[LABEL_ATTRIBUTE], ("source",))}
+    write_group(target, label.version, ome, label.beside)
 
 
 def write_group(target: Target, version: str, ome: dict[str, Any], beside: dict[str, Any]) -> None:
