@@ -18,7 +18,7 @@ import zarr
 
 import xvox
 from support.analyze import write_analyze
-from support.browser import chromium_page, decoded
+from support.browser import decoded, running_chromium
 from support.bruker import write_bruker
 from support.dicom import enhanced, write, write_series
 from support.fdf import write_slices
@@ -271,8 +271,8 @@ def test_names_stay_text_in_the_table_and_the_page():
     assert awkward.endswith(shown[1].replace("é", r"\xe9"))
     assert series.split() == ["ok", "derived", "RAS", "dicom", shown[2]]
     assert summary.startswith("3 checked: 2 ok, 0 with warnings, 1 with errors.")
-    with chromium_page(program, 1) as page:
-        page.goto(Path("audit.html").absolute().as_uri())
+    with running_chromium(has_webgpu=False) as open_tab:
+        page = open_tab(Path("audit.html").absolute().as_uri()).page
         assert (
             page.locator("h2").all_inner_texts() == page.locator("td a").all_inner_texts() == shown
         )
@@ -281,4 +281,4 @@ def test_names_stay_text_in_the_table_and_the_page():
         )
     assert [width for width, _ in pictures] == [960, 960]
     truth = np.asarray(xvox.open(AWKWARD).vox.plot()).astype(int)
-    assert np.abs(decoded(pictures[0][1].partition(",")[2]) - truth).mean() < 2
+    assert np.abs(decoded(pictures[0][1].partition(",")[2])[..., :3] - truth).mean() < 2
