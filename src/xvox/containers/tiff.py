@@ -60,6 +60,10 @@ class Page:
         return f"{self.dtype} {tuple(sizes)}"
 
 
+class _ReadFailure(BaseException):
+    """Carries a failed read past tifffile, which would take it for damage, or only log it."""
+
+
 class _HeaderFile(io.RawIOBase):
     """A file that keeps no descriptor, and fetches each block of scattered headers only once."""
 
@@ -76,11 +80,14 @@ class _HeaderFile(io.RawIOBase):
         if end <= start:
             return b""
         self._position = end
-        if end - start > _BLOCK_BYTES:
-            return self._location.read_exactly(start, end - start)
         first = start - start % _BLOCK_BYTES
-        blocks = map(self._read_block, range(first, end, _BLOCK_BYTES))
-        return b"".join(blocks)[start - first : end - first]
+        try:
+            if end - start > _BLOCK_BYTES:
+                return self._location.read_exactly(start, end - start)
+            blocks = map(self._read_block, range(first, end, _BLOCK_BYTES))
+            return b"".join(blocks)[start - first : end - first]
+        except Exception as error:
+            raise _ReadFailure(error) from None
 
     def readinto(self, buffer: Any) -> int:
         data = self.read(memoryview(buffer).nbytes)
@@ -105,6 +112,7 @@ class Directory:
             if not self._tiff.pages:
                 raise ValueError("it is cut short before its first image")
             self.first: Any = self._tiff.pages.first
+            self.orientation = self.first.tags.valueof("Orientation", 1)
             # The description is often last in the file, and tifffile drops an unreadable tag.
             if _DESCRIPTION in self._list_first_tags() and _DESCRIPTION not in self.first.tags:
                 raise ValueError("it is cut short before its description")
@@ -175,8 +183,11 @@ def open_directory(location: Location) -> Directory:
 
 @contextmanager
 def explain_damage(location: Location) -> Iterator[None]:
+    """Every use of tifffile that may read the file belongs inside this."""
     try:
         yield
+    except _ReadFailure as failure:
+        raise failure.args[0] from failure.args[0].__cause__
     except (ImportError, MemoryError, OSError):
         raise
     except Exception as error:  # a damaged tag can fail in any way

@@ -314,6 +314,15 @@ def test_a_plain_pyramid(path):
     assert_array_equal(xvox.open(path, level=1, spacing=1)[0], VALUES[0, ::2, ::2])
 
 
+@pytest.mark.slow
+def test_planes_in_a_bucket_are_listed_and_saved_there(tmp_path, s3):
+    s3.upload(write_planes(tmp_path, range(8, 12)), "planes")
+    expected = [VALUES[0] + number for number in range(8, 12)]
+    assert_array_equal(s3.open("planes/z*.tif", spacing=1), expected)
+    s3.save(s3.open("planes", spacing=1), "a.ome.tif", chunks=32)
+    assert_array_equal(s3.open("a.ome.tif"), expected)
+
+
 def test_numbers_that_skip_evenly_give_a_warning(tmp_path):
     with pytest.warns(xvox.XvoxWarning, match="rise by 10"):
         xvox.open(write_planes(tmp_path, (0, 10, 20)), spacing=1)

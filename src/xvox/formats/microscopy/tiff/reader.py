@@ -57,7 +57,7 @@ def read(
     axes, coords = _name_axes(stack, sources[0].shape, directory.read_page(number).is_color)
     for note in stack.notes:
         warn(f"{location} {note}")
-    if (turn := directory.first.tags.valueof("Orientation", 1)) != 1:
+    if (turn := directory.orientation) != 1:
         warn(f"{location} has the Orientation tag {turn}, which is not applied to its rows.")
     order = tuple(axes.values())
     shape = RearrangedSource(sources[0], order).shape
