@@ -148,6 +148,11 @@ def test_a_killed_overwrite_leaves_a_whole_store(s3, kill_save, read_with_others
     assert all(key.startswith("a.zarr/") for key in s3.list_keys())
 
 
+def test_the_levels_of_a_lazy_mask_are_remade(s3):
+    s3.save(lazy((OLD == 7).astype("uint8")), "a.zarr")
+    assert s3.open("a.zarr", level=1).max() == 1
+
+
 def test_a_failed_write_changes_nothing(s3):
     def fail(block, block_id=None):
         if block_id[0]:

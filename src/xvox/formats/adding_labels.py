@@ -9,6 +9,7 @@ from typing import Any
 import xarray as xr
 
 from xvox.formats import opening
+from xvox.storage.bucket import keep_refusals
 
 
 def add_labels(
@@ -52,7 +53,9 @@ def add_labels(
     given = saving.parse_options(
         top, "ome-zarr", chunks=chunks, shards=shards, compression=compression
     )
-    array = opening.open(store, "ome-zarr", image=image, storage_options=storage_options)
+    array = opening.open(
+        store, "ome-zarr", image=image, storage_options=keep_refusals(storage_options)
+    )
     try:
         group, parent = label_groups.describe_stored_image(array)
         listed = label_groups.list_stored_names(group)

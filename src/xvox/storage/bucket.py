@@ -26,12 +26,15 @@ def locate_writable(url: str, options: Mapping[str, Any] | None) -> Location:
             f"Cannot save to the URL {name}. Save to a folder and upload that, or name the bucket "
             "itself, as in s3://bucket/a.ome.zarr."
         )
-    # A refusal must not pass for a file that is absent, or that was deleted.
-    options = {key: value for key, value in (options or {}).items() if key != "forbidden_is_absent"}
-    location = Location.parse(url.rstrip("/"), options)
+    location = Location.parse(url.rstrip("/"), keep_refusals(options))
     if "/" not in location.address:
         raise ValueError(f"Cannot save to all of {name}. Add a name, as in {location}/a.ome.zarr.")
     return location
+
+
+def keep_refusals(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return options for writing, where a refusal must not pass for an absent or deleted file."""
+    return {key: value for key, value in (options or {}).items() if key != "forbidden_is_absent"}
 
 
 @contextlib.contextmanager

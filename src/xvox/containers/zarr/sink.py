@@ -33,11 +33,12 @@ COMPRESSORS: dict[str, dict[str, Any] | None] = {
 
 def _describe_codecs(compression: str, dtype: np.dtype[Any]) -> list[dict[str, Any]]:
     """Return the codecs of Zarr 3 that follow ``bytes``."""
-    settings: dict[str, Any] = {
+    known: dict[str, dict[str, Any]] = {
         "zstd": {"level": 1, "checksum": True},
         "gzip": {"level": 3},
         "blosc": _BLOSC | {"shuffle": "shuffle", "typesize": dtype.itemsize},
-    }.get(compression, {})
+    }
+    settings = known.get(compression)
     return [{"name": compression, "configuration": settings}] if settings else []
 
 

@@ -69,7 +69,7 @@ def register_label_image(image: Group, version: str, name: str) -> None:
     is_nested = image.zarr_format == 3
     file = folder.child("zarr.json" if is_nested else ".zattrs")
     empty = {"zarr_format": 3, "node_type": "group"} if is_nested else {}
-    document = file.read_json() or empty
+    document: Any = file.read_json() or empty
     names = list_stored_names(image)
     ome = document.setdefault("attributes", {}).setdefault("ome", {}) if is_nested else document
     ome["labels"] = list(dict.fromkeys([*names, name]))

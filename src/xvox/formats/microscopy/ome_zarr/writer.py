@@ -137,7 +137,7 @@ def write_image(array: xr.DataArray, store: Target, options: SaveOptions) -> Non
     if any(_is_derived(label, array) for label in options.labels.values()):
         # A stored array would take new chunks by reading anew, beside the reads for its labels.
         data = array.data
-        plain = dask.array.Array(data.dask, data.name, data.chunks, meta=data._meta)  # type: ignore[no-untyped-call]
+        plain = dask.array.Array(data.dask, data.name, data.chunks, meta=data._meta)
         shared = _to_stored_order(array.copy(deep=False, data=plain)).data
         image = replace(image, array=image.array.copy(deep=False, data=shared))
     parts = [(label, store.child(f"labels/{name}"), "auto") for name, label in labels.items()]
