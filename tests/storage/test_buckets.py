@@ -235,6 +235,7 @@ def test_a_cluster_needs_no_shared_disk(s3, tmp_path, monkeypatch):
     assert not [key for key in s3.list_keys() if "partial" in key]
 
 
+@pytest.mark.slow
 def test_labels_are_added_in_a_bucket(s3, read_with_others):
     s3.save(lazy(OLD), "a.zarr")
     before, image = s3.read_files("a.zarr"), s3.open("a.zarr")

@@ -79,6 +79,8 @@ def running_seaweedfs(program, folder):
     identity = {"name": "tests", "credentials": [{"accessKey": KEY, "secretKey": SECRET}]}
     identity["actions"] = ["Admin", "Read", "Write", "List"]
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    # By default the first write waits over ten seconds for six more volumes.
+    (folder / "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")
     names = [f"{service}.port{kind}" for service in _SERVICES for kind in ("", ".grpc")]
     ports = dict(zip(names, _find_free_ports(len(names)), strict=True))
     flags = ports | {
