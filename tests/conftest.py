@@ -58,6 +58,16 @@ def seaweedfs(tmp_path_factory):
         yield options
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _start_seaweedfs_early(request):
+    """It delays writes in its first 15 seconds, which other tests can use."""
+    is_needed = any("s3" in getattr(test, "fixturenames", ()) for test in request.session.items)
+    if is_needed and shutil.which("weed"):
+        # A failure to start is raised again for the tests that need the server.
+        with contextlib.suppress(Exception):
+            request.getfixturevalue("seaweedfs")
+
+
 @pytest.fixture
 def s3(seaweedfs, monkeypatch):
     """An empty folder in a bucket. A client that lacks its options is refused by that server."""

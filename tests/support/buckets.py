@@ -113,10 +113,7 @@ def running_seaweedfs(program, folder):
         try:
             wait_until(is_listening)
             options = make_options(ports["s3.port"])
-            filesystem = fsspec.filesystem("s3", **options)
-            filesystem.mkdir("lab")
-            # Writes that arrive together stall while the server makes its first volume.
-            filesystem.pipe_file("lab/first", bytes(2**12))
+            fsspec.filesystem("s3", **options).mkdir("lab")
             yield options
         finally:
             weed.kill()
