@@ -5,6 +5,7 @@ import json
 import socket
 import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 
 import fsspec
 import zarr
@@ -117,3 +118,6 @@ def running_seaweedfs(program, folder):
             yield options
         finally:
             weed.kill()
+            for service in _SERVICES:  # No flag moves these.
+                name = f"seaweedfs-{service}-grpc-{ports[f'{service}.port.grpc']}.sock"
+                Path("/tmp", name).unlink(missing_ok=True)
