@@ -24,6 +24,7 @@ NAMES = (
     "stream",
     "read",
     "write",
+    "convert",
     "model",
     "startup",
     "growth",

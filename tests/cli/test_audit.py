@@ -255,9 +255,6 @@ def test_a_process_that_dies_costs_only_its_own_job():
 
 @pytest.mark.slow
 def test_names_stay_text_in_the_table_and_the_page():
-    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
-        assert not os.environ.get("CI")
-        pytest.skip("chromium is not installed")
     write_nifti(Path(AWKWARD), VALUES)
     Path("<b>broken.nii").touch()
     write_series(Path(os.fsdecode(b"caf\xe9")), VALUES, affine())

@@ -92,7 +92,8 @@ def call(tab, module, code, argument=None):
             const load = (name) => import([...xvoxModules].find(([code]) => code.startsWith(
                 JSON.parse(assets.textContent).modules[name].slice(0, 60)))[1]);
             const own = await load("{module}");
-            const packet = (await load("link.js")).readPacket(Uint8Array.fromBase64(argument.packet));
+            const bytes = Uint8Array.fromBase64(argument.packet);
+            const packet = (await load("link.js")).readPacket(bytes);
             const state = packet.description;
             const panels = (await load("layout.js")).layOut(state);
             const scene = (await load("scene.js")).buildScene(state, panels.at(-1));
@@ -169,9 +170,10 @@ def test_a_bricks_values_and_cell_map_agree_with_their_python_twins(twin):
     code = """
         const [channel] = scene.layers[0].channels;
         const [, encoding] = await own.encodeBrick(packet.items[0], channel);
-        const counts = own.countVisible((await load("scene.js")).findVisibleEntries(scene, 0, channel));
+        const {findVisibleEntries} = await load("scene.js");
+        const counts = own.countVisible(findVisibleEntries(scene, 0, channel));
         const {codes} = await own.unpackBrick(packet.items[0]);
-        return [own.mapCells([{encoding, channel, counts}], false), codes].map((each) => each.join());"""
+        return [own.mapCells([{encoding, channel, counts}], false), codes].map(String);"""
     cells, codes = (np.array(text.split(","), int) for text in twin(view, "bricks.js", code))
     layout = view._model.layout
     pyramid, visibilities = list_volumes(layout, 0)[0].pyramid, layout.panels[0].scene.visibilities
@@ -212,6 +214,19 @@ def test_a_page_asks_nothing_of_the_network_and_keeps_names_as_text(open_tab, se
         expect(tab.text("readout")).to_contain_text(f"{name}  ·  z 0.0")
         assert (tab.page.title(), tab.page.locator("img").count()) == (name, 0)
     assert [scheme for scheme in asked if scheme not in ("blob", "data")] == ["file"]
+
+
+def test_a_page_leaves_out_what_is_unticked(show, tmp_path):
+    layers = [(HEAD > 3000).rename("shown"), HEAD.rename("hidden")]
+    options = {"show_image": False, "overlay_styles": {"hidden": {"visible": False}}}
+    view = HEAD.vox.render("slices", plane="z", overlays=layers, size=(80, 80), **options)
+    with show(view) as tab:
+        tab.rest()
+        tab.point_at(0, 0)
+        expect(tab.text("readout")).to_contain_text("value nan  ·  shown 0")
+    packet = read_page(tmp_path / "scene.html")[1]
+    assert "hidden" not in json.dumps(packet)
+    assert max(item["top"] for item in packet["items"]) == 1
 
 
 def test_a_page_keeps_to_its_budget_and_says_what_it_left_out(show, server, tmp_path):

@@ -5,8 +5,8 @@ The volume is a block with a bright spot near its left side, which moves up as t
 
 import http.server
 import json
+import re
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -18,6 +18,7 @@ from playwright.sync_api import expect
 
 import xvox
 from support.browser import pixels_of, running_chromium
+from support.servers import wait_until
 from support.volumes import volume
 from xvox.viewer.page import make_page
 from xvox.viewer.session import Session
@@ -206,7 +207,7 @@ def test_the_readout_follows_the_pointer_and_the_wheel(show, host):
         tab.turn_wheel(*[2] * 20)
         tab.turn_wheel(120, 53, *[20] * 5)
         expect(tab.text("readout")).to_contain_text("z 23.0")
-        expect(tab.text("readout")).to_contain_text("value 17.5")
+        expect(tab.text("readout")).to_contain_text(re.compile("value (≈ )?17.5$"))
         tab.rest()
         assert host.view.state["position"][0] == 23
 
@@ -265,27 +266,60 @@ def test_the_browser_needs_no_answer_for_any_change_of_the_look_or_the_camera(ho
     with host.show(make_series(), renderer="browser") as tab:
         host.is_awake.clear()
 
-        def wait_until(condition):
-            deadline = time.monotonic() + 60
-            while not condition(pixels_of(tab.canvas)):
-                assert time.monotonic() < deadline
+        def wait_for(condition):
+            wait_until(lambda: condition(pixels_of(tab.canvas)))
 
         tab.drag(SIZE[1] / 1.1, 0)
-        wait_until(lambda picture: abs(find_spot(picture)[0] + 12) < 0.3)
+        wait_for(lambda picture: abs(find_spot(picture)[0] + 12) < 0.3)
         tab.point_at(-12 * PIXELS_PER_MM, 0)
         expect(tab.text("readout")).to_contain_text(f"value {SPOT}")
         tab.control("Layers").click()
         tab.control("Colour of block").fill("#00ff00")
         tab.control("block high").fill("100")
         tab.control("block high").press("Enter")
-        wait_until(lambda picture: abs(picture[60, 160, :3] - [0, 127.5, 0]).max() < 1)
+        wait_for(lambda picture: abs(picture[60, 160, :3] - [0, 127.5, 0]).max() < 1)
         tab.control("Clip").click()
         tab.control("Clip z from").fill("0.6")
-        wait_until(lambda picture: picture[60, 160, 1] == 0)
+        wait_for(lambda picture: picture[60, 160, 1] == 0)
         expect(tab.text("status")).to_contain_text("waiting for Python")
         assert host.view.state["cmap"] is None
         host.is_awake.set()
         assert_python_agrees(tab, host)
+
+
+def test_the_camera_turns_on_while_another_time_is_awaited(host):
+    with host.show(make_series(), renderer="browser") as tab:
+        host.is_awake.clear()
+        tab.control("Next time").click()
+        tab.drag(SIZE[1] / 1.1, 0)
+        wait_until(lambda: np.allclose(find_spot(pixels_of(tab.canvas))[:2], (-12, 0), atol=0.3))
+        host.is_awake.set()
+        assert_allclose(find_spot(tab.picture())[:2], (-12, 6), atol=0.3)
+
+
+def test_the_browser_follows_python_in_every_change(host):
+    block = make_series()[0].drop_vars("time")
+    layers = {"overlays": xvox.Overlay(block, threshold=20, cmap="hot", vmin=0, vmax=300)}
+    with host.show(block.chunk(16) * 1, mode="slices", plane="coronal", renderer="browser") as tab:
+        tab.control("Window").click()
+        for changes in [
+            layers,
+            {"overlays": xvox.Overlay(block, threshold=100, cmap="hot", vmin=0, vmax=300)},
+            {
+                "labels": block.astype(int),
+                "label_colors": {BLOCK: "transparent", SPOT: "#ff000040"},
+            },
+        ]:
+            host.view.update(**changes)
+            # This makes the browser ask. From the second time on, it changes nothing in Python.
+            tab.control("Reset window and opacity").click()
+            assert_python_agrees(tab, host)
+        tab.turn_wheel(500)
+        assert_python_agrees(tab, host)
+        host.view.update(label_opacity=0.3)
+        tab.control("Reset the view").click()
+        tab.rest()
+        assert host.view.state["position"] == [0, 0, 0]
 
 
 def test_a_far_window_keeps_its_precision(host):

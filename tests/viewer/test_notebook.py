@@ -44,6 +44,7 @@ CELLS = {
     "show": 'view = render(renderer="browser")\nview',
     "recolor": 'view.update(cmap=["black", "red"])',
     "sleep": """
+view.update(vmax=200)
 pathlib.Path("asleep").touch()
 while not pathlib.Path("wake").exists():
     time.sleep(0.05)""",
@@ -108,6 +109,7 @@ def test_a_drag_draws_frames_while_the_kernel_sleeps_and_python_then_catches_up(
         list(CELLS).index("sleep"),
     )
     wait_until((folder / "asleep").exists)
+    wait_until(lambda: pixels_of(shown.canvas)[..., 0].max() == 255)
     before = shown.count_paintings()
     shown.drag(HALF_TURN, 0)
     wait_until(lambda: find_side(pixels_of(shown.canvas)) == -1)
@@ -151,7 +153,7 @@ def test_keys_in_the_bar_do_not_reach_jupyterlab(shown):
 
 def test_a_cell_that_runs_again_frees_its_view_and_a_reload_brings_the_views_back(shown):
     run(shown, "unnamed", "unnamed", "unnamed", "count")
-    expect(shown.page.get_by_text("alive: 1")).to_be_visible()
+    expect(shown.page.get_by_text(re.compile(r"alive: \d"))).to_have_text("alive: 1")
     shown.drag(HALF_TURN, 0)
     shown.rest()
     shown.page.evaluate("jupyterapp.shell.currentWidget.context.save()")

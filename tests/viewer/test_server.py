@@ -39,8 +39,8 @@ def viewing(line, folder, monkeypatch):
 def test_terabytes_are_flown_through_to_level_0(server, tmp_path, monkeypatch):
     server.fault = terabytes.answer
     line = (
-        f"{server.url}/huge.zarr --no-browser --size 96 96 --camera=+z --no-shading --no-annotations "
-        "--vmin 0 --vmax 255 --opacity 0:1 --memory 64MiB --save-state state.json"
+        f"{server.url}/huge.zarr --no-browser --size 96 96 --camera=+z --no-shading "
+        "--no-annotations --vmin 0 --vmax 255 --opacity 0:1 --memory 64MiB --save-state state.json"
     )
     with viewing(line, tmp_path, monkeypatch) as (process, url):
         with running_chromium() as open_tab, open_tab(url) as tab:

@@ -4,8 +4,8 @@
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
@@ -90,6 +90,17 @@ class PanelLayout:
     @property
     def volume(self) -> VolumeLayer:
         return self.layers.image
+
+    @property
+    def camera(self) -> Camera:
+        """The camera of the 3-D panel, or the one that it would have."""
+        main = self.panels[-1]
+        return self.aim_camera(self.layers.corners, main.box) if main.is_slice else main.camera
+
+    def describe_viewpoint(self) -> dict[str, Any]:
+        """Return the settings that gestures change, with their defaults resolved."""
+        position, zoom = self.position.tolist(), self.settings.zoom
+        return {"camera": asdict(self.camera), "position": position, "zoom": zoom}
 
     def find_panel(self, column: float, row: float) -> Panel | None:
         for panel in self.panels:

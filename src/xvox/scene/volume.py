@@ -265,8 +265,9 @@ class VolumeLayer:
         if "time" not in self._array.dims:
             return ""
         stamp = time if self.times is None else self.times[time]
-        is_number = np.asarray(stamp).dtype.kind in "iuf"
-        return f"t = {stamp:g} {self.time_units}".strip() if is_number else f"t = {stamp}"
+        if np.asarray(stamp).dtype.kind in "iuf":
+            return f"t = {stamp:g} {self.time_units}".strip()
+        return f"t = {pd.Timestamp(stamp) if isinstance(stamp, np.datetime64) else stamp}"
 
     @contextlib.contextmanager
     def batch_reads(self) -> Iterator[None]:

@@ -27,6 +27,7 @@ from xvox.scene.overlay_layer import OverlayLayer
 from xvox.scene.overlays import Points
 from xvox.scene.palette import Palette
 from xvox.scene.panels import PanelLayout
+from xvox.scene.sampling import PlanePyramid
 from xvox.scene.settings import PRESETS, Settings, split_clip
 from xvox.scene.shapes import ShapeLayer
 from xvox.scene.volume import VolumeLayer
@@ -47,7 +48,7 @@ _COLOR_MAPS = (
 )
 _COLOR_SAMPLES = 256
 _MAX_LISTED_CHANNELS = 64
-_AIR = -500  # Values below this suggest a CT, even if the file names no modality.
+_AIR = -3100, -500  # A lowest value between these suggests a CT, if the file names no modality.
 _COPIED_SETTINGS = (
     *("mode", "perspective", "shading", "annotations", "slices", "zoom", "preset", "renderer"),
     *("show_image", "label_opacity", "label_outlines"),
@@ -59,19 +60,19 @@ _TIMES = weakref.WeakKeyDictionary[Layers, tuple[Ink, dict[str, Any]]]()
 
 def describe_view(layout: PanelLayout, layers: Layers, for_file: bool = False) -> Description:
     """``layers`` are those without ``overlay_styles``. A file lists only the channels shown."""
-    settings, main = layout.settings, layout.panels[-1]
+    settings = layout.settings
     ink = choose_ink(settings.background_rgba)
     if _TIMES.get(layers, (None,))[0] != ink:
         _TIMES[layers] = ink, _describe_times(layers, ink)
     image, *others = list_sources(layout, whole=for_file)
     pairs = zip(layout.layers.overlays, others, strict=False)
     shapes = zip(layers.shapes, layout.layers.shapes, strict=True)
-    camera = layout.aim_camera(layers.corners, main.box) if main.is_slice else main.camera
     bottom = max(panel.box[1] + panel.box[3] for panel in layout.panels)
     width, height = settings.picture_size
     return {
         "settings": _describe_settings(layout),
-        "camera": asdict(camera),
+        "camera": asdict(layout.camera),
+        "home": layout.describe_viewpoint(),
         "world": _describe_world(layout, ink),
         "times": _TIMES[layers][1],
         "image": _describe_image(layout, image, for_file),
@@ -101,7 +102,7 @@ def _describe_settings(layout: PanelLayout) -> dict[str, Any]:
         "channels": select_channels(layout.volume, settings),
         "show_labels": None if shown is None else list(map(str, shown)),
         "label_colors": {
-            label: format_color(np.rint(np.multiply(colors[int(label)], 255)))
+            label: "#" + bytes(round(255 * part) for part in colors[int(label)]).hex()
             for label in settings.label_colors or ()
             if int(label) in colors
         },
@@ -160,6 +161,7 @@ def _describe_pyramid(pyramid: BrickPyramid) -> dict[str, Any]:
         "to_world": finest.edge_to_world[:3].tolist(),
         "to_voxel": np.linalg.inv(finest.edge_to_world)[:3].tolist(),
         "is_preview": pyramid.is_preview,
+        "is_plane": isinstance(pyramid, PlanePyramid),
         "is_integer": pyramid.dtype.kind != "f",
         "levels": [
             {
@@ -183,7 +185,8 @@ def _describe_image(layout: PanelLayout, sources: list[Source], for_file: bool) 
         _describe_channel(volume, settings, number, number in shown or volume.has_stats(number))
         for number in sorted({*listed, *shown})
     ]
-    has_air = channels[0].get("histogram", {"low": 0})["low"] < _AIR
+    lowest = channels[0].get("histogram", {"low": 0})["low"]
+    has_air = _AIR[0] < lowest < _AIR[1] and not volume.has_no_anatomy
     is_ct = len(volume.channels) == 1 and "looks" in channels[0]
     is_ct = is_ct and bool(volume.is_ct or settings.preset or has_air)
     plain = settings.with_changes(dict.fromkeys(CHANNEL_SETTINGS))

@@ -40,7 +40,8 @@ def _set(model: ViewModel, name: str, value: Any) -> None:
             model.update(camera=value)
     elif name == "preset":
         # The user's own settings would hide a preset. Choosing none leaves them alone.
-        model.update(preset=value, **dict.fromkeys(CHANNEL_SETTINGS if value else ()))
+        cleared: dict[str, Any] = dict.fromkeys(CHANNEL_SETTINGS if value else ())
+        model.update(preset=value, **cleared)
     elif name == "channels":
         model.update(channels=[model.volume.channels[number] for number in value])
     elif name == "show_labels":

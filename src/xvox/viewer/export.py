@@ -8,6 +8,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from dask.utils import format_bytes, parse_bytes
@@ -16,6 +17,7 @@ from xvox.concurrency.cancellation import for_each
 from xvox.errors import warn
 from xvox.multiscale.chunks import BrickKey
 from xvox.render.refinement import Tree, get_view_planes
+from xvox.scene.layers import Layers
 from xvox.scene.panels import PanelLayout
 from xvox.viewer.description import describe_view
 from xvox.viewer.model import ViewModel
@@ -37,12 +39,21 @@ class _Brick(NamedTuple):
 
 
 def export_page(model: ViewModel, budget: int | str) -> bytes:
-    layout, limit = model.layout, _parse_budget(budget)
-    description = describe_view(layout, model.layers, for_file=True)
-    home = {name: description["settings"][name] for name in ("position", "zoom")}
-    description["home"] = home | {"camera": description["camera"]}
+    limit, layers = _parse_budget(budget), _drop_hidden(model.layers, model.layout.layers)
+    # Without those layers the default camera could differ, so keep the one in use.
+    camera = model.settings.camera or model.layout.camera
+    time = model.layout.time % layers.clock.time_count
+    settings = model.settings.with_changes({"camera": camera, "time": time})
+    layout = PanelLayout.build(layers, settings)
+    description = describe_view(layout, layers, for_file=True)
     still = to_base64(draw_still(model, _STILL_SECONDS))
     by_time = [list_volumes(layout, time, whole=True) for time in _list_times(layout)]
+    blanks = []
+    if not layout.settings.show_image:
+        # Someone who hides a head to share its activation must not send the face.
+        count = len(layout.panels[0].scene.channels)
+        blanks = [volume.make_blank() for volume in {v for own in by_time for v in own[:count]}]
+        by_time = [own[count:] for own in by_time]
     volumes = list(dict.fromkeys(itertools.chain(*by_time)))
 
     def make(left_out: str, items: list[Item]) -> bytes:
@@ -50,6 +61,7 @@ def export_page(model: ViewModel, budget: int | str) -> bytes:
         return make_page(layout.volume.name, packet, still)
 
     parts = [pack() for layer in layout.layers.shapes for _, pack in list_shape_parts(layer)]
+    parts += blanks
     # Base64 takes four bytes for three. The margin is for the text on what is left out.
     fixed = len(make(" " * 1000, parts))
     chosen = _Selection((limit - fixed) * 3 // 4)
@@ -69,6 +81,16 @@ def export_page(model: ViewModel, budget: int | str) -> bytes:
             "larger budget=, or crop the arrays."
         )
     return make(left_out, [*parts, *chosen.items.values()])
+
+
+def _drop_hidden(layers: Layers, styled: Layers) -> Layers:
+    overlays = zip(layers.overlays, styled.overlays, strict=True)
+    shapes = zip(layers.shapes, styled.shapes, strict=True)
+    return replace(
+        layers,
+        overlays=tuple(own for own, shown in overlays if shown.fade),
+        shapes=tuple(own for own, shown in shapes if shown.opacity),
+    )
 
 
 def _parse_budget(budget: int | str) -> int:

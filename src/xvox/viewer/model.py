@@ -43,6 +43,7 @@ class ViewModel:
         self.shows_preview = False  # true if a coarse level stands in for a computed array
         Renderer.require_room(self.layout.panels[0].scene, self.settings.memory_bytes)
         self.lease.touch()
+        self.home = self.layout.describe_viewpoint()  # where the viewer's Reset button leads
 
     @property
     def is_closed(self) -> bool:
@@ -74,7 +75,7 @@ class ViewModel:
             **{name: getattr(network, name) for name in ("requests", "total_bytes", "throughput")},
         }
 
-    def update(self, **changes: Any) -> None:
+    def update(self, *, moves_home: bool = False, **changes: Any) -> None:
         """Apply all of the changes, or none if one is invalid."""
         layers = self.layers
         if "labels" in changes:
@@ -89,6 +90,9 @@ class ViewModel:
         layout = PanelLayout.build(layers, self.settings.with_changes(changes))
         Renderer.require_room(layout.panels[0].scene, layout.settings.memory_bytes)
         self.settings, self._layers, self._layout = layout.settings, layers, layout
+        if moves_home:
+            viewpoint = layout.describe_viewpoint()
+            self.home = self.home | {name: viewpoint[name] for name in viewpoint.keys() & changes}
         self.lease.interrupt()
         for listener in self.on_change:
             listener()

@@ -39,7 +39,7 @@ class Widget(anywidget.AnyWidget):
     still_id = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, model: ViewModel, still_id: str = "") -> None:
-        self._session = Session(model, lambda: self.send({"nudge": True}))
+        self._session = Session(model, lambda packet: self.send({}, [packet]))
         packet = self._session.make_first_packet()
         super().__init__(assets=read_assets(), first_packet=packet, still_id=still_id)
         self.kept: ViewModel | None = None
@@ -125,6 +125,8 @@ def _forget_view(shell: Any, model: ViewModel | None) -> None:
     if model in _RECENT_MODELS:
         _RECENT_MODELS.remove(model)
     # IPython keeps each cell's result for ever, in `Out`, `_1`, `_` and so on.
+    if (latest := shell.last_execution_result) is not None and _holds(latest.result, model):
+        latest.result = None
     history = shell.user_ns.get("_oh", {})
     numbers = [n for n, result in history.items() if _holds(result, model)]
     for number in numbers:

@@ -19,7 +19,7 @@ from zlib_ng import zlib_ng
 
 from xvox.geometry.window import Window
 from xvox.model.meaning import describe_fractions
-from xvox.multiscale.chunks import BrickKey
+from xvox.multiscale.chunks import PADDED, BrickKey
 from xvox.multiscale.pyramid import BrickPyramid
 from xvox.multiscale.sampling import is_whole
 from xvox.render.encode import CLIP_MARGIN, encode
@@ -71,8 +71,15 @@ class Volume:
         voxels, _ = self.pyramid.read_brick(key)
         is_labels = self.source.is_labels
         header, data = _pack_labels(voxels) if is_labels else _pack_values(voxels, self.window)
-        name = "/".join(map(str, (self.name, self.time, self.channel, *key)))
-        return Item({"name": name, **header}, data)
+        return Item({"name": self._name_brick(key), **header}, data)
+
+    def make_blank(self) -> Item:
+        """Return a coarsest brick in which nothing was measured."""
+        header, data = _pack_values(np.full((PADDED,) * 3, np.nan), self.window)
+        return Item({"name": self._name_brick(self.pyramid.coarsest), **header}, data)
+
+    def _name_brick(self, key: BrickKey) -> str:
+        return "/".join(map(str, (self.name, self.time, self.channel, *key)))
 
 
 def list_sources(layout: PanelLayout, whole: bool = False) -> list[list[Source]]:

@@ -5,6 +5,7 @@ user's events since the last one, and asks either for bricks or, if the kernel d
 static/link.js is the other side.
 """
 
+import contextlib
 import io
 import threading
 import time
@@ -42,15 +43,14 @@ class _Client:
 
 
 class Session:
-    """``notify`` is called when Python changes the view. The session does not keep it alive."""
+    """``push`` sends a packet when Python changes the view. The session does not keep it alive."""
 
-    def __init__(self, model: ViewModel, notify: Callable[[], None] = lambda: None) -> None:
-        self._model, self._notify = weakref.ref(model), notify
+    def __init__(self, model: ViewModel, push: Callable[[bytes], None] | None = None) -> None:
+        self._model, self._push = weakref.ref(model), push
         self._lock = threading.RLock()
         self._answering_thread: int | None = None
         self._clients: dict[str, _Client] = {}
         self._described: tuple[Settings, Description] | None = None
-        self._home: Message | None = None  # where the button for resetting the view leads
         model.on_change.append(self._follow_change)
         model.on_release.append(self._release)
 
@@ -98,10 +98,7 @@ class Session:
         finally:
             # After a refused event, this takes the browser back to the view's true state.
             described = self._describe(model)
-            changed = {
-                key: part for key, part in described.items() if client.sent.get(key, 0) != part
-            }
-            reply["description"], client.sent = changed, described
+            reply["description"], client.sent = _find_changes(client.sent, described), described
         if request.get("probe"):
             reply["kernel"] = _probe_kernel()
         if "frame" in request:
@@ -119,10 +116,8 @@ class Session:
 
     def _describe(self, model: ViewModel) -> Description:
         if self._described is None or self._described[0] is not model.settings:
-            described = describe_view(model.layout, model.layers)
-            settings = {key: described["settings"][key] for key in ("position", "zoom")}
-            self._home = self._home or {"camera": described["camera"], **settings}
-            self._described = model.settings, described | {"home": self._home}
+            described = describe_view(model.layout, model.layers) | {"home": model.home}
+            self._described = model.settings, described
         return self._described[1]
 
     def _read_items(
@@ -186,9 +181,15 @@ class Session:
             reply["pick"] = _describe_pick(model, *request["hover"])
 
     def _follow_change(self) -> None:
-        if self._answering_thread != threading.get_ident():
-            self._home = None
-            self._notify()
+        """Send the change at once, since a running cell keeps the browser from asking for it."""
+        if self._push is None or self._answering_thread == threading.get_ident():
+            return
+        changes = {}
+        # The browser asks next, and the reply then reports any error.
+        with self._lock, contextlib.suppress(OSError, ValueError):
+            before = self._described[1] if self._described else {}
+            changes = _find_changes(before, self._describe(self._require_model()))
+        self._push(make_packet({"description": changes}))
 
     def _release(self) -> None:
         """Drop all references to voxels."""
@@ -196,6 +197,10 @@ class Session:
             client.loader.close()
             if client.renderer is not None:
                 client.renderer.release()
+
+
+def _find_changes(before: Description, after: Description) -> Description:
+    return {key: part for key, part in after.items() if key not in before or before[key] != part}
 
 
 def _probe_kernel() -> Message:

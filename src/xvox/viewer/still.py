@@ -42,6 +42,9 @@ def draw_still(model: ViewModel, seconds: float = math.inf) -> Image.Image:
 def _plot_planes(model: ViewModel) -> Image.Image:
     layers = model.layout.layers
     assert model.array is not None
+    options = {name: getattr(model.settings, name) for name in _PLOT_SETTINGS}
+    if not model.settings.show_image:
+        options["cmap"] = ["black", "black"]
     picture = plot(
         model.array,
         labels=layers.labels.given if layers.labels else None,
@@ -54,7 +57,7 @@ def _plot_planes(model: ViewModel) -> Image.Image:
         frame=True,
         panel_size=max(model.settings.picture_size[0] // 3, 160),
         ax=None,
-        **{name: getattr(model.settings, name) for name in _PLOT_SETTINGS},
+        **options,
     )
     assert isinstance(picture, Image.Image)
     return picture

@@ -38,7 +38,7 @@ class View:
 
     def update(self, **changes: Setting | Layer | Sequence[Layer] | None) -> None:
         """Change any arguments of ``render``. Loaded bricks are kept, and a live widget follows."""
-        self._model.update(**changes)
+        self._model.update(moves_home=True, **changes)
 
     @property
     def state(self) -> dict[str, Any]:
@@ -145,10 +145,10 @@ class View:
         images = []
         try:
             for changes in steps:
-                self.update(**changes)
+                self._model.update(**changes)
                 images.append(to_image(self.snapshot(samples)))
         finally:
-            self.update(**before)
+            self._model.update(**before)
         return images
 
     def __enter__(self) -> Self:

@@ -40,6 +40,7 @@ class Job {
   /** @type {(Trace & {size: number[]})[]} The traces that are shown. */
   traces = [];
   hasShownFull = false;
+  hasRested = false;
   /** @type {Map<string, Part[]>} */
   cuts = new Map();
 
@@ -70,6 +71,8 @@ export class BrowserRenderer {
   isIdle = false;
   /** @type {Job | null} */
   #job = null;
+  /** @type {Job | null} The latest job that had a picture. */
+  #shown = null;
   /** @type {(() => Promise<void>)[]} These take turns with the drawing. */
   #picks = [];
   #wake = () => {};
@@ -127,7 +130,6 @@ export class BrowserRenderer {
       this.#paint(this.#job);
     } else {
       [this.#job, this.isSettled, this.isIdle] = [job, false, false];
-      if (!this.#viewer.restsIn()) this.#supply.failures.clear();
     }
     this.#notify();
   }
@@ -191,6 +193,12 @@ export class BrowserRenderer {
     if (job.trees.length < job.panels.length || this.isIdle) return Infinity;
     const [supply, moving] = [this.#supply, this.#viewer.restsIn()];
     this.#claimAtlas(job);
+    // Each picture tries once more the bricks that failed before.
+    if (!moving && !job.hasRested && supply.failures.size) {
+      supply.failures.clear();
+      job.stage = "none";
+    }
+    job.hasRested ||= !moving;
     const hasShapes = await supply.assembleShapes(job.state.shapes);
     if ((await supply.upload(this.#atlas, job.number, moving ? 10 : 200)) || hasShapes) job.stage = "none";
     if (job.stage === "none") {
@@ -226,29 +234,53 @@ export class BrowserRenderer {
     return this.#marcher.trace(scene, view, { table, atlas: this.#atlas, shapes: texels }, options);
   }
 
+  /** @param {Job} job */
+  #canDraw = ({ trees, panels }) =>
+    trees.length === panels.length &&
+    trees.every(({ roots }) => roots.every((root) => root && this.#isLoaded(root)));
+
+  /** @type {(job: Job, scale: number, isStale: () => boolean) => Promise<Job["traces"] | null>} */
+  async #tracePanels(job, scale, isStale) {
+    const traces = [];
+    for (const tree of job.trees) {
+      const { view, mode } = tree.scene;
+      const isQuick = mode === "plane" && !this.#gpu.isSoftware;
+      const size = view.size.map((side) => Math.ceil(side * (isQuick ? 1 : scale)));
+      const trace = await this.#trace(tree, resize(view, size), { isStale });
+      if (!trace) return null;
+      traces.push({ ...trace, size });
+    }
+    return traces;
+  }
+
+  /**
+   * Until Python sends another time or layer, the camera goes on turning the voxels that are here.
+   * @type {(job: Job, scale: number, isStale: () => boolean) => Promise<void>}
+   */
+  async #drawStandIn({ state, ratio }, scale, isStale) {
+    const shown = this.#shown;
+    if (!shown) return;
+    const { image, overlays, labels, times, settings } = shown.state;
+    const kept = { ...state.settings, time: settings.time, channels: settings.channels };
+    const job = new Job({ ...state, image, overlays, labels, times, settings: kept }, ratio);
+    if (!this.#canDraw(job) || (job.key === shown.key && (shown.hasShownFull || scale < 1))) return;
+    job.traces = (await this.#tracePanels(job, scale, isStale)) ?? [];
+    job.hasShownFull = scale === 1;
+    this.#paint(job);
+  }
+
   /**
    * Casts rays at a fraction of the full size, and asks for the bricks that they lacked.
    * @param {Job} job
    * @param {number} scale
    */
   async #draw(job, scale) {
-    /** @type {Job["traces"]} */
-    const traces = [];
+    // A preview is always finished, or else a steady drag would show nothing.
+    const isStale = () => scale > this.#scale && job !== this.#job;
     const roots = job.trees.map((tree) => tree.roots.filter((root) => root !== null));
-    const canDraw = roots.flat().every(this.#isLoaded);
-    for (const tree of canDraw ? job.trees : []) {
-      const { view, mode } = tree.scene;
-      const size =
-        mode === "plane" && !this.#gpu.isSoftware
-          ? view.size
-          : view.size.map((side) => Math.ceil(side * scale));
-      // A preview is always finished, or else a steady drag would show nothing.
-      const trace = await this.#trace(tree, resize(view, size), {
-        isStale: () => scale > this.#scale && job !== this.#job,
-      });
-      if (!trace) return;
-      traces.push({ ...trace, size });
-    }
+    const canDraw = this.#canDraw(job);
+    const traces = canDraw ? await this.#tracePanels(job, scale, isStale) : [];
+    if (!traces) return;
     const entered = job.trees.map(
       (tree, n) => /** @type {[Tree, Node[]]} */ ([tree, [...roots[n], ...(traces[n]?.entered ?? [])]]),
     );
@@ -264,6 +296,7 @@ export class BrowserRenderer {
     if (!canDraw) {
       // A saved page may lack this time. The previous picture must not stand in for it.
       if (!this.#supply.needs.length) this.#viewer.paint(job.state, this.report, () => {});
+      else if (this.#supply.isLive) await this.#drawStandIn(job, scale, isStale);
       return;
     }
     if (scale === this.#scale) {
@@ -354,6 +387,7 @@ export class BrowserRenderer {
   /** @param {Job} job */
   #paint(job) {
     if (!job.traces.length || this.#isClosed) return;
+    this.#shown = job;
     this.#viewer.paint(job.state, this.report, (context) => {
       job.panels.forEach((panel, n) => {
         const { pixels, size } = job.traces[n];
@@ -382,7 +416,7 @@ export class BrowserRenderer {
     const panel = findPanel(job.panels, at);
     const tree = panel && job.trees[job.panels.indexOf(panel)];
     if (!panel || !tree) return null;
-    if (!tree.roots.every((root) => root && this.#isLoaded(root))) {
+    if (!this.#canDraw(job)) {
       // The atlas was given to another view, so load it again.
       if (this.isIdle) [job.stage, this.isIdle] = ["none", false];
       return null;

@@ -33,7 +33,7 @@ export function makeClipEditor(send) {
       );
       if (values.some((value) => value !== null)) box[AXES[n]] = values;
     });
-    setClip([box, ...listCuts()], true);
+    setClip([box, ...listBoxes().slice(1), ...listCuts()], true);
   }
 
   /** @param {Vector[]} cut Returns how far along its normal the scene begins and ends. */

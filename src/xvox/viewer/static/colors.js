@@ -120,7 +120,7 @@ export class LabelColors {
   /** @param {string} label */
   findColor(label) {
     const start = 8 * this.#findOwnEntry(label);
-    return this.given[label]?.toLowerCase() ?? `#${this.palette.colors.slice(start, start + 6)}`;
+    return this.given[label]?.slice(0, 7) ?? `#${this.palette.colors.slice(start, start + 6)}`;
   }
 
   /**
@@ -134,7 +134,7 @@ export class LabelColors {
       () => {
         const rgba = parseHex(this.palette.colors);
         for (const [label, color] of Object.entries(this.given)) {
-          [...parseHex(color), 255].forEach((part, n) => {
+          [...parseHex(color), 255].slice(0, 4).forEach((part, n) => {
             rgba[4 * this.#findOwnEntry(label) + n] = part;
           });
         }

@@ -46,7 +46,12 @@ export function mountWidget(model, host) {
   }, NO_KERNEL_MS);
 
   /** @type {Parameters<WidgetModel["on"]>[1]} */
-  const receive = (message, buffers) => (message.nudge ? link.ask() : link.receive(readPacket(buffers[0])));
+  const receive = (_, buffers) => {
+    const packet = readPacket(buffers[0]);
+    if (packet.client) return link.receive(packet);
+    viewer.follow(packet);
+    return link.ask();
+  };
   model.on("msg:custom", receive);
   host.append(viewer.root);
   link.ask();

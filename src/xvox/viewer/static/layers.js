@@ -89,14 +89,14 @@ function describeOverlay(layer, send) {
   return { ...entry, window: [layer.look.window, (vmin, vmax) => change({ vmin, vmax })] };
 }
 
-/** @type {(state: State, palette: Palette, send: Send) => Entry[]} */
-function describeLabels({ settings, labels }, palette, send) {
+/** @type {(state: State, palette: Palette, listed: Set<string>, send: Send) => Entry[]} */
+function describeLabels({ settings, labels }, palette, listed, send) {
   /** @type {(name: string, value: unknown, isMoving?: boolean) => void} */
   const set = (name, value, isMoving) => send({ kind: "set", name, value }, isMoving);
   const colors = new LabelColors(palette, settings);
-  const known = [
-    ...new Set([...Object.keys(palette.names), ...palette.stated, ...(settings.show_labels ?? [])]),
-  ];
+  const own = new Set([...Object.keys(palette.names), ...palette.stated]);
+  for (const label of settings.show_labels ?? []) listed.add(label);
+  const known = [...new Set([...own, ...listed])];
   const shown = settings.show_labels ?? known;
   /** @type {Entry} */
   const whole = {
@@ -113,10 +113,8 @@ function describeLabels({ settings, labels }, palette, send) {
       shown.includes(label),
       (isVisible) => {
         const value = isVisible ? [...shown, label] : shown.filter((other) => other !== label);
-        set(
-          "show_labels",
-          settings.show_labels && value.length === known.length && known.length > 1 ? null : value,
-        );
+        const isAll = value.length === known.length && known.length === own.size;
+        set("show_labels", isAll ? null : value);
       },
     ],
     color: [
@@ -174,6 +172,8 @@ export function makeLayerList(send) {
   const root = element("div", { className: "xvox-drawer xvox-layers" });
   /** @type {ReturnType<typeof makeLine>[]} */
   let lines = [];
+  /** @type {Set<string>} Labels that were chosen by number stay listed when they are hidden. */
+  const listed = new Set();
 
   /** @param {State} state */
   function show(state) {
@@ -181,7 +181,7 @@ export function makeLayerList(send) {
     const entries = [
       ...state.image.channels.map((channel) => describeChannel(state, channel, send)),
       ...[...state.overlays, ...state.shapes].map((layer) => describeOverlay(layer, send)),
-      ...(palette ? describeLabels(state, palette, send) : []),
+      ...(palette ? describeLabels(state, palette, listed, send) : []),
     ];
     const key = JSON.stringify(entries.map(({ name }) => name));
     if (root.dataset.key !== key) {

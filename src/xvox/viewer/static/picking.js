@@ -58,7 +58,7 @@ function formatValue(value, { is_exact, scale, clipped }) {
   const grain = 10 ** Math.ceil(Math.log10(4 * scale));
   const text = String(Number((scale ? Math.round(value / grain) * grain : value).toPrecision(6)));
   if (clipped && value <= clipped[0] + 2 * scale) return `≤ ${text}`;
-  return clipped && value >= clipped[1] - 2 * scale ? `≥ ${text}` : text;
+  return clipped && value >= clipped[1] - 2 * scale ? `≥ ${text}` : `≈ ${text}`;
 }
 
 /** @type {(mode: string, channel: Channel, voxel: Voxel | null) => number} How strongly it shows. */

@@ -7,7 +7,7 @@
 /** @import { ImageChannel, OverlayLayer, ShapeLayer, Source, State, Vector } from "./types.js" */
 import { ENTRIES, findHidden, LabelColors, makeInvisible, makeLookTransfer } from "./colors.js";
 import { listPlanes } from "./layout.js";
-import { range } from "./vectors.js";
+import { range, transformPoint } from "./vectors.js";
 
 export const NO_MIRROR = -1e9;
 const PALETTE_WINDOW = [0, ENTRIES - 1];
@@ -62,11 +62,13 @@ export function buildScene(state, panel, time = state.settings.time) {
   const isSlice = panel.slice !== null;
   const asked = isSlice ? "plane" : getMainMode(state);
   const shown = listShownChannels(state);
-  // A computed array has a source for each slice, and none yet for the whole volume.
-  const everySources = [image, ...state.overlays, ...(labels ? [labels] : [])].map((layer) => layer.sources);
-  if (!shown.length || (!isSlice && everySources.some((sources) => sources.length > 1))) return null;
   /** @type {(sources: Source[]) => Source} */
   const choose = (sources) => sources[panel.slice ?? 0] ?? sources[0];
+  /** @type {(source: Source) => boolean} A computed array has a source for each slice's plane. */
+  const isElsewhere = ({ is_plane, to_voxel }) =>
+    is_plane && !(isSlice && Math.abs(transformPoint(to_voxel, panel.view.eye)[0] - 0.5) < 1e-3);
+  const volumes = [image, ...state.overlays, ...(labels ? [labels] : [])];
+  if (!shown.length || volumes.some(({ sources }) => isElsewhere(choose(sources)))) return null;
   // Labels have no maximum, mean or isosurface, so those modes show the nearest, opaque.
   const mode = shown[0].palette && !["plane", "lod"].includes(asked) ? "dvr" : asked;
   const [source, own] = [choose(image.sources), time % image.time_count];
@@ -167,14 +169,9 @@ export const toKey = (value) =>
 
 /** @type {(scene: Scene) => string} This changes with everything that the rays see, but the camera. */
 export function describeContent({ mode, layers, shapes, planes, shading, state: { settings } }) {
-  const channels = layers.flatMap((layer) => layer.channels);
-  const looks = channels.map((each) => [
-    each.volume,
-    each.window,
-    each.transfer.key,
-    each.threshold,
-    each.labels?.key,
-  ]);
+  const looks = layers.map(({ channels, isNearest }) =>
+    channels.map((each) => ({ ...each, transfer: each.transfer.key, labels: each.labels?.key, isNearest })),
+  );
   return toKey([
     mode,
     looks,

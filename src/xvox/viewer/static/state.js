@@ -38,8 +38,13 @@ function changeLook(state, look, first, name, value) {
   if (name === "cmap") {
     return { ...look, ...(value ? findColors(state, value) : { cmap: first.cmap, colors: first.colors }) };
   }
-  if (name === "window" && value)
-    return { ...look, window: [value[0] - value[1] / 2, value[0] + value[1] / 2] };
+  if (name === "window" && value) {
+    // By default, the isosurface is at the window's centre.
+    const [[low, high], [center, width]] = [look.window, value];
+    const isDefault = Math.abs(look.threshold - (low + high) / 2) < 1e-9 * (high - low);
+    const threshold = isDefault ? center : look.threshold;
+    return { ...look, threshold, window: [center - width / 2, center + width / 2] };
+  }
   return { ...look, [name]: value ?? first[/** @type {keyof Look} */ (name)] };
 }
 

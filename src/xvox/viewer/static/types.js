@@ -86,6 +86,7 @@
  * @property {Matrix} to_voxel Voxel n spans n to n + 1.
  * @property {boolean} is_preview
  * @property {boolean} is_integer
+ * @property {boolean} is_plane True if it has only the pixels of one slice.
  * @property {Record<"shape" | "scale" | "shift" | "counts" | "spacing", Vector>[] & {refinable: number}[]} levels
  */
 
@@ -209,7 +210,7 @@
 /**
  * @typedef {object} Packet
  * @property {Item[]} items
- * @property {string} [client]
+ * @property {string} [client] A packet without one tells every browser of a change in Python.
  * @property {Partial<State>} [description] Only the parts that have changed.
  * @property {boolean} [has_changed]
  * @property {Record<string, string>} [failed]

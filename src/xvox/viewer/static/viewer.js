@@ -44,6 +44,7 @@ export class Viewer {
   #notes = { network: "", error: "", gpu: "", leftOut: "" };
   #timers = { sync: 0, playback: 0, probe: 0 };
   #movedAt = -Infinity;
+  #preferred = "";
   #choices = 0;
   #losses = 0;
   #hover = { isAsked: false, isStale: false };
@@ -110,6 +111,16 @@ export class Viewer {
     );
     this.#show(this.state, false);
   };
+
+  /** @param {Packet} packet Takes Python's description, and applies the events that it lacks. */
+  follow(packet) {
+    const described = /** @type {State} */ ({ ...this.#described, ...packet.description });
+    const first = this.#first ?? described;
+    const events = [...(this.link?.sent ?? []), ...(this.link?.unsent ?? [])];
+    [this.#described, this.#first] = [described, first];
+    this.state = events.reduce((state, event) => applyEvent(state, event, first), described);
+    this.#show(this.state, true);
+  }
 
   /** Returns the milliseconds until the view counts as at rest, or 0 if it does. */
   restsIn() {
@@ -220,6 +231,7 @@ export class Viewer {
   #show(state, isReply) {
     this.root.style.width = `${state.settings.size[0]}px`;
     this.picture.canvas.style.aspectRatio = state.settings.size.join(" / ");
+    this.isPlaying &&= state.times.stamps.length > 1;
     this.#bar.show(state);
     this.#renderer?.show(state, isReply);
     this.showStatus();
@@ -227,31 +239,23 @@ export class Viewer {
 
   /** @param {Packet} packet */
   async #receive(packet) {
-    const preferred = this.#described?.settings.renderer;
     Object.assign(this.#notes, { network: packet.network ?? "", error: packet.error ?? "" });
     if (!packet.frame) this.#supply.add(packet.items);
     for (const [name, message] of Object.entries(packet.failed ?? {}))
       this.#supply.failures.set(name, message);
-    if (Object.keys(packet.description ?? {}).length || (packet.description && packet.error)) {
-      const described = /** @type {State} */ ({ ...this.#described, ...packet.description });
-      const first = this.#first ?? described;
-      [this.#described, this.#first] = [described, first];
-      this.state = (this.link?.unsent ?? []).reduce(
-        (state, event) => applyEvent(state, event, first),
-        described,
-      );
-      this.#show(this.state, true);
-    }
+    // Even if nothing has changed in Python, the browser may have guessed an event's effect wrongly.
+    if (packet.has_changed || Object.keys(packet.description ?? {}).length) this.follow(packet);
     if (!this.#described) return;
     await this.#renderer?.receive(packet, this.#described);
     this.#kernel = packet.kernel ?? this.#kernel;
-    if (packet.kernel || this.#described.settings.renderer !== preferred) this.#chooseRenderer();
+    if (packet.kernel || this.#described.settings.renderer !== this.#preferred) this.#chooseRenderer();
   }
 
   /** @param {boolean} [mayWait] False if the kernel has not said in time whether it can draw. */
   async #chooseRenderer(mayWait = true) {
     const [choice, link] = [++this.#choices, this.link];
-    const preferred = link ? this.#described?.settings.renderer : "browser";
+    this.#preferred = this.#described?.settings.renderer ?? "";
+    const preferred = link ? this.#preferred : "browser";
     const kernel = this.#kernel === "asked" ? undefined : this.#kernel;
     clearTimeout(this.#timers.probe);
     let gpu = null;
