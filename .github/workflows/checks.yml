@@ -48,8 +48,16 @@ jobs:
           sudo apt-get update -qq
           sudo apt-get install -y -qq --no-install-recommends \
             nginx libegl1 libegl-mesa0 libgl1-mesa-dri
+      - name: Install SeaweedFS, an S3 server
+        if: matrix.programs
+        uses: mamba-org/setup-micromamba@v2
+        with:
+          environment-name: s3
+          create-args: -c conda-forge seaweedfs=4.18
+      - run: echo "$MAMBA_ROOT_PREFIX/envs/s3/bin" >> "$GITHUB_PATH"
+        if: matrix.programs
       - run: pip install nox
       - run: nox -s ${{ matrix.session }}
         env:
-          # Where CI is set, tests fail without nginx, which only Linux is given.
+          # Where CI is set, tests fail without nginx and SeaweedFS, which only Linux is given.
           CI: ${{ !matrix.system && 'true' || '' }}

@@ -24,5 +24,11 @@ jobs:
           sudo apt-get update -qq
           sudo apt-get install -y -qq --no-install-recommends \
             nginx libegl1 libegl-mesa0 libgl1-mesa-dri
+      - name: Install SeaweedFS, an S3 server
+        uses: mamba-org/setup-micromamba@v2
+        with:
+          environment-name: s3
+          create-args: -c conda-forge seaweedfs=4.18
+      - run: echo "$MAMBA_ROOT_PREFIX/envs/s3/bin" >> "$GITHUB_PATH"
       - run: pip install nox
       - run: nox -s upstream

@@ -96,7 +96,7 @@ def running_chromium(has_webgpu=True):
 
 COUNT_PAINTINGS = """
 window.paintings = [];
-new MutationObserver((changes) => paintings.push(...changes.map(({target}) => target.dataset.pixels)))
+new MutationObserver((all) => paintings.push(...all.map(({target}) => target.dataset.pixels)))
     .observe(document, {subtree: true, attributeFilter: ["data-pixels"]});
 """
 

@@ -24,8 +24,13 @@ from xvox.cli.audit_results import (
 )
 from xvox.cli.io import require_output, say
 from xvox.concurrency.pools import CORES
-from xvox.formats.bucket_search import search_bucket
-from xvox.formats.discovery import Entry, find_entries, group_dicom_files, identify_entry
+from xvox.formats.discovery import (
+    Entry,
+    find_entries,
+    group_dicom_files,
+    identify_entry,
+    search_bucket,
+)
 from xvox.storage.staging import replace_file
 from xvox.storage.urls import to_local_path
 

@@ -1,15 +1,18 @@
-"""Open HDF5 files, even gzipped ones, and read small datasets. Errors say what is damaged."""
+"""Open HDF5 files, even gzipped ones, and read their datasets. Errors say what is damaged."""
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from xvox.containers.checks import explain_read_errors
 from xvox.containers.gzipped_hdf5 import open_if_gzipped
 from xvox.errors import require_extra
+from xvox.multiscale.chunks import Box
 from xvox.storage.location import Location
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -32,6 +35,28 @@ def open_hdf5(location: Location, checked: bool = False) -> Iterator[Any]:
             raise ValueError(
                 f"the HDF5 of {location.name} is cut short or damaged ({error}). Copy it again."
             ) from error
+
+
+@dataclass(frozen=True, eq=False)
+class DatasetSource:
+    """The voxels of one dataset. The file is opened for each read, so this can be pickled."""
+
+    location: Location
+    path: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    chunks: tuple[int, ...]
+    stamp: object
+
+    def read(self, box: Box) -> NDArray[Any]:
+        with explain_read_errors(self.location):
+            self.location.require_unchanged(self.stamp)
+            has_end = bool(box) and self.shape[0] - 1 in range(self.shape[0])[box[0]]
+            with open_hdf5(self.location, checked=has_end) as top:
+                # HDF5 reads a strided last axis one voxel at a time, so read whole rows.
+                rows = [slice(cut.start, cut.stop) for cut in box[-1:]]
+                values = np.asarray(top[self.path][(*box[:-1], *rows)], self.dtype)
+        return values[..., :: box[-1].step] if box else values
 
 
 def has_group(location: Location, name: str) -> bool:

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 
-from xvox.containers.checks import explain_read_errors, require_sane_shape
-from xvox.containers.hdf5 import find_dataset, open_hdf5
+from xvox.containers.checks import require_sane_shape
+from xvox.containers.hdf5 import DatasetSource, find_dataset, open_hdf5
 from xvox.formats.base import (
     ImageDescriptor,
     ImageSelectionError,
@@ -23,7 +22,6 @@ from xvox.geometry.affines import VOXEL_DIMS
 from xvox.model.frame import WorldFrame
 from xvox.model.time import make_regular_time
 from xvox.multiscale.adapters import RearrangedSource
-from xvox.multiscale.chunks import Box
 from xvox.multiscale.source import VoxelSource
 from xvox.orientation.report import Evidence, OrientationReport
 from xvox.storage.location import Location
@@ -140,26 +138,8 @@ def _open_dataset(location: Location, image: str | None) -> BareArray:
         *others, rows, columns = stored.shape
         chunks = stored.chunks or (*(1 for _ in others), min(rows, _ROWS_PER_READ), columns)
         dtype = np.dtype(stored.dtype.str).newbyteorder("=")
-        source = _DatasetSource(location, stamp, path, stored.shape, chunks, dtype)
+        source = DatasetSource(location, path, stored.shape, dtype, chunks, stamp)
         return BareArray(source, [axis.label for axis in stored.dims], path.rpartition("/")[2])
-
-
-@dataclass(frozen=True, eq=False)
-class _DatasetSource:
-    location: Location
-    stamp: object
-    path: str
-    shape: tuple[int, ...]
-    chunks: tuple[int, ...]
-    dtype: np.dtype[Any]
-
-    def read(self, box: Box) -> NDArray[Any]:
-        with explain_read_errors(self.location):
-            self.location.require_unchanged(self.stamp)
-            with open_hdf5(self.location) as root:
-                # HDF5 reads a strided last axis one voxel at a time, so read whole rows.
-                rows = (*box[:-1], slice(box[-1].start, box[-1].stop))
-                return np.asarray(root[self.path][rows], self.dtype)[..., :: box[-1].step]
 
 
 READER = Reader(read, check_orientation, list_images)

@@ -1,4 +1,4 @@
-"""Find the images in a tree of folders, whatever their formats, for ``xvox validate``."""
+"""Find the images in folders or a bucket, whatever their formats, for ``xvox validate``."""
 
 import contextlib
 import os
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from xvox.formats.base import ImageSelectionError
 from xvox.formats.opening import call_with_format
 from xvox.formats.registry import FORMATS, detect_by_content, detect_by_name
+from xvox.storage.bucket import UNFINISHED
 from xvox.storage.location import Location
 from xvox.storage.staging import LEFTOVER
 from xvox.storage.urls import strip_secrets, to_local_path
@@ -66,6 +67,34 @@ def find_entries(source: str, seen: set[str]) -> Iterator[Entry]:
             continue
         yield from _list_entries(folder, files)
         waiting += [Location.parse(_join(folder, name)) for name in reversed(folders)]
+
+
+def search_bucket(url: str, storage_options: Mapping[str, Any]) -> Iterator[Entry]:
+    """Yield the URL itself unless it is a folder. A store's own files are never listed."""
+    try:
+        top = Location.parse(url, storage_options)
+    except (ImportError, OSError, TypeError, ValueError):
+        top = None  # The error recurs when the entry is checked, and is reported then.
+    # Entries are opened by their shown names, which lack a URL's password and a chain's order.
+    if top is None or top.shown != url or "::" in url or not top.is_folder:
+        yield Entry(url)
+        return
+    waiting = [top]
+    while waiting:
+        folder = waiting.pop()
+        try:
+            if _is_store(folder) or folder.has(UNFINISHED):
+                yield Entry(folder.shown.rstrip("/"))
+                continue
+            folders, files = _list_visible(folder)
+        except OSError as error:
+            yield Entry(folder.shown, fault=f"It cannot be listed: {error}")
+            continue
+        for entry in _list_entries(folder, files):
+            # The final slash marks a folder, whatever its name.
+            name = "" if entry.source == folder.shown else Path(entry.source).name
+            yield replace(entry, source=folder.child(name).shown)
+        waiting += map(folder.child, reversed(folders))
 
 
 def _describe_read_error(error: OSError) -> str:

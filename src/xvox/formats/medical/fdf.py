@@ -11,7 +11,6 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -239,7 +238,7 @@ def _find_images(location: Location) -> dict[str, list[_Header]]:
     """Group the files that differ only in counters and slice. Name each group by its first file."""
     if not location.is_folder:
         return {location.name: [_read_header(location)]}
-    names = sorted(path.name for path in Path(location.address).glob(FDF_PATTERN))
+    names = sorted(location.glob(FDF_PATTERN))
     if not names:
         raise ValueError("it holds no .fdf file. Open the .img folder of a scan.")
     groups = defaultdict(list)

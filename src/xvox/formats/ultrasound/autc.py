@@ -120,7 +120,7 @@ def _skip_blocks(source: StridedSource, first: int, last: int) -> StridedSource:
 
 
 def _list_files(location: Location, pattern: str) -> tuple[Location, ...]:
-    if location.is_folder:
+    if location.is_local and location.is_folder:
         paths = sorted(filter(Path.is_file, Path(location.address).glob(pattern)))
         files = [location.child(path.relative_to(location.address).as_posix()) for path in paths]
     elif location.is_local or location.name.lower().endswith(".dat"):

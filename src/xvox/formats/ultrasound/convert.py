@@ -36,6 +36,7 @@ def convert_autc_dats_to_zarr(
     """
     from xvox.formats.saving import save
 
-    iq = open(root, "autc", spacing=spacing, origin=origin, **options)
+    options |= {"spacing": spacing, "origin": origin}
+    iq = open(root, "autc", **options)
     save(iq, target, "voxeldata", overwrite, progress=progress)
     return open(target, "voxeldata")

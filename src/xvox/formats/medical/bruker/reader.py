@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Hashable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -112,9 +111,8 @@ def _find_reconstructions(location: Location) -> list[str]:
             "only a local folder can be searched for reconstructions. Give the path or URL of a "
             "2dseq, or name its folder with image=, such as 'pdata/1'."
         )
-    root = Path(location.address)
-    files = (file for pattern in BRUKER_PATTERNS for file in root.glob(pattern))
-    if not (folders := [file.parent.relative_to(root).parts for file in files]):
+    files = (file for pattern in BRUKER_PATTERNS for file in location.glob(pattern))
+    if not (folders := [file.split("/")[:-1] for file in files]):
         raise ValueError("it holds no 2dseq. Reconstruct the scan in ParaVision.")
     folders.sort(key=lambda parts: [part.zfill(9) for part in parts])  # so that 2 precedes 10
     return ["/".join(parts) for parts in folders]

@@ -134,7 +134,7 @@ def _read_single_header(location: Location) -> Header:
             return read_header(location)
     except FileNotFoundError as error:
         raise FileNotFoundError(
-            f"{error}. A remote folder cannot be listed: give its DICOMDIR, or download it."
+            f"{error}. A folder cannot be listed over HTTP: give its DICOMDIR, or download it."
         ) from error
 
 

@@ -16,12 +16,11 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from xvox.containers.checks import check_text, explain_read_errors, require_sane_shape
+from xvox.containers.checks import check_text, require_sane_shape
 from xvox.containers.compression import open_decompressed
-from xvox.containers.hdf5 import open_hdf5
+from xvox.containers.hdf5 import DatasetSource, open_hdf5
 from xvox.containers.raw import RawSource, open_raw
 from xvox.formats.registry import MINC2_ROOT
-from xvox.multiscale.chunks import Box
 from xvox.multiscale.source import VoxelSource
 from xvox.storage.location import MAX_METADATA_BYTES, Location
 
@@ -142,27 +141,7 @@ def _make_hdf5_variable(name: str, stored: Any, location: Location) -> Variable:
     return Variable(name, dims, shape, attrs, source, lambda: source().read(()))
 
 
-@dataclass(frozen=True, eq=False)
-class _Hdf5Source:
-    location: Location
-    path: str
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    chunks: tuple[int, ...]
-    stamp: object
-
-    def read(self, box: Box) -> NDArray[Any]:
-        with explain_read_errors(self.location):
-            self.location.require_unchanged(self.stamp)
-            has_end = bool(box) and self.shape[0] - 1 in range(self.shape[0])[box[0]]
-            with open_hdf5(self.location, checked=has_end) as top:
-                # HDF5 reads a strided last axis one voxel at a time, so read whole rows.
-                rows = [slice(cut.start, cut.stop) for cut in box[-1:]]
-                values = np.asarray(top[self.path][(*box[:-1], *rows)], self.dtype)
-        return values[..., :: box[-1].step] if box else values
-
-
-def _open_hdf5_source(location: Location, path: str) -> _Hdf5Source:
+def _open_hdf5_source(location: Location, path: str) -> DatasetSource:
     with open_hdf5(location) as top:
         stored = top[path]
         if getattr(stored, "shape", None) is None or stored.dtype.kind not in "iuf":
@@ -176,7 +155,7 @@ def _open_hdf5_source(location: Location, path: str) -> _Hdf5Source:
         chunks = stored.chunks or (*(1 for _ in stored.shape[:-2]), *stored.shape[-2:])
         if np.prod(chunks, dtype=float) * dtype.itemsize > _MAX_CHUNK_BYTES:
             raise ValueError(f"its chunks, {chunks}, are over the limit of 2 GiB. Use h5repack.")
-        return _Hdf5Source(location, path, stored.shape, dtype, chunks, location.stamp())
+        return DatasetSource(location, path, stored.shape, dtype, chunks, location.stamp())
 
 
 def read_netcdf_variables(location: Location) -> Variables:
