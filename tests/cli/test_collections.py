@@ -1,5 +1,7 @@
 """``xvox convert`` on a whole plate or collection."""
 
+from argparse import Namespace
+
 import pytest
 import zarr
 from numpy.testing import assert_array_equal
@@ -9,6 +11,7 @@ from ome_zarr_models import open_ome_zarr
 import xvox
 from support.processes import files_of
 from support.volumes import numbered, write_ome_zarr
+from xvox.cli.commands import _choose_target_options
 from xvox.cli.main import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:::(ome_zarr|pydantic_zarr|zarr)")
@@ -98,3 +101,29 @@ def test_a_plate_goes_to_a_bucket(plate, s3):
         == "HCS"
     )
     assert_array_equal(s3.open("plate.zarr", image="B/2/1"), VALUES + 3)
+
+
+def test_a_plate_with_one_image_stays_a_plate(tmp_path):
+    from ome_zarr.writer import write_plate_metadata, write_well_metadata
+
+    root = zarr.create_group(path := tmp_path / "plate.zarr", zarr_format=2)
+    write_plate_metadata(root, ["A"], ["1"], ["A/1"], FormatV04())
+    write_well_metadata(root.create_group("A/1"), ["0"], FormatV04())
+    write_image(path / "A/1/0", 0)
+    assert convert(path, tmp_path / "new.zarr") == 0
+    assert_array_equal(zarr.open_group(tmp_path / "new.zarr", mode="r")["A/1/0/0"], VALUES)
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "is_shared"),
+    [
+        ("s3://a/x", "s3://b/y", True),
+        ("sftp://a.invalid/x", "sftp://a.invalid/y", True),
+        ("sftp://a.invalid/x", "sftp://b.invalid/y", False),
+        ("sftp://a.invalid/x", "s3://a.invalid/y", False),
+    ],
+)
+def test_a_password_goes_only_to_the_host_that_it_was_given_for(source, target, is_shared):
+    given = {"storage_option": [("password", "x")], "target_storage_option": []}
+    options = _choose_target_options(Namespace(source=source, target=target, **given))
+    assert bool(options) == is_shared

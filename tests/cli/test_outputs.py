@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tifffile
 from numpy.testing import assert_array_equal
 
 import xvox
@@ -172,3 +173,10 @@ def test_any_name_is_printed_to_any_stream(line, encoding):
         assert run(line.format(name)) == line.endswith(".gz")
     stream.seek(0)
     assert ("\u8133" if encoding in ("utf-8", None) else "\\u8133") in stream.read()
+
+
+def test_a_picture_does_not_replace_a_tiff_of_another_program(capsys):
+    tifffile.imwrite("cells.tif", photo := numbered((4, 5, 3), "uint8"), photometric="rgb")
+    assert run(f"{RENDER} -o cells.tif") == 1
+    assert "is tiff data" in capsys.readouterr().err
+    assert_array_equal(tifffile.imread("cells.tif"), photo)

@@ -266,3 +266,20 @@ def test_folders_are_listed_converted_and_audited(s3, tmp_path, capsys):
         ("/mr.one/", "dicom"),
     ]
     assert report["skipped"] == [f"{study}/notes.txt"]
+
+
+def test_nothing_is_saved_below_an_object(s3):
+    s3.save(volume(OLD), "a.nii")
+    with pytest.raises(FileExistsError, match=r"a\.nii is a file"):
+        s3.save(volume(NEW), "a.nii/in/b.zarr")
+    assert_array_equal(s3.open("a.nii"), OLD)
+
+
+def test_an_unfinished_store_is_not_cleared_by_a_save_that_reads_from_it(s3):
+    s3.save(volume(OLD), "a.zarr")
+    s3.filesystem.rm_file(f"{s3.url}/a.zarr/zarr.json")
+    s3.filesystem.pipe_file(f"{s3.url}/a.zarr/.xvox-unfinished", b"0")
+    rescued = s3.open("a.zarr/0", spacing=1)
+    with pytest.raises(ValueError, match="is read from"):
+        s3.save(rescued, "a.zarr")
+    assert_array_equal(rescued, OLD)

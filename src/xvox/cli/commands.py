@@ -10,13 +10,13 @@ from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 import xarray as xr
 
 import xvox
 from xvox.cli.io import require_output, require_state_output, say
 from xvox.errors import require_extra, warn
-from xvox.formats.base import ImageSelectionError
 from xvox.formats.registry import detect_format
 from xvox.geometry.affines import VOXEL_DIMS
 from xvox.model.poses import drop_single_pose
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 DEMO_STORE = "xvox-demo.ome.zarr"
 DEMO_PICTURE = "xvox-demo.png"
+_OBJECT_STORES = ("s3", "s3a", "gs", "gcs")  # Their URLs name a bucket, and not a host.
 
 
 def info(arguments: Namespace) -> None:
@@ -117,18 +118,16 @@ def convert(arguments: Namespace) -> None:
         chosen = Namespace(**vars(arguments) | {"image": image})
         return _select(_open(chosen, arguments.level), arguments)
 
-    try:
-        volume = open_image(arguments.image)
-    except ValueError as error:
-        if format != "ome-zarr" or not isinstance(error.__cause__, ImageSelectionError):
-            raise
-        source = Location.parse(arguments.source, dict(arguments.storage_option))
-        if (found := find_collection(source, arguments.format, arguments.image)) is None:
-            raise
+    source = Location.parse(arguments.source, dict(arguments.storage_option))
+    found = find_collection(source, arguments.format, arguments.image)
+    if found and format == "ome-zarr" and not found.is_one_series:
         is_whole = not (arguments.level or arguments.select or arguments.spacing)
         with _connect_cluster(arguments.scheduler):
             save_collection(found, open_image, is_whole, target, overwrite, **options)
     else:
+        volume = open_image(arguments.image)
+        if found:
+            warn(f"Only the image of {source} is converted, without the metadata above it.")
         with _connect_cluster(arguments.scheduler):
             volume = volume if format == "voxeldata" else _regularize(volume, arguments)
             volume.vox.save(target, format, overwrite, **options)
@@ -136,9 +135,10 @@ def convert(arguments: Namespace) -> None:
 
 
 def _choose_target_options(arguments: Namespace) -> dict[str, Any]:
-    """Never give the credentials of one kind of storage to another."""
-    scheme = arguments.target.partition("://")[0]
-    is_shared = to_local_path(arguments.source) or arguments.source.startswith(f"{scheme}://")
+    """Never give the credentials of one kind of storage, or of one host, to another."""
+    source, target = urlsplit(arguments.source), urlsplit(arguments.target)
+    is_same_host = target.scheme in _OBJECT_STORES or source.netloc == target.netloc
+    is_shared = to_local_path(arguments.source) or (source.scheme == target.scheme and is_same_host)
     return dict(arguments.target_storage_option or (arguments.storage_option if is_shared else ()))
 
 

@@ -59,8 +59,19 @@ def require_output(path: Path) -> None:
         raise FileNotFoundError(f"Cannot save {path}: there is no such folder. Make it first.")
     if path.is_dir():
         raise FileExistsError(f"{path} is a folder, so it is not replaced. Name a file.")
-    if path.is_file() and (format := detect_by_content(Location.parse(path.absolute()))):
+    format = path.is_file() and detect_by_content(Location.parse(path.absolute()))
+    if format and not (format == "tiff" and _is_our_picture(path)):
         raise FileExistsError(f"{path} is {format} data, so it is not replaced. Name another file.")
+
+
+def _is_our_picture(path: Path) -> bool:
+    import tifffile
+
+    from xvox.viewer.view import PICTURE_SOFTWARE
+
+    with contextlib.suppress(ValueError, IndexError), tifffile.TiffFile(path) as file:
+        return file.pages.first.software == PICTURE_SOFTWARE
+    return False
 
 
 def require_state_output(path: Path, picture: Path | None = None) -> None:

@@ -42,6 +42,7 @@ class ImageDescriptor:
     attrs: Mapping[Hashable, Any] = field(default_factory=dict)
     index: VoxelToWorldIndex | None = None
     is_intensities: bool = False
+    files: tuple[Location, ...] = ()  # Those that hold the voxels, if a save could replace them.
 
 
 class ImageSelectionError(ValueError):

@@ -1,7 +1,7 @@
 """Place an image whose file may leave its sizes out, with the ``spacing=`` and ``units=`` given."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -25,6 +25,8 @@ class Calibration:
     units: str | None = None
     origin: Sequence[float] = (0.0, 0.0, 0.0)
     direction: Floats = field(default_factory=lambda: np.eye(3))
+    # The voxel at the world's zero. If the file states that, the origin follows the sizes.
+    zero: Sequence[float] = (0.0, 0.0, 0.0)
 
     def list_unknown(self, planes: int) -> list[str]:
         """A single plane needs no thickness."""
@@ -39,14 +41,15 @@ class Calibration:
         ratio = length_ratio(self.units, units) if self.units and units and not is_replaced else 1.0
         pairs = zip(stated, self.sizes, strict=True)
         sizes = tuple(given or (own and own * ratio) for given, own in pairs)
-        return Calibration(sizes, units, [ratio * at for at in self.origin], self.direction)
+        return replace(self, sizes=sizes, units=units, origin=[ratio * at for at in self.origin])
 
     def place(self, planes: int) -> tuple[Floats, str | None]:
         """Return the affine and its unit. One unknown size makes the unit unknown."""
         depth, *sizes = self.sizes
         steps = [depth or (planes == 1 and sizes[-1]) or 1.0, *(size or 1.0 for size in sizes)]
         units = None if self.list_unknown(planes) else self.units
-        return compose(self.direction * steps + 0.0, self.origin), units
+        linear = self.direction * steps + 0.0
+        return compose(linear, self.origin - linear @ self.zero), units
 
 
 def calibrate(

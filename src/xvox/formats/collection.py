@@ -37,6 +37,11 @@ class Collection:
     group: Group
     images: list[str]
 
+    @property
+    def is_one_series(self) -> bool:
+        """bioformats2raw wraps even a single image, which is of more use unwrapped."""
+        return len(self.images) == 1 and {"plate", "well"}.isdisjoint(self.group.ome)
+
 
 def find_collection(source: Location, format: str | None, image: str | None) -> Collection | None:
     if detect_format(source, format) != "ome-zarr":

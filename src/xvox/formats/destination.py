@@ -84,19 +84,33 @@ class Destination:
         is_store = bool(files or (folders and bucket.list_keys(goal)))
         if self.is_file and is_store:
             raise FileExistsError(f"{self.name} is a folder, so it is not replaced. Name a file.")
-        if is_unfinished or not (is_object or is_store):
+        if not (is_object or is_store):
+            self._require_no_object_above()
             return False
-        self._require_overwrite(self.name)
+        if not is_unfinished:
+            self._require_overwrite(self.name)
         own = _strip_scheme(goal.shown)
         for source in map(_strip_scheme, self.sources):
             is_in_store = own.startswith(source) and source.lower().endswith(".zarr/")
             if source.startswith(own) or is_in_store:
                 raise _make_overlap_error(self.name)
+        if is_unfinished:
+            return False
         if self.is_file:
             self._require_known_file(goal)
         else:
             self._require_known_store(goal, is_store)
         return True
+
+    def _require_no_object_above(self) -> None:
+        """Some servers would turn that object into a folder, and so delete it."""
+        above = self.location.parent
+        while "/" in above.address.strip("/"):
+            # A user may have rights only below some folder.
+            with contextlib.suppress(PermissionError):
+                if bucket.is_file(above):
+                    raise FileExistsError(f"{above} is a file, so nothing can be saved below it.")
+            above = above.parent
 
     def _require_overwrite(self, name: str) -> None:
         if not self.overwrite:
@@ -141,7 +155,8 @@ class Destination:
 
 def find_sources(arrays: Iterable[xr.DataArray]) -> tuple[str, ...]:
     """Return the files, folders and URLs that the arrays are read from."""
-    found = {origin.address for array in arrays for origin in find_origins(array.data)}
+    origins = {origin for array in arrays for origin in find_origins(array.data)}
+    found = {address for origin in origins for address in origin.addresses}
     return tuple(
         path[: -len(name) - 1] if (name := Path(path).name) in _STORE_FILES else path
         for path in found

@@ -122,7 +122,8 @@ def open(
         )
     frame = add_level_warnings(found.frame, levels)
     levels = _drop_misplaced_levels(levels[level:], location)
-    origin = SourceInfo(location.resolved, location.transport.meter)
+    members = frozenset(file.resolved for file in found.files)
+    origin = SourceInfo(location.resolved, location.transport.meter, members)
     data = make_stored_array(replace(found.pyramid, levels=levels, origin=origin))
     index = found.index or make_regular_index(
         data.shape[-3:], levels[0].index_to_world, frame, found.spaces

@@ -33,6 +33,11 @@ class SourceInfo:
 
     address: str
     meter: TrafficCounter
+    members: frozenset[str] = frozenset()  # the files of an image that spans several
+
+    @property
+    def addresses(self) -> frozenset[str]:
+        return self.members | {self.address}
 
 
 @dataclass(frozen=True, eq=False)

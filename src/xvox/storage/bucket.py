@@ -13,7 +13,7 @@ from xvox.storage.urls import HTTP, strip_secrets
 # This file marks a folder that a save has started to fill, and holds that save's token.
 UNFINISHED = ".xvox-unfinished"
 # A folder opens once it has one of these.
-ROOT_FILES = ("zarr.json", ".zattrs", ".zarray", "volume.json")
+ROOT_FILES = ("zarr.json", ".zattrs", ".zarray", ".zmetadata", "volume.json")
 
 # s3fs holds a part in memory, and S3 takes 10,000 parts.
 _MIN_PART_BYTES, _MAX_PARTS = 2**24, 9000

@@ -22,6 +22,9 @@ from xvox.viewer.animation import plan_animation
 from xvox.viewer.model import ViewModel
 from xvox.viewer.progressive import render_still
 
+# This tag tells our TIFF pictures from TIFF volumes, which a command must never replace.
+PICTURE_SOFTWARE = "xvox view"
+
 _MAX_SAMPLES = 1024
 _ANIMATED_FORMATS = ("GIF", "PNG", "WEBP")
 _TRANSPARENT_FORMATS = ("PNG", "WEBP", "TIFF", "GIF")
@@ -120,7 +123,8 @@ class View:
             raise ValueError(f"{path} cannot be transparent. Save a .png, or set a background.")
         if not target.parent.is_dir():
             raise FileNotFoundError(f"Cannot save {path}: there is no such folder. Make it first.")
-        if any(is_within(Path(source.address), target) for source in model.layers.sources):
+        read = (address for source in model.layers.sources for address in source.addresses)
+        if any(is_within(Path(address), target) for address in read):
             raise ValueError(f"This view is read from {path}. Save it under another name.")
         if is_page:
             from xvox.viewer.export import export_page
@@ -132,6 +136,7 @@ class View:
             options |= {"save_all": True, "append_images": images[1:], "loop": 0}
             # Otherwise earlier frames would show through a transparent background.
             options |= {"disposal": 2} if format == "GIF" else {}
+        options |= {"software": PICTURE_SOFTWARE} if format == "TIFF" else {}
         file = io.BytesIO()
         images[0].save(file, format, **options)
         return replace_file(target, file.getvalue())

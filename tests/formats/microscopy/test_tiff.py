@@ -400,3 +400,52 @@ def test_validate_groups_the_files_of_one_image(tmp_path, capsys):
     found = {os.path.relpath(result["input"], tmp_path): result["status"] for result in results}
     others = ("planes", "set", "stacks/s1.tif", "stacks/s2.tif")
     assert found == {"gap": "error", **dict.fromkeys(map(os.path.normpath, others), "warning")}
+
+
+def write_placed_planes(folder, places, name="z{}.ome.tif"):
+    """Each plane holds its number, and ``places`` gives its (z, x) in micrometres."""
+    for number, (z, x) in places.items():
+        plane = {"PositionZ": [z], "PositionX": [x]}
+        plane |= {f"{key}Unit": ["\N{MICRO SIGN}m"] for key in plane}
+        metadata = {"PhysicalSizeX": 0.5, "PhysicalSizeY": 0.5, "Plane": plane}
+        values = np.full((4, 6), number, "int8")
+        tifffile.imwrite(folder / name.format(number), values, metadata=metadata)
+
+
+def test_the_positions_of_separate_planes_place_their_stack(tmp_path):
+    write_placed_planes(tmp_path, {-3: (50, 7), -2: (48, 7), -1: (46, 7)}, "z_{}.ome.tif")
+    stack = xvox.open(tmp_path)
+    assert stack[:, 0, 0].values.tolist() == [-3, -2, -1]
+    assert geometry(stack) == ([-2, 0.5, 0.5], [50, 0, 7], "um")
+
+
+def test_the_tiles_of_a_mosaic_are_not_stacked(tmp_path):
+    write_placed_planes(tmp_path, {0: (5, 0), 1: (5, 100)})
+    with pytest.raises(ValueError, match=r"z0.ome.tif and z1.ome.tif state other sizes or pos"):
+        xvox.open(tmp_path)
+
+
+def test_no_file_of_a_stack_is_replaced_by_a_save_of_that_stack(tmp_path):
+    write_placed_planes(tmp_path, {0: (0, 0), 1: (1, 0)})
+    with pytest.raises(ValueError, match="is read from"):
+        (xvox.open(tmp_path / "z*.tif") * 0).vox.save(tmp_path / "z1.ome.tif", overwrite=True)
+    assert xvox.open(tmp_path)[:, 0, 0].values.tolist() == [0, 1]
+
+
+def test_imagejs_origin_is_a_voxel_whatever_the_spacing(path):
+    metadata = {"axes": "ZYX", "unit": "um", "zorigin": 2, "xorigin": 4}
+    tifffile.imwrite(path, VALUES, imagej=True, resolution=(2, 2), metadata=metadata)
+    assert geometry(xvox.open(path, spacing=(3, 1, 1))) == ([3, 1, 1], [-6, 0, -4], "um")
+
+
+@pytest.mark.parametrize("edit", [('Name="GFP"', 'Name="RFP"'), ('DeltaT="2', 'DeltaT="62')])
+def test_another_tools_edit_of_our_names_or_times_counts(tmp_path, edit):
+    place = {"spacing": (1, 1, 1), "units": "um", "dt": 2}
+    ours = xvox.create_voxeldata(np.ones((2,) * 5, "u1"), dims=("channel", "time", *"kji"), **place)
+    ours.assign_coords(channel=["DAPI", "GFP"]).vox.save(path := tmp_path / "a.ome.tif")
+    text = tifffile.tiffcomment(path)
+    assert edit[0] in text
+    tifffile.tiffcomment(path, text.replace(*edit).encode())
+    with pytest.warns(xvox.XvoxWarning):
+        edited = xvox.open(path)
+    assert (edited.channel.item(1), edited.time.item(1)) in [("RFP", 2), ("GFP", 62)]

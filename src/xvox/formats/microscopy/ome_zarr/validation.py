@@ -120,7 +120,7 @@ def refuse_voxeldata(group: Group) -> None:
 def _make_not_found_error(location: Location, image: str | None) -> FileNotFoundError:
     return FileNotFoundError(
         f"{location if image is None else location.child(str(image))} is not an OME-Zarr image: "
-        "it has neither zarr.json nor .zattrs. Check the path."
+        "it has neither zarr.json nor .zattrs. Check the path, and that its save has finished."
     )
 
 

@@ -83,7 +83,12 @@ def _number_names(names: list[str]) -> list[tuple[int, str]]:
         raise ImageSelectionError(
             f"its files, {names[0]} to {names[-1]}, differ in {len(varying)} numbers. {_CHOOSE}"
         )
-    return sorted(zip(map(int, varying[0] if varying else "0"), names, strict=True))
+    if not varying:
+        return [(0, name) for name in names]
+    # The hyphen in "img-3" separates, but that in "z_-3" is a sign.
+    before = parts[0][list(zip(*parts, strict=True)).index(varying[0]) - 1]
+    sign = -1 if before.endswith(("_-", "=-")) or before == "-" == names[0][0] else 1
+    return sorted((sign * int(text), name) for text, name in zip(varying[0], names, strict=True))
 
 
 def _find_step(numbered: list[tuple[int, str]]) -> int:
@@ -119,9 +124,42 @@ def _stack_planes(folder: Location, numbered: list[tuple[int, str]]) -> Stack:
             raise ImageSelectionError(f"{cause} {_CHOOSE}")
         raise ValueError(f"{cause} Replace it.")
     step = _find_step(numbered)
-    first = next(iter(list_file_images(files[0]).values()))[1]()
-    # One plane cannot tell how far the next is, or where it lies in a larger image.
-    origin = (0.0, *first.calibration.origin[1:]) if first.count == 1 else (0.0, 0.0, 0.0)
-    calibration = Calibration((None, *first.calibration.sizes[1:]), first.calibration.units, origin)
-    notes = (f"has files whose numbers rise by {step}. Check that none is missing.",) * (step > 1)
+    calibration, notes = _calibrate_planes(files)
+    notes += (f"has files whose numbers rise by {step}. Check that none is missing.",) * (step > 1)
     return Stack(files, make_planes(np.arange(len(files)), 0), "ZSQYXS", calibration, notes=notes)
+
+
+def _calibrate_planes(files: tuple[Location, ...]) -> tuple[Calibration, tuple[str, ...]]:
+    """Return the stack's geometry and its warnings. Only positions can tell the step along k."""
+    stacks: dict[str, Stack] = {}
+
+    def read(file: Location) -> None:
+        stacks[file.name] = next(iter(list_file_images(file).values()))[1]()
+
+    read(files[0])
+    first = stacks[files[0].name].calibration
+    sizes = first.sizes[1:]
+    if stacks[files[0].name].count > 1:  # The files are a part of a larger image.
+        return Calibration((None, *sizes), first.units), ()
+    for_each(read, files[1:], 1 if files[0].is_local else files[0].transport.threads)
+    stated = [stacks[file.name].calibration for file in files]
+    affines = np.array([own.place(1)[0] for own in stated])
+    for file, own, affine in zip(files, stated, affines, strict=True):
+        shifts = np.abs(affine - affines[0])[1:3, 3] / np.diag(affine)[1:3]
+        is_alike = own.units == first.units and np.allclose(
+            affine[1:3, 1:3], affines[0, 1:3, 1:3], 1e-4, 0
+        )
+        if not is_alike or shifts.max() > 0.5:
+            raise ImageSelectionError(
+                f"{files[0].name} and {file.name} state other sizes or positions in the plane, as "
+                f"the tiles of a mosaic do. {_CHOOSE}"
+            )
+    depths = affines[:, 0, 3]
+    step = (depths[-1] - depths[0]) / max(len(files) - 1, 1)
+    is_even = (np.abs(depths - depths[0] - step * np.arange(len(files))) < abs(step) / 2).all()
+    origin, direction = affines[0, :3, 3].tolist(), np.diag([np.sign(step) or 1, 1, 1])
+    calibration = Calibration(
+        (abs(step) if is_even else None, *sizes), first.units, origin, direction
+    )
+    uneven = "has planes whose stated positions along k are not evenly spaced."
+    return calibration, (uneven,) * bool(np.ptp(depths) and not is_even)

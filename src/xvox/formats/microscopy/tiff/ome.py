@@ -188,8 +188,13 @@ def make_fingerprint(pixels: Element) -> list[Any]:
     """Return what the extension depends on, rounded to survive another tool's copy."""
     sizes = [_get_count(pixels, f"Size{axis}") for axis in "TCZYX"]
     found, _ = read_calibration(pixels, sizes[2])
-    numbers = [float(f"{number or 0:.6g}") for number in (*found.sizes, *found.origin)]
-    return [sizes, found.units, numbers]
+    time = read_time(pixels, sizes[0]) if sizes[0] > 1 else None
+    ends = () if time is None else time.values[[0, 1, -1]]
+    numbers = [float(f"{number or 0:.6g}") for number in (*found.sizes, *found.origin, *ends)]
+    channels = [
+        coordinate.values.tolist() for coordinate in _read_channels(pixels, sizes[1]).values()
+    ]
+    return [sizes, found.units, numbers, channels]
 
 
 def _add_extension(stack: Stack, annotation: Element, pixels: Element, source: Location) -> Stack:

@@ -76,7 +76,9 @@ def read(
     named = location.parent if is_pattern(location) else location
     name = re.sub(r"(?i)(\.companion)?(\.ome)?(\.tiff?|\.btf|\.tf[28])?$", "", named.name)
     frame = _make_frame(location, WorldFrame(unit))
-    found = ImageDescriptor(StoredPyramid(levels), tuple(axes), frame, coords, name)
+    found = ImageDescriptor(
+        StoredPyramid(levels), tuple(axes), frame, coords, name, files=stack.files
+    )
     if stack.extension is None:
         return found
     ours = _restate(stack.extension, spacing, units)

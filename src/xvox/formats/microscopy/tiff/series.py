@@ -142,8 +142,7 @@ def _read_imagej_calibration(sizes: list[float | None], imagej: dict[str, Any]) 
     zeros = [float(imagej.get(f"{axis}origin", 0)) for axis in "zyx"]
     if not all(abs(zero) < MAX_NUMBER for zero in zeros):
         raise ValueError(f"its origin is {zeros}")
-    origin = [0 - zero * (size or 1) for zero, size in zip(zeros, sizes, strict=True)]
-    return Calibration(tuple(sizes), units, origin)
+    return Calibration(tuple(sizes), units, zero=zeros)
 
 
 def _parse_unit(text: object) -> str:
