@@ -66,7 +66,7 @@ def rows():
             "xvox": (modules, with_xvox, source),
             "ngff-zarr": (("distributed", "ngff_zarr", "tifffile"), with_ngff_zarr, source),
         }
-        ours, theirs = median_costs(jobs, rounds=1).values()
+        ours, theirs = median_costs(jobs, rounds=3).values()
         require_same_levels(ours.result, theirs.result)
     work, peer = "Converting a 2 GB OME-TIFF", f"ngff-zarr, `{METHOD}`"
     yield Row(work, peer, ours.seconds, theirs.seconds, target=3)

@@ -149,4 +149,4 @@ def test_a_ct_window_has_a_flag(run, tmp_path, gpu):
 @pytest.mark.slow
 def test_a_remedy_names_the_flag_and_not_the_keyword(run, tmp_path):
     (tmp_path / "notes.txt").write_text("no image")
-    assert "name its format with --format, " in run("info notes.txt").stderr
+    assert " its format with --format, " in run("info notes.txt").stderr

@@ -58,11 +58,12 @@ def _join_pairs(
 def _average_integers(values: NDArray[Any], factors: Sequence[int], ties_up: bool) -> NDArray[Any]:
     if not (shift := list(factors).count(2)):
         return values
-    wide = np.dtype(f"i{2 * values.dtype.itemsize}")
+    # Widening takes half of the time, and a camera's 12 bits leave room for the sums.
+    has_room = values.dtype.kind == "u" and values.max() < np.iinfo(values.dtype).max >> shift
+    wide = np.dtype(values.dtype.name if has_room else f"i{2 * values.dtype.itemsize}")
     sums = _join_pairs(values, factors, lambda first, second: np.add(first, second, dtype=wide))
-    if not ties_up:
-        sums += (sums >> shift & 1) - 1
-    sums += 1 << shift - 1
+    half = 1 << shift - 1
+    sums += half if ties_up else (sums >> shift & 1) + (half - 1)
     sums >>= shift
     return sums
 

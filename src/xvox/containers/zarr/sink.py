@@ -129,7 +129,7 @@ class ZarrSink:
         def encode(piece: ChunkPiece) -> None:
             chunk = np.ascontiguousarray(values[piece.place])
             # A chunk of zeros is left out. Test the bytes, so that -0.0 is kept.
-            if chunk.view(np.uint8).max():
+            if chunk.flat[0] or chunk.view(np.uint8).max():
                 encoded[piece.number] = self._encode_chunk(chunk)
 
         # The last shards of a pyramid come one at a time, and would leave the other cores idle.
