@@ -136,8 +136,8 @@ def test_the_command_exits_with_0_on_any_content(tmp_path, capsys, name, content
 
 def test_a_callers_mistake_is_an_error_and_no_finding(tmp_path):
     file = write_nifti(tmp_path / "a.nii", VALUES)
-    for options in ({"format": "tiff"}, {"format": "analyze"}, {"image": "1"}, {"expect": "RAL"}):
-        with pytest.raises(ValueError, match=r"tiff|nifti|image=|RAL"):
+    for options in ({"format": "czi"}, {"format": "analyze"}, {"image": "1"}, {"expect": "RAL"}):
+        with pytest.raises(ValueError, match=r"czi|nifti|image=|RAL"):
             xvox.validate_orientation(file, **options)
     with pytest.raises(FileNotFoundError):
         xvox.validate_orientation(tmp_path / "b.nii")

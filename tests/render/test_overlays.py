@@ -79,7 +79,8 @@ def test_skipping_changes_no_pixel(mode):
     pictures = []
     for skipping in (True, False):
         view = render(mode, overlays=overlays, camera=CAMERAS[0], threshold=0.8)
-        view._model.lease.renderer.marcher.skipping = skipping
+        with view._model.lease.acquire(view._model.layout) as renderer:
+            renderer.marcher.skipping = skipping
         pictures.append(view.snapshot())
     assert np.ptp(pictures[0][..., :3].astype(int), axis=-1).max() > 100
     assert_array_equal(*pictures)

@@ -44,7 +44,8 @@ RANGES = {
 
 def snapshot(da, skipping=True, **options):
     with da.vox.render(**PLAIN | options) as view:
-        view._model.lease.renderer.marcher.skipping = skipping
+        with view._model.lease.acquire(view._model.layout) as renderer:
+            renderer.marcher.skipping = skipping
         return view.snapshot(), view.stats
 
 
