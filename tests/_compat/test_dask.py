@@ -38,6 +38,7 @@ def run_python(code, **environment):
     )
 
 
+@pytest.mark.slow
 def test_the_constructor_builds_a_subclass_that_takes_attributes():
     try:
         array = wrap()

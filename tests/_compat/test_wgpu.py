@@ -53,6 +53,7 @@ def spare_device(gpu):
     return device
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_a_type_is_the_same_and_other_typedefs_are_not_parsed(name, ffi, parsed):
     expected = ffi.typeof(name)

@@ -207,6 +207,7 @@ def test_only_the_page_reads_voxels(audit):
     assert list(map(codes, audit(".", "--html", "a.html")["items"])) == [["input-unreadable"]] * 2
 
 
+@pytest.mark.slow
 def test_the_corpus_is_audited_without_decoding_a_voxel(audit, shared, monkeypatch):
     def trap(read):
         def trapped(source, *where, **more):
@@ -247,6 +248,7 @@ def test_the_corpus_is_audited_without_decoding_a_voxel(audit, shared, monkeypat
         assert "a voxel was read" in item["violations"][0]["message"]
 
 
+@pytest.mark.slow
 def test_a_process_that_dies_costs_only_its_own_job():
     jobs = ["1", "__import__('os')._exit(9)", "3", "4"]
     with closing(Workers(2)) as workers:

@@ -94,6 +94,7 @@ def test_a_plate_replaces_only_a_plate_and_only_when_whole(plate, tmp_path, caps
     assert files_of(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_plate_goes_to_a_bucket(plate, s3):
     assert convert(plate, f"{s3.url}/plate.zarr", *s3.flags) == 0
     assert (

@@ -75,6 +75,7 @@ def test_render_takes_overlays_and_sweeps_through_slices(run, tmp_path, gpu):
     assert (tmp_path / "scan.gif").read_bytes() == (tmp_path / "expected.gif").read_bytes()
 
 
+@pytest.mark.slow
 def test_the_demo_writes_opens_checks_and_renders_the_phantom(run, tmp_path, gpu):
     result = run("demo")
     assert result.returncode == 0, result.stderr

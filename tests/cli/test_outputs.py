@@ -35,6 +35,7 @@ def run(line):
     return main(line.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "name"),
     [
@@ -108,6 +109,7 @@ def test_the_header_of_bricks_is_not_taken_for_a_stale_sidecar():
     assert_array_equal(xvox.open("bricks"), VALUES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "target",
     ["volume.nii.gz", "out.nrrd", "out.ozx", "out.ome.zarr", "out --to bricks", "k --to voxeldata"],

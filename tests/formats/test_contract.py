@@ -166,6 +166,7 @@ def test_a_relative_path_survives_a_change_of_directory(path, monkeypatch):
     assert_array_equal(da.squeeze(), VALUES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fate", ["deleted", "rewritten"])
 def test_a_source_that_is_no_longer_the_one_opened_is_an_error(path, fate):
     da = xvox.open(path)

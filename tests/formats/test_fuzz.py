@@ -206,6 +206,7 @@ def voxeldata(path):
     array.vox.save(path, "voxeldata")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make", [bricks, kilns_bricks, our_ome, ome_06, others_ome, older_ome, voxeldata]
 )

@@ -214,6 +214,7 @@ def save_doubtful(da, path, **options):
     assert len(caught) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["0.4", "0.5", "0.6"])
 def test_doubt_survives_copies_until_left_and_right_are_stated(tmp_path, doubtful, version):
     (da, code), path = doubtful, tmp_path / "b.zarr"

@@ -67,6 +67,7 @@ def test_gaps_in_the_labels():
             da.sel(**refused)
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     matrix=st.sampled_from(GRIDS),

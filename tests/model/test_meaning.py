@@ -163,6 +163,7 @@ def test_marking_labels_gives_up_stored_levels_that_are_means(tmp_path):
     assert set(np.unique(opened.vox.as_labels().vox.levels[1])) <= set(NAMES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["f4", "i2"])
 @pytest.mark.parametrize("kind", ["memory", "dask", "file"])
 def test_an_unmarked_atlas_gains_no_values_and_is_not_read_early(tmp_path, kind, dtype):

@@ -63,6 +63,7 @@ def as_designed(case):
     return expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lazy", [False, True], ids=["numpy", "dask"])
 @pytest.mark.parametrize("case", CASES, ids=[case["id"] for case in CASES])
 def test_recorded_case(shared, case, lazy):

@@ -88,6 +88,7 @@ def test_dense_anatomy_with_a_little_metal_keeps_its_percentiles():
     assert_allclose(choose_window(values), np.percentile(values, [0.1, 99.9]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["memory", "computed", "levels"])
 def test_the_range_finds_a_few_beads_in_one_corner(tmp_path, source):
     values = spots(0)

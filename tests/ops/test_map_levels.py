@@ -32,6 +32,7 @@ def objects(dtype, level):
     return values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "func",
     [

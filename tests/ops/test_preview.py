@@ -104,6 +104,7 @@ VOXELWISE = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "twin"), VOXELWISE, ids=[steps for steps, _ in VOXELWISE])
 def test_each_level_is_the_steps_applied_to_the_stored_level(stores, arrays, steps, twin):
     array = eval(steps, globals(), dict(zip("abs", arrays, strict=True)))
@@ -118,6 +119,7 @@ def test_each_level_is_the_steps_applied_to_the_stored_level(stores, arrays, ste
         assert_array_equal(found, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "steps",
     [

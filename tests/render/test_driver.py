@@ -56,6 +56,7 @@ def once(fault, at):
     return lambda tiles: fault(tiles) if next(calls) == at else tiles
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("samples", [1, 2])
 def test_a_slow_device_gets_short_batches_and_draws_the_same(driver, samples):
     expected = picture(samples, size=(200, 200))
@@ -161,6 +162,7 @@ def lose(tiles=0):
     return tiles
 
 
+@pytest.mark.slow
 def test_views_outlive_a_lost_device(driver):
     with HEAD.vox.render(**PLAIN) as view, HEAD.vox.render(**PLAIN) as idle:
         expected, seen, first = view.snapshot(2), idle.pick(48, 48), get_device()
@@ -204,6 +206,7 @@ def memory(monkeypatch):
     return memory
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("most_bytes", "atlases"), [(2**30, 4), (2 * SLOT_BYTES, 2)])
 def test_idle_atlases_go_before_a_new_one_is_made(memory, monkeypatch, most_bytes, atlases):
     monkeypatch.setattr(renderer_pool, "MAX_ATLAS_BYTES", most_bytes)
@@ -318,6 +321,7 @@ def test_a_fork_renders_unless_its_parent_has_and_then_names_the_remedy(process)
     assert process.stdout.splitlines() == before + after, process.stderr
 
 
+@pytest.mark.slow
 def test_a_software_adapter_is_announced_once_on_stderr(process, gpu):
     assert process.returncode == 0, process.stderr
     is_software = gpu.adapter.info["adapter_type"] == "CPU"

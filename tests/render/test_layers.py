@@ -28,6 +28,7 @@ def colors(da, *mode, **options):
     return da.vox.render(*mode, **PLAIN | {"camera": FRONT} | options).snapshot()[..., :3]
 
 
+@pytest.mark.slow
 def test_five_channels_mix_by_depth_in_their_stored_colours_and_windows(tmp_path):
     hues = ["FF0000", "00FF00", "0000FF", "FFFF00", "00FFFF"]
     values = np.zeros((5, 16, 40, 16), np.uint16)
@@ -130,6 +131,7 @@ def test_a_plane_without_anatomy_is_shown_as_an_image_viewer_shows_it(mode):
     assert row < column < 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spot", [(66, 100, 100), (67, 103, 97)])
 def test_a_pick_on_a_coarse_level_finds_the_fine_voxel_that_lights_it(spot):
     values = np.zeros((130, 130, 130), np.uint16)
@@ -140,6 +142,7 @@ def test_a_pick_on_a_coarse_level_finds_the_fine_voxel_that_lights_it(spot):
     assert view.pick(column, row).value == 1000
 
 
+@pytest.mark.slow
 def test_channels_with_one_name_or_numbers_for_names_stay_apart():
     values = np.arange(1, 4).reshape(3, 1, 1, 1) * np.ones((16, 16, 16))
     view = stacked(values, "channel", ["a", "b", "a"]).vox.render("mip", window=(2, 4), **PLAIN)
@@ -156,6 +159,7 @@ def test_labels_are_matched_by_their_times():
         series[2:].vox.render(labels=series[:2])
 
 
+@pytest.mark.slow
 def test_a_slice_that_labels_lack_has_none():
     image = volume(np.ones((16, 16, 16), np.uint8))
     view = image.vox.render(
@@ -166,6 +170,7 @@ def test_a_slice_that_labels_lack_has_none():
         assert view.pick(16, 16).label == label
 
 
+@pytest.mark.slow
 def test_a_blank_first_time_does_not_set_the_window():
     values = np.zeros((3, 16, 16, 16))
     values[1:, 4:12, 4:12, 4:12] = 1e-3

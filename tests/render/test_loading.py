@@ -63,6 +63,7 @@ def test_the_page_table_follows_the_view_and_not_the_volume():
     assert sizes[0] == sizes[1] <= 64
 
 
+@pytest.mark.slow
 def test_a_volume_longer_than_any_texture_is_drawn_to_its_end():
     rod = np.zeros((2, 2, 20000), np.uint8)
     rod[..., -8:] = np.arange(8) * 30
@@ -71,6 +72,7 @@ def test_a_volume_longer_than_any_texture_is_drawn_to_its_end():
     assert_array_equal(view.snapshot()[0, :, 0], np.arange(8) * 30)
 
 
+@pytest.mark.slow
 def test_fifty_views_that_are_all_kept_hold_a_few_atlases_and_still_draw():
     da, views = xvox.phantom(16).compute(), []
     for _ in range(50):
@@ -80,6 +82,7 @@ def test_fifty_views_that_are_all_kept_hold_a_few_atlases_and_still_draw():
     assert_array_equal(views[0].snapshot(), views[-1].snapshot())
 
 
+@pytest.mark.slow
 def test_terabytes_show_a_first_picture_within_eight_round_trips(server):
     server.fault, trips = terabytes.in_rounds()
     view = xvox.open(f"{server.url}/huge.zarr").vox.render(size=(256, 256))

@@ -63,6 +63,7 @@ def beads(shape=(128, 256, 256), count=400):
     return values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [mode for mode in MODES if mode not in ("slices", "lod")])
 def test_a_label_image_alone_has_exactly_its_colours(mode):
     view = atlas().vox.render(mode, camera=FRONT, label_opacity=1, **PLAIN)
@@ -73,6 +74,7 @@ def test_a_label_image_alone_has_exactly_its_colours(mode):
     assert view.pick(20, 30).label_name == "putamen"
 
 
+@pytest.mark.slow
 def test_slices_and_plots_of_a_label_image_have_only_its_colours():
     labels = atlas("f4")
     view = labels.vox.render("slices", **PLAIN | {"size": (192, 64)})
@@ -110,6 +112,7 @@ def test_what_is_computed_from_labels_is_drawn_as_values():
     assert not np.ptp(picture[..., :3], axis=-1).any()
 
 
+@pytest.mark.slow
 def test_masks_in_several_channels_have_a_colour_each():
     values = np.zeros((2, 16, 16, 16), "u1")
     values[0, ..., :8] = values[1, ..., 8:] = 1
@@ -119,6 +122,7 @@ def test_masks_in_several_channels_have_a_colour_each():
     assert picture[..., :3].max(axis=-1).min() == 255
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lazy", [False, True])
 def test_fractional_labels_are_refused(lazy):
     values = np.zeros((130, 130, 130), "f4")
@@ -224,6 +228,7 @@ def test_a_single_pose_with_missing_slices_is_drawn_like_no_pose():
     assert_array_equal(*plots)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::xvox.XvoxWarning")
 @pytest.mark.parametrize("doubt", ["assumed", "conflicting"])
 def test_doubt_of_the_image_or_its_labels_is_written_in_red(tmp_path, doubt):

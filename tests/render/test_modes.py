@@ -32,6 +32,7 @@ def ball(radius=20):
     return volume(radius - distance, TILTED)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("camera", CAMERAS)
 @pytest.mark.parametrize("mode", ["minip", "mean"])
 def test_projections_agree_with_the_raymarcher(mode, camera):
@@ -54,6 +55,7 @@ def test_clipping_agrees_with_the_raymarcher(mode):
     assert_allclose(grey(volume(CLOUDS, TILTED), clip=[box, plane], **options), expected, atol=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("camera", CAMERAS)
 def test_an_isosurface_is_the_sphere_of_its_threshold(camera):
     origins, directions = rays(CAMERAS[camera], SIZE)
@@ -82,6 +84,7 @@ def test_level_colouring_is_emission_in_the_levels_colour(level, color):
     assert_allclose(picture[40, 48, :3], np.multiply(color, 1 - 0.99**70), atol=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", STORAGES[::13])
 def test_slices_are_world_planes_through_one_point_however_the_voxels_lie(storage):
     slope = np.array([1.5, -1.0, 2.0])
@@ -132,6 +135,7 @@ def test_nan_is_transparent(mode):
     assert (grey(volume(hidden * np.nan), mode, **options) == 255).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("camera", CAMERAS)
 @pytest.mark.parametrize("mode", ["dvr", "mip", "iso"])
 def test_pick_gives_the_place_and_value_of_a_known_voxel(mode, camera):
@@ -148,6 +152,7 @@ def test_pick_gives_the_place_and_value_of_a_known_voxel(mode, camera):
         view.pick(300, 0)
 
 
+@pytest.mark.slow
 def test_pick_on_a_slice_gives_the_voxel_at_the_position():
     da = volume(numbered((9, 10, 11)), TILTED)
     place = (TILTED @ [3, 7, 2, 1])[:3]

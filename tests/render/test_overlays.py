@@ -96,6 +96,7 @@ def test_a_projection_lays_each_overlays_maximum_over_the_images(frame):
     assert_alike(render("mip", overlays=[overlay], camera=CAMERAS[0]).snapshot(), 255 * truth)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frame", FRAMES)
 @pytest.mark.parametrize(("convention", "side"), [("radiological", -1), ("neurological", 1)])
 def test_a_slice_lays_overlays_over_the_image_by_their_alpha(frame, convention, side):
@@ -124,6 +125,7 @@ def read_stripes(image, mode="slices", **options):
     return view.snapshot()[16, 16::32, :3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["slices", "mip"])
 def test_a_signed_map_keeps_its_colours_over_bright_anatomy(mode):
     values = (-6, -3, -1, np.nan, 2, 6)
@@ -140,6 +142,7 @@ def test_a_bare_signed_array_is_centred_on_0():
     assert not zero.any()
 
 
+@pytest.mark.slow
 def test_one_tail_of_a_map_does_not_show_the_other():
     values, black = stripes(-7, -1, 1, 7), stripes(0, 0, 0, 0)
     for ends, shown in [((3, 8), 3), ((-8, -3), 0)]:
@@ -201,6 +204,7 @@ def test_eight_overlays_each_show_in_their_place():
         assert_allclose(found, 255 * np.array(colors), atol=2)
 
 
+@pytest.mark.slow
 def test_a_named_camera_frames_a_layer_that_reaches_beyond_the_image():
     rod = volume(np.ones((8, 8, 100), bool), affine((1, 1, 1), (0, 0, 0)))
     picture = render(overlays=[rod], camera="anterior", opacity=[(0, 0)]).snapshot()
@@ -242,6 +246,7 @@ def test_an_overlay_shows_its_latest_volume_by_its_own_clock():
     assert [read_stripes(image, overlays=[overlay], time=n)[0, 0] for n in range(5)] == found
 
 
+@pytest.mark.slow
 def test_a_pick_gives_every_layers_value():
     zmap = volume(np.full((1, 1, 2), (5, -7), "f4"), affine((4, 4, 4), (1.5, 1.5, 1.5)))
     view = stripes(10, 20, 30).vox.render(
@@ -324,6 +329,7 @@ def test_a_layer_beside_the_image_is_a_warning():
         stripes(1).vox.render(labels=apart)
 
 
+@pytest.mark.slow
 def test_a_channel_that_is_an_overlay_goes_by_its_label():
     dyes = stripes(1).expand_dims(channel=["DAPI"]).rename("cells")
     view = stripes(1).vox.render("slices", overlays=dyes[0], plane="z", **PLAIN)

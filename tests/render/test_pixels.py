@@ -108,6 +108,7 @@ def test_skipping_never_changes_the_picture(options, camera):
     assert_array_equal(picture, snapshot(da, skipping=False, **options)[0])
 
 
+@pytest.mark.slow
 def test_skipping_follows_a_change_of_window_and_opacity():
     da, camera = volume(CLOUDS, TILTED), CAMERAS["orthographic"]
     view = da.vox.render(camera=camera, window=(2, 1), **PLAIN)
@@ -137,6 +138,7 @@ def test_no_seams_where_eight_bricks_meet(shading):
     assert_allclose(across, within, atol=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", ["600kB", "4MiB", "7MiB", "64MiB"])
 @pytest.mark.parametrize(("side", "thickness"), [("superior", 130 * 1.5), ("left", 150 * 0.5)])
 def test_opacity_is_per_finest_spacing_whatever_the_levels(memory, side, thickness):
@@ -180,6 +182,7 @@ def test_sixteen_bits_stay_sixteen():
     assert_allclose(greys, np.linspace(0, 255, 101), atol=0.6)
 
 
+@pytest.mark.slow
 def test_outliers_and_nan_cost_their_neighbours_nothing():
     values = np.array([0.2, -1e30, 0.4, np.nan, 0.6, np.inf, 0.8, -9999], np.float32)
     greys = ramp_picture(values, window=(0.5, 1))[:, 0]

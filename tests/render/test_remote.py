@@ -132,6 +132,7 @@ def bricks_fetched(server):
     return sorted(names[span] for path, span in server.ranges if path.endswith("lod0.bin"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cut", [np.s_[:, :, :], np.s_[5:, ::-1, 30:250]])
 @pytest.mark.parametrize("mode", ["dvr", "mip"])
 def test_constant_and_invisible_bricks_cost_no_request_and_change_nothing(server, mode, cut):

@@ -70,6 +70,7 @@ def test_a_pick_names_the_point(mode):
     assert (pick.position, pick.value) == ((3, 20, -20), None)
 
 
+@pytest.mark.slow
 def test_a_slice_cuts_a_sphere_as_a_disc_and_a_triangle_as_a_line():
     points = xvox.Points([(3, 6, -7), (9, 0, 0)], 5, "red", ["cut", "above"])
     mesh = xvox.Mesh([(-5, -8, -10), (5, -8, -10), (0, -8, 12)], [(0, 1, 2)], "lime")
@@ -87,6 +88,7 @@ def test_a_slice_cuts_a_sphere_as_a_disc_and_a_triangle_as_a_line():
     assert (pick.point_name, pick.value) == ("cut", 1)
 
 
+@pytest.mark.slow
 def test_clipping_cuts_shapes_too():
     points = xvox.Points([(0, 0, -8), (0, 0, 8)], 4, ["red", "blue"])
     options = {"camera": "anterior", "opacity": [(0, 0)], "clip": {"x": (0, None)}}

@@ -103,6 +103,7 @@ def test_other_tools_read_the_store_and_it_equals_a_local_one(
     assert_array_equal(read_with_others("a.ome.zarr"), [OLD, OLD > 900])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "format"),
     [("a.nii.gz", None), ("a.nrrd", None), ("a.ozx", None), ("a[1]", "bricks"), ("a", "voxeldata")],

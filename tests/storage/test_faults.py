@@ -139,6 +139,7 @@ def test_pauses_grow_and_follow_retry_after(server):
     assert (np.diff(times) >= [1, 0.1, 0.2]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ignored", ["bytes=", "bytes=-"])
 @pytest.mark.parametrize("status", [200, 416])
 def test_ranges_that_are_ignored_or_suffixes_that_are_refused(server, name, ignored, status):

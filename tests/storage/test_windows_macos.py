@@ -119,6 +119,7 @@ def test_every_rename_outlasts_a_scanner(tmp_path, scanner, name, format):
     assert {path.stem for path in tmp_path.iterdir()} == {"a"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("held", ["the result", "the target"])
 @pytest.mark.parametrize(("name", "format"), TARGETS)
 def test_a_result_that_cannot_be_put_in_place_is_kept(tmp_path, scanner, name, format, held):

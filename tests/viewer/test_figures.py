@@ -116,6 +116,7 @@ def test_the_label_that_is_picked_is_the_label_that_is_drawn(mode):
         assert view.snapshot()[24, 24, :3].tolist() == color
 
 
+@pytest.mark.slow
 def test_an_atlas_among_the_overlays_is_picked_by_name():
     image, labels = slabs()
     view = image.vox.render("mip", overlays=labels, camera="anterior", **PLAIN)
@@ -130,6 +131,7 @@ def test_arguments_that_would_have_no_effect_are_pointed_out():
         image.vox.render(plane="z")
 
 
+@pytest.mark.slow
 def test_the_legend_lists_the_labels_that_are_shown():
     image, labels = slabs()
     view = image.vox.render(labels=labels, size=(300, 300))
@@ -177,6 +179,7 @@ def test_a_sweep_shows_each_slice_once(tmp_path):
             view.save(tmp_path / "b.gif", **options)
 
 
+@pytest.mark.slow
 def test_microscopy_has_axis_letters_micrometres_and_colours_that_suit_its_dyes(tmp_path):
     values = np.zeros((3, 4, 30, 90), np.uint8)
     for n in range(3):

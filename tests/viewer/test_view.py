@@ -97,6 +97,7 @@ def test_deriving_levels_from_too_much_is_refused_with_the_remedy():
         huge.copy(data=huge.data.map_blocks(np.sort)).vox.render()
 
 
+@pytest.mark.slow
 def test_a_lazy_array_too_large_to_keep_is_drawn_like_a_loaded_one(head, monkeypatch):
     expected = head.vox.render(camera=close_up((30, 0, -30)), **SMALL).snapshot()
     monkeypatch.setattr("xvox.multiscale.pyramid._MAX_KEPT_BYTES", 2**20)
@@ -214,6 +215,7 @@ def test_a_useless_budget_is_refused(memory, cause):
         volume(numbered((4, 4, 4))).vox.render(memory=memory)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(lacks a unit|no translations)")
 @pytest.mark.parametrize(
     "path",

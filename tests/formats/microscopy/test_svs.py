@@ -40,6 +40,7 @@ def with_tag(path, name, change):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.corpus(where=lambda case: case["format"] == "svs")
 def test_the_corpus(shared, case, gpu, tmp_path):
     (path := tmp_path / "no ending").symlink_to(shared / "corpus" / case["path"])

@@ -75,6 +75,7 @@ ARRAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ARRAYS)
 def test_any_array_comes_back(kind, path):
     array = xvox.ensure_voxeldata(ARRAYS[kind]())

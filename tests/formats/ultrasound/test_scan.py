@@ -101,6 +101,7 @@ def sweeps(tmp_path_factory):
     return [xvox.open(path).data for path in (*paths, version2(paths[0].parent))]
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(st.tuples(*(st.slices(size) for size in SWEEP.shape)))
 def test_any_crop(sweeps, cuts):

@@ -187,6 +187,7 @@ def test_no_flipped_bit_in_the_markers_of_a_frame_ends_the_process(tmp_path):
     assert 30 < int(done.stdout) < 180
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("syntax", SYNTAXES)
 def test_random_damage_gives_an_array_or_a_message_without_identifiers(tmp_path, syntax):
     whole, rng = (path := sample(tmp_path / "a.dcm", syntax)).read_bytes(), np.random.default_rng(0)

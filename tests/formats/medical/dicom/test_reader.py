@@ -151,6 +151,7 @@ def slices(da, **options):
         return view.snapshot()[..., 0].astype(int)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ks", "message", "dim"), IRREGULAR[1:3])
 def test_gaps_and_uneven_steps_render_as_the_whole_series_does(tmp_path, gpu, ks, message, dim):
     da, whole = (

@@ -69,6 +69,7 @@ def lesions(ks, size=12):
     return mask
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["BINARY", "LABELMAP"])
 @pytest.mark.parametrize("states_step", [True, False])
 @pytest.mark.parametrize("ks", [[1, 2, 3, 9, 10], [2, 9], [1, 5, 9], [4]])

@@ -55,6 +55,7 @@ def test_other_formats_convert_directions_without_loading_pynrrd():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.corpus(where=lambda case: case["format"] == "nrrd")
 def test_the_corpus_renders(shared, case, gpu):
     assert_renders(xvox.open(shared / "corpus" / case["path"]))

@@ -44,6 +44,7 @@ def read_with_simpleitk(path):
     return SimpleITK.GetArrayFromImage(image), np.reshape(points, (*image.GetSize()[::-1], 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30))
 def test_simpleitk_finds_every_voxel_where_it_was(path, seed):
     random = np.random.default_rng(seed)

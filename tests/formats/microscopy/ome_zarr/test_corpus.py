@@ -11,6 +11,7 @@ from xvox.formats.microscopy.ome_zarr.reader import list_images
 from xvox.storage.location import Location
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(lacks a unit|no translations)")
 @pytest.mark.corpus(where=lambda case: case["format"] == "ome-zarr" and "probes" in case)
 def test_real_stores_render(shared, case, gpu):
