@@ -222,6 +222,26 @@ def test_fields_whose_components_are_in_different_frames_are_not_added(tmp_path)
     assert_allclose(total.values.T, values[:, 0].T * [0, 0, 2], atol=1e-12)
 
 
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda first, second: xr.concat([first, second], first.dims[0]),
+        lambda first, second: first.combine_first(second),
+    ],
+    ids=["concat", "outer join"],
+)
+def test_components_that_are_joined_again_keep_their_frame(tmp_path, join):
+    values = np.arange(360.0).reshape(3, 1, 4, 5, 6)
+    in_ras = xvox.open(write_nifti(tmp_path / "a.nii", values, intent_code=1006))
+    in_lps = xvox.open(write_nifti(tmp_path / "b.nii", values, intent_code=1007))
+    joined = join(in_lps[:1], in_lps[1:])
+    assert_array_equal(joined + in_lps, 2 * values[:, 0])
+    with pytest.raises(ValueError, match="measured in different frames"):
+        joined + in_ras
+    with pytest.raises(ValueError, match="measured in different frames"):
+        join(in_lps[:1], in_ras[1:])
+
+
 @pytest.mark.parametrize("dtype", ["i2", "f4"])
 def test_an_atlas_that_has_the_sidecar_of_its_image_gains_no_values(tmp_path, dtype):
     (tmp_path / "a.json").write_text('{"Modality": "MR"}')

@@ -9,7 +9,7 @@ those axes, each as an (x, y, z) of the world.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import xarray as xr
@@ -45,15 +45,36 @@ class ComponentIndex(ExtensiblePandasIndex):
 
     def equals(self, other: xr.Index, *, exclude: frozenset[Hashable] | None = None) -> Any:
         """xarray passes ``exclude`` when it aligns."""
-        mine, theirs = self.to_world, getattr(other, "to_world", None)
-        if mine is None or theirs is None or np.allclose(mine, theirs, atol=1e-6):
-            return super().equals(other)
-        if exclude is None:
-            return False
+        if exclude is not None:
+            _find_common_frame([self, other], self.dim)
+        return _is_same_frame(self, other) and super().equals(other)
+
+    def join(self, other: Self, how: str = "inner") -> Self:
+        joined = super().join(other, how)
+        joined.to_world = _find_common_frame([self, other], self.dim)
+        return joined
+
+    @classmethod
+    def concat(cls, indexes: Sequence[Self], dim: Hashable, positions: Any = None) -> Self:
+        joined = super().concat(indexes, dim, positions)
+        joined.to_world = _find_common_frame(indexes, dim)
+        return joined
+
+
+def _is_same_frame(first: xr.Index, second: xr.Index) -> bool:
+    """An index without a frame goes with any other."""
+    mine, theirs = (getattr(index, "to_world", None) for index in (first, second))
+    return mine is None or theirs is None or np.allclose(mine, theirs, atol=1e-6)
+
+
+def _find_common_frame(indexes: Sequence[Any], dim: Hashable) -> Floats | None:
+    framed = [index for index in indexes if getattr(index, "to_world", None) is not None]
+    if not all(_is_same_frame(framed[0], index) for index in framed):
         raise ValueError(
-            f"The components of these fields, along {self.dim!r}, are measured in different "
+            f"The components of these fields, along {dim!r}, are measured in different "
             "frames. Express each in its world first, with da.vox.affine.apply(np.eye(4))."
         )
+    return framed[0].to_world if framed else None
 
 
 def with_component_index(array: xr.DataArray) -> xr.DataArray:
