@@ -28,6 +28,8 @@ pytestmark = [
 @contextlib.contextmanager
 def viewing(line, folder, monkeypatch):
     """Gives the process and the address that it printed."""
+    # A shell's background job ignores Ctrl-C, and its children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patch:
         for name, value in NO_DRIVER.items():
             patch.setenv(name, value)
@@ -54,7 +56,7 @@ def test_terabytes_are_flown_through_to_level_0(server, tmp_path, monkeypatch):
             tab.point_at(0, 0)
             expect(tab.text("readout")).to_contain_text("z 16383.0")
         process.send_signal(signal.SIGINT)
-        assert process.wait() == 0
+        assert process.wait(60) == 0
     assert json.loads((tmp_path / "state.json").read_text())["camera"]["height"] < 96
     assert len(server.chunks) * terabytes.CHUNK**3 < 200e6
 
