@@ -100,6 +100,20 @@ def test_a_dataset_that_was_never_written_is_not_zeros(tmp_path):
         xvox.open(path, spacing=1)
 
 
+@pytest.mark.parametrize(
+    ("storage", "cause"),
+    [
+        ({"external": [("a.raw", 0, 2**31 + 2**16)]}, "kept in other files"),
+        ({"chunks": (2**16, 2**15 + 1)}, "over the limit of 2 GiB"),
+    ],
+)
+def test_a_dataset_in_other_files_or_in_huge_chunks_is_refused(tmp_path, storage, cause):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("a", (2**16, 2**15 + 1), "u1", **storage)
+    with pytest.raises(ValueError, match=cause):
+        xvox.open(path, spacing=1)
+
+
 @pytest.mark.parametrize("name", ["a.ome.zarr", "a.nii"])
 def test_an_image_with_its_own_geometry_takes_no_spacing(tmp_path, name):
     volume(VALUES).vox.save(tmp_path / name)

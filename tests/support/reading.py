@@ -49,6 +49,12 @@ def assert_renders(da):
         view.close()
 
 
+def patch(path, offset, data):
+    whole = path.read_bytes()
+    path.write_bytes(whole[:offset] + data + whole[offset + len(data) :])
+    return path
+
+
 def mutations(data, header_length, count, seed=0):
     """Damaged copies: cuts, changed bytes, and numbers or lines swapped for awkward ones."""
     random, head, rest = np.random.default_rng(seed), data[:header_length], data[header_length:]

@@ -219,8 +219,7 @@ def _open(arguments: Namespace, level: int = 0) -> xr.DataArray:
     options = dict(arguments.option)
     if own := sorted(options.keys() & inspect.signature(xvox.open).parameters):
         raise ValueError(f"{own[0]} is not an option of a format. See --help for its own flag.")
-    stated = {"spacing": arguments.spacing and tuple(arguments.spacing), "units": arguments.units}
-    options |= {name: value for name, value in stated.items() if value is not None}
+    options |= {"spacing": arguments.spacing and tuple(arguments.spacing), "units": arguments.units}
     return xvox.open(arguments.source, arguments.format, level, image, "auto", storage, **options)
 
 

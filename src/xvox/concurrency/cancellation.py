@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from xvox.concurrency.pools import get_pool
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 _CHECK_THREADS = 8
 
@@ -97,6 +98,17 @@ def for_each(func: Callable[[T], object], items: Iterable[T], threads: int) -> N
         scope.cancel()
     if errors:
         raise errors[0]
+
+
+def map_each(func: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
+    """Like `for_each`, but return the results in the order of the items."""
+    listed, results = list(items), dict[int, R]()
+
+    def call(number: int) -> None:
+        results[number] = func(listed[number])
+
+    for_each(call, range(len(listed)), threads)
+    return [results[number] for number in range(len(listed))]
 
 
 @contextlib.contextmanager

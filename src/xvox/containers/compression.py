@@ -75,13 +75,11 @@ class _Checkpoint(NamedTuple):
 class Inflater:
     """Reads at any position, resuming from the nearest checkpoint. It is not thread-safe."""
 
-    def __init__(
-        self, length: int | None, start: int = 0, raw: bool = False, is_zlib: bool = False
-    ) -> None:
+    def __init__(self, length: int | None, start: int = 0, kind: str = "gzip") -> None:
         """The stream begins at ``start``. Checkpoints are kept only if its ``length`` is known."""
         gap = math.inf if length is None else length // _MAX_CHECKPOINTS
         self._gap = max(gap, _MIN_CHECKPOINT_GAP)
-        self._name = "deflate" if raw else "zlib" if is_zlib else "gzip"
+        self._name = kind
         stream = zlib_ng.decompressobj(_WBITS[self._name])
         self._checkpoints = [_Checkpoint(0, start, stream)]
         self._buffer_start, self._buffer = 0, memoryview(b"")

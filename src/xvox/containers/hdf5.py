@@ -1,7 +1,7 @@
 """Open HDF5 files, even gzipped ones, and read their datasets. Errors say what is damaged."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +17,7 @@ from xvox.storage.location import Location
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _MAX_FIELD_VALUES = 2**24
+_MAX_CHUNK_BYTES = 2**31
 
 
 @contextmanager
@@ -66,19 +67,26 @@ def has_group(location: Location, name: str) -> bool:
     return False
 
 
+def require_readable(dataset: Any, path: str, chunks: Sequence[int] | None) -> None:
+    """Refuse a dataset that leads to other files, or whose ``chunks`` are too large to read."""
+    if dataset.external or dataset.is_virtual:
+        raise ValueError(f"its {path} is kept in other files. Gather it with h5repack.")
+    if math.prod(chunks or ()) * dataset.dtype.itemsize > _MAX_CHUNK_BYTES:
+        raise ValueError(
+            f"the chunks of its {path}, {chunks}, are over the limit of 2 GiB. Use h5repack."
+        )
+
+
 def find_dataset(root: Any, path: str) -> Any:
     """Return None if it is absent or empty. Raise if unwritten, since HDF5 would give zeros."""
     found = root.get(path)
     if getattr(found, "shape", None) is None or not found.size or found.attrs.get("MATLAB_empty"):
         return None
-    if found.external or found.is_virtual:
-        raise ValueError(f"its {path} is kept in other files. Gather it with h5repack.")
+    require_readable(found, path, found.chunks)
     chunks = found.chunks or found.shape
     count = math.prod(-(-size // chunk) for size, chunk in zip(found.shape, chunks, strict=True))
     if not found.id.get_storage_size() or (found.chunks and found.id.get_num_chunks() < count):
         raise ValueError(f"its {path} was never written in full. Export the file again.")
-    if math.prod(found.chunks or ()) * found.dtype.itemsize > 2**31:
-        raise ValueError(f"the chunks of its {path} are over the limit of 2 GiB. Use h5repack.")
     return found
 
 

@@ -21,7 +21,7 @@ from xvox.formats.microscopy.ome_zarr.group import (
 )
 from xvox.formats.registry import detect_format
 from xvox.formats.saving import inherit_labels, parse_options, prepare_array
-from xvox.storage.location import MAX_METADATA_BYTES, ZIP_ENDINGS, Location
+from xvox.storage.location import MAX_METADATA_BYTES, Location
 from xvox.storage.target import Target
 
 _OME_XML = "OME/METADATA.ome.xml"
@@ -73,7 +73,7 @@ def save_collection(
     destination = Destination.parse(target, storage_options, overwrite)
     options = parse_options(destination, "ome-zarr", **arguments)
     version = options.version or writer.DEFAULT_VERSION
-    is_zipped = options.path.name.lower().endswith(ZIP_ENDINGS)
+    is_zipped = options.is_zipped
     sources = (collection.source.resolved,)
     destination = replace(destination, sources=sources, is_file=is_zipped, is_collection=True)
     with destination.open(destination.check()) as staged:

@@ -1,5 +1,6 @@
 """The ``xvox`` attribute holds what a file format has no place for. docs/saving.md describes it."""
 
+import itertools
 import json
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
@@ -21,6 +22,8 @@ from xvox.orientation.report import Evidence, Finding
 from xvox.orientation.vocabulary import parse_world_terms
 
 KEY = "xvox"
+REMARKS_KEY = f"{KEY}_remarks"  # for what nibabel and ITK have no field for
+_MAX_VALUE_LENGTH = 2000
 VERSION = 1
 MAX_COORDINATE_VALUES = 2**20
 MAX_NUMBER = 1e30
@@ -234,3 +237,17 @@ def _parse_coordinate(stored: dict[str, Any]) -> xr.Variable:
         raise ValueError(f"a coordinate has the dtype {dtype}")
     with np.errstate(all="ignore"):
         return xr.Variable(stored["dims"], np.array(stored["values"], dtype), stored["attrs"])
+
+
+def split_remarks(text: str) -> dict[str, str]:
+    """Return the text under several keys, since ITK writes an unreadable .mha for a long one."""
+    pieces = [
+        text[start : start + _MAX_VALUE_LENGTH] for start in range(0, len(text), _MAX_VALUE_LENGTH)
+    ]
+    # The bars keep file formats from trimming blanks and colons.
+    return {f"{REMARKS_KEY}{number or ''}": f"|{piece}|" for number, piece in enumerate(pieces)}
+
+
+def join_remarks(keys: Mapping[str, str]) -> str:
+    names = (f"{REMARKS_KEY}{n or ''}" for n in itertools.count())
+    return "".join(keys[name][1:-1] for name in itertools.takewhile(keys.__contains__, names))

@@ -235,12 +235,6 @@ def _choose_block_and_shard(
     def count_voxels(edges: Sequence[int], others: Sequence[int] = ()) -> int:
         return math.prod(others) * math.prod(map(min, edges, shape))
 
-    def shrink(edges: Sequence[int], fits: Callable[[list[int]], bool]) -> list[int]:
-        edges = list(edges)
-        while not fits(edges) and (axes := [n for n in range(3) if edges[n] > unit[n]]):
-            edges[max(axes, key=edges.__getitem__)] //= 2
-        return edges
-
     def fits_shard(edges: list[int]) -> bool:
         voxels = count_voxels(edges)
         return voxels <= min(_SHARD_VOXELS, _USUAL_CHUNKS_IN_SHARD * count_voxels(unit))
@@ -249,9 +243,9 @@ def _choose_block_and_shard(
     pairs = zip(chunk[-3:], unit, strict=True)
     edges = [edge << ((length - 1) // edge).bit_length() for length, edge in pairs]
     others = shrink_block(chunk[:-3], lambda others: count_voxels(edges, others) <= limit)
-    edges = shrink(edges, lambda edges: count_voxels(edges, others) <= limit)
+    edges = shrink_block(edges, lambda edges: count_voxels(edges, others) <= limit, unit)
     edges = grow_block(
         edges, shape, (2, 1, 0), lambda _, new: count_voxels(new, others) <= _SHARD_VOXELS
     )
-    shard = chunking.shards or shrink(edges, fits_shard)
+    shard = chunking.shards or shrink_block(edges, fits_shard, unit)
     return (*others, *edges), (*(1 for _ in others), *shard)

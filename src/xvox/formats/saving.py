@@ -55,7 +55,7 @@ def save(
     destination = replace(
         destination,
         sources=find_sources([prepared, *options.labels.values()]),
-        is_file=WRITERS[format].is_file or options.path.name.lower().endswith(ZIP_ENDINGS),
+        is_file=WRITERS[format].is_file or options.is_zipped,
     )
     exists = destination.check()
     prepared, options = inherit_labels(prepared, format, options, labels)

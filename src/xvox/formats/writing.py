@@ -15,18 +15,19 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from xvox.concurrency.cancellation import for_each
+from xvox.concurrency.cancellation import map_each
 from xvox.errors import warn
 from xvox.formats.microscopy.ome_zarr.provenance import StoreRegion
-from xvox.geometry.affines import Floats, unit_columns
+from xvox.geometry.affines import VOXEL_DIMS, Floats, unit_columns
 from xvox.geometry.grid import Grid
 from xvox.geometry.window import Padding, is_measured
 from xvox.model.frame import WorldFrame
 from xvox.model.meaning import get_padding
-from xvox.model.properties import MAKE_REGULAR
+from xvox.model.properties import MAKE_REGULAR, get_grid
 from xvox.ops.intensity import SAMPLE_VOXELS, choose_window, keep_measured
 from xvox.orientation.rules import MAX_SHEAR_DEGREES
 from xvox.orientation.vocabulary import nearest_world_axes
+from xvox.storage.location import ZIP_ENDINGS
 from xvox.storage.target import Target
 
 _MIN_SHEAR = 1e-5  # the cosine between two axes; rounding to float32 causes less
@@ -64,6 +65,10 @@ class SaveOptions:
     compression: str | None = None
     levels: int | None = None
 
+    @property
+    def is_zipped(self) -> bool:
+        return self.path.name.lower().endswith(ZIP_ENDINGS)
+
 
 def refuse_poses(array: xr.DataArray, format: str) -> None:
     if "pose" in array.dims:
@@ -71,6 +76,17 @@ def refuse_poses(array: xr.DataArray, format: str) -> None:
             f"{format} has one affine for all voxels, so it cannot hold poses. Select one, merge "
             f"them with xvox.consolidate_poses, or save with format='voxeldata'. {MAKE_REGULAR}"
         )
+
+
+def to_ome_order(array: xr.DataArray, format: str) -> xr.DataArray:
+    """Return the array with its dimensions as time, channel, k, j and i."""
+    get_grid(array)  # This raises a helpful error for poses or uneven voxels.
+    extra = [dim for dim in array.dims if dim not in ("time", *VOXEL_DIMS)]
+    if len(extra) > 1:
+        raise ValueError(
+            f"{format} holds time and one channel axis, not {extra}. Select from them with isel."
+        )
+    return array.transpose("time", *extra, *VOXEL_DIMS, missing_dims="ignore")
 
 
 def choose_portable_dtype(dtype: np.dtype[Any], format: str) -> np.dtype[Any]:
@@ -162,13 +178,12 @@ class ValueStats:
     def complete(self, channel: int, stated: dict[str, Any]) -> dict[str, Any]:
         """Return a window with all four ends. A stated range is widened to hold the values."""
         folder = self.target.location.child(str(channel))
-        shares = dict.fromkeys(folder.list_once().files, b"")
 
-        def fetch(name: str) -> None:
-            shares[name] = folder.child(name).read_if_present(_MAX_SHARE_BYTES) or b""
+        def fetch(name: str) -> NDArray[np.float64]:
+            return np.frombuffer(folder.child(name).read_if_present(_MAX_SHARE_BYTES) or b"")
 
-        for_each(fetch, shares, folder.transport.threads)
-        parts = list(map(np.frombuffer, shares.values())) or [np.zeros(_PEAKS + 2)]
+        parts = map_each(fetch, folder.list_once().files, folder.transport.threads)
+        parts = parts or [np.zeros(_PEAKS + 2)]
         peaks = np.concatenate([part[1 : _PEAKS + 1] for part in parts])
         peaks = np.sort(peaks[~np.isnan(peaks)])[-_PEAKS:]
         low, high = float(min(part[0] for part in parts)), float(peaks[-1])

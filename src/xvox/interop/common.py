@@ -4,9 +4,7 @@ Their images have one regular grid and even times. What they have no field for, 
 table, travels as JSON "remarks" in their free-form metadata.
 """
 
-import itertools
 import json
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -27,10 +25,6 @@ from xvox.model.meaning import (
 from xvox.model.properties import MAKE_REGULAR, get_grid, get_index
 from xvox.model.time import DURATION, compute_onsets, make_regular_time
 from xvox.model.validate import ensure_voxeldata
-
-REMARKS_KEY = f"{extension.KEY}_remarks"
-
-_MAX_VALUE_LENGTH = 2000
 
 
 def require_one_grid(array: xr.DataArray, library: str) -> xr.DataArray:
@@ -68,28 +62,14 @@ def describe_remarks(array: xr.DataArray, **further: Any) -> str:
     return json.dumps(extension.attrs_to_json(remarks | further, []), separators=(",", ":"))
 
 
-def split_remarks(text: str) -> dict[str, str]:
-    """Return the text under several keys, since ITK writes an unreadable .mha for a long one."""
-    pieces = [
-        text[start : start + _MAX_VALUE_LENGTH] for start in range(0, len(text), _MAX_VALUE_LENGTH)
-    ]
-    # The bars keep file formats from trimming blanks and colons.
-    return {f"{REMARKS_KEY}{number or ''}": f"|{piece}|" for number, piece in enumerate(pieces)}
-
-
-def join_remarks(keys: Mapping[str, str]) -> str:
-    names = (f"{REMARKS_KEY}{n or ''}" for n in itertools.count())
-    return "".join(keys[name][1:-1] for name in itertools.takewhile(keys.__contains__, names))
-
-
 def parse_remarks(text: str | None) -> dict[str, Any]:
     try:
         return dict(json.loads(text or "{}"))
     except (TypeError, ValueError) as error:
         # A library may have cut the text short when it saved the image.
         warn(
-            f"The image's key {REMARKS_KEY!r} is damaged ({error}), so its label table and any "
-            "uncertainty about its orientation are lost."
+            f"The image's key {extension.REMARKS_KEY!r} is damaged ({error}), so its label table "
+            "and any uncertainty about its orientation are lost."
         )
         return {}
 

@@ -13,6 +13,7 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from numpy.typing import NDArray
 
 from xvox.errors import warn
+from xvox.formats.extension import REMARKS_KEY
 from xvox.formats.medical.nifti import writer
 from xvox.formats.medical.nifti.header import (
     estimate_label_tolerance,
@@ -36,7 +37,6 @@ from xvox.formats.medical.nifti.timing import Coords, FourthAxis, take_coordinat
 from xvox.formats.medical.nifti.writer import OWN_WORLD, place_in_file
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, as_affine, reverse_axes
 from xvox.interop.common import (
-    REMARKS_KEY,
     describe_remarks,
     parse_remarks,
     require_one_grid,

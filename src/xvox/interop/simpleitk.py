@@ -7,6 +7,7 @@ import xarray as xr
 
 from xvox.errors import warn
 from xvox.formats.directions import BETWEEN_LPS_AND_RAS
+from xvox.formats.extension import join_remarks, split_remarks
 from xvox.formats.medical.nifti.header import LABEL_INTENTS
 from xvox.formats.medical.nifti.metadata import (
     DISPLACEMENT,
@@ -23,12 +24,10 @@ from xvox.geometry.affines import VOXEL_DIMS, Floats, as_affine, compose, revers
 from xvox.geometry.units import DURATIONS, LENGTHS, duration_ratio, length_ratio, to_short_name
 from xvox.interop.common import (
     describe_remarks,
-    join_remarks,
     parse_remarks,
     require_one_grid,
     restore_marks,
     restore_uncertainty,
-    split_remarks,
 )
 from xvox.model import vectors
 from xvox.model.assemble import assemble, make_regular_index

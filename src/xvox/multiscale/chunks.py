@@ -81,11 +81,16 @@ def split_shape(shape: Sequence[int], block: Sequence[int]) -> list[Box]:
     return [piece.place for piece in split_box((slice(None),) * len(shape), shape, block)]
 
 
-def shrink_block(shape: Sequence[int], fits: Callable[[list[int]], bool]) -> list[int]:
-    """Halve the longest edge of ``shape``, rounding up, until it fits or is a single voxel."""
-    block = list(shape)
-    while not fits(block) and max(block, default=1) > 1:
-        longest = block.index(max(block))
+def shrink_block(
+    shape: Sequence[int], fits: Callable[[list[int]], bool], least: Sequence[int] | None = None
+) -> list[int]:
+    """Halve the longest edge of ``shape``, rounding up, until it fits or is a single voxel.
+
+    With ``least``, an edge stops shrinking once it is no longer than that one's.
+    """
+    block, least = list(shape), least or [1] * len(shape)
+    while not fits(block) and (axes := [n for n, edge in enumerate(block) if edge > least[n]]):
+        longest = max(axes, key=block.__getitem__)
         block[longest] = -(-block[longest] // 2)
     return block
 

@@ -186,8 +186,9 @@ def _is_number(value: object, low: float, high: float) -> bool:
 
 
 def _is_style(style: object) -> bool:
-    has_keys = isinstance(style, dict) and style.keys() <= set(STYLE_KEYS)
-    return isinstance(style, dict) and has_keys and _is_number(style.get("opacity", 1), 0, 1)
+    if not isinstance(style, dict):
+        return False
+    return style.keys() <= set(STYLE_KEYS) and _is_number(style.get("opacity", 1), 0, 1)
 
 
 def _to_json(value: Any) -> Any:

@@ -70,6 +70,11 @@ class Location:
         return isinstance(self.transport, Local)
 
     @property
+    def request_threads(self) -> int:
+        """The number of small reads or writes to make at a time. Only a network needs several."""
+        return 1 if self.is_local else self.transport.threads
+
+    @property
     def is_folder(self) -> bool:
         """True for a local folder, or one in a bucket. Over HTTP it is always False.
 

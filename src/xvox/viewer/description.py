@@ -87,9 +87,8 @@ def describe_view(layout: PanelLayout, layers: Layers, for_file: bool = False) -
 
 def _describe_settings(layout: PanelLayout) -> dict[str, Any]:
     settings, labels = layout.settings, layout.layers.labels
-    palette = labels.palette if labels else layout.volume.get_palette(0)
-    shown = palette.apply(settings).shown
-    colors = palette.apply(settings).stated
+    palette = (labels.palette if labels else layout.volume.get_palette(0)).apply(settings)
+    shown, colors = palette.shown, palette.stated
     return {name: getattr(settings, name) for name in _COPIED_SETTINGS} | {
         "camera": "given" if isinstance(settings.camera, dict) else settings.camera,
         "size": settings.picture_size,

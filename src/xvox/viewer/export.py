@@ -7,13 +7,14 @@ level by level. A brick always comes after its parent, so a file never has holes
 import heapq
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from dask.utils import format_bytes, parse_bytes
 
-from xvox.concurrency.cancellation import for_each
+from xvox.concurrency.cancellation import map_each
 from xvox.errors import warn
 from xvox.multiscale.chunks import BrickKey
 from xvox.render.refinement import Tree, get_view_planes
@@ -119,14 +120,12 @@ class _Selection:
         """Add the bricks in order, until one does not fit. Return whether all of them did."""
         missing = (brick for brick in bricks if brick not in self.items)
         while batch := list(dict.fromkeys(itertools.islice(missing, _BATCH))):
-            read: dict[_Brick, Item] = {}
-            for_each(lambda brick, read=read: read.update({brick: _read(brick)}), batch, _BATCH)  # type: ignore[misc]
-            for brick in batch:
-                cost = max(len(read[brick].data) + _HEADER_BYTES, _MIN_BRICK_BYTES)
+            for brick, item in zip(batch, map_each(_read, batch, _BATCH), strict=True):
+                cost = max(len(item.data) + _HEADER_BYTES, _MIN_BRICK_BYTES)
                 if self._room - cost < max(keep_free * self._total, 0):
                     return False
                 self._room -= cost
-                self.items[brick] = read[brick]
+                self.items[brick] = item
         return True
 
 
@@ -165,9 +164,7 @@ def _merge_by_voxel_size(walks: list[Iterator[_Brick]]) -> Iterator[_Brick]:
 def _describe_left_out(
     chosen: Iterable[_Brick], by_time: list[list[Volume]], volumes: list[Volume]
 ) -> str:
-    counts = dict.fromkeys(((volume, key.level) for volume, key in chosen), 0)
-    for volume, key in chosen:
-        counts[volume, key.level] += 1
+    counts = Counter((volume, key.level) for volume, key in chosen)
     present = {volume for volume, _ in counts}
     parts = []
     if absent := sum(not present.issuperset(own) for own in by_time):
@@ -175,7 +172,7 @@ def _describe_left_out(
     finest_whole: dict[str, int] = {}
     for volume in filter(present.__contains__, volumes):
         totals = volume.pyramid.counts.prod(axis=1).tolist()
-        level = min(n for n, total in enumerate(totals) if counts.get((volume, n)) == total)
+        level = min(n for n, total in enumerate(totals) if counts[volume, n] == total)
         finest_whole[volume.source.title] = max(level, finest_whole.get(volume.source.title, 0))
     parts += [
         f"detail finer than level {level} in parts of {title[:60]!r}"

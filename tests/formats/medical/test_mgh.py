@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 import xvox
 from support.other_formats import write_mgh
-from support.reading import assert_holds, codes
+from support.reading import assert_holds, codes, patch
 from support.volumes import OBLIQUE, affine, numbered, restored, swap_order
 
 VALUES = numbered((3, 4, 5), "int16")
@@ -16,12 +16,6 @@ VALUES = numbered((3, 4, 5), "int16")
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "a.mgh"
-
-
-def patch(path, offset, data):
-    whole = path.read_bytes()
-    path.write_bytes(whole[:offset] + data + whole[offset + len(data) :])
-    return path
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i2", "i4", "f4"])

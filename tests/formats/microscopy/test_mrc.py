@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import xvox
 from support.other_formats import write_mrc
-from support.reading import assert_holds, codes
+from support.reading import assert_holds, codes, patch
 from support.volumes import affine, numbered, world_of
 
 VALUES = numbered((3, 4, 5), "float32")
@@ -18,12 +18,6 @@ PLAIN = affine(origin=(0, 0, 0))
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "a.mrc"
-
-
-def patch(path, offset, data):
-    whole = path.read_bytes()
-    path.write_bytes(whole[:offset] + data + whole[offset + len(data) :])
-    return path
 
 
 def stamp_as_imod(path, flags):

@@ -117,8 +117,7 @@ class ZarrSink:
             self.target.put(f"c/{key}" if is_sharded else key, *data)
 
         # Small files wait for the network more than for a core.
-        location = self.target.location
-        threads = 1 if is_sharded or location.is_local else location.transport.threads
+        threads = 1 if is_sharded else self.target.location.request_threads
         for_each(put, _split_values(values, file_shape), threads)
 
     def _encode_shard(self, values: NDArray[Any]) -> list[bytes]:

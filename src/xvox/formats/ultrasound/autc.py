@@ -169,8 +169,7 @@ def _scan_records(file: Location, block: tuple[int, ...], limit: int) -> list[tu
         )
     if size // length > limit:
         raise ValueError(f"it has more than the limit of {_MAX_BLOCKS} blocks. Open it in parts.")
-    threads = 1 if file.is_local else file.transport.threads
-    for_each(check_record, range(length, size, length), threads)
+    for_each(check_record, range(length, size, length), file.request_threads)
     return [(number, offset + _HEADER.size) for offset, number in sorted(numbers.items())]
 
 

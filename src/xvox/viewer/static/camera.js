@@ -82,7 +82,8 @@ export function aimCamera({ corners }, side, aspect, perspective) {
   const length = distance(fitted.position, fitted.target);
   if (!perspective) return withDistance(fitted, length, fitted.height);
   // Move back until the nearest corner fits too.
-  const seen = corners.map((corner) => toView(project(fitted, [1, 1], 1), corner));
+  const view = project(fitted, [1, 1], 1);
+  const seen = corners.map((corner) => toView(view, corner));
   const extras = seen.map(([x, y, depth]) => Math.max(Math.abs(x) / aspect, Math.abs(y)) / tanHalf() - depth);
   return withDistance(fitted, 1.03 * (length + Math.max(...extras)));
 }

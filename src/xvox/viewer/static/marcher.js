@@ -115,9 +115,7 @@ export class Marcher {
     for (let n = first; n < words.length; n++) words[n] ^= background;
     return {
       pixels: new Uint8Array(words.buffer, 4 * first),
-      entered: table.rows
-        .filter((node, row) => node && words[HEADER_WORDS + row])
-        .filter((node) => node !== undefined),
+      entered: table.rows.flatMap((node, row) => (node && words[HEADER_WORDS + row] ? [node] : [])),
       hit: readHit(words, eye, multiply(view.forward, scene.state.world.finest)),
       milliseconds: performance.now() - start,
     };

@@ -176,7 +176,8 @@ export function buildTable(scene, pages, atlas) {
   const floats = new Float32Array(words.buffer);
   /** @type {PageTable} */
   const table = { words, rows: Array(size), baseLevels: scene.layers.map(() => 0), hasNan: false };
-  const mappers = scene.layers.map((_, layer) => makeCellMapper(scene, layer, atlas));
+  // A slice skips nothing, so it needs no cell maps.
+  const mappers = scene.mode === "plane" ? [] : scene.layers.map((_, n) => makeCellMapper(scene, n, atlas));
   for (const [node, isRefined] of pages) {
     const key = [...node.index.toReversed(), node.level | (node.layer << 8)];
     let row = key.reduce((sum, part, n) => sum + Math.imul(part, HASH_FACTORS[n]), 0) & (size - 1);
@@ -196,7 +197,7 @@ export function buildTable(scene, pages, atlas) {
       );
       table.hasNan ||= Boolean(item.has_nan);
     });
-    if (scene.mode !== "plane") mappers[node.layer](residents);
+    mappers[node.layer]?.(residents);
   }
   return table;
 }

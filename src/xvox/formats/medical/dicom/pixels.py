@@ -199,7 +199,7 @@ class Pixels:
         if self.element.deflated_at is None:
             yield self.location.read_exactly
             return
-        inflater = Inflater(self.element.size, self.element.deflated_at, raw=True)
+        inflater = Inflater(self.element.size, self.element.deflated_at, "deflate")
 
         def read(start: int, length: int) -> bytes:
             inflater.fill(file, start, buffer := memoryview(bytearray(length)))

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from xvox.concurrency.cancellation import for_each
+from xvox.concurrency.cancellation import map_each
 from xvox.formats.medical.dicom.acquisition import TIME_FIELD_COUNT
 from xvox.formats.medical.dicom.header import Header, ignore_warnings, read_description, read_header
 from xvox.formats.medical.dicom.planes import Plane, compute_axes
@@ -77,15 +77,10 @@ def group_files(files: Iterable[Location]) -> SeriesIndex:
 
     Image names depend on the whole list, so pass `list_files` to get the names for that folder.
     """
-    files, headers = list(files), dict[int, Header]()
-
-    def read(number: int) -> None:
-        headers[number] = _try_read_header(files[number])
-
+    files = list(files)
+    threads = files[0].request_threads if files else 1
     with ignore_warnings():
-        threads = files[0].transport.threads if files and not files[0].is_local else 1
-        for_each(read, range(len(files)), threads)
-        return group_headers([headers[number] for number in range(len(files))])
+        return group_headers(map_each(_try_read_header, files, threads))
 
 
 def _try_read_header(location: Location) -> Header:

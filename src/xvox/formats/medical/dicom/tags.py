@@ -226,7 +226,7 @@ class _DeflatedHeader(io.BytesIO):
     """The start of a deflate stream. It is inflated only as far as it is read, to save memory."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._pieces = Inflater(None, file.tell(), raw=True).read_pieces(file)
+        self._pieces = Inflater(None, file.tell(), "deflate").read_pieces(file)
         self._length = 0
         self.failure: Exception | None = None
 

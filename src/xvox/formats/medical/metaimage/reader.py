@@ -1,6 +1,5 @@
 """Open a MetaImage, and place it as ITK does: in LPS, which is converted to RAS."""
 
-import itertools
 import json
 import re
 from collections.abc import Hashable
@@ -18,7 +17,7 @@ from xvox.formats.base import (
     require_no_image,
 )
 from xvox.formats.directions import BETWEEN_LPS_AND_RAS, make_stored_coordinate
-from xvox.formats.extension import KEY, frame_from_json
+from xvox.formats.extension import frame_from_json, join_remarks
 from xvox.formats.medical.metaimage.header import Header, read_header
 from xvox.formats.medical.metaimage.source import open_voxels
 from xvox.geometry.affines import VOXEL_DIMS, Floats, as_affine, compose, reverse_axes, unit_columns
@@ -160,10 +159,8 @@ def _warn_of_scaling(header: Header, location: Location) -> None:
 
 def _parse_remarks(header: Header, location: Location) -> dict[str, Any]:
     """Return what `to_sitk` noted in the image that ITK then saved: labels, and any doubts."""
-    keys = (f"{KEY}_remarks{n or ''}" for n in itertools.count())
-    pieces = (header.fields[key][1:-1] for key in itertools.takewhile(header.fields.get, keys))
     try:
-        remarks = dict(json.loads("".join(pieces) or "{}"))
+        remarks = dict(json.loads(join_remarks(header.fields) or "{}"))
         frame = frame_from_json({**remarks, "units": None, "orientation": {}})
     except (RecursionError, TypeError, ValueError) as error:
         warn(

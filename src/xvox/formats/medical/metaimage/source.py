@@ -42,7 +42,7 @@ class _FileSource(RawSource):
 
     @functools.cached_property
     def _inflater(self) -> Inflater:
-        return Inflater(self.end, self.start, is_zlib=self.is_zlib)
+        return Inflater(self.end, self.start, "zlib" if self.is_zlib else "gzip")
 
 
 def open_voxels(location: Location, header: Header) -> VoxelSource:

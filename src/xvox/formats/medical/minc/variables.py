@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from xvox.containers.checks import check_text, require_sane_shape
 from xvox.containers.compression import open_decompressed
-from xvox.containers.hdf5 import DatasetSource, open_hdf5
+from xvox.containers.hdf5 import DatasetSource, open_hdf5, require_readable
 from xvox.containers.raw import RawSource, open_raw
 from xvox.formats.registry import MINC2_ROOT
 from xvox.multiscale.source import VoxelSource
@@ -34,7 +34,6 @@ _USED_ATTRS = (
 )
 # The tools of MINC 1 put the lengths of frames here, and not with the dimensions.
 _INFO = ("info/study", "info/acquisition", "info/time-width")
-_MAX_CHUNK_BYTES = 2**31
 _MAX_SMALL_VALUES = 2**24  # in image-min, image-max or a dimension's own values
 
 _NETCDF_TYPES = {1: "i1", 2: "S1", 3: ">i2", 4: ">i4", 5: ">f4", 6: ">f8"}
@@ -146,15 +145,12 @@ def _open_hdf5_source(location: Location, path: str) -> DatasetSource:
         stored = top[path]
         if getattr(stored, "shape", None) is None or stored.dtype.kind not in "iuf":
             raise ValueError(f"its {path} holds no plain numbers. Convert it with mincreshape.")
-        if stored.external or stored.is_virtual:
-            raise ValueError(f"its {path} is kept in other files. Gather it with h5repack.")
+        chunks = stored.chunks or (*(1 for _ in stored.shape[:-2]), *stored.shape[-2:])
+        require_readable(stored, path, chunks)
         require_sane_shape(stored.shape, f"the shape of its {path}")
         if stored.shape and not stored.id.get_storage_size():
             raise ValueError(f"its {path} was never written. Make the file again.")
         dtype = np.dtype(stored.dtype.str).newbyteorder("=")
-        chunks = stored.chunks or (*(1 for _ in stored.shape[:-2]), *stored.shape[-2:])
-        if np.prod(chunks, dtype=float) * dtype.itemsize > _MAX_CHUNK_BYTES:
-            raise ValueError(f"its chunks, {chunks}, are over the limit of 2 GiB. Use h5repack.")
         return DatasetSource(location, path, stored.shape, dtype, chunks, location.stamp())
 
 

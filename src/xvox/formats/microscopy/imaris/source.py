@@ -15,12 +15,11 @@ from numpy.typing import NDArray
 from xvox.concurrency.cancellation import for_each
 from xvox.containers.checks import explain_read_errors, require_sane_shape
 from xvox.containers.compression import unlz4, unzlib
-from xvox.containers.hdf5 import open_hdf5
+from xvox.containers.hdf5 import open_hdf5, require_readable
 from xvox.multiscale.chunks import Box, ChunkPiece, get_box_shape, split_box
 from xvox.storage.location import Location
 
 _DEFLATE, _SHUFFLE, _LZ4 = 1, 2, 32004  # HDF5's numbers for filters
-_MAX_CHUNK_BYTES = 2**31
 
 
 def get_text(group: Any, key: str) -> str:
@@ -38,10 +37,7 @@ def open_dataset(level: Any, time: int, channel: int) -> tuple[Any, tuple[int, .
     data = group.get("Data") if hasattr(group, "get") else None
     if len(getattr(data, "shape", None) or ()) != 3 or data is None or data.dtype.kind not in "iuf":
         raise ValueError(f"it has no volume at {name}. It may be unfinished; export it again.")
-    if data.external or data.is_virtual:
-        raise ValueError(f"its {name} is kept in other files. Gather it with h5repack.")
-    if math.prod(data.chunks or ()) * data.dtype.itemsize > _MAX_CHUNK_BYTES:
-        raise ValueError(f"its chunks, {data.chunks}, are over the limit of 2 GiB. Use h5repack.")
+    require_readable(data, name, data.chunks)
     texts = [get_text(group, f"ImageSize{axis}") for axis in "ZYX"]
     shape = tuple(int(text) if text.isdecimal() and len(text) < 20 else 0 for text in texts)
     if not all(0 < size <= stored for size, stored in zip(shape, data.shape, strict=True)):

@@ -43,11 +43,6 @@ class Group:
         return self.ome["multiscales"][0]
 
     @property
-    def threads(self) -> int:
-        """The number of metadata files to read at a time."""
-        return 1 if self.location.is_local else self.location.transport.threads
-
-    @property
     def minor_version(self) -> int:
         """The 4 of version 0.4. If no version is stated, the first multiscale's form decides."""
         first = as_object(self.entry) if get_list(self.ome, "multiscales") else {}

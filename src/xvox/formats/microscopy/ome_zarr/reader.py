@@ -287,7 +287,7 @@ def _open_levels(group: Group, paths: list[str], ndim: int) -> list[ZarrSource]:
                 "Check that the store was copied whole."
             ) from error
 
-    for_each(open_level, paths, group.threads)
+    for_each(open_level, paths, group.location.request_threads)
     return [sources[path] for path in paths]
 
 

@@ -211,7 +211,7 @@ def _read_shapes(group: Group, paths: list[str], ndim: int) -> list[tuple[int, .
         require_sane_shape(shape, f"the shape of its level {path!r}")
         shapes[path] = tuple(shape)
 
-    for_each(read, paths, group.threads)
+    for_each(read, paths, group.location.request_threads)
     return [shapes[path] for path in paths]
 
 

@@ -24,8 +24,14 @@ from xvox.formats.microscopy.ome_zarr.multiscale import describe_geometry
 from xvox.formats.microscopy.ome_zarr.omero import plan_omero
 from xvox.formats.microscopy.ome_zarr.provenance import StoreRegion, trace_array
 from xvox.formats.pyramid_writer import Chunking, PyramidWriter
-from xvox.formats.writing import SaveOptions, ValueStats, measure_tilt, warn_uncertain_orientation
-from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, make_scaling
+from xvox.formats.writing import (
+    SaveOptions,
+    ValueStats,
+    measure_tilt,
+    to_ome_order,
+    warn_uncertain_orientation,
+)
+from xvox.geometry.affines import WORLD_AXES, make_scaling
 from xvox.geometry.grid import Grid
 from xvox.model.extra_coordinates import COLOR
 from xvox.model.meaning import LABEL_ATTRIBUTE
@@ -33,7 +39,6 @@ from xvox.model.properties import get_grid, get_index
 from xvox.multiscale.chunks import BRICK
 from xvox.multiscale.dask_array import is_stored
 from xvox.multiscale.tasks import run_tasks
-from xvox.storage.location import ZIP_ENDINGS
 from xvox.storage.target import Target
 
 DEFAULT_VERSION = "0.5"
@@ -61,7 +66,7 @@ class PlannedImage:
         plain: Grid | None = None,
         levels: int | None = None,
     ) -> "PlannedImage":
-        array = _to_stored_order(array)
+        array = to_ome_order(array, "OME-Zarr")
         foreign = provenance.copy_foreign(array)
         array.attrs = omit(array.attrs, (provenance.FOREIGN_ATTRIBUTE,))
         axes = as_object(foreign.get("axes"))
@@ -121,10 +126,9 @@ class PlannedImage:
 
 
 def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
-    is_zipped = options.path.name.lower().endswith(ZIP_ENDINGS)
-    store = target.scratch("store") if is_zipped else target
+    store = target.scratch("store") if options.is_zipped else target
     write_image(array, store, options)
-    if is_zipped:
+    if options.is_zipped:
         target.put_file("", zip_store(store, options.version or DEFAULT_VERSION))
     target.commit()
 
@@ -137,8 +141,8 @@ def write_image(array: xr.DataArray, store: Target, options: SaveOptions) -> Non
     if any(_is_derived(label, array) for label in options.labels.values()):
         # A stored array would take new chunks by reading anew, beside the reads for its labels.
         data = array.data
-        plain = dask.array.Array(data.dask, data.name, data.chunks, meta=data._meta)
-        shared = _to_stored_order(array.copy(deep=False, data=plain)).data
+        plain = dask.array.Array(data.dask, data.name, data.chunks, dtype=data.dtype)
+        shared = to_ome_order(array.copy(deep=False, data=plain), "OME-Zarr").data
         image = replace(image, array=image.array.copy(deep=False, data=shared))
     parts = [(label, store.child(f"labels/{name}"), "auto") for name, label in labels.items()]
     chunking = Chunking(options.chunks, options.shards, options.compression)
@@ -241,16 +245,6 @@ def _describe_label(given: Any, version: str, has_parent: bool) -> dict[str, Any
     keys = omit(keys, ("source", "version"))
     keys |= {"source": {"image": "../../"}} if has_parent else {}
     return keys | ({"version": version} if version == "0.4" else {})
-
-
-def _to_stored_order(array: xr.DataArray) -> xr.DataArray:
-    get_grid(array)  # This raises a helpful error for an array with poses.
-    extra = [dim for dim in array.dims if dim not in ("time", *VOXEL_DIMS)]
-    if len(extra) > 1:
-        raise ValueError(
-            f"OME-Zarr holds time and one channel axis, not {extra}. Select from them with isel."
-        )
-    return array.transpose("time", *extra, *VOXEL_DIMS, missing_dims="ignore")
 
 
 def _plan_halvings(grid: Grid, levels: int | None) -> list[tuple[int, ...]]:

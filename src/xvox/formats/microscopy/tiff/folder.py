@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from xvox.concurrency.cancellation import for_each
+from xvox.concurrency.cancellation import map_each
 from xvox.containers.tiff import MAX_PAGES, open_directory
 from xvox.containers.tiff_source import make_planes
 from xvox.formats.base import ImageSelectionError, OtherFormatError
@@ -106,19 +106,19 @@ def _find_step(numbered: list[tuple[int, str]]) -> int:
 
 def _stack_planes(folder: Location, numbered: list[tuple[int, str]]) -> Stack:
     files = tuple(folder.child(name) for _, name in numbered)
-    kinds: dict[str, str] = {}
 
-    def check(file: Location) -> None:
+    def describe(file: Location) -> str:
         directory = open_directory(file)
         page = directory.read_page(0)
         stacks = [read() for _, read in list_series(directory).values()]
         if page.shape[1] > 1 or sum(stack.count for stack in stacks) > 1:
             raise ImageSelectionError(f"{file.name} holds several planes. {_CHOOSE}")
-        kinds[file.name] = page.describe()
+        return page.describe()
 
-    for_each(check, files, 1 if folder.is_local else folder.transport.threads)
-    usual, count = Counter(kinds[file.name] for file in files).most_common(1)[0]
-    if odd := next((file.name for file in files if kinds[file.name] != usual), None):
+    names = [file.name for file in files]
+    kinds = dict(zip(names, map_each(describe, files, folder.request_threads), strict=True))
+    usual, count = Counter(kinds.values()).most_common(1)[0]
+    if odd := next((name for name in names if kinds[name] != usual), None):
         cause = f"{odd} is {kinds[odd]}, but other planes are {usual}."
         if 2 * count <= len(files):  # They are separate pictures, and not a damaged stack.
             raise ImageSelectionError(f"{cause} {_CHOOSE}")
@@ -131,18 +131,16 @@ def _stack_planes(folder: Location, numbered: list[tuple[int, str]]) -> Stack:
 
 def _calibrate_planes(files: tuple[Location, ...]) -> tuple[Calibration, tuple[str, ...]]:
     """Return the stack's geometry and its warnings. Only positions can tell the step along k."""
-    stacks: dict[str, Stack] = {}
 
-    def read(file: Location) -> None:
-        stacks[file.name] = next(iter(list_file_images(file).values()))[1]()
+    def read(file: Location) -> Stack:
+        return next(iter(list_file_images(file).values()))[1]()
 
-    read(files[0])
-    first = stacks[files[0].name].calibration
-    sizes = first.sizes[1:]
-    if stacks[files[0].name].count > 1:  # The files are a part of a larger image.
+    stack = read(files[0])
+    first, sizes = stack.calibration, stack.calibration.sizes[1:]
+    if stack.count > 1:  # The files are a part of a larger image.
         return Calibration((None, *sizes), first.units), ()
-    for_each(read, files[1:], 1 if files[0].is_local else files[0].transport.threads)
-    stated = [stacks[file.name].calibration for file in files]
+    others = map_each(read, files[1:], files[0].request_threads)
+    stated = [first, *(other.calibration for other in others)]
     affines = np.array([own.place(1)[0] for own in stated])
     for file, own, affine in zip(files, stated, affines, strict=True):
         shifts = np.abs(affine - affines[0])[1:3, 3] / np.diag(affine)[1:3]

@@ -29,7 +29,13 @@ from xvox.errors import require_extra, warn
 from xvox.formats import extension
 from xvox.formats.microscopy.tiff.ome import make_fingerprint
 from xvox.formats.microscopy.tiff.ome_geometry import SYMBOLS
-from xvox.formats.writing import SaveOptions, choose_portable_dtype, measure_tilt, refuse_poses
+from xvox.formats.writing import (
+    SaveOptions,
+    choose_portable_dtype,
+    measure_tilt,
+    refuse_poses,
+    to_ome_order,
+)
 from xvox.geometry.affines import VOXEL_DIMS, unit_columns
 from xvox.geometry.units import DURATIONS, LENGTHS, to_short_name
 from xvox.geometry.window import Padding
@@ -54,7 +60,8 @@ _NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def write(array: xr.DataArray, target: Target, options: SaveOptions) -> None:
-    array = _to_stored_order(array)
+    refuse_poses(array, "OME-TIFF")
+    array = to_ome_order(array, "OME-TIFF")
     dtype = choose_portable_dtype(array.dtype, "OME-TIFF")
     if dtype.kind in "iu" and dtype.itemsize == 8:
         raise TypeError(f"OME-TIFF has no {dtype}. Convert the voxels with astype('uint32').")
@@ -141,17 +148,6 @@ class _Level:
                 bar.update(count)
                 for left in range(0, row[0], self.tile[1]):
                     yield band[:, left : left + self.tile[1]]
-
-
-def _to_stored_order(array: xr.DataArray) -> xr.DataArray:
-    refuse_poses(array, "OME-TIFF")
-    get_grid(array)  # This raises a helpful error for uneven voxels.
-    extra = [dim for dim in array.dims if dim not in ("time", *VOXEL_DIMS)]
-    if len(extra) > 1:
-        raise ValueError(
-            f"OME-TIFF holds time and one channel axis, not {extra}. Select from them with isel."
-        )
-    return array.transpose("time", *extra, *VOXEL_DIMS, missing_dims="ignore")
 
 
 def _choose_tile(options: SaveOptions) -> tuple[int, ...]:

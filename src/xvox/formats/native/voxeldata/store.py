@@ -61,9 +61,11 @@ def read_members(group: Group, also: str | None = None) -> dict[str, Member]:
     def fetch(name: str) -> None:
         found[name] = _read_member(group, name)
 
-    for_each(fetch, names, group.threads)
+    for_each(fetch, names, group.location.request_threads)
     if also and (named := found.get(also)):
-        for_each(fetch, set(named.coordinates[:_MAX_ARRAYS]) - set(found), group.threads)
+        for_each(
+            fetch, set(named.coordinates[:_MAX_ARRAYS]) - set(found), group.location.request_threads
+        )
     return {name: member for name in sorted(found) if (member := found[name]) is not None}
 
 
