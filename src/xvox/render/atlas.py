@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -18,7 +18,10 @@ from xvox.render.encode import CELLS
 SLOT_BYTES = 2 * PADDED**3 + 2 * CELLS**3
 
 _MAX_STAGED_ROWS = 64 * PADDED**2  # one submission uploads the texel rows of at most 64 bricks
+_ROW_BYTES = 256  # a brick's row in a buffer, where rows must be multiples of this
 _MAX_UNBALANCED_SIDE = 4096  # texels; if a device allows more, the atlas is kept close to a cube
+
+_Columns = dict[tuple[int, int], dict[int, int]]  # for each x and y, the z of each slot there
 
 
 class SlotAllocator:
@@ -89,22 +92,44 @@ class Atlas:
             return
         self.flush()
         old_textures = self.texels, self.cells
-        old_places = {slot: self.locate(slot) for slot in used}
+        columns: _Columns = defaultdict(dict)
+        for slot in used:
+            x, y, z = self.locate(slot)
+            columns[x, y][slot] = z
         encoder = self.device.create_command_encoder()
         try:
             self._allocate(counts)
             new_textures = self.texels, self.cells
             for old, new, edge in zip(old_textures, new_textures, (PADDED, CELLS), strict=True):
-                for slot, place in old_places.items():
-                    encoder.copy_texture_to_texture(
-                        {"texture": old, "origin": tuple(edge * n for n in place)},
-                        {"texture": new, "origin": tuple(edge * n for n in self.locate(slot))},
-                        (edge, edge, edge),
-                    )
+                self._copy_slots(encoder, old, new, edge, columns)
             self._submit(encoder)
         finally:
             for old in old_textures:
                 old.destroy()
+
+    def _copy_slots(
+        self,
+        encoder: wgpu.GPUCommandEncoder,
+        old: wgpu.GPUTexture,
+        new: wgpu.GPUTexture,
+        edge: int,
+        columns: _Columns,
+    ) -> None:
+        """Copy through a buffer, a whole column of slots at a time.
+
+        wgpu's OpenGL backend silently reads from the first plane, wherever a copy should start.
+        Between two textures, it also copies only that plane.
+        """
+        depth, plane_bytes = old.size[2], _ROW_BYTES * edge
+        buffer = self.device.create_buffer(size=plane_bytes * depth, usage="COPY_SRC|COPY_DST")
+        staging = {"buffer": buffer, "bytes_per_row": _ROW_BYTES, "rows_per_image": edge}
+        for (x, y), slots in columns.items():
+            column = {"texture": old, "origin": (edge * x, edge * y, 0)}
+            encoder.copy_texture_to_buffer(column, staging, (edge, edge, depth))
+            for slot, z in slots.items():
+                source = staging | {"offset": plane_bytes * edge * z}
+                target = {"texture": new, "origin": tuple(edge * n for n in self.locate(slot))}
+                encoder.copy_buffer_to_texture(source, target, (edge, edge, edge))
 
     def _choose_counts(self, wanted: int, budget: int) -> tuple[int, int, int]:
         return choose_slot_counts(wanted, budget, self.device.limits["max-texture-dimension-3d"])
