@@ -8,7 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import xvox
 from support.raymarch import Solid, centroid, mix_solids, points_along, project
+from support.thresholds import FIRST_VALUES, assert_thresholds_hold, render_thresholds
 from support.volumes import affine, dense_world, volume
+from xvox.render.device import NORM16, get_device
 
 SIZE = (40, 32)
 PLAIN = {"size": SIZE, "annotations": False, "shading": False}
@@ -133,6 +135,18 @@ def test_a_signed_map_keeps_its_colours_over_bright_anatomy(mode):
     truth = cmap.Colormap("colorbrewer:RdBu_r")(np.array(values) / 12 + 0.5)[:, :3] * 255
     truth[2:4] = 255
     assert_allclose(read_stripes(stripes(*[1] * 6), mode, overlays=[overlay]), truth, atol=2)
+
+
+@pytest.mark.parametrize("first", FIRST_VALUES)
+def test_a_value_at_the_threshold_is_shown_and_one_just_below_it_is_not(first):
+    assert_thresholds_hold(render_thresholds(first).snapshot())
+
+
+@pytest.mark.parametrize("threshold", np.linspace(1.1, 5.3, 6, dtype="f4").tolist())
+def test_a_region_at_the_threshold_is_not_skipped(threshold):
+    values = stripes(-300.1, 0, threshold, threshold, threshold, 0)
+    overlay = xvox.Overlay(values, threshold=threshold, vmax=6, cmap=["red", "red"], opacity=1.0)
+    assert read_stripes(stripes(*[0] * 6), "dvr", overlays=overlay)[3].tolist() == [255, 0, 0]
 
 
 def test_a_bare_signed_array_is_centred_on_0():
@@ -277,10 +291,26 @@ def test_changing_a_layer_keeps_the_bricks_of_the_others():
     assert count_loads(overlays=[first]) == 1
     assert count_loads(labels=mask) == 1
     assert count_loads(overlays=[second, first]) == 1
-    assert count_loads(overlays=[recoloured, second]) == 0
+    # Half floats are rounded for a window, so there the layer with a new one loads its brick again.
+    own_bricks = 0 if NORM16 in get_device().features else 1
+    assert count_loads(overlays=[recoloured, second]) == own_bricks
     assert count_loads(labels=None) == 0
     fresh = render("mip", camera=CAMERAS[0], overlays=[recoloured, second])
     assert_allclose(view.snapshot(), fresh.snapshot(), atol=1)
+
+
+def test_a_growing_atlas_keeps_the_bricks_in_all_its_slots():
+    image = xvox.phantom(130).compute()
+    options = PLAIN | {"level": 0, "camera": "anterior"}
+    overlay = xvox.Overlay(image[:9], threshold=1)
+    view = image.vox.render(**options)
+    view.snapshot()
+    slots = view.stats["atlas_slots"]
+    view.update(overlays=overlay)
+    assert_allclose(
+        view.snapshot(), image.vox.render(overlays=overlay, **options).snapshot(), atol=1
+    )
+    assert view.stats["atlas_slots"] > slots
 
 
 def test_slices_of_a_lazy_array_compute_only_the_chunks_under_them():

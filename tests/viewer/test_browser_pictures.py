@@ -14,6 +14,7 @@ from playwright.sync_api import expect
 import xvox
 from support import terabytes
 from support.browser import running_chromium
+from support.thresholds import FIRST_VALUES, assert_thresholds_hold, render_thresholds
 from support.volumes import affine, volume
 from xvox.render.encode import compute_cell_maps, encode
 from xvox.render.refinement import build_trees
@@ -83,6 +84,12 @@ def test_each_mode_and_kind_of_layer_is_within_2_grey_levels_of_pythons_picture(
     assert np.abs(premultiply(drawn) - premultiply(truth))[shows].mean() < 2
     assert np.abs(drawn[..., 3].astype(int) - truth[..., 3])[shows].mean() < 2
     assert np.abs(premultiply(drawn[:, ::-1]) - premultiply(truth))[shows].mean() > 4
+
+
+@pytest.mark.parametrize("first", FIRST_VALUES)
+def test_a_value_at_the_threshold_is_shown_and_one_just_below_it_is_not(show, first):
+    with show(render_thresholds(first)) as tab:
+        assert_thresholds_hold(tab.picture())
 
 
 def call(tab, module, code, argument=None):

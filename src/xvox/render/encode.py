@@ -52,6 +52,13 @@ class Encoding:
             return self.offset == _choose_offset(window, *self.floating)
         return self.lossless or self.scale <= (2 * CLIP_MARGIN + 1) * window.width
 
+    @property
+    def rounding(self) -> float:
+        """In texels, at least what `bound_rounding` in shaders/brick.wgsl gives for any of them."""
+        if self.lossless:
+            return 0.0
+        return 2 / _STEPS if self.floating is None else 4.0
+
     def to_gain_and_bias(self, window: Window) -> tuple[float, float]:
         """Return the pair for which ``texel * gain + bias`` is the windowed value."""
         return self.scale / window.width, (self.offset - window.low) / window.width
@@ -141,8 +148,13 @@ class Visibility:
     def _visible_below(self) -> NDArray[np.int64]:
         return np.concatenate([[0], np.cumsum(np.frombuffer(self.entries, bool))])
 
-    def any_between(self, lows: ArrayLike, highs: ArrayLike) -> NDArray[np.bool_]:
-        """Return whether each range of windowed values includes a visible entry."""
+    def any_between(
+        self, lows: ArrayLike, highs: ArrayLike, slack: ArrayLike = 0
+    ) -> NDArray[np.bool_]:
+        """Return whether each range of windowed values includes a visible entry.
+
+        A value that misses the threshold by no more than ``slack`` passes it.
+        """
         last = len(self.entries) - 1
         lowest, highest = (
             np.clip(np.multiply(ends, last) + 0.5 + margin, 0, last).astype(np.intp)
@@ -151,7 +163,7 @@ class Visibility:
         visible: NDArray[np.bool_] = self._visible_below[highest + 1] > self._visible_below[lowest]
         low, high = self.hidden
         if low < high:
-            margin = _ROUNDING / last
+            margin = np.add(slack, _ROUNDING / last)
             visible &= np.less_equal(lows, low + margin) | np.greater_equal(highs, high - margin)
         return visible
 
@@ -172,7 +184,8 @@ def compute_cell_maps(
         lows = np.stack([brick.cell_lows for brick in channel]) * gain + bias
         highs = np.stack([brick.cell_highs for brick in channel]) * gain + bias
         numbers = np.stack([brick.cell_numbers for brick in channel])
-        visible |= visibility.any_between(lows, highs) & numbers
+        slack = np.reshape([brick.rounding for brick in channel], gain.shape) * gain
+        visible |= visibility.any_between(lows, highs, slack) & numbers
         peaks = np.maximum(peaks, 1 - lows if visibility.seeks_minimum else highs)
         if visibility.mirror != NO_MIRROR:
             peaks = np.maximum(peaks, visibility.mirror - lows)

@@ -12,7 +12,7 @@ from xvox.render.scene import Node, Scene
 
 PAGES_IN_ROW = 64  # of the texture that stores the table
 
-_IN_USE, _LOADED, _REFINED, _HAS_NAN = 1, 2, 4, 8
+_IN_USE, _LOADED, _REFINED, _HAS_NAN, _ROUNDED = 1, 2, 4, 8, 16
 _HASH_FACTORS = (1, 19349663, 83492791, 2654435761)
 _WHOLE_BRICK = np.array([(-1,) * 3, (65,) * 3])
 
@@ -45,6 +45,7 @@ def build_page_table(scene: Scene, pages: Pages, residency: Residency) -> PageTa
         for number, resident in enumerate(residents):
             x, y, z = residency.atlas.locate(resident.slot)
             flags = (_REFINED * bool(pages[node])) | (_HAS_NAN * resident.encoding.has_nan)
+            flags |= _ROUNDED * (not resident.encoding.lossless)
             places.append((rows[node], 1 + number))
             words.append((x | (y << 8) | (z << 16), _IN_USE | _LOADED | flags))
             window = scene.layers[node.layer][number].window

@@ -31,7 +31,7 @@ _SIGNED_RAMP, _UNSIGNED_RAMP = [(0, 0), (0.5, 1)], [(0, 0), (0.5, 0.7)]
 # give every cluster the threshold's colour.
 _CLUSTER_RAMP = [(0, 0.08), (0.5, 0.2), (1, 1)]
 _LABEL_OPACITY = 0.5
-# In window widths. A value that equals the threshold is shown, although the atlas rounds it.
+# In window widths. A value that equals the threshold is shown, despite float32.
 _THRESHOLD_TOLERANCE = 5e-5
 _TIME_TOLERANCE = 1e-3  # of a step
 _WINDOWED = np.linspace(0, 1, ENTRIES)

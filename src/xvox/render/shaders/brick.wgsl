@@ -56,6 +56,16 @@ fn is_number(texels: Texels, point: vec3f) -> bool {
     return ((texels.flags & HAS_NAN) == 0u) | ((bits & 1u) == 0u);
 }
 
+// Returns how far rounding to a texel may have moved a windowed value.
+fn bound_rounding(texels: Texels, windowed: f32) -> f32 {
+    // A half float has 11 bits, and is made from one of 65536 steps, which is 1/32 of a texel.
+    let of_half = abs(windowed - texels.bias) / 2048.0 + texels.gain / 64.0;
+    let half_step = select(texels.gain / 131070.0, of_half, HALF_FLOATS);
+    // The bit that marks NaN costs another whole step.
+    let most = half_step * select(1.0, 3.0, (texels.flags & HAS_NAN) != 0u);
+    return select(0.0, most, (texels.flags & ROUNDED) != 0u);
+}
+
 // Returns the gradient per voxel of the brick's level. Half a voxel each way stays in the border.
 fn gradient_at(layer: u32, texels: Texels, point: vec3f) -> vec3f {
     if is_nearest(layer) {

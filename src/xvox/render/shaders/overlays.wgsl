@@ -149,7 +149,8 @@ fn count_empty_here(layer: u32, at: Cursor, n: f32) -> f32 {
 
 // Returns whether a sample is a number that the overlay's threshold lets through.
 fn passes(n: u32, texels: Texels, point: vec3f, windowed: f32) -> bool {
-    let hidden = frame.layers[n + 1u].hidden;
+    // A voxel that equals the threshold must show, whichever way it was rounded.
+    let hidden = frame.layers[n + 1u].hidden + vec2f(1.0, -1.0) * bound_rounding(texels, windowed);
     return is_number(texels, point) & ((windowed <= hidden.x) | (windowed >= hidden.y));
 }
 

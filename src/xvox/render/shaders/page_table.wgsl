@@ -7,6 +7,7 @@ const PAGES_IN_ROW = 64u;
 const LOADED = 2u;   // if unset, a ray that enters requests the brick and uses a coarser one
 const REFINED = 4u;  // finer pages cover the part of this brick that is in view
 const HAS_NAN = 8u;
+const ROUNDED = 16u;  // the texels are not the exact values
 const HASH_FACTORS = vec4u(1u, 19349663u, 83492791u, 2654435761u);
 
 // A page has one texel for its key, then one for each channel with its slot, flags, gain and bias.

@@ -151,10 +151,12 @@ export function countVisible(isVisible) {
  */
 export function mapCells(channels, seeksMinimum) {
   const [distances, peaks] = [new Uint8Array(CELLS ** 3).fill(CELLS), new Float32Array(CELLS ** 3)];
-  const [last, margin] = [ENTRIES - 1, ROUNDING / (ENTRIES - 1)];
+  const last = ENTRIES - 1;
   for (const { encoding, channel, counts } of channels) {
     const [gain, bias] = findGainAndBias(encoding, channel);
     const [below, above] = channel.hidden;
+    // The shaders let a rounded value miss the threshold by a little. `lows` and `highs` have the rest.
+    const margin = ROUNDING / last + (encoding.centre === null ? 0 : (2 * gain) / CODES_PER_UNIT);
     for (let n = 0; n < distances.length; n++) {
       const low = encoding.lows[n] * gain + bias;
       const high = encoding.highs[n] * gain + bias;

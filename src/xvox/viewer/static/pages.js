@@ -10,7 +10,7 @@ import { findVisibleEntries, toKey } from "./scene.js";
 import { clamp, dot, multiply, range, transformPoint } from "./vectors.js";
 
 export const PAGES_IN_ROW = 64;
-const [IN_USE, LOADED, REFINED, HAS_NAN] = [1, 2, 4, 8];
+const [IN_USE, LOADED, REFINED, HAS_NAN, ROUNDED] = [1, 2, 4, 8, 16];
 const HASH_FACTORS = [1, 19349663, 83492791, 2654435761];
 const MAX_CHILDREN = 2 ** 15;
 const EPSILON = 1e-6; // A brick that only touches a parent is not its child.
@@ -189,7 +189,8 @@ export function buildTable(scene, pages, atlas) {
     if (!residents.every((resident) => resident !== undefined)) continue;
     residents.forEach(({ slot, item, encoding }, n) => {
       const [x, y, z] = atlas.locate(slot);
-      const flags = IN_USE | LOADED | (isRefined ? REFINED : 0) | (item.has_nan ? HAS_NAN : 0);
+      const own = (item.has_nan ? HAS_NAN : 0) | (encoding.centre === null ? 0 : ROUNDED);
+      const flags = IN_USE | LOADED | (isRefined ? REFINED : 0) | own;
       words.set([x | (y << 8) | (z << 16), flags], row * stride + 4 * (1 + n));
       floats.set(
         findGainAndBias(encoding, scene.layers[node.layer].channels[n]),
