@@ -5,7 +5,7 @@ import multiprocessing
 import queue
 import signal
 import sys
-from argparse import ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -90,6 +90,16 @@ def _start_process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, context, signal.signal, (signal.SIGINT, signal.SIG_DFL))
 
 
+def add_options(command: ArgumentParser) -> ArgumentParser:
+    option = command.add_argument
+    option("paths", nargs="+", metavar="PATH", help="a folder, a file or a URL")
+    option("--json", action="store_true", help="print JSON instead of the table")
+    option("--strict", action="store_true", help="fail on warnings and unknown orientation too")
+    option("--html", type=_parse_page_path, metavar="FILE", help="write a page with pictures")
+    option("--jobs", type=_parse_job_count, metavar="N", help="processes (default: one per core)")
+    return command
+
+
 def validate(arguments: Namespace) -> int:
     """Check the orientation of every image in folders, from headers alone."""
     options = dict(arguments.storage_option)
@@ -162,7 +172,7 @@ def _as_json(result: AuditResult) -> dict[str, Any]:
     return {"status": result.status, **fields}
 
 
-def parse_page_path(text: str) -> Path:
+def _parse_page_path(text: str) -> Path:
     """Check --html before the audit runs, so that a typo wastes no time and replaces no image."""
     path = Path(text).expanduser()
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
@@ -172,7 +182,7 @@ def parse_page_path(text: str) -> Path:
     return path
 
 
-def parse_job_count(text: str) -> int:
+def _parse_job_count(text: str) -> int:
     if not (text.isdecimal() and 0 < int(text) <= _MAX_JOBS):
         raise ArgumentTypeError(f"{text!r} is not a number from 1 to {_MAX_JOBS}")
     return int(text)

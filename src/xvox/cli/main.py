@@ -74,7 +74,7 @@ def _make_parser() -> argparse.ArgumentParser:
 
     _add_source(add(commands.demo), "?")
     _add_source(add(commands.info))
-    _add_audit_options(add(audit.validate))
+    audit.add_options(add(audit.validate)).add_argument("--storage-option", **_STORAGE_OPTION)
     _add_source(add(conformance), has_options=False)
     add_orient_options(add(orient))
     _add_convert_options(_add_source(add(commands.convert)))
@@ -116,18 +116,6 @@ def _add_source(
         option("--spacing", type=float, nargs=3, metavar=("Z", "Y", "X"), help="the voxel size")
         option("--units", help="the unit of the voxel size, such as um")
     return command
-
-
-def _add_audit_options(command: argparse.ArgumentParser) -> None:
-    option = command.add_argument
-    option("paths", nargs="+", metavar="PATH", help="a folder, a file or a URL")
-    option("--json", action="store_true", help="print JSON instead of the table")
-    option("--strict", action="store_true", help="fail on warnings and unknown orientation too")
-    option("--html", type=audit.parse_page_path, metavar="FILE", help="write a page with pictures")
-    option(
-        "--jobs", type=audit.parse_job_count, metavar="N", help="processes (default: one per core)"
-    )
-    option("--storage-option", **_STORAGE_OPTION)
 
 
 def _add_convert_options(command: argparse.ArgumentParser) -> None:
