@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import xvox
 from support.volumes import OBLIQUE, STORAGES, affine, numbered, posed, restored, shifted, volume
+from xvox.model.comparison import describe_grid_mismatch
 from xvox.testing import assert_same_grid, assert_same_place, check_storage_invariance
 from xvox.testing.strategies import restorages, voxel_arrays
 
@@ -227,3 +228,11 @@ def test_a_function_of_chance_fails_the_check():
     chance = np.random.default_rng(0)
     with says("changes when"):
         check_storage_invariance(lambda da: chance.random() < 0.1, HEAD, seed=0)
+
+
+def test_a_run_is_on_the_grid_of_its_mask_and_one_plane_on_that_of_its_slab():
+    run = HEAD.expand_dims(time=3)
+    assert describe_grid_mismatch(HEAD > 5, run) is None
+    assert describe_grid_mismatch(HEAD[1], run[:, 1:2]) is None
+    assert "mirrored left to right" in describe_grid_mismatch(HEAD[..., ::-1], run)
+    assert "The mask is empty" in describe_grid_mismatch(HEAD[:0], run, names=("mask", "run"))

@@ -1,7 +1,7 @@
 """Assert that two arrays agree in the world, and if they do not, give the simplest explanation."""
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS, unit_columns
 from xvox.geometry.units import duration_ratio_if_known
-from xvox.model.properties import find_geometry_fault, get_index
+from xvox.model import comparison
+from xvox.model.comparison import AxisPermutation, VoxelPositions, join_and, list_permutations
+from xvox.model.properties import get_index
 from xvox.model.validate import require_dataarray
 from xvox.model.vectors import GRADIENTS, express_in_world, find_component_dim, has_gradients
 from xvox.multiscale.sampling import is_whole
-from xvox.testing import positions
-from xvox.testing.positions import AxisPermutation, VoxelPositions, list_permutations, locate_voxels
 from xvox.testing.storage import restore_grid_dims, turn_to_frame
 
 _GRID_DIMS = ("pose", *VOXEL_DIMS)
@@ -43,22 +43,10 @@ def assert_same_grid(
     AssertionError: The grid is mirrored left to right...
     """
     __tracebackhide__ = True
-    mine, theirs = _locate_both(_check_array(actual, "actual"), _check_array(expected, "expected"))
-    fitting = (
-        permutation
-        for permutation in list_permutations(mine.shape, theirs.shape)
-        if mine.permute(permutation).thicken().measure_gaps(theirs.thicken()).max() <= tolerance
-    )
-    if (permutation := next(fitting, None)) == AxisPermutation():
-        return
-    if mine.shape == theirs.shape:
-        message = f"The grid {positions.describe_move(mine, theirs, tolerance)}"
-    else:
-        message = f"The grid {positions.describe_extents(mine, theirs)}"
-    if permutation is not None:
-        change = positions.describe_storage_change(permutation)
-        message += f" It has the same voxels, stored another way: {change}."
-    raise AssertionError(message)
+    require_dataarray(actual)
+    require_dataarray(expected)
+    if fault := comparison.describe_grid_mismatch(actual, expected, tolerance=tolerance):
+        raise AssertionError(fault)
 
 
 def assert_same_place(
@@ -92,8 +80,12 @@ def assert_same_place(
     AssertionError: The image is mirrored left to right...
     """
     __tracebackhide__ = True
-    actual, expected = _check_array(actual, "actual"), _check_array(expected, "expected")
-    mine, theirs = _locate_both(actual, expected)
+    require_dataarray(actual)
+    require_dataarray(expected)
+    if fault := comparison.describe_incomparable(actual, expected):
+        raise AssertionError(fault)
+    actual, expected = restore_grid_dims(actual), restore_grid_dims(expected)
+    mine, theirs = comparison.locate_both(actual, expected)
     if len(mine.matrices) > 1:
         poses = _match_poses(mine, theirs, tolerance)
         actual = actual.isel(pose=poses)
@@ -111,29 +103,6 @@ def assert_same_place(
         fault = _Comparison(mine, theirs, *values, Closeness(rtol, atol), tolerance).explain(others)
     if fault is not None:
         raise AssertionError(fault)
-
-
-def _check_array(array: xr.DataArray, role: str) -> xr.DataArray:
-    require_dataarray(array)
-    if fault := find_geometry_fault(array):
-        raise AssertionError(f"The {role} array is not a VoxelData array. {fault}")
-    if not array.size:
-        raise AssertionError(f"The {role} array is empty: its sizes are {dict(array.sizes)}.")
-    return restore_grid_dims(array)
-
-
-def _locate_both(
-    actual: xr.DataArray, expected: xr.DataArray
-) -> tuple[VoxelPositions, VoxelPositions]:
-    """Return the voxel positions of both arrays, in the world frame of ``expected``."""
-    frame = get_index(expected).frame
-    try:
-        mine, theirs = (locate_voxels(get_index(array), frame) for array in (actual, expected))
-    except ValueError as error:
-        raise AssertionError(f"The two are in different worlds. {error}") from None
-    if (count := len(mine.matrices)) != len(theirs.matrices):
-        raise AssertionError(f"The number of poses is {count}, not {len(theirs.matrices)}.")
-    return mine, theirs
 
 
 def _match_poses(mine: VoxelPositions, theirs: VoxelPositions, tolerance: float) -> list[int]:
@@ -237,17 +206,17 @@ class _Comparison:
         """Return how the arrays differ, or None. ``others`` names the leading dimensions."""
         possible = list(list_permutations(self.mine.shape, self.theirs.shape))
         if not possible:
-            return f"The image {positions.describe_extents(self.mine, self.theirs)}"
+            return f"The image {comparison.describe_extents(self.mine, self.theirs)}"
         placed = next(filter(self._has_same_positions, possible), None)
         if placed is not None and self._has_same_values(placed):
             return None
         # The permutation that pairs equal values shows where each value has gone.
         equal = list(filter(self._has_same_values, possible))
         if placed and (numbers := _find_renumbering(placed.apply(self.actual), self.expected)):
-            return positions.describe_renumbering(numbers, is_symmetric=bool(equal))
+            return _describe_renumbering(numbers, is_symmetric=bool(equal))
         if equal or placed is None:
             moved = self.mine.permute(min(equal or possible, key=self._measure_rotation))
-            change = positions.describe_move(moved, self.theirs, self.tolerance)
+            change = comparison.describe_move(moved, self.theirs, self.tolerance)
             return f"The image {change}" if equal else f"The values differ, and the grid {change}"
         return self._explain_values(placed.apply(self.actual), others)
 
@@ -267,7 +236,7 @@ class _Comparison:
         first = np.unravel_index(wrong.argmax(), wrong.shape)
         steps = [steps[n] for steps, n in zip(self.theirs.steps, first[-3:], strict=True)]
         point = self.theirs.matrices[first[-4], :3] @ [*steps, 1]
-        place = positions.format_point(self.theirs, point)
+        place = comparison.format_point(self.theirs, point)
         place += "".join(f", {dim} position {n}" for dim, n in zip(others, first, strict=False))
         shifted = next(self._find_shifts(actual, wrong), None)
         return (f"The image is {shifted}. " if shifted else "") + (
@@ -288,7 +257,7 @@ class _Comparison:
                 and not _is_rescaled(actual, self.expected)
             ):
                 offset = self.theirs.matrices[0, :3, :3] @ by
-                yield positions.describe_shift(offset, self.theirs, 0.5)
+                yield comparison.describe_shift(offset, self.theirs, 0.5)
 
 
 def _find_renumbering(actual: NDArray[Any], expected: NDArray[Any]) -> dict[int, int]:
@@ -306,6 +275,16 @@ def _find_renumbering(actual: NDArray[Any], expected: NDArray[Any]) -> dict[int,
     if not np.array_equal(new[objects], actual):
         return {}
     return {int(was): int(now) for was, now in zip(old, new, strict=True) if was != now}
+
+
+def _describe_renumbering(numbers: Mapping[int, int], *, is_symmetric: bool) -> str:
+    changes = [f"{new} for {old}" for old, new in numbers.items()]
+    shown = changes if len(changes) <= 4 else [*changes[:3], f"{len(changes) - 3} more"]
+    note = " They lie symmetrically, so reversing or swapping axes would do that too."
+    return (
+        "The objects are in the same places, but are numbered differently: "
+        f"it has {join_and(shown)}.{note if is_symmetric else ''}"
+    )
 
 
 def _count_bits(values: NDArray[Any]) -> float:

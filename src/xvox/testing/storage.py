@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from xvox.geometry.affines import VOXEL_DIMS, make_scaling
 from xvox.model.affine_ops import apply_affine, convert_units
 from xvox.model.assemble import get_geometry, to_canonical, with_axes_from
+from xvox.model.comparison import join_and
 from xvox.model.frame import WorldFrame, frame_to_frame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.indexing import AxisCoordinates
 from xvox.model.properties import get_index
 from xvox.model.vectors import transform_directions
 from xvox.orientation.vocabulary import parse_world_terms, to_pair
-from xvox.testing.positions import join_and
 
 Orientation = str | Mapping[str, str | None] | None
 Chunks = int | str | tuple[Any, ...] | Mapping[Any, Any] | None  # as xarray's `chunk` takes them

@@ -1,17 +1,29 @@
-"""The world positions of an array's voxels, and words for how two sets of positions differ."""
+"""Compare the world positions of two arrays' voxels, and put their difference into words.
+
+Only geometry is read. The testing kit and the orientation check share these words.
+"""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import xarray as xr
 from numpy.typing import NDArray
 
-from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, make_scaling, unit_columns
+from xvox.geometry.affines import (
+    SAME_PLACE,
+    VOXEL_DIMS,
+    WORLD_AXES,
+    Floats,
+    make_scaling,
+    unit_columns,
+)
 from xvox.model.frame import WorldFrame, frame_to_frame
 from xvox.model.index import VoxelToWorldIndex
+from xvox.model.properties import find_geometry_fault, get_index
 from xvox.orientation.vocabulary import RAS, TERMS, nearest_world_axes, split_term, to_pair
 
 _ROUNDING = 1e-5  # a relative error that is larger than that of float32 headers
@@ -87,11 +99,72 @@ class VoxelPositions:
         return np.asarray(np.maximum(-low, high).max(axis=-1))
 
 
-def locate_voxels(index: VoxelToWorldIndex, frame: WorldFrame) -> VoxelPositions:
+def describe_grid_mismatch(
+    actual: xr.DataArray,
+    expected: xr.DataArray,
+    *,
+    tolerance: float = SAME_PLACE,
+    names: tuple[str, str] = ("actual array", "expected array"),
+) -> str | None:
+    """Return how the grid of ``actual`` differs from that of ``expected``, or None if it does not.
+
+    Grids are the same if each array position along pose, k, j and i is the same voxel of the
+    world, within ``tolerance`` voxels. Other dimensions are ignored, so a run and its mask can
+    match. ``names`` says what to call an array that cannot be compared at all.
+    """
+    if fault := describe_incomparable(actual, expected, names):
+        return fault
+    mine, theirs = locate_both(actual, expected)
+    fitting = (
+        permutation
+        for permutation in list_permutations(mine.shape, theirs.shape)
+        if mine.permute(permutation).thicken().measure_gaps(theirs.thicken()).max() <= tolerance
+    )
+    if (permutation := next(fitting, None)) == AxisPermutation():
+        return None
+    if mine.shape == theirs.shape:
+        message = f"The grid {describe_move(mine, theirs, tolerance)}"
+    else:
+        message = f"The grid {describe_extents(mine, theirs)}"
+    if permutation is not None:
+        change = _describe_storage_change(permutation)
+        message += f" It has the same voxels, stored another way: {change}."
+    return message
+
+
+def describe_incomparable(
+    actual: xr.DataArray,
+    expected: xr.DataArray,
+    names: tuple[str, str] = ("actual array", "expected array"),
+) -> str | None:
+    """Return why the voxels of the two cannot be paired at all, or None if they can."""
+    for array, name in zip((actual, expected), names, strict=True):
+        if fault := find_geometry_fault(array):
+            return f"The {name} is not a VoxelData array. {fault}"
+        if not array.size:
+            return f"The {name} is empty: its sizes are {dict(array.sizes)}."
+    try:
+        mine, theirs = locate_both(actual, expected)
+    except ValueError as error:
+        return f"The two are in different worlds. {error}"
+    if (count := len(mine.matrices)) != len(theirs.matrices):
+        return f"The number of poses is {count}, not {len(theirs.matrices)}."
+    return None
+
+
+def locate_both(
+    actual: xr.DataArray, expected: xr.DataArray
+) -> tuple[VoxelPositions, VoxelPositions]:
+    """Return the voxel positions of both arrays, in the world frame of ``expected``."""
+    mine, theirs = get_index(actual), get_index(expected)
+    return _locate_voxels(mine, theirs.frame), _locate_voxels(theirs, theirs.frame)
+
+
+def _locate_voxels(index: VoxelToWorldIndex, frame: WorldFrame) -> VoxelPositions:
     axes = [index.labels[dim] for dim in VOXEL_DIMS]
     pitches = [axis.pitch * (axis.sense or 1) for axis in axes]
-    firsts = [axis.values[0] for axis in axes]
-    steps = tuple((axis.values - firsts[n]) // pitches[n] for n, axis in enumerate(axes))
+    firsts = [axis.values.flat[0] for axis in axes]
+    steps = tuple((axis.values.ravel() - firsts[n]) // pitches[n] for n, axis in enumerate(axes))
     matrices = index.voxel_to_world.reshape(-1, 4, 4) @ make_scaling(pitches, firsts)
     return VoxelPositions(frame_to_frame(index.frame, frame) @ matrices, steps, frame)
 
@@ -117,7 +190,7 @@ def _describe_extent(voxels: VoxelPositions) -> str:
     return f"{voxels.shape} voxels, from {start} to {end}"
 
 
-def describe_storage_change(permutation: AxisPermutation) -> str:
+def _describe_storage_change(permutation: AxisPermutation) -> str:
     """Describe how an array is stored, given the permutation to the expected order."""
     parts = []
     if permutation.order != AxisPermutation().order:
@@ -126,16 +199,6 @@ def describe_storage_change(permutation: AxisPermutation) -> str:
     if flipped := sorted(axis for axis, sign in zip(*permutation, strict=True) if sign < 0):
         parts.append(f"it runs the other way along {join_and(VOXEL_DIMS[n] for n in flipped)}")
     return ", and ".join(parts)
-
-
-def describe_renumbering(numbers: Mapping[int, int], *, is_symmetric: bool) -> str:
-    changes = [f"{new} for {old}" for old, new in numbers.items()]
-    shown = changes if len(changes) <= 4 else [*changes[:3], f"{len(changes) - 3} more"]
-    note = " They lie symmetrically, so reversing or swapping axes would do that too."
-    return (
-        "The objects are in the same places, but are numbered differently: "
-        f"it has {join_and(shown)}.{note if is_symmetric else ''}"
-    )
 
 
 def describe_move(mine: VoxelPositions, theirs: VoxelPositions, tolerance: float) -> str:
