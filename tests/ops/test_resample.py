@@ -101,7 +101,8 @@ def test_the_result_does_not_depend_on_how_the_input_is_stored(order, signs, met
 def test_a_transform_pulls():
     da = ramp_on(volume(np.zeros((9, 9, 9))))
     assert_allclose(da.vox.resample_like(da, shifted(z=1.5))[:7], da[:7] + 0.3 * 1.5)
-    assert (da.vox.resample_like(da, shifted(z=20), fill_value=7) == 7).all()
+    with pytest.warns(xvox.XvoxWarning, match="do not overlap"):
+        assert (da.vox.resample_like(da, shifted(z=20), fill_value=7) == 7).all()
     with pytest.warns(xvox.XvoxWarning, match="seems to convert"):
         da.vox.affine.convert_units("um").vox.resample_like(da, np.diag([1e3, 1e3, 1e3, 1]))
 
@@ -232,7 +233,8 @@ def test_a_crop_of_the_result_reads_only_what_it_needs(tmp_path, server):
 def test_the_fill_of_a_huge_array_comes_from_its_corners():
     head = xvox.phantom(4096)
     outside = volume(np.zeros((2, 2, 2)), shifted(x=500))
-    assert (head.vox.resample_like(outside).values == head[:64, :64, :64].values.min()).all()
+    with pytest.warns(xvox.XvoxWarning, match="do not overlap"):
+        assert (head.vox.resample_like(outside).values == head[:64, :64, :64].values.min()).all()
 
 
 @pytest.mark.parametrize(

@@ -48,13 +48,19 @@ class ResamplingMethods:
         spacing: float | Sequence[float | None] | Mapping[str, float | None] | None = None,
         interpolation: str = "auto",
         *,
+        upright: bool = False,
+        fill_value: float | complex | None = None,
         smooth: bool = True,
     ) -> xr.DataArray:
-        """Resample onto a regular grid with the same outer edges and directions.
+        """Resample onto a regular grid with the same outer edges and directions, or an upright one.
 
         ``spacing`` is one number, or one for each of k, j, i. Sizes are rounded, and the spacing
         is then fitted to the edges. With None, an axis keeps its spacing, or takes its finest
         spacing if it is uneven. The other arguments are those of `resample_like`.
+
+        With ``upright=True``, k, j and i run along the world's z, y and x, which deskews a stage
+        scan or a tilted gantry. ``spacing`` is then for z, y, x, and is kept exactly. Its default
+        loses no detail. Voxels outside this array get ``fill_value``.
 
         Examples
         --------
@@ -64,4 +70,4 @@ class ResamplingMethods:
         """
         from xvox.ops.resample import resample
 
-        return resample(self._array, spacing, interpolation, smooth)
+        return resample(self._array, spacing, interpolation, smooth, upright, fill_value)

@@ -12,6 +12,7 @@ from xvox.geometry.affines import SAME_PLACE, Floats, column_norms, make_scaling
 
 UNIT_CUBE_CORNERS = np.array(list(itertools.product((0.0, 1.0), repeat=3)))
 _TRIPLES_OF_FACES = np.array(list(itertools.combinations(range(12), 3)))
+_MAX_DRIFT = 0.01  # of a step: a plane that leans by less, as rounded headers make it, is upright
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +93,43 @@ class RectilinearGrid:
     def extent(self) -> Floats:
         """The length of each axis from outer edge to outer edge, in voxel widths."""
         return np.array([axis[-1] + 1 for axis in self.positions])
+
+    @property
+    def corners(self) -> Floats:
+        """The world positions of the eight outer corners."""
+        return transform_points(self.to_world, UNIT_CUBE_CORNERS * self.extent - 0.5)
+
+    def transform(self, matrix: Floats) -> "RectilinearGrid":
+        return RectilinearGrid(self.positions, matrix @ self.to_world)
+
+    def make_upright(self, spacing: Sequence[float | None], longest: int) -> "RectilinearGrid":
+        """Return a grid along the world's axes around all voxel centres, with the same middle.
+
+        ``spacing`` is for z, y and x. None takes a step that loses no detail.
+        """
+        lossless = self._find_lossless_spacing()
+        steps = np.array([new or old for new, old in zip(spacing, lossless, strict=True)])
+        lengths = np.abs(self.to_world[:3, :3]) @ (self.extent - 1) + lossless
+        shape = np.maximum(np.ceil(lengths / steps - 2 * _MAX_DRIFT), 1)
+        if shape.max() > (longest := max(longest, np.ceil(lengths / lossless).max())):
+            raise ValueError(
+                f"A spacing of {steps.tolist()} needs {shape.max():g} voxels along one axis, and "
+                f"the limit is {longest:g}. Check its unit: the default is {lossless.tolist()}."
+            )
+        first = self.corners.mean(axis=0) - steps * (shape - 1) / 2
+        return self.regular(shape.astype(int), make_scaling(steps, first))
+
+    def _find_lossless_spacing(self) -> Floats:
+        """Return steps along z, y and x that hold every frequency of this grid.
+
+        Where the voxels already lie in planes across an axis, as after a shear, nothing was
+        measured between those planes, so their distance is enough.
+        """
+        steps = np.abs(self.to_world[:3, :3])
+        largest = steps.max(axis=1)
+        drift = steps @ self.extent - largest * self.extent[steps.argmax(axis=1)]
+        nyquist = 1 / np.abs(np.linalg.inv(self.to_world[:3, :3])).sum(axis=0)
+        return np.where(drift <= _MAX_DRIFT * largest, largest, nyquist)
 
     def respace(self, spacing: Sequence[float | None], longest: int) -> "RectilinearGrid":
         """Return a regular grid with the same outer edges. None keeps an axis's voxel width."""

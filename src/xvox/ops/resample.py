@@ -7,7 +7,7 @@ import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from numpy.typing import ArrayLike
 from xvox.errors import warn
 from xvox.geometry.affines import (
     VOXEL_DIMS,
+    WORLD_AXES,
     Floats,
     as_affine,
     column_norms,
@@ -56,6 +57,7 @@ from xvox.multiscale.chunks import BRICK
 from xvox.multiscale.downsample import as_dask
 from xvox.multiscale.sampling import decide_lazily, looks_like_labels
 from xvox.ops.interpolate import REACH
+from xvox.ops.overlap import warn_if_apart
 from xvox.ops.warp import Sampling, warp
 from xvox.orientation.vocabulary import TERMS
 
@@ -68,11 +70,21 @@ _MAX_MERGED_VOXELS = 2**30  # in the volume into which `as_one_volume` merges po
 
 
 def resample(
-    array: xr.DataArray, spacing: Spacing, interpolation: str, smooth: bool
+    array: xr.DataArray,
+    spacing: Spacing,
+    interpolation: str,
+    smooth: bool,
+    upright: bool = False,
+    fill_value: Any = None,
 ) -> xr.DataArray:
-    sampling, array = _choose_sampling(to_canonical(array), interpolation, smooth, 0)
+    array = to_canonical(array)
+    steps = _parse_spacing(spacing, WORLD_AXES if upright else VOXEL_DIMS, array.dims[:-3])
+    # Only an upright grid reaches outside, and the default spacing never needs smoothing.
+    fill_value = fill_value if upright else 0
+    sampling, array = _choose_sampling(array, interpolation, smooth and any(steps), fill_value)
     array, grid = _as_rectilinear(array)
-    target = grid.respace(_parse_spacing(spacing, array), max(_MAX_AXIS_LENGTH, *grid.shape))
+    make_target = grid.make_upright if upright else grid.respace
+    target = make_target(steps, max(_MAX_AXIS_LENGTH, *grid.shape))
     old = get_index(array)
     data = _warp_as_ras(array.data, old.frame, grid, target, sampling)
     index = make_regular_index(target.shape, target.to_world, old.frame, old.spaces)
@@ -94,17 +106,20 @@ def resample_like(
     index = get_index(_require_voxels(to_canonical(other)))
     index = index.replace(frame=index.frame.add_uncertainty(frame))
     moving_to_fixed = _map_to_fixed(frame, index.frame, transform)
-    source = replace(grid, to_world=moving_to_fixed @ grid.to_world)
+    source = grid.transform(moving_to_fixed)
     orders = [_choose_order(index.labels[dim]) for dim in VOXEL_DIMS]
     ordered = index.isel(dict(zip(VOXEL_DIMS, orders, strict=True)))
     targets = [_make_grid(ordered, affine) for affine in index.voxel_to_world.reshape(-1, 4, 4)]
+    conversion = frame_to_frame(frame, index.frame)
+    pull = conversion @ np.linalg.inv(moving_to_fixed)
+    warn_if_apart(grid.transform(conversion), targets, (frame, index.frame), pull)
     poses = [_warp_as_ras(array.data, index.frame, source, target, sampling) for target in targets]
     data = poses[0] if index.voxel_to_world.ndim == 2 else dask.array.stack(poses, axis=-4)
     for axis, order in enumerate(orders, start=data.ndim - 3):
         if not isinstance(order, slice):
             data = data[(*(slice(None),) * axis, np.argsort(order))]
     result = assemble_like(array, compute_if_eager(data, array.data, other.data), index)
-    unit_ratio = column_norms(frame_to_frame(frame, index.frame))[0]
+    unit_ratio = column_norms(conversion)[0]
     result = drop_stale_measurement(
         transform_directions(result, moving_to_fixed[:3, :3], unit_ratio)
     )
@@ -124,8 +139,7 @@ def _warp_as_ras(
 ) -> Any:
     """Flip the world's axes to run as in RAS, so that ties break alike in LPS and in RAS."""
     flips = np.diag([*(-1 if term in TERMS[1::2] else 1 for term in frame.terms), 1])
-    source, target = (replace(grid, to_world=flips @ grid.to_world) for grid in (source, target))
-    return warp(data, source, target, sampling)
+    return warp(data, source.transform(flips), target.transform(flips), sampling)
 
 
 def _as_rectilinear(array: xr.DataArray) -> tuple[xr.DataArray, RectilinearGrid]:
@@ -175,18 +189,22 @@ def _make_grid(index: VoxelToWorldIndex, affine: Floats) -> RectilinearGrid:
     )
 
 
-def _parse_spacing(spacing: Spacing, array: xr.DataArray) -> list[float | None]:
+def _parse_spacing(
+    spacing: Spacing, axes: Sequence[str], others: Iterable[Hashable]
+) -> list[float | None]:
     try:
         if isinstance(spacing, Mapping):
-            listed = [{**dict.fromkeys(VOXEL_DIMS), **spacing}[dim] for dim in VOXEL_DIMS]
-            listed += [np.nan for dim in spacing if dim not in array.dims]
+            listed = [spacing.get(axis) for axis in axes]
+            listed += [np.nan for axis in spacing if axis not in (*axes, *others)]
         else:
             listed = np.broadcast_to(np.array(spacing, dtype=object), 3).tolist()
         if all(step is None or 0 < step < np.inf for step in listed):
             return listed
     except (TypeError, ValueError):
         pass
-    raise ValueError(f"spacing must be a positive number, or one for each of k, j, i: {spacing!r}.")
+    raise ValueError(
+        f"spacing must be a positive number, or one for each of {', '.join(axes)}: {spacing!r}."
+    )
 
 
 def _choose_sampling(

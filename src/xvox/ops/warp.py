@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xvox.geometry.affines import Floats, make_scaling
+from xvox.geometry.affines import SAME_PLACE, Floats, make_scaling
 from xvox.geometry.grid import RectilinearGrid
 from xvox.geometry.window import Padding, find_padding
 from xvox.multiscale.blockwise import MAX_BLOCK, Scalar, choose_block_voxels, run_blockwise
@@ -85,7 +85,11 @@ def _map_to_source(source: RectilinearGrid, target: RectilinearGrid) -> Floats:
 
 def _measure_shrinkage(source: RectilinearGrid, target: RectilinearGrid) -> Floats:
     """Return how many source voxels one target voxel spans, along each source axis."""
-    spans = np.linalg.norm(_map_to_source(source, target)[:3, :3], axis=1)
+    steps = np.abs(_map_to_source(source, target)[:3, :3])
+    # A target axis that visits each source plane skips nothing, however far a shear shifts them.
+    is_only_step = steps.sum(axis=1, keepdims=True) - steps < SAME_PLACE
+    visits_planes = (is_only_step & (steps > SAME_PLACE) & (steps < 1 + SAME_PLACE)).any(axis=0)
+    spans = np.linalg.norm(steps[:, ~visits_planes], axis=1)
     return np.where(np.array(source.shape) > 1, spans, 1)
 
 
