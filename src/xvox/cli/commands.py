@@ -3,11 +3,11 @@
 import inspect
 import json
 import sys
+import warnings
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import fields
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -15,10 +15,11 @@ from urllib.parse import urlsplit
 import xarray as xr
 
 import xvox
-from xvox.cli.io import require_output, require_state_output, say
+from xvox.cli.io import print_csv, require_output, require_state_output, say
 from xvox.errors import require_extra, warn
 from xvox.formats.registry import detect_format
 from xvox.geometry.affines import VOXEL_DIMS
+from xvox.model.comparison import describe_grid_mismatch
 from xvox.model.poses import drop_single_pose
 from xvox.model.properties import is_regular
 from xvox.storage.location import Location
@@ -88,11 +89,11 @@ def _make_view(volume: xr.DataArray, arguments: Namespace) -> "View":
     given = {field.name: getattr(arguments, field.name, None) for field in fields(Settings)}
     given["clip"] = dict(arguments.clip) or None
     options |= {name: value for name, value in given.items() if value is not None}
-    open_layer = partial(xvox.open, storage_options=dict(arguments.storage_option))
     if arguments.labels is not None:
-        options["labels"] = open_layer(arguments.labels)
+        options["labels"] = _open_beside(arguments, arguments.labels)
     style = dict(arguments.overlay_option)
-    options["overlays"] = [xvox.Overlay(open_layer(path), **style) for path in arguments.overlay]
+    layers = [_open_beside(arguments, path) for path in arguments.overlay]
+    options["overlays"] = [xvox.Overlay(layer, **style) for layer in layers]
     rendered: View = volume.vox.render(**options)
     return rendered
 
@@ -112,7 +113,8 @@ def convert(arguments: Namespace) -> None:
     names = ("downsample", "qform", "sform", "chunks", "shards", "compression", "levels")
     options = {name: getattr(arguments, name) for name in names}
     options |= {"version": arguments.ome_version, "progress": not arguments.quiet}
-    options["storage_options"] = _choose_target_options(arguments)
+    own_storage = dict(arguments.target_storage_option)
+    options["storage_options"] = own_storage or _share_storage_options(arguments, target)
 
     def open_image(image: str | None) -> xr.DataArray:
         chosen = Namespace(**vars(arguments) | {"image": image})
@@ -134,12 +136,51 @@ def convert(arguments: Namespace) -> None:
     say(strip_secrets(target))
 
 
-def _choose_target_options(arguments: Namespace) -> dict[str, Any]:
+def _share_storage_options(arguments: Namespace, address: str) -> dict[str, Any]:
     """Never give the credentials of one kind of storage, or of one host, to another."""
-    source, target = urlsplit(arguments.source), urlsplit(arguments.target)
+    source, target = urlsplit(arguments.source), urlsplit(address)
     is_same_host = target.scheme in _OBJECT_STORES or source.netloc == target.netloc
     is_shared = to_local_path(arguments.source) or (source.scheme == target.scheme and is_same_host)
-    return dict(arguments.target_storage_option or (arguments.storage_option if is_shared else ()))
+    return dict(arguments.storage_option if is_shared else ())
+
+
+def _open_beside(arguments: Namespace, address: str, **options: Any) -> xr.DataArray:
+    """Open a file that goes with the source, such as its labels."""
+    return xvox.open(address, storage_options=_share_storage_options(arguments, address), **options)
+
+
+def measure(arguments: Namespace) -> None:
+    """Print the size, place and values of each labelled region, as CSV."""
+    from xvox.model.points import DOUBTS
+
+    image, labels = _open(arguments), _open_labels(arguments)
+    shared = [(dim, at) for dim, at in arguments.select if labels.sizes.get(dim, 1) > 1]
+    image, labels = _select(image, arguments), _select(labels, Namespace(select=shared))
+    with _connect_cluster(arguments.scheduler):
+        try:
+            table = image.vox.measure(labels)
+        except (TypeError, ValueError) as error:
+            files = " by ".join(map(strip_secrets, (arguments.source, arguments.labels)))
+            raise ValueError(f"Cannot measure {files}: {error}") from error
+    if DOUBTS in table.attrs:
+        warn(
+            f"The orientation is uncertain ({table.attrs[DOUBTS]}), so positions and sides may be "
+            "wrong. Check both files with xvox validate."
+        )
+    world = {name: table.attrs.get(name, "unknown") for name in ("units", "orientation")}
+    print_csv(table.to_dataframe().reset_index().assign(**world))
+
+
+def _open_labels(arguments: Namespace) -> xr.DataArray:
+    """Labels on the source's stated grid, or with no unit, get its --spacing and --units too."""
+    given = {"spacing": arguments.spacing and tuple(arguments.spacing), "units": arguments.units}
+    if any(given.values()):
+        with warnings.catch_warnings(action="ignore"):
+            image = _open(Namespace(**vars(arguments) | dict.fromkeys(given)))
+            labels = _open_beside(arguments, arguments.labels)
+        if labels.vox.affine.units and describe_grid_mismatch(labels, image):
+            given = {}
+    return _open_beside(arguments, arguments.labels, **given)
 
 
 def _select(volume: xr.DataArray, arguments: Namespace) -> xr.DataArray:

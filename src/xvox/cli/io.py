@@ -1,20 +1,33 @@
 """Expand wildcards in a command's inputs, check its outputs, and print text safely."""
 
 import contextlib
+import csv
 import glob
 import json
 import os
+import re
 import sys
 from argparse import Namespace
 from dataclasses import fields
 from pathlib import Path
 from typing import TextIO
 
+import pandas as pd
+
 from xvox.formats.registry import detect_by_content, detect_by_name
 from xvox.storage.location import MAX_METADATA_BYTES, Location
 from xvox.storage.staging import is_within
 
 _SINGLE_INPUTS = ("source", "store", "labels", "state")
+# What a spreadsheet may take for a formula, a number, a date or a truth value: text that does not
+# start with a letter, and names such as SEPT2, May 3 and true.
+_MONTHS = (
+    "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?"
+    "|nov(ember)?|dec(ember)?"
+)
+_NOT_TEXT = re.compile(
+    rf"[\W\d]|(true|false|({_MONTHS})[\W\d]*\d[\W\d]*([ap]m)?)\s*$", re.IGNORECASE
+)
 
 
 def expand_inputs(arguments: Namespace) -> None:
@@ -111,3 +124,21 @@ def say(text: str, stream: TextIO | None = None) -> None:
     except UnicodeEncodeError:
         encoding = getattr(stream, "encoding", None) or "ascii"
         print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def print_csv(table: pd.DataFrame) -> None:
+    """Print UTF-8 CSV. An apostrophe goes before text that a spreadsheet would convert or run."""
+    is_terminal = sys.stdout.isatty()
+
+    def protect(cell: object) -> object:
+        if not isinstance(cell, str):
+            return cell
+        text = escape_controls(cell) if is_terminal else cell
+        return f"'{text}" if _NOT_TEXT.match(text) else text
+
+    texts = {name: cells.map(protect) for name, cells in table.items() if cells.dtype.kind == "O"}
+    table = table.assign(**texts).rename(columns=protect)
+    # The reader of a pipe, such as head, may stop early.
+    with contextlib.suppress(BrokenPipeError):
+        table.to_csv(sys.stdout.buffer, index=False, quoting=csv.QUOTE_NONNUMERIC, mode="wb")
+        sys.stdout.buffer.flush()

@@ -78,6 +78,10 @@ def _make_parser() -> argparse.ArgumentParser:
     _add_source(add(conformance), has_options=False)
     add_orient_options(add(orient))
     _add_convert_options(_add_source(add(commands.convert)))
+    option = _add_source(add(commands.measure)).add_argument
+    option("labels", help="a label image or a mask, on any grid")
+    option("--select", **_SELECTION)
+    option("--scheduler", metavar="ADDRESS", help="run on this dask cluster")
     option = _add_view_options(_add_source(add(commands.render))).add_argument
     option("-o", "--output", help="a picture or an .html file (default: named after the source)")
     option("--samples", type=int, default=1, help="jittered passes to average, against rings")

@@ -5,7 +5,7 @@ pickling, and arithmetic into a new array drops it. Attributes would not do: xar
 results, so ``image * (labels > 0)`` would pass for labels.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -194,6 +194,16 @@ def describe_fractions(caller: str) -> str:
         f"{caller} needs whole numbers, but this array has fractions. Threshold continuous values, "
         "as in da > 3, or round labels that were scaled, with da.round()."
     )
+
+
+def read_label_table(table: object, part: str, key: str) -> Iterator[tuple[int, Any]]:
+    """Yield ``(label, value)`` from an ``image-label`` attribute, but for its malformed entries."""
+    entries = table.get(part) if isinstance(table, Mapping) else None
+    for entry in entries if isinstance(entries, list) else ():
+        try:
+            yield int(entry["label-value"]), entry[key]
+        except (KeyError, TypeError, ValueError):
+            continue
 
 
 def _with_entries(listed: Any, key: str, given: Mapping[int, Any], convert: Any) -> list[Any]:

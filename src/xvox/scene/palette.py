@@ -5,14 +5,14 @@ import contextlib
 import copy
 import itertools
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from xvox.geometry.window import Window
-from xvox.model.meaning import describe_fractions
+from xvox.model.meaning import describe_fractions, read_label_table
 from xvox.multiscale.sampling import is_whole
 from xvox.render.scene import ENTRIES, Transfer, get_level_colors, parse_color, to_extinction
 from xvox.scene.settings import Settings
@@ -145,11 +145,6 @@ def _read_colors(table: object) -> dict[int, tuple[float, ...]]:
 
 def _read_table(table: object, part: str, key: str) -> Iterator[tuple[int, Any]]:
     """Yield ``(label, value)``. Skip malformed entries, and 0, which is always the background."""
-    entries = table.get(part) if isinstance(table, Mapping) else None
-    for entry in entries if isinstance(entries, list) else ():
-        try:
-            label, value = int(entry["label-value"]), entry[key]
-        except (KeyError, TypeError, ValueError):
-            continue
+    for label, value in read_label_table(table, part, key):
         if 0 < abs(label) < 2**63:
             yield label, value
