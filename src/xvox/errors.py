@@ -17,6 +17,7 @@ _EXTRA_PACKAGES = {
     "registration": "SimpleITK",
     "slides": "imagecodecs",
     "testing": "hypothesis",
+    "transforms": "nitransforms SimpleITK",
 }
 
 

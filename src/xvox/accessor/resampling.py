@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import xarray as xr
 from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:
+    from xvox.ops.transforms import Transform
 
 
 class ResamplingMethods:
@@ -14,7 +18,7 @@ class ResamplingMethods:
     def resample_like(
         self,
         other: xr.DataArray,
-        transform: ArrayLike | None = None,
+        transform: ArrayLike | Transform | Sequence[ArrayLike | Transform] | None = None,
         interpolation: str = "auto",
         *,
         fill_value: float | complex | None = None,
@@ -23,13 +27,15 @@ class ResamplingMethods:
         """Sample this array at the voxels of ``other``, converting units and anatomical frames.
 
         The result has the labels, affine and spaces of ``other``, and this array's dtype and
-        further dimensions. It is lazy if either array is.
+        further dimensions. It is lazy if either array is, or a displacement field.
 
         Parameters
         ----------
-        transform : (4, 4) array, optional
-            Maps a point of ``other`` to the point of this array that is sampled there, both in
-            the unit and frame of ``other``.
+        transform : transform, (4, 4) array, displacement field, or a list of them, optional
+            Maps a point of ``other`` to the point of this array that is sampled there. The point
+            passes through a list in order, and the array is interpolated once. **A bare matrix
+            is (z, y, x)**, in the unit and frame of ``other``. Other tools' matrices are
+            (x, y, z), so read their files with `xvox.read_transform`.
         interpolation : {"auto", "nearest", "linear", "bspline"}
             ``"auto"`` is nearest for labels and linear for intensities. If the array is marked
             as neither, it is nearest for integers and floats that look like labels.

@@ -13,6 +13,7 @@ Sampler = Callable[[Sequence[Floats]], NDArray[Any]]
 
 # How many voxels away a value still affects a sample. A spline's weight falls 3.7-fold per voxel.
 REACH = {"nearest": 1, "linear": 1, "bspline": 18}
+SLAB_VOXELS = 2**16  # voxels whose temporaries stay in the processor's cache
 
 
 def to_float_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -9,6 +9,7 @@ from xvox.errors import warn
 from xvox.geometry.affines import Floats, reverse_axes, unit_columns
 from xvox.geometry.grid import RectilinearGrid
 from xvox.model.frame import WorldFrame
+from xvox.ops.displacement import Field, Step, join_matrices
 
 _LPS_TO_RAS = np.diag([1.0, -1, -1, 1])
 _SUSPECT_SIZE_RATIO = 200  # Units differ by 1000, and few pairs of images by this much.
@@ -31,13 +32,23 @@ def warn_if_apart(
     source: RectilinearGrid,
     targets: Sequence[RectilinearGrid],
     frames: tuple[WorldFrame, WorldFrame],
-    transform: Floats,
+    steps: Sequence[Step],
 ) -> None:
     """All grids are in the target's world. ``frames`` are the source's own and the target's."""
 
-    def overlap_through(matrix: Floats) -> bool:
-        return any(do_overlap(source, target.transform(matrix)) for target in targets)
+    def overlap_through(matrix: Floats, grid: RectilinearGrid = source) -> bool:
+        return any(do_overlap(grid, target.transform(matrix)) for target in targets)
 
+    for number, step in enumerate(steps):
+        if isinstance(step, Field):
+            grid = RectilinearGrid.regular(step.grid.shape, step.grid.index_to_world)
+            if overlap_through(join_matrices(steps[:number]), grid):
+                return  # Only the field's values could tell where the points go.
+            warn(
+                "The displacement field and the target do not overlap, so the field moves nothing. "
+                "Check that it was made for this target, and that the chain starts at the target."
+            )
+    transform = join_matrices(steps)
     if overlap_through(transform):
         return
     boxes = source.corners, targets[0].transform(transform).corners

@@ -14,14 +14,12 @@ from typing import Any
 import dask.array
 import numpy as np
 import xarray as xr
-from numpy.typing import ArrayLike
 
 from xvox.errors import warn
 from xvox.geometry.affines import (
     VOXEL_DIMS,
     WORLD_AXES,
     Floats,
-    as_affine,
     column_norms,
     make_scaling,
     transform_points,
@@ -51,13 +49,15 @@ from xvox.model.poses import Sweep, consolidate_poses, drop_single_pose, merge_p
 from xvox.model.properties import get_grid, get_index, is_regular
 from xvox.model.time import with_time_defaults
 from xvox.model.validate import require_dataarray
-from xvox.model.vectors import transform_directions
+from xvox.model.vectors import has_directions, transform_directions
 from xvox.multiscale.blockwise import compute_if_eager
 from xvox.multiscale.chunks import BRICK
 from xvox.multiscale.downsample import as_dask
 from xvox.multiscale.sampling import decide_lazily, looks_like_labels
+from xvox.ops.displacement import Field, Step, join_matrices
 from xvox.ops.interpolate import REACH
 from xvox.ops.overlap import warn_if_apart
+from xvox.ops.transforms import Transform, get_frames, join_chain, parse_transform
 from xvox.ops.warp import Sampling, warp
 from xvox.orientation.vocabulary import TERMS
 
@@ -94,7 +94,7 @@ def resample(
 def resample_like(
     array: xr.DataArray,
     other: xr.DataArray,
-    transform: ArrayLike | None,
+    transform: Any,
     interpolation: str,
     fill_value: Any,
     smooth: bool,
@@ -104,21 +104,33 @@ def resample_like(
     array, grid = _as_rectilinear(array)
     frame = get_index(array).frame
     index = get_index(_require_voxels(to_canonical(other)))
-    index = index.replace(frame=index.frame.add_uncertainty(frame))
-    moving_to_fixed = _map_to_fixed(frame, index.frame, transform)
-    source = grid.transform(moving_to_fixed)
+    links = [] if transform is None else parse_transform(transform)
+    doubts = [frame, *get_frames(links)]
+    index = index.replace(frame=functools.reduce(WorldFrame.add_uncertainty, doubts, index.frame))
+    conversion = frame_to_frame(frame, index.frame)
+    _warn_if_converting(links, conversion)
+    steps = join_chain(links, [index.frame, frame]).express_in(index.frame)
+    fields = [step.data for step in steps if isinstance(step, Field)]
+    if fields and has_directions(array):
+        raise ValueError(
+            "A displacement field would turn this array's vectors or gradient directions "
+            "differently in each voxel. Resample a scalar map, such as FA, or drop the "
+            "coordinates that describe the directions with drop_vars."
+        )
+    source = grid.transform(conversion)
     orders = [_choose_order(index.labels[dim]) for dim in VOXEL_DIMS]
     ordered = index.isel(dict(zip(VOXEL_DIMS, orders, strict=True)))
     targets = [_make_grid(ordered, affine) for affine in index.voxel_to_world.reshape(-1, 4, 4)]
-    conversion = frame_to_frame(frame, index.frame)
-    pull = conversion @ np.linalg.inv(moving_to_fixed)
-    warn_if_apart(grid.transform(conversion), targets, (frame, index.frame), pull)
-    poses = [_warp_as_ras(array.data, index.frame, source, target, sampling) for target in targets]
+    warn_if_apart(source, targets, (frame, index.frame), steps)
+    poses = [
+        _warp_as_ras(array.data, index.frame, source, target, sampling, steps) for target in targets
+    ]
     data = poses[0] if index.voxel_to_world.ndim == 2 else dask.array.stack(poses, axis=-4)
     for axis, order in enumerate(orders, start=data.ndim - 3):
         if not isinstance(order, slice):
             data = data[(*(slice(None),) * axis, np.argsort(order))]
-    result = assemble_like(array, compute_if_eager(data, array.data, other.data), index)
+    result = assemble_like(array, compute_if_eager(data, array.data, other.data, *fields), index)
+    moving_to_fixed = np.linalg.solve(join_matrices(steps), conversion)
     unit_ratio = column_norms(conversion)[0]
     result = drop_stale_measurement(
         transform_directions(result, moving_to_fixed[:3, :3], unit_ratio)
@@ -136,10 +148,11 @@ def _warp_as_ras(
     source: RectilinearGrid,
     target: RectilinearGrid,
     sampling: Sampling,
+    steps: Sequence[Step] = (),
 ) -> Any:
     """Flip the world's axes to run as in RAS, so that ties break alike in LPS and in RAS."""
     flips = np.diag([*(-1 if term in TERMS[1::2] else 1 for term in frame.terms), 1])
-    return warp(data, source.transform(flips), target.transform(flips), sampling)
+    return warp(data, source.transform(flips), target, sampling, [*steps, flips])
 
 
 def _as_rectilinear(array: xr.DataArray) -> tuple[xr.DataArray, RectilinearGrid]:
@@ -244,19 +257,16 @@ def _choose_sampling(
     return replace(sampling, is_labels=is_labels, label_fill=label_fill), array
 
 
-def _map_to_fixed(moving: WorldFrame, fixed: WorldFrame, transform: ArrayLike | None) -> Floats:
-    conversion = frame_to_frame(moving, fixed)
-    if transform is None:
-        return conversion
-    matrix = as_affine(transform, "transform")
-    if matrix.ndim != 2:
-        raise ValueError(f"transform must be one (4, 4) matrix, not of shape {matrix.shape}.")
-    if _measure_from_identity(conversion @ matrix) < _measure_from_identity(matrix) / 2:
+def _warn_if_converting(links: Sequence[Transform | Floats], conversion: Floats) -> None:
+    if any(
+        _measure_from_identity(conversion @ link) < _measure_from_identity(link) / 2
+        for link in links
+        if not isinstance(link, Transform)
+    ):
         warn(
             "transform seems to convert between the two arrays' units or anatomical frames. xvox "
             "does that itself, so give the transform in the target array's units and frame."
         )
-    return np.linalg.solve(matrix, conversion)
 
 
 def _measure_from_identity(matrix: Floats) -> float:

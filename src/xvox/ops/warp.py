@@ -18,15 +18,29 @@ from xvox.geometry.grid import RectilinearGrid
 from xvox.geometry.window import Padding, find_padding
 from xvox.multiscale.blockwise import MAX_BLOCK, Scalar, choose_block_voxels, run_blockwise
 from xvox.multiscale.chunks import Box, shrink_block, split_shape
+from xvox.multiscale.dask_array import is_stored
 from xvox.multiscale.downsample import halve
 from xvox.multiscale.sampling import cannot_be_labels
+from xvox.ops.displacement import (
+    Chain,
+    Field,
+    Step,
+    apply_rows,
+    find_span,
+    join_matrices,
+    read_box,
+    split_into_slabs,
+    transform_span,
+)
 from xvox.ops.interpolate import REACH, Sampler, make_sampler, round_to_dtype, to_float_dtype
 
 _EPSILON = 1e-6  # of a voxel: far more than rounding errors, and far less than matters
-_SLAB_VOXELS = 2**16  # voxels whose temporaries stay in the processor's cache
 _MIN_SIGMA = 0.2  # below this, a neighbour's weight is under 4e-6
 _MAX_SHRINKAGE = 8  # beyond this the source is halved first, so that the Gaussian stays narrow
 _SIGMAS_IN_KERNEL = 4
+_MAX_READ = 4 * MAX_BLOCK  # voxels of the source for one box
+_MAX_MOVED = 2**21  # points that go through the fields at a time, at 24 bytes each
+_MIN_PLANES = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +59,19 @@ class Sampling:
     label_fill: Any = 0
 
 
-def warp(data: Any, source: RectilinearGrid, target: RectilinearGrid, rule: Sampling) -> Any:
-    """Lazily sample ``data`` at the voxels of ``target``. The two grids share a world."""
+def warp(
+    data: Any,
+    source: RectilinearGrid,
+    target: RectilinearGrid,
+    rule: Sampling,
+    steps: Sequence[Step] = (),
+) -> Any:
+    """Lazily sample ``data`` at the voxels of ``target``, after moving them through ``steps``.
+
+    The grids and the steps share a world.
+    """
+    # The fields are taken to keep sizes, so the matrices alone decide on smoothing and blocks.
+    start, target = target.to_world, target.transform(join_matrices(steps))
     far_edges = source.extent - 0.5
     sigmas: Floats = np.zeros(3)
     if rule.smooth and rule.interpolation != "nearest":
@@ -68,13 +93,21 @@ def warp(data: Any, source: RectilinearGrid, target: RectilinearGrid, rule: Samp
     to_source = _map_to_source(source, target)
     geometry = (source, target, to_source, far_edges, sigmas)
     job = _WarpJob(data.shape[:-3], data.dtype, *geometry, rule.interpolation, rule.padding)
-    shifted = make_scaling((1, 1, 1), _compute_tie_shift(source.to_world)) @ to_source
-    nearest = replace(job, to_source=shifted, sigmas=np.zeros(3), interpolation="nearest")
+    shift = _compute_tie_shift(source.to_world)
+    nearest = replace(job, tie_shift=tuple(shift), sigmas=np.zeros(3), interpolation="nearest")
     job = nearest if rule.interpolation == "nearest" else job
-    if rule.is_labels is None:
-        return run_blockwise(job, data, rule.fill)
-    either = _WarpUnlessLabelsJob(job, nearest, rule.fill, rule.label_fill)
-    return run_blockwise(either, data, rule.is_labels)
+    sampler: _WarpJob | _WarpUnlessLabelsJob = job
+    scalar = rule.fill
+    if rule.is_labels is not None:
+        sampler = _WarpUnlessLabelsJob(job, nearest, rule.fill, rule.label_fill)
+        scalar = rule.is_labels
+    if not any(isinstance(step, Field) for step in steps):
+        return run_blockwise(sampler, data, scalar)
+    chain = Chain([start, *steps, np.linalg.inv(source.to_world)], math.prod(job.other_sizes) > 1)
+    is_computed = not (isinstance(data, np.ndarray) or is_stored(data))
+    is_handed_over = is_computed and math.prod(source.shape) <= _MAX_READ / 2
+    field_job = _FieldJob(job, sampler, chain, None if is_handed_over else data)
+    return run_blockwise(field_job, data, scalar)
 
 
 def _map_to_source(source: RectilinearGrid, target: RectilinearGrid) -> Floats:
@@ -119,6 +152,7 @@ class _WarpJob:
     sigmas: Floats
     interpolation: str
     padding: Padding
+    tie_shift: tuple[float, ...] = (0, 0, 0)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -136,12 +170,10 @@ class _WarpJob:
     @cached_property
     def block(self) -> tuple[int, ...]:
         budget = choose_block_voxels(self.shape)
-        strides = self.target.extent / self.target.shape
 
         def cost(block: list[int]) -> float:
-            spans = np.abs(self.to_source[:3, :3]) @ ((np.array(block) - 1) * strides)
-            read = np.minimum(spans + 2 * self._margins, self.source.shape).prod()
-            return max(math.prod(block) / budget, float(read) / (4 * MAX_BLOCK))
+            read = self.count_read(block, self.to_source, self.source.shape)
+            return max(math.prod(block) / budget, read / _MAX_READ)
 
         block = shrink_block(self.target.shape, lambda block: cost(block) <= 1)
         volumes = shrink_block(
@@ -149,23 +181,30 @@ class _WarpJob:
         )
         return (*volumes, *block)
 
+    def count_read(self, block: Sequence[int], to_grid: Floats, shape: Sequence[int]) -> float:
+        """Return about how many voxels of a grid lie under a block of the target."""
+        strides = self.target.extent / self.target.shape
+        spans = np.abs(to_grid[:3, :3]) @ ((np.array(block) - 1) * strides)
+        return float(np.minimum(spans + 2 * self._margins, shape).prod())
+
     def _to_indices(self, axis: int, coords: Floats) -> Floats:
         line = self.source.positions[axis]
         if self._is_even[axis]:
             return coords.clip(0, len(line) - 1)
         return np.interp(coords, line, np.arange(len(line)))
 
-    def _get_coords(self, box: Box) -> list[Floats]:
+    def get_coords(self, box: Box) -> list[Floats]:
         return [line[cut] for line, cut in zip(self.target.positions, box[-3:], strict=True)]
 
     def _find_span(self, coords: list[Floats]) -> Floats:
         """Return the lowest and highest source coordinates under a target box, as (2, 3)."""
-        ends = np.array([(line[0], line[-1]) for line in coords])
-        terms = self.to_source[:3, :3, np.newaxis] * ends
-        return np.array([end(terms, 2).sum(1) + self.to_source[:3, 3] for end in (np.min, np.max)])
+        return transform_span(self.to_source, np.array([(line[0], line[-1]) for line in coords]).T)
 
     def needs(self, box: Box) -> tuple[Box | None, bool]:
-        span = self._find_span(self._get_coords(box))
+        return self.find_source(box, self._find_span(self.get_coords(box)))
+
+    def find_source(self, box: Box, span: Floats) -> tuple[Box | None, bool]:
+        """Return what `needs` does, for samples whose source coordinates lie within ``span``."""
         before, beyond = span < -0.5 - _EPSILON, span > self.far_edges + _EPSILON
         if before[1].any() or beyond[0].any():
             return None, True
@@ -175,7 +214,10 @@ class _WarpJob:
             cuts.append(slice(max(int(low) + 1 - margin, 0), min(int(high) + 1 + margin, size)))
         return (*box[:-3], *cuts), bool(before.any() or beyond.any())
 
-    def run(self, box: Box, source: Box | None, values: Any, scalar: Scalar) -> NDArray[Any]:
+    def run(
+        self, box: Box, source: Box | None, values: Any, scalar: Scalar, moved: Floats | None = None
+    ) -> NDArray[Any]:
+        """``moved`` has the source coordinates of the box's voxels, unless they are affine."""
         fill: Any = None if scalar is None else scalar()
         result = np.empty([cut.stop - cut.start for cut in box], self.dtype)
         if source is None:
@@ -184,11 +226,15 @@ class _WarpJob:
         volumes = values.reshape(-1, *values.shape[-3:])
         samplers = [self._make_sampler(volume) for volume in volumes]
         results = result.reshape(-1, *result.shape[-3:])
-        coords = self._get_coords(box)
-        slab = shrink_block(result.shape[-3:], lambda block: math.prod(block) <= _SLAB_VOXELS)
-        for cuts in split_shape(result.shape[-3:], slab):
-            slab_coords = [line[cut] for line, cut in zip(coords, cuts, strict=True)]
-            indices, outside = self._locate(slab_coords, source[-3:], fill is not None)
+        coords = self.get_coords(box)
+        for cuts in split_into_slabs(result.shape[-3:]):
+            if moved is None:
+                lines = [line[cut] for line, cut in zip(coords, cuts, strict=True)]
+                points, span = apply_rows(self.to_source, np.ix_(*lines)), self._find_span(lines)
+            else:
+                points = [along[cuts].copy() for along in moved]
+                span = np.array([[end(along) for along in points] for end in (np.min, np.max)])
+            indices, outside = self._locate(points, span, source[-3:], fill is not None)
             for sample, volume in zip(samplers, results, strict=True):
                 if not np.all(outside):
                     volume[cuts] = round_to_dtype(sample(indices), self.dtype)
@@ -222,22 +268,24 @@ class _WarpJob:
         smoothed: NDArray[Any] = gaussian_filter(work, self.sigmas, truncate=_SIGMAS_IN_KERNEL)
         return smoothed
 
-    def _locate(self, coords: list[Floats], source: Box, fills: bool) -> tuple[list[Floats], Any]:
+    def _locate(
+        self, points: list[Floats], span: Floats, source: Box, fills: bool
+    ) -> tuple[list[Floats], Any]:
         """Return a slab's indices within ``source`` and, if ``fills``, a mask of those outside."""
-        lines, span = np.ix_(*coords), self._find_span(coords)
         indices = []
         outside: Any = False
-        for axis, (row, cut) in enumerate(zip(self.to_source, source, strict=False)):
-            # Skip zero terms to keep the array thin. Add k last, as NumPy is slow on short rows.
-            at = sum((row[n] * lines[n] for n in (2, 1, 0) if row[n]), row[3:].copy())
+        for axis, (at, cut) in enumerate(zip(points, source, strict=True)):
             low, high = span[:, axis]
             last = len(self.source.positions[axis]) - 1
+            if np.isnan(low):  # A field with NaN leads nowhere.
+                outside = outside | (is_lost := np.isnan(at))
+                at[is_lost] = self.source.positions[axis][cut.start]
             if not (self._is_even[axis] and _EPSILON < low <= high < last - _EPSILON):
                 if fills:
                     far_edge = self.far_edges[axis] + _EPSILON
                     outside = outside | (at < -0.5 - _EPSILON) | (at > far_edge)
                 at = self._to_indices(axis, at)
-            at -= cut.start
+            at -= cut.start - self.tie_shift[axis]
             indices.append(at)
         return indices, outside
 
@@ -253,9 +301,85 @@ class _WarpUnlessLabelsJob:
     def needs(self, box: Box) -> tuple[Box | None, bool]:
         return self._usual.needs(box)[0], True
 
-    def run(self, box: Box, source: Box | None, values: Any, scalar: Scalar) -> NDArray[Any]:
+    def run(
+        self, box: Box, source: Box | None, values: Any, scalar: Scalar, moved: Floats | None = None
+    ) -> NDArray[Any]:
         assert scalar is not None
         # Most boxes show by themselves that they are not labels, so the scalar is not computed.
         if (values is None or not cannot_be_labels(values)) and scalar():
-            return self._nearest.run(box, source, values, lambda: self._label_fill)
-        return self._usual.run(box, source, values, lambda: self._fill)
+            return self._nearest.run(box, source, values, lambda: self._label_fill, moved)
+        return self._usual.run(box, source, values, lambda: self._fill, moved)
+
+
+@dataclass(frozen=True, eq=False)
+class _FieldJob:
+    """Samples through displacement fields. Only their values show what a box needs of the source.
+
+    So the job reads from ``data`` by itself. If that is None, it is handed whole volumes instead,
+    which lets dask compute each of their chunks only once.
+    """
+
+    affine: _WarpJob
+    sampler: _WarpJob | _WarpUnlessLabelsJob
+    chain: Chain
+    data: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.affine.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.affine.dtype
+
+    @cached_property
+    def block(self) -> tuple[int, ...]:
+        job, budget = self.affine, choose_block_voxels(self.shape)
+        space = self._shrink(job.target.shape, budget)
+        read = job.count_read(space, job.to_source, job.source.shape)
+        read = math.prod(job.source.shape) if self.data is None else read
+        count = max(min(MAX_BLOCK / math.prod(space), _MAX_READ / 2 / read), 1)
+        return (*shrink_block(job.other_sizes, lambda sizes: math.prod(sizes) <= count), *space)
+
+    def _shrink(self, shape: Sequence[int], voxels: int) -> list[int]:
+        """Keep planes whole if possible, since a compressed field is read plane by plane."""
+        grids = list(zip(self.chain.to_fields, self.chain.fields, strict=True))
+
+        def fits(block: list[int]) -> bool:
+            reads = (self.affine.count_read(block, to, field.grid.shape) for to, field in grids)
+            return math.prod(block) <= voxels and max(reads) <= MAX_BLOCK
+
+        return shrink_block(shrink_block(shape, fits, (2 * _MIN_PLANES, *shape[1:])), fits)
+
+    def needs(self, box: Box) -> tuple[Box | None, bool]:
+        whole = tuple(slice(0, size) for size in self.affine.source.shape)
+        return (*box[:-3], *whole) if self.data is None else None, True
+
+    def run(self, box: Box, source: Box | None, values: Any, scalar: Scalar) -> NDArray[Any]:
+        def read(needed: Box) -> Any:
+            return values[(..., *needed[-3:])] if self.data is None else read_box(self.data, needed)
+
+        result = np.empty([cut.stop - cut.start for cut in box], self.dtype)
+        pending = split_shape(result.shape[-3:], self._shrink(result.shape[-3:], _MAX_MOVED))
+        while pending:
+            cuts = pending.pop(0)
+            part = (*box[:-3], *_offset(cuts, box[-3:]))
+            moved = self.chain.move(np.ix_(*self.affine.get_coords(part)))
+            needed, fills = self.affine.find_source(part, find_span(moved))
+            size = math.prod(cut.stop - cut.start for cut in needed or ())
+            if size > _MAX_READ and (count := moved[0].size) > 1:
+                # The field has spread these points too far to read all that lies between them.
+                halves = split_shape(moved.shape[1:], self._shrink(moved.shape[1:], count // 2))
+                pending += [_offset(half, cuts) for half in halves]
+            else:
+                found = None if needed is None else read(needed)
+                # The fill value may take a pass over the source, so it is computed only if used.
+                is_used = fills or self.sampler is not self.affine or np.isnan(moved.sum())
+                shared = scalar if is_used else None
+                result[(..., *cuts)] = self.sampler.run(part, needed, found, shared, moved)
+        return result
+
+
+def _offset(inner: Box, outer: Box) -> Box:
+    pairs = zip(inner, outer, strict=True)
+    return tuple(slice(cut.start + by.start, cut.stop + by.start) for cut, by in pairs)

@@ -1,0 +1,1 @@
+"""The transform files of registration tools: ITK and ANTs, FSL and FreeSurfer."""
