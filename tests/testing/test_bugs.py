@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from hypothesis import Phase, settings
 from scipy import ndimage
 
 import xvox
@@ -150,16 +149,6 @@ TWINS = {
     uses_an_even_window: dilate,
     drops_the_direction_of_its_output: mask,
 }
-
-
-@pytest.fixture
-def no_shrinking():
-    """Turn off shrinking, which starts once a bug is caught and takes ten times as long."""
-    settings.register_profile("unshrunk", settings(), phases=[Phase.generate])
-    settings.register_profile("former", settings())
-    settings.load_profile("unshrunk")
-    yield
-    settings.load_profile("former")
 
 
 @pytest.mark.slow

@@ -216,14 +216,17 @@ def _describe_transform(actual: VoxelPositions, expected: VoxelPositions, tolera
         dims = join_and(uneven)
         return f"spaced differently along {dims}, where at least one of the two has gaps"
     drift = np.abs(np.linalg.solve(theirs, mine) - np.eye(3)) @ expected.shape
-    if drift.max() > tolerance:
-        change = ", and ".join(_describe_linear_change(mine, theirs, expected))
-        if _is_shifted(actual.centres[0] - expected.centres[0], theirs, tolerance):
-            here, there = (format_point(side, side.centres[0]) for side in (actual, expected))
-            change += f"; its centre is at {here}, not {there}"
-        if change:
-            return change.removeprefix("; ")
-    return describe_shift(actual.centres[0] - expected.centres[0], expected, tolerance / 2)
+    offset = actual.centres[0] - expected.centres[0]
+    is_shifted = _is_shifted(offset, theirs, tolerance / 2)
+    if drift.max() <= tolerance and is_shifted:
+        return describe_shift(offset, expected, tolerance / 2)
+    change = ", and ".join(_describe_linear_change(mine, theirs, expected))
+    # On a long axis, a change that is too small to name still adds up.
+    change = change or f"slightly stretched or turned, by up to {drift.max():.3g} voxels"
+    if is_shifted:
+        here, there = (format_point(side, side.centres[0]) for side in (actual, expected))
+        change += f"; its centre is at {here}, not {there}"
+    return change
 
 
 def _is_shifted(offset: Floats, linear: Floats, tolerance: float) -> bool:
@@ -248,7 +251,9 @@ def _describe_linear_change(
     mine: Floats, theirs: Floats, expected: VoxelPositions
 ) -> Iterator[str]:
     in_world, in_voxels = mine @ np.linalg.inv(theirs), np.linalg.solve(theirs, mine)
-    if _is_axis_aligned(in_voxels):
+    if _is_quarter_turn(in_voxels) or _is_quarter_turn(in_world):
+        yield from _describe_rotation(in_world)
+    elif _is_axis_aligned(in_voxels):
         nearest = nearest_world_axes(unit_columns(theirs))
         yield from _describe_axis_change(in_voxels, VOXEL_DIMS, nearest, expected)
     elif _is_axis_aligned(in_world):
@@ -272,6 +277,14 @@ def _is_diagonal(linear: Floats) -> bool:
 def _is_axis_aligned(linear: Floats) -> bool:
     """Return whether the matrix only swaps, flips and stretches axes."""
     return int((np.abs(unit_columns(linear)) > _ROUNDING).sum()) == 3
+
+
+def _is_quarter_turn(linear: Floats) -> bool:
+    """Return whether swaps and flips add up to a rotation, which must not be called a mirror."""
+    if not _is_axis_aligned(linear) or _is_diagonal(linear):
+        return False
+    directions = unit_columns(linear)
+    return bool(np.linalg.det(directions) > 0 and directions.min() < -_ROUNDING)
 
 
 def _describe_axis_change(

@@ -1,28 +1,25 @@
 """Assert that two arrays agree in the world, and if they do not, give the simplest explanation."""
 
-import itertools
-from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS, unit_columns
+from xvox.geometry.affines import SAME_PLACE, VOXEL_DIMS
 from xvox.geometry.units import duration_ratio_if_known
 from xvox.model import comparison
-from xvox.model.comparison import AxisPermutation, VoxelPositions, join_and, list_permutations
+from xvox.model.comparison import VoxelPositions, list_permutations
 from xvox.model.properties import get_index
 from xvox.model.validate import require_dataarray
 from xvox.model.vectors import GRADIENTS, express_in_world, find_component_dim, has_gradients
-from xvox.multiscale.sampling import is_whole
+from xvox.testing.explanation import ImagePair
 from xvox.testing.storage import restore_grid_dims, turn_to_frame
+from xvox.testing.values import Closeness, Compare, SameObjects, can_be_labels, check_compare
 
 _GRID_DIMS = ("pose", *VOXEL_DIMS)
 _SAME_DIRECTION = 1e-4  # files keep about that many decimals of a gradient
-_SAMPLED_PLANES = 8
-_MIN_SHIFT_BITS = 10  # a region with less information may match one of the 26 shifts by chance
 
 
 def assert_same_grid(
@@ -56,6 +53,7 @@ def assert_same_place(
     rtol: float = 0.0,
     atol: float = 0.0,
     tolerance: float = SAME_PLACE,
+    compare: Compare = "values",
 ) -> None:
     """Assert equal values at equal world positions, however the two are stored.
 
@@ -69,6 +67,8 @@ def assert_same_place(
         The tolerances for values, as in `numpy.isclose`. NaN equals NaN.
     tolerance : float
         The tolerance for positions, in voxels.
+    compare : {"values", "labels"}
+        With "labels", images of whole numbers may number their objects in any way, but 0 stays 0.
 
     Examples
     --------
@@ -82,6 +82,20 @@ def assert_same_place(
     __tracebackhide__ = True
     require_dataarray(actual)
     require_dataarray(expected)
+    check_compare(compare)
+    if fault := pair_images(actual, expected, Closeness(rtol, atol), compare, tolerance).explain():
+        raise AssertionError(fault)
+
+
+def pair_images(
+    actual: xr.DataArray,
+    expected: xr.DataArray,
+    close: Closeness,
+    compare: Compare,
+    tolerance: float = SAME_PLACE,
+) -> ImagePair:
+    """Read both arrays in one frame. Raise AssertionError if they differ beside space."""
+    __tracebackhide__ = True
     if fault := comparison.describe_incomparable(actual, expected):
         raise AssertionError(fault)
     actual, expected = restore_grid_dims(actual), restore_grid_dims(expected)
@@ -96,13 +110,15 @@ def assert_same_place(
     expected = express_in_world(expected)
     if own_units != units and find_component_dim(actual) is not None:
         # Displacements that are converted to another unit and back are rounded twice.
-        rtol = max(rtol, 4 * float(np.finfo(np.result_type(actual.dtype, np.float32)).eps))
+        eps = float(np.finfo(np.result_type(actual.dtype, np.float32)).eps)
+        close = Closeness(max(close.rtol, 4 * eps), close.atol)
     fault = _compare_other_dims(actual, expected, others) or _compare_gradients(actual, expected)
-    if fault is None:
-        values = _read_values(actual, others), _read_values(expected, others)
-        fault = _Comparison(mine, theirs, *values, Closeness(rtol, atol), tolerance).explain(others)
     if fault is not None:
         raise AssertionError(fault)
+    values = _read_values(actual, others), _read_values(expected, others)
+    if compare == "labels" and all(map(can_be_labels, values)):
+        close = SameObjects()
+    return ImagePair(mine, theirs, *values, others, close, tolerance)
 
 
 def _match_poses(mine: VoxelPositions, theirs: VoxelPositions, tolerance: float) -> list[int]:
@@ -166,137 +182,7 @@ def _is_same_coordinate(actual: xr.Variable, expected: xr.Variable) -> bool:
     ratio = duration_ratio_if_known(actual.attrs.get("units"), expected.attrs.get("units"))
     if ratio != 1:
         mine = mine * ratio
-    steps = np.diff(np.unique(theirs))
-    atol = SAME_PLACE * steps.min() if steps.size else 1e-6 * np.abs(theirs).max()
+    known = np.unique(theirs[np.isfinite(theirs)])
+    steps = np.diff(known)
+    atol = SAME_PLACE * steps.min() if steps.size else 1e-6 * np.abs(known).max(initial=0)
     return bool(Closeness(atol=atol).compare(mine, theirs).all())
-
-
-@dataclass(frozen=True)
-class Closeness:
-    rtol: float = 0.0
-    atol: float = 0.0
-
-    def compare(self, actual: NDArray[Any], expected: NDArray[Any]) -> NDArray[np.bool_]:
-        """Return where the values are close. NaN equals NaN."""
-        both_nan = (actual != actual) & (expected != expected)
-        same: NDArray[np.bool_] = (actual == expected) | both_nan
-        if (self.rtol or self.atol) and {actual.dtype.kind, expected.dtype.kind} <= set("biufc"):
-            same = same | np.isclose(actual, expected, self.rtol, self.atol)
-        return same
-
-    def is_close(self, actual: NDArray[Any], expected: NDArray[Any]) -> bool:
-        """Return whether all values are close. Test a sample first, since most calls fail."""
-        strides = (slice(None, None, n // _SAMPLED_PLANES + 1) for n in expected.shape[-3:])
-        few: Any = (..., *strides)
-        return all(self.compare(actual[part], expected[part]).all() for part in [few, ...])
-
-
-@dataclass(frozen=True, eq=False)
-class _Comparison:
-    """The positions and values of two arrays. The values have the axes (..., pose, k, j, i)."""
-
-    mine: VoxelPositions
-    theirs: VoxelPositions
-    actual: NDArray[Any]
-    expected: NDArray[Any]
-    close: Closeness
-    tolerance: float
-
-    def explain(self, others: list[Hashable]) -> str | None:
-        """Return how the arrays differ, or None. ``others`` names the leading dimensions."""
-        possible = list(list_permutations(self.mine.shape, self.theirs.shape))
-        if not possible:
-            return f"The image {comparison.describe_extents(self.mine, self.theirs)}"
-        placed = next(filter(self._has_same_positions, possible), None)
-        if placed is not None and self._has_same_values(placed):
-            return None
-        # The permutation that pairs equal values shows where each value has gone.
-        equal = list(filter(self._has_same_values, possible))
-        if placed and (numbers := _find_renumbering(placed.apply(self.actual), self.expected)):
-            return _describe_renumbering(numbers, is_symmetric=bool(equal))
-        if equal or placed is None:
-            moved = self.mine.permute(min(equal or possible, key=self._measure_rotation))
-            change = comparison.describe_move(moved, self.theirs, self.tolerance)
-            return f"The image {change}" if equal else f"The values differ, and the grid {change}"
-        return self._explain_values(placed.apply(self.actual), others)
-
-    def _has_same_positions(self, permutation: AxisPermutation) -> bool:
-        gaps = self.mine.permute(permutation).measure_gaps(self.theirs)
-        return bool(gaps.max() <= self.tolerance)
-
-    def _measure_rotation(self, permutation: AxisPermutation) -> float:
-        mine = unit_columns(self.mine.permute(permutation).matrices)
-        return float(np.abs(mine - unit_columns(self.theirs.matrices)).sum())
-
-    def _has_same_values(self, permutation: AxisPermutation) -> bool:
-        return self.close.is_close(permutation.apply(self.actual), self.expected)
-
-    def _explain_values(self, actual: NDArray[Any], others: list[Hashable]) -> str:
-        wrong = ~self.close.compare(actual, self.expected)
-        first = np.unravel_index(wrong.argmax(), wrong.shape)
-        steps = [steps[n] for steps, n in zip(self.theirs.steps, first[-3:], strict=True)]
-        point = self.theirs.matrices[first[-4], :3] @ [*steps, 1]
-        place = comparison.format_point(self.theirs, point)
-        place += "".join(f", {dim} position {n}" for dim, n in zip(others, first, strict=False))
-        shifted = next(self._find_shifts(actual, wrong), None)
-        return (f"The image is {shifted}. " if shifted else "") + (
-            f"The voxels are in the same places, but {wrong.sum()} of {wrong.size} values "
-            f"differ. At {place} it has {actual[first]}, not {self.expected[first]}."
-        )
-
-    def _find_shifts(self, actual: NDArray[Any], wrong: NDArray[np.bool_]) -> Iterator[str]:
-        """Yield the shifts by one voxel that explain the values, except at the edge."""
-        cuts = {0: slice(None), 1: slice(1, None), -1: slice(None, -1)}
-        for by in sorted(itertools.product(cuts, repeat=3), key=np.count_nonzero)[1:]:
-            source: Any = (..., *(cuts[-step] for step in by))
-            target: Any = (..., *(cuts[step] for step in by))
-            if (
-                wrong[target].any()
-                and self.close.is_close(actual[target], self.expected[source])
-                and _count_bits(self.expected[source]) >= _MIN_SHIFT_BITS
-                and not _is_rescaled(actual, self.expected)
-            ):
-                offset = self.theirs.matrices[0, :3, :3] @ by
-                yield comparison.describe_shift(offset, self.theirs, 0.5)
-
-
-def _find_renumbering(actual: NDArray[Any], expected: NDArray[Any]) -> dict[int, int]:
-    """Return the new number of each object, if both have the same objects on a background of 0."""
-    background = expected == 0
-    if not (background.any() and np.array_equal(actual == 0, background)):
-        return {}
-    if not all(is_whole(values) and np.isfinite(values).all() for values in (actual, expected)):
-        return {}
-    old, firsts, objects = np.unique(expected, return_index=True, return_inverse=True)
-    new = actual.flat[firsts]
-    # Any two images whose values are all different would look renumbered.
-    if 2 * len(old) > expected.size or len(np.unique(new)) < len(old):
-        return {}
-    if not np.array_equal(new[objects], actual):
-        return {}
-    return {int(was): int(now) for was, now in zip(old, new, strict=True) if was != now}
-
-
-def _describe_renumbering(numbers: Mapping[int, int], *, is_symmetric: bool) -> str:
-    changes = [f"{new} for {old}" for old, new in numbers.items()]
-    shown = changes if len(changes) <= 4 else [*changes[:3], f"{len(changes) - 3} more"]
-    note = " They lie symmetrically, so reversing or swapping axes would do that too."
-    return (
-        "The objects are in the same places, but are numbered differently: "
-        f"it has {join_and(shown)}.{note if is_symmetric else ''}"
-    )
-
-
-def _count_bits(values: NDArray[Any]) -> float:
-    """Return the information in the values. A uniform patch has none, and matches anywhere."""
-    _, counts = np.unique(values, return_counts=True)
-    return float((counts * np.log2(values.size / counts)).sum())
-
-
-def _is_rescaled(actual: NDArray[Any], expected: NDArray[Any]) -> bool:
-    """Return whether a slope and an offset explain the values. On a ramp they look like a shift."""
-    if not all(part.dtype.kind in "iuf" and np.isfinite(part).all() for part in (actual, expected)):
-        return False
-    mine, theirs = (part - part.mean(dtype=np.float64) for part in (actual, expected))
-    slope = np.vdot(mine, theirs) / (np.vdot(theirs, theirs) or 1)
-    return bool(np.abs(mine - slope * theirs).max() <= 1e-6 * np.abs(mine).max())

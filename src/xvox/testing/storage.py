@@ -1,7 +1,8 @@
 """Store an array another way without changing the physical image, and describe the change."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -85,6 +86,23 @@ class Storage:
             )
         matrix = frame_to_frame(index.frame, WorldFrame(index.frame.units, terms))
         return apply_affine(index, matrix, self.orientation)
+
+    @property
+    def is_change(self) -> bool:
+        return any(self._list_changes())
+
+    def list_simplifications(self, fixed: Sequence[str]) -> Iterator[Callable[..., "Storage"]]:
+        """Yield functions that each undo one change, except in the parts named in ``fixed``."""
+        for part in ("chunks", "labels", "units", "orientation", "order"):
+            value = getattr(self, part)
+            is_plain = value is None or (part == "order" and tuple(value) == VOXEL_DIMS)
+            if not is_plain and part not in fixed:
+                yield partial(replace, **{part: None})
+        for dim in () if "flips" in fixed else self.flips or ():
+            yield partial(Storage._without_flip, dim=dim)
+
+    def _without_flip(self, dim: str) -> "Storage":
+        return replace(self, flips=[other for other in self.flips or () if other != dim])
 
     def __str__(self) -> str:
         return join_and(list(self._list_changes()) or ["no change at all"])

@@ -27,9 +27,11 @@ from xvox.geometry.affines import (
 )
 from xvox.geometry.units import LENGTHS
 from xvox.model.create import create_voxeldata
+from xvox.model.meaning import mark_labels
 from xvox.model.properties import get_index
 from xvox.model.validate import require_dataarray
 from xvox.orientation.vocabulary import RAS, TERMS, WorldTerms, opposite, parse_world_terms, to_pair
+from xvox.testing.blobs import paint_blobs
 from xvox.testing.storage import Chunks, Orientation, Storage, make_labels
 
 with require_extra("testing", "This part of xvox.testing"):
@@ -38,7 +40,9 @@ with require_extra("testing", "This part of xvox.testing"):
 
 __all__ = [
     "affines",
+    "blob_arrays",
     "invalid_rfc4_axes",
+    "label_arrays",
     "orientations",
     "restorages",
     "rfc4_axes",
@@ -358,6 +362,85 @@ SMALL_VOLUMES = voxel_arrays(
     orientation="RAS",
     **dict.fromkeys(["labels", "times", "extra_dims", "chunks"]),
 )
+
+_LARGE_SHAPES = st.permutations([24, 28, 32])
+_COUNTS = st.integers(4, 7)
+# Scanners give no shear, and ITK refuses it.
+_SCANNER_AFFINES = affines(
+    kind=st.sampled_from([kind for kind in _KINDS if kind != "sheared"]),
+    spacing=_triples(st.sampled_from([1.0, 1.5, 0.8, 1.2])),
+    origin=(0, 0, 0),
+)
+
+
+@st.composite
+def blob_arrays(
+    draw: st.DrawFn,
+    *,
+    shape: Drawn[Sequence[int]] = ...,
+    count: Drawn[int] = ...,
+    dtype: Drawn[DTypeLike] = "float32",
+    voxel_to_world: Drawn[ArrayLike] = ...,
+) -> xr.DataArray:
+    """Generate images of smooth blobs that are large enough to segment or register, in RAS and mm.
+
+    The background is 0, and the peaks are from 60 to 100. No blob touches another or the edge, and
+    no flip or swap of axes leaves the image as it is.
+
+    Parameters
+    ----------
+    shape : three numbers
+        The lengths of k, j and i. By default they are 24, 28 and 32, in any order.
+    count : int
+        The number of blobs. By default it is 4 to 7.
+    dtype : dtype
+    voxel_to_world : (4, 4) array
+        By default it has no shear and is centred near the origin, so any two such images overlap.
+    """
+    labels, heights, matrix = _draw_blobs(draw, shape, count, voxel_to_world)
+    peaks = np.linspace(100, 60, labels.max())[labels - 1]
+    return _place_volume((peaks * heights**2).astype(draw(resolve(dtype, _DTYPES))), matrix)
+
+
+@st.composite
+def label_arrays(
+    draw: st.DrawFn,
+    *,
+    shape: Drawn[Sequence[int]] = ...,
+    count: Drawn[int] = ...,
+    dtype: Drawn[DTypeLike] = "int16",
+    voxel_to_world: Drawn[ArrayLike] = ...,
+) -> xr.DataArray:
+    """Generate label images with the objects 1 to ``count`` on a background of 0, in RAS and mm.
+
+    The objects are the outlines of the blobs of `blob_arrays`, which has the same parameters.
+    """
+    labels, _, matrix = _draw_blobs(draw, shape, count, voxel_to_world)
+    values = labels.astype(draw(resolve(dtype, _DTYPES)))
+    if values.dtype != bool and not np.array_equal(values, labels):
+        raise ValueError(f"{values.dtype} cannot hold {labels.max()} labels. Choose a wider dtype.")
+    return mark_labels(_place_volume(values, matrix))
+
+
+def _draw_blobs(
+    draw: st.DrawFn, shape: object, count: object, voxel_to_world: object
+) -> tuple[NDArray[Any], NDArray[Any], Floats]:
+    lengths, seed = tuple(draw(resolve(shape, _LARGE_SHAPES))), draw(st.integers(0, 255))
+    labels, heights = paint_blobs(lengths, draw(resolve(count, _COUNTS)), seed)
+    matrix = np.array(draw(resolve(voxel_to_world, _SCANNER_AFFINES)), dtype=np.float64)
+    if voxel_to_world is ...:
+        # A random offset keeps voxel centres off round numbers, and off the faces of other grids.
+        offset = np.random.default_rng([seed, *lengths]).uniform(-1, 1, 3)
+        matrix[:3, 3] = offset - matrix[:3, :3] @ (np.array(lengths) - 1) / 2
+    return labels, heights, matrix
+
+
+def _place_volume(values: NDArray[Any], matrix: Floats) -> xr.DataArray:
+    return create_voxeldata(
+        values, dims=VOXEL_DIMS, voxel_to_world=matrix, units="mm", orientation="RAS"
+    )
+
+
 _DIM_ORDERS = st.sampled_from(["".join(order) for order in itertools.permutations(VOXEL_DIMS)])
 _FLIPS = st.sampled_from(["", "i", "j", "k", "ji", "ki", "kj", "kji"])
 

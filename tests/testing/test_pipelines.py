@@ -1,0 +1,166 @@
+"""Functions of several images, and scripts and commands on files: faulty ones and their twins."""
+
+import subprocess
+import sys
+
+import nibabel as nib
+import numpy as np
+import pytest
+from scipy import ndimage
+
+from xvox.testing import check_storage_invariance
+from xvox.testing.strategies import blob_arrays, label_arrays
+
+pytestmark = pytest.mark.usefixtures("no_shrinking")
+FEW = {"max_examples": 4, "seed": 0}
+IMAGE_AND_MASK = blob_arrays(shape=(16, 16, 16)).map(lambda da: (da, (da > 30).astype("uint8")))
+
+
+def mean_in_mask(image, mask):
+    return image.values[mask.vox.resample_like(image).values > 0].mean()
+
+
+def multiplies_the_arrays(image, mask):
+    return (image.values * mask.values).sum() / mask.values.sum()
+
+
+def test_each_of_several_images_is_stored_in_its_own_way():
+    check_storage_invariance(mean_in_mask, IMAGE_AND_MASK, **FEW)
+    check_storage_invariance(mean_in_mask, {"mask": label_arrays(), "image": blob_arrays()}, **FEW)
+    with pytest.raises(AssertionError, match=r"when its input [12] is stored with \w reversed.\n"):
+        check_storage_invariance(multiplies_the_arrays, IMAGE_AND_MASK, **FEW)
+
+
+def test_the_message_names_the_input_that_matters():
+    def corner(image, mask):
+        return image.sum(), mask.values[:8].sum()
+
+    inputs = {"image": blob_arrays(), "mask": label_arrays()}
+    with pytest.raises(AssertionError, match=r"when its input 'mask' is stored with [^']*\n"):
+        check_storage_invariance(corner, inputs, **FEW)
+
+
+def save_beside(path, values, affine):
+    nib.save(nib.Nifti1Image(values, affine), output := path.with_name("output.nii.gz"))
+    return output
+
+
+def keeps_the_left(path):
+    image = nib.load(path)
+    x = nib.affines.apply_affine(image.affine, np.moveaxis(np.indices(image.shape), 0, -1))[..., 0]
+    return save_beside(path, image.get_fdata() * (x < 0), image.affine)
+
+
+def keeps_low_indices(path):
+    image = nib.load(path)
+    values = image.get_fdata()
+    values[len(values) // 2 :] = 0
+    return save_beside(path, values, image.affine)
+
+
+def reorients(path):
+    return nib.as_closest_canonical(nib.load(path))
+
+
+def reorients_under_the_old_affine(path):
+    return str(save_beside(path, reorients(path).get_fdata(), nib.load(path).affine))
+
+
+def centroid_in_metres(path):
+    image = nib.load(path)
+    return nib.affines.apply_affine(image.affine, ndimage.center_of_mass(image.get_fdata())) / 1000
+
+
+def centroid_off_by_half_a_voxel(path):
+    return centroid_in_metres(path) + nib.load(path).affine[:3, :3].sum(axis=1) / 2000
+
+
+@pytest.mark.parametrize(
+    ("correct", "faulty", "message"),
+    [
+        (keeps_the_left, keeps_low_indices, "The voxels are in the same places, but"),
+        (reorients, reorients_under_the_old_affine, "The image is mirrored left to right.\n"),
+        (centroid_in_metres, centroid_off_by_half_a_voxel, "1 of 3 values differ"),
+    ],
+)
+def test_nibabel_scripts(correct, faulty, message):
+    check_storage_invariance(correct, files=".nii.gz", **FEW)
+    with pytest.raises(AssertionError, match=message):
+        check_storage_invariance(faulty, files=".nii.gz", **FEW)
+
+
+@pytest.fixture
+def sitk():
+    return pytest.importorskip("SimpleITK")
+
+
+@pytest.mark.parametrize("ending", [".nii", ".nrrd"])
+def test_a_simpleitk_segmentation(ending, sitk):
+    def segment(path):
+        smooth = sitk.DiscreteGaussian(sitk.ReadImage(path), 1.0)
+        sitk.WriteImage(sitk.ConnectedComponent(smooth > 20), path.with_stem("labels"))
+        return path.with_stem("labels")
+
+    def drops_the_direction(path):
+        labels = sitk.ReadImage(segment(path))
+        labels.SetDirection(np.eye(3).ravel())
+        return labels
+
+    check_storage_invariance(segment, files=ending, compare="labels", **FEW)
+    with pytest.raises(AssertionError, match=r"The image is (mirrored|transposed|rotated)"):
+        check_storage_invariance(drops_the_direction, files=ending, compare="labels", **FEW)
+
+
+def test_a_simpleitk_script_with_two_files(sitk):
+    def apply_mask(image, mask):
+        image = sitk.ReadImage(image)
+        mask = sitk.Resample(sitk.ReadImage(mask), image, interpolator=sitk.sitkNearestNeighbor)
+        return sitk.Mask(image, mask)
+
+    def copies_the_header(image, mask):
+        image, mask = sitk.ReadImage(image), sitk.ReadImage(mask)
+        mask.CopyInformation(image)
+        return sitk.Mask(image, mask)
+
+    check_storage_invariance(apply_mask, IMAGE_AND_MASK, files=".nii", **FEW)
+    with pytest.raises(AssertionError, match="values differ"):
+        check_storage_invariance(copies_the_header, IMAGE_AND_MASK, files=".nii", **FEW)
+
+
+CROP = """
+import sys, nibabel
+image = nibabel.load(sys.argv[1])
+cropped = image.slicer[2:-2, 2:-2, 2:-2]
+if "--keep-affine" in sys.argv:
+    cropped = nibabel.Nifti1Image(cropped.get_fdata(), image.affine)
+cropped.to_filename(sys.argv[2])
+"""
+
+
+@pytest.mark.slow
+def test_a_command():
+    def crop(path, *options):
+        output = path.with_name("cropped.nii")
+        subprocess.run([sys.executable, "-c", CROP, path, output, *options], check=True)
+        return output
+
+    check_storage_invariance(crop, files=".nii", max_examples=2, seed=0)
+    with pytest.raises(
+        AssertionError, match=r"i reversed.\nThe image is shifted by 4 voxels along i"
+    ):
+        check_storage_invariance(lambda path: crop(path, "--keep-affine"), files=".nii", **FEW)
+
+
+def test_a_script_cannot_pass_on_nothing(tmp_path):
+    stale = tmp_path / "stale.nii"
+    nib.save(nib.Nifti1Image(np.ones((2, 2, 2)), np.eye(4)), stale)
+    for result, error, message in [
+        (lambda path: str(stale), ValueError, "an earlier call may have left it"),
+        (lambda path: str(path.with_name("absent.nii")), FileNotFoundError, "absent.nii"),
+        (lambda path: 0, ValueError, "like an exit status"),
+        (lambda path: None, TypeError, "returned None"),
+    ]:
+        with pytest.raises(error, match=message):
+            check_storage_invariance(result, files=".nii", max_examples=1)
+    with pytest.raises(ValueError, match="files takes a file ending"):
+        check_storage_invariance(reorients, files=True)
