@@ -11,6 +11,7 @@ from xvox.accessor import vox as _vox  # noqa: F401
 from xvox.errors import XvoxWarning
 from xvox.formats.adding_labels import add_labels
 from xvox.formats.opening import open, validate_orientation
+from xvox.formats.transforms.files import read_transform, write_transform
 from xvox.formats.ultrasound.convert import convert_autc_dats_to_zarr
 from xvox.geometry.camera import Camera
 from xvox.interop import from_nibabel, from_sitk
@@ -18,6 +19,7 @@ from xvox.model.create import create_voxeldata
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.poses import consolidate_poses, stack_poses
 from xvox.model.validate import ensure_voxeldata, validate_voxeldata
+from xvox.ops.fuse import fuse
 from xvox.ops.phantom import phantom
 from xvox.ops.register import register_volume
 from xvox.ops.slice_timing import correct_slice_timings
@@ -45,12 +47,15 @@ __all__ = [
     "ensure_voxeldata",
     "from_nibabel",
     "from_sitk",
+    "fuse",
     "open",
     "phantom",
+    "read_transform",
     "register_volume",
     "stack_poses",
     "validate_orientation",
     "validate_voxeldata",
+    "write_transform",
 ]
 
 

@@ -36,6 +36,7 @@ class CancelScope:
         parent = _CURRENT.get()
         self.postponed: _PostponedChecks | None = parent.postponed if parent else None
         self.is_for_view: bool = is_for_view or (parent is not None and parent.is_for_view)
+        self.view_cache: Any = parent.view_cache if parent else None
 
     def cancel(self, *_: object) -> None:
         with contextlib.suppress(InvalidStateError):
@@ -138,3 +139,9 @@ def is_for_view() -> bool:
     """Return whether this thread reads the blocks of a picture."""
     scope = _CURRENT.get()
     return scope is not None and scope.is_for_view
+
+
+def get_view_cache() -> Any:
+    """Return the `SharedCache` of the view whose blocks this thread reads, or None."""
+    scope = _CURRENT.get()
+    return scope and scope.view_cache

@@ -11,7 +11,7 @@ import operator
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, Protocol, cast, runtime_checkable
 
@@ -19,9 +19,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xvox.concurrency.cache import SharedCache, SharedRead
-from xvox.concurrency.cancellation import CancelScope, wait_for
+from xvox.concurrency.cancellation import CancelScope, for_each, get_view_cache, wait_for
 from xvox.concurrency.pools import get_pool
-from xvox.multiscale.chunks import BRICK, Box, choose_view_block, get_chunk_box, split_box, to_edges
+from xvox.multiscale.adapters import ConvertedSource
+from xvox.multiscale.chunks import (
+    BRICK,
+    Box,
+    ChunkPiece,
+    choose_view_block,
+    get_box_shape,
+    get_chunk_box,
+    split_box,
+    to_edges,
+)
 from xvox.multiscale.dask_array import StoredArray, is_stored
 from xvox.multiscale.source import VoxelSource
 
@@ -72,6 +82,7 @@ class BlockCache:
         shared, is_new = self._cache.join(key)
         if is_new:
             shared.scope = CancelScope(is_for_view=True)
+            shared.scope.view_cache = self._cache
             read = partial(shared.scope.run, self._read_unless_failing, key, read)
             threads = get_pool("blocks", _READ_THREADS)
             threads.submit(self._cache.run, shared, read, lambda block: block.nbytes)
@@ -128,6 +139,32 @@ class BoxReader:
 
     def _read_block(self, number: _Number) -> NDArray[Any]:
         return np.asarray(self._data[get_chunk_box(number, self._edges)])
+
+
+@dataclass(frozen=True, eq=False)
+class CachedSource(ConvertedSource):
+    """Keep whole blocks in a view's cache, so that overlapping boxes read each of them once."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.stored.dtype
+
+    def read(self, box: Box) -> NDArray[Any]:
+        if (cache := get_view_cache()) is None:
+            return self.stored.read(box)
+        values = np.empty(get_box_shape(box, self.shape), self.dtype)
+        block = choose_view_block(self.shape, self.chunks, range(len(box))[-3:])
+        edges = [
+            [*range(0, size, edge), size] for size, edge in zip(self.shape, block, strict=True)
+        ]
+
+        def copy(piece: ChunkPiece) -> None:
+            read = partial(self.stored.read, get_chunk_box(piece.number, edges))
+            whole = cache.get((self, piece.number), read, lambda whole: whole.nbytes)
+            values[piece.place] = whole[piece.within]
+
+        for_each(copy, split_box(box, self.shape, block), _READ_THREADS)
+        return values
 
 
 def _find_brick(index: Sequence[int], shape: Sequence[int]) -> Box:

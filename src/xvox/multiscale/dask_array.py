@@ -66,6 +66,8 @@ class StoredPyramid:
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
     # Whether the coarser levels only stand in for the first, which makes them fit for display only.
     is_preview: bool = False
+    # What a picture may draw in place of ``levels``. The first has the same values as theirs.
+    previews: tuple[StoredLevel, ...] = ()
 
 
 class StoredArray(dask.array.Array, metaclass=compat.EqualToBase):

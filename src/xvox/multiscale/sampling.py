@@ -206,7 +206,7 @@ def decide_lazily(decide: Callable[[Any], Any], array: Any, dtype: DTypeLike) ->
     if not is_dask_collection(array):
         return decide(array)
     refuse_query_planning()
-    name = f"xvox-decide-{tokenize(decide.__name__, array)}"
+    name = f"xvox-decide-{tokenize(decide, array)}"
     task = delayed(_Decision(decide, array, dtype))(dask_key_name=name)
     return dask.array.from_delayed(task, (), dtype)
 

@@ -2,6 +2,7 @@
 
 The steps in the result's dask graph are traced back to the stored arrays. Selections move to those
 inputs, which leaves a formula that can be evaluated on any box of any level that they all have.
+A filter's result brings previews of its own, which take the place of stored levels.
 A threshold of means is not a mean of thresholds, so `levels` and `save` must never get a preview.
 """
 
@@ -43,9 +44,10 @@ def with_preview_levels(array: xr.DataArray, as_labels: bool = False) -> xr.Data
 
     With ``as_labels``, the levels must be valid labels even if the array is not marked as labels.
     """
-    if array.chunks is None or not isinstance(data := array.data, dask.array.Array):
+    if array.chunks is None or not isinstance(array.data, dask.array.Array):
         return array
-    if is_stored(data) or not array.size:
+    data: Any = array.data
+    if not array.size or (is_stored(data) and not data.pyramid.previews):
         return array
     dims = [*(dim for dim in array.dims if dim not in VOXEL_DIMS), *VOXEL_DIMS]
     shape = tuple(array.sizes.get(dim, 1) for dim in dims)
@@ -141,6 +143,9 @@ class _Tracer:
     def _trace_step(self, step: Step, view: _View, depth: int) -> _Formula:
         if step.record is not None:
             pyramid, selection = step.record
+            if pyramid.previews:
+                pyramid = replace(pyramid, levels=pyramid.previews)
+                selection = replace(selection, source=pyramid.previews[0].source)
             return self._add_stored(pyramid, selection, view)
         if step.values is not None:
             return self._make_constant(step.values, view)
