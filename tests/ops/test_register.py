@@ -153,7 +153,7 @@ def test_inputs_that_cannot_be_registered(head, monkeypatch):
         (head * 0, "nothing to register"),
         (head.expand_dims(run=2), "several volumes"),
         (head[[0, 1, 2, 3, 5]], "resample"),
-        (head[:1], "Single planes"),
+        (head[:1, :3], "along two axes"),
         (xvox.phantom(4096), "da.vox.levels"),
     ]:
         with pytest.raises(ValueError, match=message):

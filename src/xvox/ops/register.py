@@ -1,8 +1,8 @@
-"""Estimate the motion between two volumes with SimpleITK, from one or more starting points."""
+"""Estimate the motion between two images with SimpleITK, from one or more starting points."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -17,6 +17,7 @@ from xvox.geometry.affines import (
     make_scaling,
     transform_points,
 )
+from xvox.geometry.grid import Grid
 from xvox.geometry.window import is_measured
 from xvox.model.affine_ops import apply_affine
 from xvox.model.assemble import get_geometry, to_canonical, with_index
@@ -25,12 +26,15 @@ from xvox.model.meaning import get_padding
 from xvox.model.properties import get_grid, get_index
 from xvox.model.validate import require_dataarray
 from xvox.model.vectors import transform_directions
+from xvox.ops import register_planes as planes
 from xvox.ops.register_itk import ItkWorld, import_simpleitk, silence_warnings, to_matrix
 from xvox.ops.similarity import Fit, Volume, measure_fit
 
+if TYPE_CHECKING:
+    from xvox.ops.transforms import Transform
+
 _MAX_VOXELS = 2**29
 _MAX_SAMPLES = 2**16
-_MIN_AXIS_LENGTH = 4  # what ITK's smoothing needs
 _MIN_AGREEMENT = 0.5  # below this, a fit is poor
 _GOOD_AGREEMENT = 0.95  # above this, no other start is tried
 _MIN_OVERLAP = 0.02
@@ -77,7 +81,7 @@ def register_volume(
     number_of_iterations: int = 100,
     convergence_minimum_value: float = 1e-6,
     convergence_window_size: int = 10,
-    initialization: str | ArrayLike | None = "center_geometry",
+    initialization: "str | ArrayLike | Transform | None" = "center_geometry",
     use_multi_resolution: bool = True,
     shrink_factors: Sequence[int] = (6, 2, 1),
     smoothing_sigmas: Sequence[float] = (3, 1, 0),
@@ -92,8 +96,9 @@ def register_volume(
     Parameters
     ----------
     moving, fixed : VoxelData arrays
-        One volume each, on regular grids. Units and frames may differ. NaN and DICOM's pixel
-        padding do not count.
+        One volume or plane each, on regular grids. Units and frames may differ. NaN and DICOM's
+        pixel padding do not count. Two planes are taken to show the same section, and are aligned
+        within it. A plane and a volume are aligned in 3-D.
     fixed_mask, moving_mask : VoxelData arrays, optional
         Only voxels where they are not zero count.
     transform_type : {"translation", "rigid", "affine"}
@@ -105,8 +110,9 @@ def register_volume(
         The maximum at each resolution.
     convergence_minimum_value, convergence_window_size
         Stop once the metric changes by less than this fraction over this many iterations.
-    initialization : "center_geometry", "center_moments", a (4, 4) transform, or None
+    initialization : "center_geometry", "center_moments", a transform, or None
         None starts from the current positions. Centring tries those too, and keeps the better fit.
+        A transform is a (4, 4) matrix as returned, or a linear one from ``read_transform``.
     use_multi_resolution, shrink_factors, smoothing_sigmas
         Work from coarse to fine. Sigmas are in voxels of ``fixed``.
     resample, resample_interpolation, fill_value
@@ -128,13 +134,23 @@ def register_volume(
     sitk = import_simpleitk("register_volume")
     start = initialization if isinstance(initialization, str) else "center_geometry"
     _check_choices(transform_type=transform_type, metric=metric, initialization=start)
-    fixed, source = _select_volume(fixed, "fixed"), _select_volume(moving, "moving")
+    target, source = _select_volume(fixed, "fixed"), _select_volume(moving, "moving")
     if metric == "mattes_mi" and number_of_histogram_bins < _MIN_BINS:
         raise ValueError(f"number_of_histogram_bins must be at least {_MIN_BINS}.")
-    levels = _choose_levels(shrink_factors, smoothing_sigmas, fixed.shape, use_multi_resolution)
-    frame = get_index(fixed).frame
-    world = ItkWorld(sitk, get_grid(fixed))
-    volumes = _load(fixed, fixed_mask, frame, "fixed"), _load(source, moving_mask, frame, "moving")
+    # ITK samples the moving image at the fixed one's voxels, and few of a volume's lie on a plane.
+    is_swapped = 1 in source.shape and 1 not in target.shape
+    shape = source.shape if is_swapped else target.shape
+    levels = _choose_levels(shrink_factors, smoothing_sigmas, shape, use_multi_resolution)
+    frame = get_index(target).frame
+    initial = _parse_initialization(initialization, frame, get_index(source).frame)
+    volumes = _load(target, fixed_mask, frame, "fixed"), _load(source, moving_mask, frame, "moving")
+    starts = _choose_starts(initial, *volumes)
+    if is_swapped:
+        volumes, starts = volumes[::-1], list(map(np.linalg.inv, starts))
+    are_planes = all(map(planes.is_plane, volumes))
+    if are_planes:
+        starts = [planes.lay_on(each, *volumes, transform_type != "translation") for each in starts]
+    world = ItkWorld(sitk, Grid(shape, volumes[0].index_to_world), 2 if are_planes else 3)
 
     def search_from(initial: Floats, levels: _Levels) -> _Attempt:
         search = _Search(world, volumes, initial, transform_type)
@@ -152,15 +168,15 @@ def register_volume(
         return measure_fit(*volumes, transform, metric)
 
     with silence_warnings(sitk):
-        starts = _choose_starts(initialization, *volumes)
         search, fit = _find_best(starts, levels, search_from, measure)
-    transform = search.transform
+    transform = np.linalg.inv(search.transform) if is_swapped else search.transform
     diagnostics = search.diagnose(metric, fit)
     if not diagnostics.converged:
         warn(f"The registration may be wrong. {diagnostics.stop_condition}")
     if resample:
         options = (transform, resample_interpolation, fill_value, True)
-        registered = resampling.resample_like(moving, fixed, *options)
+        registered = resampling.resample_like(moving, target, *options)
+        registered = registered.isel({dim: 0 for dim in VOXEL_DIMS if dim not in fixed.dims})
     else:
         registered = _move_affine(moving, frame, transform)
     return Registration(registered, transform, diagnostics)
@@ -171,9 +187,25 @@ class _Attempt(NamedTuple):
     fit: Fit
 
 
-def _choose_starts(given: str | ArrayLike | None, fixed: Volume, moving: Volume) -> list[Floats]:
+def _parse_initialization(given: Any, fixed: WorldFrame, moving: WorldFrame) -> str | Floats:
+    from xvox.ops.displacement import join_matrices
+    from xvox.ops.transforms import Transform, join_chain
+
+    if isinstance(given, Transform):
+        if not given.is_linear:
+            raise ValueError(
+                "initialization must be linear, but has a displacement field. Apply it first, "
+                "with moving.vox.resample_like(fixed, transform)."
+            )
+        return join_matrices(join_chain([given], [fixed, moving]).express_in(fixed))
+    if isinstance(given, str):
+        return given
+    return np.eye(4) if given is None else as_affine(given, "initialization")
+
+
+def _choose_starts(given: str | Floats, fixed: Volume, moving: Volume) -> list[Floats]:
     if not isinstance(given, str):
-        return [np.eye(4) if given is None else as_affine(given, "initialization")]
+        return [given]
     shift = _find_centre(moving, given) - _find_centre(fixed, given)
     is_near = np.linalg.norm(shift) < column_norms(fixed.index_to_world).min()
     return [np.eye(4)] if is_near else [np.eye(4), make_scaling((1, 1, 1), shift)]
@@ -255,10 +287,10 @@ def _load(array: xr.DataArray, mask: xr.DataArray | None, frame: WorldFrame, rol
     from xvox.ops.resample import resample_like
 
     to_world = frame_to_frame(get_index(array).frame, frame) @ get_grid(array).index_to_world
-    if min(array.shape) < _MIN_AXIS_LENGTH:
+    if sorted(array.shape)[1] < planes.MIN_AXIS_LENGTH:
         raise ValueError(
-            f"{role} has shape {array.shape}, but registration needs {_MIN_AXIS_LENGTH} voxels "
-            "along every axis. Single planes cannot be registered."
+            f"{role} has shape {array.shape}, but registration needs {planes.MIN_AXIS_LENGTH} "
+            "voxels along two axes. Widen the selection."
         )
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{role} must be real, not {array.dtype}. Use abs(da).")
@@ -274,7 +306,8 @@ def _load(array: xr.DataArray, mask: xr.DataArray | None, frame: WorldFrame, rol
     if low == high:
         raise ValueError(f"{role} is {low:g} everywhere, so there is nothing to register.")
     scaled = np.where(measured, (values - np.float64(low)) / (high - low), 0).astype(np.float32)
-    return Volume(scaled if measured.all() else _fill_gaps(scaled, measured), compared, to_world)
+    filled = scaled if measured.all() else _fill_gaps(scaled, measured)
+    return planes.flatten(Volume(filled, compared, to_world))
 
 
 def _fill_gaps(values: NDArray[np.float32], measured: NDArray[np.bool_]) -> NDArray[np.float32]:
@@ -299,24 +332,31 @@ class _Search:
         self, world: ItkWorld, volumes: Sequence[Volume], initial: Floats, kind: str
     ) -> None:
         sitk = world.sitk
+        self._method = method = sitk.ImageRegistrationMethod()
+        self._initial = matrix = world.to_itk(initial)
+        if world.ndim == 2:
+            # A 2-D transform cannot leave the plane, so bring the moving image into it.
+            fixed, moving = volumes
+            placed = np.linalg.solve(initial, moving.index_to_world)
+            volumes = fixed, replace(moving, index_to_world=placed)
+        else:
+            volumes = list(map(planes.subdivide, volumes))
+            method.SetMovingInitialTransform(
+                sitk.AffineTransform(matrix[:3, :3].ravel().tolist(), matrix[:3, 3].tolist())
+            )
         self._world, self._volumes = world, volumes
-        self._initial = initial = world.to_itk(initial)
         self._images = [world.make_image(item.values, item.index_to_world) for item in volumes]
         self._has_settled = self.has_diverged = False
         self._values: list[float] = []
         self._transform = {
-            "translation": sitk.TranslationTransform(3),
-            "rigid": sitk.Euler3DTransform(),
-            "affine": sitk.AffineTransform(3),
+            "translation": sitk.TranslationTransform(world.ndim),
+            "rigid": sitk.Euler2DTransform() if world.ndim == 2 else sitk.Euler3DTransform(),
+            "affine": sitk.AffineTransform(world.ndim),
         }[kind]
-        self._method = method = sitk.ImageRegistrationMethod()
         method.SetInterpolator(sitk.sitkLinear)
         # Compute gradients only at the samples, instead of filtering both whole images.
         method.MetricUseFixedImageGradientFilterOff()
         method.MetricUseMovingImageGradientFilterOff()
-        method.SetMovingInitialTransform(
-            sitk.AffineTransform(initial[:3, :3].ravel().tolist(), initial[:3, 3].tolist())
-        )
         method.SetInitialTransform(self._transform, inPlace=True)
         method.AddCommand(
             sitk.sitkIterationEvent, lambda: self._values.append(method.GetMetricValue())
@@ -368,7 +408,8 @@ class _Search:
         voxels = np.count_nonzero(self._volumes[0].mask)
         method.SetShrinkFactorsPerLevel([int(shrink) for shrink, _ in levels])
         method.SetSmoothingSigmasPerLevel([sigma * self._world.voxel_size for _, sigma in levels])
-        shares = [min(1.0, _MAX_SAMPLES * shrink**3 / voxels) for shrink, _ in levels]
+        ndim = self._world.ndim
+        shares = [min(1.0, _MAX_SAMPLES * shrink**ndim / voxels) for shrink, _ in levels]
         method.SetMetricSamplingStrategy(method.RANDOM if min(shares) < 1 else method.NONE)
         method.SetMetricSamplingPercentagePerLevel(shares, 1)
         try:

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xvox.errors import require_extra
-from xvox.geometry.affines import Floats, compose, make_scaling, reverse_axes, unit_columns
+from xvox.geometry.affines import Floats, compose, reverse_axes, unit_columns
 from xvox.geometry.grid import Grid
+from xvox.ops.register_planes import find_plane_axes
 
 
 def import_simpleitk(user: str) -> Any:
@@ -34,10 +35,12 @@ class ItkWorld:
     """The optimiser's world: centred on the fixed image, with about its radius as the unit.
 
     A shift of 1 and a turn of 1 radian then move the subject equally far, as optimisers assume.
+    If the fixed image is a plane, it lies at z = 0, and with ``ndim=2`` that axis is left out.
     """
 
     sitk: Any
     grid: Grid
+    ndim: int = 3
 
     @property
     def _radius(self) -> float:
@@ -45,11 +48,14 @@ class ItkWorld:
 
     @property
     def voxel_size(self) -> float:
-        return float(self.grid.spacing.prod() ** (1 / 3)) / self._radius
+        spacing = self.grid.spacing[np.array(self.grid.shape) > 1]
+        return float(spacing.prod() ** (1 / len(spacing))) / self._radius
 
     @property
     def _to_itk(self) -> Floats:
-        return make_scaling([1 / self._radius] * 3, -self.grid.corners.mean(axis=0) / self._radius)
+        shape, matrix = self.grid.shape, self.grid.index_to_world
+        linear = (find_plane_axes(shape, matrix) if 1 in shape else np.eye(3)) / self._radius
+        return compose(linear, -linear @ self.grid.corners.mean(axis=0))
 
     def from_itk(self, matrix: Floats) -> Floats:
         return np.linalg.solve(self._to_itk, reverse_axes(matrix) @ self._to_itk)
@@ -59,6 +65,9 @@ class ItkWorld:
 
     def make_image(self, values: NDArray[Any], index_to_world: Floats) -> Any:
         values = values.view(np.uint8) if values.dtype == bool else values
+        if self.ndim == 2:
+            order = np.argsort(np.array(values.shape) > 1, kind="stable")
+            values, index_to_world = values.transpose(order)[0], index_to_world[:, [*order, 3]]
         return set_geometry(self.sitk.GetImageFromArray(values), self._to_itk @ index_to_world)
 
 
@@ -74,5 +83,8 @@ def silence_warnings(sitk: Any) -> Iterator[None]:
 
 
 def to_matrix(transform: Any) -> Floats:
-    origin, *ends = np.array(list(map(transform.TransformPoint, np.eye(4, 3, -1).tolist())))
+    """Return the matrix for ITK's (x, y, z). A 2-D transform leaves z alone."""
+    points, count = np.eye(4, 3, -1), transform.GetDimension()
+    points[:, :count] = list(map(transform.TransformPoint, points[:, :count].tolist()))
+    origin, *ends = points
     return compose(np.transpose(ends - origin), origin)
