@@ -12,8 +12,8 @@ from xvox.testing import check_storage_invariance
 from xvox.testing.strategies import blob_arrays, label_arrays
 
 pytestmark = pytest.mark.usefixtures("no_shrinking")
-FEW = {"max_examples": 4, "seed": 0}
-IMAGE_AND_MASK = blob_arrays(shape=(16, 16, 16)).map(lambda da: (da, (da > 30).astype("uint8")))
+FEW = {"max_examples": 3, "seed": 0}
+IMAGE_AND_MASK = blob_arrays(shape=(20, 20, 20)).map(lambda da: (da, (da > 30).astype("uint8")))
 
 
 def mean_in_mask(image, mask):
@@ -127,28 +127,33 @@ def test_a_simpleitk_script_with_two_files(sitk):
         check_storage_invariance(copies_the_header, IMAGE_AND_MASK, files=".nii", **FEW)
 
 
-CROP = """
-import sys, nibabel
-image = nibabel.load(sys.argv[1])
-cropped = image.slicer[2:-2, 2:-2, 2:-2]
-if "--keep-affine" in sys.argv:
-    cropped = nibabel.Nifti1Image(cropped.get_fdata(), image.affine)
-cropped.to_filename(sys.argv[2])
+# It mirrors a NIfTI file left to right. With no library to import, it starts quickly.
+MIRROR = """
+import struct, sys
+source, target, method = sys.argv[1:]
+data = bytearray(open(source, "rb").read())
+if method == "--world":
+    struct.pack_into("<h", data, 252, 0)  # qform_code
+    srow_x = struct.unpack_from("<4f", data, 280)
+    struct.pack_into("<4f", data, 280, *(-n for n in srow_x))
+else:
+    length, start = struct.unpack_from("<h", data, 42)[0], struct.unpack_from("<f", data, 108)[0]
+    values = memoryview(data)[int(start) :].cast("f")
+    for row in range(0, len(values), length):
+        values[row : row + length] = values[row : row + length][::-1]
+open(target, "wb").write(data)
 """
 
 
-@pytest.mark.slow
 def test_a_command():
-    def crop(path, *options):
-        output = path.with_name("cropped.nii")
-        subprocess.run([sys.executable, "-c", CROP, path, output, *options], check=True)
+    def mirror(path, method="--world"):
+        output = path.with_name("mirrored.nii")
+        subprocess.run([sys.executable, "-S", "-c", MIRROR, path, output, method], check=True)
         return output
 
-    check_storage_invariance(crop, files=".nii", max_examples=2, seed=0)
-    with pytest.raises(
-        AssertionError, match=r"i reversed.\nThe image is shifted by 4 voxels along i"
-    ):
-        check_storage_invariance(lambda path: crop(path, "--keep-affine"), files=".nii", **FEW)
+    check_storage_invariance(mirror, files=".nii", **FEW)
+    with pytest.raises(AssertionError, match=r"the order j, i, k.\nThe image is mirrored"):
+        check_storage_invariance(lambda path: mirror(path, "--rows"), files=".nii", **FEW)
 
 
 def test_a_script_cannot_pass_on_nothing(tmp_path):

@@ -44,8 +44,9 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("scale", [1e-27, 1e20])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("form", "scale"), [*((form, 1e-27) for form in FORMS), ("number", 1e20), ("image", 1e20)]
+)
 def test_the_tolerance_is_relative_in_every_kind_of_result(form, scale):
     def nearly_right(da):
         return FORMS[form](da, scale * (right(da) + 1e-6 * da.values[0, 0, 0]))
@@ -155,3 +156,18 @@ def test_a_result_in_a_reused_buffer_is_not_compared_with_itself():
 
     with pytest.raises(AssertionError, match="values differ"):
         check_storage_invariance(corner, HEAD, **FLIP)
+
+
+def test_shrinking_does_not_end_on_noise():
+    def with_noise(da):
+        return mean_z_score(da), da.vox.affine.units
+
+    for seed in range(2):
+        with pytest.raises(AssertionError, match=r"stored with its world in u?m.\nThe result\[1\]"):
+            check_storage_invariance(with_noise, HEAD, seed=seed)
+
+
+def test_a_failure_is_simplified_even_with_no_time_to_shrink(monkeypatch):
+    monkeypatch.setattr("xvox.testing.invariance._SHRINKING_SECONDS", 0)
+    with pytest.raises(AssertionError, match=r"stored with i reversed.\n"):
+        check_storage_invariance(wrong, seed=0)

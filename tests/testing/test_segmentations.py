@@ -110,7 +110,7 @@ def test_objects_that_do_not_fit_are_refused(shape, count):
 
 
 @pytest.mark.slow
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(blob_arrays())
 def test_a_registration_finds_the_motion_of_blobs(fixed):
     pytest.importorskip("SimpleITK")

@@ -85,7 +85,7 @@ def check_storage_invariance(
     __tracebackhide__ = True
     with require_extra("testing", "This part of xvox.testing"):
         from hypothesis import Phase, errors, find, settings
-    from xvox.testing.strategies import SMALL_VOLUMES, blob_arrays
+    from xvox.testing.strategies import SMALL_VOLUMES, blob_arrays, resolve
 
     check_compare(compare)
     if files is None:
@@ -94,8 +94,8 @@ def check_storage_invariance(
         call, storage = partial(call_with_files, func, ending=files), _FIXED_IN_FILES | storage
     else:
         raise ValueError(f"files takes a file ending, such as '.nii.gz', not {files!r}.")
-    if arrays is None or arrays is ...:
-        arrays = blob_arrays() if files or compare == "labels" else SMALL_VOLUMES
+    default = blob_arrays() if files or compare == "labels" else SMALL_VOLUMES
+    cases = _generate_cases(default if arrays is None else resolve(arrays, default), storage)
     search = _Search(getattr(func, "__name__", "the function"), call, Pairing(rtol, atol, compare))
 
     phases = {Phase.generate} | ({Phase.shrink} & set(settings().phases))
@@ -103,7 +103,7 @@ def check_storage_invariance(
     source = None if seed is None else random.Random(seed)
     # A function that fails only sometimes is still wrong, so a flaky failure is raised below too.
     with contextlib.suppress(errors.NoSuchExample, errors.FlakyFailure):
-        find(_generate_cases(arrays, storage), search.fails, settings=chosen, random=source)
+        find(cases, search.fails, settings=chosen, random=source)
     if search.failures:
         raise search.simplify_failure(fixed=list(storage))
     if compare == "labels" and not search.has_seen_objects:
@@ -127,6 +127,9 @@ class _Case:
     def restore(self) -> Inputs:
         return {key: self.storages[key].apply(array) for key, array in self.inputs.items()}
 
+    def with_storage(self, key: int | str, storage: Storage) -> "_Case":
+        return _Case(self.inputs, self.storages | {key: storage})
+
     def describe_change(self) -> str:
         changed = [key for key, storage in self.storages.items() if storage.is_change]
         return join_and(
@@ -145,14 +148,16 @@ class _Case:
         return f"input {key!r}" if isinstance(key, str) else f"input {key + 1}"
 
 
-def _generate_cases(arrays: Any, parts: Mapping[str, Any]) -> "SearchStrategy[_Case]":
+def _generate_cases(
+    arrays: "SearchStrategy[Any]", parts: Mapping[str, Any]
+) -> "SearchStrategy[_Case]":
     from hypothesis import strategies as st
 
     from xvox.testing.strategies import resolve, storages
 
     @st.composite
     def cases(draw: st.DrawFn) -> _Case:
-        given = draw(resolve(arrays, st.nothing()))
+        given = draw(arrays)
         if not isinstance(given, Mapping):
             given = dict(enumerate(given if isinstance(given, tuple | list) else [given]))
         if not given:
@@ -184,6 +189,7 @@ class _Search:
         self.failures: list[_Failure] = []  # the first one, and the smallest
         self.has_seen_objects = self.has_seen_output = False
         self._seconds = 0.0
+        self._last_original: tuple[Inputs, Any] | None = None
 
     def fails(self, case: _Case) -> bool:
         if not self.failures:
@@ -199,13 +205,17 @@ class _Search:
     def simplify_failure(self, fixed: list[str]) -> Exception:
         """Return the error of the smallest real failure, with each needless change undone."""
         first, smallest = self.failures[0], self.failures[-1]
-        failure = (smallest is not first and self._find_failure(smallest.case)) or first
-        for key in failure.case.storages:
-            for simplify in failure.case.storages[key].list_simplifications(fixed):
-                storages = failure.case.storages
-                case = _Case(failure.case.inputs, storages | {key: simplify(storages[key])})
-                failure = self._find_failure(case) or failure
-        return failure.error
+        simplest = self._undo_changes(smallest, fixed, measure_noise=False)
+        confirmed = simplest if simplest is first else self._find_failure(simplest.case)
+        # Shrinking may have ended on mere noise. Then start again from the first failure.
+        return (confirmed or self._undo_changes(first, fixed, measure_noise=True)).error
+
+    def _undo_changes(self, failure: _Failure, fixed: list[str], measure_noise: bool) -> _Failure:
+        for key, storage in failure.case.storages.items():
+            for simplify in storage.list_simplifications(fixed):
+                case = failure.case.with_storage(key, simplify(failure.case.storages[key]))
+                failure = self._find_failure(case, measure_noise=measure_noise) or failure
+        return failure
 
     def _run(self, inputs: Inputs) -> Any:
         start = time.perf_counter()
@@ -214,10 +224,16 @@ class _Search:
         finally:
             self._seconds += time.perf_counter() - start
 
+    def _run_original(self, inputs: Inputs) -> Any:
+        """Reuse the last result while only the storage changes, since a command may be slow."""
+        if self._last_original is None or self._last_original[0] is not inputs:
+            self._last_original = inputs, self._run(inputs)
+        return self._last_original[1]
+
     def _find_failure(self, case: _Case, *, measure_noise: bool = True) -> _Failure | None:
         restored = case.restore()
         try:
-            expected = self._run(case.inputs)
+            expected = self._run_original(case.inputs)
         except Exception as error:
             error.add_note(
                 f"{self.name} raised this before the storage was changed.\n"

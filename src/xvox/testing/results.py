@@ -162,8 +162,8 @@ class Pairing:
         self, own: dict[Hashable, Any], wanted: dict[Hashable, Any]
     ) -> dict[Hashable, Any]:
         """Convert z, y and x of points, which may be in the unit and frame of any input."""
-        places = [coords.get(axis) for coords in (own, wanted) for axis in WORLD_AXES]
-        if any(part is None for part in places) or len(set(map(np.shape, places))) > 1:
+        places = [coords[axis] for coords in (own, wanted) for axis in WORLD_AXES if axis in coords]
+        if len(places) < 6 or len({part.shape for part in places}) > 1:
             return own
         mine, theirs = np.stack(places[:3], axis=-1), np.stack(places[3:], axis=-1)
         options = [mine, *(transform_points(matrix, mine) for matrix in self.to_original)]
