@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tifffile
 
+from support.servers import RangeServer
 from support.volumes import affine, numbered, volume, write_nifti
 from xvox.cli.main import main
 
@@ -63,3 +64,12 @@ def test_swapped_arguments_give_one_line_that_names_the_files(measure, tmp_path)
     assert (rows, error.count("\n")) == ([], 1)
     assert "atlas.nii by pet.nii" in error
     assert "fractions" in error
+
+
+def test_labels_on_another_host_do_not_get_the_credentials_of_the_image(measure, server, tmp_path):
+    write_nifti(tmp_path / "a.nii", numbered((2, 3, 4)))
+    secret = ("--storage-option", 'headers={"Authorization": "Bearer secret"}')
+    with RangeServer(tmp_path) as other:
+        measure(f"{server.url}/a.nii", f"{other.url}/a.nii", *secret)
+    sent = [{"Authorization" in headers for _, headers in host.heads} for host in (server, other)]
+    assert sent == [{True}, {False}]

@@ -78,6 +78,7 @@ def assert_matches_loop(table, values, labels, matrix):
                 assert_allclose(row[name][at], compute(known) if len(known) else np.nan, atol=1e-12)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.data())
 def test_the_table_is_that_of_a_loop_over_labels_in_any_blocks(data):
@@ -132,7 +133,11 @@ def test_unknown_units_stay_unknown_and_doubt_is_kept(tmp_path):
     write_nifti(path, regions().astype("u1"), np.eye(4), qform_code=1, quatern_d=1)
     with warnings.catch_warnings(action="ignore"):
         doubted = xvox.open(path)
-    assert "qform-sform" in volume(noise()).vox.measure(doubted).attrs["orientation_doubts"]
+    centroids = volume(noise()).vox.measure(doubted)["centroid"]
+    for result in (centroids, image.vox.sample(centroids), doubted.vox.sample((0, 0, 0))):
+        assert "qform-sform" in result.attrs["orientation_doubts"]
+    projected = doubted.vox.project("z").vox.validate_orientation()
+    assert any("qform-sform" in found.code for found in projected.warnings)
 
 
 @pytest.mark.parametrize("offset", [0, 0.2])
@@ -188,7 +193,7 @@ def test_padding_is_left_out_and_counted():
     assert row[["count", "nan_count", "mean", "min"]].tolist() == [3, 1, 20, 10]
 
 
-def test_a_label_that_no_voxel_falls_in_has_an_empty_row():
+def test_a_label_that_no_voxel_falls_in_has_an_empty_row(small_blocks):
     fine = np.zeros((9, 9, 12), "u1")
     fine[:3, :3, :6], fine[8, 8, 8], fine[:, :, 9:] = 1, 2, 3  # 2 is too small, and 3 is outside
     table = volume(numbered((3, 3, 3)), affine((3, 3, 3), (1, 1, 1))).vox.measure(volume(fine))
@@ -350,6 +355,7 @@ def test_measuring_sampling_and_projecting_run_on_a_cluster(tmp_path):
         (volume(noise(), OBLIQUE), volume(regions(), units=None), "no voxel size or unit"),
         (series(noise((2, *SHAPE))), series(regions((3, *SHAPE))), "3 volumes along time"),
         (series(noise((2, *SHAPE))), series(regions((2, *SHAPE)), t0=2), "differ in their time"),
+        (series(noise((2, *SHAPE)))[1], series(regions((2, *SHAPE))), "the image has 1"),
         (posed([0, 0]), volume(regions()), "Select one with isel"),
     ],
 )

@@ -18,6 +18,7 @@ from support.volumes import (
     posed,
     to_simpleitk,
     volume,
+    write_nifti,
     write_ome_zarr,
 )
 from xvox.testing import check_storage_invariance
@@ -61,6 +62,7 @@ def test_outside_is_nan_or_no_label():
         assert result.inside.values.tolist() == [False, True, True, False, False, False]
         assert_array_equal(array.vox.as_labels().vox.sample(points), [0, 3, 4, 0, 0, 0])
         assert_array_equal(array.vox.sample(along_x(9), "linear"), [np.nan])
+        assert array.astype(float).vox.as_labels().vox.sample(along_x(9)) == 0
         assert array.vox.sample([]).values.shape == (0,)
 
 
@@ -122,14 +124,21 @@ def test_values_do_not_depend_on_storage():
         check_storage_invariance(lambda da: da.vox.sample(points), array, max_examples=10, seed=0)
 
 
+def test_a_selection_of_a_stored_run_is_sampled_in_planes_apart(tmp_path):
+    run = xvox.open(write_nifti(tmp_path / "run.nii.gz", NOISE, OBLIQUE))
+    indices = INDICES[np.abs(INDICES[:, 0] - 2) > 1]
+    expected = [ndimage.map_coordinates(v, indices.T, order=1, mode="nearest") for v in NOISE[::-1]]
+    assert_allclose(run[::-1, ::-1].vox.sample(to_world(indices)), expected, atol=1e-4)
+
+
 def test_only_the_touched_chunks_are_fetched_and_each_once(server, tmp_path):
     values = np.random.default_rng(0).random((32, 32, 32))
     write_ome_zarr(tmp_path / "a.zarr", [(values, (1, 1, 1), None)])
-    points = np.array([(1, 1, 7.5), (2, 2, 7), (3, 3, 8.2), (23, 23, 23), (99, 0, 0)])
+    points = np.array([(1, 1, 7.5), (2, 2, 7), (3, 3, 8.2), (23, 23, 23), (30, 1, 1), (99, 0, 0)])
     result = xvox.open(f"{server.url}/a.zarr").vox.sample(points)
     assert not server.chunks
     assert_allclose(result, ndimage.map_coordinates(values, points.T, order=1, cval=np.nan))
-    assert len(server.chunks) == 3
+    assert len(server.chunks) == 4
 
 
 @pytest.mark.parametrize(

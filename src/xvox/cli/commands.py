@@ -172,13 +172,14 @@ def measure(arguments: Namespace) -> None:
 
 
 def _open_labels(arguments: Namespace) -> xr.DataArray:
-    """Labels on the source's stated grid, or with no unit, get its --spacing and --units too."""
+    """Labels that have the source's voxels get its --spacing and --units too."""
     given = {"spacing": arguments.spacing and tuple(arguments.spacing), "units": arguments.units}
     if any(given.values()):
         with warnings.catch_warnings(action="ignore"):
             image = _open(Namespace(**vars(arguments) | dict.fromkeys(given)))
             labels = _open_beside(arguments, arguments.labels)
-        if labels.vox.affine.units and describe_grid_mismatch(labels, image):
+        is_unplaced = not labels.vox.affine.units and labels.shape[-3:] == image.shape[-3:]
+        if not is_unplaced and describe_grid_mismatch(labels, image):
             given = {}
     return _open_beside(arguments, arguments.labels, **given)
 

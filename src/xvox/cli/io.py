@@ -136,8 +136,9 @@ def print_csv(table: pd.DataFrame) -> None:
         text = escape_controls(cell) if is_terminal else cell
         return f"'{text}" if _NOT_TEXT.match(text) else text
 
-    texts = {name: cells.map(protect) for name, cells in table.items() if cells.dtype.kind == "O"}
-    table = table.assign(**texts).rename(columns=protect)
+    table = table.rename(columns=protect)
+    for name in table.select_dtypes(exclude=["number", "bool"]):
+        table[name] = table[name].map(protect)
     # The reader of a pipe, such as head, may stop early.
     with contextlib.suppress(BrokenPipeError):
         table.to_csv(sys.stdout.buffer, index=False, quoting=csv.QUOTE_NONNUMERIC, mode="wb")

@@ -123,11 +123,11 @@ def _get_names(labels: xr.DataArray) -> dict[int, str]:
 def _pair_dims(labels: xr.DataArray, image: xr.DataArray) -> xr.DataArray:
     """Drop the dimensions in which the labels have one volume, and check those that both have."""
     labels = labels.squeeze([dim for dim in labels.dims[:-3] if labels.sizes[dim] == 1], drop=True)
-    for dim in (dim for dim in labels.dims[:-3] if dim in image.dims):
-        if labels.sizes[dim] != image.sizes[dim]:
+    for dim in (dim for dim in labels.dims[:-3] if dim in (*image.dims, *image.coords)):
+        if labels.sizes[dim] != (size := image.sizes.get(dim, 1)):
             raise ValueError(
                 f"The labels have {labels.sizes[dim]} volumes along {dim}, and the image has "
-                f"{image.sizes[dim]}. Select one volume of the labels, or the same ones of both."
+                f"{size}. Select one volume of the labels, or the same ones of both."
             )
         if dim in labels.coords and dim in image.coords and not _agree(labels[dim], image[dim]):
             raise ValueError(

@@ -25,6 +25,7 @@ from xvox.multiscale.chunks import Box, shrink_block
 from xvox.multiscale.dask_array import is_stored
 from xvox.multiscale.downsample import as_dask
 from xvox.multiscale.read_chunks import choose_chunks
+from xvox.ops.interpolate import to_float_dtype
 from xvox.ops.resample import _as_rectilinear as as_rectilinear
 from xvox.ops.resample import _warp_as_ras as warp_as_ras
 from xvox.ops.sample import to_exact_floats
@@ -60,7 +61,7 @@ def project(array: xr.DataArray, axis: str, method: str) -> xr.DataArray:
     if needs_nan and not stays_labels:
         data = run_blockwise(_FloatJob(data.shape, data.dtype, padding), data)
     if is_oblique or target.shape != grid.shape:
-        fill = np.nan if data.dtype.kind in "fc" else 0
+        fill = np.nan if data.dtype.kind in "fc" and not stays_labels else 0
         data = warp_as_ras(data, index.frame, grid, target, Sampling("nearest", False, fill))
     elif is_stored(data) or not isinstance(data, dask.array.Array):
         chunks = choose_chunks(data)
@@ -139,7 +140,7 @@ class _FloatJob:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.result_type(self.stored_dtype, np.float32)
+        return to_float_dtype(self.stored_dtype)
 
     @property
     def block(self) -> tuple[int, ...]:
@@ -168,8 +169,8 @@ def _reduce(data: Any, axis: int, method: str, weights: Floats) -> Any:
         _add_up, data, lengths, axis, new_axis=0, chunks=(2, *chunks), dtype=wide
     ).sum(axis, keepdims=True)
     total, length = sums[0], dask.array.where(sums[1] == 0, np.nan, sums[1].real)
-    result = total / length if method == "mean" else total + 0 * length
-    return result.astype(np.result_type(data.dtype, np.float32))
+    result = total / length if method == "mean" else dask.array.where(length > 0, total, np.nan)
+    return result.astype(to_float_dtype(data.dtype))
 
 
 @np.errstate(invalid="ignore")

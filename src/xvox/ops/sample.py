@@ -5,15 +5,15 @@ once, even if points on all sides of it need its outermost voxels.
 """
 
 import itertools
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import dask.array
 import numpy as np
 import xarray as xr
-from dask.base import tokenize
+from dask.base import is_dask_collection, tokenize
 from dask.task_spec import Task, TaskRef
 from numpy.typing import NDArray
 
@@ -26,10 +26,12 @@ from xvox.model.meaning import LABEL_ATTRIBUTE, PADDING, get_padding
 from xvox.model.points import DOUBTS, describe_frame, free_names, get_other_coords, parse_positions
 from xvox.model.properties import get_index
 from xvox.model.vectors import express_in_world
-from xvox.multiscale.chunks import Box, get_chunk_box, to_edges
+from xvox.multiscale.chunks import get_chunk_box, to_edges
 from xvox.multiscale.dask_array import is_stored
 from xvox.multiscale.read_chunks import get_read_chunks
 from xvox.multiscale.sampling import is_whole
+from xvox.multiscale.source import Selection
+from xvox.ops.interpolate import to_float_dtype
 from xvox.ops.resample import _as_rectilinear as as_rectilinear
 from xvox.ops.resample import _choose_sampling as choose_sampling
 from xvox.ops.warp import _compute_tie_shift as compute_tie_shift
@@ -37,6 +39,7 @@ from xvox.orientation.vocabulary import TERMS
 
 _METHODS = ("auto", "nearest", "linear")
 _EPSILON = 1e-6  # of a voxel
+_VOXELS_PER_TASK = 2**22
 _CORNERS = np.array(list(itertools.product((False, True), repeat=3)))
 
 
@@ -58,14 +61,14 @@ def sample(array: xr.DataArray, positions: Any, interpolation: str) -> xr.DataAr
     indices, inside = _locate(points, grid)
     nearest = np.floor(indices + 0.5 + _choose_tie_shift(grid, frame)).astype(np.intp)
     nearest = nearest.clip(0, np.array(grid.shape) - 1)
+    weights: Floats
     if method == "nearest":
         voxels, weights = nearest[np.newaxis], np.ones((1, len(nearest)))
     else:
         voxels, weights = _find_neighbours(indices, nearest)
     may_be_labels = rule.is_labels if interpolation == "auto" else None
-    dtype = array.dtype if is_labels else np.result_type(array.dtype, np.float32)
-    padding = None if is_labels else get_padding(array)
-    blend = _Blend(weights, inside, dtype, padding, may_be_labels)
+    dtype = array.dtype if is_labels else to_float_dtype(array.dtype)
+    blend = _Blend(weights, inside, dtype, get_padding(array), is_labels, may_be_labels)
     data = _gather(array.data, voxels.reshape(-1, 3), blend)
 
     described = describe_frame(frame)
@@ -73,7 +76,9 @@ def sample(array: xr.DataArray, positions: Any, interpolation: str) -> xr.DataAr
     coords |= {axis: xr.Variable("point", points[:, n], described) for n, axis in enumerate("zyx")}
     coords = _get_point_coords(positions, len(points)) | coords
     attrs = {key: value for key, value in array.attrs.items() if key not in (ATTRIBUTE, PADDING)}
-    attrs |= {DOUBTS: described[DOUBTS]} if DOUBTS in described else {}
+    stated = (own.get(DOUBTS, "") for own in (described, getattr(positions, "attrs", {})))
+    if doubts := sorted({code for codes in stated for code in codes.split()}):
+        attrs[DOUBTS] = " ".join(doubts)
     result = xr.DataArray(data, coords, (*array.dims[:-3], "point"), attrs=attrs)
     result.name = array.name
     return result
@@ -98,7 +103,7 @@ def _locate(points: Floats, grid: RectilinearGrid) -> tuple[Floats, NDArray[np.b
     inside = ((at >= -0.5 - _EPSILON) & (at <= grid.extent - 0.5 + _EPSILON)).all(axis=1)
     pairs = zip(at[inside].T, grid.positions, strict=True)
     indices = np.stack([np.interp(own, line, np.arange(len(line))) for own, line in pairs], -1)
-    return indices, inside
+    return indices, np.asarray(inside)
 
 
 def _choose_tie_shift(grid: RectilinearGrid, frame: WorldFrame) -> Floats:
@@ -120,12 +125,13 @@ def _find_neighbours(indices: Floats, nearest: NDArray[np.intp]) -> tuple[NDArra
 
 def to_exact_floats(values: NDArray[Any], padding: Padding) -> NDArray[Any]:
     """Return the values in a type that has NaN, and with NaN for padding."""
-    if values.dtype.kind in "iu" and np.abs(values, dtype=float).max(initial=0) >= 2**53:
+    is_wide = values.dtype.kind in "iu" and values.dtype.itemsize == 8
+    if is_wide and np.abs(values, dtype=float).max(initial=0) >= 2**53:
         raise ValueError(
             "These integers are too large to be held as floats. If they are labels, say so with "
             "da.vox.as_labels(), and otherwise use da.astype(float)."
         )
-    floats = values.astype(np.result_type(values.dtype, np.float32))
+    floats = values.astype(to_float_dtype(values.dtype))
     if (is_padding := find_padding(values, padding)) is not None:
         floats[is_padding] = np.nan
     return floats
@@ -142,29 +148,28 @@ class _Blend:
     inside: NDArray[np.bool_]
     dtype: np.dtype[Any]
     padding: Padding
+    is_labels: bool
     may_be_labels: Any
 
     @cached_property
-    def _is_labels(self) -> bool:
+    def _looks_like_labels(self) -> bool:
         return bool(self.may_be_labels.compute(scheduler="synchronous"))
 
     def run(self, gathered: NDArray[Any]) -> NDArray[Any]:
         others = gathered.shape[:-1]
         around = gathered.reshape(*others, *self.weights.shape)
-        has_nan = self.dtype.kind in "fc"
-        result = np.full((*others, len(self.inside)), np.nan if has_nan else 0, self.dtype)
-        result[..., self.inside] = self._blend(around) if has_nan else around[..., 0, :]
+        result = np.full((*others, len(self.inside)), 0 if self.is_labels else np.nan, self.dtype)
+        result[..., self.inside] = around[..., 0, :] if self.is_labels else self._blend(around)
         return result
 
     @np.errstate(invalid="ignore")
     def _blend(self, around: NDArray[Any]) -> NDArray[Any]:
         floats = to_exact_floats(around, self.padding)
         nearest = floats[..., :1, :]
-        # The sample of the array is read only if the answer depends on it.
-        is_open = self.may_be_labels is not None and is_whole(around)
-        if np.array_equal(floats, np.broadcast_to(nearest, floats.shape), equal_nan=True) or (
-            is_open and self._is_labels
-        ):
+        # A sample of the whole array is read only if the answer depends on it.
+        if np.array_equal(floats, np.broadcast_to(nearest, floats.shape), equal_nan=True):
+            return nearest[..., 0, :]
+        if self.may_be_labels is not None and is_whole(around) and self._looks_like_labels:
             return nearest[..., 0, :]
         is_used = self.weights > 0
         if (is_padding := find_padding(around, self.padding)) is not None:
@@ -177,23 +182,30 @@ class _Blend:
 
 def _gather(data: Any, voxels: NDArray[np.intp], blend: _Blend) -> Any:
     """Return ``blend`` of the values at ``voxels``. It is lazy if ``data`` is."""
-    if not isinstance(data, dask.array.Array):
+    if not is_dask_collection(data):
         return blend.run(data[..., *voxels.T])
     name = f"xvox-sample-{tokenize(data, voxels, blend)}"
-    edges = to_edges(get_read_chunks(data)[-3:])
-    numbers = [np.searchsorted(edges[n], voxels[:, n], "right") - 1 for n in range(3)]
-    flat = np.ravel_multi_index(numbers, [len(along) for along in edges])
-    order = np.argsort(flat, kind="stable")
-    groups = np.split(order, np.flatnonzero(np.diff(flat[order])) + 1) if len(order) else []
-    tasks = {}
+    chunks = get_read_chunks(data)[-3:]
+    edges = to_edges(chunks)
+    k, j, i = (np.searchsorted(edges[n], voxels[:, n], "right") - 1 for n in range(3))
+    # A task takes one chunk of a computed array, or several along k of a stored one.
+    depth = max(_VOXELS_PER_TASK // math.prod(map(max, chunks)), 1) if is_stored(data) else 1
+    shape = [len(edges[1]), len(edges[2]), len(edges[0])]
+    order = np.argsort(np.ravel_multi_index((j, i, k), shape), kind="stable")
+    owners = np.ravel_multi_index((j, i, k // depth), shape)[order]
+    groups = np.split(order, np.flatnonzero(np.diff(owners)) + 1) if len(order) else []
+    tasks: dict[Any, Task] = {}
     for frame in np.ndindex(data.numblocks[:-3]):
         frames = get_chunk_box(frame, to_edges(data.chunks[:-3]))
         pieces = []
         for group in groups:
-            key, chunk = (f"{name}-piece", len(tasks)), [int(axis[group[0]]) for axis in numbers]
+            key = f"{name}-piece", len(tasks)
             if is_stored(data):
-                tasks[key] = Task(key, _read_voxels, data.selection, frames, voxels[group])
+                stacks = np.split(voxels[group], np.flatnonzero(np.diff(k[group]) > 1) + 1)
+                selection = data.selection.narrow((*frames, *[slice(None)] * 3))
+                tasks[key] = Task(key, _read_stacks, selection, tuple(stacks))
             else:
+                chunk = [int(numbers[group[0]]) for numbers in (k, j, i)]
                 within = voxels[group] - [edges[n][chunk[n]] for n in range(3)]
                 tasks[key] = Task(key, _take_voxels, TaskRef((data.name, *frame, *chunk)), within)
             pieces.append(TaskRef(key))
@@ -206,9 +218,22 @@ def _take_voxels(block: Any, voxels: NDArray[np.intp]) -> NDArray[Any]:
     return np.asarray(block)[..., *voxels.T]
 
 
-def _read_voxels(selection: Any, frames: Box, voxels: NDArray[np.intp]) -> NDArray[Any]:
-    low, high = voxels.min(axis=0), voxels.max(axis=0) + 1
-    return _take_voxels(selection[(*frames, *map(slice, low, high))], voxels - low)
+def _read_stacks(selection: Selection, stacks: Sequence[NDArray[np.intp]]) -> NDArray[Any]:
+    """Read the voxels of each stack of adjacent chunks with one box.
+
+    A volume is finished before the next, since going back in a gzipped file is slow.
+    """
+    result = np.empty((*selection.shape[:-3], sum(map(len, stacks))), selection.dtype)
+    boxes = [(voxels.min(axis=0), voxels.max(axis=0) + 1) for voxels in stacks]
+    edges = to_edges(selection.get_block_lengths(selection.source.chunks)[:-3])
+    for number in np.ndindex(*(len(along) - 1 for along in edges)):
+        frames = get_chunk_box(number, edges)
+        parts = [
+            _take_voxels(selection[(*frames, *map(slice, low, high))], voxels - low)
+            for voxels, (low, high) in zip(stacks, boxes, strict=True)
+        ]
+        result[frames] = np.concatenate(parts, axis=-1)
+    return result
 
 
 def _finish(blend: _Blend, order: NDArray[np.intp], *pieces: NDArray[Any]) -> NDArray[Any]:
