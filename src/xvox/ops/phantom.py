@@ -17,6 +17,7 @@ from xvox.geometry.affines import VOXEL_DIMS, make_scaling
 from xvox.geometry.grid import Grid
 from xvox.model.assemble import assemble, make_regular_index
 from xvox.model.frame import WorldFrame
+from xvox.model.meaning import mark_intensities
 from xvox.multiscale.chunks import BRICK, Box, split_shape
 from xvox.orientation.vocabulary import RAS
 
@@ -31,7 +32,7 @@ SOFT_TISSUE, FLUID, BRAIN, BONE, LESION, METAL = 1150, 300, 2100, 2800, 3600, 40
 def phantom(shape: int | Sequence[int] = (256, 256, 256)) -> xr.DataArray:
     """Return a lazy synthetic head in a 240 mm cube. Each level is computed directly.
 
-    The values are uint16 and the world is RAS. The head is asymmetric: on the subject's left, the
+    The values are uint16 intensities and the world is RAS. The head is asymmetric: on its left, the
     skull is cut away, the brain has a bright lesion, and the ear has a ring.
 
     Parameters
@@ -54,7 +55,8 @@ def phantom(shape: int | Sequence[int] = (256, 256, 256)) -> xr.DataArray:
     levels = tuple(StoredLevel(_HeadSource(grid), grid.index_to_world) for grid in grids)
     data = make_stored_array(StoredPyramid(levels, token=f"phantom-{sizes}"))
     index = make_regular_index(sizes, grids[0].index_to_world, WorldFrame("mm", RAS))
-    return assemble(xr.Variable(VOXEL_DIMS, data), index, {}, "phantom")
+    # On a fine grid its tissues are flat, and would be taken for labels.
+    return mark_intensities(assemble(xr.Variable(VOXEL_DIMS, data), index, {}, "phantom"))
 
 
 def _parse_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
