@@ -11,7 +11,7 @@ from ome_zarr_models import open_ome_zarr
 import xvox
 from support.processes import files_of
 from support.volumes import numbered, write_ome_zarr
-from xvox.cli.commands import _choose_target_options
+from xvox.cli.commands import _share_storage_options
 from xvox.cli.main import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:::(ome_zarr|pydantic_zarr|zarr)")
@@ -125,6 +125,6 @@ def test_a_plate_with_one_image_stays_a_plate(tmp_path):
     ],
 )
 def test_a_password_goes_only_to_the_host_that_it_was_given_for(source, target, is_shared):
-    given = {"storage_option": [("password", "x")], "target_storage_option": []}
-    options = _choose_target_options(Namespace(source=source, target=target, **given))
+    arguments = Namespace(source=source, storage_option=[("password", "x")])
+    options = _share_storage_options(arguments, target)
     assert bool(options) == is_shared
