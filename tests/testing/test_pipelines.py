@@ -163,6 +163,7 @@ def test_a_script_cannot_pass_on_nothing(tmp_path):
         (lambda path: str(stale), ValueError, "an earlier call may have left it"),
         (lambda path: str(path.with_name("absent.nii")), FileNotFoundError, "absent.nii"),
         (lambda path: 0, ValueError, "like an exit status"),
+        (lambda path: b"", ValueError, "no text"),
         (lambda path: None, TypeError, "returned None"),
     ]:
         with pytest.raises(error, match=message):

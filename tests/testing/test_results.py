@@ -24,6 +24,7 @@ def wrong(da):
 
 
 FORMS = {
+    "missing": lambda da, value: pd.Series([pd.NA, (1, value)]),
     "number": lambda da, value: float(value),
     "complex": lambda da, value: value * 1j,
     "beside a large number": lambda da, value: np.array([1e40, value, 0]),
@@ -38,7 +39,9 @@ FORMS = {
     "coordinate": lambda da, value: xr.DataArray([1], {"peak": [value]}),
     "unused coordinate": lambda da, value: xr.Dataset({"a": 1}, {"peak": [value]}),
     "point": lambda da, value: xr.DataArray(1, {"z": 1, "y": 1, "x": value}),
-    "DataFrame": lambda da, value: pd.DataFrame({"name": ["a", None], "b": [value, 1e40]}),
+    "DataFrame": lambda da, value: pd.DataFrame(
+        {"name": pd.array(["a", None]), "b": [value, 1e40]}
+    ),
     "repeated column": lambda da, value: pd.DataFrame([[value, 1]], columns=["a", "a"]),
     "Series": lambda da, value: pd.Series({"name": "a", "volume": value}),
 }
@@ -105,8 +108,15 @@ def test_a_value_on_a_threshold_is_not_taken_for_noise(select):
 
 def test_chance_is_not_taken_for_noise():
     chance = np.random.default_rng(0)
-    with pytest.raises(AssertionError, match="changes when"):
-        check_storage_invariance(lambda da: chance.normal(), HEAD, **FLIP)
+    with pytest.raises(AssertionError, match="changes when it is called again"):
+        check_storage_invariance(lambda da: chance.normal(), HEAD, seed=0, max_examples=1)
+
+
+def test_the_message_shows_the_fault_and_not_the_noise_beside_it():
+    with pytest.raises(AssertionError, match=r"2 of 2 values differ. At \[1\]"):
+        check_storage_invariance(
+            lambda da: np.array([mean_z_score(da), wrong(da)]), HEAD, **FLIP | {"order": "ijk"}
+        )
 
 
 def test_whole_numbers_are_exact_unless_atol_is_given():

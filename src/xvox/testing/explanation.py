@@ -16,7 +16,13 @@ from numpy.typing import NDArray
 from xvox.geometry.affines import unit_columns
 from xvox.model import comparison
 from xvox.model.comparison import AxisPermutation, VoxelPositions, list_permutations
-from xvox.testing.values import Closeness, SameObjects, describe_objects, describe_renumbering
+from xvox.testing.values import (
+    Closeness,
+    SameObjects,
+    describe_objects,
+    describe_renumbering,
+    find_worst,
+)
 
 # A region with less information may match one of the 26 shifts or 47 flips and swaps by chance.
 _MIN_BITS = 16
@@ -102,15 +108,15 @@ class ImagePair:
     def _describe_wrong_values(self, actual: NDArray[Any], wrong: NDArray[np.bool_]) -> str:
         if isinstance(self.close, SameObjects):
             return f"The objects differ: {describe_objects(actual, self.expected)}."
-        first = np.unravel_index(wrong.argmax(), wrong.shape)
-        steps = [steps[n] for steps, n in zip(self.theirs.steps, first[-3:], strict=True)]
-        point = self.theirs.matrices[first[-4], :3] @ [*steps, 1]
+        worst = find_worst(actual, self.expected, wrong)
+        steps = [steps[n] for steps, n in zip(self.theirs.steps, worst[-3:], strict=True)]
+        point = self.theirs.matrices[worst[-4], :3] @ [*steps, 1]
         place = comparison.format_point(self.theirs, point)
-        for dim, position in zip(self.others, first, strict=False):
+        for dim, position in zip(self.others, worst, strict=False):
             place += f", {dim} position {position}"
         return (
             f"The voxels are in the same places, but {wrong.sum()} of {wrong.size} values "
-            f"differ. At {place} it has {actual[first]}, not {self.expected[first]}."
+            f"differ. At {place} it has {actual[worst]}, not {self.expected[worst]}."
         )
 
     def _describe_shift(self, voxels: tuple[int, ...]) -> str:

@@ -19,7 +19,7 @@ from xvox.model.properties import get_index
 from xvox.model.validate import require_dataarray
 from xvox.testing.calling import Inputs, call_with_arrays, call_with_files
 from xvox.testing.results import Pair, Pairing, is_image, list_parts
-from xvox.testing.rounding import Change, find_real_difference
+from xvox.testing.rounding import Change, Rerun, find_real_difference
 from xvox.testing.storage import Storage
 from xvox.testing.values import Compare, check_compare
 
@@ -113,8 +113,8 @@ def check_storage_invariance(
         )
     if files and not search.has_seen_output:
         raise ValueError(
-            f"{search.name} always returned 0, like an exit status, so nothing was compared. "
-            "Return the path of its output."
+            f"{search.name} always returned no text or 0, like an exit status, so nothing was "
+            "compared. Return the path of its output."
         )
 
 
@@ -131,11 +131,12 @@ class _Case:
         return _Case(self.inputs, self.storages | {key: storage})
 
     def describe_change(self) -> str:
-        changed = [key for key, storage in self.storages.items() if storage.is_change]
-        return join_and(
-            f"its {self._name(key)} is stored with {self.storages[key]}"
-            for key in changed or self.storages
-        )
+        changes = [
+            f"its {self._name(key)} is stored with {storage}"
+            for key, storage in self.storages.items()
+            if storage.is_change
+        ]
+        return join_and(changes or ["it is called again with the same storage"])
 
     def describe_inputs(self) -> str:
         return "\n".join(
@@ -189,6 +190,7 @@ class _Search:
         self.failures: list[_Failure] = []  # the first one, and the smallest
         self.has_seen_objects = self.has_seen_output = False
         self._seconds = 0.0
+        self._real_errors: dict[str, float] = {}  # by path, those that were found not to be noise
         self._last_original: tuple[Inputs, Any] | None = None
 
     def fails(self, case: _Case) -> bool:
@@ -279,10 +281,22 @@ class _Search:
             pairs = [pair for pair in pairing.pair(actual, expected) if pair.find_wrong().any()]
             if not pairs:
                 return ""
-            real = find_real_difference(pairs, rerun) if measure_noise else pairs[0]
+            real = next(filter(self._is_surely_real, pairs), None)
+            real = real or (self._measure(pairs, rerun) if measure_noise else pairs[0])
         except AssertionError as error:
             return str(error)
         return "" if real is None else real.explain()
+
+    def _measure(self, pairs: list[Pair], rerun: Rerun) -> Pair | None:
+        real = find_real_difference(pairs, rerun)
+        if real is not None and real.is_float:
+            self._real_errors[real.path] = real.measure_error()
+        return real
+
+    def _is_surely_real(self, pair: Pair) -> bool:
+        """A difference about as large as a real one in the same place need not be measured."""
+        known = self._real_errors.get(pair.path)
+        return pair.is_float and known is not None and pair.measure_error() >= known / 10
 
 
 def _varies(values: np.ndarray[Any, Any]) -> bool:
@@ -290,7 +304,8 @@ def _varies(values: np.ndarray[Any, Any]) -> bool:
 
 
 def _is_exit_status(result: Any) -> bool:
-    return isinstance(result, np.ndarray) and result.dtype.kind == "i" and result.tolist() == 0
+    is_plain = isinstance(result, np.ndarray) and result.dtype.kind in "iSU"
+    return is_plain and not result.ndim and not result.item()
 
 
 def _describe(array: xr.DataArray) -> str:

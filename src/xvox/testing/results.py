@@ -16,7 +16,7 @@ from xvox import interop
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES, Floats, transform_points
 from xvox.model.properties import find_geometry_fault
 from xvox.testing.assertions import pair_images
-from xvox.testing.values import Closeness, Compare, SameObjects
+from xvox.testing.values import Closeness, Compare, SameObjects, find_worst
 
 
 def load_result(result: Any, convert: Callable[[Any], Any]) -> Any:
@@ -62,7 +62,7 @@ def _convert_foreign(result: Any) -> Any:
         return xr.DataArray(values, {"row": column.index.to_numpy()}, "row")
     if isinstance(result, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(result), np.nan, result.data)
-    return result
+    return np.nan if result is pd.NA else result
 
 
 def list_parts(result: Any) -> Iterator[Any]:
@@ -94,6 +94,11 @@ class Pair:
 
     def find_wrong(self) -> NDArray[np.bool_]:
         return ~self.close.compare(self.actual, self.expected)
+
+    def measure_error(self) -> float:
+        """Return the largest difference between floats that are not close."""
+        worst = find_worst(self.actual, self.expected, self.find_wrong())
+        return abs(complex(self.actual[worst]) - complex(self.expected[worst]))
 
 
 def _is_float(*arrays: Any) -> bool:
@@ -226,14 +231,14 @@ def _describe_arrays(
     if not expected.ndim:
         return f"The {path} is {actual}, not {expected}."
     wrong = ~close.compare(actual, expected)
-    first = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
-    place = str(list(first))
+    worst = find_worst(actual, expected, wrong)
+    place = str(list(worst))
     if labelled is not None:
-        positions = zip(labelled.dims, first, strict=True)
+        positions = zip(labelled.dims, worst, strict=True)
         place = ", ".join(f"{dim} {labelled[dim].values[n]}" for dim, n in positions)
     return (
         f"In the {path}, {wrong.sum()} of {wrong.size} values differ. "
-        f"At {place} it has {actual[first]}, not {expected[first]}.{_advise_on(expected)}"
+        f"At {place} it has {actual[worst]}, not {expected[worst]}.{_advise_on(expected)}"
     )
 
 

@@ -53,6 +53,17 @@ class SameObjects(Closeness):
         return np.asarray(((actual == 0) == (expected == 0)) & ~is_torn)
 
 
+def find_worst(
+    actual: NDArray[Any], expected: NDArray[Any], wrong: NDArray[np.bool_]
+) -> tuple[int, ...]:
+    """Return the position of the largest difference, since a smaller one may be only noise."""
+    errors: NDArray[Any] = wrong
+    if actual.dtype.kind in "fc" and expected.dtype.kind in "fc":
+        with np.errstate(all="ignore"):
+            errors = np.where(wrong, np.abs(actual - expected), -1)
+    return tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
+
+
 def can_be_labels(values: NDArray[Any]) -> bool:
     if values.dtype.kind not in "biuf" or not (np.isfinite(values).all() and is_whole(values)):
         return False
