@@ -158,7 +158,8 @@ def test_a_flirt_matrix(order, files, tmp_path):
     theirs = nitransforms.linear.load(path, "fsl", reference=fixed, moving=moving)
     expected = move_fsl(MOTION, moving, fixed, POINTS)
     assert_allclose(theirs.map(POINTS[:, ::-1])[:, ::-1], expected, atol=1e-4)
-    in_lps = xvox.open(moving).compute().vox.affine.apply(np.eye(4))
+    in_lps = xvox.open(moving).assign_attrs(affines={"lps": FLIP})
+    in_lps = in_lps.vox.affine.apply("lps", orientation="LPS")
     for images in [(moving, fixed), (in_lps, xvox.open(fixed)), (MOVING, FIXED)[::order]]:
         ours = xvox.read_transform(path, *images)
         assert_allclose(ours.transform_points(POINTS, "RAS"), expected, atol=1e-4)
@@ -238,8 +239,10 @@ def test_a_written_lta_has_the_moving_image_as_its_source(tmp_path):
 def test_text_as_windows_saves_it(ending, tmp_path):
     xvox.write_transform(MOTION, path := tmp_path / f"a{ending}", MOVING, FIXED)
     text = "\n" + path.read_text().replace("\n", " \n\n").replace("0 ", "0\t")
-    path.write_text(text, "utf-8-sig", newline="\r\n")
-    assert_allclose(xvox.read_transform(path, MOVING, FIXED).to_matrix("RAS"), MOTION, atol=1e-6)
+    for newline in ("\r\n", "\r"):
+        path.write_text(text, "utf-8-sig", newline=newline)
+        found = xvox.read_transform(path, MOVING, FIXED)
+        assert_allclose(found.to_matrix("RAS"), MOTION, atol=1e-6)
 
 
 SHIFT = "Transform: TranslationTransform_double_3_3\nParameters: 1 2 3\nFixedParameters:\n"

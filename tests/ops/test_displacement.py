@@ -57,6 +57,13 @@ def test_a_chain_equals_simpleitks(grid, order, method):
     assert_allclose(found, resample_with_itk([theirs[n] for n in order], interpolator), atol=1e-9)
 
 
+@pytest.mark.parametrize("cut", [np.s_[8], np.s_[8, 9], np.s_[:, 9, 10], np.s_[8, 9, 10]])
+def test_a_plane_a_row_or_a_voxel_is_that_of_the_whole(cut):
+    whole = MOVING.vox.resample_like(FIXED, [FIELD, FIELD], smooth=False)
+    found = MOVING.vox.resample_like(FIXED[cut], [FIELD, FIELD], smooth=False)
+    assert_allclose(found, whole[cut], atol=1e-12)
+
+
 def test_a_spline_equals_scipys():
     to_source = np.linalg.inv(SOURCE)
     at = (places(FIXED) + WAVES) @ to_source[:3, :3].T + to_source[:3, 3]
@@ -74,7 +81,7 @@ def test_a_constant_field_smooths_and_breaks_ties_as_its_matrix_does():
         assert_allclose(da.vox.resample_like(coarse, constant, method), expected, atol=1e-9)
 
 
-@pytest.mark.parametrize("max_read", [2**26, 300])
+@pytest.mark.parametrize("max_read", [2**26, 1500])
 def test_lazy_volumes_keep_their_dimensions_and_compute_nothing(max_read, monkeypatch):
     monkeypatch.setattr(warp, "_MAX_READ", max_read)
     expected = MOVING.vox.resample_like(FIXED, FIELD)[8:10]

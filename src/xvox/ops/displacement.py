@@ -113,9 +113,10 @@ class Chain:
         first, last = np.floor(low).clip(0, sizes - 1), np.ceil(high).clip(0, sizes - 1)
         box = tuple(slice(int(a), int(b) + 1) for a, b in zip(first, last, strict=True))
         values = self._read(field, (slice(None), *box))
-        is_aligned = (np.count_nonzero(to_field[:3, :3], axis=1) == 1).all() and all(
-            np.count_nonzero(np.array(line.shape) > 1) <= 1 < line.ndim for line in points
+        is_grid = all(
+            line.ndim == 3 and line.size == line.shape[n] for n, line in enumerate(points)
         )
+        is_aligned = is_grid and (np.count_nonzero(to_field[:3, :3], axis=1) == 1).all()
         samplers = [] if is_aligned else [make_sampler(part, "linear") for part in values]
         mix = after[:3, :3] @ field.to_world
         moved = np.empty((3, *np.broadcast_shapes(*map(np.shape, points))))

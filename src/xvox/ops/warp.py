@@ -39,8 +39,8 @@ _MIN_SIGMA = 0.2  # below this, a neighbour's weight is under 4e-6
 _MAX_SHRINKAGE = 8  # beyond this the source is halved first, so that the Gaussian stays narrow
 _SIGMAS_IN_KERNEL = 4
 _MAX_READ = 4 * MAX_BLOCK  # voxels of the source for one box
-_MAX_MOVED = 2**21  # points that go through the fields at a time, at 24 bytes each
-_MIN_PLANES = 16
+_MAX_MOVED = 2**20  # points that go through the fields at a time, at 24 bytes each
+_THIN_PLANES = 24  # A block with no more planes than this is cut along its rows instead.
 
 
 @dataclass(frozen=True, eq=False)
@@ -349,35 +349,40 @@ class _FieldJob:
             reads = (self.affine.count_read(block, to, field.grid.shape) for to, field in grids)
             return math.prod(block) <= voxels and max(reads) <= MAX_BLOCK
 
-        return shrink_block(shrink_block(shape, fits, (2 * _MIN_PLANES, *shape[1:])), fits)
+        return shrink_block(shrink_block(shape, fits, (_THIN_PLANES, *shape[1:])), fits)
 
     def needs(self, box: Box) -> tuple[Box | None, bool]:
         whole = tuple(slice(0, size) for size in self.affine.source.shape)
         return (*box[:-3], *whole) if self.data is None else None, True
 
     def run(self, box: Box, source: Box | None, values: Any, scalar: Scalar) -> NDArray[Any]:
-        def read(needed: Box) -> Any:
-            return values[(..., *needed[-3:])] if self.data is None else read_box(self.data, needed)
-
         result = np.empty([cut.stop - cut.start for cut in box], self.dtype)
-        pending = split_shape(result.shape[-3:], self._shrink(result.shape[-3:], _MAX_MOVED))
-        while pending:
-            cuts = pending.pop(0)
-            part = (*box[:-3], *_offset(cuts, box[-3:]))
-            moved = self.chain.move(np.ix_(*self.affine.get_coords(part)))
-            needed, fills = self.affine.find_source(part, find_span(moved))
-            size = math.prod(cut.stop - cut.start for cut in needed or ())
-            if size > _MAX_READ and (count := moved[0].size) > 1:
-                # The field has spread these points too far to read all that lies between them.
-                halves = split_shape(moved.shape[1:], self._shrink(moved.shape[1:], count // 2))
-                pending += [_offset(half, cuts) for half in halves]
-            else:
-                found = None if needed is None else read(needed)
-                # The fill value may take a pass over the source, so it is computed only if used.
-                is_used = fills or self.sampler is not self.affine or np.isnan(moved.sum())
-                shared = scalar if is_used else None
-                result[(..., *cuts)] = self.sampler.run(part, needed, found, shared, moved)
+        self._fill(result, box, values, scalar, _MAX_MOVED)
         return result
+
+    def _fill(self, result: NDArray[Any], box: Box, values: Any, scalar: Scalar, most: int) -> None:
+        """Compute ``box`` in parts of at most ``most`` points."""
+        shape = result.shape[-3:]
+        for cuts in split_shape(shape, self._shrink(shape, most)):
+            part, place = (*box[:-3], *_offset(cuts, box[-3:])), result[(..., *cuts)]
+            if (sampled := self._sample(part, values, scalar)) is not None:
+                place[...] = sampled
+            else:
+                self._fill(place, part, values, scalar, math.prod(place.shape[-3:]) // 2)
+
+    def _sample(self, box: Box, values: Any, scalar: Scalar) -> NDArray[Any] | None:
+        """Return None if the fields spread the points too far to read all that lies between."""
+        moved = self.chain.move(np.ix_(*self.affine.get_coords(box)))
+        source, fills = self.affine.find_source(box, find_span(moved))
+        if source is not None:
+            if math.prod(cut.stop - cut.start for cut in source) > _MAX_READ and moved[0].size > 1:
+                return None
+            values = (
+                values[(..., *source[-3:])] if self.data is None else read_box(self.data, source)
+            )
+        # The fill value may take a pass over the source, so it is computed only if it is used.
+        is_used = fills or self.sampler is not self.affine or np.isnan(moved.sum())
+        return self.sampler.run(box, source, values, scalar if is_used else None, moved)
 
 
 def _offset(inner: Box, outer: Box) -> Box:

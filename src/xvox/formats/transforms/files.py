@@ -73,7 +73,7 @@ def read_transform(
             raise ValueError("It is over the limit of 1 MiB. Save a field as .nii.gz or .h5.")
         if b"Transform" in content and b"\0" in content:
             return itk.read_matlab(content)
-        text = content.decode("utf-8-sig", "replace")
+        text = "\n".join(content.decode("utf-8-sig", "replace").splitlines())
         if "\0" in text:
             raise ValueError("It is neither ITK's binary form nor UTF-8. Save text as UTF-8.")
         if "Transform:" in text:
@@ -168,5 +168,4 @@ def _name_errors(start: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        text = str(error)
-        raise ValueError(f"{start}: {text[:1].lower()}{text[1:]}") from error
+        raise ValueError(f"{start}. {error}") from error

@@ -13,8 +13,9 @@ import xarray as xr
 from xvox.formats.medical.nifti.header import list_forms, read_geometry, read_header, read_shape
 from xvox.formats.registry import detect_by_name
 from xvox.formats.transforms.images import get_ras_grid, parse_matrix, require_images, require_whole
-from xvox.geometry.affines import Floats, column_norms, make_scaling, reverse_axes, unit_columns
+from xvox.geometry.affines import Floats, column_norms, make_scaling, reverse_axes
 from xvox.geometry.grid import Grid
+from xvox.model.frame import frame_to_frame, is_same_affine
 from xvox.model.properties import get_grid, get_index
 from xvox.multiscale.dask_array import find_origins
 from xvox.ops.transforms import RAS_MM, Transform
@@ -67,15 +68,19 @@ def _read_convention(image: xr.DataArray, grid: Grid) -> tuple[Floats, bool] | N
     if detect_by_name(file := Location.parse(address)) != "nifti":
         return None
     header = read_header(file)
-    affine, _ = read_geometry(header, file)
-    cosines = (unit_columns(affine) * unit_columns(grid.index_to_world)).sum(axis=0)
-    if (*read_shape(header), 1, 1)[2::-1] != grid.shape or cosines.min() < np.sqrt(0.5):
+    forms = [read_geometry(header, file, name) for name in ("auto", *list_forms(header))]
+    is_in_place = any(
+        is_same_affine(frame_to_frame(frame, RAS_MM) @ affine, grid.index_to_world)
+        for affine, frame in forms
+    )
+    if (*read_shape(header), 1, 1)[2::-1] != grid.shape or not is_in_place:
         raise ValueError(
             f"A FLIRT matrix counts the voxels of a file, but this array no longer has those of "
             f"{file}. Pass the file that FLIRT is given, or its array as it was opened."
         )
     sizes = np.abs(header["pixdim"][3:0:-1]).astype(np.float64)
-    return np.where(sizes > 0, sizes, 1), bool(list_forms(header) and np.linalg.det(affine) > 0)
+    is_flipped = list_forms(header) and np.linalg.det(forms[0][0]) > 0
+    return np.where(sizes > 0, sizes, 1), bool(is_flipped)
 
 
 def _infer_convention(image: xr.DataArray, grid: Grid) -> tuple[Floats, bool]:

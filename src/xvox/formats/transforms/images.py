@@ -36,4 +36,4 @@ def parse_matrix(numbers: Floats) -> Floats:
     """Return a matrix for (x, y, z) in xvox's order. The tools round its last row like the rest."""
     is_rounded = np.allclose(numbers[3], (0, 0, 0, 1), atol=1e-5)
     matrix = np.vstack([numbers[:3], (0, 0, 0, 1)]) if is_rounded else numbers
-    return reverse_axes(as_affine(matrix, "its matrix"))
+    return reverse_axes(as_affine(matrix, "Its matrix"))
