@@ -53,7 +53,7 @@ def objects():
 
 
 def time_courses(folder):
-    """Yield the times for a run of 200 volumes at 3 mm, with 400 regions in an atlas at 1.5 mm."""
+    """Yield the times for a run of 200 volumes at 3 mm, with an atlas at 3 mm and at 1.5 mm."""
     import nibabel
     from nilearn.maskers import NiftiLabelsMasker
 
