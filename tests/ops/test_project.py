@@ -118,6 +118,8 @@ def test_labels_stay_labels_and_are_never_averaged():
 
 def test_complex_values_have_a_mean_but_no_maximum():
     assert_allclose(volume(NOISE * 1j).vox.project("z", "mean")[0], NOISE.mean(axis=0) * 1j)
+    real, imaginary = (volume(NOISE * n, OBLIQUE).vox.project("z", "mean") for n in (1, 1j))
+    assert_allclose(imaginary, real * 1j)
     with pytest.raises(ValueError, match="no max"):
         volume(NOISE * 1j).vox.project("z")
 

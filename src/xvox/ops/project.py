@@ -161,16 +161,20 @@ def _reduce(data: Any, axis: int, method: str, weights: Floats) -> Any:
         return dask.array.reduction(data, extreme, extreme, axis, keepdims=True, dtype=data.dtype)
     lengths = dask.array.from_array(weights, data.chunks[axis : axis + 1 or None])
     lengths = lengths.reshape(-1, *(1,) * (-1 - axis))
-    chunks = [
-        (1,) * len(own) if n == data.ndim + axis else own for n, own in enumerate(data.chunks)
-    ]
+    chunks = list(data.chunks)
+    chunks[axis] = (1,) * data.numblocks[axis]
     wide = np.result_type(data.dtype, np.float64)
     sums = dask.array.map_blocks(
         _add_up, data, lengths, axis, new_axis=0, chunks=(2, *chunks), dtype=wide
     ).sum(axis, keepdims=True)
-    total, length = sums[0], dask.array.where(sums[1] == 0, np.nan, sums[1].real)
-    result = total / length if method == "mean" else dask.array.where(length > 0, total, np.nan)
-    return result.astype(to_float_dtype(data.dtype))
+    dtype = to_float_dtype(data.dtype)
+    return sums.map_blocks(_finish, method, dtype, drop_axis=0, dtype=dtype)
+
+
+@np.errstate(invalid="ignore")
+def _finish(sums: NDArray[Any], method: str, dtype: np.dtype[Any]) -> NDArray[Any]:
+    total, length = sums[0], sums[1].real
+    return np.where(length > 0, total / length if method == "mean" else total, np.nan).astype(dtype)
 
 
 @np.errstate(invalid="ignore")
