@@ -122,6 +122,8 @@ def test_a_transform_follows_the_unit_and_frame_of_its_arrays(tmp_path):
     sitk.WriteTransform(make_itk_affine(shifted(1, 2, 3)), tmp_path / "a.tfm")
     ours = xvox.read_transform(tmp_path / "a.tfm")
     assert_allclose(ours.to_matrix(FIXED.vox.affine.convert_units("um")), shifted(1e3, -2e3, -3e3))
+    with pytest.raises(TypeError, match="to_matrix"):
+        FIXED.vox.affine.apply(ours)
     values = np.random.default_rng(0).random((6, 7, 8))
     known, unknown = volume(values), volume(values, orientation=None)
     # An unknown frame is the other array's, or else the transform's.

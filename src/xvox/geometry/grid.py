@@ -129,7 +129,8 @@ class RectilinearGrid:
         largest = steps.max(axis=1)
         drift = steps @ self.extent - largest * self.extent[steps.argmax(axis=1)]
         nyquist = 1 / np.abs(np.linalg.inv(self.to_world[:3, :3])).sum(axis=0)
-        return np.where(drift <= _MAX_DRIFT * largest, largest, nyquist)
+        spacing: Floats = np.where(drift <= _MAX_DRIFT * largest, largest, nyquist)
+        return spacing
 
     def respace(self, spacing: Sequence[float | None], longest: int) -> "RectilinearGrid":
         """Return a regular grid with the same outer edges. None keeps an axis's voxel width."""

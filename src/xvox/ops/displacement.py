@@ -139,7 +139,7 @@ class Chain:
             for axis, place in enumerate(apply_rows(after @ before, slab)):
                 for n in np.flatnonzero(mix[axis]):
                     place = place + mix[axis, n] * shifts[n]
-                moved[(axis, *cuts)] = place
+                moved[axis][cuts] = place
         return moved
 
     def _read(self, field: Field, box: Box) -> NDArray[Any]:
@@ -165,7 +165,8 @@ def apply_rows(affine: Floats, points: Sequence[Floats]) -> list[Floats]:
 def find_span(points: Sequence[Floats] | Floats) -> Floats:
     """Return the lowest and the highest coordinates, as (2, 3), leaving out NaN."""
     ends = [[end.reduce(line, None) for line in points] for end in (np.fmin, np.fmax)]
-    return np.nan_to_num(ends, nan=-1)
+    span: Floats = np.nan_to_num(ends, nan=-1)
+    return span
 
 
 def transform_span(affine: Floats, span: Floats) -> Floats:

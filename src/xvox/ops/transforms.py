@@ -85,6 +85,9 @@ class Transform:
         if not self.is_linear:
             raise ValueError(f"A transform with a displacement field cannot be {action}. {remedy}")
 
+    def __array__(self, *_: object, **__: object) -> Floats:
+        raise TypeError("This needs a matrix, which depends on a world. Call to_matrix(array).")
+
     def __repr__(self) -> str:
         names = (f"field {s.grid.shape}" if isinstance(s, Field) else "affine" for s in self._steps)
         world = f"{self.orientation or 'unknown frame'}, {self.units or 'unknown unit'}"

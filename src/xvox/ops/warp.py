@@ -364,7 +364,10 @@ class _FieldJob:
         """Compute ``box`` in parts of at most ``most`` points."""
         shape = result.shape[-3:]
         for cuts in split_shape(shape, self._shrink(shape, most)):
-            part, place = (*box[:-3], *_offset(cuts, box[-3:])), result[(..., *cuts)]
+            part, place = (
+                (*box[:-3], *_offset(cuts, box[-3:])),
+                result[..., cuts[0], cuts[1], cuts[2]],
+            )
             if (sampled := self._sample(part, values, scalar)) is not None:
                 place[...] = sampled
             else:
