@@ -271,7 +271,8 @@ def test_floats_are_nan_outside_their_field_of_view(method, dtype, chunks):
 def test_labels_are_zero_outside_their_field_of_view(dtype):
     labels = volume(numbered((3, 4, 5), dtype) + 7).vox.as_labels()
     assert labels.vox.resample_like(volume(np.zeros((6, 6, 6)))).sum(skipna=False) == labels.sum()
-    assert labels.vox.resample_like(posed([0, 50]), fill_value=3)[1].max() == 3
+    with pytest.warns(xvox.XvoxWarning, match="do not overlap"):
+        assert labels.vox.resample_like(posed([0, 50]), fill_value=3)[1].max() == 3
 
 
 @pytest.mark.slow
