@@ -10,7 +10,10 @@ from scipy import ndimage
 import xvox
 from support import terabytes
 from support.volumes import affine, shifted, volume, write_ome_zarr
+from xvox.model.meaning import mark_intensities
+from xvox.multiscale.block_reader import BlockCache
 from xvox.multiscale.dask_array import find_origins
+from xvox.multiscale.pyramid import BrickPyramid
 from xvox.ops.levels import list_stored_levels
 from xvox.ops.preview import with_preview_levels
 
@@ -53,13 +56,16 @@ def read_previews(array):
     [
         (lambda da: da.vox.smooth(sigma=2), lambda a, step: blur(a, 2 / step)),
         (lambda da: (da > 500).vox.smooth(sigma=2), lambda a, step: blur(a > 500, 2 / step)),
-        (lambda da: da - da.vox.smooth(sigma=2), lambda a, step: a - blur(a, 2 / step)),
+        (
+            lambda da: da.vox.smooth(sigma=1) - da.vox.smooth(sigma=2),
+            lambda a, step: blur(a, 1 / step) - blur(a, 2 / step),
+        ),
         (lambda da: da.vox.smooth(sigma=2)[8:16], lambda a, n: blur(a, 2 / n)[8 // n : 16 // n]),
         (lambda da: da.vox.map_overlap(dilate, 1), lambda a, step: dilate(a)),
         (lambda da: da.vox.map_overlap(lambda a, spacing: a * spacing[0], 0), np.multiply),
         (
-            lambda da: da.astype("f4").vox.map_overlap(dilate, 1).vox.smooth(sigma=1),
-            lambda a, step: blur(dilate(a), 1 / step),
+            lambda da: da.vox.map_overlap(lambda a: dilate(a) / 2, 1).vox.smooth(sigma=1),
+            lambda a, step: blur(dilate(a) / 2, 1 / step),
         ),
     ],
 )
@@ -110,10 +116,19 @@ def test_filtered_terabytes_are_drawn_from_megabytes(huge, picture, request):
     assert 0 < huge.vox.network.total_bytes < 200e6
 
 
+def test_a_view_reads_the_chunks_between_two_blocks_once(huge, server):
+    result = with_preview_levels(huge.astype("f4").vox.smooth(sigma=0.3))
+    pyramid = BrickPyramid(list_stored_levels(result), "mean", BlockCache(2**28))
+    for index in [(0, 0, 127), (0, 0, 128)]:
+        pyramid.read_voxel(0, index)
+    assert len(server.chunks) == 3 * 3 * 5
+
+
 def test_a_crop_of_a_fusion_reads_only_the_chunks_under_it(server):
     for name in "ab":
         write_ome_zarr(server.root / f"{name}.zarr", [(LEVELS[0].astype("f4"), (1, 1, 1), None)])
-    first, second = (xvox.open(f"{server.url}/{name}.zarr") for name in "ab")
+    # An unmarked tile would also be sampled, to see whether it is labels.
+    first, second = (mark_intensities(xvox.open(f"{server.url}/{name}.zarr")) for name in "ab")
     fused = xvox.fuse([first, second.vox.affine.apply(shifted(z=60))])
     before = first.vox.network.total_bytes, second.vox.network.total_bytes
     assert_array_equal(fused[90:100], LEVELS[0][30:40])

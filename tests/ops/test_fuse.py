@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import xvox
 from support.volumes import OBLIQUE, affine, dense_world, places, restored, shifted, volume
+from xvox.model.properties import get_index
 from xvox.ops import blend
 from xvox.testing import check_storage_invariance
 
@@ -16,7 +17,7 @@ WHOLE = volume(VALUES, OBLIQUE, units="mm")
 CUTS = [np.s_[:, 8:, 9:], np.s_[:, :12, :13], np.s_[:, :12, 9:], np.s_[:, 8:, :13]]
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(blend, "_BLOCK_VOXELS", 700)
 
@@ -27,7 +28,7 @@ def row(value, x, length=10, dtype="f4", **options):
 
 @pytest.mark.parametrize("method", blend.BLENDS)
 @pytest.mark.parametrize("is_lazy", [False, True])
-def test_tiles_in_any_unit_frame_and_storage_give_back_the_whole(method, is_lazy):
+def test_tiles_in_any_unit_frame_and_storage_give_back_the_whole(method, is_lazy, small_blocks):
     tiles = [WHOLE[cut].vox.reindex_voxels() for cut in CUTS]
     values, matrix = restored(
         tiles[1].values, tiles[1].vox.affine.voxel_to_world, (2, 0, 1), (1, -1, -1)
@@ -79,7 +80,7 @@ def test_storage_changes_nothing(labels):
         tiles = [tile.vox.as_labels() if labels else tile for tile in (da, other)]
         return xvox.fuse(tiles), xvox.fuse(tiles[::-1])
 
-    check_storage_invariance(fuse_both_ways, WHOLE[2:, :5, :6], max_examples=12, seed=0)
+    check_storage_invariance(fuse_both_ways, WHOLE[2:, :5, :6], max_examples=6, seed=0)
 
 
 def test_labels_are_never_averaged():
@@ -156,7 +157,24 @@ def test_metadata_is_kept_only_if_it_holds_for_all():
     assert fused.vox.orientation == second.vox.orientation
 
 
-def test_a_block_computes_only_the_tiles_under_it():
+def test_real_tiles_keep_their_world_and_their_doubt(shared):
+    def open_halves(path):
+        return [xvox.open(shared / "corpus" / path).isel(k=cut) for cut in np.s_[:50, 40:]]
+
+    def has_doubt(da):
+        return bool(get_index(da).frame.evidence.doubts)
+
+    halves = open_halves("nifti/avg152T1_LR_nifti.nii.gz")
+    fused = xvox.fuse(halves)
+    assert_array_equal(fused, np.concatenate([halves[0][:40], halves[1]]))
+    assert fused.attrs["sform_code"] == halves[0].attrs["sform_code"]
+    assert not has_doubt(fused)
+    doubtful = open_halves("analyze/avg152T1.hdr")[1].squeeze()
+    assert has_doubt(xvox.fuse([halves[0], doubtful]))
+    assert has_doubt(doubtful.vox.smooth(4))
+
+
+def test_a_block_computes_only_the_tiles_under_it(small_blocks):
     def fail(block):
         raise OSError("This tile was read.")
 

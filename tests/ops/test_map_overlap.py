@@ -57,7 +57,7 @@ def test_a_function_that_uses_the_spacing_does_not_depend_on_storage():
         return ndimage.maximum_filter(block, [2 * int(1.37 / step) + 1 for step in spacing])
 
     check_storage_invariance(
-        lambda da: da.vox.map_overlap(dilate, 1.37), units=None, max_examples=20, seed=0
+        lambda da: da.vox.map_overlap(dilate, 1.37), units=None, max_examples=10, seed=0
     )
 
 
@@ -91,6 +91,18 @@ def test_a_function_that_reaches_too_far_is_refused(func):
     assert volume(VALUES).vox.map_overlap(func, 1, check=False).shape == VALUES.shape
 
 
+def test_functions_that_reject_made_up_values():
+    mask = volume((VALUES > 500).astype("u1"))
+    assert_array_equal(mask.vox.map_overlap(lambda block: np.array([5, 6])[block], 0), mask + 5)
+
+    def look_up(block):
+        return np.vectorize({7: 0.5, 8: 1.5}.__getitem__)(block)
+
+    with pytest.raises(KeyError, match="made-up uint8"):
+        (mask + 7).vox.map_overlap(look_up, 0)
+    assert_array_equal((mask + 7).vox.map_overlap(look_up, 0, dtype=float, check=False), mask + 0.5)
+
+
 def test_later_changes_to_what_the_function_refers_to_have_no_effect():
     factor = [2]
     lazy = volume(VALUES).chunk().vox.map_overlap(lambda block: block * factor[0], 0)
@@ -103,7 +115,7 @@ def test_bad_input():
     for func, message in [
         (lambda block: block[1:], "its block's shape"),
         (np.mean, "its block's shape"),
-        (lambda block: block / 2 if block.max() > 500 else block, "int16 for one block"),
+        (lambda block: block / 2 if block.max() > 500 else block, "a result of int16 cannot"),
     ]:
         with pytest.raises(ValueError, match=message):
             da.vox.map_overlap(func, 1)

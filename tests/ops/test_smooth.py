@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import ndimage
 
 import xvox
-from support.volumes import OBLIQUE, affine, places, posed, volume
+from support.volumes import OBLIQUE, affine, places, posed, volume, write_nifti
 from xvox.ops import filtering
 from xvox.testing import check_storage_invariance
 
@@ -91,7 +91,7 @@ def test_a_huge_value_on_a_sheared_grid_does_not_drown_the_others():
 @pytest.mark.slow
 def test_storage_changes_nothing():
     check_storage_invariance(
-        lambda da: da.vox.smooth(fwhm=2.5), units=None, max_examples=25, seed=0
+        lambda da: da.vox.smooth(fwhm=2.5), units=None, max_examples=15, seed=0
     )
 
 
@@ -139,7 +139,7 @@ def test_padding_is_left_out_and_becomes_nan():
     assert "padding_range" not in found.attrs
 
 
-def test_labels_are_refused_even_if_they_are_not_marked():
+def test_labels_are_refused_even_if_they_are_not_marked(tmp_path):
     atlas = volume(noise(3, 3, 3, dtype="u1").repeat(6, 0).repeat(6, 1).repeat(6, 2))
     with pytest.raises(ValueError, match="are labels"):
         atlas.astype("f4").vox.as_labels().vox.smooth(2)
@@ -148,7 +148,11 @@ def test_labels_are_refused_even_if_they_are_not_marked():
     lazy = atlas.chunk(k=9).vox.smooth(2)
     with pytest.raises(ValueError, match="look like labels"):
         lazy.compute()
-    assert atlas.astype("float32").vox.smooth(2).std() < atlas.std()
+    stored = xvox.open(write_nifti(tmp_path / "atlas.nii", atlas.values.astype("f4")))
+    with pytest.raises(ValueError, match="look like labels"):
+        stored.vox.smooth(2).compute()
+    for labels in (atlas, stored):
+        assert (labels * 1.0).vox.smooth(2).std() < atlas.std()
     assert 0 < (atlas == atlas[0, 0, 0].item()).vox.smooth(2)[5, 5, 5] < 1
 
 

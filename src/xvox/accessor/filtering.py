@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import xarray as xr
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 
 class FilteringMethods:
@@ -34,7 +34,12 @@ class FilteringMethods:
         return smooth(self._array, fwhm, sigma)
 
     def map_overlap(
-        self, func: Callable[..., ArrayLike], depth: float, *, check: bool = True
+        self,
+        func: Callable[..., ArrayLike],
+        depth: float,
+        *,
+        dtype: DTypeLike | None = None,
+        check: bool = True,
     ) -> xr.DataArray:
         """Apply a filter to each volume in overlapping blocks, lazily if this array is lazy.
 
@@ -46,6 +51,8 @@ class FilteringMethods:
             Blocks end at the array's faces, so ``func`` decides what lies beyond them.
         depth : float
             How far from a voxel ``func`` looks, in the array's unit.
+        dtype : dtype, optional
+            That of the result. By default it is found by calling ``func`` on a trial block.
         check : bool
             Refuse a function whose results on trial blocks depend on voxels beyond ``depth``.
 
@@ -59,4 +66,4 @@ class FilteringMethods:
         """
         from xvox.ops.map_overlap import map_overlap
 
-        return map_overlap(self._array, func, depth, check)
+        return map_overlap(self._array, func, depth, dtype, check)

@@ -22,6 +22,7 @@ from xvox.model.properties import get_grid, get_index
 from xvox.model.time import make_sweep_time, with_time_defaults
 from xvox.model.validate import require_dataarray
 from xvox.model.vectors import express_in_world
+from xvox.multiscale.chunks import Box
 from xvox.ops.blend import BLENDS, Blend, Tile
 
 _MAX_VOXELS = 2**44
@@ -74,15 +75,19 @@ def fuse(
         get_grid(each).transform(frame_to_frame(get_index(each).frame, frame)) for each in models
     ]
     target = _enclose(grids) if like is None else grids.pop(0)
-    placed = [Tile.place(grid, target) for grid in grids]
-    parts = {
-        tile: _resample_tile(array, tile, target, frame, are_labels)
-        for array, tile in zip(arrays, placed, strict=True)
-        if all(cut.start < cut.stop for cut in tile.box)
-    }
+    parts = {}
+    for array, grid in zip(arrays, grids, strict=True):
+        tile = Tile.place(grid, target)
+        if all(cut.start < cut.stop for cut in tile.box):
+            onto = _make_blank(tile.box, target, frame)
+            # resample_like takes the world's name, such as MNI, from these.
+            onto.attrs = dict((array if like is None else like).attrs)
+            onto.attrs.pop(ATTRIBUTE, None)
+            parts[tile] = _resample_tile(array, tile, onto, are_labels)
     if not parts:
         raise ValueError("No tile overlaps like. Check their units, origins and orientations.")
-    model = _merge_metadata(list(parts.values()))
+    model = _drop_differing_coords(list(parts.values()))
+    model.attrs = _find_shared_attrs(list(parts.values()))
     shape = (*model.shape[:-3], *target.shape)
     job = Blend(
         shape, _choose_dtype(list(parts.values())), tuple(parts), "labels" if are_labels else blend
@@ -93,6 +98,8 @@ def fuse(
     if like is not None:
         index = get_index(models[0]).replace(frame=frame)
     result = assemble_like(model, compute_if_eager(data, *(each.data for each in models)), index)
+    if like is not None:
+        result = result.isel({dim: 0 for dim in VOXEL_DIMS if dim not in like.dims})
     if are_labels and any(map(meaning.is_labels, arrays)):
         return meaning.mark_labels(result, _merge_label_tables(arrays))
     return meaning.drop_marks(result) if are_labels else mark_averages(result)
@@ -155,19 +162,23 @@ def _enclose(grids: Sequence[Grid]) -> Grid:
     return Grid(shape, finest @ make_scaling((1, 1, 1), low))
 
 
-def _resample_tile(
-    array: xr.DataArray, tile: Tile, target: Grid, frame: WorldFrame, is_labels: bool
-) -> xr.DataArray:
-    """Return the tile, lazily, on its box of the target. It is NaN or label 0 where it is not."""
+def _make_blank(box: Box, target: Grid, frame: WorldFrame) -> xr.DataArray:
+    """Return a lazy array on a box of the target."""
     import dask.array
 
+    shape = [cut.stop - cut.start for cut in box]
+    affine = target.index_to_world @ make_scaling((1, 1, 1), [cut.start for cut in box])
+    blank = xr.Variable(VOXEL_DIMS, dask.array.empty(shape, dtype=bool, chunks=-1))
+    return assemble(blank, make_regular_index(shape, affine, frame), {})
+
+
+def _resample_tile(
+    array: xr.DataArray, tile: Tile, onto: xr.DataArray, is_labels: bool
+) -> xr.DataArray:
+    """Return the tile on the grid of ``onto``. It is NaN or label 0 where it has no voxels."""
     from xvox.ops.resample import resample_like
     from xvox.ops.smooth import make_label_check, mark_averages, smooth_voxels
 
-    shape = [cut.stop - cut.start for cut in tile.box]
-    affine = target.index_to_world @ make_scaling((1, 1, 1), [cut.start for cut in tile.box])
-    blank = xr.Variable(VOXEL_DIMS, dask.array.empty(shape, dtype=bool, chunks=-1))
-    onto = assemble(blank, make_regular_index(shape, affine, frame), {})
     if is_labels:
         return resample_like(array, onto, None, "nearest", 0, False)
     check = make_label_check(array, ("labels", "mask"), "Mark each tile with da.vox.as_labels().")
@@ -191,16 +202,19 @@ def _choose_dtype(parts: list[xr.DataArray]) -> np.dtype[Any]:
     return dtype
 
 
-def _merge_metadata(parts: list[xr.DataArray]) -> xr.DataArray:
-    """Return the first part, with just the attributes and coordinates that hold for all."""
-    first = parts[0]
-    if len(units := {str(part.attrs["units"]) for part in parts if "units" in part.attrs}) > 1:
+def _find_shared_attrs(tiles: list[xr.DataArray]) -> dict[Any, Any]:
+    if len(units := {str(tile.attrs["units"]) for tile in tiles if "units" in tile.attrs}) > 1:
         raise ValueError(f"The tiles' values are in {sorted(units)}. Convert them to one unit.")
-    attrs = {
+    return {
         name: value
-        for name, value in first.attrs.items()
-        if name != ATTRIBUTE and all(_is_same(part.attrs.get(name), value) for part in parts)
+        for name, value in tiles[0].attrs.items()
+        if name != ATTRIBUTE and all(_is_same(tile.attrs.get(name), value) for tile in tiles)
     }
+
+
+def _drop_differing_coords(parts: list[xr.DataArray]) -> xr.DataArray:
+    """Return the first part without the scalar coordinates that differ. Any others must agree."""
+    first = parts[0]
     differing = [
         name
         for name, coordinate in first.coords.variables.items()
@@ -212,9 +226,7 @@ def _merge_metadata(parts: list[xr.DataArray]) -> xr.DataArray:
             f"The tiles have different {unmatched[0]} coordinates. If their volumes match all the "
             f"same, give each tile those of the first, with assign_coords."
         )
-    model = first.drop_vars(differing)
-    model.attrs = attrs
-    return model
+    return first.drop_vars(differing)
 
 
 def _has_coordinate(array: xr.DataArray, name: Hashable, expected: xr.Variable) -> bool:
@@ -228,9 +240,10 @@ def _has_coordinate(array: xr.DataArray, name: Hashable, expected: xr.Variable) 
 
 
 def _is_same(first: Any, second: Any) -> bool:
-    return first is second or xr.DataArray(attrs={"": first}).identical(
-        xr.DataArray(attrs={"": second})
-    )
+    """Compare attributes, which may nest arrays and NaN."""
+    from dask.base import tokenize
+
+    return first is second or tokenize(first) == tokenize(second)
 
 
 def _merge_label_tables(tiles: list[xr.DataArray]) -> dict[str, Any]:

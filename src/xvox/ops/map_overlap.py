@@ -10,7 +10,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from xvox.geometry.affines import column_norms
 from xvox.geometry.grid import RectilinearGrid
@@ -26,7 +26,11 @@ _MAX_SEAM = 0.01  # as a share of the largest result, which allows for a kernel'
 
 
 def map_overlap(
-    array: xr.DataArray, func: Callable[..., Any], depth: float, check: bool
+    array: xr.DataArray,
+    func: Callable[..., Any],
+    depth: float,
+    dtype: DTypeLike | None,
+    check: bool,
 ) -> xr.DataArray:
     depth = filtering.parse_length("depth", depth)
     canonical = filtering.as_filterable(array, "map_overlap")
@@ -46,8 +50,10 @@ def map_overlap(
         )
 
     filtering.require_bounded_blocks(canonical, place(finest))
-    dtype = _try_function(place(finest), finest.shape, check)
-    data = filtering.run_filter(canonical, lambda grid: replace(place(grid), dtype=dtype))
+    if check or dtype is None:
+        found = _try_function(place(finest), finest.shape, check)
+        dtype = found if dtype is None else dtype
+    data = filtering.run_filter(canonical, lambda grid: replace(place(grid), dtype=np.dtype(dtype)))
     return forget_meaning(filtering.with_filtered(array, canonical, data))
 
 
@@ -89,8 +95,8 @@ class _UserFilter:
             result = call(volume)
             if not np.can_cast(result.dtype, self.dtype):
                 raise ValueError(
-                    f"The function returned {self.dtype} for one block and {result.dtype} for "
-                    "another. Make it return one type, with astype."
+                    f"The function returned {result.dtype}, which a result of {self.dtype} cannot "
+                    "hold. Make it return one type, with astype, or pass a wider dtype."
                 )
             return result[core]
 
@@ -108,19 +114,26 @@ def _try_function(rule: _UserFilter, shape: tuple[int, ...], check: bool) -> np.
     # A dilation or a labelling shows its reach only where there is background.
     specks = rng.random(sizes, np.float32) < 0.5 / np.prod(np.add(rule.halo, 1))
     call = rule.load()
+    margins = _TRIAL_MARGIN * is_cut
+    dtypes: list[np.dtype[Any]] = []
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         for trial in (specks, ~specks, noise) if check else (specks,):
             values = trial.astype(rule.dtype)
             try:
                 whole = call(values)
             except Exception as error:
-                error.add_note(f"map_overlap tried the function on made-up {values.dtype} values.")
+                if dtypes:
+                    continue  # A look-up table may reject the larger values.
+                error.add_note(
+                    f"map_overlap tried the function on made-up {values.dtype} values. To skip "
+                    "that, pass the result's dtype and check=False."
+                )
                 raise
+            dtypes.append(whole.dtype)
             if check:
-                margins = _TRIAL_MARGIN * is_cut
                 part = call(_trim(values, margins))
                 _require_no_seam(_trim(whole, borders), _trim(part, borders - margins), rule.halo)
-    return whole.dtype
+    return np.result_type(*dtypes)
 
 
 def _trim(values: NDArray[Any], widths: NDArray[Any]) -> NDArray[Any]:

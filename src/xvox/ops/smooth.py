@@ -66,8 +66,12 @@ def smooth_voxels(array: xr.DataArray, sigma: float, check: Any) -> Any:
 
 
 def make_label_check(array: xr.DataArray, refused: tuple[str, ...], remedy: str) -> Any:
-    """Refuse unmarked integers that look like labels. For a lazy array, return a lazy check."""
-    if array.dtype.kind not in "iu" or (is_stored(array.data) and meaning.may_always_blend(array)):
+    """Refuse unmarked values that look like labels. For a lazy array, return a lazy check."""
+    is_from_file = is_stored(array.data)
+    # Atlases are often stored as floats. Other floats pass, so that any array can be smoothed.
+    if array.dtype.kind not in ("iuf" if is_from_file else "iu"):
+        return None
+    if is_from_file and meaning.may_always_blend(array):
         return None
     return decide_lazily(partial(_refuse_labels, refused, remedy), with_preview_levels(array), bool)
 
@@ -75,8 +79,8 @@ def make_label_check(array: xr.DataArray, refused: tuple[str, ...], remedy: str)
 def _refuse_labels(refused: tuple[str, ...], remedy: str, array: xr.DataArray) -> bool:
     if not meaning.may_always_blend(array) and classify_values(array.data) in refused:
         raise ValueError(
-            f"These integers look like labels, which must not be averaged. {remedy} If "
-            'they are intensities, convert them first with astype("float32").'
+            f"These values look like labels, which must not be averaged. {remedy} If "
+            "they are intensities, pass them as computed floats, as in da * 1.0."
         )
     return True
 
