@@ -25,6 +25,7 @@ from xvox.render.device import (
 from xvox.render.encode import CELL
 from xvox.render.hierarchy import TEXELS_IN_ROW, Hierarchy
 from xvox.render.page_table import PAGES_IN_ROW, PageTable
+from xvox.render.prune import prune_branches
 from xvox.render.scene import (
     MAX_CHANNELS,
     MAX_OVERLAYS,
@@ -317,17 +318,13 @@ def describe_uniforms(dtype: np.dtype[Any] = _FRAME) -> dict[str, Any]:
 
 
 @functools.cache
-def _load_shaders(device: wgpu.GPUDevice) -> wgpu.GPUShaderModule:
-    return device.create_shader_module(code=read_shaders())
-
-
-@functools.cache
 def _build_pipeline(device: wgpu.GPUDevice, **constants: float) -> wgpu.GPUComputePipeline:
     constants |= {"BRICK": BRICK, "BORDER": BORDER, "CELL": CELL}
     constants["HALF_FLOATS"] = NORM16 not in device.features
+    module = device.create_shader_module(code=prune_branches(read_shaders(), constants))
     return device.create_compute_pipeline(
         layout=device.create_pipeline_layout(bind_group_layouts=[_create_layout(device)]),
-        compute={"module": _load_shaders(device), "entry_point": "march", "constants": constants},
+        compute={"module": module, "entry_point": "march", "constants": constants},
     )
 
 
