@@ -23,8 +23,7 @@ from xvox.model.meaning import LABEL_ATTRIBUTE, get_padding, is_labels, read_lab
 from xvox.model.points import describe_frame, free_names, get_other_coords
 from xvox.model.properties import get_index
 from xvox.model.vectors import express_in_world
-from xvox.ops.resample import _as_rectilinear as as_rectilinear
-from xvox.ops.resample import _warp_as_ras as warp_as_ras
+from xvox.ops.resample import as_rectilinear, warp_as_ras
 from xvox.ops.tally import Tally, list_labels, tally_regions
 from xvox.ops.warp import Sampling
 

@@ -26,8 +26,7 @@ from xvox.multiscale.dask_array import is_stored
 from xvox.multiscale.downsample import as_dask
 from xvox.multiscale.read_chunks import choose_chunks
 from xvox.ops.interpolate import to_float_dtype
-from xvox.ops.resample import _as_rectilinear as as_rectilinear
-from xvox.ops.resample import _warp_as_ras as warp_as_ras
+from xvox.ops.resample import as_rectilinear, warp_as_ras
 from xvox.ops.sample import to_exact_floats
 from xvox.ops.tally import find_voxel_edges
 from xvox.ops.warp import Sampling

@@ -81,12 +81,12 @@ def resample(
     steps = _parse_spacing(spacing, WORLD_AXES if upright else VOXEL_DIMS, array.dims[:-3])
     # Only an upright grid reaches outside, and the default spacing never needs smoothing.
     fill_value = fill_value if upright else 0
-    sampling, array = _choose_sampling(array, interpolation, smooth and any(steps), fill_value)
-    array, grid = _as_rectilinear(array)
+    sampling, array = choose_sampling(array, interpolation, smooth and any(steps), fill_value)
+    array, grid = as_rectilinear(array)
     make_target = grid.make_upright if upright else grid.respace
     target = make_target(steps, max(_MAX_AXIS_LENGTH, *grid.shape))
     old = get_index(array)
-    data = _warp_as_ras(array.data, old.frame, grid, target, sampling)
+    data = warp_as_ras(array.data, old.frame, grid, target, sampling)
     index = make_regular_index(target.shape, target.to_world, old.frame, old.spaces)
     return assemble_like(array, compute_if_eager(data, array.data), index)
 
@@ -100,8 +100,8 @@ def resample_like(
     smooth: bool,
 ) -> xr.DataArray:
     require_dataarray(other)
-    sampling, array = _choose_sampling(to_canonical(array), interpolation, smooth, fill_value)
-    array, grid = _as_rectilinear(array)
+    sampling, array = choose_sampling(to_canonical(array), interpolation, smooth, fill_value)
+    array, grid = as_rectilinear(array)
     frame = get_index(array).frame
     index = get_index(_require_voxels(to_canonical(other)))
     links = [] if transform is None else parse_transform(transform)
@@ -123,7 +123,7 @@ def resample_like(
     targets = [_make_grid(ordered, affine) for affine in index.voxel_to_world.reshape(-1, 4, 4)]
     warn_if_apart(source, targets, (frame, index.frame), steps)
     poses = [
-        _warp_as_ras(array.data, index.frame, source, target, sampling, steps) for target in targets
+        warp_as_ras(array.data, index.frame, source, target, sampling, steps) for target in targets
     ]
     data = poses[0] if index.voxel_to_world.ndim == 2 else dask.array.stack(poses, axis=-4)
     for axis, order in enumerate(orders, start=data.ndim - 3):
@@ -142,7 +142,7 @@ def resample_like(
     return result.isel({dim: 0 for dim in VOXEL_DIMS if dim not in other.dims})
 
 
-def _warp_as_ras(
+def warp_as_ras(
     data: Any,
     frame: WorldFrame,
     source: RectilinearGrid,
@@ -155,7 +155,7 @@ def _warp_as_ras(
     return warp(data, source.transform(flips), target, sampling, [*steps, flips])
 
 
-def _as_rectilinear(array: xr.DataArray) -> tuple[xr.DataArray, RectilinearGrid]:
+def as_rectilinear(array: xr.DataArray) -> tuple[xr.DataArray, RectilinearGrid]:
     """Return the array as one ordered stack of slices, and the grid that locates them."""
     array = _require_voxels(to_canonical(array))
     array = drop_single_pose(array)
@@ -220,7 +220,7 @@ def _parse_spacing(
     )
 
 
-def _choose_sampling(
+def choose_sampling(
     array: xr.DataArray, interpolation: str, smooth: bool, fill_value: Any
 ) -> tuple[Sampling, xr.DataArray]:
     """Return how to sample these values, and the array with the marks that its result gets."""

@@ -32,9 +32,8 @@ from xvox.multiscale.read_chunks import get_read_chunks
 from xvox.multiscale.sampling import is_whole
 from xvox.multiscale.source import Selection
 from xvox.ops.interpolate import to_float_dtype
-from xvox.ops.resample import _as_rectilinear as as_rectilinear
-from xvox.ops.resample import _choose_sampling as choose_sampling
-from xvox.ops.warp import _compute_tie_shift as compute_tie_shift
+from xvox.ops.resample import as_rectilinear, choose_sampling
+from xvox.ops.warp import compute_tie_shift
 from xvox.orientation.vocabulary import TERMS
 
 _METHODS = ("auto", "nearest", "linear")

@@ -93,7 +93,7 @@ def warp(
     to_source = _map_to_source(source, target)
     geometry = (source, target, to_source, far_edges, sigmas)
     job = _WarpJob(data.shape[:-3], data.dtype, *geometry, rule.interpolation, rule.padding)
-    shift = _compute_tie_shift(source.to_world)
+    shift = compute_tie_shift(source.to_world)
     nearest = replace(job, tie_shift=tuple(shift), sigmas=np.zeros(3), interpolation="nearest")
     job = nearest if rule.interpolation == "nearest" else job
     sampler: _WarpJob | _WarpUnlessLabelsJob = job
@@ -135,7 +135,7 @@ def _choose_halving(source: RectilinearGrid, target: RectilinearGrid) -> NDArray
     return np.where(_measure_shrinkage(source, target) > _MAX_SHRINKAGE + _EPSILON, 2, 1)
 
 
-def _compute_tie_shift(to_world: Floats) -> Floats:
+def compute_tie_shift(to_world: Floats) -> Floats:
     """Shift a point midway between voxels up the world's axis, whatever the storage order."""
     linear = to_world[:3, :3]
     return _EPSILON / 2 * np.sign(linear[np.abs(linear).argmax(axis=0), range(3)])
