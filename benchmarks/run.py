@@ -26,13 +26,16 @@ NAMES = (
     "write",
     "convert",
     "model",
+    "measure",
+    "smooth",
+    "warp",
     "startup",
     "growth",
 )
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 PACKAGES = (
     *("numpy", "xarray", "dask", "zarr", "wgpu", "vtk", "pygfx"),
-    *("SimpleITK", "tensorstore", "ngff-zarr", "ome-zarr"),
+    *("SimpleITK", "tensorstore", "ngff-zarr", "ome-zarr", "nilearn", "scikit-image"),
 )
 
 

@@ -10,10 +10,11 @@ import typing as _typing
 from xvox.accessor import vox as _vox  # noqa: F401
 from xvox.errors import XvoxWarning
 from xvox.formats.adding_labels import add_labels
-from xvox.formats.opening import open, validate_orientation
+from xvox.formats.opening import open
 from xvox.formats.transforms.files import read_transform, write_transform
 from xvox.formats.ultrasound.convert import convert_autc_dats_to_zarr
 from xvox.geometry.camera import Camera
+from xvox.guard.checks import validate_orientation
 from xvox.interop import from_nibabel, from_sitk
 from xvox.model.create import create_voxeldata
 from xvox.model.index import VoxelToWorldIndex

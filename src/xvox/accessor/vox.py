@@ -18,8 +18,9 @@ from xvox.accessor.measuring import MeasuringMethods
 from xvox.accessor.resampling import ResamplingMethods
 from xvox.geometry.affines import Floats
 from xvox.geometry.window import Window
-from xvox.model import meaning, properties
-from xvox.model.affine_ops import Orientation, with_terms
+from xvox.guard.checks import Source, check_array
+from xvox.model import affine_ops, meaning, properties
+from xvox.model.affine_ops import Orientation
 from xvox.model.assemble import get_geometry, with_index
 from xvox.model.assign_geometry import restore_geometry
 from xvox.ops.crop_reorient import crop, reorient
@@ -92,14 +93,27 @@ class VoxAccessor(ResamplingMethods, FilteringMethods, MeasuringMethods):
         """
         return properties.get_orientation(self._array)
 
-    def set_orientation(self, **terms: str | None) -> xr.DataArray:
+    def set_orientation(self, *, move_voxels: bool = False, **terms: str | None) -> xr.DataArray:
         """State which way voxel axes run, as in ``set_orientation(k="rostral-to-caudal")``.
 
         No voxel or coordinate changes. Axes that are not named keep their terms, and None makes
         one unknown. ``z``, ``y`` and ``x`` name the world's axes instead. Naming the left-right
         axis resolves an orientation that was assumed or conflicting.
+
+        ``move_voxels`` repairs an array that was flipped or transposed under an unchanged header:
+        the world keeps its terms, and the voxels get back their places in it. In a world without
+        anatomy, give directions such as ``"-x"``.
+
+        Examples
+        --------
+        >>> import xvox
+        >>> head = xvox.phantom(8).compute()
+        >>> flipped = head.copy(data=head.values[:, :, ::-1])
+        >>> repaired = flipped.vox.set_orientation(i="right-to-left", move_voxels=True)
+        >>> xvox.testing.assert_same_place(repaired, head)
         """
-        return with_index(self._array, with_terms(get_geometry(self._array), terms))
+        change = affine_ops.move_voxels if move_voxels else affine_ops.with_terms
+        return with_index(self._array, change(get_geometry(self._array), terms))
 
     def reorient(self, orientation: Orientation | None = None, **terms: str) -> xr.DataArray:
         """Swap and flip k, j and i so that they run as asked. Voxels keep their world positions.
@@ -117,11 +131,30 @@ class VoxAccessor(ResamplingMethods, FilteringMethods, MeasuringMethods):
             raise TypeError("reorient takes either a code such as 'RAS', or terms by voxel axis.")
         return reorient(self._array, terms if orientation is None else orientation)
 
-    def validate_orientation(self, expect: Expected | None = None) -> OrientationReport:
+    def validate_orientation(
+        self,
+        expect: Expected | None = None,
+        *,
+        like: Source | None = None,
+        reference: Source | None = None,
+        strict: bool = False,
+    ) -> OrientationReport:
         """Check the orientation against RFC-4, including any faults found in the array's file.
 
-        ``expect`` is a code for where i, j and k point, or terms by voxel axis. An axis that is
-        not known to run that way, or is only assumed to, is a violation.
+        Only ``reference`` makes it read voxels.
+
+        Parameters
+        ----------
+        expect : str or dict, optional
+            A code for where i, j and k point, or terms by voxel axis. An axis that is not known to
+            run that way is a violation. ``"none"`` says that the sample need have no anatomy.
+        like : VoxelData array or path, optional
+            A mask or labels that must have the same grid as this array.
+        reference : VoxelData array or path, optional
+            A trusted image of the same body, or a template, in any modality, grid and frame. If
+            the voxels fit it clearly better when flipped or swapped, that is a violation.
+        strict : bool
+            Fail on warnings and unknown axes too.
 
         Examples
         --------
@@ -130,7 +163,7 @@ class VoxAccessor(ResamplingMethods, FilteringMethods, MeasuringMethods):
         >>> xvox.phantom(8).vox.validate_orientation(expect="LAS").ok
         False
         """
-        return properties.report_orientation(self._array, expect)
+        return check_array(self._array, expect, like, reference, strict)
 
     @property
     def is_labels(self) -> bool:

@@ -15,9 +15,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from xvox.cli.audit_groups import pair_entries, point_out_oddities
 from xvox.cli.audit_results import (
+    Auditor,
     AuditResult,
-    audit_image,
+    Job,
     format_page,
     format_summary,
     format_table,
@@ -31,6 +33,7 @@ from xvox.formats.discovery import (
     identify_entry,
     search_bucket,
 )
+from xvox.orientation.report import NONE_EXPECTED, Finding, parse_expected_terms
 from xvox.storage.staging import replace_file
 from xvox.storage.urls import to_local_path
 
@@ -43,6 +46,12 @@ _PRELOADED = ["xvox.cli.audit", "xvox.multiscale.dask_array"]
 _MAX_JOBS = 256
 _MAX_DEFAULT_JOBS = 16  # each has its own copy of the libraries
 _CRASHED = "The process that read it died: a decoder crashed, or memory ran out. Copy it again."
+_NO_REFERENCE = Finding(
+    "no-reference",
+    None,
+    "Its voxels were not checked, since its name is not that of a BIDS image or its subject has no "
+    "anatomical scan in the audit. Add that scan's folder, or pass --reference.",
+)
 
 
 class Workers:
@@ -95,23 +104,40 @@ def add_options(command: ArgumentParser) -> ArgumentParser:
     option("paths", nargs="+", metavar="PATH", help="a folder, a file or a URL")
     option("--json", action="store_true", help="print JSON instead of the table")
     option("--strict", action="store_true", help="fail on warnings and unknown orientation too")
+    option("--expect", type=_parse_expected, metavar="CODE", help="such as RAS; or none, for cells")
+    option("--reference", metavar="FILE", help="compare the voxels with this trusted image")
+    option("--pairs", action="store_true", help="compare each BIDS subject's images with its T1w")
     option("--html", type=_parse_page_path, metavar="FILE", help="write a page with pictures")
     option("--jobs", type=_parse_job_count, metavar="N", help="processes (default: one per core)")
     return command
 
 
 def validate(arguments: Namespace) -> int:
-    """Check the orientation of every image in folders, from headers alone."""
+    """Check the orientation of every image in folders."""
     options = dict(arguments.storage_option)
     if arguments.html is not None:
         require_output(arguments.html)
+    auditor = Auditor(options, arguments.expect, with_pictures=arguments.html is not None)
+    reference = None if arguments.reference is None else Entry(arguments.reference)
+    if reference is not None:
+        auditor.open(reference)  # A reference that does not open is an error before any work.
     found = _walk(arguments.paths, options)
-    check = partial(audit_image, storage_options=options, with_picture=arguments.html is not None)
     count = arguments.jobs or min(CORES, _MAX_DEFAULT_JOBS, max(len(found), 1))
     with closing(Workers(count)) as workers:
         entries, skipped = _identify_images(found, options, workers)
-        checked = workers.map(check, entries, lambda entry: AuditResult.from_entry(entry, _CRASHED))
+        scans = pair_entries(entries) if arguments.pairs else [None] * len(entries)
+        jobs = [
+            Job(entry, reference if scan is None or scan is entry else scan)
+            for entry, scan in zip(entries, scans, strict=True)
+        ]
+        checked = workers.map(
+            auditor, jobs, lambda job: AuditResult.from_entry(job.entry, _CRASHED)
+        )
         results = list(_show_progress(checked, "Checking", len(entries)))
+    for result, scan in zip(results, scans, strict=True):
+        if arguments.pairs and scan is None and reference is None:
+            result.warnings.append(_NO_REFERENCE)
+    point_out_oddities(results)
     if not results:
         shown = ", ".join(Entry(path).shown for path in arguments.paths)
         raise FileNotFoundError(
@@ -167,8 +193,8 @@ def _show_progress(results: Iterator[T], title: str, total: int) -> Iterable[T]:
 
 
 def _as_json(result: AuditResult) -> dict[str, Any]:
-    fields = asdict(replace(result, picture=b""))
-    del fields["picture"], fields["caption"]
+    fields = asdict(replace(result, pictures=[]))
+    del fields["pictures"], fields["series"]
     return {"status": result.status, **fields}
 
 
@@ -180,6 +206,16 @@ def _parse_page_path(text: str) -> Path:
     if not path.parent.is_dir():
         raise ArgumentTypeError(f"there is no folder {str(path.parent)!r}")
     return path
+
+
+def _parse_expected(text: str) -> str:
+    if text.lower() == NONE_EXPECTED:
+        return NONE_EXPECTED
+    try:
+        parse_expected_terms(text)
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is neither a code such as RAS, nor none") from None
+    return text
 
 
 def _parse_job_count(text: str) -> int:

@@ -1,6 +1,5 @@
 """Audit one image, and format an audit's results as a table or as a self-contained page."""
 
-import base64
 import html
 import io
 import warnings
@@ -8,15 +7,23 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import xarray as xr
 
 import xvox
 from xvox.cli.io import escape_controls
 from xvox.formats.discovery import Entry
-from xvox.orientation.report import Finding
-from xvox.orientation.vocabulary import LETTERS, split_term
+from xvox.geometry.affines import VOXEL_DIMS
+from xvox.orientation.report import (
+    Evidence,
+    Finding,
+    Pictures,
+    format_pictures,
+    format_scores,
+    make_report,
+)
+from xvox.orientation.vocabulary import abbreviate
 
 UNREADABLE, READER_WARNING, NO_PICTURE = "input-unreadable", "reader-warning", "no-picture"
 
@@ -66,8 +73,10 @@ class AuditResult:
     voxel_axes: dict[str, str] = field(default_factory=dict)
     violations: list[Finding] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list)
-    picture: bytes = b""
-    caption: str = ""
+    reference: str | None = None
+    scores: dict[str, float] = field(default_factory=dict)
+    pictures: Pictures = field(default_factory=list)
+    series: str = ""  # what tells one kind of DICOM series from another
 
     @classmethod
     def from_entry(cls, entry: Entry, fault: str | None) -> "AuditResult":
@@ -76,10 +85,7 @@ class AuditResult:
 
     @property
     def status(self) -> str:
-        if self.violations:
-            return "error"
-        is_certain = self.basis in ("stated", "derived") and len(self.voxel_axes) == 3
-        return "ok" if is_certain and not self.warnings else "warning"
+        return "error" if self.violations else "warning" if self.warnings else "ok"
 
     @property
     def name(self) -> str:
@@ -92,38 +98,89 @@ class AuditResult:
     @property
     def directions(self) -> str:
         """The sides towards which i, j and k point, such as ``LAS``."""
-        sides = [
-            split_term(self.voxel_axes[dim])[1] if dim in self.voxel_axes else "?" for dim in "ijk"
-        ]
-        marks = [LETTERS.get(side, side) for side in sides]
-        return ("" if max(map(len, marks)) == 1 else ",").join(marks)
+        return abbreviate([self.voxel_axes.get(dim) for dim in VOXEL_DIMS])
 
 
-def audit_image(
-    entry: Entry, storage_options: Mapping[str, Any], with_picture: bool
-) -> AuditResult:
-    """Check one image. Errors are not raised, but returned as findings."""
-    result = AuditResult.from_entry(entry, entry.fault)
-    if entry.fault is not None:
-        return result
-    given: dict[str, Any] = {"format": entry.format, "image": entry.image}
-    given["storage_options"] = storage_options
-    try:
-        with _reuse_series_index(entry):
-            _take_report(result, entry.source, given)
+class Job(NamedTuple):
+    entry: Entry
+    reference: Entry | None
+
+
+@dataclass(frozen=True)
+class Auditor:
+    """Checks one image at a time. Errors are not raised, but returned as findings."""
+
+    storage_options: Mapping[str, Any]
+    expect: str | None
+    with_pictures: bool
+
+    def __call__(self, job: Job) -> AuditResult:
+        entry = job.entry
+        result = AuditResult.from_entry(entry, entry.fault)
+        if entry.fault is not None:
+            return result
+        try:
+            self._take_report(result, entry)
             if result.format == _NEEDS_OPTIONS:
                 return result
             with _record_warnings(result):
-                volume = xvox.open(entry.source, **given)
-        result.voxel_axes = volume.vox.orientation
-    except Exception as error:
-        # A violation has already messages what is wrong with a file that does not open.
-        if not result.violations:
-            result.violations.append(Finding(UNREADABLE, None, _describe_error(error)))
+                volume = self.open(entry)
+            result.voxel_axes, result.series = volume.vox.orientation, _describe_series(entry)
+        except Exception as error:
+            # A violation has already said what is wrong with a file that does not open.
+            if not result.violations:
+                result.violations.append(Finding(UNREADABLE, None, _describe_error(error)))
+            return result
+        if self.with_pictures:
+            _draw(result, volume)
+        if job.reference is not None:
+            self._compare(result, volume, job.reference)
         return result
-    if with_picture:
-        _draw(result, volume)
-    return result
+
+    def open(self, entry: Entry) -> xr.DataArray:
+        with _reuse_series_index(entry):
+            return xvox.open(entry.source, **self._list_arguments(entry))
+
+    def _list_arguments(self, entry: Entry) -> dict[str, Any]:
+        options = self.storage_options
+        return {"format": entry.format, "image": entry.image, "storage_options": options}
+
+    def _take_report(self, result: AuditResult, entry: Entry) -> None:
+        arguments = self._list_arguments(entry)
+        with _reuse_series_index(entry), warnings.catch_warnings(action="ignore"):
+            report = xvox.validate_orientation(
+                entry.source, **arguments, expect=self.expect, strict=True
+            )
+        result.format = report.to_dict()["format"] or result.format
+        result.basis, result.rfc4_valid, result.axes = report.basis, report.rfc4_valid, report.axes
+        result.violations, result.warnings = list(report.violations), list(report.warnings)
+
+    def _compare(self, result: AuditResult, volume: xr.DataArray, reference: Entry) -> None:
+        from xvox.guard.content import check_content
+
+        result.reference = reference.shown
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                report = check_content(
+                    make_report({}, Evidence(), ()), volume, self.open(reference)
+                )
+                result.pictures += report._draw() if self.with_pictures else []
+        except Exception as error:
+            message = f"It was not compared with {reference.shown}: {_describe_error(error)}"
+            result.violations.append(Finding("not-compared", None, message))
+            return
+        result.violations += report.violations
+        result.warnings += report.warnings
+        result.scores = report.scores
+
+
+def _describe_series(entry: Entry) -> str:
+    if entry.series_index is None:
+        return ""
+    images = entry.series_index.images
+    series = images.get(entry.image or "", next(iter(images.values())))
+    header, contrast = series.header, series.planes[0].contrast
+    return str((header.modality, header.body_part, header.is_localizer, contrast.echo))
 
 
 def _reuse_series_index(entry: Entry) -> AbstractContextManager[None]:
@@ -132,14 +189,6 @@ def _reuse_series_index(entry: Entry) -> AbstractContextManager[None]:
     from xvox.formats.medical.dicom.series import use_index
 
     return use_index(entry.source, entry.series_index)
-
-
-def _take_report(result: AuditResult, source: str, given: dict[str, Any]) -> None:
-    with warnings.catch_warnings(action="ignore"):
-        report = xvox.validate_orientation(source, **given)
-    result.format = report.to_dict()["format"] or result.format
-    result.basis, result.rfc4_valid, result.axes = report.basis, report.rfc4_valid, report.axes
-    result.violations, result.warnings = list(report.violations), list(report.warnings)
 
 
 @contextmanager
@@ -169,7 +218,7 @@ def _draw(result: AuditResult, volume: xr.DataArray) -> None:
         return
     file = io.BytesIO()
     picture.save(file, "JPEG", quality=90, subsampling=0)
-    result.picture, result.caption = file.getvalue(), picture.info["description"]
+    result.pictures.append((escape_controls(picture.info["description"]), file.getvalue()))
 
 
 def _describe_error(error: Exception) -> str:
@@ -188,9 +237,10 @@ def _list_cells(result: AuditResult) -> list[str]:
 
 
 def _list_explanations(result: AuditResult) -> Iterator[tuple[str, str]]:
-    return (
-        (found.code, _escape_line(" ".join(found.message.split()))) for found in result.findings
-    )
+    for found in result.findings:
+        yield found.code, _escape_line(" ".join(found.message.split()))
+    if result.findings and result.scores:
+        yield "reference", f"{_escape_line(result.reference or '')}: {format_scores(result.scores)}"
 
 
 def format_summary(results: list[AuditResult], skipped: list[str]) -> str:
@@ -240,8 +290,7 @@ def _format_section(number: int, result: AuditResult) -> str:
         f"<li><code>{html.escape(code)}</code>: {html.escape(message)}</li>"
         for code, message in _list_explanations(result)
     )
-    data, caption = base64.b64encode(result.picture).decode(), escape_controls(result.caption)
-    picture = data and f'<img src="data:image/jpeg;base64,{data}" alt="{html.escape(caption)}">'
+    picture = format_pictures(result.pictures)
     return (
         f'<section id="image-{number}"><h2>{name}</h2><p><b class="{status}">{status}</b> · '
         f"{format} · orientation {basis}: {directions}</p><ul>{items}</ul>{picture}</section>"

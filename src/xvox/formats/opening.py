@@ -29,14 +29,7 @@ from xvox.geometry.affines import VOXEL_DIMS, transform_points
 from xvox.geometry.grid import Grid
 from xvox.model.assemble import assemble, make_regular_index, to_canonical
 from xvox.model.meaning import LABEL_ATTRIBUTE, mark_intensities, mark_stated_labels
-from xvox.orientation.report import (
-    Evidence,
-    Expected,
-    Finding,
-    OrientationReport,
-    check_expected,
-    make_report,
-)
+from xvox.orientation.report import Evidence, Finding, OrientationReport, make_report
 from xvox.storage.location import Location
 
 if TYPE_CHECKING:
@@ -137,22 +130,13 @@ def open(
     return array if chunks is None or chunks == "auto" else array.chunk(chunks)
 
 
-def validate_orientation(
+def report_source(
     source: str | os.PathLike[str],
-    format: str | None = None,
-    image: str | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    *,
-    expect: Expected | None = None,
+    format: str | None,
+    image: str | None,
+    storage_options: Mapping[str, Any] | None,
 ) -> OrientationReport:
-    """Check a file's orientation from its header alone. The arguments are as for `open`.
-
-    Axes have the format's own names, and ``to_dict()`` is the RFC-4 suite's canonical JSON.
-    A malformed file gives a violation. An unreachable file or a wrong argument raises an error.
-
-    ``expect`` is a code for where the opened array's i, j and k point, such as ``"RAS"``, or
-    terms by axis name. An axis that is not known to run that way is a violation.
-    """
+    """Check a file's orientation from its header alone. A malformed file gives a violation."""
     location, tried = Location.parse(source, storage_options), list[str]()
 
     def check(format: str) -> OrientationReport:
@@ -160,7 +144,7 @@ def validate_orientation(
         return FORMATS[format].check_orientation(location, image)
 
     try:
-        report = call_with_format(location, format, check)
+        return call_with_format(location, format, check)
     except (OSError, ValueError) as error:
         if (code := _find_violation_code(error, location, was_read=bool(tried))) is None:
             raise
@@ -168,8 +152,7 @@ def validate_orientation(
         evidence = Evidence(
             str(location), found, found == "ome-zarr", (Finding(code, None, str(error)),)
         )
-        report = make_report({}, evidence, ())
-    return check_expected(report, expect)
+        return make_report({}, evidence, ())
 
 
 def _find_violation_code(error: Exception, location: Location, was_read: bool) -> str | None:

@@ -15,12 +15,21 @@ from xvox.geometry.affines import (
     make_scaling,
     unit_columns,
 )
+from xvox.geometry.grid import Grid
 from xvox.geometry.units import length_ratio, to_short_name
 from xvox.model.frame import ATTRIBUTE, Space, WorldFrame, frame_to_frame
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.indexing import AxisCoordinates
-from xvox.model.properties import get_label_steps, get_pose_directions
-from xvox.orientation.vocabulary import WorldTerms, nearest_world_axes, opposite, parse_world_terms
+from xvox.model.properties import MAKE_REGULAR, get_label_steps, get_pose_directions
+from xvox.orientation.arrangement import ARRANGEMENTS, find_arrangement, rearrange
+from xvox.orientation.vocabulary import (
+    TERMS,
+    UNKNOWN,
+    WorldTerms,
+    nearest_world_axes,
+    opposite,
+    parse_world_terms,
+)
 
 Orientation = str | Mapping[str, str | None]
 
@@ -104,6 +113,31 @@ def with_terms(index: VoxelToWorldIndex, terms: Mapping[str, str | None]) -> Vox
         return index.replace(frame=frame.add_uncertainty(index.frame))
     spaces = {name: _resolve_uncertainty(space, frame) for name, space in index.spaces.items()}
     return index.replace(frame=frame, spaces=spaces)
+
+
+def move_voxels(index: VoxelToWorldIndex, terms: Mapping[str, str | None]) -> VoxelToWorldIndex:
+    """Flip and swap the places of the voxels, so that their axes run as the terms say."""
+    if unknown := [name for name in terms if name not in VOXEL_DIMS]:
+        raise TypeError(f"With move_voxels, set_orientation takes only k, j and i, not {unknown}.")
+    if index.voxel_to_world.ndim > 2:
+        raise ValueError(f"move_voxels needs one grid, but this array has poses. {MAKE_REGULAR}")
+    to_labels = make_scaling(*get_label_steps(index))
+    shape = tuple(index.labels[dim].values.size for dim in VOXEL_DIMS)
+    grid, world = Grid(shape, index.voxel_to_world @ to_labels), index.frame.terms
+    now = zip(VOXEL_DIMS, find_arrangement(grid.index_to_world), strict=True)
+    wanted = [terms.get(dim, heading.describe(world)) for dim, heading in now]
+    for arrangement in ARRANGEMENTS:
+        names = [(heading.describe(world), heading.describe(UNKNOWN)) for heading in arrangement]
+        if all(term in (None, *both) for term, both in zip(wanted, names, strict=True)):
+            moved = index.replace(
+                rearrange(grid, arrangement).index_to_world @ np.linalg.inv(to_labels)
+            )
+            stated = {dim: term for dim, term in terms.items() if term is None or term in TERMS}
+            return with_terms(moved, stated)
+    raise ValueError(
+        f"k, j and i cannot run {wanted} in a world whose z, y, x run {world}. Give each its own "
+        "axis of that world, as a term or as '+z', '-x' and so on."
+    )
 
 
 def _resolve_uncertainty(space: Space, world: WorldFrame) -> Space:

@@ -16,13 +16,7 @@ from xvox.geometry.affines import (
 )
 from xvox.geometry.grid import Grid
 from xvox.model.index import VoxelToWorldIndex
-from xvox.orientation.report import (
-    Expected,
-    OrientationReport,
-    check_expected,
-    make_report,
-    parse_expected_terms,
-)
+from xvox.orientation.report import OrientationReport, make_report
 from xvox.orientation.rules import check_alignment, check_shear, check_units
 from xvox.orientation.vocabulary import AxisAnatomy, derive_anatomy
 
@@ -165,14 +159,11 @@ def get_orientation(array: xr.DataArray) -> dict[str, str]:
     return {dim: found.term for dim, found in _derive_axis_anatomy(get_index(array)).items()}
 
 
-def report_orientation(array: xr.DataArray, expect: Expected | None = None) -> OrientationReport:
-    if expect is not None and (others := parse_expected_terms(expect).keys() - VOXEL_DIMS):
-        raise ValueError(f"expect takes terms for the voxel axes k, j, i, not {sorted(others)}.")
+def report_orientation(array: xr.DataArray) -> OrientationReport:
     index = get_index(array)
     findings = [
         *check_alignment(_derive_axis_anatomy(index)),
         *check_shear(get_pose_directions(index), VOXEL_DIMS),
         *check_units(index.frame.units),
     ]
-    report = make_report(get_orientation(array), index.frame.evidence, VOXEL_DIMS, findings)
-    return check_expected(report, expect)
+    return make_report(get_orientation(array), index.frame.evidence, VOXEL_DIMS, findings)

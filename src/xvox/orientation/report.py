@@ -1,7 +1,8 @@
 """The orientation report: its findings, and its comparison with what a script expects."""
 
+import base64
 import html
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
@@ -19,16 +20,22 @@ _CONFLICTS = {
 _UNCERTAIN = _CONFLICTS | {"orientation-assumed"}
 # This can swap left and right, so xvox reports a violation. The RFC-4 suite's JSON has a warning.
 _MIRRORED = "qform-sform-mirrored"
-# These codes are not about the direction of an axis, so the suite's JSON leaves them out.
-_GEOMETRY_CODES = {
+_UNKNOWN = "orientation-unknown"
+# These codes say only that anatomy is missing.
+_NO_ANATOMY = {"no-iop", "no-space", "orientation-absent", "unknown-space", _UNKNOWN}
+# The suite's JSON has no place for these warnings.
+_NOT_IN_SUITE = {
     "geometry-unreadable",
     "labels-misaligned",
     "level-misaligned",
     "missing-units",
     "shear-or-tilt",
+    _UNKNOWN,
 }
+NONE_EXPECTED = "none"
 
 Expected: TypeAlias = str | Mapping[str, str]
+Pictures: TypeAlias = list[tuple[str, bytes]]  # captions and JPEG files
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,11 @@ class OrientationReport:
         The findings. Each has a ``code``, an ``axis`` and a ``message``.
     rfc4_valid : bool or None
         Whether the declared terms obey RFC-4. It is None if the terms are derived from an affine.
+    scores : dict
+        With ``reference=``, how well the voxels fit it in the header's arrangement and the
+        likeliest others, from 0 to 1 and the best first. A key says where i, j and k point.
+    proposed : dict
+        With ``reference=``, the term of each of k, j and i that the voxels settle.
     """
 
     axes: dict[str, str]
@@ -87,16 +99,24 @@ class OrientationReport:
     _evidence: Evidence = field(compare=False)
     _axis_names: tuple[str, ...] = field(compare=False)
     _voxel_terms: dict[str, str] = field(compare=False)  # by k, j and i, as on the opened array
+    scores: dict[str, float] = field(default_factory=dict)
+    proposed: dict[str, str] = field(default_factory=dict)
+    _is_strict: bool = False
+    _draw: Callable[[], Pictures] = field(default=list, compare=False)
+
+    @property
+    def _failures(self) -> list[Finding]:
+        return [*self.violations, *self.warnings] if self._is_strict else self.violations
 
     @property
     def ok(self) -> bool:
-        """True if there is no violation. Warnings and unknown axes do not count."""
-        return not self.violations
+        """True if there is no violation. Warnings and unknown axes count only with ``strict``."""
+        return not self._failures
 
     def raise_if_invalid(self) -> None:
-        """Raise a ValueError that lists every violation, if there is one."""
-        if self.violations:
-            reasons = " ".join(f"[{found.code}] {found.message}" for found in self.violations)
+        """Unless the report is `ok`, raise a ValueError that lists the findings that fail it."""
+        if self._failures:
+            reasons = " ".join(f"[{found.code}] {found.message}" for found in self._failures)
             raise ValueError(f"The orientation of {self._subject} is invalid. {reasons}")
 
     def to_dict(self) -> dict[str, Any]:
@@ -106,7 +126,7 @@ class OrientationReport:
         ``qform-sform-mirrored`` as a warning, so it is listed as one.
         """
         codes = [found.code for found in self.violations]
-        warnings = [found.code for found in self.warnings if found.code not in _GEOMETRY_CODES]
+        warnings = [found.code for found in self.warnings if found.code not in _NOT_IN_SUITE]
         return {
             "input": self._evidence.source,
             "format": self._evidence.format,
@@ -140,7 +160,7 @@ class OrientationReport:
         return "stated" if self._evidence.declared else "derived"
 
     def _summarize(self) -> str:
-        if self.violations:
+        if not self.ok:
             return "INVALID"
         if not self.axes:
             return "unknown"
@@ -151,6 +171,8 @@ class OrientationReport:
     def _list_rows(self) -> list[tuple[str, str]]:
         names = dict.fromkeys([*self._axis_names, *self.axes])
         rows = [(name, self.axes.get(name, "unknown")) for name in names]
+        if self.scores:
+            rows.append(("fit to the reference", format_scores(self.scores)))
         for level, findings in (("violation", self.violations), ("warning", self.warnings)):
             rows += [(f"{level} {found.code}", found.message) for found in findings]
         return rows
@@ -166,8 +188,21 @@ class OrientationReport:
             for name, text in self._list_rows()
         )
         title = f"Orientation of {html.escape(self._subject)}: <b>{self._summarize()}</b>"
+        body = f"{title}<table>{rows}</table>{format_pictures(self._draw())}"
         # The class keeps Jupyter from reading dollar signs in a file's name as mathematics.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{title}<table>{rows}</table></div>'
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+
+
+def format_scores(scores: Mapping[str, float]) -> str:
+    return "; ".join(f"{code} {score:.3f}" for code, score in scores.items())
+
+
+def format_pictures(pictures: Pictures) -> str:
+    return "".join(
+        f'<p>{html.escape(caption)}</p><img alt="{html.escape(caption)}" '
+        f'src="data:image/jpeg;base64,{base64.b64encode(picture).decode()}">'
+        for caption, picture in pictures
+    )
 
 
 def make_report(
@@ -208,6 +243,9 @@ def check_expected(report: OrientationReport, expect: Expected | None) -> Orient
     """Return the report with a violation for each axis that is not known to run as expected."""
     if expect is None:
         return report
+    if expect == NONE_EXPECTED:
+        kept = [found for found in report.warnings if found.code not in _NO_ANATOMY]
+        return replace(report, warnings=kept)
     found = {dim: report._voxel_terms.get(dim) for dim in VOXEL_DIMS}
     if not isinstance(expect, str):
         # The format's own axis names take precedence: MINC's i, for example, is the array's k.
@@ -219,6 +257,21 @@ def check_expected(report: OrientationReport, expect: Expected | None) -> Orient
         if is_uncertain or found.get(axis) != term
     ]
     return replace(report, violations=[*report.violations, *mismatches])
+
+
+def make_strict(report: OrientationReport) -> OrientationReport:
+    """Return the report with a warning for unknown axes, and as one that any warning fails."""
+    unknown = [dim for dim in VOXEL_DIMS if dim not in report._voxel_terms]
+    is_explained = report.violations or any(found.code in _NO_ANATOMY for found in report.warnings)
+    if not unknown or is_explained:
+        return replace(report, _is_strict=True)
+    message = (
+        f"The anatomical direction of {', '.join(unknown)} is unknown. State it with "
+        "da.vox.set_orientation or xvox orient. If the sample has no anatomy, pass "
+        "expect='none', or --expect none to the audit."
+    )
+    warnings = [*report.warnings, Finding(_UNKNOWN, None, message)]
+    return replace(report, warnings=warnings, _is_strict=True)
 
 
 def _explain_mismatch(axis: str, term: str, found: Mapping[str, str | None], basis: str) -> str:

@@ -106,7 +106,7 @@ def check_shear(directions: Floats, names: Sequence[str]) -> list[Finding]:
     message = (
         f"Axes {names[pair[0]]!r} and {names[pair[1]]!r} are {degrees:.1f} degrees off a right "
         "angle, as after a gantry tilt or an affine registration. A tool that takes them for "
-        "perpendicular distorts the image; give it a copy from da.vox.resample_like(upright)."
+        "perpendicular distorts the image; give it a copy from da.vox.resample(upright=True)."
     )
     return [Finding("shear-or-tilt", None, message)]
 

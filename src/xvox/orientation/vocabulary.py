@@ -56,6 +56,13 @@ def opposite(term: str) -> str:
     return "-to-".join(reversed(split_term(term)))
 
 
+def abbreviate(directions: Sequence[str | None]) -> str:
+    """Return a code such as ``LAS`` for where i, j and k point, given the terms of k, j and i."""
+    sides = [(term or "?").rpartition("-to-")[2] for term in reversed(directions)]
+    marks = [LETTERS.get(side, side) for side in sides]
+    return ("" if max(map(len, marks)) == 1 else ",").join(marks)
+
+
 def to_pair(term: str) -> frozenset[str]:
     return frozenset(split_term(term))
 

@@ -1,0 +1,170 @@
+"""Fit an image to a reference in all 48 arrangements of its voxel axes.
+
+A header can be wrong in two ways. The world's axes may be misnamed, as when LPS is taken for RAS.
+Or the voxels were flipped or swapped under it, and then they also have each other's spacing.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import polar
+from scipy.spatial.transform import Rotation
+
+from xvox.geometry.affines import Floats, column_norms, compose
+from xvox.geometry.grid import Grid
+from xvox.guard.edges import TURNS, Edges, Fit, Pose, Reference, choose_step, find_edges
+from xvox.guard.volume import Volume
+from xvox.orientation.arrangement import (
+    ARRANGEMENTS,
+    Arrangement,
+    find_arrangement,
+    rearrange,
+    to_matrix,
+)
+
+_MAX_TURN = np.radians(60)  # a head that is turned by no more than this was merely lying askew
+_ROUGH_FITS, _FINAL_FITS = 16, 6
+_MIRRORS = [np.diag(signs) for signs in 1 - 2 * np.eye(3)]
+
+
+class Candidate(NamedTuple):
+    """A header that the image might have had. ``matrix`` takes its world to the reference's."""
+
+    arrangement: Arrangement
+    moves_voxels: bool
+    matrix: Floats
+
+
+class Match(NamedTuple):
+    """The best fit in one arrangement. ``matrix`` takes the image's world to the reference's."""
+
+    candidate: Candidate
+    fit: Fit
+    matrix: Floats
+
+
+class NoEdgesError(Exception):
+    """One of the two images is the same everywhere."""
+
+
+def list_candidates(
+    grid: Grid, to_reference: Floats, may_rename: bool, may_move: bool
+) -> list[Candidate]:
+    """List the header as it is and then the others, in an order that no storage changes."""
+    header = find_arrangement(grid.index_to_world)
+    candidates = [Candidate(header, False, to_reference)]
+    for change in map(to_matrix, ARRANGEMENTS[1:]):
+        arrangement = find_arrangement(compose(change @ to_matrix(header), 0))
+        if may_move:
+            move = rearrange(grid, arrangement).index_to_world @ np.linalg.inv(grid.index_to_world)
+            candidates.append(Candidate(arrangement, True, to_reference @ move))
+        if may_rename:
+            candidates.append(Candidate(arrangement, False, to_reference @ compose(change, 0)))
+    return candidates
+
+
+class Search:
+    """Fits ``image`` to ``reference``, starting from each of the candidates."""
+
+    def __init__(self, image: Volume, reference: Volume, candidates: list[Candidate]) -> None:
+        self._image, self._candidates = image, candidates
+        step = choose_step(
+            image.grid.transform(candidates[0].matrix).spacing * image.grid.shape,
+            reference.grid.spacing * reference.grid.shape,
+        )
+        self._to_world = compose(step * np.eye(3), reference.centred_to_world[:3, 3])
+        matrices = np.array([candidate.matrix for candidate in candidates])
+        self._headers = np.linalg.solve(self._to_world, matrices @ image.centred_to_world)
+        linear = reference.grid.index_to_world[:3, :3] / step
+        edges = _require_edges(reference, column_norms(linear))
+        self._reference = Reference(reference.values, linear, edges)
+        self._edges: dict[tuple[float, ...], Edges] = {}
+        own = self._headers[0]
+        self._in_place = Pose(0, own[:3, :3], np.eye(3), np.zeros(3), own[:3, 3])
+        self._tilt = np.eye(3)
+
+    def measure_overlap(self) -> float:
+        """Return the share of the image's edges that its header puts inside the reference."""
+        return self._measure(self._in_place).fit.overlap
+
+    def run(self) -> list[Match]:
+        """Return the best fit of the header and of each likely arrangement, the best one first."""
+        own, *others = self._list_distinct_headers()
+        starts = _rank(self._search(linear)[0] for linear in others)
+        rough = self._keep_distinct(self._refine(starts[:_ROUGH_FITS]))
+        poses = self._finish(rough[:_FINAL_FITS])
+        # The header gets every chance: its own place, more turns, and wider ones if it loses.
+        poses += self._finish(self._refine([self._in_place, *self._search(own)[:4]])[:2])
+        if self._explain(_rank(poses)[0]) is not self._candidates[0]:
+            wider = _rank(self._search(turn @ turn @ own)[0] for turn in TURNS[1:])
+            poses += self._finish(self._refine(wider[:4])[:1])
+        # A body is nearly symmetric, so the mirror image of the best fit is its closest rival.
+        best = _rank(poses)[0]
+        mirrored = [self._search(mirror @ best.turn @ best.linear)[0] for mirror in _MIRRORS]
+        poses += self._finish(self._refine(mirrored)[:1])
+        # If the head lies halfway between two arrangements, all fits must be read with one tilt.
+        best = _rank(poses)[0]
+        explained = self._explain(best).matrix @ self._image.centred_to_world
+        self._tilt = polar(best.matrix[:3, :3] @ np.linalg.inv(explained[:3, :3]))[0]
+        matches = map(self._measure, self._keep_distinct([*_rank(poses), self._in_place]))
+        return sorted(matches, key=lambda match: -match.fit.score)
+
+    def _list_distinct_headers(self) -> list[Floats]:
+        distinct: list[Floats] = []
+        for linear in self._headers[:, :3, :3]:
+            differences = np.reshape(distinct, (-1, 3, 3)) @ np.linalg.inv(linear) - np.eye(3)
+            if not (np.abs(differences).max(axis=(1, 2)) < 0.15).any():
+                distinct.append(linear)
+        return distinct
+
+    def _get_edges(self, linear: Floats) -> Edges:
+        # Spacings within a tenth of each other give nearly the same edges, so they share them.
+        own = column_norms(self._headers[0])
+        spacing = own * np.exp(np.log(column_norms(linear) / own).round(1))
+        if (key := tuple(spacing)) not in self._edges:
+            self._edges[key] = _require_edges(self._image, spacing)
+        return self._edges[key]
+
+    def _search(self, linear: Floats) -> list[Pose]:
+        return self._reference.search(self._get_edges(linear), linear)
+
+    def _refine(self, poses: list[Pose], is_final: bool = False) -> list[Pose]:
+        refine = self._reference.refine
+        return _rank(refine(self._get_edges(pose.linear), pose, is_final) for pose in poses)
+
+    def _finish(self, poses: list[Pose]) -> list[Pose]:
+        return self._refine(poses, is_final=True)
+
+    def _keep_distinct(self, poses: list[Pose]) -> list[Pose]:
+        """Keep the first pose in each arrangement."""
+        firsts: dict[Arrangement, Pose] = {}
+        for pose in poses:
+            firsts.setdefault(self._explain(pose).arrangement, pose)
+        return list(firsts.values())
+
+    def _measure(self, pose: Pose) -> Match:
+        fit = self._reference.measure(self._get_edges(pose.linear), pose)
+        matrix = self._to_world @ pose.matrix @ np.linalg.inv(self._image.centred_to_world)
+        return Match(self._explain(pose), fit, matrix)
+
+    def _explain(self, pose: Pose) -> Candidate:
+        """Return the header if it needs only a modest turn, or else the nearest candidate."""
+        changes = pose.matrix[:3, :3] @ np.linalg.inv(self._headers[:, :3, :3])
+        turn = polar(changes[0])[0]
+        if np.linalg.det(turn) > 0 and Rotation.from_matrix(turn).magnitude() <= _MAX_TURN:
+            return self._candidates[0]
+        distances = np.linalg.norm(changes - self._tilt, axis=(1, 2))
+        # Of two that are turned alike, the right one also puts the image in the right place.
+        gaps = np.linalg.norm(self._headers[:, :3, 3] - pose.shift, axis=1)
+        return self._candidates[1 + np.argmin((distances + 0.1 * gaps / (gaps + 10))[1:])]
+
+
+def _require_edges(volume: Volume, spacing: Floats) -> Edges:
+    if (edges := find_edges(volume.values, spacing)) is None:
+        raise NoEdgesError
+    return edges
+
+
+def _rank(poses: Iterable[Pose]) -> list[Pose]:
+    return sorted(poses, key=lambda pose: -pose.score)

@@ -1,0 +1,216 @@
+"""``reference=``: the voxels are compared with a trusted image."""
+
+import base64
+import io
+import itertools
+import re
+
+import numpy as np
+import pytest
+from PIL import Image
+from scipy.spatial.transform import Rotation
+
+import xvox
+from xvox.guard.volume import read_volume
+from xvox.testing import assert_same_place
+
+pytestmark = pytest.mark.slow
+
+RAS = {"k": "inferior-to-superior", "j": "posterior-to-anterior", "i": "left-to-right"}
+
+
+@pytest.fixture(scope="module")
+def head():
+    return xvox.phantom(64).compute()
+
+
+@pytest.fixture(scope="module")
+def scan(head):
+    """The head in another contrast, with noise, on a tilted and off-centre grid of thick slices."""
+    affine = np.eye(4)
+    affine[:3, :3] = Rotation.from_rotvec([8, -6, 10], degrees=True).as_matrix() * [6, 3.5, 4]
+    affine[:3, 3] = [4, -9, 12] - affine[:3, :3] @ [17, 32, 26]
+    grid = make(np.zeros((35, 65, 53)), affine)
+    values = head.astype(float).vox.resample_like(grid, fill_value=0).values
+    noise = np.random.default_rng(0).normal(0, 0.03, values.shape)
+    return grid.copy(data=np.cos(values / values.max() * 4) + noise)
+
+
+def make(values, affine, orientation="RAS"):
+    return xvox.create_voxeldata(
+        values, dims="kji", voxel_to_world=affine, units="mm", orientation=orientation
+    )
+
+
+def with_voxels(array, values, orientation="RAS"):
+    return make(values, array.vox.affine.voxel_to_world, orientation)
+
+
+def list_codes(findings):
+    return [(found.code, found.axis) for found in findings]
+
+
+def follow_advice(finding, array):
+    return eval(re.search(r"da\.vox\.set_orientation\(.*\)$", finding.message)[0], {"da": array})
+
+
+def test_a_healthy_scan_passes_against_a_reference_in_another_frame_and_unit(scan, head):
+    lps = head.vox.affine.apply(np.diag([1, -1, -1, 1]), orientation="LPS")
+    report = scan.vox.validate_orientation(reference=lps.vox.affine.convert_units("m"), strict=True)
+    assert report.ok, report
+    assert report.proposed == RAS
+    assert next(iter(report.scores)) == "RAS"
+
+
+def test_flipped_voxels_are_found_shown_and_put_back(scan, head):
+    flipped = with_voxels(scan, scan.values[:, :, ::-1])
+    assert flipped.vox.validate_orientation().ok
+    report = flipped.vox.validate_orientation(reference=head)
+    assert list_codes(report.violations) == [("content-mismatch", "i")]
+    assert "'i' runs right-to-left, not left-to-right" in report.violations[0].message
+    assert report.scores["LAS"] > report.scores["RAS"]
+    assert_same_place(follow_advice(report.violations[0], flipped), scan)
+    assert flipped.vox.validate_orientation(reference=head) == report
+    files = re.findall('base64,(.*?)"', report._repr_html_())
+    own, better = (np.asarray(Image.open(io.BytesIO(base64.b64decode(file)))) for file in files)
+    # The reference, in green, is the same in both, and the image is not.
+    assert np.abs(own[..., 1] - 1.0 * better[..., 1]).mean() < 2
+    assert np.abs(own[..., 0] - 1.0 * better[..., 0]).mean() > 2
+
+
+def test_transposed_voxels_get_back_their_places_and_spacing(scan, head):
+    transposed = with_voxels(scan, scan.values.transpose(2, 0, 1)[:, ::-1])
+    (finding,) = transposed.vox.validate_orientation(reference=head).violations
+    assert_same_place(follow_advice(finding, transposed), scan)
+
+
+def test_lps_taken_for_ras_is_repaired_by_renaming_the_world(scan, head):
+    mistaken = scan.vox.affine.apply(np.diag([1, -1, -1, 1]))
+    (finding,) = mistaken.vox.validate_orientation(reference=head).violations
+    assert "'j' runs posterior-to-anterior" in finding.message
+    assert "'i' runs left-to-right" in finding.message
+    assert_same_place(follow_advice(finding, mistaken), scan)
+
+
+def test_a_symmetric_template_settles_the_front_but_not_the_sides(scan, head):
+    template = head.copy(data=head.values / 2 + head.values[:, :, ::-1] / 2)
+    flipped = with_voxels(scan, scan.values[:, ::-1, ::-1])
+    report = flipped.vox.validate_orientation(reference=template)
+    assert list_codes(report.violations) == [("content-mismatch", "j")]
+    assert list_codes(report.warnings) == [("content-undecided", "i")]
+    assert "'i' may be wrong too" in report.violations[0].message
+    assert report.proposed == {"k": RAS["k"], "j": "anterior-to-posterior"}
+
+
+def test_a_repair_leaves_unknown_a_side_that_it_cannot_tell(scan, head):
+    template = head.copy(data=head.values / 2 + head.values[:, :, ::-1] / 2)
+    transposed = with_voxels(scan, scan.values.T)
+    (finding,) = transposed.vox.validate_orientation(reference=template).violations
+    assert follow_advice(finding, transposed).vox.orientation == {"j": RAS["j"], "i": RAS["k"]}
+
+
+def test_terms_are_proposed_for_an_image_without_anatomy(scan, head):
+    values = scan.values.transpose(1, 2, 0)[::-1]
+    unknown = xvox.create_voxeldata(values, dims="kji", spacing=(3.5, 4, 6), units="mm")
+    report = unknown.vox.validate_orientation(reference=head)
+    truth = {"k": "anterior-to-posterior", "j": RAS["i"], "i": RAS["k"]}
+    assert report.ok
+    assert report.proposed == truth
+    assert list_codes(report.warnings) == [("orientation-proposed", None)]
+    assert follow_advice(report.warnings[0], unknown).vox.orientation == truth
+
+
+def test_two_images_without_anatomy_are_compared_by_their_worlds(scan, head):
+    bare, reference = with_voxels(scan, scan.values, None), with_voxels(head, head.values, None)
+    flipped = with_voxels(scan, scan.values[::-1], None)
+    (finding,) = flipped.vox.validate_orientation(reference=reference).violations
+    assert "'k' runs -z, not +z" in finding.message
+    assert_same_place(follow_advice(finding, flipped), bare)
+
+
+def test_a_reference_without_anatomy_accuses_no_anatomy(scan, head):
+    report = scan.vox.validate_orientation(reference=with_voxels(head, head.values[::-1], None))
+    assert report.ok
+    assert list_codes(report.warnings) == [("content-undecided", "k")]
+
+
+def test_one_half_of_a_body_is_not_accused_of_mirroring_the_other(head):
+    body = head.copy(data=head.values / 2 + head.values[:, :, ::-1] / 2)
+    report = body[:, :, :30].vox.validate_orientation(reference=body[:, :, 34:])
+    assert next(iter(report.scores)) == "LAS"
+    assert report.ok
+    assert ("content-undecided", "i") in list_codes(report.warnings)
+
+
+def test_a_head_that_lies_askew_is_healthy(head):
+    turn = np.eye(4)
+    turn[:3, :3] = Rotation.from_rotvec([0, 0, 52], degrees=True).as_matrix()
+    assert head.vox.affine.apply(turn).vox.validate_orientation(reference=head).ok
+
+
+@pytest.mark.parametrize("fill", [7.0, np.nan])
+def test_a_blank_image_settles_nothing(head, fill):
+    blank = head.copy(data=np.full(head.shape, fill))
+    for image, reference in ((blank, head), (head, blank)):
+        report = image.vox.validate_orientation(reference=reference)
+        assert report.ok
+        assert list_codes(report.warnings) == [("content-undecided", dim) for dim in "kji"]
+
+
+def test_noise_settles_nothing(head):
+    noise = head.copy(data=np.random.default_rng(0).normal(size=head.shape))
+    report = noise.vox.validate_orientation(reference=head)
+    assert report.ok
+    assert not report.proposed
+
+
+def test_all_48_storages_give_the_same_coarse_copy(scan):
+    expected = read_volume(scan, "image")
+    for sides in itertools.product("RL", "AP", "SI"):
+        for code in itertools.permutations(sides):
+            found = read_volume(scan.vox.reorient("".join(code)), "image")
+            np.testing.assert_array_equal(found.values, expected.values)
+            np.testing.assert_allclose(found.grid.index_to_world, expected.grid.index_to_world)
+
+
+def test_a_huge_pyramid_is_checked_from_a_coarse_level(head):
+    huge = xvox.phantom(8192)
+    flipped = huge.copy(data=huge.data[:, :, ::-1])
+    report = (flipped * 2).vox.validate_orientation(reference=head)
+    assert list_codes(report.violations) == [("content-mismatch", "i")]
+
+
+def test_a_huge_array_without_levels_is_refused(head):
+    import dask.array
+
+    huge = make(dask.array.zeros((4096,) * 3, chunks=1024), np.eye(4))
+    with pytest.raises(ValueError, match=r"no stored level smaller than 512 GiB.*da\.vox\.save"):
+        huge.vox.validate_orientation(reference=head)
+
+
+def test_real_scans_of_one_head_tell_left_from_right(shared):
+    folder = shared / "corpus" / "nifti"
+    scan, other = folder / "canon_DTI_oblique_20d.nii.gz", folder / "canon_DTI_axial.nii.gz"
+    assert xvox.validate_orientation(scan, reference=other).proposed["i"] == "right-to-left"
+    run = xvox.open(scan)
+    flipped = run.copy(data=run.data[..., ::-1])
+    report = flipped.vox.validate_orientation(reference=other)
+    assert list_codes(report.violations) == [("content-mismatch", "i")]
+    assert_same_place(follow_advice(report.violations[0], flipped), run)
+
+
+@pytest.mark.parametrize(
+    ("image", "reference"),
+    [
+        ("dicom/mr_decubitus_right", "dicom/mr_decubitus_left"),  # slabs of opposite sides
+        ("dicom/ct_head_tilt_uneven", "nrrd/fixed.nrrd"),  # poses, and another person's MRI
+        ("minc/mincex_diff-B0.mnc", "nifti/spm152.nii.gz"),  # strongly pitched
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*unevenly spaced")
+def test_real_healthy_images_leave_the_sides_undecided(shared, image, reference):
+    corpus = shared / "corpus"
+    report = xvox.validate_orientation(corpus / image, reference=corpus / reference)
+    assert report.ok, report
+    assert "content-undecided" in [found.code for found in report.warnings]
+    assert not any("left" in term for term in report.proposed.values())
