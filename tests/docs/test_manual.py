@@ -1,28 +1,27 @@
 """The manual's examples run, and the values in their comments are the true ones."""
 
-import ast
 import re
 import runpy
 import shlex
 import shutil
 import tomllib
 
-import numpy as np
 import pytest
 from PIL import Image, ImageOps
 from pydicom.data import get_testdata_file
 
 import xvox
+from support.manual import DOCS, look_alike, read_blocks, run_python
 from support.paths import ROOT
 from support.volumes import numbered, write_nifti
 from xvox.cli.main import main
 
-DOCS = ROOT / "docs"
+# The gallery and the two tutorials have tests of their own.
 PAGES = {
     page.name: blocks
     for page in [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
-    if (blocks := re.findall(r"```(python|sh)\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
-    and page.name != "gallery.md"
+    if (blocks := read_blocks(page, ["python", "sh"]))
+    and page.name not in ("gallery.md", "tutorial-atlas.md", "tutorial-light-sheet.md")
 }
 # These install something, fetch something or take minutes. Each is paired with what runs it.
 RUN_ELSEWHERE = {
@@ -44,15 +43,6 @@ def samples(tmp_path_factory):
     (folder / "study/ct").mkdir(parents=True)
     shutil.copy(get_testdata_file("CT_small.dcm"), folder / "study/ct")
     return folder
-
-
-def run_python(code, names):
-    for statement in ast.parse(code).body:
-        comment = code.splitlines()[statement.end_lineno - 1].partition("  # ")[2]
-        if isinstance(statement, ast.Expr) and comment:
-            assert eval(ast.unparse(statement), names) == ast.literal_eval(comment)
-        else:
-            exec(ast.unparse(statement), names)
 
 
 def run_shell(code):
@@ -77,12 +67,6 @@ def test_examples(page, samples, server, tmp_path, monkeypatch, request):
             run_shell(code)
         else:
             run_python(code.replace("http://127.0.0.1:8000", server.url), names)
-
-
-def look_alike(first, second):
-    """Allow for drivers, and for the smoothing and compression of the kept pictures."""
-    small = [np.array(picture.convert("RGB").reduce(4), float) for picture in (first, second)]
-    return np.percentile(np.abs(small[0] - small[1]), 99) < 30
 
 
 @pytest.mark.slow

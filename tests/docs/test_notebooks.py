@@ -11,13 +11,10 @@ pytestmark = pytest.mark.slow
 
 NOTEBOOKS = {path.stem: path for path in (ROOT / "notebooks").glob("*.ipynb")}
 PRINTED = {
-    "1-tour": ["right-to-left"],
-    "2-left-right": ["mirrored", "wrong-orientation"],
-    "3-streaming": ["1 TiB", "4.2 ml"],
-    "4-ultrasound-poses": ["corrected: largest error 0.00"],
-    "5-property-testing": ["left_share changes", "left_share_by_x changes", "passed"],
+    "streaming": ["1 TiB", "4.2 ml"],
+    "ultrasound-poses": ["corrected: largest error 0.00"],
+    "property-testing": ["left_share changes", "left_share_by_x changes", "passed"],
 }
-WARNED = {"1-tour": "2000 s apart"}
 
 
 def text_of(output):
@@ -43,8 +40,7 @@ def test_a_notebook_runs(name, tmp_path, monkeypatch, gpu):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     for promised in PRINTED[name]:
         assert promised in "".join(map(text_of, outputs))
-    warned = [one.text for one in outputs if "Warning" in one.get("text", "")]
-    assert [WARNED.get(name, "no warning") in text for text in warned] == [True] * (name in WARNED)
+    assert [one.text for one in outputs if "Warning" in one.get("text", "")] == []
     last = notebook.cells[-1].outputs[-1].data
     assert "application/vnd.jupyter.widget-view+json" not in last
     assert (decoded(last["image/png"]).max(axis=-1) > 60).mean() > 0.05
