@@ -1,11 +1,14 @@
 """Transform files, against SimpleITK, nitransforms and the tools' own definitions."""
 
 import pickle
+import warnings
+from pathlib import Path
 
 import h5py
 import nibabel
 import nitransforms
 import numpy as np
+import pandas as pd
 import pytest
 import SimpleITK as sitk
 from numpy.testing import assert_allclose, assert_array_equal
@@ -193,9 +196,67 @@ def test_a_flirt_matrix_needs_the_images_as_flirt_saw_them(files, tmp_path):
     with pytest.raises(ValueError, match=r"a\.mat.*scaled voxels.*moving= and fixed="):
         xvox.read_transform(path, fixed=FIXED)
     opened = xvox.open(files[0])
-    for changed in (MOVING[1:], MOVING[..., ::-1], opened[:3], opened.vox.reorient("LPS")):
+    changes = [MOVING[1:], MOVING[..., ::-1]]
+    for da in (opened, opened.compute()):
+        changes += [da[..., :3], da.vox.reorient("LPS"), da.vox.resample(2)]
+    for changed in changes:
         with pytest.raises(ValueError, match="counts the voxels of a file"):
             xvox.read_transform(path, changed, FIXED)
+
+
+def test_a_flirt_matrix_is_refused_if_the_flip_is_not_known(files, tmp_path):
+    np.savetxt(path := tmp_path / "a.mat", MOTION)
+    mirrored = write_nifti(
+        tmp_path / "a.nii", MOVING.values, np.eye(4), qform_code=1, pixdim=[-1, *[1] * 7]
+    )
+    nibabel.AnalyzeImage(MOVING.values, np.eye(4)).to_filename(tmp_path / "a.img")
+    for image, cause in {mirrored: "mirrors its sform", tmp_path / "a.hdr": "Analyze"}.items():
+        with warnings.catch_warnings(action="ignore"), pytest.raises(ValueError, match=cause):
+            xvox.read_transform(path, image, files[1])
+
+
+def test_a_flirt_matrix_keeps_the_doubt_of_its_images(tmp_path):
+    np.savetxt(path := tmp_path / "a.mat", np.eye(4))
+    doubted = write_nifti(tmp_path / "a.nii", MOVING.values, np.eye(4), qform_code=1, quatern_d=1)
+    with warnings.catch_warnings(action="ignore"):
+        result = MOVING.vox.resample_like(MOVING, xvox.read_transform(path, doubted, doubted))
+    assert any("qform-sform" in found.code for found in result.vox.validate_orientation().warnings)
+
+
+def test_flirt_takes_an_unknown_frame_to_be_the_others(tmp_path):
+    np.savetxt(path := tmp_path / "a.mat", np.eye(4))
+    values = np.random.default_rng(0).random((4, 5, 6))
+    moving = volume(values, orientation=None)
+    fixed = volume(values, np.diag([1.0, 1, -1, 1]), "LPS")
+    # FSL flips neither, so the identity pairs the voxels that have the same indices.
+    assert_allclose(
+        moving.vox.resample_like(fixed, xvox.read_transform(path, moving, fixed)), values
+    )
+
+
+@pytest.mark.parametrize("name", ["fsnative_to-scanner", "scanner_to-bold", "fsnative_to-bold"])
+def test_the_three_forms_that_freesurfer_wrote_of_one_registration_agree(name, tmp_path):
+    folder = Path(nitransforms.__file__).parent / "tests" / "data" / "regressions"
+    if not (path := folder / f"from-{name}_mode-image.lta").exists():
+        pytest.skip("nitransforms is installed without its test data.")
+    found = nitransforms.io.lta.FSLinearTransformArray.from_filename(path).xforms[0]
+    images = [
+        volume(np.zeros(found[role]["volume"][::-1], "u1"), swap_order(found[role].as_affine()))
+        for role in ("src", "dst")
+    ]
+    expected = xvox.read_transform(path.with_suffix(".tfm")).to_matrix("RAS")
+    for each in (path, path.with_suffix(".fsl")):
+        assert_allclose(xvox.read_transform(each, *images).to_matrix("RAS"), expected, atol=1e-3)
+
+
+def test_points_are_taken_by_name_and_from_their_own_world(tmp_path):
+    sitk.WriteTransform(make_itk_affine(shifted(1, 2, 3)), tmp_path / "a.tfm")
+    ours = xvox.read_transform(tmp_path / "a.tfm")
+    table = pd.DataFrame({"x": [10.0], "y": [20.0], "z": [30.0]})
+    assert_allclose(ours.transform_points(table, "LPS"), [[31, 22, 13]])
+    voxel = volume(np.ones((1, 1, 1), bool), shifted(30, 20, 10)).vox.affine.convert_units("um")
+    centroids = voxel.vox.measure(voxel)["centroid"].sel(component=["x", "y", "z"])
+    assert_allclose(ours.transform_points(centroids, "LPS"), [[31, -18, -7]])
 
 
 def make_lta(kind, matrix, valid=1):

@@ -115,6 +115,8 @@ def test_components_are_taken_by_name_and_centroids_from_their_own_world():
         assert (result.label[0], result["name"][0]) == (1, "first")
     table = pd.DataFrame(dense_world(SHAPE, OBLIQUE).reshape(-1, 3)[:, ::-1], columns=[*"xyz"])
     assert_array_equal(labels.vox.sample(table), labels.values.ravel())
+    electrodes = table.iloc[[4, 9]].set_axis(["Cz", "Pz"])
+    assert labels.vox.sample(electrodes).sel(point="Pz") == 9
 
 
 def test_values_do_not_depend_on_storage():

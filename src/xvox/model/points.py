@@ -44,7 +44,7 @@ def _parse_frame(attrs: dict[Any, Any]) -> WorldFrame:
 
 
 def parse_positions(positions: Any, frame: WorldFrame) -> Floats:
-    """Return (n, 3) points in ``frame``. Components that have names are taken by name."""
+    """Return (..., 3) points in ``frame``. Components that have names are taken by name."""
     own_frame = frame
     try:
         if isinstance(positions, pd.DataFrame):
@@ -59,10 +59,11 @@ def parse_positions(positions: Any, frame: WorldFrame) -> Floats:
         raise ValueError(
             f"positions must be numbers, or a table with the columns z, y and x ({error})."
         ) from error
-    if points.shape not in ((0,), (3,), (*points.shape[:1], 3)):
+    points = points.reshape(0, 3) if points.shape == (0,) else points
+    if points.shape[-1:] != (3,):
         raise ValueError(f"positions must be (z, y, x), of shape (n, 3), not {points.shape}.")
     with np.errstate(invalid="ignore"):
-        return transform_points(frame_to_frame(own_frame, frame), points.reshape(-1, 3))
+        return transform_points(frame_to_frame(own_frame, frame), points)
 
 
 def get_other_coords(array: xr.DataArray) -> dict[Hashable, xr.Variable]:

@@ -100,6 +100,12 @@ def ensure_voxeldata(data: xr.DataArray, **requirements: Any) -> xr.DataArray:
     return data
 
 
+def require_voxels(array: xr.DataArray) -> xr.DataArray:
+    if not array.size:
+        raise ValueError(f"This array has no voxels: {dict(array.sizes)}. Widen the selection.")
+    return array
+
+
 def require_dataarray(data: object) -> None:
     if not isinstance(data, xr.DataArray):
         raise TypeError(

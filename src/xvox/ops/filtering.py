@@ -19,12 +19,14 @@ from xvox.geometry.grid import Grid, RectilinearGrid
 from xvox.model.assemble import to_canonical
 from xvox.model.poses import drop_single_pose
 from xvox.model.properties import get_index, is_regular
+from xvox.model.validate import require_voxels
 from xvox.multiscale.block_reader import CachedSource
 from xvox.multiscale.blockwise import JobSource, Scalar, compute_if_eager, run_blockwise
 from xvox.multiscale.chunks import BRICK, Box, shrink_block
 from xvox.multiscale.dask_array import StoredLevel, is_stored, make_stored_array
 from xvox.ops.levels import list_stored_levels
 from xvox.ops.preview import with_preview_levels
+from xvox.ops.resample import make_rectilinear_grid
 
 # This does not grow with the array, so neither does the memory that a filter needs.
 _BLOCK_VOXELS = 2**21
@@ -51,9 +53,7 @@ class Filter(Protocol):
 
 def as_filterable(array: xr.DataArray, caller: str) -> xr.DataArray:
     """Return the array in canonical form, if its voxels have neighbours on one grid."""
-    array = to_canonical(array)
-    if not array.size:
-        raise ValueError(f"This array has no voxels: {dict(array.sizes)}. Widen the selection.")
+    array = require_voxels(to_canonical(array))
     if array.sizes.get("pose", 1) > 1:
         raise ValueError(
             f"{caller} needs one grid, but this array has {array.sizes['pose']} poses. Merge a "
@@ -67,10 +67,7 @@ def as_filterable(array: xr.DataArray, caller: str) -> xr.DataArray:
 
 def get_rectilinear_grid(array: xr.DataArray) -> RectilinearGrid:
     index = get_index(drop_single_pose(array))
-    labels = [index.labels[dim] for dim in VOXEL_DIMS]
-    return RectilinearGrid.from_positions(
-        [line.values for line in labels], [line.pitch for line in labels], index.voxel_to_world
-    )
+    return make_rectilinear_grid(index, index.voxel_to_world)
 
 
 def parse_length(name: str, given: Any) -> float:

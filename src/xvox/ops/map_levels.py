@@ -23,6 +23,7 @@ from xvox.model.assemble import to_canonical, with_index
 from xvox.model.indexing import AxisCoordinates
 from xvox.model.meaning import choose_downsampling, is_labels
 from xvox.model.properties import find_geometry_fault, get_index, is_regular
+from xvox.model.validate import require_voxels
 from xvox.multiscale.adapters import ConvertedSource, SelectedSource
 from xvox.multiscale.chunks import Box
 from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, make_stored_array
@@ -38,9 +39,7 @@ _SCANNED_VOXELS = 2**14  # of a real block, searched for values not yet tried
 
 
 def map_levels(array: xr.DataArray, func: Function) -> xr.DataArray:
-    array = to_canonical(array)
-    if not array.size:
-        raise ValueError(f"This array has no voxels: {dict(array.sizes)}. Widen the selection.")
+    array = require_voxels(to_canonical(array))
     levels = list_stored_levels(array) if is_regular(array) else []
     if len(levels) < 2:
         # The function gets the whole array, so its result is right whatever it does.

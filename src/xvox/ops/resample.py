@@ -48,7 +48,7 @@ from xvox.model.meaning import (
 from xvox.model.poses import Sweep, consolidate_poses, drop_single_pose, merge_poses
 from xvox.model.properties import get_grid, get_index, is_regular
 from xvox.model.time import with_time_defaults
-from xvox.model.validate import require_dataarray
+from xvox.model.validate import require_dataarray, require_voxels
 from xvox.model.vectors import has_directions, transform_directions
 from xvox.multiscale.blockwise import compute_if_eager
 from xvox.multiscale.chunks import BRICK
@@ -103,7 +103,7 @@ def resample_like(
     sampling, array = choose_sampling(to_canonical(array), interpolation, smooth, fill_value)
     array, grid = as_rectilinear(array)
     frame = get_index(array).frame
-    index = get_index(_require_voxels(to_canonical(other)))
+    index = get_index(require_voxels(to_canonical(other)))
     links = [] if transform is None else parse_transform(transform)
     doubts = [frame, *get_frames(links)]
     index = index.replace(frame=functools.reduce(WorldFrame.add_uncertainty, doubts, index.frame))
@@ -120,7 +120,9 @@ def resample_like(
     source = grid.transform(conversion)
     orders = [_choose_order(index.labels[dim]) for dim in VOXEL_DIMS]
     ordered = index.isel(dict(zip(VOXEL_DIMS, orders, strict=True)))
-    targets = [_make_grid(ordered, affine) for affine in index.voxel_to_world.reshape(-1, 4, 4)]
+    targets = [
+        make_rectilinear_grid(ordered, affine) for affine in index.voxel_to_world.reshape(-1, 4, 4)
+    ]
     warn_if_apart(source, targets, (frame, index.frame), steps)
     poses = [
         warp_as_ras(array.data, index.frame, source, target, sampling, steps) for target in targets
@@ -150,19 +152,23 @@ def warp_as_ras(
     sampling: Sampling,
     steps: Sequence[Step] = (),
 ) -> Any:
-    """Flip the world's axes to run as in RAS, so that ties break alike in LPS and in RAS."""
-    flips = np.diag([*(-1 if term in TERMS[1::2] else 1 for term in frame.terms), 1])
+    flips = make_ras_flips(frame)
     return warp(data, source.transform(flips), target, sampling, [*steps, flips])
+
+
+def make_ras_flips(frame: WorldFrame) -> Floats:
+    """Flip the world's axes to run as in RAS, so that ties break alike in LPS and in RAS."""
+    return np.diag([*(-1.0 if term in TERMS[1::2] else 1.0 for term in frame.terms), 1.0])
 
 
 def as_rectilinear(array: xr.DataArray) -> tuple[xr.DataArray, RectilinearGrid]:
     """Return the array as one ordered stack of slices, and the grid that locates them."""
-    array = _require_voxels(to_canonical(array))
+    array = require_voxels(to_canonical(array))
     array = drop_single_pose(array)
     array = array.isel({dim: _choose_order(get_index(array).labels[dim]) for dim in VOXEL_DIMS})
     index = get_index(array)
     if index.voxel_to_world.ndim == 2:
-        return array, _make_grid(index, index.voxel_to_world)
+        return array, make_rectilinear_grid(index, index.voxel_to_world)
     sweep = Sweep.from_index(index)
     direction = index.voxel_to_world[0, :3, sweep.axis] * index.labels[sweep.dim].sense
     sweep = sweep if sweep.to_world[:3, sweep.axis] @ direction > 0 else sweep.reverse()
@@ -181,12 +187,6 @@ def as_rectilinear(array: xr.DataArray) -> tuple[xr.DataArray, RectilinearGrid]:
     return merge_poses(with_time_defaults(array), sweep, merged), grid
 
 
-def _require_voxels(array: xr.DataArray) -> xr.DataArray:
-    if not array.size:
-        raise ValueError(f"This array has no voxels: {dict(array.sizes)}. Widen the selection.")
-    return array
-
-
 def _choose_order(labels: AxisCoordinates) -> Any:
     if labels.sense:
         return slice(None)
@@ -195,7 +195,7 @@ def _choose_order(labels: AxisCoordinates) -> Any:
     return np.argsort(labels.values)
 
 
-def _make_grid(index: VoxelToWorldIndex, affine: Floats) -> RectilinearGrid:
+def make_rectilinear_grid(index: VoxelToWorldIndex, affine: Floats) -> RectilinearGrid:
     positions = [index.labels[dim].values for dim in VOXEL_DIMS]
     return RectilinearGrid.from_positions(
         positions, [index.labels[dim].pitch for dim in VOXEL_DIMS], affine
@@ -228,7 +228,7 @@ def choose_sampling(
         raise ValueError(f"interpolation must be one of {['auto', *REACH]}, not {interpolation!r}.")
     if array.dtype.kind not in "biufc":
         raise TypeError(f"Cannot resample {array.dtype} voxels. Convert them to numbers.")
-    data = get_spatial_data(_require_voxels(array))
+    data = get_spatial_data(require_voxels(array))
     is_auto = interpolation == "auto"
     given = None if fill_value is None else _check_fill(fill_value, array.dtype)
     label_fill = 0 if given is None else given

@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from dask.base import is_dask_collection, tokenize
 from dask.task_spec import Task, TaskRef
@@ -21,7 +22,7 @@ from xvox._compat.dask import build_array
 from xvox.geometry.affines import WORLD_AXES, Floats, transform_points
 from xvox.geometry.grid import RectilinearGrid
 from xvox.geometry.window import Padding, find_padding
-from xvox.model.frame import ATTRIBUTE, WorldFrame
+from xvox.model.frame import ATTRIBUTE
 from xvox.model.meaning import LABEL_ATTRIBUTE, PADDING, get_padding
 from xvox.model.points import DOUBTS, describe_frame, free_names, get_other_coords, parse_positions
 from xvox.model.properties import get_index
@@ -32,9 +33,8 @@ from xvox.multiscale.read_chunks import get_read_chunks
 from xvox.multiscale.sampling import is_whole
 from xvox.multiscale.source import Selection
 from xvox.ops.interpolate import to_float_dtype
-from xvox.ops.resample import as_rectilinear, choose_sampling
+from xvox.ops.resample import as_rectilinear, choose_sampling, make_ras_flips
 from xvox.ops.warp import compute_tie_shift
-from xvox.orientation.vocabulary import TERMS
 
 _METHODS = ("auto", "nearest", "linear")
 _EPSILON = 1e-6  # of a voxel
@@ -47,7 +47,9 @@ def sample(array: xr.DataArray, positions: Any, interpolation: str) -> xr.DataAr
         raise ValueError(f"interpolation must be one of {list(_METHODS)}, not {interpolation!r}.")
     array, grid = as_rectilinear(array)
     frame = get_index(array).frame
-    points = parse_positions(positions, frame)
+    points = np.atleast_2d(parse_positions(positions, frame))
+    if points.ndim > 2:
+        raise ValueError(f"positions must be of shape (n, 3), not {points.shape}. Reshape them.")
     rule, array = choose_sampling(array, "auto", False, 0)
     is_labels = array.dtype == bool or LABEL_ATTRIBUTE in array.attrs
     if is_labels and interpolation == "linear":
@@ -58,7 +60,9 @@ def sample(array: xr.DataArray, positions: Any, interpolation: str) -> xr.DataAr
     array = free_names(express_in_world(array), ("point", "inside"))
     method = rule.interpolation if interpolation == "auto" else interpolation
     indices, inside = _locate(points, grid)
-    nearest = np.floor(indices + 0.5 + _choose_tie_shift(grid, frame)).astype(np.intp)
+    # Between two voxels, take the one that `resample_like` takes.
+    tie_shift = compute_tie_shift(make_ras_flips(frame) @ grid.to_world)
+    nearest = np.floor(indices + 0.5 + tie_shift).astype(np.intp)
     nearest = nearest.clip(0, np.array(grid.shape) - 1)
     weights: Floats
     if method == "nearest":
@@ -73,7 +77,7 @@ def sample(array: xr.DataArray, positions: Any, interpolation: str) -> xr.DataAr
     described = describe_frame(frame)
     coords = get_other_coords(array) | {"inside": xr.Variable("point", inside)}
     coords |= {axis: xr.Variable("point", points[:, n], described) for n, axis in enumerate("zyx")}
-    coords = _get_point_coords(positions, len(points)) | coords
+    coords = _get_point_coords(positions) | coords
     attrs = {key: value for key, value in array.attrs.items() if key not in (ATTRIBUTE, PADDING)}
     stated = (own.get(DOUBTS, "") for own in (described, getattr(positions, "attrs", {})))
     if doubts := sorted({code for codes in stated for code in codes.split()}):
@@ -83,8 +87,10 @@ def sample(array: xr.DataArray, positions: Any, interpolation: str) -> xr.DataAr
     return result
 
 
-def _get_point_coords(positions: Any, count: int) -> dict[Hashable, xr.Variable]:
+def _get_point_coords(positions: Any) -> dict[Hashable, xr.Variable]:
     """Keep what names the points, such as the labels of centroids."""
+    if isinstance(positions, pd.DataFrame):
+        return {"point": xr.Variable("point", positions.index.to_numpy())}
     if not isinstance(positions, xr.DataArray) or positions.ndim != 2:
         return {}
     dims = [dim for dim in positions.dims if set(positions[dim].values.tolist()) != {*WORLD_AXES}]
@@ -103,12 +109,6 @@ def _locate(points: Floats, grid: RectilinearGrid) -> tuple[Floats, NDArray[np.b
     pairs = zip(at[inside].T, grid.positions, strict=True)
     indices = np.stack([np.interp(own, line, np.arange(len(line))) for own, line in pairs], -1)
     return indices, np.asarray(inside)
-
-
-def _choose_tie_shift(grid: RectilinearGrid, frame: WorldFrame) -> Floats:
-    """Between two voxels, take the one that `resample_like` takes."""
-    flips = np.diag([*(-1 if term in TERMS[1::2] else 1 for term in frame.terms), 1])
-    return compute_tie_shift(flips @ grid.to_world)
 
 
 def _find_neighbours(indices: Floats, nearest: NDArray[np.intp]) -> tuple[NDArray[np.intp], Floats]:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from xvox.geometry.affines import VOXEL_DIMS, Floats, as_affine, transform_points
 from xvox.model.assemble import to_canonical
 from xvox.model.frame import WorldFrame, frame_to_frame
+from xvox.model.points import parse_positions
 from xvox.model.properties import get_grid, get_index
 from xvox.model.vectors import (
     DISPLACEMENT,
@@ -64,12 +65,15 @@ class Transform:
         return join_matrices(self.express_in(_parse_world(world)))
 
     def transform_points(self, points: ArrayLike, world: xr.DataArray | str) -> Floats:
-        """Move points of shape (..., 3). They are (z, y, x) in ``world``, before and after."""
-        given = np.asarray(points, dtype=np.float64)
-        if given.shape[-1:] != (3,):
-            raise ValueError(f"points must have shape (..., 3), as z, y, x, not {given.shape}.")
+        """Move points of shape (..., 3). They are (z, y, x) in ``world``, before and after.
+
+        A data frame's columns z, y and x are taken by name, and the centroids of ``measure`` are
+        converted from their own world.
+        """
+        frame = _parse_world(world)
+        given = parse_positions(points, frame)
         moved: Floats = given.reshape(-1, 3)
-        for step in self.express_in(_parse_world(world)):
+        for step in self.express_in(frame):
             moved = step.move(moved) if isinstance(step, Field) else transform_points(step, moved)
         return moved.reshape(given.shape)
 

@@ -1,14 +1,17 @@
 """The grids of the two images that a matrix of FSL or FreeSurfer relates."""
 
+import functools
+from collections.abc import Iterable
+
 import numpy as np
 import xarray as xr
 
 from xvox.geometry.affines import VOXEL_DIMS, Floats, as_affine, reverse_axes
 from xvox.geometry.grid import Grid
 from xvox.model.assemble import to_canonical
-from xvox.model.frame import frame_to_frame
+from xvox.model.frame import WorldFrame, frame_to_frame
 from xvox.model.properties import get_grid, get_index
-from xvox.ops.transforms import RAS_MM
+from xvox.ops.transforms import RAS_MM, Transform
 
 
 def require_images(
@@ -19,8 +22,19 @@ def require_images(
     return to_canonical(moving), to_canonical(fixed)
 
 
-def get_ras_grid(image: xr.DataArray) -> Grid:
-    return get_grid(image).transform(frame_to_frame(get_index(image).frame, RAS_MM))
+def get_ras_grids(moving: xr.DataArray, fixed: xr.DataArray) -> list[Grid]:
+    """Return both grids in RAS and mm. As in resampling, an unknown frame is the other's."""
+    grids = []
+    for image, other in ((moving, fixed), (fixed, moving)):
+        frame = get_index(image).frame.fill_from(get_index(other).frame)
+        grids.append(get_grid(image).transform(frame_to_frame(frame, RAS_MM)))
+    return grids
+
+
+def make_transform(matrix: Floats, images: Iterable[xr.DataArray]) -> Transform:
+    """``matrix`` is in RAS and mm, and is only as certain as the images that placed it there."""
+    frames = (get_index(image).frame for image in images)
+    return Transform((matrix,), functools.reduce(WorldFrame.add_uncertainty, frames, RAS_MM))
 
 
 def require_whole(image: xr.DataArray) -> None:

@@ -9,9 +9,15 @@ import numpy as np
 import xarray as xr
 
 from xvox.errors import require_extra
-from xvox.formats.transforms.images import get_ras_grid, parse_matrix, require_images, require_whole
+from xvox.formats.transforms.images import (
+    get_ras_grids,
+    make_transform,
+    parse_matrix,
+    require_images,
+    require_whole,
+)
 from xvox.geometry.affines import reverse_axes
-from xvox.ops.transforms import RAS_MM, Transform
+from xvox.ops.transforms import Transform
 
 _VOX_TO_VOX, _RAS_TO_RAS = 0, 1
 
@@ -35,6 +41,7 @@ def read(text: str, moving: xr.DataArray | None, fixed: xr.DataArray | None) -> 
     except (AssertionError, IndexError, ValueError, Warning, lta.TransformFileError) as error:
         raise ValueError("It is cut short, or is not an LTA as FreeSurfer writes it.") from error
     matrix, kind = parse_matrix(found["m_L"]), int(found["type"])
+    images: tuple[xr.DataArray, ...] = ()
     if kind == _VOX_TO_VOX:
         if found["src"]["valid"] == found["dst"]["valid"] == 1:
             src, dst = (parse_matrix(found[name].as_affine()) for name in ("src", "dst"))
@@ -43,14 +50,14 @@ def read(text: str, moving: xr.DataArray | None, fixed: xr.DataArray | None) -> 
             images = require_images(moving, fixed, why)
             for image in images:
                 require_whole(image)
-            src, dst = (get_ras_grid(image).index_to_world for image in images)
+            src, dst = (grid.index_to_world for grid in get_ras_grids(*images))
         matrix = dst @ matrix @ np.linalg.inv(src)
     elif kind != _RAS_TO_RAS:
         raise ValueError(
             f"Its type is {kind}, and only 0 (vox to vox) and 1 (RAS to RAS) are read. Convert it "
             "with FreeSurfer's lta_convert."
         )
-    return Transform((np.linalg.inv(matrix),), RAS_MM)
+    return make_transform(np.linalg.inv(matrix), images)
 
 
 def to_text(transform: Transform, moving: xr.DataArray | None, fixed: xr.DataArray | None) -> str:
@@ -58,7 +65,7 @@ def to_text(transform: Transform, moving: xr.DataArray | None, fixed: xr.DataArr
     made = lta.FSLinearTransform.from_ras(reverse_axes(transform.to_matrix("RAS")))
     images = require_images(moving, fixed, "An LTA records the grids of its two images.")
     # Given the images, from_ras would record each as the other.
-    for name, grid in zip(("src", "dst"), map(get_ras_grid, images), strict=True):
+    for name, grid in zip(("src", "dst"), get_ras_grids(*images), strict=True):
         image = SimpleNamespace(shape=grid.shape[::-1], affine=reverse_axes(grid.index_to_world))
         geometry = lta.VolumeGeometry.from_image(image)
         geometry["filename"] = "unknown"
