@@ -23,6 +23,19 @@ def test_stacking_undoes_selecting(times):
     xr.testing.assert_identical(xvox.stack_poses(da.isel(pose=n) for n in range(3)), da)
 
 
+def test_durations_may_differ_by_rounding_only():
+    def record(start, dt):
+        values, time = numbered((2, 1, 3, 4)), start + np.array([0, dt])
+        dims = ("time", *"kji")
+        return xvox.create_voxeldata(values, dims=dims, voxel_to_world=shifted(z=start), time=time)
+
+    first, second = record(0, 1), record(0.4, 1)
+    assert first.time.attrs[DURATION] != second.time.attrs[DURATION]
+    assert xvox.stack_poses([first, second]).time.attrs == first.time.attrs
+    with pytest.raises(ValueError, match=DURATION):
+        xvox.stack_poses([first, record(0.4, 1.001)])
+
+
 def test_crops_stack_as_poses_in_their_own_places():
     da = volume(numbered((6, 3, 4)), OBLIQUE)
     stacked = xvox.stack_poses([da[4:], da[1::-1]], pose=[3, 7])

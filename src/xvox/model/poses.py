@@ -1,8 +1,10 @@
 """Stack arrays as poses, and merge poses that step along one line into a single volume."""
 
 import itertools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -199,8 +201,15 @@ def _require_alike(first: xr.DataArray, other: xr.DataArray) -> None:
         [array.time.attrs.get(key) for key in TIME_ATTRS] if "time" in array.coords else None
         for array in (first, other)
     )
-    if mine != theirs:
+    if mine != theirs and not (mine and theirs and all(map(_is_alike, mine, theirs))):
         raise ValueError(f"Poses need the same {', '.join(TIME_ATTRS)}, not {mine} and {theirs}.")
+
+
+def _is_alike(first: Any, second: Any) -> bool:
+    """Durations may differ by rounding, as those found from timestamps or in float32 do."""
+    if isinstance(first, Real) and isinstance(second, Real):
+        return math.isclose(first, second, rel_tol=1e-6)
+    return bool(first == second)
 
 
 def _to_pose_index(
