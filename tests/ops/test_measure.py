@@ -115,6 +115,29 @@ def test_the_table_does_not_depend_on_how_either_array_is_stored():
     check_storage_invariance(lambda da: da.vox.measure(da > 3)[["count", *STATISTICS]], **runs)
 
 
+def test_positions_and_volumes_are_the_same_in_every_unit_and_frame():
+    atlas = volume(regions((9, 8, 7)), affine((1.5, 0.7, 0.9), (-7, 10, 3.5), (5, 25, -10)))
+    worlds = set()
+
+    def measure_in_ras_mm(image):
+        table = image.vox.measure(atlas)
+        scale = {"m": 1e3, "cm": 10, "mm": 1, "um": 1e-3, "nm": 1e-6}[table.attrs["units"]]
+        worlds.add((table.attrs["units"], table.attrs["orientation"]))
+        to_ras = scale * np.array({"RAS": (1, 1, 1), "LPS": (1, -1, -1)}[table.orientation])
+        bounds = np.sort(table["bounds"].values * to_ras, axis=1)
+        return table["volume"].values * scale**3, table["centroid"].values * to_ras, bounds
+
+    check_storage_invariance(measure_in_ras_mm, volume(noise(), OBLIQUE), max_examples=10, seed=0)
+    assert all(len(set(kinds)) > 1 for kinds in zip(*worlds, strict=True))
+
+
+def test_a_data_frame_of_one_label_has_one_row_and_names_its_world():
+    table = volume(noise()).vox.measure(volume(regions()))
+    frame = table.sel(label=8).to_dataframe()
+    assert frame.loc[8].to_dict() == table.to_dataframe().loc[8].to_dict()
+    assert frame.attrs == {"units": "mm", "orientation": "RAS"}
+
+
 def test_results_are_in_the_world_of_the_image():
     lps_metres = np.diag([1e-3, -1e-3, -1e-3, 1]) @ OBLIQUE
     image = volume(noise(), lps_metres, "LPS", units="m", attrs={"units": "Bq/ml"})

@@ -116,6 +116,16 @@ def test_labels_stay_labels_and_are_never_averaged():
     assert (share.item(), share.vox.is_labels) == (0.5, False)
 
 
+@pytest.mark.parametrize("matrix", [np.eye(4), OBLIQUE], ids=["upright", "oblique"])
+def test_an_unmarked_atlas_is_not_averaged_either(matrix):
+    atlas = volume(np.indices((12, 12, 12), "u2")[2] // 4 + 1, matrix)
+    for array in (atlas, atlas.chunk(6)):
+        with pytest.raises(ValueError, match="look like labels"):
+            array.vox.project("x", "mean").compute()
+    assert (atlas * 1.0).vox.project("z", "mean").max() == pytest.approx(3)
+    assert (atlas > 1).astype("u1").vox.project("z", "mean").max() == pytest.approx(1)
+
+
 def test_complex_values_have_a_mean_but_no_maximum():
     assert_allclose(volume(NOISE * 1j).vox.project("z", "mean")[0], NOISE.mean(axis=0) * 1j)
     real, imaginary = (volume(NOISE * n, OBLIQUE).vox.project("z", "mean") for n in (1, 1j))

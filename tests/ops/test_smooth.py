@@ -95,6 +95,13 @@ def test_storage_changes_nothing():
     )
 
 
+def test_a_mask_is_smoothed_even_if_it_is_marked_as_labels():
+    mask = volume(noise(6, 6, 6) > 0.5)
+    result = mask.vox.as_labels().vox.smooth(2)
+    assert not result.vox.is_labels
+    assert_allclose(result, mask.astype("f4").vox.smooth(2))
+
+
 def test_lengths_are_in_the_unit_of_the_array():
     da = volume(noise(12, 12, 12), affine((1, 1, 1)), units="mm")
     in_metres = volume(da.values, affine((1e-3, 1e-3, 1e-3)), units="m")

@@ -51,7 +51,10 @@ class RegionTable(xr.Dataset):
                 columns[f"{name}{suffix}"] = variable.isel(picks)
         coords = self.drop_dims(spread, errors="ignore").coords
         flat = xr.Dataset(coords=coords).assign(columns)
-        return flat.to_dataframe(dim_order or sorted(flat.dims, key=lambda dim: dim != "label"))
+        flat = flat if flat.dims else flat.expand_dims("label")
+        table = flat.to_dataframe(dim_order or sorted(flat.dims, key=lambda dim: dim != "label"))
+        table.attrs = dict(self.attrs)
+        return table
 
 
 def measure(image: xr.DataArray, labels: xr.DataArray) -> xr.Dataset:

@@ -28,6 +28,7 @@ from xvox.multiscale.read_chunks import choose_chunks
 from xvox.ops.interpolate import to_float_dtype
 from xvox.ops.resample import as_rectilinear, warp_as_ras
 from xvox.ops.sample import to_exact_floats
+from xvox.ops.smooth import make_label_check
 from xvox.ops.tally import find_voxel_edges
 from xvox.ops.warp import Sampling
 
@@ -35,6 +36,7 @@ _EXTREMES = {"max": np.fmax, "min": np.fmin}
 _METHODS = (*_EXTREMES, "mean", "sum")
 _MAX_DRIFT = 0.01  # in voxels, from one end of a ray to the other: headers round directions
 _MAX_AXIS_LENGTH = 2**20
+_LABEL_REMEDY = "Use 'max', or project a mask such as da == 1."
 
 
 def project(array: xr.DataArray, axis: str, method: str) -> xr.DataArray:
@@ -45,6 +47,8 @@ def project(array: xr.DataArray, axis: str, method: str) -> xr.DataArray:
     array, grid = as_rectilinear(array)
     is_marked = is_labels(array)
     _check_values(array, method, is_marked)
+    is_averaged = method not in _EXTREMES
+    check = make_label_check(array, ("labels",), _LABEL_REMEDY) if is_averaged else None
     stays_labels = method == "max" and (is_marked or array.dtype == bool)
     index, row, padding = get_index(array), WORLD_AXES.index(axis), get_padding(array)
     along = _find_parallel_axis(grid, row)
@@ -65,7 +69,7 @@ def project(array: xr.DataArray, axis: str, method: str) -> xr.DataArray:
     elif is_stored(data) or not isinstance(data, dask.array.Array):
         chunks = choose_chunks(data)
         data = as_dask(data, chunks).rechunk(chunks)
-    data = _reduce(data, along - 3, method, weights)
+    data = _reduce(data, along - 3, method, weights, check)
 
     to_world = _flatten(target, along, row, grid.corners[:, row])
     slab = make_regular_index(data.shape[-3:], to_world, index.frame, index.spaces)
@@ -78,9 +82,7 @@ def _check_values(array: xr.DataArray, method: str, is_marked: bool) -> None:
     if array.dtype.kind not in "biufc":
         raise TypeError(f"Cannot project {array.dtype} voxels. Convert them to numbers.")
     if is_marked and array.dtype != bool and method != "max":
-        raise ValueError(
-            f"The {method} of labels means nothing. Use 'max', or project a mask such as da == 1."
-        )
+        raise ValueError(f"The {method} of labels means nothing. {_LABEL_REMEDY}")
     if method in _EXTREMES and (array.dtype.kind == "c" or find_component_dim(array) is not None):
         raise ValueError(
             f"Complex numbers, vectors and tensors have no {method}. Use 'mean' or 'sum', or "
@@ -153,8 +155,11 @@ class _FloatJob:
         return to_exact_floats(values, self.padding)
 
 
-def _reduce(data: Any, axis: int, method: str, weights: Floats) -> Any:
-    """Reduce along ``axis`` without NaN. A ray that has no value at all gives NaN."""
+def _reduce(data: Any, axis: int, method: str, weights: Floats, check: Any) -> Any:
+    """Reduce along ``axis`` without NaN. A ray that has no value at all gives NaN.
+
+    ``check`` may be a lazy scalar, which is computed before any sum and may raise an error.
+    """
     if method in _EXTREMES:
         extreme = _EXTREMES[method].reduce
         return dask.array.reduction(data, extreme, extreme, axis, keepdims=True, dtype=data.dtype)
@@ -164,7 +169,7 @@ def _reduce(data: Any, axis: int, method: str, weights: Floats) -> Any:
     chunks[axis] = (1,) * data.numblocks[axis]
     wide = np.result_type(data.dtype, np.float64)
     sums = dask.array.map_blocks(
-        _add_up, data, lengths, axis, new_axis=0, chunks=(2, *chunks), dtype=wide
+        _add_up, data, lengths, axis, check, new_axis=0, chunks=(2, *chunks), dtype=wide
     ).sum(axis, keepdims=True)
     dtype = to_float_dtype(data.dtype)
     return sums.map_blocks(_finish, method, dtype, drop_axis=0, dtype=dtype)
@@ -177,7 +182,7 @@ def _finish(sums: NDArray[Any], method: str, dtype: np.dtype[Any]) -> NDArray[An
 
 
 @np.errstate(invalid="ignore")
-def _add_up(values: NDArray[Any], lengths: Floats, axis: int) -> NDArray[Any]:
+def _add_up(values: NDArray[Any], lengths: Floats, axis: int, _check: Any) -> NDArray[Any]:
     """Return the weighted sum along ``axis``, and the length over which there are values."""
     terms = values * lengths
     is_known = ~np.isnan(values)

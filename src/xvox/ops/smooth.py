@@ -42,7 +42,7 @@ def smooth(array: xr.DataArray, fwhm: float | None, sigma: float | None) -> xr.D
         sigma = filtering.parse_length("fwhm", fwhm) / _FWHM_PER_SIGMA
     sigma = filtering.parse_length("sigma", sigma)
     canonical = filtering.as_filterable(array, "smooth")
-    if meaning.is_labels(canonical):
+    if canonical.dtype != bool and meaning.is_labels(canonical):
         raise ValueError(f"These values are labels, which must not be averaged. {_LABEL_REMEDY}")
     data = smooth_voxels(canonical, sigma, make_label_check(canonical, ("labels",), _LABEL_REMEDY))
     return mark_averages(filtering.with_filtered(array, canonical, data))
