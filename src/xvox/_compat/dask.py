@@ -271,18 +271,34 @@ def build_array(
     return dask.array.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
 
 
+def _find_scheduler() -> Any:
+    """Return the scheduler that the user has chosen, if any."""
+    from dask import base, config
+
+    # dask would import distributed to look for a client, which takes 0.2 s and 15 MiB.
+    may_be_chosen = "distributed" in sys.modules or config.get("scheduler", None)
+    return base.get_scheduler() if may_be_chosen else None
+
+
+def has_callbacks() -> bool:
+    """Return whether the user watches dask's tasks, as with a progress bar."""
+    from dask import callbacks
+
+    return bool(callbacks.Callback.active)
+
+
 def has_custom_scheduling() -> bool:
     """Return whether the user has chosen where tasks run, or watches them with a callback."""
-    from dask import base, callbacks, config
+    from dask import config
 
     settings = (config.get(name, None) for name in ("num_workers", "pool"))
-    return bool(base.get_scheduler() or any(settings) or callbacks.Callback.active)
+    return bool(_find_scheduler() or any(settings) or has_callbacks())
 
 
 def is_scheduled_on_threads() -> bool:
-    from dask import base, threaded
+    from dask import threaded
 
-    return base.get_scheduler() in (None, threaded.get)
+    return _find_scheduler() in (None, threaded.get)
 
 
 def forget_thread_pools() -> None:

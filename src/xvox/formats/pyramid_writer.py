@@ -1,33 +1,54 @@
 """Write every level of a pyramid while reading the source once.
 
-A task writes a block of whole shards and hands on its half-size copy. Such copies are joined into
-a block of the next level, so only a few blocks of each level are in memory at a time.
+A stored array or one in memory is read tile by tile, by a loop that writes all levels. On a
+cluster, a task does the same for a part of the volume and for the finest levels. Any other array
+needs its dask graph, in which a task writes one block and hands on its half-size copy.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
+from dask.array.core import normalize_chunks
 
+from xvox._compat.dask import Chunks
 from xvox.containers.zarr.sink import COMPRESSORS, ZarrSink, require_storable
 from xvox.containers.zarr.source import ZarrSource
+from xvox.formats.level_writer import Level, Levels, LevelWriter, Shape, halve_shape
 from xvox.formats.writing import ValueStats
 from xvox.geometry.window import Padding
 from xvox.model.assemble import to_canonical
 from xvox.model.meaning import LABEL_ATTRIBUTE, choose_downsampling, get_padding
 from xvox.multiscale.adapters import RearrangedSource
-from xvox.multiscale.chunks import BRICK, grow_block, shrink_block
-from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, is_stored, make_stored_array
-from xvox.multiscale.downsample import as_dask, halve_block, halve_chunks
+from xvox.multiscale.chunks import BRICK, count_blocks, grow_block, shrink_block, to_box, to_edges
+from xvox.multiscale.dask_array import (
+    StoredLevel,
+    StoredPyramid,
+    get_network,
+    is_stored,
+    make_stored_array,
+)
+from xvox.multiscale.downsample import halve_chunks
+from xvox.multiscale.read_chunks import get_read_chunks
 from xvox.multiscale.source import VoxelSource
-from xvox.multiscale.tasks import map_writes, run_tasks
+from xvox.multiscale.tasks import (
+    MAX_BOX_TASKS,
+    Loop,
+    get_direct_source,
+    map_boxes,
+    map_writes,
+    may_loop,
+    run_writes,
+    to_blocks,
+)
 from xvox.storage.target import Target
 
 _SHARD_VOXELS = (4 * BRICK) ** 3
+_TILE_VOXELS = 2**20
 _MAX_BLOCK_BYTES = 2**29
 # A shard is encoded in memory, and its whole index is fetched to read one chunk.
 _MAX_SHARD_BYTES = 2**31
@@ -35,7 +56,7 @@ _MAX_CHUNKS_IN_SHARD, _USUAL_CHUNKS_IN_SHARD = 2**18, 2**12
 
 
 class PlannedPyramid(NamedTuple):
-    """Compute ``tasks``, and then call ``finish``, which returns the downsampling method."""
+    """Give ``tasks`` to `run_writes`. Then ``finish`` returns the downsampling method."""
 
     tasks: Any
     finish: Callable[[], str]
@@ -97,7 +118,7 @@ class PyramidWriter:
     ) -> str:
         """Write all levels, and return the downsampling method that was used."""
         planned = self.plan(array, downsample, stats)
-        run_tasks(planned.tasks, title, self.progress)
+        run_writes([planned.tasks], title, self.progress)
         return planned.finish()
 
     def plan(
@@ -133,7 +154,7 @@ class PyramidWriter:
             for number in range(len(self.halvings)):
                 self.target.remove(str(number + 1))
             tasks, describe = self._plan_levels(written, chosen, get_padding(array), None, True)
-            run_tasks(tasks, "Remaking levels", self.progress)
+            run_writes([tasks], "Remaking levels", self.progress)
             describe()
         return chosen
 
@@ -149,35 +170,64 @@ class PyramidWriter:
         stats: ValueStats | None,
         has_finest: bool = False,
     ) -> tuple[Any, Callable[[], None]]:
-        """Return a dask array that writes every level, and a function for their metadata."""
+        """Return a `Loop` or a dask array that writes every level, and a function for metadata."""
         block, shard = _choose_block_and_shard(data, self.chunking)
-        level, dtype = as_dask(data, block), get_stored_dtype(data.dtype)
-        method = method.replace("mean", self.mean)
-        # A block is whole shards, and is halved by itself, so its edges are even.
-        unit = np.array([*shard[:-3], *np.lcm(shard[-3:], 2)])
-        shapes: list[tuple[ZarrSink, tuple[int, ...]]] = []
-        for number, factors in enumerate([*self.halvings, None]):
-            level = rechunk_for_writing(level, tuple((-(-np.array(block) // unit) * unit).tolist()))
-            sink = None if has_finest and not number else self._make_sink(number, level, shard)
-            shapes += [(sink, self.drop_unstored_axis(level.shape))] if sink else []
-            task = _LevelTask(self, sink, stats if number == 0 else None, factors, method, padding)
-            if factors is None:
-                break
-            level = map_writes(task, level, halve_chunks(level.chunks, factors), dtype)
-            per_axis = (*(1 for _ in shard[:-3]), *factors)
-            block = tuple(map(max, np.floor_divide(block, per_axis).tolist(), shard))
+        levels = self._list_levels(data.shape, block, shard)
+        levels[0] = replace(levels[0], stats=stats, sink=None if has_finest else levels[0].sink)
+        # A tile is whole chunks, and is halved by itself, so its edges are even.
+        least_tile = _make_even((*(1 for _ in shard[:-3]), *self.chunking.chunk))
+        plan = Levels(
+            levels,
+            self._choose_tile(data, levels[0].block, least_tile),
+            least_tile,
+            get_stored_dtype(data.dtype),
+            method.replace("mean", self.mean),
+            padding,
+            self.drop_unstored_axis,
+        )
 
         def describe() -> None:
-            for sink, shape in shapes:
-                sink.create(shape, dtype, self.names)
+            for level in levels:
+                if level.sink:
+                    level.sink.create(self.drop_unstored_axis(level.shape), plan.dtype, self.names)
 
-        return map_writes(task, level), describe
+        source = get_direct_source(data)
+        if source is None or not may_loop():
+            return _plan_graph(plan, data, source), describe
+        writer, tiles = LevelWriter(plan), plan.walk_tiles(to_box(data.shape))
+        count = count_blocks(data.shape, plan.tile)
+        return Loop(partial(writer.copy_tile, source), tiles, count, writer.finish), describe
 
-    def _make_sink(self, number: int, level: Any, shard: tuple[int, ...]) -> ZarrSink:
-        chunks = tuple(map(min, (*(1 for _ in shard[:-3]), *self.chunking.chunk), level.shape))
+    def _list_levels(self, shape: Shape, block: Shape, shard: Shape) -> list[Level]:
+        levels = []
+        for number, halving in enumerate([*self.halvings, None]):
+            block = tuple(map(math.lcm, block, _make_even(shard)))
+            factors = halving and (*(1 for _ in shape[:-3]), *halving)
+            levels.append(Level(shape, block, factors, self._make_sink(number, shape, shard)))
+            if factors:
+                shape, block = halve_shape(shape, factors), halve_shape(block, factors)
+        return levels
+
+    def _choose_tile(self, data: Any, block: Shape, least: Shape) -> Shape:
+        """Halve a block along k and then j, as long as that cuts no chunk of the source."""
+        # A network needs many requests in flight to hide its latency.
+        if get_network(data).requests or not self.target.location.is_local:
+            return block
+        tile, source_edges = list(block), to_edges(get_read_chunks(data))
+        for axis in (-3, -2):
+            while (
+                math.prod(map(min, tile, data.shape)) > _TILE_VOXELS
+                and tile[axis] % (2 * least[axis]) == 0
+                and {*range(0, data.shape[axis], tile[axis] // 2)} <= {*source_edges[axis]}
+            ):
+                tile[axis] //= 2
+        return tuple(tile)
+
+    def _make_sink(self, number: int, shape: Shape, shard: Shape) -> ZarrSink:
+        chunks = tuple(map(min, (*(1 for _ in shard[:-3]), *self.chunking.chunk), shape))
         shards = [
             min(edge, -(-size // chunk) * chunk)
-            for edge, size, chunk in zip(shard, level.shape, chunks, strict=True)
+            for edge, size, chunk in zip(shard, shape, chunks, strict=True)
         ]
         return ZarrSink(
             self.target.child(str(number)),
@@ -188,32 +238,34 @@ class PyramidWriter:
         )
 
 
-@dataclass(frozen=True)
-class _LevelTask:
-    """Write one block of a level, and return its downsampled copy for the next level."""
+def _plan_graph(plan: Levels, data: Any, source: Any) -> Any:
+    """Return the dask array that writes the levels. ``source`` reads ``data``, if it is given."""
+    levels = list(plan.levels)
 
-    pyramid: PyramidWriter
-    sink: ZarrSink | None
-    stats: ValueStats | None
-    factors: tuple[int, ...] | None
-    method: str
-    padding: Padding
+    def get_result(chunks: Chunks, written: Sequence[Level]) -> tuple[Any, ...]:
+        """Return the chunks and dtype of what tasks hand on, after writing these levels."""
+        if not written[-1].factors:
+            return ()
+        for level in written:
+            chunks = halve_chunks(chunks, (level.factors or ())[-3:])
+        return chunks, plan.dtype
 
-    def __call__(self, start: list[int], values: NDArray[Any]) -> NDArray[Any] | None:
-        values = values.astype(get_stored_dtype(values.dtype), copy=False)
-        if self.sink is not None:
-            stored_start, shape = map(self.pyramid.drop_unstored_axis, (start, values.shape))
-            self.sink.write(stored_start, values.reshape(shape))
-        if self.stats is not None:
-            self.stats.add(start, values)
-        if self.factors is None:
-            return None
-        return halve_block(values, self.factors, self.method, self.padding)
+    if source is not None:
+        # Each task writes as many levels as it takes to keep the graph small.
+        counts = [count_blocks(data.shape, span) for span in plan.spans[:-1]]
+        depth = 1 + sum(count > MAX_BOX_TASKS for count in counts)
+        first, levels = replace(plan, levels=levels[:depth]), levels[depth:]
+        boxes = normalize_chunks(first.spans[-1], data.shape)
+        data = map_boxes(partial(first.write_box, source), boxes, *get_result(boxes, first.levels))
+    for level in levels:
+        data = to_blocks(data, level.block)
+        write = replace(plan, levels=[level], tile=level.block).write_block
+        data = map_writes(write, data, *get_result(data.chunks, [level]))
+    return data
 
 
-def rechunk_for_writing(data: Any, chunks: tuple[int, ...]) -> Any:
-    """Rechunk without a cluster's shuffle. A stored array takes new chunks for free."""
-    return data.rechunk(chunks, method=None if is_stored(data) else "tasks")
+def _make_even(edges: Shape) -> Shape:
+    return (*edges[:-3], *(math.lcm(edge, 2) for edge in edges[-3:]))
 
 
 def get_stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:

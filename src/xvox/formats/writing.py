@@ -6,6 +6,7 @@ with the metadata that makes them open last, and then commits the target.
 
 import itertools
 import math
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,7 @@ from xvox.storage.target import Target
 _MIN_SHEAR = 1e-5  # the cosine between two axes; rounding to float32 causes less
 _MIN_SAMPLED = 2**17  # voxels of each channel
 _PEAKS = 128
+_SUMMARIES_IN_FILE = 2**10
 _MAX_SHARE_BYTES = 2**26
 
 
@@ -131,7 +133,7 @@ def measure_tilt(grid: Grid) -> float:
 class ValueStats:
     """Collect each channel's value range and a sample of its values, to choose a display window.
 
-    Workers may be on other machines, so each block writes its share to a scratch file.
+    Workers may be on other machines, so a `StatsCollector` writes their shares to scratch files.
     """
 
     target: Target
@@ -149,14 +151,7 @@ class ValueStats:
         stride = -(-array.size // channels // budget)
         return cls(target, channel_axis, channels, stride, get_padding(array))
 
-    def add(self, start: Sequence[int], block: NDArray[Any]) -> None:
-        axis, name = self.channel_axis, "_".join(map(str, start))
-        parts = [block] if axis is None else np.moveaxis(block, axis, 0)
-        for channel, values in enumerate(parts, 0 if axis is None else start[axis]):
-            if (found := self._summarise(np.real(values))).size:
-                self.target.put(f"{channel}/{name}", found.tobytes())
-
-    def _summarise(self, values: NDArray[Any]) -> NDArray[np.float64]:
+    def summarise(self, values: NDArray[Any]) -> NDArray[np.float64]:
         """Return the lowest value, the peaks of the brightest rows, and then the sample."""
         # A stride that divides the length of a row would see only some columns.
         stride = next(n for n in itertools.count(self.stride) if math.gcd(n, values.size) == 1)
@@ -170,10 +165,7 @@ class ValueStats:
                 return np.zeros(0)
             low = values[measured].min()
             peaks = np.where(measured, values, low).max(axis=-1).ravel()
-        brightest = np.sort(peaks.astype(np.float64))[-_PEAKS:]
-        return np.concatenate(
-            [[float(low)], np.full(_PEAKS - len(brightest), np.nan), brightest, sample]
-        )
+        return _pack_summary(float(low), peaks, sample)
 
     def complete(self, channel: int, stated: dict[str, Any]) -> dict[str, Any]:
         """Return a window with all four ends. A stated range is widened to hold the values."""
@@ -183,14 +175,53 @@ class ValueStats:
             return np.frombuffer(folder.child(name).read_if_present(_MAX_SHARE_BYTES) or b"")
 
         parts = map_each(fetch, folder.list_once().files, folder.transport.threads)
-        parts = parts or [np.zeros(_PEAKS + 2)]
-        peaks = np.concatenate([part[1 : _PEAKS + 1] for part in parts])
-        peaks = np.sort(peaks[~np.isnan(peaks)])[-_PEAKS:]
-        low, high = float(min(part[0] for part in parts)), float(peaks[-1])
+        summary = _merge_summaries(parts or [np.zeros(_PEAKS + 2)])
+        peaks = summary[1 : _PEAKS + 1]
+        peaks = peaks[~np.isnan(peaks)]
+        low, high = float(summary[0]), float(peaks[-1])
         window = dict(stated)
         if "start" not in window:
             # A sample alone may miss sparse signal.
-            found = [part[_PEAKS + 1 :] for part in parts] + [peaks] * (self.stride > 1)
+            found = [summary[_PEAKS + 1 :]] + [peaks] * (self.stride > 1)
             window["start"], window["end"] = choose_window(np.concatenate(found))
         ends = [window[key] for key in (("min", "max") if "min" in window else ("start", "end"))]
         return window | {"min": min(*ends, low), "max": max(*ends, high)}
+
+
+def _pack_summary(low: float, peaks: NDArray[Any], sample: NDArray[Any]) -> NDArray[np.float64]:
+    brightest = np.sort(peaks.astype(np.float64))[-_PEAKS:]
+    return np.concatenate([[low], np.full(_PEAKS - len(brightest), np.nan), brightest, sample])
+
+
+def _merge_summaries(parts: Sequence[NDArray[np.float64]]) -> NDArray[np.float64]:
+    peaks = np.concatenate([part[1 : _PEAKS + 1] for part in parts])
+    sample = np.concatenate([part[_PEAKS + 1 :] for part in parts])
+    return _pack_summary(min(part[0] for part in parts), peaks[~np.isnan(peaks)], sample)
+
+
+class StatsCollector:
+    """Summarises blocks from any thread, and stores many summaries as one. Call `flush` last."""
+
+    def __init__(self, stats: ValueStats) -> None:
+        self._stats, self._lock = stats, threading.Lock()
+        self._summaries: dict[int, list[NDArray[np.float64]]] = {}
+        self._last_start: Sequence[int] = ()
+
+    def add(self, start: Sequence[int], block: NDArray[Any]) -> None:
+        axis = self._stats.channel_axis
+        parts = [block] if axis is None else np.moveaxis(block, axis, 0)
+        found = [self._stats.summarise(np.real(values)) for values in parts]
+        with self._lock:
+            self._last_start = start
+            for channel, summary in enumerate(found, 0 if axis is None else start[axis]):
+                if summary.size:
+                    self._summaries.setdefault(channel, []).append(summary)
+            if sum(map(len, self._summaries.values())) >= _SUMMARIES_IN_FILE:
+                self.flush()
+
+    def flush(self) -> None:
+        # Files are named after a block, so a task that runs again replaces its own.
+        name = "_".join(map(str, self._last_start))
+        while self._summaries:
+            channel, parts = self._summaries.popitem()
+            self._stats.target.put(f"{channel}/{name}", _merge_summaries(parts).tobytes())

@@ -43,6 +43,10 @@ def get_box_shape(box: Box, shape: Sequence[int]) -> list[int]:
     return [len(range(*cut.indices(size))) for cut, size in zip(box, shape, strict=True)]
 
 
+def to_box(shape: Sequence[int]) -> Box:
+    return tuple(slice(0, size) for size in shape)
+
+
 def to_edges(chunk_lengths: Sequence[Sequence[int]]) -> list[Edges]:
     """Convert dask's form of chunks, which lists their lengths along each axis."""
     return [[0, *itertools.accumulate(lengths)] for lengths in chunk_lengths]
@@ -79,6 +83,26 @@ def _split_range(wanted: range, chunk: int | Edges) -> Iterator[tuple[int, slice
 def split_shape(shape: Sequence[int], block: Sequence[int]) -> list[Box]:
     """Return the boxes that tile an array with blocks, in C order."""
     return [piece.place for piece in split_box((slice(None),) * len(shape), shape, block)]
+
+
+def walk_boxes(box: Box, sizes: Sequence[Sequence[int]]) -> Iterator[Box]:
+    """Tile ``box`` with the first size, each of those tiles with the next size, and so on.
+
+    The smallest tiles are yielded one by one, since there may be millions.
+    """
+    if not sizes:
+        yield box
+        return
+    along = [
+        [slice(at, min(at + edge, cut.stop)) for at in range(cut.start, cut.stop, edge)]
+        for cut, edge in zip(box, sizes[0], strict=True)
+    ]
+    for part in itertools.product(*along):
+        yield from walk_boxes(part, sizes[1:])
+
+
+def count_blocks(shape: Sequence[int], block: Sequence[int]) -> int:
+    return math.prod(-(-size // edge) for size, edge in zip(shape, block, strict=True))
 
 
 def shrink_block(

@@ -1,9 +1,13 @@
 """Write a Zarr array file by file. Writes may come from any worker, in any order, and repeat."""
 
+import itertools
 import json
+import operator
 import struct
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import google_crc32c
@@ -18,8 +22,12 @@ from xvox.containers.compression import GZIP_WBITS
 from xvox.containers.zarr.decode import ABSENT
 from xvox.containers.zarr.layout import METADATA_FILES, ChunkLayout
 from xvox.multiscale.chunks import ChunkPiece, split_box
-from xvox.storage.target import Target
+from xvox.storage.target import Target, require_shared_disk
 
+_Number = tuple[int, ...]
+
+_APPEND_BYTES = 2**19
+_MIN_THREADED_BYTES = 2**24
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _BLOSC = {"cname": "zstd", "clevel": 2, "blocksize": 0}
 # Each compression's settings in Zarr 2, which are also those of its codec in numcodecs.
@@ -107,41 +115,9 @@ class ZarrSink:
 
     def write(self, start: Sequence[int], values: NDArray[Any]) -> None:
         """Write ``values``, which must be whole shards, except at the end of the array."""
-        is_sharded = self.zarr_format == 3
-        file_shape = self.shards if is_sharded else self.chunks
+        ChunkWriter(self, np.add(start, values.shape).tolist()).write(start, values)
 
-        def put(piece: ChunkPiece) -> None:
-            part = values[piece.place]
-            data = self._encode_shard(part) if is_sharded else [self._encode_chunk(part)]
-            key = "/".join(map(str, np.floor_divide(start, file_shape) + piece.number))
-            self.target.put(f"c/{key}" if is_sharded else key, *data)
-
-        # Small files wait for the network more than for a core.
-        threads = 1 if is_sharded else self.target.location.request_threads
-        for_each(put, _split_values(values, file_shape), threads)
-
-    def _encode_shard(self, values: NDArray[Any]) -> list[bytes]:
-        """Encode even an empty shard, so that a reader can tell that a missing one was lost."""
-        counts = np.floor_divide(self.shards, self.chunks).tolist()
-        encoded: dict[tuple[int, ...], bytes] = {}
-
-        def encode(piece: ChunkPiece) -> None:
-            chunk = np.ascontiguousarray(values[piece.place])
-            # A chunk of zeros is left out. Test the bytes, so that -0.0 is kept.
-            if chunk.flat[0] or chunk.view(np.uint8).max():
-                encoded[piece.number] = self._encode_chunk(chunk)
-
-        # The last shards of a pyramid come one at a time, and would leave the other cores idle.
-        for_each(encode, _split_values(values, self.chunks), CORES)
-        index = np.full((*counts, 2), ABSENT, "<u8")
-        pieces, offset = [], 0
-        for number in sorted(encoded):
-            pieces.append(encoded[number])
-            index[number] = offset, len(pieces[-1])
-            offset += len(pieces[-1])
-        return [*pieces, index.tobytes(), struct.pack("<I", google_crc32c.value(index.tobytes()))]
-
-    def _encode_chunk(self, values: NDArray[Any]) -> bytes:
+    def encode_chunk(self, values: NDArray[Any]) -> bytes:
         if values.shape != self.chunks:
             values = np.pad(values, [(0, n) for n in np.subtract(self.chunks, values.shape)])
         chunk = np.ascontiguousarray(values, values.dtype.newbyteorder("<"))
@@ -153,5 +129,97 @@ class ZarrSink:
         return bytes(get_codec(settings | checksum).encode(chunk))
 
 
-def _split_values(values: NDArray[Any], chunks: Sequence[int]) -> list[ChunkPiece]:
-    return split_box((slice(None),) * values.ndim, values.shape, chunks)
+class ChunkWriter:
+    """Takes each chunk of an array of ``shape`` once, in any order and from any thread."""
+
+    def __init__(self, sink: ZarrSink, shape: Sequence[int]) -> None:
+        self._sink, self._lock = sink, threading.Lock()
+        self._counts = -(-np.array(shape) // sink.chunks)
+        self._in_shard = np.floor_divide(sink.shards, sink.chunks)
+        self._shards: dict[_Number, _Shard] = {}
+
+    def write(self, start: Sequence[int], values: NDArray[Any]) -> None:
+        """Write ``values``, which must be whole chunks, except at the end of the array."""
+        sink = self._sink
+        first = np.floor_divide(start, sink.chunks).tolist()
+
+        def write_chunk(piece: ChunkPiece) -> None:
+            number = tuple(map(operator.add, first, piece.number))
+            chunk = np.ascontiguousarray(values[piece.place])
+            if sink.zarr_format == 2:
+                sink.target.put("/".join(map(str, number)), sink.encode_chunk(chunk))
+            else:
+                # A chunk of zeros is left out. Test the bytes, so that -0.0 is kept.
+                has_content = chunk.flat[0] or chunk.view(np.uint8).max()
+                self._add_to_shard(number, sink.encode_chunk(chunk) if has_content else b"")
+
+        threads = 1
+        if sink.zarr_format == 2:
+            # Small files wait for the network more than for a core.
+            threads = sink.target.location.request_threads
+        elif values.nbytes >= _MIN_THREADED_BYTES:
+            # The last blocks of a pyramid come one at a time, and would leave the other cores idle.
+            threads = CORES
+        pieces = split_box((slice(None),) * values.ndim, values.shape, sink.chunks)
+        for_each(write_chunk, pieces, threads)
+
+    def _add_to_shard(self, chunk: _Number, data: bytes) -> None:
+        number, inner = zip(*map(divmod, chunk, self._in_shard.tolist()), strict=True)
+        with self._lock:
+            if number not in self._shards:
+                used = np.minimum(self._in_shard, self._counts - self._in_shard * number)
+                self._shards[number] = _Shard(self._sink.target, self._in_shard, used)
+            shard = self._shards[number]
+        if shard.add(inner, data):
+            del self._shards[number]
+            # Even an empty shard is stored, so that a reader can tell that a missing one was lost.
+            shard.store("/".join(map(str, ("c", *number))))
+
+
+class _Shard:
+    """A shard of ``counts`` chunks, of which ``used`` lie in the array.
+
+    Chunks are stored in C order however they arrive, so that the same voxels give the same file.
+    On a disk they are appended to a temporary file, and only a bucket's shard is held in memory.
+    """
+
+    def __init__(self, target: Target, counts: NDArray[Any], used: NDArray[Any]) -> None:
+        self._target, self._lock = target, threading.Lock()
+        self._index = np.full((*counts, 2), ABSENT, "<u8")
+        self._order = itertools.product(*map(range, used))
+        self._next: _Number | None = next(self._order)
+        self._early: dict[_Number, bytes] = {}
+        self._pieces: list[bytes] = []
+        self._size = self._appended = 0
+        self._path = target.make_temporary_path() if target.location.is_local else None
+
+    def add(self, number: _Number, data: bytes) -> bool:
+        """Take a chunk, which is empty if it is left out. Return whether that was the last one."""
+        with self._lock:
+            self._early[number] = data
+            while self._next in self._early:
+                if piece := self._early.pop(self._next):
+                    self._index[self._next] = self._size, len(piece)
+                    self._pieces.append(piece)
+                    self._size += len(piece)
+                self._next = next(self._order, None)
+            if self._path and self._size - self._appended >= _APPEND_BYTES:
+                self._append(self._path)
+            return self._next is None
+
+    def _append(self, path: Path) -> None:
+        # Only the first write may create the file, or its loss would go unnoticed.
+        mode = "r+b" if self._appended else "wb"
+        with require_shared_disk(path.parents[1]), path.open(mode) as file:
+            file.seek(self._appended)
+            file.writelines(self._pieces)
+        self._pieces, self._appended = [], self._size
+
+    def store(self, key: str) -> None:
+        index = self._index.tobytes()
+        self._pieces += index, struct.pack("<I", google_crc32c.value(index))
+        if self._path and self._appended:
+            self._append(self._path)
+            self._target.put_file(key, self._path)
+        else:
+            self._target.put(key, *self._pieces)

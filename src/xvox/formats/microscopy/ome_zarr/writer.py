@@ -38,7 +38,7 @@ from xvox.model.meaning import LABEL_ATTRIBUTE
 from xvox.model.properties import get_grid, get_index
 from xvox.multiscale.chunks import BRICK
 from xvox.multiscale.dask_array import is_stored
-from xvox.multiscale.tasks import run_tasks
+from xvox.multiscale.tasks import run_writes
 from xvox.storage.target import Target
 
 DEFAULT_VERSION = "0.5"
@@ -162,12 +162,12 @@ def write_image(array: xr.DataArray, store: Target, options: SaveOptions) -> Non
 def write_voxels(
     parts: Sequence[tuple[PlannedImage, Target, str]], chunking: Chunking, progress: bool
 ) -> None:
-    """Write images, each with its ``downsample``, in one graph that computes shared steps once."""
+    """Write images, each with its ``downsample``, and compute the steps that they share once."""
     planned = [
         image.plan_voxels(target, downsample, chunking, progress)
         for image, target, downsample in parts
     ]
-    run_tasks([tasks for tasks, _ in planned], "Writing", progress)
+    run_writes([tasks for tasks, _ in planned], "Writing", progress)
     for _, finish in planned:
         finish()
 

@@ -19,15 +19,13 @@ from xvox.formats.native.voxeldata import reader
 from xvox.formats.native.voxeldata.reader import GEOMETRY_KEYS, VERSION
 from xvox.formats.native.voxeldata.store import UNNAMED
 from xvox.formats.native.voxeldata.variables import MAX_COORDINATE_BYTES, is_image_like
-from xvox.formats.pyramid_writer import rechunk_for_writing
 from xvox.formats.writing import SaveOptions
 from xvox.geometry.affines import VOXEL_DIMS, WORLD_AXES
 from xvox.model.frame import ATTRIBUTE
 from xvox.model.meaning import is_intensities
 from xvox.model.properties import get_index
 from xvox.multiscale.chunks import BRICK, grow_block
-from xvox.multiscale.downsample import as_dask
-from xvox.multiscale.tasks import map_writes, run_tasks
+from xvox.multiscale.tasks import plan_block_writes, run_writes
 from xvox.storage.target import Target, is_windows_device
 
 _CHUNK_VOXELS = BRICK**3
@@ -137,7 +135,10 @@ def _write_values(variables: Mapping[str, xr.Variable], target: Target, progress
         write_empty_chunks=True,
     )
     sinks = {name: _make_sink(var, target.child(name)) for name, var in large.items()}
-    run_tasks([_plan_writes(large[name], sinks[name]) for name in large], "Writing", progress)
+    writes = [
+        plan_block_writes(sink.write, large[name].data, sink.shards) for name, sink in sinks.items()
+    ]
+    run_writes(writes, "Writing", progress)
     for name, variable in large.items():
         sinks[name].create(variable.shape, variable.dtype, list(map(str, variable.dims)))
     del files["zarr.json"]
@@ -162,11 +163,6 @@ def _make_sink(variable: xr.Variable, target: Target) -> ZarrSink:
     require_storable(dtype)
     chunks = _choose_block((1,) * len(shape), shape, _CHUNK_VOXELS)
     return ZarrSink(target, 3, chunks, _choose_block(chunks, shape, _SHARD_BYTES // dtype.itemsize))
-
-
-def _plan_writes(variable: xr.Variable, sink: ZarrSink) -> Any:
-    blocks = rechunk_for_writing(as_dask(variable.data, sink.shards), sink.shards)
-    return map_writes(sink.write, blocks)
 
 
 def _choose_block(unit: tuple[int, ...], shape: tuple[int, ...], voxels: int) -> tuple[int, ...]:
