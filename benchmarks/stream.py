@@ -49,11 +49,13 @@ def local(store):
     assert first.result.std() > 10
     assert renderers.difference(settled.result, vtk.result) < 3
     work, peer = "`open` to the first picture", "tensorstore and VTK's CPU ray caster"
-    yield Row(work, peer, first.seconds, vtk.seconds, target=3)
+    yield Row(work, peer, first.seconds, vtk.seconds, target=4)
     yield Row(
         "Memory added up to the first picture", peer, first.adds, vtk.adds, target=4, unit="MiB"
     )
-    yield Row("`open` to the picture at full detail", peer, settled.seconds, vtk.seconds)
+    yield Row("`open` to the picture at full detail", peer, settled.seconds, vtk.seconds, target=1)
+    work = "Memory added up to full detail"
+    yield Row(work, peer, settled.adds, vtk.adds, target=1 / 1.25, unit="MiB")
 
 
 class Link:
@@ -96,7 +98,7 @@ def remote(store):
         assert np.array_equal(cost.result, in_new_process(with_xvox, store, True))
         seconds, at_link_speed = map(statistics.median, zip(*runs, strict=True))
         peer = f"transferring the same {at_link_speed * BYTES_A_SECOND / 1e6:.0f} MB at link speed"
-        yield Row("Full detail over a slow link", peer, seconds, at_link_speed, target=1 / 1.5)
+        yield Row("Full detail over a slow link", peer, seconds, at_link_speed, target=1 / 1.1)
         server.fault, trips = terabytes.in_rounds()
         in_new_process(with_xvox, f"{server.url}/huge.zarr", False)
         work = "Sequential round trips to the first picture of a 4 TB store"

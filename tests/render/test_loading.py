@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 from aiohttp import web
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import xvox
 from support import terabytes
 from support.volumes import volume
+from xvox.render.atlas import Atlas
 from xvox.viewer.renderer_pool import MAX_ATLASES
 
 PLAIN = {"annotations": False, "shading": False}
@@ -89,3 +90,22 @@ def test_terabytes_show_a_first_picture_within_eight_round_trips(server):
     assert terabytes.first_picture(view).std() > 5
     assert max(trips) <= 8
     view.close()
+
+
+@pytest.mark.slow
+def test_the_atlas_starts_small_and_keeps_its_bricks_as_it_grows(tmp_path, monkeypatch):
+    head = xvox.phantom(256).compute()
+    head.vox.save(tmp_path / "a.zarr")
+    sizes, allocate = [], Atlas._allocate
+    monkeypatch.setattr(Atlas, "_allocate", lambda it, n: sizes.append(n) or allocate(it, n))
+    options = PLAIN | {"size": (96, 96), "window": (1000, 2000), "camera": "left"}
+    view = xvox.open(tmp_path / "a.zarr").vox.render(level=1, **options)
+    coarse = view.snapshot()
+    assert np.prod(sizes, axis=1).tolist() == [9]
+    view.update(level=0)
+    assert_allclose(view.snapshot(), head.vox.render(level=0, **options).snapshot(), atol=1)
+    assert np.prod(sizes[1]) == view.stats["atlas_slots"] >= 73
+    loaded = view.stats["loaded_bricks"]
+    view.update(level=1)
+    assert_allclose(view.snapshot(), coarse, atol=1)
+    assert view.stats["loaded_bricks"] == loaded

@@ -48,6 +48,22 @@ class SharedCache:
                 if is_new or not shared.future.done() or shared.future.exception() is not error:
                     raise
 
+    def peek(self, key: Hashable) -> Any:
+        """Return the value if it is here, or else None."""
+        with self._lock:
+            if key not in self._entries:
+                return None
+            self._entries.move_to_end(key)
+            return self._entries[key][0]
+
+    def swap(self, key: Hashable, old: object, new: object = None, size: int = 0) -> None:
+        """If the value is still ``old``, replace it with ``new``, or remove it if that is None."""
+        with self._lock:
+            if key in self._entries and self._entries[key][0] is old:
+                self._free_bytes += self._entries.pop(key)[1]
+                if new is not None:
+                    self._store(key, new, size)
+
     def join(self, key: Hashable) -> tuple[SharedRead, bool]:
         """Become a waiter for a value. Return its read, and whether the caller must `run` it."""
         with self._lock:

@@ -10,7 +10,7 @@ import math
 import operator
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, Protocol, cast, runtime_checkable
@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from xvox.concurrency.cache import SharedCache, SharedRead
 from xvox.concurrency.cancellation import CancelScope, for_each, get_view_cache, wait_for
-from xvox.concurrency.pools import get_pool
+from xvox.concurrency.pools import CORES, get_pool
 from xvox.multiscale.adapters import ConvertedSource
 from xvox.multiscale.chunks import (
     BRICK,
@@ -32,13 +32,15 @@ from xvox.multiscale.chunks import (
     split_box,
     to_edges,
 )
-from xvox.multiscale.dask_array import StoredArray, is_stored
+from xvox.multiscale.dask_array import StoredArray, find_origins, is_stored
 from xvox.multiscale.source import VoxelSource
 
 _READ_THREADS = 16
+_DISK_THREADS = min(CORES + 1, _READ_THREADS)  # reading from a disk is mostly decoding
 _MAX_BYTES_AHEAD = 2**26  # for each caller
 # After this many, the source counts as down, and the remaining blocks fail without a request.
 _MAX_FAILURES_IN_A_ROW = 16
+_RIM_OVERHEAD_BYTES = 2**10  # so that the cache's budget also bounds the number of empty rims
 
 # Tells whether any value between a lower and an upper bound is visible.
 Shows = Callable[[float, float], bool]
@@ -51,6 +53,7 @@ class BlockCache:
 
     def __init__(self, budget: int) -> None:
         self._cache = SharedCache(budget)
+        self.peek, self.swap = self._cache.peek, self._cache.swap
         self.forget_failures()
 
     def forget_failures(self) -> None:
@@ -58,14 +61,16 @@ class BlockCache:
         self._failures: dict[Hashable, OSError] = {}
         self._failures_in_a_row: list[OSError] = []
 
-    def read_blocks(self, reads: Mapping[Any, _Read], block_bytes: int) -> Iterator[NDArray[Any]]:
+    def read_blocks(
+        self, reads: Mapping[Any, _Read], block_bytes: int, threads: int = _READ_THREADS
+    ) -> Iterator[NDArray[Any]]:
         """Yield the block of each key in order, while the next ones are being read."""
         waiting = deque(reads.items())
         started: deque[SharedRead] = deque()
         try:
             while waiting or started:
                 while waiting and len(started) * block_bytes < _MAX_BYTES_AHEAD:
-                    started.append(self._start(*waiting.popleft()))
+                    started.append(self._start(*waiting.popleft(), threads))
                 try:
                     block = wait_for(started[0].future)
                 except OSError:
@@ -78,14 +83,14 @@ class BlockCache:
             for shared in started:
                 self._cache.leave(shared)
 
-    def _start(self, key: Hashable, read: _Read) -> SharedRead:
+    def _start(self, key: Hashable, read: _Read, threads: int) -> SharedRead:
         shared, is_new = self._cache.join(key)
         if is_new:
             shared.scope = CancelScope(is_for_view=True)
             shared.scope.view_cache = self._cache
             read = partial(shared.scope.run, self._read_unless_failing, key, read)
-            threads = get_pool("blocks", _READ_THREADS)
-            threads.submit(self._cache.run, shared, read, lambda block: block.nbytes)
+            pool = get_pool("blocks", threads)
+            pool.submit(self._cache.run, shared, read, lambda block: block.nbytes)
         return shared
 
     def _read_unless_failing(self, key: Hashable, read: _Read) -> NDArray[Any]:
@@ -103,18 +108,48 @@ class BlockCache:
         return block
 
 
+def is_on_disk(data: Any) -> bool:
+    """Return whether ``data`` is read from local files, and not downloaded or computed."""
+    if not is_stored(data) or data.pyramid.is_preview:
+        return False
+    return {"://" in origin.address for origin in find_origins(data)} == {False}
+
+
+class _Rim:
+    """The faces of a block that lie in the borders of neighbouring bricks."""
+
+    def __init__(self, block: NDArray[Any], box: Box) -> None:
+        self._faces = {
+            (axis, index): block[(*(slice(None),) * axis, slice(index, index + 1))].copy()
+            for axis, cut in enumerate(box)
+            for edge, index in ((cut.start, 0), (cut.stop, block.shape[axis] - 1))
+            if edge % BRICK == 0
+        }
+        self.nbytes = sum(face.nbytes for face in self._faces.values()) + _RIM_OVERHEAD_BYTES
+
+    def find(self, within: Box) -> NDArray[Any] | None:
+        """Return these voxels of the block, or None if no face has them all."""
+        for axis, cut in enumerate(within):
+            if cut.stop - cut.start == 1 and (axis, cut.start) in self._faces:
+                return self._faces[axis, cut.start][(*within[:axis], slice(1), *within[axis + 1 :])]
+        return None
+
+
 class BoxReader:
     """Read boxes of a 3-D array. A lazy array is read in whole blocks, through the cache."""
 
     def __init__(self, data: Any, cache: BlockCache) -> None:
         self._data, self._cache = data, cache
         self._token = object()
+        self._is_on_disk = is_on_disk(data)
         lengths = getattr(data, "chunks", None)
         if is_stored(data):
             self._data, source = data.selection, data.selection.source
             block = choose_view_block(source.shape, source.chunks, self._data.axes)
             lengths = self._data.get_block_lengths(block)
         self._edges = to_edges(lengths or ())
+        # For each block that several bricks share, those that have released it.
+        self._released: dict[_Number, set[_Number]] = {}
 
     def read(self, box: Box, shows: Shows | None = None) -> tuple[NDArray[Any], bool]:
         """Return ``(values, exact)``. This reader never substitutes voxels, so it is exact."""
@@ -122,13 +157,50 @@ class BoxReader:
             return np.asarray(self._data[box]), True
         values = np.empty([cut.stop - cut.start for cut in box], self._data.dtype)
         pieces = split_box(box, self._data.shape, self._edges)
-        reads = {(self._token, number): partial(self._read_block, number) for number, *_ in pieces}
-        first = get_chunk_box(pieces[0].number, self._edges)
-        size = math.prod(cut.stop - cut.start for cut in first)
-        blocks = self._cache.read_blocks(reads, size * values.itemsize)
-        for piece, block in zip(pieces, blocks, strict=True):
-            values[piece.place] = block[piece.within]
+        blocks: Iterable[Any] = [self._cache.peek((self._token, number)) for number, *_ in pieces]
+        while pieces := self._paste(values, pieces, blocks):
+            reads = {(self._token, n): partial(self._read_block, n) for n, *_ in pieces}
+            first = get_chunk_box(pieces[0].number, self._edges)
+            size = math.prod(cut.stop - cut.start for cut in first)
+            threads = _DISK_THREADS if self._is_on_disk else _READ_THREADS
+            blocks = self._cache.read_blocks(reads, size * values.itemsize, threads)
         return values, True
+
+    def _paste(
+        self, values: NDArray[Any], pieces: list[ChunkPiece], blocks: Iterable[Any]
+    ) -> list[ChunkPiece]:
+        """Copy each piece from its block, rim or None, and return the pieces that are missing."""
+        missing = []
+        for piece, block in zip(pieces, blocks, strict=True):
+            if block is None:
+                missing.append(piece)
+            elif not isinstance(block, _Rim):
+                values[piece.place] = block[piece.within]
+            elif (part := block.find(piece.within)) is not None:
+                values[piece.place] = part
+            else:
+                self._cache.swap((self._token, piece.number), block)
+                missing.append(piece)
+        return missing
+
+    def release(self, brick: _Number) -> None:
+        """Cut each block down to its rim, once all the bricks that it overlaps are released.
+
+        Blocks that were downloaded or computed stay whole, since they are dear to get again.
+        """
+        if not self._is_on_disk:
+            return
+        core = tuple(slice(n * BRICK, (n + 1) * BRICK) for n in brick)
+        for number, *_ in split_box(core, self._data.shape, self._edges):
+            box = get_chunk_box(number, self._edges)
+            bricks = math.prod((cut.stop - 1) // BRICK - cut.start // BRICK + 1 for cut in box)
+            released = self._released.setdefault(number, set())
+            released.add(brick)
+            if len(released) == bricks:
+                self._released.pop(number, None)
+                if isinstance(block := self._cache.peek((self._token, number)), np.ndarray):
+                    rim = _Rim(block, box)
+                    self._cache.swap((self._token, number), block, rim, rim.nbytes)
 
     def find_block(self, index: Sequence[int]) -> Box:
         """Return the box that is read whole to get this voxel."""
@@ -138,6 +210,7 @@ class BoxReader:
         return get_chunk_box(number, self._edges)
 
     def _read_block(self, number: _Number) -> NDArray[Any]:
+        self._released.pop(number, None)
         return np.asarray(self._data[get_chunk_box(number, self._edges)])
 
 

@@ -10,8 +10,15 @@ from numpy.typing import ArrayLike, NDArray
 from xvox.geometry.affines import Floats, transform_points
 from xvox.geometry.grid import UNIT_CUBE_CORNERS, Grid
 from xvox.geometry.window import Padding
-from xvox.multiscale.block_reader import BlockCache, BorderedReader, BoxReader, Shows, has_borders
-from xvox.multiscale.chunks import BORDER, BRICK, BrickKey, count_bricks
+from xvox.multiscale.block_reader import (
+    BlockCache,
+    BorderedReader,
+    BoxReader,
+    Shows,
+    has_borders,
+    is_on_disk,
+)
+from xvox.multiscale.chunks import BORDER, BRICK, PADDED, BrickKey, count_bricks
 from xvox.multiscale.dask_array import is_stored
 from xvox.multiscale.downsample import halve
 
@@ -53,6 +60,7 @@ class BrickPyramid:
             (BorderedReader if has_borders(data) else BoxReader)(data, self.cache)
             for data, _ in complete
         ]
+        self.is_local = all(is_on_disk(data) or not hasattr(data, "dask") for data, _ in complete)
         self.grids = [grid for _, grid in complete]
         self.counts = np.array([count_bricks(grid.shape) for grid in self.grids])
         finest = self.grids[0].edge_to_world
@@ -101,7 +109,26 @@ class BrickPyramid:
             box.append(slice(max(start, 0), min(stop, size)))
             margins.append((max(-start, 0), max(stop - size, 0)))
         values, exact = self.readers[key.level].read(tuple(box), shows)
-        return np.pad(values, margins, mode="edge") if np.any(margins) else values, exact
+        return _repeat_edges(values, margins) if values.shape != (PADDED,) * 3 else values, exact
+
+    def release_brick(self, key: BrickKey) -> None:
+        """Let the cache drop what only this brick needs, if it is cheap to read again.
+
+        The coarsest level stays, since the default window and camera are chosen from it.
+        """
+        if isinstance(reader := self.readers[key.level], BoxReader) and key != self.coarsest:
+            reader.release(key[1:])
+
+
+def _repeat_edges(values: NDArray[Any], margins: list[tuple[int, int]]) -> NDArray[Any]:
+    """Pad a brick as `np.pad` does in "edge" mode, which takes several times as long."""
+    padded = np.empty((PADDED,) * 3, values.dtype)
+    padded[tuple(slice(before, PADDED - after) for before, after in margins)] = values
+    for axis, (before, after) in enumerate(margins):
+        along = padded.swapaxes(0, axis)
+        along[:before] = along[before]
+        along[PADDED - after :] = along[PADDED - after - 1]
+    return padded
 
 
 def _complete_levels(

@@ -17,7 +17,9 @@ from xvox.render.encode import CELLS
 
 SLOT_BYTES = 2 * PADDED**3 + 2 * CELLS**3
 
-_MAX_STAGED_ROWS = 64 * PADDED**2  # one submission uploads the texel rows of at most 64 bricks
+_MAX_STAGED_ROWS = 8 * PADDED**2  # one submission uploads the texel rows of at most 8 bricks
+# The stages of the textures' growth differ by this factor, so a move adds little to the peak.
+_GROWTH = 8
 _ROW_BYTES = 256  # a brick's row in a buffer, where rows must be multiples of this
 _MAX_UNBALANCED_SIDE = 4096  # texels; if a device allows more, the atlas is kept close to a cube
 
@@ -31,6 +33,10 @@ class SlotAllocator:
         self._free = list(reversed(range(capacity)))
         self._taken: OrderedDict[Hashable, int] = OrderedDict()
         self.evictions = 0
+
+    def __len__(self) -> int:
+        """Return the number of slots that are taken. They are always the lowest ones."""
+        return len(self._taken)
 
     def extend(self, capacity: int) -> None:
         self._free[:0] = reversed(range(len(self._free) + len(self._taken), capacity))
@@ -72,11 +78,18 @@ def choose_slot_counts(wanted: int, budget: int, longest_side: int) -> tuple[int
         for x, y in itertools.combinations_with_replacement(range(1, longest + 1), 2)
         if (z := min(math.ceil(wanted / (x * y)), allowed // (x * y), longest))
     ]
-    return max(options, key=lambda xyz: (min(math.prod(xyz), wanted), -math.prod(xyz), -max(xyz)))
+    best = max(options, key=lambda xyz: (min(math.prod(xyz), wanted), -math.prod(xyz), -max(xyz)))
+    # Drivers pad each row, which wastes least if the rows are long.
+    across, down, deep = sorted(best, reverse=True)
+    return across, down, deep
 
 
 class Atlas:
-    """Two textures with the same slots: ``texels`` has the voxels, and ``cells`` the cell maps."""
+    """Two textures with the same slots: ``texels`` has the voxels, and ``cells`` the cell maps.
+
+    There are ``capacity`` slots, but the textures start with the first few. A new texture is
+    cleared as a whole, which would hold up the first picture.
+    """
 
     def __init__(self, device: wgpu.GPUDevice, wanted: int, budget: int) -> None:
         self.device = device
@@ -84,12 +97,22 @@ class Atlas:
         self._staged_rows = self.writes = 0
         self._fence_buffer = device.create_buffer(size=4, usage="COPY_SRC|COPY_DST")
         self.norm16 = NORM16 in device.features
-        self._allocate(self._choose_counts(wanted, budget))
+        self._longest_side = device.limits["max-texture-dimension-3d"]
+        self.capacity = 0
+        self.raise_capacity(wanted, budget)
+        self._allocate(self._choose_counts(1))
 
-    def grow(self, wanted: int, budget: int, used: Iterable[int]) -> None:
-        """Move to larger textures, if the budget allows. The ``used`` slots keep their content."""
-        if math.prod(counts := self._choose_counts(wanted, budget)) <= self.capacity:
-            return
+    def raise_capacity(self, wanted: int, budget: int) -> None:
+        counts = choose_slot_counts(wanted, budget, self._longest_side)
+        if math.prod(counts) > self.capacity:
+            self._full_counts, self.capacity = counts, math.prod(counts)
+
+    def has_slot(self, slot: int) -> bool:
+        return slot < math.prod(self.counts)
+
+    def grow(self, slots: int, used: Iterable[int]) -> None:
+        """Move to textures with at least so many slots. The ``used`` ones keep their content."""
+        counts = self._choose_counts(slots)
         self.flush()
         old_textures = self.texels, self.cells
         columns: _Columns = defaultdict(dict)
@@ -131,12 +154,17 @@ class Atlas:
                 target = {"texture": new, "origin": tuple(edge * n for n in self.locate(slot))}
                 encoder.copy_buffer_to_texture(source, target, (edge, edge, edge))
 
-    def _choose_counts(self, wanted: int, budget: int) -> tuple[int, int, int]:
-        return choose_slot_counts(wanted, budget, self.device.limits["max-texture-dimension-3d"])
+    def _choose_counts(self, slots: int) -> tuple[int, int, int]:
+        """Return the slots along x, y and z of the smallest stage of growth that has so many."""
+        size = self.capacity
+        while size // _GROWTH >= max(slots, _GROWTH):
+            size //= _GROWTH
+        if size == self.capacity:
+            return self._full_counts
+        return choose_slot_counts(size, self.capacity * SLOT_BYTES, self._longest_side)
 
     def _allocate(self, counts: tuple[int, int, int]) -> None:
         self.counts = counts
-        self.capacity = math.prod(self.counts)
         self.texels = self._create_texture(PADDED, "r16unorm" if self.norm16 else "r16float")
         try:
             self.cells = self._create_texture(CELLS, "rg8uint")

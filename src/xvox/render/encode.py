@@ -26,6 +26,7 @@ _HALF_STEPS = 2**11  # a half float represents every integer up to this
 CLIP_MARGIN = 64
 # The GPU's rounding moves a sample out of its cell's range by less than this many table entries.
 _ROUNDING = 0.25
+_ALL_CELLS = np.broadcast_to(True, (CELLS,) * 3)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +36,8 @@ class Encoding:
     offset: float
     scale: float
     # The least and the greatest texel that a sample in each cell can blend.
-    cell_lows: NDArray[np.float32]
-    cell_highs: NDArray[np.float32]
+    cell_lows: NDArray[np.uint16] | NDArray[np.float32]
+    cell_highs: NDArray[np.uint16] | NDArray[np.float32]
     cell_numbers: NDArray[np.bool_]  # true where the cell has a value other than NaN
     has_nan: bool
     lossless: bool
@@ -84,19 +85,19 @@ def encode(voxels: NDArray[Any], window: Window, norm16: bool) -> tuple[NDArray[
         texels: NDArray[Any] = _rescale(voxels, offset, scale, nans).astype(np.float16)
     elif lossless and max(-low, high) < 2**53:
         steps = _STEPS // int(high - low or 1)  # each value spans a whole number of steps
-        texels = (voxels.astype(np.uint16) - np.uint16(int(low) % 2**16)) * np.uint16(steps)
+        texels = np.subtract(voxels, np.uint16(int(low) % 2**16), dtype="u2", casting="unsafe")
+        texels *= np.uint16(steps)
         scale = _STEPS / steps if high > low else 0.0
     else:
         scale = high - low
         texels = (_rescale(voxels, low, scale, nans) * _STEPS + 0.5).astype(np.uint16)
-    numbers = np.ones((CELLS,) * 3, bool)
+    numbers = _ALL_CELLS
     if nans is not None:
         bits = texels.view(np.uint16)
         bits[...] = (bits & 0xFFFE) | nans  # the lowest bit marks NaN
         numbers = _reduce_cells(~nans, np.maximum)
-    comparable, full = (texels, _STEPS) if norm16 else (texels.astype(np.float32), 1)
-    lows = _reduce_cells(comparable, np.minimum) / np.float32(full)
-    highs = _reduce_cells(comparable, np.maximum) / np.float32(full)
+    comparable = texels if norm16 else texels.astype(np.float32)
+    lows, highs = _reduce_cells(comparable, np.minimum), _reduce_cells(comparable, np.maximum)
     only_for = window if clipped else None
     has_nan = nans is not None
     encoding = Encoding(offset, scale, lows, highs, numbers, has_nan, lossless, only_for, floating)
@@ -126,12 +127,17 @@ def _rescale(
 
 def _reduce_cells(values: NDArray[Any], ufunc: np.ufunc) -> NDArray[Any]:
     """Reduce over each cell and the voxels around it that interpolation can reach."""
-    for _ in range(3):
-        reduced = values[:BRICK:CELL].copy()
-        for shift in range(1, CELL + 2 * BORDER):
-            ufunc(reduced, values[shift : shift + BRICK : CELL][:CELLS], out=reduced)
-        values = np.ascontiguousarray(np.moveaxis(reduced, 0, -1))
-    return values
+
+    def reduce(values: NDArray[Any], axis: int) -> NDArray[Any]:
+        shape, strides = list(values.shape), list(values.strides)
+        shape[axis : axis + 1] = CELLS, CELL + 2 * BORDER
+        strides.insert(axis, CELL * strides[axis])
+        windows = np.ndarray(shape, values.dtype, values, strides=strides)
+        return np.asarray(ufunc.reduce(windows, axis + 1))
+
+    # NumPy is slow at reducing short runs of the last axis, so that axis is moved to the front.
+    rows = reduce(reduce(np.ascontiguousarray(values), 0), 1)
+    return reduce(rows.transpose(2, 0, 1).copy(), 0).transpose(1, 2, 0).copy()
 
 
 @dataclass(frozen=True)
@@ -181,8 +187,8 @@ def compute_cell_maps(
     for channel, visibility in zip(zip(*bricks, strict=True), visibilities, strict=True):
         gains_and_biases = [brick.to_gain_and_bias(visibility.window) for brick in channel]
         gain, bias = np.array(gains_and_biases, np.float32).T[..., None, None, None]
-        lows = np.stack([brick.cell_lows for brick in channel]) * gain + bias
-        highs = np.stack([brick.cell_highs for brick in channel]) * gain + bias
+        lows = _stack_texels([brick.cell_lows for brick in channel]) * gain + bias
+        highs = _stack_texels([brick.cell_highs for brick in channel]) * gain + bias
         numbers = np.stack([brick.cell_numbers for brick in channel])
         slack = np.reshape([brick.rounding for brick in channel], gain.shape) * gain
         visible |= visibility.any_between(lows, highs, slack) & numbers
@@ -192,6 +198,12 @@ def compute_cell_maps(
     ceilings = np.ceil(np.minimum(peaks, 1) * 255 + _ROUNDING / 16).clip(max=255).astype(np.uint8)
     cells = np.stack([compute_distance_maps(visible), ceilings], axis=-1)
     return zip(cells, _find_visible_boxes(visible), strict=True)
+
+
+def _stack_texels(texels: list[NDArray[Any]]) -> NDArray[np.float32]:
+    """Return the numbers that a shader reads from these texels."""
+    stacked = np.stack(texels)
+    return stacked / np.float32(_STEPS) if stacked.dtype == np.uint16 else stacked
 
 
 def compute_distance_maps(visible: NDArray[np.bool_]) -> NDArray[np.uint8]:

@@ -16,13 +16,15 @@ from xvox.geometry.camera import Projection
 from xvox.geometry.grid import Grid
 from xvox.multiscale.chunks import BRICK, BrickKey
 from xvox.multiscale.pyramid import BrickPyramid
-from xvox.render.residency import Residency
+from xvox.render.residency import Residency, is_local
 from xvox.render.scene import Node, Scene
 
 _MAX_VOXEL_PIXELS = 1.0  # a brick is refined while its voxels look larger than this
 _MAX_CHILDREN = 2**15  # a brick with more children (32 along each axis) is not refined
 _EPSILON = 1e-6  # in bricks; a brick that only touches a parent is not its child
 _FIRST_BATCH = 32  # bricks
+_OVERLAP = 16  # bricks of a batch that are still loading while the next rays are cast
+_MAX_SURPLUS = 0.25  # of the chosen bricks; so many more local ones may be loaded without rays
 
 # For each brick of the page table: None if not loaded, True if its children are listed too, else
 # False.
@@ -164,8 +166,10 @@ class Refinement:
         self._last_rank = 0
         self._batch = _FIRST_BATCH
         everything, self._is_deep = self._list_all()
-        self._all_fit = everything is not None
-        residency.reserve(scene, everything or ())
+        self._all_fit, self._everything = everything is not None, everything or []
+        self._latest: list[Node] = []  # the bricks of this round
+        self._later: list[Node] = []  # chosen, but the next rays are cast without them
+        residency.reserve(scene, self._everything)
         for channels in scene.layers:
             channels[0].pyramid.cache.forget_failures()
         in_memory = all(channel.pyramid.in_memory for layer in scene.layers for channel in layer)
@@ -193,7 +197,7 @@ class Refinement:
         return collect_pages(self.trees, self._is_loaded)
 
     def _is_loaded(self, node: Node) -> bool:
-        is_usable = self._all_fit or node in self._chosen
+        is_usable = (self._all_fit or node in self._chosen) and node not in self._later
         return is_usable and self._residency.is_current(self.scene, node)
 
     def receive(self, deadline: float | None) -> bool:
@@ -204,12 +208,12 @@ class Refinement:
             self.failures[Node(layer, key)] = error
             if key == self.trees[layer].root:
                 raise error
-        if self._residency.loader.pending:
+        if self._residency.loader.is_waiting:
             return False
         # A brick that was encoded for an earlier display window may not suit this one, so ask
         # again.
-        self._request([node for node in self._latest if node not in self.failures])
-        return not self._residency.loader.pending
+        self._request()
+        return not self._residency.loader.is_waiting
 
     def can_load(self, node: Node) -> bool:
         return not (self.limited or node in self._chosen)
@@ -218,7 +222,8 @@ class Refinement:
         """Request the most urgent bricks that rays entered. Return whether any was wanted."""
         wanted = sorted(filter(self.can_load, entered), key=self._rank)
         if not wanted:
-            return False
+            had_later, self._later = bool(self._later), []
+            return had_later
         self._residency.touch(self.scene, (node for node in pages if pages[node] is not None))
         if not self._nearest_first:
             worst = self._rank(wanted[0])[0]
@@ -227,10 +232,23 @@ class Refinement:
             if not self._all_fit:
                 wanted = [node for node in wanted if self._rank(node)[0] == worst]
         # Near bricks may turn out to hide the others, so load a few and then cast rays again.
+        batch = wanted
         if self._nearest_first or not self.scene.is_projection:
-            wanted = wanted[: _FIRST_BATCH if self._nearest_first else self._batch]
-        self._choose(wanted)
+            batch = wanted[: _FIRST_BATCH if self._nearest_first else self._batch]
+        # Another round follows a partial batch, and the link should not be idle between the two.
+        overlap = _OVERLAP if len(batch) < len(wanted) else 0
+        if rest := self._list_surplus(batch):
+            batch, overlap = batch + rest, 0
+        self._choose(batch, overlap)
         return True
+
+    def _list_surplus(self, batch: list[Node]) -> list[Node]:
+        """Return all other bricks in view, if reading them costs less than casting more rays."""
+        taken = self._chosen.keys() | batch
+        is_little = len(self._everything) <= (1 + _MAX_SURPLUS) * len(taken)
+        if not (is_little and is_local(self.scene)):
+            return []
+        return [node for node in self._everything if node not in taken]
 
     @property
     def _nearest_first(self) -> bool:
@@ -244,8 +262,9 @@ class Refinement:
         coarseness = 0 if self._nearest_first else round(math.log2(max(brick.parent_pixels, 1e-9)))
         return -coarseness, brick.depth, node
 
-    def _choose(self, nodes: list[Node]) -> None:
-        self._latest: list[Node] = []
+    def _choose(self, nodes: list[Node], overlap: int = 0) -> None:
+        """Request these bricks. The next round does not wait for the last ``overlap`` of them."""
+        self._latest = list(self._later)
         was_first_half = self._is_deep and not self._nearest_first
         for node in nodes:
             if (cost := len(self.scene.layers[node.layer])) > self._room:
@@ -256,8 +275,11 @@ class Refinement:
             self._latest.append(node)
             if was_first_half and self._nearest_first and node.key != self.trees[node.layer].root:
                 break
-        self._request(self._latest)
+        is_whole = self._latest[-1:] == nodes[-1:]
+        self._later = nodes[-overlap:] if overlap and is_whole else []
+        self._request()
 
-    def _request(self, nodes: list[Node]) -> None:
+    def _request(self) -> None:
         self._residency.touch(self.scene, self._chosen)
-        self._residency.request(self.scene, nodes)
+        nodes = [node for node in self._latest if node not in self.failures]
+        self._residency.request(self.scene, nodes, self._later)

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xvox.concurrency.cancellation import Cancelled, CancelScope
-from xvox.concurrency.pools import get_pool
+from xvox.concurrency.pools import CORES, get_pool
 from xvox.multiscale.chunks import BrickKey
 from xvox.render.atlas import Atlas, SlotAllocator
 from xvox.render.encode import Encoding, Visibility, compute_cell_maps, encode
@@ -23,7 +23,9 @@ _Name = tuple[Hashable, BrickKey]  # a channel's name, and one of its bricks
 _Arrival = tuple[NDArray[Any], Encoding, Visibility | None]  # texels, and fields of `Resident`
 
 _MAX_RUNNING = 16  # bricks that load at once
-_MAX_HELD = 64  # bricks that are loading or loaded, and that the caller has not collected
+# Local bricks never wait for a network, and more threads would only fight over the interpreter.
+_MAX_RUNNING_LOCALLY = min(CORES + 1, _MAX_RUNNING)
+_HELD_PER_RUNNING = 4  # limits the bricks that are loading, or loaded and not yet collected
 _GRACE_SECONDS = 0.05  # bricks that have arrived are handed out for this long past a deadline
 _BATCH = 64  # bricks whose cells are mapped at a time
 
@@ -34,12 +36,20 @@ class Loader(Generic[K, T]):
         self._queue: deque[tuple[K, Callable[[K], T]]] = deque()
         self._running: dict[K, CancelScope] = {}
         self._arrived: dict[K, T | BaseException] = {}
+        self._due: set[K] = set()
+        self._threads = _MAX_RUNNING
         self._interrupted = False
 
-    def request(self, keys: Sequence[K], load: Callable[[K], T]) -> None:
-        """Load these bricks in order, and cancel all others, including their reads in flight."""
+    def request(
+        self, keys: Sequence[K], load: Callable[[K], T], threads: int, later: Iterable[K]
+    ) -> None:
+        """Load these bricks in order, and cancel all others, including their reads in flight.
+
+        `collect` does not wait for those that are also in ``later``.
+        """
         wanted = set(keys)
         with self._changed:
+            self._due, self._threads = wanted.difference(later), threads
             for key in self._running.keys() - wanted:
                 self._running.pop(key).cancel()
             self._arrived = {key: value for key, value in self._arrived.items() if key in wanted}
@@ -56,7 +66,7 @@ class Loader(Generic[K, T]):
             with self._changed:
                 try:
                     self._changed.wait_for(
-                        lambda: self._arrived or self._interrupted or not self._running, timeout
+                        lambda: self._arrived or self._interrupted or not self._due, timeout
                     )
                 except KeyboardInterrupt:
                     self.close()
@@ -66,6 +76,7 @@ class Loader(Generic[K, T]):
                     return
                 key = next(iter(self._arrived))
                 outcome = self._arrived.pop(key)
+                self._due.discard(key)
                 self._start_more()
             if isinstance(outcome, BaseException) and not isinstance(outcome, OSError):
                 self.close()
@@ -77,6 +88,10 @@ class Loader(Generic[K, T]):
         with self._changed:
             return len(self._queue) + len(self._running) + len(self._arrived)
 
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._due)
+
     def interrupt(self) -> None:
         with self._changed:
             self._interrupted = True
@@ -86,10 +101,10 @@ class Loader(Generic[K, T]):
         with self._changed:
             for scope in self._running.values():
                 scope.cancel()
-            self._queue, self._running, self._arrived = deque(), {}, {}
+            self._queue, self._running, self._arrived, self._due = deque(), {}, {}, set()
 
     def _start_more(self) -> None:
-        limit = min(_MAX_RUNNING, _MAX_HELD - len(self._arrived))
+        limit = min(self._threads, _HELD_PER_RUNNING * self._threads - len(self._arrived))
         while self._queue and len(self._running) < limit:
             key, load = self._queue.popleft()
             self._running[key] = scope = CancelScope()
@@ -132,7 +147,7 @@ class Residency:
         return len(self._residents)
 
     def grow(self, wanted: int, budget: int) -> None:
-        self.atlas.grow(wanted, budget, self._residents)
+        self.atlas.raise_capacity(wanted, budget)
         self.slots.extend(self.atlas.capacity)
 
     def get_residents(self, scene: Scene, node: Node) -> list[Resident] | None:
@@ -156,8 +171,11 @@ class Residency:
         """Assign slots up front. Rounding differs by slot, so arrival order must not decide."""
         self.slots.reserve(_list_names(scene, nodes))
 
-    def request(self, scene: Scene, nodes: Sequence[Node]) -> None:
-        """Start loading these bricks, and cancel all others. First `touch` those that must stay."""
+    def request(self, scene: Scene, nodes: Sequence[Node], later: Collection[Node]) -> None:
+        """Start loading these bricks, and cancel all others. First `touch` those that must stay.
+
+        `receive` does not wait for those that are also in ``later``.
+        """
         self.touch(scene, nodes)
         jobs: dict[_Name, tuple[Channel, Visibility, bool]] = {}
         for layer, key in nodes:
@@ -176,9 +194,14 @@ class Residency:
             shows = None if needs_all else visibility.shows
             voxels, exact = channel.pyramid.read_brick(name[1], shows)
             voxels = voxels if channel.recode is None else channel.recode(voxels)
-            return *encode(voxels, visibility.window, norm16), None if exact else visibility
+            texels, encoding = encode(voxels, visibility.window, norm16)
+            # These texels suit every window, so the voxels will not be read again.
+            if encoding.lossless and channel.recode is None:
+                channel.pyramid.release_brick(name[1])
+            return texels, encoding, None if exact else visibility
 
-        self.loader.request(list(jobs), load)
+        threads = _MAX_RUNNING_LOCALLY if is_local(scene) else _MAX_RUNNING
+        self.loader.request(list(jobs), load, threads, _list_names(scene, later))
 
     def receive(self, deadline: float | None) -> dict[_Name, OSError]:
         """Upload bricks until all have arrived or the time is up. Return the read errors."""
@@ -187,6 +210,8 @@ class Residency:
             if isinstance(outcome, OSError):
                 failures[name] = outcome
             elif (slot := self.slots.get(name)) is not None:
+                if not self.atlas.has_slot(slot):
+                    self.atlas.grow(len(self.slots), self._residents)
                 self.atlas.write(self.atlas.texels, slot, outcome[0])
                 self._residents[slot] = Resident(slot, *outcome[1:])
                 self.loads += 1
@@ -205,6 +230,10 @@ class Residency:
             for (first, encodings), (cells, visible) in zip(batch, maps, strict=True):
                 self.atlas.write(self.atlas.cells, first.slot, cells)
                 first.mapped_for, first.visible = (visibilities, encodings), visible
+
+
+def is_local(scene: Scene) -> bool:
+    return all(channel.pyramid.is_local for layer in scene.layers for channel in layer)
 
 
 def _list_names(scene: Scene, nodes: Iterable[Node]) -> Iterable[_Name]:
