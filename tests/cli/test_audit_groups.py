@@ -47,15 +47,17 @@ def test_pairs_and_a_reference_find_flipped_voxels(audit):
     save(head, "bids/sub-01/anat/sub-01_T1w.nii")
     save(flipped, "bids/sub-01/func/sub-01_task-a_bold.nii")
     save(head, "bids/sub-02/func/sub-02_task-a_bold.nii")
+    save(head, "bids/sub-03/anat/sub-03_T1w.nii")
     code, items = audit("bids", "--pairs", "--html", "audit.html")
     assert code == 1
     assert list_codes(items) == {
         "sub-01_T1w.nii": [],
         "sub-01_task-a_bold.nii": ["content-mismatch"],
         "sub-02_task-a_bold.nii": ["no-reference"],
+        "sub-03_T1w.nii": ["no-reference"],
     }
     assert items["sub-01_task-a_bold.nii"]["reference"].endswith("sub-01_T1w.nii")
-    assert Path("audit.html").read_text().count("<img") == 3 + 2
+    assert Path("audit.html").read_text().count("<img") == 4 + 2
     code, items = audit("bids/sub-02", "--reference", "bids/sub-01/anat/sub-01_T1w.nii", "--strict")
     assert code == 0
     assert next(iter(items["sub-02_task-a_bold.nii"]["scores"])) == "RAS"
@@ -83,6 +85,9 @@ def test_each_image_is_paired_with_the_nearest_anatomical_scan():
         "a/sub-1/ses-y/dwi/sub-1_ses-y_dwi.nii": "a/sub-1/ses-y/anat/sub-1_ses-y_FLAIR.nii",
         "a/sub-1/ses-z/pet/sub-1_ses-z_pet.nii": "a/sub-1/ses-x/anat/sub-1_ses-x_T1w.nii",
         "a/derivatives/p/sub-1/sub-1_desc-b_T1w.nii": "a/sub-1/ses-x/anat/sub-1_ses-x_T1w.nii",
+        "a/sub-1/sub-1_sample-left_dwi.nii": None,
+        "derivatives/c/sub-1/sub-1_T1w.nii": "derivatives/c/sub-1/sub-1_T1w.nii",
+        "derivatives/d/sub-1/sub-1_dwi.nii": None,
         "a/sub-10/dwi/sub-10_dwi.nii": None,
         "b/sub-1/dwi/sub-1_dwi.nii": None,
         "a/atlas.nii": None,

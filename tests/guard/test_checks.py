@@ -90,6 +90,16 @@ def test_move_voxels_undoes_every_flip_and_swap(order):
         assert_same_place(make(values).vox.set_orientation(**terms, move_voxels=True), image)
 
 
+def test_a_files_forms_are_renamed_with_the_world_that_they_repeat(tmp_path):
+    xvox.phantom(8).vox.save(tmp_path / "a.nii")
+    repaired = xvox.open(tmp_path / "a.nii").vox.set_orientation(j="anterior-to-posterior")
+    repaired.vox.save(tmp_path / "b.nii")
+    for space in repaired.vox.affine.spaces:
+        assert_same_place(repaired.vox.affine.apply(space), repaired)
+    assert repaired.vox.affine.spaces
+    assert_same_place(xvox.open(tmp_path / "b.nii"), repaired)
+
+
 def test_move_voxels_keeps_a_selection_in_its_own_box():
     image = make(numbered((4, 5, 9), "int16"))[:, :, 7:1:-2]
     flipped = image.copy(data=image.values[:, :, ::-1])

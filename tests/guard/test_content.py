@@ -5,9 +5,11 @@ import io
 import itertools
 import re
 
+import nibabel
 import numpy as np
 import pytest
 from PIL import Image
+from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 import xvox
@@ -51,7 +53,7 @@ def list_codes(findings):
 
 
 def follow_advice(finding, array):
-    return eval(re.search(r"da\.vox\.set_orientation\(.*\)$", finding.message)[0], {"da": array})
+    return eval(re.search(r" with (da\..*\))$", finding.message)[1], {"da": array})
 
 
 def test_a_healthy_scan_passes_against_a_reference_in_another_frame_and_unit(scan, head):
@@ -140,6 +142,52 @@ def test_one_half_of_a_body_is_not_accused_of_mirroring_the_other(head):
     assert next(iter(report.scores)) == "LAS"
     assert report.ok
     assert ("content-undecided", "i") in list_codes(report.warnings)
+
+
+def test_a_left_and_a_right_specimen_in_one_place_are_both_healthy(shared):
+    brain = xvox.open(shared / "corpus/nifti/spm152.nii.gz")[::2, ::2, ::2].compute()
+    left = brain[:, :, :52].vox.reindex_voxels()
+    assert left.copy(data=brain.values[:, :, 52:]).vox.validate_orientation(reference=left).ok
+
+
+def test_an_uncertain_reference_does_not_vouch_for_the_sides(scan, head, tmp_path):
+    nibabel.AnalyzeImage(
+        head.values.T.astype("int16"), np.diag([-3.75, 3.75, 3.75, 1])
+    ).to_filename(path := tmp_path / "mirrored.hdr")
+    report = scan.vox.validate_orientation(reference=path)
+    assert report.ok
+    assert list_codes(report.warnings) == [("content-undecided", "i")]
+    assert "i" not in report.proposed
+
+
+def test_uneven_slices_are_reversed_in_their_own_places(head):
+    uneven = head.isel(k=[*range(30), *range(30, 64, 2)])
+    flipped = uneven.copy(data=uneven.values[::-1])
+    (finding,) = flipped.vox.validate_orientation(reference=head).violations
+    assert follow_advice(finding, flipped).identical(uneven)
+
+
+@pytest.mark.filterwarnings("ignore:.*unevenly spaced")
+def test_a_real_tilted_ct_of_poses_is_repaired(shared):
+    ct = xvox.open(shared / "corpus/dicom/ct_head_tilt_uneven")[..., ::4, ::4].compute()
+    flipped = ct.copy(data=ct.values[::-1, :, ::-1])
+    (finding,) = flipped.vox.validate_orientation(reference=ct).violations
+    assert follow_advice(finding, flipped).identical(ct)
+
+
+def test_axes_that_neither_image_names_are_compared_by_their_worlds(scan, head):
+    terms = {"z": RAS["k"]}
+    flipped = with_voxels(scan, scan.values[:, ::-1, ::-1], terms)
+    report = flipped.vox.validate_orientation(reference=with_voxels(head, head.values, terms))
+    assert_same_place(
+        follow_advice(*report.violations, flipped), with_voxels(scan, scan.values, terms)
+    )
+
+
+def test_a_thick_plane_is_not_tried_with_an_absurd_spacing():
+    values = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(1, 512, 512)), (0, 6, 6))
+    plane = xvox.create_voxeldata(values, dims="kji", spacing=(1e5, 0.5, 0.5), units="um")
+    assert plane.vox.validate_orientation(reference=plane).ok
 
 
 def test_a_head_that_lies_askew_is_healthy(head):

@@ -49,8 +49,8 @@ _CRASHED = "The process that read it died: a decoder crashed, or memory ran out.
 _NO_REFERENCE = Finding(
     "no-reference",
     None,
-    "Its voxels were not checked, since its name is not that of a BIDS image or its subject has no "
-    "anatomical scan in the audit. Add that scan's folder, or pass --reference.",
+    "Its voxels were not checked, since it has no BIDS name, or the audit has no anatomical scan "
+    "of its subject, or no other image. Add the subject's other folders, or pass --reference.",
 )
 
 
@@ -134,8 +134,13 @@ def validate(arguments: Namespace) -> int:
             auditor, jobs, lambda job: AuditResult.from_entry(job.entry, _CRASHED)
         )
         results = list(_show_progress(checked, "Checking", len(entries)))
-    for result, scan in zip(results, scans, strict=True):
-        if arguments.pairs and scan is None and reference is None:
+    trusted = {job.reference.shown for job in jobs if job.reference}
+    for result in results:
+        if (
+            arguments.pairs
+            and reference is None
+            and not (result.reference or result.input in trusted)
+        ):
             result.warnings.append(_NO_REFERENCE)
     point_out_oddities(results)
     if not results:

@@ -14,6 +14,7 @@ _BIDS_NAME = re.compile(
     r"sub-(?P<subject>[a-zA-Z0-9+]+)(_ses-(?P<session>[a-zA-Z0-9+]+))?"
     r"(?P<others>(_[a-zA-Z]+-[a-zA-Z0-9+]+)*)_(?P<suffix>[a-zA-Z0-9]+)\."
 )
+_BODY_PART = re.compile(r"_(?:sample|hemi|voi|chunk)-[a-zA-Z0-9+]+")
 # The scans that can be a subject's reference, the best first.
 _ANATOMICAL = ("T1w", "T2w", "FLAIR", "PDw", "UNIT1", "T2starw", "inplaneT1", "inplaneT2")
 # Entities that number the images of one kind, or their subjects.
@@ -24,9 +25,10 @@ _MIN_MAJORITY, _MIN_MAJORITY_SHARE = 3, 0.75
 
 
 class _Name(NamedTuple):
-    """``subject`` includes the dataset's folder, since each dataset has its own sub-01."""
+    """``body`` is the subject, with the entities that name a part of it."""
 
-    subject: tuple[str, ...]
+    dataset: tuple[str, ...]
+    body: tuple[str, ...]
     session: str | None
     others: str
     suffix: str
@@ -36,28 +38,30 @@ def _parse_name(entry: Entry) -> _Name | None:
     *folders, name = PurePath(entry.shown).parts or ("",)
     if not (found := _BIDS_NAME.match(name)):
         return None
-    folder = f"sub-{found['subject']}"
-    root = folders[: folders.index(folder)] if folder in folders else folders
-    root = root[: root.index("derivatives")] if "derivatives" in root else root
-    return _Name((*root, folder), found["session"], found["others"], found["suffix"])
+    subject = f"sub-{found['subject']}"
+    dataset = folders[: folders.index(subject)] if subject in folders else folders
+    body = subject, *_BODY_PART.findall(found["others"])
+    return _Name(tuple(dataset), body, found["session"], found["others"], found["suffix"])
 
 
 def pair_entries(entries: Sequence[Entry]) -> list[Entry | None]:
     """Return the anatomical scan of each entry's BIDS subject, if possible of the same session."""
     names = list(map(_parse_name, entries))
-    scans: dict[tuple[str, ...], list[tuple[_Name, Entry]]] = defaultdict(list)
+    scans: dict[object, list[tuple[_Name, Entry]]] = defaultdict(list)
     for name, entry in zip(names, entries, strict=True):
         if name and name.suffix in _ANATOMICAL and "part-phase" not in name.others:
-            scans[name.subject].append((name, entry))
+            scans[name.dataset, name.body].append((name, entry))
 
     def choose(own: _Name) -> Entry | None:
         def rank(scan: tuple[_Name, Entry]) -> tuple[object, ...]:
-            name, entry = scan
-            is_derived = "derivatives" in PurePath(entry.shown).parts
-            kind = _ANATOMICAL.index(name.suffix)
-            return is_derived, name.session != own.session, kind, len(name.others)
+            name = scan[0]
+            return name.session != own.session, _ANATOMICAL.index(name.suffix), len(name.others)
 
-        return min(scans[own.subject], key=rank)[1] if scans[own.subject] else None
+        raw = [own.dataset[:n] for n, folder in enumerate(own.dataset) if folder == "derivatives"]
+        for dataset in (*raw, own.dataset):
+            if found := scans.get((dataset, own.body)):
+                return min(found, key=rank)[1]
+        return None
 
     return [choose(name) if name else None for name in names]
 

@@ -16,12 +16,10 @@ from xvox.cli.io import escape_controls
 from xvox.formats.discovery import Entry
 from xvox.geometry.affines import VOXEL_DIMS
 from xvox.orientation.report import (
-    Evidence,
     Finding,
     Pictures,
     format_pictures,
     format_scores,
-    make_report,
 )
 from xvox.orientation.vocabulary import abbreviate
 
@@ -121,7 +119,7 @@ class Auditor:
             return result
         try:
             self._take_report(result, entry)
-            if result.format == _NEEDS_OPTIONS:
+            if result.format == _NEEDS_OPTIONS and job.reference is None:
                 return result
             with _record_warnings(result):
                 volume = self.open(entry)
@@ -156,22 +154,20 @@ class Auditor:
         result.violations, result.warnings = list(report.violations), list(report.warnings)
 
     def _compare(self, result: AuditResult, volume: xr.DataArray, reference: Entry) -> None:
-        from xvox.guard.content import check_content
+        from xvox.guard.content import compare_content
 
         result.reference = reference.shown
         try:
             with warnings.catch_warnings(action="ignore"):
-                report = check_content(
-                    make_report({}, Evidence(), ()), volume, self.open(reference)
-                )
-                result.pictures += report._draw() if self.with_pictures else []
+                content = compare_content(volume, self.open(reference))
+                result.pictures += content.draw() if self.with_pictures else []
         except Exception as error:
             message = f"It was not compared with {reference.shown}: {_describe_error(error)}"
             result.violations.append(Finding("not-compared", None, message))
             return
-        result.violations += report.violations
-        result.warnings += report.warnings
-        result.scores = report.scores
+        result.violations += content.violations
+        result.warnings += content.warnings
+        result.scores = content.scores
 
 
 def _describe_series(entry: Entry) -> str:

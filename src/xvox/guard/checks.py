@@ -44,6 +44,7 @@ def validate_orientation(
 
     The first four arguments are as for `open`, and the others as for
     ``da.vox.validate_orientation``. A code in ``expect`` refers to the opened array's i, j and k.
+    ``storage_options`` is only for ``source``, so open a private ``reference`` yourself.
     """
     report = report_source(source, format, image, storage_options)
     if any(found.code in _DOES_NOT_OPEN for found in report.violations):
@@ -86,9 +87,17 @@ def _extend(
             mismatch = Finding("grid-mismatch", None, message)
             report = replace(report, violations=[*report.violations, mismatch])
     if reference is not None:
-        from xvox.guard.content import check_content
+        from xvox.guard.content import compare_content
 
-        report = check_content(report, array, _as_array(reference, "reference"))
+        content = compare_content(array, _as_array(reference, "reference"))
+        report = replace(
+            report,
+            violations=[*report.violations, *content.violations],
+            warnings=[*report.warnings, *content.warnings],
+            scores=content.scores,
+            proposed=content.proposed,
+            _draw=content.draw,
+        )
     return report
 
 

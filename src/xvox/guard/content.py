@@ -1,6 +1,7 @@
-"""Judge an image's fits to a reference, and add the verdict to its orientation report."""
+"""Judge an image's fits to a reference, and put the verdict into words."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -9,12 +10,12 @@ import xarray as xr
 
 from xvox.geometry.affines import VOXEL_DIMS, Floats
 from xvox.guard.edges import Fit
-from xvox.guard.search import Match, NoEdgesError, Search, list_candidates
+from xvox.guard.search import Candidate, Match, NoEdgesError, Search, list_candidates
 from xvox.guard.volume import Volume, read_volume, select_volume
 from xvox.model.frame import WorldFrame, frame_to_frame
 from xvox.model.properties import get_grid, get_index, is_regular
 from xvox.orientation.arrangement import Arrangement, Heading
-from xvox.orientation.report import Finding, OrientationReport, Pictures
+from xvox.orientation.report import Finding, Pictures
 from xvox.orientation.vocabulary import WorldTerms, abbreviate
 
 
@@ -39,45 +40,77 @@ _OVER_RIVAL = _Margin(1.3, 0.015, 2.3)
 _OVER_HEADER = _Margin(1.6, 0.025, 3.0)
 # A mirrored body still fits well, and one person's right may happen to resemble another's left.
 _OVER_MIRROR = _Margin(1.2, 0.04, 3.0)
-_CLOSE_FIT = 0.2
+_CLOSE_FIT = 0.5  # the two halves of a real body, mirrored, fit each other less well
 _MIN_OVERLAP = 0.6  # as a share of the best fit's
 _SIDES = ("left-to-right", "right-to-left")
 
+_STATE_REFERENCE = "State the reference's anatomy with da.vox.set_orientation."
 _NO_EDGES = (
     "The voxels cannot be compared, since the image or the reference is blank, or is a speck "
     "beside the other. Check their first volumes and their units."
 )
 
 
-def check_content(
-    report: OrientationReport, array: xr.DataArray, reference: xr.DataArray
-) -> OrientationReport:
+class Content(NamedTuple):
+    """What a comparison adds to an `OrientationReport`."""
+
+    violations: list[Finding]
+    warnings: list[Finding]
+    scores: dict[str, float]
+    proposed: dict[str, str]
+    draw: Callable[[], Pictures]
+
+
+def compare_content(array: xr.DataArray, reference: xr.DataArray) -> Content:
     image, reference = select_volume(array, "image"), select_volume(reference, "reference")
     frame, trusted = get_index(image).frame, get_index(reference).frame
     to_reference = frame_to_frame(frame, trusted)
     terms = _translate_terms(trusted.terms, to_reference)
-    may_move = is_regular(array) and (frame.terms == terms or not any(terms))
-    candidates = list_candidates(
-        get_grid(image), to_reference, any(terms) or not may_move, may_move
-    )
+    flips = _list_flips(array, image)
+    # A repair must be one that can be written down with the terms that are known.
+    may_move = frame.terms == terms or not any(terms)
+    own, *others = list_candidates(get_grid(image), to_reference)
+
+    def is_possible(candidate: Candidate) -> bool:
+        if not candidate.moves_voxels:
+            return all(terms) or not may_move
+        pairs = zip(candidate.arrangement, own.arrangement, strict=True)
+        return may_move and (not flips or all(new.axis == old.axis for new, old in pairs))
+
     volumes = read_volume(image, "image"), read_volume(reference, "reference")
     try:
-        search = Search(*volumes, candidates)
+        search = Search(*volumes, [own, *filter(is_possible, others)])
         matches = search.run()
     except NoEdgesError:
         warnings = [Finding("content-undecided", dim, _NO_EDGES) for dim in VOXEL_DIMS]
-        return replace(report, warnings=[*report.warnings, *warnings])
+        return Content([], warnings, {}, {}, list)
     verdict = _Verdict(
-        matches, candidates[0].arrangement, frame.terms, terms, search.measure_overlap()
+        matches,
+        header=own.arrangement,
+        claimed=frame.terms,
+        trusted=terms,
+        overlap=search.measure_overlap(),
+        is_reference_sure=not trusted.evidence.doubts,
+        flips=flips,
     )
-    return replace(
-        report,
-        violations=[*report.violations, *verdict.list_violations()],
-        warnings=[*report.warnings, *verdict.list_warnings()],
-        scores={verdict.name(match): match.fit.score for match in matches},
-        proposed=verdict.proposed,
-        _draw=partial(_draw, *volumes, trusted, verdict.list_shown_fits()),
+    return Content(
+        verdict.list_violations(),
+        verdict.list_warnings(),
+        {verdict.name(match): max(match.fit.score, 0) for match in matches},
+        verdict.proposed,
+        partial(_draw, *volumes, trusted, verdict.list_shown_fits()),
     )
+
+
+def _list_flips(array: xr.DataArray, regular: xr.DataArray) -> dict[str, list[str]]:
+    """Return the dimensions to reverse for a flip of k, j or i, if the grid is irregular."""
+    if is_regular(array):
+        return {}
+    flips = {dim: [dim] for dim in VOXEL_DIMS}
+    if "pose" in array.dims:
+        stacked = max(VOXEL_DIMS, key=lambda dim: regular.sizes[dim] / array.sizes.get(dim, 1))
+        flips[stacked].append("pose")
+    return {dim: [name for name in names if name in array.dims] for dim, names in flips.items()}
 
 
 def _translate_terms(terms: WorldTerms, to_reference: Floats) -> WorldTerms:
@@ -97,7 +130,8 @@ def _draw(image: Volume, reference: Volume, frame: WorldFrame, fits: dict[str, F
 class _Verdict:
     """``claimed`` and ``trusted`` are the image's and the reference's terms for the same axes.
 
-    ``overlap`` is the share of the image that its header puts inside the reference.
+    ``overlap`` is the share of the image that its header puts inside the reference. ``flips`` is
+    from `_list_flips`.
     """
 
     matches: list[Match]
@@ -105,6 +139,8 @@ class _Verdict:
     claimed: WorldTerms
     trusted: WorldTerms
     overlap: float
+    is_reference_sure: bool
+    flips: dict[str, list[str]]
 
     @cached_property
     def _contenders(self) -> list[Match]:
@@ -140,17 +176,25 @@ class _Verdict:
     def _settled(self) -> dict[str, Heading]:
         headings = zip(*(match.candidate.arrangement for match in self._contenders), strict=True)
         found = zip(VOXEL_DIMS, headings, strict=True)
-        return {dim: each[0] for dim, each in found if len(set(each)) == 1}
+        agreed = {dim: each[0] for dim, each in found if len(set(each)) == 1}
+        return {dim: way for dim, way in agreed.items() if not self._is_in_doubt(way)}
+
+    def _is_in_doubt(self, way: Heading) -> bool:
+        return not self.is_reference_sure and self.trusted[way.axis] in _SIDES
+
+    @cached_property
+    def _stated(self) -> dict[str, Heading]:
+        return dict(zip(VOXEL_DIMS, self.header, strict=True))
 
     @cached_property
     def _wrong(self) -> list[str]:
         """The settled axes that contradict the header, where the reference can vouch for them."""
-        has_anatomy = any(self.claimed) or any(self.trusted)
+        is_same_world = self.claimed == self.trusted
         return [
             dim
-            for dim, own in zip(VOXEL_DIMS, self.header, strict=True)
+            for dim, own in self._stated.items()
             if self._settled.get(dim, own) != own
-            and (not has_anatomy or (self.claimed[own.axis] and self.trusted[own.axis]))
+            and (is_same_world or (self.claimed[own.axis] and self.trusted[own.axis]))
         ]
 
     @cached_property
@@ -177,10 +221,9 @@ class _Verdict:
     def list_violations(self) -> list[Finding]:
         if not self._wrong:
             return []
-        header = dict(zip(VOXEL_DIMS, self.header, strict=True))
         faults = "; ".join(
             f"axis {dim!r} runs {self._settled[dim].describe(self.trusted)}, "
-            f"not {header[dim].describe(self.claimed)}"
+            f"not {self._stated[dim].describe(self.claimed)}"
             for dim in self._wrong
         )
         message = (
@@ -194,33 +237,44 @@ class _Verdict:
 
     def _write_call(self) -> str:
         """Write the call that states what is settled, and makes unknown what has lost its axis."""
-        arguments = []
         arrangement, moves_voxels, _ = self._chosen.candidate
-        for dim, own, found in zip(VOXEL_DIMS, self.header, arrangement, strict=True):
-            if found != own or (dim in self.proposed and not self.claimed[own.axis]):
-                term = self.proposed.get(dim) if any(self.trusted) else found.describe(self.trusted)
-                arguments.append(f"{dim}={term!r}")
-        arguments += ["move_voxels=True"] * (moves_voxels or not any(self.trusted))
+        terms = {}
+        for (dim, own), found in zip(self._stated.items(), arrangement, strict=True):
+            is_changed = found.axis != own.axis or (found != own and not self._is_in_doubt(found))
+            if is_changed or (dim in self.proposed and not self.claimed[own.axis]):
+                is_bare = moves_voxels and not self.trusted[found.axis]
+                terms[dim] = found.describe(self.trusted) if is_bare else self.proposed.get(dim)
+        if moves_voxels and self.flips:
+            # No affine can flip uneven planes, so the values are reversed instead.
+            names = [name for dim in terms for name in self.flips[dim]]
+            reversals = ", ".join(f"{name}=slice(None, None, -1)" for name in names)
+            return f"da.copy(data=da.isel({reversals}).data)"
+        arguments = [f"{dim}={term!r}" for dim, term in terms.items()]
+        arguments += ["move_voxels=True"] * moves_voxels
         return f"da.vox.set_orientation({', '.join(arguments)})"
 
     def list_warnings(self) -> list[Finding]:
         warnings = []
-        header = dict(zip(VOXEL_DIMS, self.header, strict=True))
-        if not self._wrong and any(not self.claimed[header[dim].axis] for dim in self.proposed):
+        unstated = [dim for dim, own in self._stated.items() if not self.claimed[own.axis]]
+        new = [dim for dim in unstated if dim in self.proposed]
+        if new and not self._wrong:
             message = (
                 "The voxels show anatomy that the header does not state. If the report's pictures "
                 f"agree, state it with {self._write_call()}"
             )
             warnings.append(Finding("orientation-proposed", None, message))
-        for number, (dim, own) in enumerate(header.items()):
-            if dim not in self._settled:
-                warnings.append(Finding("content-undecided", dim, self._explain_tie(number)))
-            elif self._settled[dim] != own and self.claimed[own.axis] and dim not in self._wrong:
-                message = (
-                    f"Axis {dim!r} fits better another way, but the reference does not say which "
-                    "way that is. State the reference's anatomy with da.vox.set_orientation."
-                )
-                warnings.append(Finding("content-undecided", dim, message))
+        for number, (dim, own) in enumerate(self._stated.items()):
+            if self._is_in_doubt(self.matches[0].candidate.arrangement[number]):
+                message = f"Axis {dim!r} was not checked, since the reference's own left and right "
+                message += f"are uncertain. {_STATE_REFERENCE}"
+            elif dim not in self._settled:
+                message = self._explain_tie(number)
+            elif self._settled[dim] != own and dim not in (*self._wrong, *new):
+                message = f"Axis {dim!r} fits better another way, but the reference does not say "
+                message += f"which way that is. {_STATE_REFERENCE}"
+            else:
+                continue
+            warnings.append(Finding("content-undecided", dim, message))
         return warnings
 
     def _explain_tie(self, number: int) -> str:

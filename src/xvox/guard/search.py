@@ -4,6 +4,7 @@ A header can be wrong in two ways. The world's axes may be misnamed, as when LPS
 Or the voxels were flipped or swapped under it, and then they also have each other's spacing.
 """
 
+import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -24,6 +25,8 @@ from xvox.orientation.arrangement import (
 )
 
 _MAX_TURN = np.radians(60)  # a head that is turned by no more than this was merely lying askew
+_MAX_LENGTH = 640  # of a candidate's box, in steps
+_NEAR = 5  # steps
 _ROUGH_FITS, _FINAL_FITS = 16, 6
 _MIRRORS = [np.diag(signs) for signs in 1 - 2 * np.eye(3)]
 
@@ -48,19 +51,15 @@ class NoEdgesError(Exception):
     """One of the two images is the same everywhere."""
 
 
-def list_candidates(
-    grid: Grid, to_reference: Floats, may_rename: bool, may_move: bool
-) -> list[Candidate]:
+def list_candidates(grid: Grid, to_reference: Floats) -> list[Candidate]:
     """List the header as it is and then the others, in an order that no storage changes."""
     header = find_arrangement(grid.index_to_world)
     candidates = [Candidate(header, False, to_reference)]
     for change in map(to_matrix, ARRANGEMENTS[1:]):
         arrangement = find_arrangement(compose(change @ to_matrix(header), 0))
-        if may_move:
-            move = rearrange(grid, arrangement).index_to_world @ np.linalg.inv(grid.index_to_world)
-            candidates.append(Candidate(arrangement, True, to_reference @ move))
-        if may_rename:
-            candidates.append(Candidate(arrangement, False, to_reference @ compose(change, 0)))
+        move = rearrange(grid, arrangement).index_to_world @ np.linalg.inv(grid.index_to_world)
+        candidates.append(Candidate(arrangement, True, to_reference @ move))
+        candidates.append(Candidate(arrangement, False, to_reference @ compose(change, 0)))
     return candidates
 
 
@@ -68,13 +67,16 @@ class Search:
     """Fits ``image`` to ``reference``, starting from each of the candidates."""
 
     def __init__(self, image: Volume, reference: Volume, candidates: list[Candidate]) -> None:
-        self._image, self._candidates = image, candidates
-        step = choose_step(
-            image.grid.transform(candidates[0].matrix).spacing * image.grid.shape,
-            reference.grid.spacing * reference.grid.shape,
-        )
+        # Thick slices' spacing on a long axis gives an absurd box, which must not set the step.
+        extents = [
+            image.grid.transform(one.matrix).spacing * image.grid.shape for one in candidates
+        ]
+        step = choose_step(min(extents, key=max), reference.grid.spacing * reference.grid.shape)
+        step = max(step, extents[0].max() / _MAX_LENGTH)
+        is_short = [extent.max() <= 1.01 * step * _MAX_LENGTH for extent in extents]
+        self._image, self._candidates = image, list(itertools.compress(candidates, is_short))
         self._to_world = compose(step * np.eye(3), reference.centred_to_world[:3, 3])
-        matrices = np.array([candidate.matrix for candidate in candidates])
+        matrices = np.array([candidate.matrix for candidate in self._candidates])
         self._headers = np.linalg.solve(self._to_world, matrices @ image.centred_to_world)
         linear = reference.grid.index_to_world[:3, :3] / step
         edges = _require_edges(reference, column_norms(linear))
@@ -155,9 +157,12 @@ class Search:
         if np.linalg.det(turn) > 0 and Rotation.from_matrix(turn).magnitude() <= _MAX_TURN:
             return self._candidates[0]
         distances = np.linalg.norm(changes - self._tilt, axis=(1, 2))
-        # Of two that are turned alike, the right one also puts the image in the right place.
+        # Of two that are turned alike, the right one also puts the image in the right place. If
+        # neither does, moving the voxels at least keeps them in their box.
         gaps = np.linalg.norm(self._headers[:, :3, 3] - pose.shift, axis=1)
-        return self._candidates[1 + np.argmin((distances + 0.1 * gaps / (gaps + 10))[1:])]
+        renames = np.array([not candidate.moves_voxels for candidate in self._candidates])
+        costs = distances + 0.1 * np.minimum(gaps / _NEAR, 1) + 0.002 * renames
+        return self._candidates[1 + np.argmin(costs[1:])]
 
 
 def _require_edges(volume: Volume, spacing: Floats) -> Edges:

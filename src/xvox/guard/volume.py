@@ -12,7 +12,7 @@ from xvox.geometry.window import is_measured
 from xvox.model.assemble import to_canonical
 from xvox.model.meaning import get_padding
 from xvox.model.poses import drop_single_pose
-from xvox.model.properties import is_regular
+from xvox.model.properties import find_geometry_fault, is_regular
 from xvox.multiscale.downsample import halve
 from xvox.multiscale.pyramid import MAX_DERIVED_BYTES
 from xvox.ops.levels import list_stored_levels
@@ -37,6 +37,8 @@ class Volume(NamedTuple):
 
 def select_volume(array: xr.DataArray, role: str) -> xr.DataArray:
     """Return the first volume, lazily and on a regular grid."""
+    if fault := find_geometry_fault(array):
+        raise ValueError(f"The {role} is not a VoxelData array. {fault}")
     array = drop_single_pose(to_canonical(array))
     if not array.size:
         raise ValueError(f"The {role} has no voxels to compare. Widen the selection.")

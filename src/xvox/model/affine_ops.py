@@ -17,7 +17,7 @@ from xvox.geometry.affines import (
 )
 from xvox.geometry.grid import Grid
 from xvox.geometry.units import length_ratio, to_short_name
-from xvox.model.frame import ATTRIBUTE, Space, WorldFrame, frame_to_frame
+from xvox.model.frame import ATTRIBUTE, Space, WorldFrame, frame_to_frame, is_same_affine
 from xvox.model.index import VoxelToWorldIndex
 from xvox.model.indexing import AxisCoordinates
 from xvox.model.properties import MAKE_REGULAR, get_label_steps, get_pose_directions
@@ -107,12 +107,22 @@ def with_terms(index: VoxelToWorldIndex, terms: Mapping[str, str | None]) -> Vox
         changed[axis] = opposite(term) if term and sign < 0 else term
     new = _merge_terms(dict(zip(WORLD_AXES, index.frame.terms, strict=True)), changed)
     frame = WorldFrame(index.frame.units, new)
+    index = index.replace(spaces=_rename_copies(index, new))
     # Uncertainty is mostly about left and right, so naming only another axis does not resolve it.
     unstated = [term for axis, term in zip(WORLD_AXES, new, strict=True) if axis not in changed]
     if not changed or {"left-to-right", "right-to-left"}.intersection(unstated):
         return index.replace(frame=frame.add_uncertainty(index.frame))
     spaces = {name: _resolve_uncertainty(space, frame) for name, space in index.spaces.items()}
     return index.replace(frame=frame, spaces=spaces)
+
+
+def _rename_copies(index: VoxelToWorldIndex, terms: WorldTerms) -> dict[str, Space]:
+    """Give the world's new terms to the spaces that only repeat it, such as a NIfTI's forms."""
+    spaces = dict(index.spaces)
+    for name, space in index.spaces.items():
+        if space.frame == index.frame and is_same_affine(space.matrix, np.eye(4)):
+            spaces[name] = replace(space, frame=replace(space.frame, terms=terms))
+    return spaces
 
 
 def move_voxels(index: VoxelToWorldIndex, terms: Mapping[str, str | None]) -> VoxelToWorldIndex:
