@@ -47,6 +47,12 @@ def to_box(shape: Sequence[int]) -> Box:
     return tuple(slice(0, size) for size in shape)
 
 
+def locate_box(box: Box, within: Box) -> Box:
+    """Return ``box`` counted from the start of ``within``."""
+    pairs = zip(box, within, strict=True)
+    return tuple(slice(cut.start - outer.start, cut.stop - outer.start) for cut, outer in pairs)
+
+
 def to_edges(chunk_lengths: Sequence[Sequence[int]]) -> list[Edges]:
     """Convert dask's form of chunks, which lists their lengths along each axis."""
     return [[0, *itertools.accumulate(lengths)] for lengths in chunk_lengths]
@@ -117,6 +123,13 @@ def shrink_block(
         longest = max(axes, key=block.__getitem__)
         block[longest] = -(-block[longest] // 2)
     return block
+
+
+def fit_block(shape: Sequence[int], voxels: int) -> tuple[int, ...]:
+    """Return a block of at most ``voxels``, which has several volumes only if they have room."""
+    space = shrink_block(shape[-3:], lambda block: math.prod(block) <= voxels)
+    volumes = shrink_block(shape[:-3], lambda counts: math.prod([*counts, *space]) <= voxels)
+    return (*volumes, *space)
 
 
 def grow_block(

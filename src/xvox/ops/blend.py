@@ -1,6 +1,5 @@
 """Merge tiles that have been resampled onto one grid. This is the numerical part of `fuse`."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from xvox.geometry.affines import Floats, transform_points
 from xvox.geometry.grid import Grid
-from xvox.multiscale.chunks import Box, shrink_block
+from xvox.multiscale.chunks import Box, fit_block, locate_box
 
 BLENDS = ("linear", "mean", "max")
 
@@ -68,9 +67,7 @@ class Blend:
 
     @cached_property
     def block(self) -> tuple[int, ...]:
-        block = shrink_block(self.shape[-3:], lambda edges: math.prod(edges) <= _BLOCK_VOXELS)
-        volumes = shrink_block(self.shape[:-3], lambda n: math.prod([*n, *block]) <= _BLOCK_VOXELS)
-        return (*volumes, *block)
+        return fit_block(self.shape, _BLOCK_VOXELS)
 
     @cached_property
     def _ends(self) -> NDArray[np.int64]:
@@ -85,7 +82,7 @@ class Blend:
 
     def needs(self, box: Box) -> dict[int, Box]:
         overlaps = self._find_overlaps(box).items()
-        return {n: (*box[:-3], *_locate(overlap, self.tiles[n].box)) for n, overlap in overlaps}
+        return {n: (*box[:-3], *locate_box(overlap, self.tiles[n].box)) for n, overlap in overlaps}
 
     def run(self, box: Box, parts: Iterable[NDArray[Any]]) -> NDArray[Any]:
         shape = [cut.stop - cut.start for cut in box]
@@ -94,16 +91,11 @@ class Blend:
         for (number, overlap), values in zip(self._find_overlaps(box).items(), parts, strict=True):
             is_weighted = self.method in ("linear", "labels")
             weights = self.tiles[number].compute_weights(overlap) if is_weighted else np.float32(1)
-            place: Any = (..., *_locate(overlap, box[-3:]))
+            place: Any = (..., *locate_box(overlap, box[-3:]))
             add(result[place], totals[place], values, weights)
         if self.method != "labels":
             result[totals == 0] = np.nan
         return result
-
-
-def _locate(box: Box, within: Box) -> Box:
-    pairs = zip(box, within, strict=True)
-    return tuple(slice(cut.start - outer.start, cut.stop - outer.start) for cut, outer in pairs)
 
 
 def _add_to_mean(mean: NDArray[Any], totals: NDArray[Any], values: Any, weights: Any) -> None:

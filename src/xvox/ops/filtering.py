@@ -22,7 +22,7 @@ from xvox.model.properties import get_index, is_regular
 from xvox.model.validate import require_voxels
 from xvox.multiscale.block_reader import CachedSource
 from xvox.multiscale.blockwise import JobSource, Scalar, compute_if_eager, run_blockwise
-from xvox.multiscale.chunks import BRICK, Box, shrink_block
+from xvox.multiscale.chunks import BRICK, Box, locate_box, shrink_block
 from xvox.multiscale.dask_array import StoredLevel, is_stored, make_stored_array
 from xvox.ops.levels import list_stored_levels
 from xvox.ops.preview import with_preview_levels
@@ -170,9 +170,7 @@ class _FilterJob:
         assert source is not None
         if scalar is not None:
             scalar()
-        pairs = zip(box[-3:], source[-3:], strict=True)
-        core = tuple(slice(cut.start - read.start, cut.stop - read.start) for cut, read in pairs)
-        apply = self.rule.prepare(source[-3:], core)
+        apply = self.rule.prepare(source[-3:], locate_box(box[-3:], source[-3:]))
         result = np.empty([cut.stop - cut.start for cut in box], self.dtype)
         for number in np.ndindex(result.shape[:-3]):
             result[number] = apply(values[number])

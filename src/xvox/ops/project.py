@@ -4,7 +4,6 @@ If a voxel axis runs along that axis, the array is reduced as it is. Otherwise i
 on an upright grid, which is so fine that no voxel is missed.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +19,8 @@ from xvox.model.assemble import assemble_like, make_regular_index
 from xvox.model.meaning import PADDING, drop_marks, get_padding, is_labels
 from xvox.model.properties import get_index
 from xvox.model.vectors import find_component_dim
-from xvox.multiscale.blockwise import Scalar, choose_block_voxels, compute_if_eager, run_blockwise
-from xvox.multiscale.chunks import Box, shrink_block
+from xvox.multiscale.blockwise import Scalar, compute_if_eager, run_blockwise
+from xvox.multiscale.chunks import Box, fit_block
 from xvox.multiscale.dask_array import is_stored
 from xvox.multiscale.downsample import as_dask
 from xvox.multiscale.read_chunks import choose_chunks
@@ -36,6 +35,7 @@ _EXTREMES = {"max": np.fmax, "min": np.fmin}
 _METHODS = (*_EXTREMES, "mean", "sum")
 _MAX_DRIFT = 0.01  # in voxels, from one end of a ray to the other: headers round directions
 _MAX_AXIS_LENGTH = 2**20
+_BLOCK_VOXELS = 2**21
 _LABEL_REMEDY = "Use 'max', or project a mask such as da == 1."
 
 
@@ -66,6 +66,8 @@ def project(array: xr.DataArray, axis: str, method: str) -> xr.DataArray:
     if is_oblique or target.shape != grid.shape:
         fill = np.nan if data.dtype.kind in "fc" and not stays_labels else 0
         data = warp_as_ras(data, index.frame, grid, target, Sampling("nearest", False, fill))
+        if is_stored(data):  # Its own blocks would grow with the fine grid.
+            data = data.rechunk(fit_block(data.shape, _BLOCK_VOXELS))
     elif is_stored(data) or not isinstance(data, dask.array.Array):
         chunks = choose_chunks(data)
         data = as_dask(data, chunks).rechunk(chunks)
@@ -145,8 +147,7 @@ class _FloatJob:
 
     @property
     def block(self) -> tuple[int, ...]:
-        budget = choose_block_voxels(self.shape)
-        return tuple(shrink_block(self.shape, lambda block: math.prod(block) <= budget))
+        return fit_block(self.shape, _BLOCK_VOXELS)
 
     def needs(self, box: Box) -> tuple[Box | None, bool]:
         return box, False
