@@ -156,6 +156,23 @@ def test_a_command():
         check_storage_invariance(lambda path: mirror(path, "--rows"), files=".nii", **FEW)
 
 
+def writes_a_table(path):
+    path.with_name("table.csv").write_text("a,b")
+    return path.with_name("table.csv")
+
+
+def test_a_bare_name_stands_for_the_file_beside_the_input():
+    def zeroes_half(path):
+        image = nib.load(path)
+        values = image.get_fdata()
+        values[: len(values) // 2] = 0
+        nib.save(nib.Nifti1Image(values, image.affine), path.with_name("out.nii"))
+        return "out.nii"
+
+    with pytest.raises(AssertionError, match="changes when"):
+        check_storage_invariance(zeroes_half, files=".nii", **FEW)
+
+
 def test_a_script_cannot_pass_on_nothing(tmp_path):
     stale = tmp_path / "stale.nii"
     nib.save(nib.Nifti1Image(np.ones((2, 2, 2)), np.eye(4)), stale)
@@ -163,10 +180,15 @@ def test_a_script_cannot_pass_on_nothing(tmp_path):
         (lambda path: str(stale), ValueError, "an earlier call may have left it"),
         (lambda path: str(path.with_name("absent.nii")), FileNotFoundError, "absent.nii"),
         (lambda path: 0, ValueError, "like an exit status"),
+        (lambda path: 1, ValueError, "like an exit status"),
+        (lambda path: object(), TypeError, "cannot be compared"),
+        (writes_a_table, ValueError, "not an image. Read it"),
         (lambda path: b"", ValueError, "no text"),
         (lambda path: None, TypeError, "returned None"),
     ]:
         with pytest.raises(error, match=message):
             check_storage_invariance(result, files=".nii", max_examples=1)
+    with pytest.raises(TypeError, match="pass files="):
+        check_storage_invariance(lambda da: stale)
     with pytest.raises(ValueError, match="files takes a file ending"):
         check_storage_invariance(reorients, files=True)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
+from scipy.linalg import polar
 
 from xvox.geometry.affines import VOXEL_DIMS, Floats
 from xvox.guard.edges import Fit
@@ -22,8 +23,8 @@ from xvox.orientation.vocabulary import WorldTerms, abbreviate
 class _Margin(NamedTuple):
     """By how much a fit must beat another: as a ratio, as a difference, and consistently.
 
-    Over the blocks of the image, chance gives a consistency of about 1, and an equal gain in all 64
-    gives 8. docs/guard.md says how the margins were chosen.
+    Over the blocks of both images, chance gives a consistency of about 1, and an equal gain in all
+    128 gives 11. docs/guard.md says how the margins were chosen.
     """
 
     ratio: float
@@ -36,10 +37,10 @@ class _Margin(NamedTuple):
         return best.score > max(self.ratio * other.score, other.score + least)
 
 
-_OVER_RIVAL = _Margin(1.3, 0.015, 2.3)
-_OVER_HEADER = _Margin(1.6, 0.025, 3.0)
+_OVER_RIVAL = _Margin(1.3, 0.012, 2.6)
+_OVER_HEADER = _Margin(1.5, 0.02, 3.5)
 # A mirrored body still fits well, and one person's right may happen to resemble another's left.
-_OVER_MIRROR = _Margin(1.2, 0.04, 3.0)
+_OVER_MIRROR = _Margin(1.2, 0.04, 4.0)
 _CLOSE_FIT = 0.5  # the two halves of a real body, mirrored, fit each other less well
 _MIN_OVERLAP = 0.6  # as a share of the best fit's
 _SIDES = ("left-to-right", "right-to-left")
@@ -90,6 +91,7 @@ def compare_content(array: xr.DataArray, reference: xr.DataArray) -> Content:
         claimed=frame.terms,
         trusted=terms,
         overlap=search.measure_overlap(),
+        side_axes=[axis for axis, term in enumerate(trusted.terms) if term in (*_SIDES, None)],
         is_reference_sure=not trusted.evidence.doubts,
         flips=flips,
     )
@@ -139,6 +141,7 @@ class _Verdict:
     claimed: WorldTerms
     trusted: WorldTerms
     overlap: float
+    side_axes: list[int]  # those of the reference's world that may run from left to right
     is_reference_sure: bool
     flips: dict[str, list[str]]
 
@@ -167,10 +170,13 @@ class _Verdict:
         return not fits_too and not (best.score >= _CLOSE_FIT and self.overlap >= least)
 
     def _is_other_side(self, match: Match) -> bool:
-        """Return whether it differs from the best only along an axis that may be left and right."""
-        pairs = zip(match.candidate.arrangement, self.matches[0].candidate.arrangement, strict=True)
-        changed = [mine.axis for mine, best in pairs if mine != best]
-        return len(changed) == 1 and self.trusted[changed[0]] in (*_SIDES, None)
+        """Return whether it mirrors the best fit across what may be the body's middle plane.
+
+        On a very oblique grid, that need not be a flip of one voxel axis.
+        """
+        change = polar(match.matrix[:3, :3] @ np.linalg.inv(self.matches[0].matrix[:3, :3]))[0]
+        is_reflection = np.linalg.det(change) < 0 < np.trace(change)
+        return bool(is_reflection and (change.diagonal()[self.side_axes] < 0).any())
 
     @cached_property
     def _settled(self) -> dict[str, Heading]:

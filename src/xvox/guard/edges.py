@@ -42,11 +42,14 @@ class Edges(NamedTuple):
     """Points on an image's edges, and gradients there, both in terms of its voxel axes.
 
     ``blocks`` divides the points among compact parts of the image, with about as many in each.
+    ``tensors`` has all edges, on a grid of unit steps for voxels that are ``spacing`` apart.
     """
 
     positions: Floats
     gradients: Floats
     blocks: NDArray[np.int64]
+    tensors: NDArray[np.float32]
+    spacing: Floats
 
     def place(self, linear: Floats, count: int | None = None) -> tuple[Floats, Floats]:
         """Return the first points and their unit normals, if ``linear`` places the voxels."""
@@ -69,7 +72,7 @@ class Pose(NamedTuple):
 
 
 class Fit(NamedTuple):
-    """What each block adds to a pose's score, and the share of the edges inside the reference."""
+    """The score by block of either image, and the share of the image inside the reference."""
 
     block_scores: Floats
     overlap: float
@@ -151,11 +154,11 @@ def find_edges(values: NDArray[np.float32], spacing: Floats) -> Edges | None:
     positions = (np.transpose(np.unravel_index(numbers, shape)) - (shape - 1) / 2) / spacing
     ends = np.quantile(positions, np.arange(1, _BLOCKS) / _BLOCKS, axis=0)
     blocks = (positions[:, np.newaxis] > ends).sum(axis=1) @ _BLOCKS ** np.arange(3)
-    return Edges(positions, gradients.reshape(-1, 3)[numbers] * spacing, blocks)
+    return Edges(positions, gradients.reshape(-1, 3)[numbers] * spacing, blocks, tensors, spacing)
 
 
 class _Field:
-    """The reference's tensors, which can be scored at any point. They fade to 0 outside it."""
+    """An image's tensors, which can be scored at any point. They fade to 0 outside it."""
 
     def __init__(self, tensors: NDArray[np.float32], directions: Floats, blur: float) -> None:
         self._half_sizes = np.array(tensors.shape[:3]) / 2
@@ -212,11 +215,12 @@ class Reference:
         gradients = _find_gradients(values, column_norms(linear)) @ np.linalg.inv(directions)
         tensors = _to_tensors(_to_unit(gradients)) * _weigh(gradients)[..., np.newaxis]
         self._blurred, self._sharp = (_Field(tensors, directions, blur) for blur in (1.2, 0))
-        points, normals = edges.place(linear)
-        self._centre = points.mean(axis=0)
+        self._blocks, self._edges = edges.blocks, edges.place(linear)
+        points, normals = self._edges
+        self.centre = points.mean(axis=0)
         self._starts = list(itertools.product(_FIRST_STRETCHES, TURNS))
         spectra = [
-            _transform_edges((points - self._centre) @ turn / np.exp(stretch), normals @ turn)
+            _transform_edges((points - self.centre) @ turn / np.exp(stretch), normals @ turn)
             for stretch, turn in self._starts
         ]
         blurred = ndimage.fourier_gaussian(np.array(spectra), (0, 0, 0.5, 0.5, 0.5), _CELLS)
@@ -232,7 +236,7 @@ class Reference:
             scores = fft.irfftn((spectra * spectrum).sum(axis=0))
             cell = np.array(np.unravel_index(scores.argmax(), scores.shape))
             offset = ((cell + _CELLS // 2) % _CELLS - _CELLS // 2) * _CELL
-            shift = np.exp(stretch) * turn @ (offset - centre) + self._centre
+            shift = np.exp(stretch) * turn @ (offset - centre) + self.centre
             poses.append(Pose(scores.max(), linear, turn, np.full(3, stretch), shift))
         return sorted(poses, key=lambda pose: -pose.score)
 
@@ -274,11 +278,16 @@ class Reference:
         return Pose(-found.fun / 100, pose.linear, turn, stretch, shift)
 
     def measure(self, edges: Edges, pose: Pose) -> Fit:
+        """Score each image's edges on the other, since either may show more than the other does."""
         points, normals = edges.place(pose.turn @ pose.linear)
         points = points * np.exp(pose.stretch) + pose.shift
-        scores = self._sharp.score(points, normals)[0] * _discount(pose.stretch) / len(points)
+        forward = np.bincount(edges.blocks, self._sharp.score(points, normals)[0], _BLOCKS**3)
         overlap = float(self._sharp.contains(points).mean())
-        return Fit(np.bincount(edges.blocks, scores, _BLOCKS**3).astype(float), overlap)
+        (points, normals), from_grid = self._edges, pose.matrix[:3, :3] / edges.spacing
+        field = _Field(edges.tensors, from_grid, 0)
+        scores = field.score(points - pose.shift, _to_unit(normals @ from_grid))[0]
+        both = np.concatenate([forward, np.bincount(self._blocks, scores, _BLOCKS**3)])
+        return Fit(both * _discount(pose.stretch) / (2 * _POINTS), overlap)
 
 
 def _discount(stretch: Floats) -> float:

@@ -102,9 +102,7 @@ class Search:
             wider = _rank(self._search(turn @ turn @ own)[0] for turn in TURNS[1:])
             poses += self._finish(self._refine(wider[:4])[:1])
         # A body is nearly symmetric, so the mirror image of the best fit is its closest rival.
-        best = _rank(poses)[0]
-        mirrored = [self._search(mirror @ best.turn @ best.linear)[0] for mirror in _MIRRORS]
-        poses += self._finish(self._refine(mirrored)[:1])
+        poses += self._finish(self._refine(self._mirror(_rank(poses)[0]))[:2])
         # If the head lies halfway between two arrangements, all fits must be read with one tilt.
         best = _rank(poses)[0]
         explained = self._explain(best).matrix @ self._image.centred_to_world
@@ -136,7 +134,20 @@ class Search:
         return _rank(refine(self._get_edges(pose.linear), pose, is_final) for pose in poses)
 
     def _finish(self, poses: list[Pose]) -> list[Pose]:
-        return self._refine(poses, is_final=True)
+        """Refine poses fully, and give them the score by which they will be judged."""
+        finished = self._refine(poses, is_final=True)
+        return [pose._replace(score=self._measure(pose).fit.score) for pose in finished]
+
+    def _mirror(self, pose: Pose) -> list[Pose]:
+        """Return starts for mirror images of a pose: in the reference's middle, and searched."""
+        starts, centre = [], self._reference.centre
+        for mirror in _MIRRORS:
+            linear, shift = (
+                mirror @ pose.turn @ pose.linear,
+                mirror @ (pose.shift - centre) + centre,
+            )
+            starts += [Pose(0, linear, np.eye(3), pose.stretch, shift), *self._search(linear)[:2]]
+        return starts
 
     def _keep_distinct(self, poses: list[Pose]) -> list[Pose]:
         """Keep the first pose in each arrangement."""

@@ -11,6 +11,7 @@ import numpy as np
 import xarray as xr
 
 from xvox.formats import opening
+from xvox.formats.registry import UnknownFormatError
 from xvox.model.meaning import drop_marks
 from xvox.testing.results import load_result
 from xvox.testing.values import Compare
@@ -23,7 +24,12 @@ def call_with_arrays(func: Callable[..., object], inputs: Inputs, compare: Compa
     # The function gets copies, because it may write into its input.
     copies = {key: array.copy(deep=False, data=array.data.copy()) for key, array in inputs.items()}
     first = next(iter(inputs.values()))
-    convert = partial(_place_on_grid, first) if compare == "labels" else lambda part: part
+
+    def convert(part: Any) -> Any:
+        if isinstance(part, os.PathLike):
+            raise TypeError(f"The result is the path {part}. To compare files, pass files=.")
+        return _place_on_grid(first, part) if compare == "labels" else part
+
     return load_result(_call(func, copies), convert)
 
 
@@ -52,16 +58,21 @@ def _place_on_grid(image: xr.DataArray, part: Any) -> Any:
 def _open_output(folder: Path, part: Any) -> Any:
     if not _is_path(part, folder):
         return part
-    if not Path(part).resolve().is_relative_to(folder):
+    path = Path(part) if os.path.lexists(part) else folder / part
+    if not path.resolve().is_relative_to(folder):
         raise ValueError(
             f"{part} is not in the folder of the input, so an earlier call may have left it. "
             "Write next to the input, as in path.with_name('output.nii.gz')."
         )
-    return opening.open(part)
+    try:
+        return opening.open(path)
+    except UnknownFormatError:
+        raise ValueError(f"{path.name} is not an image. Read it, and return its content.") from None
 
 
 def _is_path(part: object, folder: Path) -> bool:
     if not isinstance(part, str):
         return isinstance(part, os.PathLike)
     # Unlike Path.exists, this takes any text, however long.
-    return part.startswith(str(folder)) or os.path.lexists(part)
+    exists = bool(part) and any(map(os.path.lexists, (part, folder / part)))
+    return exists or part.startswith(str(folder))

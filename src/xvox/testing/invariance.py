@@ -32,6 +32,7 @@ _Input: TypeAlias = "xr.DataArray | SearchStrategy[Any]"
 _FIXED_IN_FILES = dict.fromkeys(["labels", "units", "chunks"])
 # Hypothesis starts with no change at all, which proves nothing. Inputs take these in turn instead.
 _FIRST_CHANGES = [{"order": "jik", "flips": "i"}, {"order": "ikj", "flips": "kj"}]
+_EXIT_STATUSES = (0, 1, 2, 127, "", b"")  # the usual ones, and a command's empty output
 _SHRINKING_SECONDS = 5  # of the time spent in the function under test
 
 
@@ -113,8 +114,8 @@ def check_storage_invariance(
         )
     if files and not search.has_seen_output:
         raise ValueError(
-            f"{search.name} always returned no text or 0, like an exit status, so nothing was "
-            "compared. Return the path of its output."
+            f"{search.name} always returned no text or a number like an exit status, so nothing "
+            "was compared. Return the path of its output, or a count as a float."
         )
 
 
@@ -305,7 +306,7 @@ def _varies(values: np.ndarray[Any, Any]) -> bool:
 
 def _is_exit_status(result: Any) -> bool:
     is_plain = isinstance(result, np.ndarray) and result.dtype.kind in "iSU"
-    return is_plain and not result.ndim and not result.item()
+    return is_plain and not result.ndim and result.item() in _EXIT_STATUSES
 
 
 def _describe(array: xr.DataArray) -> str:

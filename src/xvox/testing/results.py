@@ -1,7 +1,6 @@
 """Take two results of a function apart, into pairs of arrays that should be equal."""
 
 import dataclasses
-import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -46,7 +45,11 @@ def load_result(result: Any, convert: Callable[[Any], Any]) -> Any:
     if isinstance(result, xr.DataArray):
         # Copy the values, since a function may write its next result into the same buffer.
         return result.copy(deep=False, data=np.array(result.values))
-    return result if result is None or isinstance(result, os.PathLike) else np.array(result)
+    if result is None:
+        return None
+    if type(result).__eq__ is object.__eq__:
+        raise TypeError(f"A {type(result).__name__} cannot be compared. Return its values.")
+    return np.array(result)
 
 
 def _convert_foreign(result: Any) -> Any:
