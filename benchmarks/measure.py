@@ -1,4 +1,4 @@
-"""Compare `measure` with scikit-image and nilearn, and watch its memory on ten times the voxels."""
+"""Compare `measure` with scikit-image and nilearn, and watch its and `project`'s memory grow."""
 
 import tempfile
 import warnings
@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import samples
 from table import Row
-from timing import median_costs, median_seconds
+from timing import in_new_process, median_costs, median_seconds
 
 import xvox
 
@@ -118,6 +118,37 @@ def growth(folder):
     return large.mebibytes, small.mebibytes
 
 
+def write_cube(folder, edge):
+    """Write an oblique image, and 512 labels on an upright grid that is half as fine."""
+    from warp import place
+
+    folder.mkdir()
+    values = np.random.default_rng(0).integers(0, 4000, (edge,) * 3, "u2")
+    place(values, is_oblique=True).vox.save(folder / "image.nii")
+    k, j, i = np.ix_(*[(np.arange(edge // 2) * 16 // edge).astype("u2")] * 3)
+    place(1 + k * 64 + j * 8 + i, 2.0).vox.save(folder / "labels.nii")
+    return folder
+
+
+def measure_cube(folder):
+    table = xvox.open(folder / "image.nii").vox.measure(xvox.open(folder / "labels.nii"))
+    assert abs(table["mean"].median() - 2000) < 5
+
+
+def project_cube(folder):
+    assert np.nanmedian(xvox.open(folder / "image.nii").vox.project("z").values) > 3950
+
+
+def oblique_growth(folder):
+    cubes = [in_new_process(write_cube, folder / str(edge), edge) for edge in (256, 552)]
+    ways = {"`measure` by labels on another grid": measure_cube, "Oblique `project`": project_cube}
+    for work, way in ways.items():
+        jobs = {cube: (samples.XVOX, way, cube) for cube in cubes}
+        small, large = (cost.mebibytes for cost in median_costs(jobs, rounds=1).values())
+        work += ", peak memory at ten times 256³"
+        yield Row(work, "xvox at 256³", large, small, target=1 / 1.2, unit="MiB")
+
+
 def rows():
     yield Row("`measure`, 10,000 objects", "scikit-image", *objects(), target=3)
     with tempfile.TemporaryDirectory() as folder:
@@ -125,3 +156,4 @@ def rows():
             yield Row(f"`measure`, 200 volumes, {name}", "nilearn", *seconds, target=3)
         work, peer = "`measure`, peak memory at ten times 512³", "xvox at 512³"
         yield Row(work, peer, *growth(Path(folder)), target=1 / 1.2, unit="MiB")
+        yield from oblique_growth(Path(folder))

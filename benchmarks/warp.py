@@ -79,8 +79,8 @@ def warp_files(folder):
     import xvox
 
     moving, warp = xvox.open(folder / "moving.nii"), xvox.read_transform(folder / "warp.nii")
-    # A mean, and not a save, since the writer's own blocks grow until the volume is larger.
-    assert 1800 < moving.vox.resample_like(moving, warp, "linear", fill_value=0).mean() < 2000
+    moving.vox.resample_like(moving, warp, "linear", fill_value=0).vox.save(folder / "out.ome.zarr")
+    assert 1800 < xvox.open(folder / "out.ome.zarr").isel(k=-20).mean() < 2100
 
 
 def rows():
@@ -97,5 +97,5 @@ def rows():
         inputs = [in_new_process(write_inputs, Path(folder, str(n)), n) for n in (256, 2560)]
         jobs = {path: (samples.XVOX, warp_files, path) for path in inputs}
         small, large = (cost.mebibytes for cost in median_costs(jobs, rounds=1).values())
-        work = f"Peak memory of a warp from files at ten times 256³ (at 256³: {small:.0f} MiB)"
+        work = f"Peak memory of a warp and `save` at ten times 256³ (at 256³: {small:.0f} MiB)"
         yield SoloRow(work, large, limit=1.25 * small, unit="MiB")
