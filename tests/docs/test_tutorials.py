@@ -85,14 +85,14 @@ def test_the_table_has_the_true_regions_and_the_low_perfusion_on_the_left(atlas)
     table = pd.read_csv(atlas.folder / "perfusion.csv")
     assert list(table["name"]) == ["left front", "right front", "left back", "right back"]
     lobes, pose = atlas.truth["lobes"].values, atlas.truth["pose"]
-    has_flow = atlas.truth["head"].values > 1000
-    for row, flow in zip(table.itertuples(), [25, 50, 50, 50], strict=True):
+    for row in table.itertuples():
         inside = lobes == row.label
         centre = np.linalg.solve(pose, [*(3 * np.argwhere(inside).mean(axis=0) - 118.5), 1])
         assert_allclose([row.centroid_z, row.centroid_y, row.centroid_x], centre[:3], atol=1)
         assert row.volume == pytest.approx(inside.sum() * 3**3 / np.linalg.det(pose), rel=0.03)
         # The map's voxels at a region's edge mix in its neighbours.
-        assert row.mean == pytest.approx(flow * has_flow[inside].mean(), rel=0.06)
+        assert row.mean == pytest.approx(atlas.truth["flow"].values[inside].mean(), rel=0.06)
+    assert table["mean"][0] / table["mean"][1] == pytest.approx(0.5, abs=0.06)
 
 
 def test_the_table_has_every_nucleus_at_its_true_place_and_size(light_sheet):
