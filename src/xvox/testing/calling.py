@@ -74,5 +74,5 @@ def _is_path(part: object, folder: Path) -> bool:
     if not isinstance(part, str):
         return isinstance(part, os.PathLike)
     # Unlike Path.exists, this takes any text, however long.
-    exists = bool(part) and any(map(os.path.lexists, (part, folder / part)))
+    exists = os.path.lexists(part) or bool(part and os.path.lexists(folder / part))
     return exists or part.startswith(str(folder))

@@ -47,7 +47,7 @@ def load_result(result: Any, convert: Callable[[Any], Any]) -> Any:
         return result.copy(deep=False, data=np.array(result.values))
     if result is None:
         return None
-    if type(result).__eq__ is object.__eq__:
+    if not any("__eq__" in vars(kind) for kind in type(result).__mro__[:-1]):
         raise TypeError(f"A {type(result).__name__} cannot be compared. Return its values.")
     return np.array(result)
 
