@@ -25,17 +25,36 @@ def agreeing(ways, truth, rounds=5):
     return median_seconds(ways, rounds).values()
 
 
+def with_tensorstore(store):
+    spec = {"driver": "zarr3", "kvstore": f"file://{store}/0"}
+    return tensorstore.open(spec).result().read().result()
+
+
 def whole_store(folder):
     store = samples.one_level(folder / "head.zarr")
-    spec = {"driver": "zarr3", "kvstore": f"file://{store}/0"}
     ways = {
         "xvox": lambda: xvox.open(store).values,
         "dask": lambda: dask.array.from_zarr(store / "0").compute(),
-        "tensorstore": lambda: tensorstore.open(spec).result().read().result(),
+        "tensorstore": lambda: with_tensorstore(store),
     }
-    ours, with_dask, with_tensorstore = agreeing(ways, samples.noisy_head())
+    ours, with_dask, theirs = agreeing(ways, samples.noisy_head())
     yield Row("512³ OME-Zarr, whole", "`dask.array.from_zarr`", ours, with_dask, target=4)
-    yield Row("512³ OME-Zarr, whole", "tensorstore", ours, with_tensorstore, target=1 / 2)
+    yield Row("512³ OME-Zarr, whole", "tensorstore", ours, theirs, target=1 / 2)
+
+
+def empty_background(folder):
+    """Over half of the chunks are zeros, and are left out by zarr and from xvox's shards."""
+    head = np.where(samples.noisy_head() < samples.NOISE, 0, samples.noisy_head())
+    plain, sharded = folder / "plain.zarr", folder / "sharded.zarr"
+    samples.empty_store(plain, head.shape)[:] = head
+    xvox.create_voxeldata(head, dims="kji", spacing=(1, 1, 1)).vox.save(sharded)
+    for store, layout in ((plain, "a file for each chunk"), (sharded, "in shards")):
+        ways = {
+            "xvox": lambda store=store: xvox.open(store).values,
+            "tensorstore": lambda store=store: with_tensorstore(store),
+        }
+        work = f"512³ OME-Zarr with empty background, {layout}"
+        yield Row(work, "tensorstore", *agreeing(ways, head, 15), target=1)
 
 
 def crop(folder):
@@ -53,7 +72,7 @@ def nifti(folder):
     nibabel.Nifti1Image(samples.noisy_head().T, np.eye(4)).to_filename(path := folder / "a.nii.gz")
     assert np.array_equal(xvox.open(path), sitk.GetArrayFromImage(sitk.ReadImage(path)))
     ways = {"xvox": lambda: xvox.open(path).values, "itk": lambda: sitk.ReadImage(path)}
-    yield Row("512³ `.nii.gz`", "SimpleITK", *median_seconds(ways, 5).values(), target=1 / 1.2)
+    yield Row("512³ `.nii.gz`", "SimpleITK", *median_seconds(ways, 5).values(), target=1 / 0.8)
     frames = samples.noisy_head().reshape(-1, 64, 128, 128)
     nibabel.Nifti1Image(frames.T, np.eye(4)).to_filename(path)
     ways["itk"] = lambda: [frame.values for frame in xvox.open(path)]
@@ -90,6 +109,6 @@ def dicom(folder):
 
 
 def rows():
-    for benchmark in (whole_store, crop, nifti, dicom):
+    for benchmark in (whole_store, empty_background, crop, nifti, dicom):
         with tempfile.TemporaryDirectory() as folder:
             yield from benchmark(Path(folder))

@@ -10,6 +10,7 @@ import numpy as np
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 EDGE = 512
+NOISE = 64  # the noise is below this value
 # xvox imports these modules on first use, whereas its peers load everything at import time.
 # Importing them beforehand keeps import time out of both measurements.
 XVOX = (
@@ -33,7 +34,8 @@ def noisy_head():
     """Return the phantom as 512³ uint16 voxels, with six bits of noise."""
     import xvox
 
-    return xvox.phantom(EDGE).values + np.random.default_rng(0).integers(0, 64, (EDGE,) * 3, "u2")
+    noise = np.random.default_rng(0).integers(0, NOISE, (EDGE,) * 3, "u2")
+    return xvox.phantom(EDGE).values + noise
 
 
 def codec():

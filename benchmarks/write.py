@@ -1,15 +1,22 @@
-"""Compare writing a pyramid with ngff-zarr and ome-zarr-py."""
+"""Compare writing a pyramid with ngff-zarr and ome-zarr-py, and time the start of a huge save."""
 
+import contextlib
+import os
+import signal
 import tempfile
+import threading
+import time
 import warnings
 from pathlib import Path
 
 import numpy as np
 import samples
-from table import Row
+from table import Row, SoloRow
 from timing import median_costs
 
 FACTORS = [2, 4, 8]
+HUGE = 16384
+PATIENCE_SECONDS = 100
 NGFF_METHODS = ("itkwasm_bin_shrink", "dask_bin_shrink")
 
 
@@ -60,25 +67,64 @@ def levels_of(store):
     return [group[dataset["path"]][:] for dataset in datasets]
 
 
-def rows():
-    with tempfile.TemporaryDirectory() as folder:
-        source = samples.one_level(Path(folder, "head.zarr"))
-        jobs = {
-            "xvox": (samples.XVOX, with_xvox, source),
-            **{
-                method: (("dask.array", "ngff_zarr"), with_ngff_zarr, source, method)
-                for method in NGFF_METHODS
-            },
-            "ome-zarr-py": (("ome_zarr.writer",), with_ome_zarr_py, source),
-        }
-        costs = median_costs(jobs, rounds=3)
-        ours = levels_of((mine := costs.pop("xvox")).result)
-        for name, cost in costs.items():
-            for number, (level, other) in enumerate(zip(ours, levels_of(cost.result), strict=True)):
-                # Each level may add a rounding error of 1.
-                assert np.abs(level.astype("i4") - other).max() <= number, (name, number)
+def start_huge_save(folder, store=None):
+    """Return the seconds until the first shard is in the staging folder, and then interrupt."""
+    import xvox
+
+    def watch():
+        try:
+            while time.perf_counter() - start < PATIENCE_SECONDS and not any(folder.glob(shards)):
+                time.sleep(0.02)
+            seconds.append(time.perf_counter() - start)
+        finally:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    shards = "huge.ome.zarr.*.partial/result/0/c/0/0/*"
+    seconds, start = [], time.perf_counter()
+    threading.Thread(target=watch, daemon=True).start()
+    with contextlib.suppress(KeyboardInterrupt):
+        (xvox.open(store) if store else xvox.phantom(HUGE)).vox.save(folder / "huge.ome.zarr")
+    return seconds[0]
+
+
+def huge(folder):
+    store = folder / "source.zarr"
+    samples.empty_store(store, (HUGE,) * 3)[(slice(samples.EDGE),) * 3] = samples.noisy_head()
+    jobs = {
+        "phantom": (samples.XVOX, start_huge_save, folder),
+        "store": (samples.XVOX, start_huge_save, folder, store),
+    }
+    for name, cost in median_costs(jobs, rounds=1).items():
+        work = f"Saving a {HUGE}³ {name}"
+        yield SoloRow(f"{work}, until the first shard is stored", cost.result, limit=2)
+        yield SoloRow(f"{work}, peak memory until then", cost.mebibytes, 300e6 / 2**20, "MiB")
+
+
+def pyramid(folder):
+    source = samples.one_level(folder / "head.zarr")
+    jobs = {
+        "xvox": (samples.XVOX, with_xvox, source),
+        **{
+            method: (("dask.array", "ngff_zarr"), with_ngff_zarr, source, method)
+            for method in NGFF_METHODS
+        },
+        "ome-zarr-py": (("ome_zarr.writer",), with_ome_zarr_py, source),
+    }
+    costs = median_costs(jobs, rounds=3)
+    ours = levels_of((mine := costs.pop("xvox")).result)
+    for name, cost in costs.items():
+        for number, (level, other) in enumerate(zip(ours, levels_of(cost.result), strict=True)):
+            # Each level may add a rounding error of 1.
+            assert np.abs(level.astype("i4") - other).max() <= number, (name, number)
     best = min(NGFF_METHODS, key=lambda name: costs[name].seconds)
-    work, peer = "Writing a 512³ pyramid", f"ngff-zarr, `{best}`"
-    yield Row(work, peer, mine.seconds, costs[best].seconds, target=3)
+    work, peer, theirs = "Writing a 512³ pyramid", f"ngff-zarr, `{best}`", costs[best]
+    yield Row(work, peer, mine.seconds, theirs.seconds, target=4)
     yield Row(work, "ome-zarr-py", mine.seconds, costs["ome-zarr-py"].seconds, target=6)
-    yield Row("Peak memory while writing", peer, mine.mebibytes, costs[best].mebibytes, unit="MiB")
+    yield Row("Peak memory while writing", peer, mine.mebibytes, theirs.mebibytes, 1, "MiB")
+
+
+def rows():
+    for benchmark in (pyramid, huge):
+        with tempfile.TemporaryDirectory() as folder:
+            yield from benchmark(Path(folder))

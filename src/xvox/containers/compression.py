@@ -18,6 +18,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
+from isal import isal_zlib
 from zlib_ng import zlib_ng
 
 Bytes = bytes | memoryview
@@ -75,6 +76,8 @@ class _Checkpoint(NamedTuple):
 class Inflater:
     """Reads at any position, resuming from the nearest checkpoint. It is not thread-safe."""
 
+    _library: Any = zlib_ng
+
     def __init__(self, length: int | None, start: int = 0, kind: str = "gzip") -> None:
         """The stream begins at ``start``. Checkpoints are kept only if its ``length`` is known."""
         gap = math.inf if length is None else length // _MAX_CHECKPOINTS
@@ -88,6 +91,10 @@ class Inflater:
     def _resume(self, checkpoint: _Checkpoint) -> None:
         self._position, self._consumed = checkpoint.position, checkpoint.consumed
         self._stream = checkpoint.stream.copy()
+
+    def make_one_pass(self) -> "Inflater":
+        """Return a faster inflater for the same stream, which can only read forwards."""
+        return _OnePassInflater(None, self._checkpoints[0].consumed, self._name)
 
     def approach(self, file: BinaryIO, start: int) -> bool:
         """Inflate a limited distance towards ``start``, and return whether it was reached."""
@@ -129,7 +136,7 @@ class Inflater:
             raise ValueError(f"its {self._name} stream is cut short")
         while (fed := self._next_input(file)) and not fed[0]:
             self._consumed += len(fed) - len(bytes(fed).lstrip(b"\0"))
-        self._stream = zlib_ng.decompressobj(GZIP_WBITS)
+        self._stream = self._library.decompressobj(GZIP_WBITS)
 
     def _step(self, file: BinaryIO, limit: int) -> bytes:
         if self._stream.eof:
@@ -140,7 +147,7 @@ class Inflater:
         fed = self._next_input(file)
         try:
             piece: bytes = self._stream.decompress(fed, min(limit, _MAX_STEP_BYTES))
-        except zlib_ng.error as error:  # type: ignore[misc]
+        except self._library.error as error:
             raise ValueError(f"its {self._name} stream is damaged: {error}") from error
         if not (piece or fed or self._stream.eof):
             raise ValueError(f"its {self._name} stream is cut short")
@@ -148,6 +155,16 @@ class Inflater:
         self._consumed += len(fed) - len(left)
         self._position += len(piece)
         return piece
+
+
+class _OnePassInflater(Inflater):
+    """ISA-L inflates faster than zlib-ng, but its state cannot be copied for a checkpoint."""
+
+    _library = isal_zlib
+
+    def _resume(self, checkpoint: _Checkpoint) -> None:
+        self._position, self._consumed = checkpoint.position, checkpoint.consumed
+        self._stream = isal_zlib.decompressobj(_WBITS[self._name])
 
 
 def _decompress_streams(

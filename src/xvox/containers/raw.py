@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from typing import Any, BinaryIO
 
@@ -67,6 +67,11 @@ class RawSource:
         *others, rows, columns = self.shape
         return (*(1 for _ in others), rows if self.gzipped else min(rows, _ROWS_PER_READ), columns)
 
+    @property
+    def is_threaded(self) -> bool:
+        """A stream is inflated in order, so dask's threads would only add a copy."""
+        return self.gzipped
+
     @functools.cached_property
     def _strides(self) -> list[int]:
         sizes, item = self.stored_shape, self.stored_dtype.itemsize
@@ -92,8 +97,10 @@ class RawSource:
             self.location, "If the file is truncated or damaged, copy it again."
         ):
             self.location.require_unchanged(self.stamp)
-            with self._open_filler(start, checked and has_last_plane) as fill:
-                stored = self._gather(ranges, fill)
+            stored = self._inflate_whole(ranges) if self.gzipped and checked else None
+            if stored is None:
+                with self._open_filler(start, checked and has_last_plane) as fill:
+                    stored = self._gather(ranges, fill)
         if parts := self.stored_dtype.names:
             return np.stack([stored[part] for part in parts[box[0]]])
         values = stored.astype(self.dtype, copy=False)
@@ -103,6 +110,18 @@ class RawSource:
             if values.dtype.kind == "c":
                 values += 1j * self.rescale[1]  # the standard scales both parts alike
         return values
+
+    def _inflate_whole(self, ranges: list[range]) -> NDArray[Any] | None:
+        """Read in one fast pass if all voxels are wanted. Return None if not, or if that fails."""
+        if tuple(map(len, ranges)) != self.stored_shape:
+            return None
+        inflater = self._inflater.make_one_pass()
+        # ISA-L also refuses some valid headers of later gzip members, so zlib-ng has the last word.
+        with suppress(ValueError), self._file() as file:
+            stored = self._gather(ranges, functools.partial(inflater.fill, file))
+            inflater.finish(file)
+            return stored
+        return None
 
     def _gather(self, ranges: list[range], fill: _Fill) -> NDArray[Any]:
         """Read in the file's order, and straight into the result where nothing is skipped."""

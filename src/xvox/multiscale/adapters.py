@@ -36,6 +36,10 @@ class RearrangedSource:
     def dtype(self) -> np.dtype[Any]:
         return self.stored.dtype
 
+    @property
+    def is_threaded(self) -> bool:
+        return getattr(self.stored, "is_threaded", False)
+
     def read(self, box: Box) -> NDArray[Any]:
         cuts = {axis: cut for axis, cut in zip(self.order, box, strict=True) if axis is not None}
         cuts |= {axis: slice(0, 1) for axis in range(len(self.stored.shape)) if axis not in cuts}

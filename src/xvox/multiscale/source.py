@@ -17,8 +17,9 @@ Pick: TypeAlias = range | tuple[int, ...]
 class VoxelSource(Protocol):
     """Voxels that are read on demand, from any thread. A source must be picklable.
 
-    A source that spreads a large read over threads by itself sets ``is_threaded = True``. One
-    whose first chunks are cut short sets ``chunk_offsets`` to the voxels they lack on each axis.
+    A source that spreads a large read over threads by itself, as far as it can be, sets
+    ``is_threaded = True``. One whose first chunks are cut short sets ``chunk_offsets`` to the
+    voxels they lack on each axis.
     """
 
     @property

@@ -66,11 +66,16 @@ class ZarrSource:
         self.is_threaded = location.transport.threads > 1
 
     def read(self, box: Box) -> NDArray[Any]:
-        values = np.empty(get_box_shape(box, self.shape), self.dtype)
+        values = np.zeros(get_box_shape(box, self.shape), self.dtype)
+        # New memory is zero anyway. Test the bytes, so that a fill value of -0.0 is written.
+        needs_fill = any(np.array(self._layout.fill, self.dtype).tobytes())
         missed_at: list[float] = []  # the times at which files were found to be missing
 
         def put(piece: ChunkPiece, chunk: NDArray[Any] | None) -> None:
-            values[piece.place] = self._layout.fill if chunk is None else chunk[piece.within]
+            if chunk is not None:
+                values[piece.place] = chunk[piece.within]
+            elif needs_fill:
+                values[piece.place] = self._layout.fill
 
         pieces = split_box(box, self.shape, self.chunks)
         threads = self._location.transport.threads

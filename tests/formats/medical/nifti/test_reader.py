@@ -242,6 +242,28 @@ def test_gzip_members_may_follow_one_another(path):
     assert_array_equal(xvox.open(path), VALUES)
 
 
+def test_a_members_header_may_lie_across_two_reads(path, monkeypatch):
+    raw = write_nifti(path, VALUES).read_bytes()
+    first, second = gzip.compress(raw[:360]), gzip.compress(raw[360:])
+    # The second member gets an extra field and a name.
+    named = second[:3] + b"\x0c" + second[4:10] + b"\4\0ab\0\0" + b"a.nii\0" + second[10:]
+    path.write_bytes(first + named)
+    for length in range(len(first), len(first) + 24):
+        monkeypatch.setattr("xvox.containers.compression._READ_BYTES", length)
+        assert_array_equal(xvox.open(path), VALUES)
+
+
+def test_a_whole_read_notices_any_cut_or_flipped_bit_up_to_the_last_byte(path):
+    values = np.random.default_rng(0).integers(0, 64, (40, 64, 64), "u2")
+    whole = gzip.compress(write_nifti(path, values).read_bytes(), 1)
+    for at in [*range(len(whole) // 2, len(whole), 5000), *range(len(whole) - 8, len(whole))]:
+        for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
+            path.write_bytes(damaged)
+            da = xvox.open(path)
+            with pytest.raises((OSError, ValueError), match=r"a\.nii.*(damaged|cut short)"):
+                np.asarray(da)
+
+
 @pytest.mark.parametrize(("order", "passes"), [(1, 1.05), (-1, 2.5)])
 def test_frames_read_one_by_one_inflate_the_file_about_once(path, monkeypatch, order, passes):
     from xvox.containers.compression import Inflater

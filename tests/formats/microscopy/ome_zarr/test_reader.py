@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -90,6 +91,14 @@ def test_opening_reads_no_chunk_and_a_crop_only_those_under_it(path, server):
     assert_array_equal(da[:, 2:][7:9, 7:10, ::-1][:, :, :3] * 1, VALUES[7:9, 9:12, :-4:-1])
     assert sorted(server.requests[:2]) == ["/a.ome.zarr/s0/c/0/1/3", "/a.ome.zarr/s0/c/1/1/3"]
     assert sorted(server.requests[2:]) == ["/a.ome.zarr/s0/zarr.json", "/a.ome.zarr/zarr.json"]
+
+
+@pytest.mark.parametrize("fill", [0.0, -0.0, np.nan])
+def test_absent_chunks_have_the_very_bits_of_the_fill_value(path, fill):
+    expected = np.full((4, 5, 6), fill, "f4")
+    write_ome_zarr(path, [(expected, *LEVEL[1:])], fill_value=fill)
+    assert not (path / "0/c").exists()
+    assert xvox.open(path).values.tobytes() == expected.tobytes()
 
 
 def test_an_absent_chunk_is_the_fill_value_and_a_damaged_one_an_error(path, server):
