@@ -12,14 +12,19 @@ import gzip
 import io
 import lzma
 import math
+import mmap
+import operator
 import re
 import struct
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 from isal import isal_zlib
 from zlib_ng import zlib_ng
+
+from xvox.concurrency.cancellation import for_each
 
 Bytes = bytes | memoryview
 
@@ -31,6 +36,7 @@ _WBITS = {"gzip": GZIP_WBITS, "zlib": zlib_ng.MAX_WBITS, "deflate": -zlib_ng.MAX
 _READ_BYTES = 2**20  # read from the file at once
 _FEED_BYTES = 2**16  # passed to zlib at once
 _MAX_STEP_BYTES = 2**18  # inflated at once
+_PART_BYTES = 2**24  # of a large result, filled at once
 _MAX_TAIL_BYTES = 2**26  # inflated only to reach the checksum
 _MIN_CHECKPOINT_GAP = 2**20
 _MAX_CHECKPOINTS = 1024  # each takes up to 100 kB
@@ -165,6 +171,16 @@ class _OnePassInflater(Inflater):
     def _resume(self, checkpoint: _Checkpoint) -> None:
         self._position, self._consumed = checkpoint.position, checkpoint.consumed
         self._stream = isal_zlib.decompressobj(_WBITS[self._name])
+
+    def fill(self, file: BinaryIO, start: int, buffer: memoryview) -> None:
+        """New memory is slow at its first touch, so another thread touches the next part."""
+        for done in range(0, len(buffer), _PART_BYTES):
+            part, rest = buffer[done:][:_PART_BYTES], buffer[done + _PART_BYTES :]
+            jobs = [functools.partial(super().fill, file, start + done, part)]
+            if rest:
+                pages = np.frombuffer(rest[:_PART_BYTES], np.uint8)[:: mmap.PAGESIZE]
+                jobs.append(functools.partial(pages.fill, 0))
+            for_each(operator.call, jobs, 2)
 
 
 def _decompress_streams(

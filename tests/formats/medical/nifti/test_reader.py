@@ -242,6 +242,13 @@ def test_gzip_members_may_follow_one_another(path):
     assert_array_equal(xvox.open(path), VALUES)
 
 
+def test_a_whole_read_in_many_parts(path, monkeypatch):
+    monkeypatch.setattr("xvox.containers.compression._PART_BYTES", 10_001)
+    values = numbered((20, 50, 60)) + 1
+    path.write_bytes(gzip.compress(write_nifti(path, values).read_bytes(), 1))
+    assert_array_equal(xvox.open(path), values)
+
+
 def test_a_members_header_may_lie_across_two_reads(path, monkeypatch):
     raw = write_nifti(path, VALUES).read_bytes()
     first, second = gzip.compress(raw[:360]), gzip.compress(raw[360:])
