@@ -1,5 +1,6 @@
 """What a view asks of a server, and what it shows when the server fails."""
 
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import xvox
 from support.servers import until_dropped, wait_until
 from support.volumes import block_means, volume, write_ome_zarr
+from xvox.render.raycast import Marcher
 
 PLAIN = {"size": (200, 200), "annotations": False, "shading": False, "window": (1000, 2000)}
 
@@ -59,6 +61,33 @@ def test_coarse_bricks_come_first_and_then_near_ones(server):
     assert (levels[:32] > 0).all()
     assert (levels[-32:] == 0).all()
     assert np.corrcoef(rows[levels == 0], np.arange(64))[0, 1] < -0.8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("memory", ["512MiB", "60MiB"])
+def test_rays_are_cast_while_bricks_load_and_the_picture_waits_for_all(server, monkeypatch, memory):
+    rod = np.random.default_rng(0).integers(800, 1000, (8, 4096, 8), "u2")
+    store = pyramid(server.root / "a.zarr", rod)
+    options = PLAIN | {"camera": looking_at(4, 4096, 4, 40), "opacity": [(0, 0), (1, 1e-3)]}
+    expected = xvox.open(store).vox.render(memory=memory, **options).snapshot()
+    view = xvox.open(f"{server.url}/a.zarr").vox.render(memory=memory, **options)
+    loading, trace = [], Marcher.trace
+
+    def count_and_trace(*arguments):
+        loading.append(view.stats["loading_bricks"])
+        return trace(*arguments)
+
+    monkeypatch.setattr(Marcher, "trace", count_and_trace)
+    server.fault = lambda request: asyncio.sleep(0.02)
+    assert_array_equal(view.snapshot(), expected)
+    assert max(loading) > 0 == loading[-1]
+    assert len(server.chunks) == len(set(server.chunks))
+    assert view.stats["limited_by_memory"] == (memory == "60MiB")
+    if not view.stats["limited_by_memory"]:
+        loading.clear()
+        view.update(window=(1000, 1900))
+        view.snapshot()
+        assert loading == [0]
 
 
 def test_requests_for_a_view_that_is_left_are_broken_off(server):

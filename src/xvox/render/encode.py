@@ -209,16 +209,19 @@ def _stack_texels(texels: list[NDArray[Any]]) -> NDArray[np.float32]:
 def compute_distance_maps(visible: NDArray[np.bool_]) -> NDArray[np.uint8]:
     """Return each cell's distance to a visible cell of its brick, or ``CELLS`` if it has none."""
     # Move the axis of bricks to the end, so that the steps below run over long contiguous rows.
-    empty = np.ascontiguousarray(np.moveaxis(~visible, 0, -1))
+    shows = visible.any(axis=(1, 2, 3))
+    empty = np.ascontiguousarray(np.moveaxis(~visible[shows], 0, -1))
     distances = np.zeros(empty.shape, np.uint8)
-    for _ in range(CELLS):
+    while empty.any():
         distances += empty
         for axis in range(3):
             along = np.moveaxis(empty, axis, 0)
             before = along.copy(order="K")
             along[1:] &= before[:-1]
             along[:-1] &= before[1:]
-    return np.ascontiguousarray(np.moveaxis(distances, -1, 0))
+    maps = np.full(visible.shape, CELLS, np.uint8)
+    maps[shows] = np.moveaxis(distances, -1, 0)
+    return maps
 
 
 def _find_visible_boxes(visible: NDArray[np.bool_]) -> list[NDArray[np.int64] | None]:

@@ -1,7 +1,8 @@
 """Choose the bricks that a scene needs, from coarse to fine.
 
 A `Tree` has the bricks in view, down to the level that the pixels resolve. A `Refinement` loads
-them in rounds. Each round adds missing bricks that the rays of the previous round entered.
+them in rounds. Each round adds missing bricks that the rays of the previous round entered. A few
+bricks keep loading while the rays are cast, so that a slow link is never idle.
 """
 
 import itertools
@@ -173,9 +174,9 @@ class Refinement:
         for channels in scene.layers:
             channels[0].pyramid.cache.forget_failures()
         in_memory = all(channel.pyramid.in_memory for layer in scene.layers for channel in layer)
-        roots = [Node(layer, tree.root) for layer, tree in enumerate(self.trees)]
+        self._roots = [Node(layer, tree.root) for layer, tree in enumerate(self.trees)]
         # For in-memory voxels, loading all bricks is faster than finding the needed ones.
-        self._choose(everything if everything and in_memory else roots)
+        self._choose(everything if everything and in_memory else self._roots)
 
     def _list_all(self) -> tuple[list[Node] | None, bool]:
         """Return ``(bricks, is_deep)``: all the bricks in view, or None if they do not fit.
@@ -213,17 +214,26 @@ class Refinement:
         # A brick that was encoded for an earlier display window may not suit this one, so ask
         # again.
         self._request()
-        return not self._residency.loader.is_waiting
+        if self._residency.loader.is_waiting:
+            return False
+        if len(self._chosen) == len(self._roots):
+            # The roots had the link to themselves. Now use it while the shader compiles.
+            self._choose_with_finer([], self._roots)
+        return True
 
     def can_load(self, node: Node) -> bool:
+        return node in self._later or self._can_choose(node)
+
+    def _can_choose(self, node: Node) -> bool:
         return not (self.limited or node in self._chosen)
 
     def request_next(self, entered: Iterable[Node], pages: Pages) -> bool:
         """Request the most urgent bricks that rays entered. Return whether any was wanted."""
-        wanted = sorted(filter(self.can_load, entered), key=self._rank)
+        wanted = sorted(filter(self._can_choose, entered), key=self._rank)
         if not wanted:
-            had_later, self._later = bool(self._later), []
-            return had_later
+            if loading := self._later:
+                self._choose_with_finer([], loading)
+            return bool(loading)
         self._residency.touch(self.scene, (node for node in pages if pages[node] is not None))
         if not self._nearest_first:
             worst = self._rank(wanted[0])[0]
@@ -235,12 +245,23 @@ class Refinement:
         batch = wanted
         if self._nearest_first or not self.scene.is_projection:
             batch = wanted[: _FIRST_BATCH if self._nearest_first else self._batch]
-        # Another round follows a partial batch, and the link should not be idle between the two.
-        overlap = _OVERLAP if len(batch) < len(wanted) else 0
         if rest := self._list_surplus(batch):
-            batch, overlap = batch + rest, 0
-        self._choose(batch, overlap)
+            self._choose(batch + rest)
+        elif len(batch) < len(wanted):
+            self._choose(batch, _OVERLAP)
+        else:
+            self._choose_with_finer(batch, batch)
         return True
+
+    def _choose_with_finer(self, batch: list[Node], parents: list[Node]) -> None:
+        """Also start on the nearest bricks below ``parents``, which rays will likely enter next."""
+        level = min(node.key.level for node in parents) - 1
+        finer = (node for node in self._everything if node.key.level == level)
+        missing = (node for node in finer if self._can_choose(node) and not self._is_loaded(node))
+        if nearest := sorted(missing, key=self._rank)[:_OVERLAP]:
+            self._choose(batch + nearest, len(nearest))
+        elif batch or self._later:
+            self._choose(batch)
 
     def _list_surplus(self, batch: list[Node]) -> list[Node]:
         """Return all other bricks in view, if reading them costs less than casting more rays."""
