@@ -3,9 +3,11 @@
 import threading
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import dask.array
+import fsspec
 import numpy as np
 import pytest
 import zarr
@@ -19,6 +21,7 @@ from xvox.multiscale.dask_array import StoredLevel, StoredPyramid, make_stored_a
 
 VALUES = np.random.default_rng(0).integers(0, 4000, (35, 50, 41), "u2")
 VALUES[:16, :24] = 0
+OPTIONS = {"ome-zarr": {"chunks": 4, "levels": 4}, "voxeldata": {}}
 
 
 class Source:
@@ -157,6 +160,36 @@ def test_a_failure_stops_every_thread_and_keeps_the_old_store(tmp_path, error):
     assert not source.count_chunk_reads().all()
     assert set(threading.enumerate()) <= threads
     assert files_of(tmp_path) == before
+
+
+@pytest.mark.usefixtures("small_limits")
+@pytest.mark.parametrize("format", ["ome-zarr", "voxeldata"])
+def test_a_long_task_that_outlives_a_failed_save_reads_no_more(tmp_path, format):
+    def hold_one_and_fail_another(count):
+        if is_first.acquire(blocking=False):
+            assert has_ended.wait(30)
+        elif not has_ended.is_set():
+            raise OSError("it broke")
+
+    is_first, has_ended = threading.Lock(), threading.Event()
+    source = Source(VALUES, (4, 4, 4), hold_one_and_fail_another)
+    # Like a cluster, this scheduler reports a failure while other tasks still run.
+    with ThreadPoolExecutor(2) as pool, dask.config.set(scheduler=pool):
+        with pytest.raises(OSError, match="it broke"):
+            source.open().vox.save(f"memory://{tmp_path.name}/a.zarr", format, **OPTIONS[format])
+        has_ended.set()
+    assert len(source.boxes) == 1
+
+
+@pytest.mark.usefixtures("small_limits")
+@pytest.mark.parametrize("format", ["ome-zarr", "voxeldata"])
+def test_long_tasks_leave_only_the_store_in_a_bucket(tmp_path, format):
+    array, url = Source(VALUES, (4, 4, 4)).open(), f"memory://{tmp_path.name}/a.zarr"
+    array.vox.save(tmp_path / "a.zarr", format, **OPTIONS[format])
+    with dask.config.set(scheduler="synchronous"):
+        array.vox.save(url, format, **OPTIONS[format])
+    stored = fsspec.get_mapper(f"memory://{tmp_path.name}")
+    assert dict(stored) == {str(key): data for key, data in files_of(tmp_path).items()}
 
 
 def test_a_progress_bar_of_dask_sees_the_save(tmp_path):

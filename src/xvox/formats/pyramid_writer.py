@@ -43,6 +43,7 @@ from xvox.multiscale.tasks import (
     map_writes,
     may_loop,
     run_writes,
+    stop_with_save,
     to_blocks,
 )
 from xvox.storage.target import Target
@@ -193,7 +194,7 @@ class PyramidWriter:
 
         source = get_direct_source(data)
         if source is None or not may_loop():
-            return _plan_graph(plan, data, source), describe
+            return _plan_graph(plan, data, source, self.target), describe
         writer, tiles = LevelWriter(plan), plan.walk_tiles(to_box(data.shape))
         count = count_blocks(data.shape, plan.tile)
         return Loop(partial(writer.copy_tile, source), tiles, count, writer.finish), describe
@@ -238,7 +239,7 @@ class PyramidWriter:
         )
 
 
-def _plan_graph(plan: Levels, data: Any, source: Any) -> Any:
+def _plan_graph(plan: Levels, data: Any, source: Any, target: Target) -> Any:
     """Return the dask array that writes the levels. ``source`` reads ``data``, if it is given."""
     levels = list(plan.levels)
 
@@ -254,6 +255,7 @@ def _plan_graph(plan: Levels, data: Any, source: Any) -> Any:
         # Each task writes as many levels as it takes to keep the graph small.
         counts = [count_blocks(data.shape, span) for span in plan.spans[:-1]]
         depth = 1 + sum(count > MAX_BOX_TASKS for count in counts)
+        source = source if depth == 1 else stop_with_save(source, target)
         first, levels = replace(plan, levels=levels[:depth]), levels[depth:]
         boxes = normalize_chunks(first.spans[-1], data.shape)
         data = map_boxes(partial(first.write_box, source), boxes, *get_result(boxes, first.levels))

@@ -33,6 +33,8 @@ from xvox.multiscale.chunks import (
 )
 from xvox.multiscale.dask_array import is_stored
 from xvox.multiscale.downsample import as_dask
+from xvox.storage.location import Location
+from xvox.storage.target import Target
 
 MAX_BOX_TASKS = 2**12  # enough for a large cluster, in a graph that takes about a second
 
@@ -114,6 +116,30 @@ def get_direct_source(data: Any) -> Any:
     return data if isinstance(data, np.ndarray) and may_loop() else None
 
 
+def stop_with_save(source: Any, target: Target) -> Any:
+    """Return a source that fails once the save to ``target`` has ended.
+
+    A cluster cannot stop a running task, and a long one would go on writing after a failure.
+    """
+    scratch, name = target.scratch("running"), uuid.uuid4().hex
+    scratch.put(name, b"")
+    return _SourceOfSave(source, scratch.location.child(name))
+
+
+@dataclass(frozen=True)
+class _SourceOfSave:
+    source: Any
+    mark: Location
+
+    def __getitem__(self, box: Box) -> Any:
+        if self.mark.read_if_present(1) is None:
+            raise OSError(
+                f"{self.mark} is not there, so the save has ended. If it has not, let every worker "
+                "see the target's folder under the same path."
+            )
+        return self.source[box]
+
+
 def may_loop() -> bool:
     """Return whether dask would use threads that nobody watches, as a `Loop` does."""
     return is_scheduled_on_threads() and not has_callbacks()
@@ -156,19 +182,26 @@ def _count_threads() -> int:
     return int(dask.config.get("num_workers", None) or CPU_COUNT)
 
 
-def plan_block_writes(function: BlockFunction, data: Any, block: tuple[int, ...]) -> Any:
+def plan_block_writes(
+    function: BlockFunction, data: Any, block: tuple[int, ...], target: Target
+) -> Any:
     """Return what `run_writes` needs to call ``function`` on ``data`` in blocks of one shape."""
     if (source := get_direct_source(data)) is None:
         return map_writes(function, to_blocks(data, block))
-    copy = partial(_copy_blocks, function, source, block)
     if may_loop():
-        return Loop(copy, walk_boxes(to_box(data.shape), [block]), count_blocks(data.shape, block))
+        copy, count = (
+            partial(_copy_blocks, function, source, block),
+            count_blocks(data.shape, block),
+        )
+        return Loop(copy, walk_boxes(to_box(data.shape), [block]), count)
 
     def is_too_small(box: list[int], _: list[int]) -> bool:
         return count_blocks(data.shape, box) > MAX_BOX_TASKS
 
-    box = grow_block(block, data.shape, range(data.ndim), is_too_small)
-    return map_boxes(copy, normalize_chunks(tuple(box), data.shape))
+    box = tuple(grow_block(block, data.shape, range(data.ndim), is_too_small))
+    source = source if box == block else stop_with_save(source, target)
+    copy = partial(_copy_blocks, function, source, block)
+    return map_boxes(copy, normalize_chunks(box, data.shape))
 
 
 def _copy_blocks(function: BlockFunction, source: Any, block: tuple[int, ...], box: Box) -> None:

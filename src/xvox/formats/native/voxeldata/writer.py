@@ -136,7 +136,8 @@ def _write_values(variables: Mapping[str, xr.Variable], target: Target, progress
     )
     sinks = {name: _make_sink(var, target.child(name)) for name, var in large.items()}
     writes = [
-        plan_block_writes(sink.write, large[name].data, sink.shards) for name, sink in sinks.items()
+        plan_block_writes(sink.write, large[name].data, sink.shards, target)
+        for name, sink in sinks.items()
     ]
     run_writes(writes, "Writing", progress)
     for name, variable in large.items():
