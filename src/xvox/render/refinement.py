@@ -216,10 +216,14 @@ class Refinement:
         self._request()
         if self._residency.loader.is_waiting:
             return False
-        if len(self._chosen) == len(self._roots):
-            # The roots had the link to themselves. Now use it while the shader compiles.
+        if deadline is None and self._has_only_roots:
+            # No preview is due, so more bricks can load while the shader compiles.
             self._choose_with_finer([], self._roots)
         return True
+
+    @property
+    def _has_only_roots(self) -> bool:
+        return len(self._chosen) == len(self._roots)
 
     def can_load(self, node: Node) -> bool:
         return node in self._later or self._can_choose(node)
@@ -249,6 +253,8 @@ class Refinement:
             self._choose(batch + rest)
         elif len(batch) < len(wanted):
             self._choose(batch, _OVERLAP)
+        elif self._has_only_roots:
+            self._choose(batch)  # more would compete with the first preview
         else:
             self._choose_with_finer(batch, batch)
         return True
