@@ -236,6 +236,14 @@ def test_a_huge_array_without_levels_is_refused(head):
         huge.vox.validate_orientation(reference=head)
 
 
+def test_a_swap_of_two_axes_is_not_taken_for_a_mirror(shared):
+    slab = xvox.open(shared / "corpus/dicom/mosaic_coronal")[0].compute()
+    template = xvox.open(shared / "corpus/nifti/spm152.nii.gz")[::2, ::2, ::2]
+    for sign in (1, -1):
+        swap = np.array([[0, 0, sign, 0], [0, 1, 0, 0], [sign, 0, 0, 0], [0, 0, 0, 1]])
+        assert not slab.vox.affine.apply(swap).vox.validate_orientation(reference=template).ok
+
+
 def test_real_scans_of_one_head_tell_left_from_right(shared):
     folder = shared / "corpus" / "nifti"
     scan, other = folder / "canon_DTI_oblique_20d.nii.gz", folder / "canon_DTI_axial.nii.gz"

@@ -176,7 +176,8 @@ class _Verdict:
         """
         change = polar(match.matrix[:3, :3] @ np.linalg.inv(self.matches[0].matrix[:3, :3]))[0]
         is_reflection = np.linalg.det(change) < 0 < np.trace(change)
-        return bool(is_reflection and (change.diagonal()[self.side_axes] < 0).any())
+        # A swap of two axes is a reflection too, but it leaves 0 on the diagonal.
+        return bool(is_reflection and (change.diagonal()[self.side_axes] < -0.5).any())
 
     @cached_property
     def _settled(self) -> dict[str, Heading]:
