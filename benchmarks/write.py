@@ -103,13 +103,15 @@ def huge(folder):
 
 def pyramid(folder):
     source = samples.one_level(folder / "head.zarr")
+    # dask imports distributed when it first computes, which is no part of a peer's time.
+    with_dask = ("dask.array", "distributed")
     jobs = {
         "xvox": (samples.XVOX, with_xvox, source),
         **{
-            method: (("dask.array", "ngff_zarr"), with_ngff_zarr, source, method)
+            method: ((*with_dask, "ngff_zarr"), with_ngff_zarr, source, method)
             for method in NGFF_METHODS
         },
-        "ome-zarr-py": (("ome_zarr.writer",), with_ome_zarr_py, source),
+        "ome-zarr-py": ((*with_dask, "ome_zarr.writer"), with_ome_zarr_py, source),
     }
     costs = median_costs(jobs, rounds=3)
     ours = levels_of((mine := costs.pop("xvox")).result)

@@ -53,7 +53,7 @@ def small_limits(monkeypatch):
         "formats.pyramid_writer._SHARD_VOXELS": 16**3,
         "formats.pyramid_writer._TILE_VOXELS": 2**8,
         "formats.pyramid_writer.MAX_BOX_TASKS": 8,
-        "multiscale.tasks.MAX_BOX_TASKS": 8,
+        "formats.long_tasks.MAX_BOX_TASKS": 8,
         "formats.native.voxeldata.writer._CHUNK_VOXELS": 4**3,
         "formats.native.voxeldata.writer._SHARD_BYTES": 2**12,
         "formats.writing._SUMMARIES_IN_FILE": 7,

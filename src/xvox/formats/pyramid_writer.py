@@ -19,6 +19,7 @@ from xvox._compat.dask import Chunks
 from xvox.containers.zarr.sink import COMPRESSORS, ZarrSink, require_storable
 from xvox.containers.zarr.source import ZarrSource
 from xvox.formats.level_writer import Level, Levels, LevelWriter, Shape, halve_shape
+from xvox.formats.long_tasks import MAX_BOX_TASKS, stop_with_save
 from xvox.formats.writing import ValueStats
 from xvox.geometry.window import Padding
 from xvox.model.assemble import to_canonical
@@ -36,14 +37,12 @@ from xvox.multiscale.downsample import halve_chunks
 from xvox.multiscale.read_chunks import get_read_chunks
 from xvox.multiscale.source import VoxelSource
 from xvox.multiscale.tasks import (
-    MAX_BOX_TASKS,
     Loop,
     get_direct_source,
     map_boxes,
     map_writes,
     may_loop,
     run_writes,
-    stop_with_save,
     to_blocks,
 )
 from xvox.storage.target import Target

@@ -11,12 +11,10 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import dask.array
 import numpy as np
-from dask.array.core import normalize_chunks
 from dask.base import compute, persist
 from dask.system import CPU_COUNT
 from numpy.typing import DTypeLike, NDArray
@@ -24,19 +22,11 @@ from numpy.typing import DTypeLike, NDArray
 from xvox._compat.dask import Chunks, has_callbacks, is_scheduled_on_threads
 from xvox.multiscale.chunks import (
     Box,
-    count_blocks,
     get_chunk_box,
-    grow_block,
-    to_box,
     to_edges,
-    walk_boxes,
 )
 from xvox.multiscale.dask_array import is_stored
 from xvox.multiscale.downsample import as_dask
-from xvox.storage.location import Location
-from xvox.storage.target import Target
-
-MAX_BOX_TASKS = 2**12  # enough for a large cluster, in a graph that takes about a second
 
 # Takes the index of a block's first element, and the block's values.
 BlockFunction = Callable[[list[int], NDArray[Any]], NDArray[Any] | None]
@@ -116,30 +106,6 @@ def get_direct_source(data: Any) -> Any:
     return data if isinstance(data, np.ndarray) and may_loop() else None
 
 
-def stop_with_save(source: Any, target: Target) -> Any:
-    """Return a source that fails once the save to ``target`` has ended.
-
-    A cluster cannot stop a running task, and a long one would go on writing after a failure.
-    """
-    scratch, name = target.scratch("running"), uuid.uuid4().hex
-    scratch.put(name, b"")
-    return _SourceOfSave(source, scratch.location.child(name))
-
-
-@dataclass(frozen=True)
-class _SourceOfSave:
-    source: Any
-    mark: Location
-
-    def __getitem__(self, box: Box) -> Any:
-        if self.mark.read_if_present(1) is None:
-            raise OSError(
-                f"{self.mark} is not there, so the save has ended. If it has not, let every worker "
-                "see the target's folder under the same path."
-            )
-        return self.source[box]
-
-
 def may_loop() -> bool:
     """Return whether dask would use threads that nobody watches, as a `Loop` does."""
     return is_scheduled_on_threads() and not has_callbacks()
@@ -180,33 +146,6 @@ class Loop:
 
 def _count_threads() -> int:
     return int(dask.config.get("num_workers", None) or CPU_COUNT)
-
-
-def plan_block_writes(
-    function: BlockFunction, data: Any, block: tuple[int, ...], target: Target
-) -> Any:
-    """Return what `run_writes` needs to call ``function`` on ``data`` in blocks of one shape."""
-    if (source := get_direct_source(data)) is None:
-        return map_writes(function, to_blocks(data, block))
-    if may_loop():
-        copy, count = (
-            partial(_copy_blocks, function, source, block),
-            count_blocks(data.shape, block),
-        )
-        return Loop(copy, walk_boxes(to_box(data.shape), [block]), count)
-
-    def is_too_small(box: list[int], _: list[int]) -> bool:
-        return count_blocks(data.shape, box) > MAX_BOX_TASKS
-
-    box = tuple(grow_block(block, data.shape, range(data.ndim), is_too_small))
-    source = source if box == block else stop_with_save(source, target)
-    copy = partial(_copy_blocks, function, source, block)
-    return map_boxes(copy, normalize_chunks(box, data.shape))
-
-
-def _copy_blocks(function: BlockFunction, source: Any, block: tuple[int, ...], box: Box) -> None:
-    for part in walk_boxes(box, [block]):
-        function([cut.start for cut in part], np.asarray(source[part]))
 
 
 def to_blocks(data: Any, block: tuple[int, ...]) -> Any:

@@ -14,6 +14,7 @@ from zarr.storage import MemoryStore
 
 from xvox.containers.zarr.sink import ZarrSink, require_storable
 from xvox.formats.extension import KEY, attrs_to_json, warn_unsaved
+from xvox.formats.long_tasks import plan_block_writes
 from xvox.formats.microscopy.ome_zarr.group import omit
 from xvox.formats.native.voxeldata import reader
 from xvox.formats.native.voxeldata.reader import GEOMETRY_KEYS, VERSION
@@ -25,7 +26,7 @@ from xvox.model.frame import ATTRIBUTE
 from xvox.model.meaning import is_intensities
 from xvox.model.properties import get_index
 from xvox.multiscale.chunks import BRICK, grow_block
-from xvox.multiscale.tasks import plan_block_writes, run_writes
+from xvox.multiscale.tasks import run_writes
 from xvox.storage.target import Target, is_windows_device
 
 _CHUNK_VOXELS = BRICK**3
