@@ -250,7 +250,8 @@ class Refinement:
         if self._nearest_first or not self.scene.is_projection:
             batch = wanted[: _FIRST_BATCH if self._nearest_first else self._batch]
         if rest := self._list_surplus(batch):
-            self._choose(batch + rest)
+            # In one sweep, neighbours load together and so release their chunks sooner.
+            self._choose(sorted(batch + rest, key=self._rank))
         elif len(batch) < len(wanted):
             self._choose(batch, _OVERLAP)
         elif self._has_only_roots:

@@ -27,7 +27,7 @@ _MAX_RUNNING = 16  # bricks that load at once
 _MAX_RUNNING_LOCALLY = min(CORES + 1, _MAX_RUNNING)
 _HELD_PER_RUNNING = 4  # limits the bricks that are loading, or loaded and not yet collected
 _GRACE_SECONDS = 0.05  # bricks that have arrived are handed out for this long past a deadline
-_BATCH = 64  # bricks whose cells are mapped at a time
+_BATCH = 32  # bricks whose cells are mapped at a time
 
 
 class Loader(Generic[K, T]):
