@@ -42,10 +42,10 @@ RANGES = {
 }
 
 
-def snapshot(da, skipping=True, **options):
+def snapshot(da, skipping=True, converged=False, **options):
     with da.vox.render(**PLAIN | options) as view:
         with view._model.lease.acquire(view._model.layout) as renderer:
-            renderer.marcher.skipping = skipping
+            renderer.marcher.skipping, renderer.marcher.converged = skipping, converged
         return view.snapshot(), view.stats
 
 
@@ -167,6 +167,38 @@ def test_shading_follows_the_surface_in_the_world_not_in_the_grid():
     )
     assert np.abs(cubic.astype(int) - skewed).mean() < 1
     assert cubic[30, 40, 0] > cubic[66, 72, 0] + 50  # the lamp is up and to the left
+
+
+def test_a_thin_lit_wall_has_no_rings():
+    """Rays meet the shell's crest, where it has no gradient, at every phase of their steps."""
+    radii = np.linalg.norm(np.moveaxis(np.indices((60,) * 3), 0, -1) - 29.5, axis=-1)
+    shell = volume(np.exp(-(((radii - 25) / 1.5) ** 2)))
+    camera = xvox.Camera((70, 130, 90), (29.5,) * 3, (1, 0, 0), height=24)
+    options = {"camera": camera, "window": (0.5, 1), "shading": True, "cmap": ["white", "white"]}
+    options["opacity"] = [(0.3, 0), (1, 0.9)]
+    usual, converged = (snapshot(shell, converged=flag, **options)[0] for flag in (False, True))
+    assert converged[..., 0].std() > 20
+    assert np.abs(usual.astype(int) - converged)[..., 0].mean() < 1
+
+
+@pytest.mark.parametrize("length", [20, 40, 75, 100])
+def test_the_longer_steps_of_a_dim_lit_ray_leave_no_gap_and_no_overlap(length):
+    fog = volume(np.ones((4, 4, length), np.uint8))
+    options = {"window": (0.5, 1), "opacity": [(0, 0.05)], "cmap": ["black", "black"]}
+    camera = xvox.Camera((1.5, 1.5, -9), (1.5, 1.5, 0), (1, 0, 0), height=2)
+    picture, _ = snapshot(fog, camera=camera, background="white", shading=True, **options)
+    assert_allclose(picture[..., 0], 255 * 0.95**length, atol=0.6)
+
+
+@pytest.mark.slow
+def test_dim_lit_rays_stay_near_the_converged_picture_and_skip_without_changing_it():
+    options = {"camera": CAMERAS["perspective"], "window": (0.6, 0.2), "opacity": OPACITY}
+    usual, unskipped, converged = (
+        snapshot(volume(CLOUDS, TILTED), shading=True, **options | flags)[0][..., 0].astype(int)
+        for flags in ({}, {"skipping": False}, {"converged": True})
+    )
+    assert_array_equal(usual, unskipped)
+    assert 0 < np.abs(usual - converged)[converged > 0].mean() < 1
 
 
 def ramp_picture(values, **options):

@@ -44,7 +44,6 @@ _MAX_LAYERS = MAX_OVERLAYS + 2
 _PIXELS_PER_OUTLINE = 400  # a slice's outlines get a pixel wider for each this many of its side
 _STORAGE = "STORAGE|COPY_SRC|COPY_DST"
 _TABLE = "TEXTURE_BINDING|COPY_DST"
-_STEP, _FINE_STEP = 1.0, 0.5  # in voxels; with lighting, whole steps would leave visible rings
 
 # The shaders' bindings, in the order of their numbers. `Marcher._bind` supplies them.
 _BINDINGS: list[dict[str, Any]] = [
@@ -112,6 +111,7 @@ class Trace:
 class Marcher:
     def __init__(self, atlas: Atlas) -> None:
         self.skipping = True  # tests turn this off, to prove that skipping changes no pixel
+        self.converged = False  # true takes eight samples a voxel, to measure the usual error
         self._atlas = atlas
         self._device = device = atlas.device
         self._scheduler = BatchScheduler()
@@ -145,7 +145,14 @@ class Marcher:
             self._atlas.flush()
             frame = _build_uniforms(scene, view, table, jitter, corners)
             self._device.queue.write_buffer(self._frame, 0, frame.tobytes())
-            pipeline = _get_pipeline(self._device, scene, table.has_nan, self.skipping, picking)
+            pipeline = _get_pipeline(
+                self._device,
+                scene,
+                ANY_NAN=table.has_nan,
+                SKIPPING=self.skipping,
+                CONVERGED=self.converged,
+                PICKING=picking,
+            )
             size = words.nbytes + pixels.nbytes
             group = self._bind(scene, table, size)
             workload = None
@@ -271,9 +278,7 @@ class Marcher:
         return finished == len(tiles)
 
 
-def _get_pipeline(
-    device: wgpu.GPUDevice, scene: Scene, has_nan: bool, skipping: bool, picking: bool
-) -> wgpu.GPUComputePipeline:
+def _get_pipeline(device: wgpu.GPUDevice, scene: Scene, **flags: bool) -> wgpu.GPUComputePipeline:
     is_nearest = [scene.nearest, *(overlay.nearest for overlay in scene.overlays)]
     return _build_pipeline(
         device,
@@ -288,10 +293,7 @@ def _get_pipeline(
         LABELS=1 + len(scene.overlays),
         LABELLED=scene.labels is not None,
         SHADING=scene.shaded,
-        STEP=_FINE_STEP if scene.shaded or any(is_nearest) or scene.mode == "iso" else _STEP,
-        ANY_NAN=has_nan,
-        SKIPPING=skipping,
-        PICKING=picking,
+        **flags,
     )
 
 

@@ -73,7 +73,7 @@ fn add_labels_until(t: f32) {
         let material = look_up_material(CHANNELS, label);
         var color = material.color;
         if SHADING {
-            color = shade(color, label_gradient(at.page.first, point), at.page.level.scale, LABELS);
+            color = apply_lighting(color, shade(label_gradient(at.page.first, point), at.page.level.scale, LABELS));
         }
         let absorbed = absorb(color, material.extinction * thickness_at(at, at.n));
         offer_label(label, absorbed, t_at(at, at.n), at.page.number);

@@ -8,6 +8,8 @@ const MIN_TRANSMITTANCE = 1.0 / 255.0;  // less light changes an 8-bit pixel by 
 // In view space, the direction to a lamp above the viewer's left shoulder, and its half vector.
 const TO_LAMP = vec3f(-0.32, 0.48, -0.8168);
 const HALF_VECTOR = vec3f(-0.168, 0.252, -0.953);
+// Lighting is a pair: a factor for the colour, and the white that is added to it.
+const UNLIT = vec2f(1.0, 0.0);
 const AMBIENT = 0.25;
 const SPECULAR = 0.2;
 const SHININESS = 32.0;
@@ -22,17 +24,21 @@ var<private> light = vec3f(0);
 var<private> transmittance = 1.0;
 var<private> best_score = 0.0;
 
+fn apply_lighting(color: vec3f, pair: vec2f) -> vec3f {
+    return color * pair.x + pair.y;
+}
+
 // `normal` is in view space. Both sides of a surface are lit alike.
-fn illuminate(color: vec3f, normal: vec3f) -> vec3f {
+fn illuminate(normal: vec3f) -> vec2f {
     let diffuse = AMBIENT + (1.0 - AMBIENT) * abs(dot(normal, TO_LAMP));
-    return color * diffuse + SPECULAR * pow(max(abs(dot(normal, HALF_VECTOR)), 1e-3), SHININESS);
+    return vec2f(diffuse, SPECULAR * pow(max(abs(dot(normal, HALF_VECTOR)), 1e-3), SHININESS));
 }
 
 // `gradient` is per voxel of the level that has this `scale`.
-fn shade(color: vec3f, gradient: vec3f, scale: vec3f, layer: u32) -> vec3f {
+fn shade(gradient: vec3f, scale: vec3f, layer: u32) -> vec2f {
     let in_view = (gradient * scale) * frame.layers[layer].view_to_voxel;
-    let lit = illuminate(color, in_view * inverseSqrt(dot(in_view, in_view) + 1e-30));
-    return mix(color, lit, saturate(length(gradient) / MIN_GRADIENT));
+    let lit = illuminate(in_view * inverseSqrt(dot(in_view, in_view) + 1e-30));
+    return mix(UNLIT, lit, saturate(length(gradient) / MIN_GRADIENT));
 }
 
 // Adds a slab that halves the light `depth` times. Returns the fraction of light that it absorbs.

@@ -1,9 +1,28 @@
 // The loops that take a ray's samples, brick by brick.
 
-override STEP: f32;  // voxels from one sample to the next
+// The benchmarks set this, to see how far the usual picture is from a very finely sampled one.
+override CONVERGED: bool;
 
 // True if the driver has broken off one of the ray's loops.
 var<private> cut_short = false;
+
+// Where less light than these is left, a lit ray doubles its step, and then doubles it again.
+const DIM = 1.0 / 4.0;
+const DARK = 1.0 / 32.0;
+
+var<private> step_voxels: f32;  // from one sample to the next, in the current brick
+
+// Returns the voxels from one sample to the next.
+fn choose_step() -> f32 {
+    if CONVERGED {
+        return 0.125;
+    }
+    // Longer steps could miss the thin parts of other layers, and of label images.
+    if MODE == DVR && SHADING && !LABELLED && !MIXED && NEAREST == 0u {
+        return select(select(0.5, 1.0, transmittance < DIM), 2.0, transmittance < DARK);
+    }
+    return select(1.0, 0.5, SHADING || MODE == ISO || NEAREST != 0u);
+}
 
 // Lanes run in lockstep, and a software driver even runs the branches that no lane takes. So
 // seeking and sampling have loops of their own, and empty bricks never reach the costly one.
@@ -15,9 +34,10 @@ fn sample_along(ray: Ray, span: vec2f, phase: f32) {
         start_parts(ray, span);
     }
     loop {
-        at = seek(at, IMAGE, ray, span.y, STEP, phase, peak_so_far());
+        step_voxels = choose_step();
+        at = seek(at, IMAGE, ray, span.y, step_voxels, phase, peak_so_far());
         if MODE == DVR && SHADING && !LABELLED {
-            light_in_brick(at);
+            at.next = light_in_brick(at);
         } else {
             sample_in_brick(at);
         }
@@ -51,8 +71,10 @@ fn sample_in_brick(at: Cursor) {
 }
 
 // Lighting costs six more texture reads, so each lane first finds a pair of samples that needs it.
-fn light_in_brick(at: Cursor) {
+// Returns the t of the next sample, which is in the same brick if the step must change.
+fn light_in_brick(at: Cursor) -> f32 {
     var n = at.n;
+    var is_done = false;
     loop {
         var near: Sample;
         var far: Sample;
@@ -67,16 +89,15 @@ fn light_in_brick(at: Cursor) {
                 break;
             }
         }
-        composite_at(near, at, n);
-        composite_at(far, at, n + 1.0);
-        n += 2.0;
-        if (n >= at.count) | is_finished() {
+        composite(near, t_at(at, n), thickness_at(at, n));
+        let takes_far = choose_step() == step_voxels;
+        composite(far, t_at(at, n + 1.0), select(0.0, thickness_at(at, n + 1.0), takes_far));
+        n += select(1.0, 2.0, takes_far);
+        is_done = (n >= at.count) | is_finished() | (choose_step() != step_voxels);
+        if is_done {
             break;
         }
     }
-    cut_short |= (n < at.count) & !is_finished();
-}
-
-fn composite_at(sample: Sample, at: Cursor, n: f32) {
-    composite(sample, t_at(at, n), thickness_at(at, n));
+    cut_short |= !is_done;
+    return select(at.next, t_at(at, n), n < at.count);
 }

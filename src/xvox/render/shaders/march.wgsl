@@ -135,6 +135,6 @@ fn surface_color(ray: Ray, enter: f32) -> vec3f {
     }
     // Where the box or a plane cuts the solid open, the gradient is not the face's normal.
     let gradient = gradient_at(IMAGE, get_texels(page, u32(found.y)), point);
-    let shaded = shade(0.85 * color, 1e6 * gradient, page.level.scale, IMAGE);
+    let shaded = apply_lighting(0.85 * color, shade(1e6 * gradient, page.level.scale, IMAGE));
     return select(shaded, 0.6 * color, outside <= enter);
 }

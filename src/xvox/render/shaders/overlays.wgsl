@@ -100,7 +100,7 @@ fn find_overlay_pages(t: f32, limits: vec2f) -> vec2f {
 }
 
 fn find_limits(overlay: OverlayRay) -> vec2f {
-    return vec2f(find_step(overlay.at.page, overlay.ray, STEP), overlay.at.page.reach);
+    return vec2f(find_step(overlay.at.page, overlay.ray, choose_step()), overlay.at.page.reach);
 }
 
 fn align_overlays(image: Cursor) {
@@ -231,7 +231,7 @@ fn find_strongest(n: u32, ray: Ray, span: vec2f, phase: f32) -> Strongest {
     var best = Strongest(-FAR, 0.0, 0.0, 0u);
     var at = start_cursor(span);
     loop {
-        at = seek(at, n + 1u, ray, span.y, STEP, phase, find_peak(n, best));
+        at = seek(at, n + 1u, ray, span.y, choose_step(), phase, find_peak(n, best));
         var number = at.n;
         loop {
             best = keep_stronger(keep_stronger(best, n, at, number), n, at, number + 1.0);

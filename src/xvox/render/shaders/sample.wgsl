@@ -5,7 +5,13 @@ override BY_LEVEL: bool;
 
 // The t at which the ray passes a clip plane. The cut is unlit, as the gradient is not its normal.
 var<private> cut_at = -FAR;
-const UNLIT_STEPS = 4.0;
+const UNLIT_VOXELS = 2.0;
+
+// The ray's running mean of the lighting, the sum of its weights, and the t of its latest sample.
+var<private> lighting = UNLIT;
+var<private> lighting_weight = 0.0;
+var<private> lit_at = -FAR;
+const HALF_LIFE = 0.5;  // of a weight, in voxels
 
 struct Sample {
     color: vec3f,
@@ -52,11 +58,24 @@ fn composite(sample: Sample, t: f32, thickness: f32) {
     var color = sample.color;
     let depth = sample.extinction * thickness;
     if SHADING && depth > 0.0 {
-        let below_cut = smoothstep(UNLIT_STEPS, 2.0 * UNLIT_STEPS, (t - cut_at) / thickness);
-        let gradient = gradient_at(sample.layer, sample.densest, sample.point);
-        color = mix(color, shade(color, gradient, sample.scale, sample.layer), below_cut);
+        color = apply_lighting(color, light_sample(sample, t, thickness));
     }
     offer_pick(absorb(color, depth), t, sample.level, sample.layer);
+}
+
+// On the crest of a thin wall the gradient is weak and swings round, so a sample that happens to
+// fall there would leave a ring. Hence each sample counts by the strength of its gradient, in a
+// mean with those just before it.
+fn light_sample(sample: Sample, t: f32, thickness: f32) -> vec2f {
+    let voxel = thickness / step_voxels;
+    let gradient = gradient_at(sample.layer, sample.densest, sample.point);
+    let below_cut = smoothstep(UNLIT_VOXELS, 2.0 * UNLIT_VOXELS, (t - cut_at) / voxel);
+    let own = mix(UNLIT, shade(gradient, sample.scale, sample.layer), below_cut);
+    let weight = max(length(gradient), MIN_GRADIENT) * step_voxels;
+    lighting_weight = lighting_weight * exp2(max((lit_at - t) / (HALF_LIFE * voxel), -99.0)) + weight;
+    lighting = mix(lighting, own, weight / lighting_weight);
+    lit_at = t;
+    return lighting;
 }
 
 // The colours of the levels are the last entries of the labels' transfer function.

@@ -120,7 +120,7 @@ fn add_surface(surface: Surface) {
     if shape.is_spheres != 0u {
         normal = ray.origin + surface.t * ray.direction - load_shape_point(surface.primitive);
     }
-    let lit = illuminate(rgba.rgb, normalize(normal * shape.view_to_shape));
+    let lit = apply_lighting(rgba.rgb, illuminate(normalize(normal * shape.view_to_shape)));
     let absorbed = absorb(select(rgba.rgb, lit, frame.lights_shapes != 0u), -log2(max(1.0 - rgba.a, 1e-12)));
     // A point is picked wherever it can be seen, and a mesh wherever it makes most of the pixel.
     let stands_out = absorbed > select(0.5, 0.05, shape.is_spheres != 0u);

@@ -187,7 +187,6 @@ export class Marcher {
 function listOverrides({ mode, layers, hasLabels, shapes, shading, state }, hasNan, isPicking) {
   const volumes = hasLabels ? layers.slice(0, -1) : layers;
   const nearest = volumes.reduce((bits, { isNearest }, n) => bits | (Number(isNearest) << n), 0);
-  const isShaded = shading && !isProjection(mode);
   return {
     MODE: MODES.indexOf(mode.replace("lod", "dvr")),
     BY_LEVEL: mode === "lod",
@@ -199,10 +198,10 @@ function listOverrides({ mode, layers, hasLabels, shapes, shading, state }, hasN
     SHAPES: shapes.length > 0,
     LABELS: volumes.length,
     LABELLED: hasLabels,
-    SHADING: isShaded,
-    STEP: isShaded || nearest || mode === "iso" ? 0.5 : 1,
+    SHADING: shading && !isProjection(mode),
     ANY_NAN: hasNan,
     PICKING: isPicking,
+    CONVERGED: false,
   };
 }
 
