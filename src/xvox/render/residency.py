@@ -41,7 +41,11 @@ class Loader(Generic[K, T]):
         self._interrupted = False
 
     def request(
-        self, keys: Sequence[K], load: Callable[[K], T], threads: int, later: Iterable[K]
+        self,
+        keys: Sequence[K],
+        load: Callable[[K], T],
+        threads: int = _MAX_RUNNING,
+        later: Iterable[K] = (),
     ) -> None:
         """Load these bricks in order, and cancel all others, including their reads in flight.
 
