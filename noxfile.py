@@ -51,6 +51,10 @@ else:
     fallback = (info["backend_type"], info["adapter_type"]) == ("OpenGL", "CPU")
     print("adapter:", "fallback" if fallback else "found")
 """
+GPU_BENCH_PROBE = """
+from importlib.util import find_spec
+print("ready" if all(map(find_spec, ["xvox", "vtkmodules", "pytest", "xdist"])) else "incomplete")
+"""
 # Prints where xvox is imported from, once its widget has found its script.
 LOCATION_PROBE = "import xvox, xvox.viewer.notebook; print(xvox.__path__[0])"
 
@@ -232,6 +236,12 @@ def gallery(session):
 @nox.session
 def bench(session):
     """Run the benchmarks, or those named after `--`, and write docs/performance.md."""
-    install(session, "bench")
+    if "gpu" not in session.posargs:
+        install(session, "bench")
+    elif (
+        session.run("python", "-c", GPU_BENCH_PROBE, silent=True, log=False) or ""
+    ).strip() != "ready":
+        # Installing needs the network, so an environment that has everything is left as it is.
+        install(session, "bench", "tests")
     ensure_graphics_driver(session)
     session.run("python", "benchmarks/run.py", *session.posargs)

@@ -1,4 +1,8 @@
-"""Compare frame times with VTK and pygfx, and check that their pictures match xvox's."""
+"""Compare frame times with VTK and pygfx, and check that their pictures match xvox's.
+
+Renderers may sample as they like, so each one's error is compared too: the mean difference between
+its picture and its own converged picture.
+"""
 
 import importlib
 import statistics
@@ -13,6 +17,7 @@ from timing import new_process
 
 DEGREES_PER_FRAME = 14
 ANGLES = range(0, 12 * DEGREES_PER_FRAME, DEGREES_PER_FRAME)
+ERROR_ANGLES = ANGLES[::3]
 # In grey levels. Shaded pictures get more tolerance, since renderers differ in their gradients.
 LARGEST_DIFFERENCE, LARGEST_LIT_DIFFERENCE = 3, 12
 
@@ -25,13 +30,15 @@ RENDERERS = {
 }
 # Each task has a scene, a rendering mode, and a target ratio for each peer.
 WORK = {
-    "DVR, reference scene": (scene.reference, "dvr", {CPU: 2, GPU: 10}),
-    "MIP, reference scene": (scene.reference, "mip", {CPU: 2, "pygfx": 5}),
-    "Shaded DVR, skull": (scene.skull, "dvr", {FASTER: 1.5}),
+    "DVR, reference scene": (scene.reference, "dvr", {CPU: 2.5, GPU: 10}),
+    "MIP, reference scene": (scene.reference, "mip", {CPU: 2.5, "pygfx": 5}),
+    "Shaded DVR, reference scene": (scene.lit_reference, "dvr", {CPU: 2}),
+    "Shaded DVR, skull": (scene.skull, "dvr", {FASTER: 2}),
     "Isosurface, skull": (scene.skull, "iso", {FASTER: 1.5}),
     "MIP, vessels": (scene.vessels, "mip", {FASTER: 2}),
     "DVR, no empty space": (scene.fog, "dvr", {FASTER: 0.5}),
 }
+WITH_ERRORS = list(WORK)[:4]
 
 _draw = None
 
@@ -51,8 +58,16 @@ def _timed_frame(degrees):
     return time.perf_counter() - start, picture
 
 
-def frames_of(shown, names, only_the_faster):
-    """Return each renderer's times and pictures. Each has its own process, and they take turns."""
+def _measure_error():
+    pairs = ((_draw(degrees), _draw(degrees, converged=True)) for degrees in ERROR_ANGLES)
+    return statistics.mean(renderers.difference(*pair) for pair in pairs)
+
+
+def frames_of(shown, names, only_the_faster, with_errors):
+    """Return each renderer's times and pictures, and the errors of those in ``with_errors``.
+
+    Each renderer has its own process, and they take turns.
+    """
     with ExitStack() as stack:
         workers = {name: stack.enter_context(new_process()) for name in names}
         warm = {
@@ -65,7 +80,8 @@ def frames_of(shown, names, only_the_faster):
         for degrees in ANGLES:
             for name, worker in workers.items():
                 frames[name].append(worker.submit(_timed_frame, degrees).result())
-    return {name: tuple(zip(*pairs, strict=True)) for name, pairs in frames.items()}
+        errors = {name: workers[name].submit(_measure_error).result() for name in with_errors}
+    return {name: tuple(zip(*pairs, strict=True)) for name, pairs in frames.items()}, errors
 
 
 def rows():
@@ -74,7 +90,8 @@ def rows():
             print(f"Skipped, because the reference data is missing: {work}")
             continue
         peers = [CPU, GPU] if FASTER in targets else list(targets)
-        frames = frames_of(shown := make(mode), ["xvox", *peers], FASTER in targets)
+        shown, with_errors = make(mode), ["xvox", CPU] if work in WITH_ERRORS else []
+        frames, errors = frames_of(shown, ["xvox", *peers], FASTER in targets, with_errors)
         seconds = {name: statistics.median(times) for name, (times, _) in frames.items()}
         for name, target in targets.items():
             name = min(seconds.keys() - {"xvox"}, key=seconds.get) if name == FASTER else name
@@ -86,3 +103,5 @@ def rows():
             limit = LARGEST_LIT_DIFFERENCE if shown.shaded else LARGEST_DIFFERENCE
             assert worst <= limit, f"{work}: the pictures of xvox and {name} differ by {worst:.1f}"
             yield Row(work, f"{name} ({worst:.1f})", seconds["xvox"], seconds[name], target=target)
+        if errors:
+            yield Row(f"{work}, error", CPU, errors["xvox"], errors[CPU], 1, "grey levels")

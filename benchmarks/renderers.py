@@ -1,14 +1,15 @@
 """Draw a scene with each renderer.
 
 Each ``with_*`` function returns ``draw(degrees)``, which renders one frame from that angle, reads
-it back and returns its grey values as a (height, width) array.
+it back and returns its grey values as a (height, width) array. xvox and VTK also take
+``converged=True``, for eight samples a voxel.
 """
 
 import numpy as np
 from scene import SIZE
 
 
-def xvox_view(scene, array=None):
+def xvox_view(scene, array=None, **options):
     import xvox
 
     if array is None:
@@ -20,9 +21,10 @@ def xvox_view(scene, array=None):
         opacity=[((value - low) / (high - low), alpha) for value, alpha in scene.opacity],
         threshold=scene.threshold,
         camera=xvox_camera(scene, 0),
-        size=(SIZE, SIZE),
+        size=scene.size,
         shading=scene.shaded,
         annotations=False,
+        **options,
     )
 
 
@@ -33,10 +35,13 @@ def xvox_camera(scene, degrees):
     return xvox.Camera(eye[::-1], target[::-1], (1, 0, 0), height=scene.height)
 
 
-def with_xvox(scene):
-    view = xvox_view(scene)
+def with_xvox(scene, **options):
+    view = xvox_view(scene, **options)
+    with view._model.lease.acquire(view._model.layout) as renderer:
+        marcher = renderer.marcher
 
-    def draw(degrees):
+    def draw(degrees, converged=False):
+        marcher.converged = converged
         view.update(camera=xvox_camera(scene, degrees))
         picture = view.snapshot()
         assert view.stats["levels_drawn"] == [0]
@@ -99,8 +104,13 @@ def _with_vtk(scene, mapper, has_isosurfaces):
     mapper.SetImageSampleDistance(1.0)
     if scene.mode == "mip":
         mapper.SetBlendModeToMaximumIntensity()
+    if scene.mode == "minip":
+        mapper.SetBlendModeToMinimumIntensity()
+    if scene.mode == "mean":
+        mapper.SetBlendModeToAverageIntensity()
     if scene.mode == "iso" and has_isosurfaces:
         mapper.SetBlendModeToIsoSurface()
+    width, height = scene.size
     renderer, window = core.vtkRenderer(), core.vtkRenderWindow()
     renderer.AddVolume(
         core.vtkVolume(mapper=mapper, property=_vtk_property(scene, has_isosurfaces))
@@ -110,21 +120,22 @@ def _with_vtk(scene, mapper, has_isosurfaces):
     renderer.AddLight(lamp)
     window.SetOffScreenRendering(True)
     window.SetMultiSamples(0)
-    window.SetSize(SIZE, SIZE)
+    window.SetSize(width, height)
     window.AddRenderer(renderer)
     camera, pixels = renderer.GetActiveCamera(), vtkUnsignedCharArray()
     camera.SetParallelProjection(True)
     camera.SetParallelScale(scene.height / 2)
 
-    def draw(degrees):
+    def draw(degrees, converged=False):
         camera.position, camera.focal_point = map(tuple, scene.aim(degrees))
         camera.SetViewUp(0, 0, 1)
-        mapper.SetSampleDistance(round(scene.step(degrees), 3))
+        mapper.SetSampleDistance(round(scene.step(degrees, converged), 3))
         renderer.ResetCameraClippingRange()
         window.Render()
-        window.GetRGBACharPixelData(0, 0, SIZE - 1, SIZE - 1, 1, pixels)
-        return vtk_to_numpy(pixels).reshape(SIZE, SIZE, 4)[::-1, :, 0].copy()
+        window.GetRGBACharPixelData(0, 0, width - 1, height - 1, 1, pixels)
+        return vtk_to_numpy(pixels).reshape(height, width, 4)[::-1, :, 0].copy()
 
+    draw.window = window
     return draw
 
 

@@ -32,6 +32,7 @@ NAMES = (
     "startup",
     "growth",
 )
+GPU = "gpu"  # runs only when it is named, and never changes the page
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 PACKAGES = (
     *("numpy", "xarray", "dask", "zarr", "wgpu", "vtk", "pygfx"),
@@ -71,14 +72,18 @@ def write_section(name, text):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "names", nargs="*", help=f"the benchmarks to run: {', '.join(NAMES)} (default: all)"
+        "names",
+        nargs="*",
+        help=f"the benchmarks to run: {', '.join(NAMES)} (default: all), or {GPU}",
     )
     parser.add_argument(
         "--print-only", action="store_true", help="do not change docs/performance.md"
     )
     options = parser.parse_args()
-    if unknown := [name for name in options.names if name not in NAMES]:
-        parser.error(f"unknown benchmarks: {', '.join(unknown)}. Choose from {', '.join(NAMES)}.")
+    if unknown := [name for name in options.names if name not in (*NAMES, GPU)]:
+        known = ", ".join((*NAMES, GPU))
+        parser.error(f"unknown benchmarks: {', '.join(unknown)}. Choose from {known}.")
+    options.print_only |= GPU in options.names
     verdicts = []
     for name in options.names or NAMES:
         rows = in_new_process(run_benchmark, name)

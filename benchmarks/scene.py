@@ -24,6 +24,7 @@ class Scene:
     shaded: bool = False
     threshold: float = 0.0
     height: float = 250.0
+    size: tuple = (SIZE, SIZE)
 
     def aim(self, degrees):
         """Return the camera's position and target, each as (x, y, z)."""
@@ -31,11 +32,11 @@ class Scene:
         turn = math.radians(degrees)
         return target + 2 * self.height * np.array([math.sin(turn), math.cos(turn), 0]), target
 
-    def step(self, degrees):
-        """Return the world distance between samples: one voxel along the ray, or half if shaded."""
+    def step(self, degrees, converged=False):
+        """Return VTK's distance between samples: a voxel, half if shaded, 1/8 if converged."""
         eye, target = self.aim(degrees)
         voxels = np.linalg.norm((eye - target) / self.spacing[::-1]) / math.dist(eye, target)
-        return (0.5 if self.shaded else 1.0) / voxels
+        return (0.125 if converged else 0.5 if self.shaded else 1.0) / voxels
 
 
 def _stored(path, scaled):
@@ -49,6 +50,10 @@ def _stored(path, scaled):
 def reference(mode):
     values, spacing = _stored(metadata.distribution("nilearn").locate_file(TEMPLATE), False)
     return Scene(values, spacing, (0, 255), ((0, 0), (60, 0), (255, 0.3)), mode)
+
+
+def lit_reference(mode):
+    return replace(reference(mode), shaded=True)
 
 
 def skull(mode):
