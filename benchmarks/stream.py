@@ -15,6 +15,8 @@ from table import Row, SoloRow
 from timing import in_new_process, median_costs
 
 LATENCY, BYTES_A_SECOND = 0.05, 100e6 / 8
+# Imports are not timed. `with_xvox` needs this test helper, which also brings in aiohttp.
+OUR_MODULES = (*samples.XVOX_VIEWER, "support.terabytes")
 
 
 def head(values=None):
@@ -38,11 +40,10 @@ def with_vtk(source):
 
 
 def local(store):
-    ours = (*samples.XVOX_VIEWER, "support.terabytes")
     theirs = ("tensorstore", "vtkmodules.util.numpy_support", *renderers.VTK_MODULES)
     jobs = {
-        "first": (ours, with_xvox, store, False),
-        "settled": (ours, with_xvox, store, True),
+        "first": (OUR_MODULES, with_xvox, store, False),
+        "settled": (OUR_MODULES, with_xvox, store, True),
         "vtk": (theirs, with_vtk, store),
     }
     first, settled, vtk = median_costs(jobs, rounds=3).values()
@@ -92,7 +93,7 @@ def remote(store):
         runs = []
         for _ in range(3):
             server.fault = link = Link(store.parent)
-            job = (samples.XVOX_VIEWER, with_xvox, f"{server.url}/{store.name}", True)
+            job = (OUR_MODULES, with_xvox, f"{server.url}/{store.name}", True)
             cost = median_costs({"": job}, rounds=1)[""]
             runs.append((cost.seconds, link.total_bytes() / BYTES_A_SECOND))
         assert np.array_equal(cost.result, in_new_process(with_xvox, store, True))
