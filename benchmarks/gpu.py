@@ -24,7 +24,7 @@ from table import Row, SoloRow
 from timing import in_new_process, new_process
 
 # The volume's edge, the picture's size and the number of frames.
-FULL, SMALL = (1024, (1920, 1080), 36), (96, (192, 108), 4)
+FULL, SMALL = (1024, (1920, 1080), 36), (192, (384, 216), 2)
 DEGREES_PER_FRAME = 7
 TARGET, FRAME_SECONDS = 2, 1 / 120
 WHITE = 4000

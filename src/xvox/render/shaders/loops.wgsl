@@ -7,7 +7,7 @@ override CONVERGED: bool;
 var<private> cut_short = false;
 
 // Where less light than these is left, a lit ray doubles its step, and then doubles it again.
-const DIM = 1.0 / 4.0;
+const DIM = 1.0 / 8.0;
 const DARK = 1.0 / 32.0;
 
 var<private> step_voxels: f32;  // from one sample to the next, in the current brick
