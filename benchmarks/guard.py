@@ -9,7 +9,8 @@ import itertools
 import sys
 import warnings
 from collections import Counter
-from functools import cache
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -120,8 +121,12 @@ def check_storages(head):
         assert np.allclose(other.grid.index_to_world, first.grid.index_to_world)
 
 
-def run_trials(path, same, trials, random, storages, faults):
-    counts = Counter()
+def run_trials(trials, number, paths):
+    warnings.simplefilter("ignore", xvox.XvoxWarning)
+    (path, same), random, counts = paths, np.random.default_rng(number), Counter()
+    faults = list(itertools.product(CHANGES[1:], (True, False)))
+    faults = itertools.cycle([faults[n] for n in random.permutation(len(faults))])
+    storages = itertools.cycle([CHANGES[n] for n in random.permutation(len(CHANGES))])
     check_storages(disturb(load(path), random))
     for reference, _ in itertools.product(("same", "template"), range(trials)):
         trusted = load(TEMPLATE if reference == "template" else same or path)
@@ -158,16 +163,13 @@ def main():
     parser.add_argument("half", choices=HEADS)
     parser.add_argument("--trials", type=int, default=12, help="for each head and reference")
     options = parser.parse_args()
-    warnings.simplefilter("ignore", xvox.XvoxWarning)
-    random = np.random.default_rng(0)
-    faults = list(itertools.product(CHANGES[1:], (True, False)))
-    faults = itertools.cycle([faults[number] for number in random.permutation(len(faults))])
-    storages, total = itertools.cycle(CHANGES), Counter()
+    heads, total = HEADS[options.half], Counter()
     print(f"| {' | '.join(HEADINGS)} |\n{'|---' * len(HEADINGS)}|")
-    for name, (path, same) in HEADS[options.half].items():
-        counts = run_trials(path, same, options.trials, random, storages, faults)
-        print(format_row(name, counts), flush=True)
-        total += counts
+    with ProcessPoolExecutor() as pool:
+        results = pool.map(partial(run_trials, options.trials), range(len(heads)), heads.values())
+        for name, counts in zip(heads, results, strict=True):
+            print(format_row(name, counts), flush=True)
+            total += counts
     print(format_row("**All**", total))
 
 

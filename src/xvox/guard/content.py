@@ -172,12 +172,20 @@ class _Verdict:
     def _is_other_side(self, match: Match) -> bool:
         """Return whether it mirrors the best fit across what may be the body's middle plane.
 
-        On a very oblique grid, that need not be a flip of one voxel axis.
+        On a very oblique grid, that need not be a flip of one voxel axis. A poor fit may drift
+        towards a mirror image from elsewhere, so it counts only if it comes very close.
         """
-        change = polar(match.matrix[:3, :3] @ np.linalg.inv(self.matches[0].matrix[:3, :3]))[0]
-        is_reflection = np.linalg.det(change) < 0 < np.trace(change)
-        # A swap of two axes is a reflection too, but it leaves 0 on the diagonal.
-        return bool(is_reflection and (change.diagonal()[self.side_axes] < -0.5).any())
+        best = self.matches[0]
+        tilt = polar(best.matrix[:3, :3] @ np.linalg.inv(best.candidate.matrix[:3, :3]))[0]
+
+        def is_mirror(linear: Floats, least: float) -> bool:
+            change = polar(linear @ np.linalg.inv(best.matrix[:3, :3]))[0]
+            # A swap of two axes is a reflection too, but it leaves 0 on the diagonal.
+            is_across = (change.diagonal()[self.side_axes] < -least).any()
+            return bool(is_across and np.linalg.det(change) < 0 < np.trace(change))
+
+        start = tilt @ match.candidate.matrix[:3, :3]
+        return is_mirror(start, 0.5) or is_mirror(match.matrix[:3, :3], 0.9)
 
     @cached_property
     def _settled(self) -> dict[str, Heading]:

@@ -28,6 +28,7 @@ _MAX_TURN = np.radians(60)  # a head that is turned by no more than this was mer
 _MAX_LENGTH = 640  # of a candidate's box, in steps
 _NEAR = 5  # steps
 _ROUGH_FITS, _FINAL_FITS = 16, 6
+_MIRROR_ROUNDS = 3
 _MIRRORS = [np.diag(signs) for signs in 1 - 2 * np.eye(3)]
 
 
@@ -102,7 +103,12 @@ class Search:
             wider = _rank(self._search(turn @ turn @ own)[0] for turn in TURNS[1:])
             poses += self._finish(self._refine(wider[:4])[:1])
         # A body is nearly symmetric, so the mirror image of the best fit is its closest rival.
-        poses += self._finish(self._refine(self._mirror(_rank(poses)[0]))[:2])
+        for _ in range(_MIRROR_ROUNDS):
+            best = _rank(poses)[0]
+            poses += self._finish(self._refine(self._mirror(best))[:2])
+            # A much better fit that turns up here needs its own mirror image.
+            if _rank(poses)[0].score < 1.1 * best.score:
+                break
         # If the head lies halfway between two arrangements, all fits must be read with one tilt.
         best = _rank(poses)[0]
         explained = self._explain(best).matrix @ self._image.centred_to_world
