@@ -12,7 +12,7 @@ from support.volumes import write_ome_zarr
 from xvox.concurrency.cache import SharedCache
 from xvox.concurrency.cancellation import Cancelled, CancelScope, wait_for
 from xvox.containers.zarr.source import ZarrSource
-from xvox.multiscale.block_reader import BlockCache
+from xvox.multiscale.block_reader import BlockCache, is_on_disk
 from xvox.multiscale.chunks import BrickKey
 from xvox.multiscale.pyramid import BrickPyramid
 from xvox.ops.levels import list_stored_levels
@@ -119,3 +119,18 @@ def test_downloaded_chunks_stay_when_their_bricks_are_released(server, reads):
     for _ in range(2):
         read_and_release_all(pyramid, VALUES)
     assert len(reads) == 27
+
+
+def test_computed_voxels_are_not_as_cheap_as_their_file(tmp_path):
+    xvox.phantom(8).vox.save(tmp_path / "a.nii.gz")
+    stored = xvox.open(tmp_path / "a.nii.gz")
+    assert is_on_disk(stored.data)
+    assert not is_on_disk(stored.vox.map_levels(lambda block: block + 1).data)
+    assert not is_on_disk(stored.vox.smooth(40).data)
+
+
+def test_a_flipped_array_is_read_into_memory_that_runs_forwards(tmp_path):
+    xvox.phantom(8).vox.save(tmp_path / "a.nii.gz")
+    values = xvox.open(tmp_path / "a.nii.gz")[::-1].values
+    assert min(values.strides) > 0
+    assert_array_equal(values, xvox.phantom(8).values[::-1])

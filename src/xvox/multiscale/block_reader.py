@@ -112,6 +112,8 @@ def is_on_disk(data: Any) -> bool:
     """Return whether ``data`` is read from local files, and not downloaded or computed."""
     if not is_stored(data) or data.pyramid.is_preview:
         return False
+    if getattr(data.selection.source, "is_computed", False):
+        return False
     return {"://" in origin.address for origin in find_origins(data)} == {False}
 
 

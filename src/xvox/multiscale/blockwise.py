@@ -112,7 +112,7 @@ def compute_if_eager(result: Any, *inputs: Any) -> Any:
 class _ComputedSource:
     """A `VoxelSource` that computes the boxes that are read, at most one block at a time."""
 
-    is_threaded = True
+    is_threaded = is_computed = True
 
     def __init__(self, job: Job | Merge, chunks: tuple[int, ...] | None = None) -> None:
         self.shape, self.dtype, self.chunks = job.shape, job.dtype, chunks or job.block

@@ -92,7 +92,9 @@ class StoredArray(dask.array.Array, metaclass=compat.EqualToBase):
         direct = is_stored(self) and getattr(self.selection.source, "is_threaded", False)
         if not direct or copy is False or options or compat.has_custom_scheduling():
             return super().__array__(dtype, copy, **options)
-        return np.asarray(self.selection.read(), dtype)
+        values = np.asarray(self.selection.read(), dtype)
+        # Libraries such as PyTorch refuse an array that runs backwards.
+        return values.copy() if min(values.strides, default=0) < 0 else values
 
     def transpose(self, *axes: Any) -> Any:
         if not is_stored(self):

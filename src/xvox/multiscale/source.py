@@ -19,7 +19,8 @@ class VoxelSource(Protocol):
 
     A source that spreads a large read over threads by itself, as far as it can be, sets
     ``is_threaded = True``. One whose first chunks are cut short sets ``chunk_offsets`` to the
-    voxels they lack on each axis.
+    voxels they lack on each axis. One whose reads run a computation, which is dearer to repeat than
+    reading a file, sets ``is_computed = True``.
     """
 
     @property

@@ -108,6 +108,7 @@ class _MappedSource(ConvertedSource):
     pickled: bytes
     dtype: np.dtype[Any]
     check: "_MixingCheck"
+    is_computed = True
 
     def read(self, box: Box) -> NDArray[Any]:
         cuts = dict(zip(self.dims, box, strict=True))
