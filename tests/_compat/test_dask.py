@@ -173,7 +173,6 @@ for call in (
     lambda: xvox.open(f"{FOLDER}/a.ome.zarr"),
     lambda: loaded.vox.resample(spacing=2),
     lambda: loaded.vox.levels,
-    lambda: loaded.vox.save(f"{FOLDER}/b.ome.zarr"),
     lambda: loaded.vox.save(f"{FOLDER}/b.nii"),
     lambda: loaded.chunk().vox.save(f"{FOLDER}/c.ome.zarr"),
 ):
@@ -181,6 +180,7 @@ for call in (
         print("worked", type(call()))
     except Exception as error:
         print(type(error).__name__, error)
+loaded.vox.save(f"{FOLDER}/b.ome.zarr")  # This needs no dask array.
 """
 
 
@@ -190,7 +190,8 @@ def test_query_planning_is_refused_clearly(tmp_path):
     done = run_python(f"FOLDER = {str(tmp_path)!r}{PLANNING}", DASK_ARRAY__QUERY_PLANNING="True")
     refusal = "RuntimeError xvox does not support dask's experimental setting array.query-planning"
     lines = done.stdout.splitlines()
-    assert [line[: len(refusal)] for line in lines] == [refusal] * 7, done.stdout + done.stderr
+    assert [line[: len(refusal)] for line in lines] == [refusal] * 6, done.stdout + done.stderr
+    assert xvox.open(tmp_path / "b.ome.zarr").sum() == 4 * 4 * 70
 
 
 def test_query_planning_is_off_by_default():
