@@ -18,7 +18,7 @@ from xvox.multiscale.pyramid import MAX_DERIVED_BYTES
 from xvox.ops.levels import list_stored_levels
 from xvox.ops.preview import with_preview_levels
 from xvox.ops.resample import resample
-from xvox.orientation.arrangement import find_arrangement, to_matrix
+from xvox.orientation.arrangement import find_arrangement, permute_grid, to_matrix
 
 _MAX_VOXELS = 2**22
 
@@ -68,9 +68,7 @@ def _follow_world_axes(data: Any, grid: Grid) -> tuple[Any, Grid]:
     arrangement = find_arrangement(grid.index_to_world)
     data = data[tuple(slice(None, None, sign) for _, sign in arrangement)]
     data = data.transpose(np.argsort([axis for axis, _ in arrangement]).tolist())
-    linear = to_matrix(arrangement).T
-    to_stored = compose(linear, (linear < 0) @ (np.array(data.shape) - 1))
-    return data, Grid(data.shape, grid.index_to_world @ to_stored)
+    return data, permute_grid(grid.index_to_world, to_matrix(arrangement).T, data.shape)
 
 
 def _normalize(values: NDArray[Any], measured: NDArray[np.bool_]) -> NDArray[np.float32]:

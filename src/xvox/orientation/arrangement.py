@@ -49,5 +49,10 @@ def rearrange(grid: Grid, arrangement: Arrangement) -> Grid:
     ``arrangement`` is how the voxel axes really run.
     """
     linear = to_matrix(find_arrangement(grid.index_to_world)).T @ to_matrix(arrangement)
-    undo = compose(linear, (linear < 0) @ (np.array(grid.shape) - 1))
-    return Grid(grid.shape, grid.index_to_world @ undo)
+    return permute_grid(grid.index_to_world, linear, grid.shape)
+
+
+def permute_grid(index_to_world: Floats, linear: Floats, shape: tuple[int, ...]) -> Grid:
+    """Return the grid of ``shape`` whose positions ``linear`` swaps and flips into the old ones."""
+    to_old = compose(linear, (linear < 0) @ (np.array(shape) - 1))
+    return Grid(shape, index_to_world @ to_old)
