@@ -3,6 +3,7 @@
 import collections
 import gzip
 import json
+import random
 import time
 
 import numpy as np
@@ -121,6 +122,16 @@ def test_a_lasting_fault_is_named_and_not_remembered(server, name, fault):
         da.compute()
     server.fault = lambda request: None
     assert_array_equal(da, VALUES)
+
+
+def test_retries_leave_the_users_random_numbers_alone(server):
+    STORES["chunks.zarr"](server.root / "a.zarr")
+    da = xvox.open(f"{server.url}/a.zarr", storage_options={"retries": 2})
+    server.fault = lambda request: web.Response(status=503)
+    state = random.getstate()
+    with pytest.raises(OSError, match="in 3 attempts"):
+        da[0, 0, 0].compute()
+    assert random.getstate() == state
 
 
 def test_pauses_grow_and_follow_retry_after(server):

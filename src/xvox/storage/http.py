@@ -44,6 +44,8 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 _MAX_REDIRECTS = 10
 _FIRST_PAUSE, _MAX_PAUSE = 0.05, 30.0
 MAX_UNRANGED = 2**29
+# The module's own generator belongs to the user, who may have seeded it, alike in every worker.
+_JITTER = random.SystemRandom()
 
 _whole_files = per_process(lambda: SharedCache(MAX_UNRANGED))
 
@@ -261,7 +263,7 @@ async def request(
             ) from None
         if spent > routes.options.retries:
             raise ConnectionError(f"{cause}, in {attempts} attempts")
-        pause = max(pause, _FIRST_PAUSE * 2 ** min(attempts - 1, 10) * random.uniform(1, 1.5))
+        pause = max(pause, _FIRST_PAUSE * 2 ** min(attempts - 1, 10) * _JITTER.uniform(1, 1.5))
         await asyncio.sleep(min(pause, _MAX_PAUSE))
 
 
