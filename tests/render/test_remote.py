@@ -135,6 +135,18 @@ def test_after_a_failure_the_coarser_data_stays_and_the_picture_says_so(values, 
     assert (view.stats["levels_drawn"], view.stats["errors"]) == ([0], [])
 
 
+def test_a_failure_behind_an_opaque_surface_spoils_nothing(server):
+    pyramid(server.root / "a.zarr", np.full((64, 256, 64), 2000, "u2"))
+    far = "s0/c/0/0/0"
+    server.fault = lambda request: web.Response(status=500) if far in request.path else None
+    da = xvox.open(f"{server.url}/a.zarr", storage_options={"retries": 0})
+    options = PLAIN | {"camera": looking_at(32, 128, 32, 80), "opacity": [(0, 0), (1, 1)]}
+    view = da.vox.render(**options)
+    assert_array_equal(view.snapshot()[100, 100], 255)
+    assert any(far in path for path in server.requests)
+    assert (view.stats["failed_bricks"], view.stats["errors"]) == (0, [])
+
+
 @pytest.mark.slow
 def test_a_server_that_is_down_is_not_asked_for_every_brick(server):
     pyramid(server.root / "a.zarr", np.full((32, 1024, 1024), 900, "u2"))

@@ -43,6 +43,7 @@ class Renderer:
         self._is_open = self._scouted = self._settled = False
         self._faults = self._page_count = 0
         self.levels_drawn: list[int] = []
+        self.failures: list[OSError] = []  # one for each brick that the latest picture lacks
         self.shows_preview = False  # true if a coarse level stands in for a computed array
         self._run_with_recovery(lambda: None)  # opens the device
 
@@ -118,6 +119,9 @@ class Renderer:
             self._scouted = not refinement.request_next(missing.intersection(trace.entered), pages)
             if self._scouted and is_final:
                 self._settled = True
+                # Bricks are also loaded ahead of the rays, which may turn out not to need them.
+                failures = refinement.failures
+                self.failures = [failures[node] for node in trace.entered if node in failures]
                 drawn = _list_drawn(trace, pages)
                 self.levels_drawn = sorted({key.level for layer, key in drawn if not layer})
                 self.shows_preview = any(
@@ -202,11 +206,6 @@ class Renderer:
 
     def interrupt(self) -> None:
         self._residency.loader.interrupt()
-
-    @property
-    def failures(self) -> list[OSError]:
-        """The read error of each brick that the latest scene lacks."""
-        return [] if self._refinement is None else list(self._refinement.failures.values())
 
     def list_loaded_nodes(self) -> list[Node]:
         """Return the bricks that the latest scene is drawn from."""
