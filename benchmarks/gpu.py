@@ -28,9 +28,12 @@ FULL, SMALL = (1024, (1920, 1080), 36), (192, (384, 216), 2)
 DEGREES_PER_FRAME = 7
 TARGET, FRAME_SECONDS = 2, 1 / 120
 WHITE = 4000
+# VTK's GPU mapper adds ambient light as white instead of in the voxel's colour, and leaves regions
+# without a gradient dark. The two renderers therefore agree only on bright, fairly opaque surfaces.
+BONE = {"window": (0, 2400), "opacity": ((0, 0), (1900, 0), (2400, 0.9))}
 MODES = {
     "DVR": {"mode": "dvr"},
-    "Shaded DVR": {"mode": "dvr", "shaded": True},
+    "Shaded DVR": {"mode": "dvr", "shaded": True, **BONE},
     "MIP": {"mode": "mip"},
     "MinIP": {"mode": "minip"},
     "Mean": {"mode": "mean"},
