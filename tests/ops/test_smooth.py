@@ -1,6 +1,7 @@
 """A smoothed voxel is the mean of the measured ones, weighted by their distance in the world."""
 
 import dask.array
+import nibabel
 import numpy as np
 import pytest
 import xarray as xr
@@ -156,9 +157,16 @@ def test_labels_are_refused_even_if_they_are_not_marked(tmp_path):
     with pytest.raises(ValueError, match="look like labels"):
         lazy.compute()
     stored = xvox.open(write_nifti(tmp_path / "atlas.nii", atlas.values.astype("f4")))
-    with pytest.raises(ValueError, match="look like labels"):
-        stored.vox.smooth(2).compute()
-    for labels in (atlas, stored):
+    loaded = stored.compute()
+    converted = xvox.from_nibabel(nibabel.load(tmp_path / "atlas.nii"))
+    for floats in (stored, loaded, loaded[1:].vox.reorient("PIR").chunk(9), converted):
+        with pytest.raises(ValueError, match="look like labels"):
+            floats.vox.smooth(2).compute()
+        with pytest.raises(ValueError, match="look like labels"):
+            floats.vox.project("z", "mean").compute()
+        with pytest.raises(ValueError, match="look like labels"):
+            xvox.fuse([floats[:9], floats[6:]]).compute()
+    for labels in (atlas, stored, loaded):
         assert (labels * 1.0).vox.smooth(2).std() < atlas.std()
     assert 0 < (atlas == atlas[0, 0, 0].item()).vox.smooth(2)[5, 5, 5] < 1
 

@@ -28,7 +28,7 @@ from xvox.formats.registry import (
 from xvox.geometry.affines import VOXEL_DIMS, transform_points
 from xvox.geometry.grid import Grid
 from xvox.model.assemble import assemble, make_regular_index, to_canonical
-from xvox.model.meaning import LABEL_ATTRIBUTE, mark_intensities, mark_stated_labels
+from xvox.model.meaning import LABEL_ATTRIBUTE, mark_intensities, mark_stated_labels, mark_unstated
 from xvox.orientation.report import Evidence, Finding, OrientationReport, make_report
 from xvox.storage.location import Location
 
@@ -125,8 +125,8 @@ def open(
     array = to_canonical(assemble(variable, index, coords, found.name, found.attrs))
     if LABEL_ATTRIBUTE in found.attrs:
         array = mark_stated_labels(array)
-    elif found.is_intensities:
-        array = mark_intensities(array)
+    else:
+        array = mark_intensities(array) if found.is_intensities else mark_unstated(array)
     return array if chunks is None or chunks == "auto" else array.chunk(chunks)
 
 

@@ -20,6 +20,7 @@ from xvox.model.meaning import (
     is_intensities,
     mark_intensities,
     mark_labels,
+    mark_unstated,
     normalize_marks,
 )
 from xvox.model.properties import MAKE_REGULAR, get_grid, get_index
@@ -83,4 +84,4 @@ def restore_uncertainty(frame: WorldFrame, remarks: dict[str, Any]) -> WorldFram
 def restore_marks(array: xr.DataArray, table: Any, has_intensities: bool) -> xr.DataArray:
     if table is not None:
         return mark_labels(array, table)
-    return mark_intensities(array) if has_intensities else array
+    return mark_intensities(array) if has_intensities else mark_unstated(array)

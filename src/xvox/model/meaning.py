@@ -55,6 +55,15 @@ def mark_intensities(array: xr.DataArray) -> xr.DataArray:
     return _with_meaning(array, "intensities")
 
 
+def mark_unstated(array: xr.DataArray) -> xr.DataArray:
+    """Return the array marked as a file's own values, of which the file does not say the kind."""
+    return _with_meaning(array, "unstated")
+
+
+def is_unstated(array: xr.DataArray) -> bool:
+    return _is_marked(array, "unstated")
+
+
 def drop_marks(array: xr.DataArray) -> xr.DataArray:
     return _with_meaning(array, None)
 
@@ -96,7 +105,7 @@ def get_padding(array: xr.DataArray) -> Padding:
     if len(ends) != 2 or ends.dtype.kind not in "iuf":
         return None
     # An unmarked array may have inherited this; ignore a range that holds 0, a real value in masks.
-    is_stale = not get_marks(array) and ends.min() <= 0 <= ends.max()
+    is_stale = (is_unstated(array) or not get_marks(array)) and ends.min() <= 0 <= ends.max()
     return None if is_stale else sorted(ends.tolist())
 
 

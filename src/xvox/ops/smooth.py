@@ -67,7 +67,7 @@ def smooth_voxels(array: xr.DataArray, sigma: float, check: Any) -> Any:
 
 def make_label_check(array: xr.DataArray, refused: tuple[str, ...], remedy: str) -> Any:
     """Refuse unmarked values that look like labels. For a lazy array, return a lazy check."""
-    is_from_file = is_stored(array.data)
+    is_from_file = is_stored(array.data) or meaning.is_unstated(array)
     # Atlases are often stored as floats. Other floats pass, so that any array can be smoothed.
     if array.dtype.kind not in ("iuf" if is_from_file else "iu"):
         return None
