@@ -7,6 +7,7 @@ import pytest
 
 import xvox
 from support.dicom import write_series
+from support.servers import RangeServer
 from support.volumes import affine, numbered
 from xvox.cli.audit_groups import pair_entries
 from xvox.cli.main import main
@@ -67,6 +68,17 @@ def test_a_reference_that_does_not_open_stops_the_audit(capsys):
     save(xvox.phantom(8), "a.nii")
     assert main(["validate", "a.nii", "--reference", "absent.nii"]) == 1
     assert "absent.nii" in capsys.readouterr().err
+
+
+def test_a_reference_on_another_host_gets_no_credentials(audit, server, tmp_path):
+    save(xvox.phantom(8) * 0, "a.nii")
+    secret = ("--storage-option", 'headers={"Authorization": "Bearer secret"}')
+    with RangeServer(tmp_path) as other:
+        audit(f"{server.url}/a.nii", "--reference", f"{other.url}/a.nii", *secret)
+    audit(f"{server.url}/a.nii", "--reference", f"{server.url}/a.nii", *secret)
+    audit("a.nii", "--reference", f"{server.url}/a.nii", *secret)
+    sent = [{"Authorization" in headers for _, headers in host.heads} for host in (server, other)]
+    assert sent == [{True}, {False}]
 
 
 def test_voxels_that_cannot_be_compared_fail(audit):

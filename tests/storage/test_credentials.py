@@ -13,7 +13,7 @@ import xvox
 from support.servers import RangeServer
 from support.volumes import numbered, volume
 from xvox.storage.location import Location
-from xvox.storage.urls import strip_secrets
+from xvox.storage.urls import may_share_options, strip_secrets
 
 VALUES = numbered((4, 5, 6), "uint16")
 
@@ -172,3 +172,20 @@ def test_a_proxy_can_be_declined_or_chosen(proxy, monkeypatch):
     assert not proxy.heads
     assert read("http://data.invalid/a", proxy=proxy.url, proxy_auth=("me", "pw")) == b"content"
     assert sent(proxy, "Proxy-Authorization") == {basic("me:pw")}
+
+
+@pytest.mark.parametrize(
+    ("source", "address", "is_shared"),
+    [
+        ("a.nii", "https://b/a.nii", True),
+        ("s3://one/a.nii", "s3://two/a.nii", True),
+        ("s3://one/a.nii", "gs://one/a.nii", False),
+        ("https://a/a.nii", "http://a/a.nii", False),
+        ("http://[::1]:1/a.nii", "http://[::1]:2/a.nii", False),
+        ("zip://a.nii::https://a/a.zip", "zip://b.nii::https://a/a.zip", True),
+        ("zip://a.nii::https://a/a.zip", "zip://a.nii::https://b/a.zip", False),
+        ("simplecache::https://a/a.nii", "simplecache::https://b/a.nii", False),
+    ],
+)
+def test_options_are_shared_only_within_one_host_or_object_store(source, address, is_shared):
+    assert may_share_options([source], address) is is_shared

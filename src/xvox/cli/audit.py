@@ -117,7 +117,8 @@ def validate(arguments: Namespace) -> int:
     options = dict(arguments.storage_option)
     if arguments.html is not None:
         require_output(arguments.html)
-    auditor = Auditor(options, arguments.expect, with_pictures=arguments.html is not None)
+    with_pictures = arguments.html is not None
+    auditor = Auditor(arguments.paths, options, arguments.expect, with_pictures)
     reference = None if arguments.reference is None else Entry(arguments.reference)
     if reference is not None:
         auditor.open(reference)  # A reference that does not open is an error before any work.

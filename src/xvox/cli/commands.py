@@ -10,7 +10,6 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 
 import xarray as xr
 
@@ -24,14 +23,13 @@ from xvox.model.poses import drop_single_pose
 from xvox.model.properties import is_regular
 from xvox.storage.location import Location
 from xvox.storage.staging import replace_file
-from xvox.storage.urls import strip_secrets, to_local_path
+from xvox.storage.urls import may_share_options, strip_secrets
 
 if TYPE_CHECKING:
     from xvox.viewer.view import View
 
 DEMO_STORE = "xvox-demo.ome.zarr"
 DEMO_PICTURE = "xvox-demo.png"
-_OBJECT_STORES = ("s3", "s3a", "gs", "gcs")  # Their URLs name a bucket, and not a host.
 
 
 def info(arguments: Namespace) -> None:
@@ -137,11 +135,7 @@ def convert(arguments: Namespace) -> None:
 
 
 def _share_storage_options(arguments: Namespace, address: str) -> dict[str, Any]:
-    """Never give the credentials of one kind of storage, or of one host, to another."""
-    source, target = urlsplit(arguments.source), urlsplit(address)
-    is_same_host = target.scheme in _OBJECT_STORES or source.netloc == target.netloc
-    is_shared = to_local_path(arguments.source) or (source.scheme == target.scheme and is_same_host)
-    return dict(arguments.storage_option if is_shared else ())
+    return dict(arguments.storage_option if may_share_options([arguments.source], address) else ())
 
 
 def _open_beside(arguments: Namespace, address: str, **options: Any) -> xr.DataArray:

@@ -3,11 +3,13 @@
 import os
 import re
 import socket
+from collections.abc import Iterable
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 HTTP = ("http://", "https://")
 
+_OBJECT_STORES = ("s3", "s3a", "gs", "gcs")  # Their URLs name a bucket, and not a host.
 _SCHEME = r"[A-Za-z][\w+.-]*"
 # The first alternative matches a password with an unescaped "/" or "?", which cannot be a port.
 _USER = re.compile(r"(?<=://)(?:[^/?#@:\[]*:(?!\d*(?:[/?#]|$))[^@]*@(?:[^/?#]*@)?|[^/?#]*@)")
@@ -33,6 +35,22 @@ def redact(message: str, url: str) -> str:
         for spelling in (secret, unquote(secret)):
             message = re.sub(rf"(?<!\w){re.escape(spelling)}(?!\w)", "...", message)
     return message
+
+
+def may_share_options(sources: Iterable[str], address: str) -> bool:
+    """Return whether the storage options that were given for ``sources`` may go to ``address``.
+
+    The credentials of one kind of storage, or of one host, never go to another. If all sources are
+    local, the options can only be meant for ``address``.
+    """
+    remote = {_find_host(source) for source in sources if to_local_path(source) is None}
+    return not remote or _find_host(address) in remote
+
+
+def _find_host(url: str) -> tuple[str, str]:
+    """Return the scheme and the host of a URL, or of the last link of a chained one."""
+    parts = urlsplit(re.split(rf"::(?={_SCHEME}://)", url)[-1])
+    return parts.scheme, "" if parts.scheme in _OBJECT_STORES else parts.netloc
 
 
 def to_local_path(source: str | os.PathLike[str]) -> Path | None:
