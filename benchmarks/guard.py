@@ -50,7 +50,7 @@ CHANGES = list(
     itertools.product(itertools.permutations(range(3)), itertools.product((1, -1), repeat=3))
 )
 HEADINGS = (
-    *("Head", "Healthy images accused", "Wrong headers found, same head"),
+    *("Head", "Healthy images accused", "Halves accused", "Wrong headers found, same head"),
     *("Wrong fronts and tops found, template", "Repairs that were right"),
 )
 
@@ -121,6 +121,15 @@ def check_storages(head):
         assert np.allclose(other.grid.index_to_world, first.grid.index_to_world)
 
 
+def list_halves(head):
+    """Yield each half of the head, along each axis, with the other half."""
+    is_body = head > head.mean()
+    for dim in "kji":
+        volumes = is_body.sum([other for other in "kji" if other != dim]).values.cumsum()
+        middle = volumes.searchsorted(volumes[-1] / 2) + 1
+        yield from itertools.permutations(head[{dim: cut}] for cut in np.s_[:middle, middle:])
+
+
 def run_trials(trials, number, paths):
     warnings.simplefilter("ignore", xvox.XvoxWarning)
     (path, same), random, counts = paths, np.random.default_rng(number), Counter()
@@ -128,6 +137,11 @@ def run_trials(trials, number, paths):
     faults = itertools.cycle([faults[n] for n in random.permutation(len(faults))])
     storages = itertools.cycle([CHANGES[n] for n in random.permutation(len(CHANGES))])
     check_storages(disturb(load(path), random))
+    for half, other in list_halves(load(path)):
+        report = half.vox.validate_orientation(reference=other)
+        counts.update({"halves": 1, "halves accused": not report.ok})
+        if not report.ok:
+            print(path, "half", report, file=sys.stderr)
     for reference, _ in itertools.product(("same", "template"), range(trials)):
         trusted = load(TEMPLATE if reference == "template" else same or path)
         shown = drop_sides if reference == "template" else dict
@@ -153,8 +167,11 @@ def run_trials(trials, number, paths):
 
 
 def format_row(name, counts):
-    pairs = ("accused", "healthy"), ("found by same", "same"), ("found by template", "template")
-    cells = [f"{counts[part]} of {counts[whole]}" for part, whole in (*pairs, ("right", "repairs"))]
+    pairs = (
+        *(("accused", "healthy"), ("halves accused", "halves"), ("found by same", "same")),
+        *(("found by template", "template"), ("right", "repairs")),
+    )
+    cells = [f"{counts[part]} of {counts[whole]}" for part, whole in pairs]
     return f"| {name} | {' | '.join(cells)} |"
 
 

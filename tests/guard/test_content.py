@@ -144,6 +144,38 @@ def test_one_half_of_a_body_is_not_accused_of_mirroring_the_other(head):
     assert ("content-undecided", "i") in list_codes(report.warnings)
 
 
+@pytest.mark.parametrize(("back", "front"), [(32, 32), (24, 40)])
+def test_the_front_of_a_head_is_not_accused_of_mirroring_its_back(head, back, front):
+    report = head[:, front:].vox.validate_orientation(reference=head[:, :back])
+    assert next(iter(report.scores))[1] == "P"
+    assert report.ok
+    assert ("content-undecided", "j") in list_codes(report.warnings)
+
+
+def test_the_top_of_a_real_head_is_not_accused_wherever_it_lies(shared):
+    brain = xvox.open(shared / "corpus/minc/small.mnc").vox.reorient("RAS").compute()
+    bottom = brain[:9].vox.reindex_voxels()
+    report = bottom.copy(data=brain.values[9:]).vox.validate_orientation(reference=bottom)
+    assert next(iter(report.scores))[2] == "I"
+    assert report.ok
+
+
+def test_a_part_that_is_really_flipped_is_found_by_the_same_part(scan, head):
+    top = scan[17:]
+    report = top.copy(data=top.values[::-1]).vox.validate_orientation(reference=head[32:])
+    assert list_codes(report.violations) == [("content-mismatch", "k")]
+
+
+def test_a_rolled_head_that_is_upside_down_is_found_by_a_symmetric_template(head):
+    template = head.copy(data=head.values / 2 + head.values[:, :, ::-1] / 2)
+    turn = np.eye(4)
+    turn[:3, :3] = Rotation.from_rotvec([0, 30, 0], degrees=True).as_matrix()
+    rolled = head.vox.affine.apply(turn).vox.resample_like(head, fill_value=0)
+    report = rolled.copy(data=rolled.values[::-1]).vox.validate_orientation(reference=template)
+    assert list_codes(report.violations) == [("content-mismatch", "k")]
+    assert list_codes(report.warnings) == [("content-undecided", "i")]
+
+
 def test_a_left_and_a_right_specimen_in_one_place_are_both_healthy(shared):
     brain = xvox.open(shared / "corpus/nifti/spm152.nii.gz")[::2, ::2, ::2].compute()
     left = brain[:, :, :52].vox.reindex_voxels()

@@ -1,5 +1,6 @@
 """Judge an image's fits to a reference, and put the verdict into words."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -42,6 +43,9 @@ _OVER_HEADER = _Margin(1.5, 0.02, 3.5)
 # A mirrored body still fits well, and one person's right may happen to resemble another's left.
 _OVER_MIRROR = _Margin(1.2, 0.04, 4.0)
 _CLOSE_FIT = 0.5  # the two halves of a real body, mirrored, fit each other less well
+# Two parts of one body end in sections this large, as shares of each part's largest one.
+_SMALLER_CUT, _LARGER_CUT = 0.5, 0.85
+_OVER_OTHER_PART = 4  # as a ratio of scores; a head's front folded onto its back reaches 3.1
 _MIN_OVERLAP = 0.6  # as a share of the best fit's
 _SIDES = ("left-to-right", "right-to-left")
 
@@ -92,6 +96,7 @@ def compare_content(array: xr.DataArray, reference: xr.DataArray) -> Content:
         trusted=terms,
         overlap=search.measure_overlap(),
         side_axes=[axis for axis, term in enumerate(trusted.terms) if term in (*_SIDES, None)],
+        facing_cuts=_list_facing_cuts(*volumes, to_reference),
         is_reference_sure=not trusted.evidence.doubts,
         flips=flips,
     )
@@ -115,6 +120,24 @@ def _list_flips(array: xr.DataArray, regular: xr.DataArray) -> dict[str, list[st
     return {dim: [name for name in names if name in array.dims] for dim, names in flips.items()}
 
 
+def _list_facing_cuts(
+    image: Volume, reference: Volume, to_reference: Floats
+) -> list[tuple[Floats, Floats]]:
+    """Return the normals of each two cuts at which, by the header, the images might join."""
+    return [
+        (own.normal, other.normal)
+        for own, other in itertools.product(image.list_ends(), reference.list_ends())
+        if min(own.area, other.area) >= _SMALLER_CUT
+        and max(own.area, other.area) >= _LARGER_CUT
+        and _point_alike(to_reference, own.normal, -other.normal)
+    ]
+
+
+def _point_alike(matrix: Floats, moved: Floats, fixed: Floats) -> bool:
+    """Return whether ``matrix`` turns one unit vector to within 60 degrees of the other."""
+    return bool(polar(matrix[:3, :3])[0] @ moved @ fixed > 0.5)
+
+
 def _translate_terms(terms: WorldTerms, to_reference: Floats) -> WorldTerms:
     """Return the reference's terms for the axes of the image's world."""
     rows = np.abs(to_reference[:3, :3]).argmax(axis=0)
@@ -133,7 +156,7 @@ class _Verdict:
     """``claimed`` and ``trusted`` are the image's and the reference's terms for the same axes.
 
     ``overlap`` is the share of the image that its header puts inside the reference. ``flips`` is
-    from `_list_flips`.
+    from `_list_flips`, and ``facing_cuts`` from `_list_facing_cuts`.
     """
 
     matches: list[Match]
@@ -142,6 +165,7 @@ class _Verdict:
     trusted: WorldTerms
     overlap: float
     side_axes: list[int]  # those of the reference's world that may run from left to right
+    facing_cuts: list[tuple[Floats, Floats]]
     is_reference_sure: bool
     flips: dict[str, list[str]]
 
@@ -152,10 +176,22 @@ class _Verdict:
 
     def _is_beaten(self, match: Match) -> bool:
         best, is_own = self.matches[0].fit, match is self._own
+        if is_own and self._may_show_other_part():
+            return False
         if not self._is_other_side(match):
             return (_OVER_HEADER if is_own else _OVER_RIVAL).separates(best, match.fit)
         is_excused = is_own and self._may_show_opposite_sides()
         return _OVER_MIRROR.separates(best, match.fit) and not is_excused
+
+    def _may_show_other_part(self) -> bool:
+        """The top of a head fits its bottom best upside down, with one cut laid on the other.
+
+        That is ruled out if the fit is close, or far better than all but its mirror image.
+        """
+        best, *others = self.matches
+        rival = max((one.fit.score for one in others if not self._is_other_side(one)), default=0)
+        is_folded = any(_point_alike(best.matrix, *normals) for normals in self.facing_cuts)
+        return is_folded and best.fit.score < min(_CLOSE_FIT, _OVER_OTHER_PART * rival)
 
     def _may_show_opposite_sides(self) -> bool:
         """A healthy image of a left half fits a reference of the right half best when mirrored.
@@ -176,7 +212,6 @@ class _Verdict:
         towards a mirror image from elsewhere, so it counts only if it comes very close.
         """
         best = self.matches[0]
-        tilt = polar(best.matrix[:3, :3] @ np.linalg.inv(best.candidate.matrix[:3, :3]))[0]
 
         def is_mirror(linear: Floats, least: float) -> bool:
             change = polar(linear @ np.linalg.inv(best.matrix[:3, :3]))[0]
@@ -184,7 +219,7 @@ class _Verdict:
             is_across = (change.diagonal()[self.side_axes] < -least).any()
             return bool(is_across and np.linalg.det(change) < 0 < np.trace(change))
 
-        start = tilt @ match.candidate.matrix[:3, :3]
+        start = best.tilt @ match.candidate.matrix[:3, :3]
         return is_mirror(start, 0.5) or is_mirror(match.matrix[:3, :3], 0.9)
 
     @cached_property

@@ -25,6 +25,7 @@ from xvox.orientation.arrangement import (
 )
 
 _MAX_TURN = np.radians(60)  # a head that is turned by no more than this was merely lying askew
+_MAX_MIRROR_TURN = np.radians(30)  # twice the tilt of the reference's own middle plane
 _MAX_LENGTH = 640  # of a candidate's box, in steps
 _NEAR = 5  # steps
 _ROUGH_FITS, _FINAL_FITS = 16, 6
@@ -46,6 +47,12 @@ class Match(NamedTuple):
     candidate: Candidate
     fit: Fit
     matrix: Floats
+
+    @property
+    def tilt(self) -> Floats:
+        """The turn that the fit adds to its candidate."""
+        change = self.matrix @ np.linalg.inv(self.candidate.matrix)
+        return np.asarray(polar(change[:3, :3])[0])
 
 
 class NoEdgesError(Exception):
@@ -85,7 +92,7 @@ class Search:
         self._edges: dict[tuple[float, ...], Edges] = {}
         own = self._headers[0]
         self._in_place = Pose(0, own[:3, :3], np.eye(3), np.zeros(3), own[:3, 3])
-        self._tilt = np.eye(3)
+        self._best: Match | None = None
 
     def measure_overlap(self) -> float:
         """Return the share of the image's edges that its header puts inside the reference."""
@@ -109,10 +116,7 @@ class Search:
             # A much better fit that turns up here needs its own mirror image.
             if _rank(poses)[0].score < 1.1 * best.score:
                 break
-        # If the head lies halfway between two arrangements, all fits must be read with one tilt.
-        best = _rank(poses)[0]
-        explained = self._explain(best).matrix @ self._image.centred_to_world
-        self._tilt = polar(best.matrix[:3, :3] @ np.linalg.inv(explained[:3, :3]))[0]
+        self._best = self._measure(_rank(poses)[0])
         matches = map(self._measure, self._keep_distinct([*_rank(poses), self._in_place]))
         return sorted(matches, key=lambda match: -match.fit.score)
 
@@ -164,22 +168,48 @@ class Search:
 
     def _measure(self, pose: Pose) -> Match:
         fit = self._reference.measure(self._get_edges(pose.linear), pose)
-        matrix = self._to_world @ pose.matrix @ np.linalg.inv(self._image.centred_to_world)
-        return Match(self._explain(pose), fit, matrix)
+        return Match(self._explain(pose), fit, self._to_matrix(pose))
+
+    def _to_matrix(self, pose: Pose) -> Floats:
+        """Return the affine from the image's world to the reference's."""
+        return self._to_world @ pose.matrix @ np.linalg.inv(self._image.centred_to_world)
 
     def _explain(self, pose: Pose) -> Candidate:
         """Return the header if it needs only a modest turn, or else the nearest candidate."""
         changes = pose.matrix[:3, :3] @ np.linalg.inv(self._headers[:, :3, :3])
-        turn = polar(changes[0])[0]
-        if np.linalg.det(turn) > 0 and Rotation.from_matrix(turn).magnitude() <= _MAX_TURN:
+        if _is_turn(polar(changes[0])[0], _MAX_TURN):
             return self._candidates[0]
-        distances = np.linalg.norm(changes - self._tilt, axis=(1, 2))
+        # If the head lies halfway between two arrangements, all fits must be read with one tilt.
+        tilt = np.eye(3) if self._best is None else self._best.tilt
+        distances = np.linalg.norm(changes - tilt, axis=(1, 2))
         # Of two that are turned alike, the right one also puts the image in the right place. If
         # neither does, moving the voxels at least keeps them in their box.
         gaps = np.linalg.norm(self._headers[:, :3, 3] - pose.shift, axis=1)
         renames = np.array([not candidate.moves_voxels for candidate in self._candidates])
         costs = distances + 0.1 * np.minimum(gaps / _NEAR, 1) + 0.002 * renames
-        return self._candidates[1 + np.argmin(costs[1:])]
+        ranked = [self._candidates[1 + number] for number in np.argsort(costs[1:], kind="stable")]
+        mirrored = self._find_mirrored_arrangement(pose)
+        return next((one for one in ranked if one.arrangement == mirrored), ranked[0])
+
+    def _find_mirrored_arrangement(self, pose: Pose) -> Arrangement | None:
+        """If the pose mirrors the best fit, return the best fit's arrangement, mirrored alike.
+
+        The mirror image of a rolled head leans the other way, and would pass for a quarter turn.
+        """
+        if self._best is None:
+            return None
+        candidate, _, best = self._best
+        change = polar((self._to_matrix(pose) @ np.linalg.inv(best))[:3, :3])[0]
+        to_reference = self._candidates[0].matrix[:3, :3]
+        for mirror in _MIRRORS:
+            if _is_turn(mirror @ change, _MAX_MIRROR_TURN):
+                in_image = np.linalg.solve(to_reference, mirror @ to_reference)
+                return find_arrangement(compose(in_image @ to_matrix(candidate.arrangement), 0))
+        return None
+
+
+def _is_turn(matrix: Floats, max_angle: float) -> bool:
+    return bool(np.linalg.det(matrix) > 0 and Rotation.from_matrix(matrix).magnitude() <= max_angle)
 
 
 def _require_edges(volume: Volume, spacing: Floats) -> Edges:

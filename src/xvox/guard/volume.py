@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from xvox.geometry.affines import VOXEL_DIMS, Floats, compose
+from xvox.geometry.affines import VOXEL_DIMS, Floats, compose, unit_columns
 from xvox.geometry.grid import Grid
 from xvox.geometry.window import is_measured
 from xvox.model.assemble import to_canonical
@@ -21,6 +21,17 @@ from xvox.ops.resample import resample
 from xvox.orientation.arrangement import find_arrangement, permute_grid, to_matrix
 
 _MAX_VOXELS = 2**22
+_STRAY_AREA = 0.1  # of the largest section; less may be noise or padding
+
+
+class End(NamedTuple):
+    """Where the body ends along a voxel axis: the outward direction in the world, and the area.
+
+    ``area`` is a share of the largest parallel section. It is large if the view cuts the body off.
+    """
+
+    normal: Floats
+    area: float
 
 
 class Volume(NamedTuple):
@@ -33,6 +44,16 @@ class Volume(NamedTuple):
     def centred_to_world(self) -> Floats:
         """The affine of positions that are measured from the middle of the array."""
         return self.grid.index_to_world @ compose(np.eye(3), (np.array(self.grid.shape) - 1) / 2)
+
+    def list_ends(self) -> list[End]:
+        is_body = self.values > np.nanmean(self.values)
+        normals = unit_columns(np.linalg.inv(self.grid.index_to_world).T).T
+        ends = []
+        for axis, normal in enumerate(normals):
+            areas = np.moveaxis(is_body, axis, 0).sum(axis=(1, 2))
+            shares = areas[areas > _STRAY_AREA * areas.max()] / areas.max()
+            ends += [End(-normal, shares[0]), End(normal, shares[-1])]
+        return ends
 
 
 def select_volume(array: xr.DataArray, role: str) -> xr.DataArray:
