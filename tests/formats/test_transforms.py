@@ -7,6 +7,7 @@ from pathlib import Path
 import h5py
 import nibabel
 import nitransforms
+import nrrd
 import numpy as np
 import pandas as pd
 import pytest
@@ -128,9 +129,9 @@ def test_a_transform_follows_the_unit_and_frame_of_its_arrays(tmp_path):
     with pytest.raises(TypeError, match="to_matrix"):
         FIXED.vox.affine.apply(ours)
     values = np.random.default_rng(0).random((6, 7, 8))
-    known, unknown = volume(values), volume(values, orientation=None)
-    # An unknown frame is the other array's, or else the transform's.
-    assert_allclose(known.vox.resample_like(unknown, ours)[:5, 2:, 3:], values[1:, :-2, :-3])
+    known, unknown = volume(values, orientation="LPS"), volume(values, orientation=None)
+    # An unknown frame is the transform's.
+    assert_allclose(known.vox.resample_like(unknown, ours)[:5, :-2, :-3], values[1:, 2:, 3:])
     assert_allclose(unknown.vox.resample_like(unknown, ours)[:5, :-2, :-3], values[1:, 2:, 3:])
 
 
@@ -223,7 +224,7 @@ def test_a_flirt_matrix_keeps_the_doubt_of_its_images(tmp_path):
     assert any("qform-sform" in found.code for found in result.vox.validate_orientation().warnings)
 
 
-def test_flirt_takes_an_unknown_frame_to_be_the_others(tmp_path):
+def test_flirt_pairs_an_image_without_anatomy_with_one_in_lps(tmp_path):
     np.savetxt(path := tmp_path / "a.mat", np.eye(4))
     values = np.random.default_rng(0).random((4, 5, 6))
     moving = volume(values, orientation=None)
@@ -257,6 +258,85 @@ def test_points_are_taken_by_name_and_from_their_own_world(tmp_path):
     voxel = volume(np.ones((1, 1, 1), bool), shifted(30, 20, 10)).vox.affine.convert_units("um")
     centroids = voxel.vox.measure(voxel)["centroid"].sel(component=["x", "y", "z"])
     assert_allclose(ours.transform_points(centroids, "LPS"), [[31, -18, -7]])
+
+
+def resample_with_itk(moving, fixed, transform):
+    images = sitk.ReadImage(moving), sitk.ReadImage(fixed)
+    return sitk.GetArrayFromImage(sitk.Resample(*images, transform, sitk.sitkLinear, np.nan))
+
+
+def write_centred(path, sform_code=1, sform_shift=0, **header):
+    """Write smooth noise around the origin, so that it overlaps itself however it is mirrored."""
+    values = ndimage.gaussian_filter(np.random.default_rng(0).random((9, 10, 11)), 1)
+    to_world = shifted(-4, -4.5, -5)
+    if path.suffix == ".nrrd":
+        grid = {"space directions": np.eye(3), "space origin": to_world[:3, 3]}
+        nrrd.write(str(path), values, grid | header)
+    else:
+        image = nibabel.Nifti1Image(values, None)
+        image.set_qform(to_world, 1)
+        image.set_sform(shifted(sform_shift, 0, 0) @ to_world, sform_code)
+        nibabel.save(image, path)
+    return path
+
+
+def assert_same_inside(found, expected):
+    inner = (slice(3, -3),) * 3
+    assert np.isfinite(expected[inner]).all()
+    assert_allclose(found[inner], expected[inner], atol=1e-6)
+
+
+@pytest.mark.parametrize("bare", ["moving", "fixed"])
+def test_itk_takes_an_image_without_anatomy_to_be_in_lps(bare, tmp_path):
+    paths = {role: write_centred(tmp_path / f"{role}.nii") for role in ("moving", "fixed")}
+    paths[bare] = write_centred(tmp_path / "bare.nrrd", **{"space dimension": 3})
+    moving, fixed = map(xvox.open, paths.values())
+    sitk.WriteTransform(theirs := make_itk_affine(MOTION), tmp_path / "a.tfm")
+    found = moving.vox.resample_like(fixed, xvox.read_transform(tmp_path / "a.tfm"))
+    assert_same_inside(found, resample_with_itk(*paths.values(), theirs))
+    xvox.write_transform(MOTION, tmp_path / "b.tfm", moving, fixed)
+    expected = resample_with_itk(*paths.values(), sitk.ReadTransform(tmp_path / "b.tfm"))
+    assert_same_inside(moving.vox.resample_like(fixed, MOTION), expected)
+
+
+@pytest.mark.parametrize("name", ["coregistered.nii", "microns.nrrd"])
+def test_an_image_that_itk_places_elsewhere_is_refused_with_a_remedy_that_works(name, tmp_path):
+    header = {"space": "left-posterior-superior", "space units": ["microns"] * 3}
+    path, fixed = write_centred(tmp_path / name, 2, 3, **header), write_centred(tmp_path / "f.nii")
+    sitk.WriteTransform(theirs := make_itk_affine(MOTION), tmp_path / "a.tfm")
+    ours, moving = xvox.read_transform(tmp_path / "a.tfm"), xvox.open(path)
+    for use in (
+        lambda: moving.vox.resample_like(xvox.open(fixed), ours),
+        lambda: xvox.open(fixed).vox.resample_like(moving[1:], ours.inverse()),
+        lambda: ours.transform_points(POINTS, moving),
+        lambda: xvox.write_transform(MOTION, tmp_path / "b.tfm", path, fixed),
+    ):
+        with pytest.raises(ValueError, match=f"{name}.*(qform|set_units)"):
+            use()
+    if name.endswith(".nii"):
+        moving = xvox.open(path, coordinate_affine="qform")
+    else:
+        moving = moving.vox.affine.set_units("mm")
+    found = moving.vox.resample_like(xvox.open(fixed), ours)
+    assert_same_inside(found, resample_with_itk(path, fixed, theirs))
+
+
+def test_itk_and_xvox_both_prefer_the_scanners_sform(tmp_path):
+    path, fixed = write_centred(tmp_path / "m.nii", 1, 1), write_centred(tmp_path / "f.nii")
+    sitk.WriteTransform(theirs := make_itk_affine(MOTION), tmp_path / "a.tfm")
+    ours = xvox.read_transform(tmp_path / "a.tfm")
+    found = xvox.open(path).vox.resample_like(xvox.open(fixed), ours)
+    assert_same_inside(found, resample_with_itk(path, fixed, theirs))
+
+
+def test_the_inverse_warp_of_slicer_is_not_applied_forwards(tmp_path):
+    field = sitk.GetImageFromArray(np.ones((2, 2, 2, 3)), isVector=True)
+    sitk.WriteTransform(sitk.DisplacementFieldTransform(field), path := tmp_path / "a.h5")
+    with h5py.File(path, "r+") as file:
+        kind = file["TransformGroup/0/TransformType"]
+        kind[0] = b"Inverse" + kind[0]
+    with pytest.raises(ValueError, match="stores the opposite warp"):
+        xvox.read_transform(path)
 
 
 def make_lta(kind, matrix, valid=1):

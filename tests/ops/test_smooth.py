@@ -147,6 +147,12 @@ def test_padding_is_left_out_and_becomes_nan():
     assert "padding_range" not in found.attrs
 
 
+def test_the_zeros_of_a_mask_are_not_its_images_padding(tmp_path):
+    volume(noise(4, 9, 5, dtype="i2"), attrs={"padding_range": [0, 0]}).vox.save(tmp_path / "a.nii")
+    image = xvox.open(tmp_path / "a.nii").compute()
+    assert image.copy(data=(image.values > 50).astype("u1")).vox.smooth(2).notnull().all()
+
+
 def test_labels_are_refused_even_if_they_are_not_marked(tmp_path):
     atlas = volume(noise(3, 3, 3, dtype="u1").repeat(6, 0).repeat(6, 1).repeat(6, 2))
     with pytest.raises(ValueError, match="are labels"):
@@ -159,7 +165,8 @@ def test_labels_are_refused_even_if_they_are_not_marked(tmp_path):
     stored = xvox.open(write_nifti(tmp_path / "atlas.nii", atlas.values.astype("f4")))
     loaded = stored.compute()
     converted = xvox.from_nibabel(nibabel.load(tmp_path / "atlas.nii"))
-    for floats in (stored, loaded, loaded[1:].vox.reorient("PIR").chunk(9), converted):
+    turned = loaded[1:].vox.reorient("PIR").chunk(9)
+    for floats in (stored, loaded, turned, stored.vox.resample(0.7), converted):
         with pytest.raises(ValueError, match="look like labels"):
             floats.vox.smooth(2).compute()
         with pytest.raises(ValueError, match="look like labels"):

@@ -64,6 +64,11 @@ def is_unstated(array: xr.DataArray) -> bool:
     return _is_marked(array, "unstated")
 
 
+def has_stated_meaning(array: xr.DataArray) -> bool:
+    """Return whether the array is marked as labels or intensities, without checking the mark."""
+    return not array.encoding.get(_MEANING, "unstated").startswith("unstated")
+
+
 def drop_marks(array: xr.DataArray) -> xr.DataArray:
     return _with_meaning(array, None)
 
@@ -105,7 +110,7 @@ def get_padding(array: xr.DataArray) -> Padding:
     if len(ends) != 2 or ends.dtype.kind not in "iuf":
         return None
     # An unmarked array may have inherited this; ignore a range that holds 0, a real value in masks.
-    is_stale = (is_unstated(array) or not get_marks(array)) and ends.min() <= 0 <= ends.max()
+    is_stale = not has_stated_meaning(array) and ends.min() <= 0 <= ends.max()
     return None if is_stale else sorted(ends.tolist())
 
 
@@ -145,6 +150,8 @@ def normalize_marks(array: xr.DataArray) -> xr.DataArray:
     """Return a copy with checked marks, which has ``image-label`` only if it is labels."""
     if is_labels(array):
         return mark_labels(array)
+    if is_unstated(array):
+        return mark_unstated(array)
     return mark_intensities(array) if is_intensities(array) else drop_marks(array)
 
 

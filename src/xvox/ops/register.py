@@ -197,7 +197,7 @@ def _parse_initialization(given: Any, fixed: WorldFrame, moving: WorldFrame) -> 
                 "initialization must be linear, but has a displacement field. Apply it first, "
                 "with moving.vox.resample_like(fixed, transform)."
             )
-        return join_matrices(join_chain([given], [fixed, moving]).express_in(fixed))
+        return join_matrices(join_chain([given], fixed, moving).express_in(fixed))
     if isinstance(given, str):
         return given
     return np.eye(4) if given is None else as_affine(given, "initialization")

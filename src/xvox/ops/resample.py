@@ -39,9 +39,9 @@ from xvox.model.meaning import (
     LABEL_ATTRIBUTE,
     choose_downsampling,
     drop_marks,
-    get_marks,
     get_padding,
     get_spatial_data,
+    has_stated_meaning,
     may_always_blend,
     normalize_marks,
 )
@@ -109,7 +109,7 @@ def resample_like(
     index = index.replace(frame=functools.reduce(WorldFrame.add_uncertainty, doubts, index.frame))
     conversion = frame_to_frame(frame, index.frame)
     _warn_if_converting(links, conversion)
-    steps = join_chain(links, [index.frame, frame]).express_in(index.frame)
+    steps = join_chain(links, index.frame, frame).express_in(index.frame)
     fields = [step.data for step in steps if isinstance(step, Field)]
     if fields and has_directions(array):
         raise ValueError(
@@ -238,7 +238,7 @@ def choose_sampling(
     if array.dtype == bool or LABEL_ATTRIBUTE in array.attrs:
         sampling = Sampling("nearest" if is_auto else interpolation, smooth, label_fill)
         return sampling, array if keeps_values else drop_marks(array)
-    is_intensities = bool(get_marks(array))
+    is_intensities = has_stated_meaning(array)
     # normalize_marks has already unmarked in-memory intensities that look like labels.
     may_blend = (is_intensities and isinstance(data, np.ndarray)) or may_always_blend(array)
     if array.dtype.kind in "iu":

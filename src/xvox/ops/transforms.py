@@ -36,6 +36,7 @@ class Transform:
 
     _steps: tuple[Step, ...]
     _frame: WorldFrame
+    _is_itk: bool = False
 
     direction = "fixed-to-moving"
 
@@ -57,12 +58,12 @@ class Transform:
     def inverse(self) -> "Transform":
         """Return the transform that swaps the fixed and the moving image. It must be linear."""
         self._require_linear("inverted", "Read the inverse warp that its tool wrote.")
-        return Transform((np.linalg.inv(join_matrices(self._steps)),), self._frame)
+        return replace(self, _steps=(np.linalg.inv(join_matrices(self._steps)),))
 
     def to_matrix(self, world: xr.DataArray | str) -> Floats:
         """Return the (4, 4) matrix for points (z, y, x) of ``world``. It must be linear."""
         self._require_linear("given as a matrix", "Pass the transform itself to resample_like.")
-        return join_matrices(self.express_in(_parse_world(world)))
+        return join_matrices(self.express_in(self._parse_world(world)))
 
     def transform_points(self, points: ArrayLike, world: xr.DataArray | str) -> Floats:
         """Move points of shape (..., 3). They are (z, y, x) in ``world``, before and after.
@@ -70,7 +71,7 @@ class Transform:
         A data frame's columns z, y and x are taken by name, and the centroids of ``measure`` are
         converted from their own world.
         """
-        frame = _parse_world(world)
+        frame = self._parse_world(world)
         given = parse_positions(points, frame)
         moved: Floats = given.reshape(-1, 3)
         for step in self.express_in(frame):
@@ -85,6 +86,16 @@ class Transform:
             for step in self._steps
         ]
 
+    def _parse_world(self, world: xr.DataArray | str) -> WorldFrame:
+        if isinstance(world, str):
+            return WorldFrame("mm", parse_world_terms(world))
+        if not isinstance(world, xr.DataArray):
+            raise TypeError(f"world must be an array or a code such as 'RAS', not {world!r:.80}.")
+        frame = get_index(world).frame
+        if self._is_itk:
+            require_placed_as_by_itk(frame)
+        return frame
+
     def _require_linear(self, action: str, remedy: str) -> None:
         if not self.is_linear:
             raise ValueError(f"A transform with a displacement field cannot be {action}. {remedy}")
@@ -98,12 +109,21 @@ class Transform:
         return f"<Transform {self.direction} ({world}): {', then '.join(names)}>"
 
 
-def _parse_world(world: xr.DataArray | str) -> WorldFrame:
-    if isinstance(world, xr.DataArray):
-        return get_index(world).frame
-    if not isinstance(world, str):
-        raise TypeError(f"world must be an array or a code such as 'RAS', not {world!r:.80}.")
-    return WorldFrame("mm", parse_world_terms(world))
+def require_placed_as_by_itk(frame: WorldFrame) -> None:
+    """ITK's transforms relate the places that ITK gives the images, which may not be xvox's."""
+    source = frame.evidence.source
+    if frame.evidence.is_qform_for_itk:
+        raise ValueError(
+            f"ITK and ANTs place {source} by its qform, and xvox by its sform, which differs. If "
+            "they are given this file, open it with coordinate_affine='qform', and otherwise with "
+            "coordinate_affine='sform'."
+        )
+    if frame.evidence.format == "nrrd" and frame.units not in ("mm", None):
+        raise ValueError(
+            f"This image from {source} is in {frame.units}, but ITK and ANTs take the numbers of "
+            "any NRRD file for mm. If they are given such a file, do likewise with "
+            "da.vox.affine.set_units('mm'), and otherwise call da.vox.affine.convert_units('mm')."
+        )
 
 
 def parse_transform(given: Any) -> list[Transform | Floats]:
@@ -158,13 +178,35 @@ def get_frames(links: Iterable[Transform | Floats]) -> list[WorldFrame]:
     return [link._frame for link in links if isinstance(link, Transform)]
 
 
-def join_chain(links: list[Transform | Floats], frames: list[WorldFrame]) -> Transform:
-    """Return one transform in the first frame, which is also that of any bare matrix.
+def join_chain(
+    links: list[Transform | Floats],
+    fixed: WorldFrame | None,
+    moving: WorldFrame | None,
+    assumed: WorldFrame | None = None,
+) -> Transform:
+    """Return one transform in the fixed image's frame, which is also that of any bare matrix.
 
-    What it leaves unknown is taken from the further frames, or else from the links' own.
+    What that leaves unknown is taken from the moving image, or else from the links. The result
+    takes an image without anatomy to be in the frame ``assumed``, by default its own.
     """
-    known = [*frames, *get_frames(links)]
+    images = [frame for frame in (fixed, moving) if frame is not None]
+    if any(isinstance(link, Transform) and link._is_itk for link in links):
+        for image in images:
+            require_placed_as_by_itk(image)
+    known = [*images, *get_frames(links)]
     units = next((frame.units for frame in known if frame.units), None)
     frame = replace(next((frame for frame in known if any(frame.terms)), known[0]), units=units)
+
+    def reinterpret(image: WorldFrame | None, end: list[Transform | Floats]) -> list[Floats]:
+        """A tool takes an image without anatomy to be in the tool's frame, as ITK does with LPS."""
+        if image is None or any(image.terms):
+            return []
+        by_link, by_result = (
+            frame_to_frame(WorldFrame(terms=one.terms), frame)
+            for one in ([*get_frames(end), frame][0], assumed or frame)
+        )
+        return [] if np.array_equal(by_link, by_result) else [by_link @ np.linalg.inv(by_result)]
+
     parts = (link.express_in(frame) if isinstance(link, Transform) else [link] for link in links)
-    return Transform(tuple(step for part in parts for step in part), frame)
+    first, last = reinterpret(fixed, links[:1]), map(np.linalg.inv, reinterpret(moving, links[-1:]))
+    return Transform((*first, *(step for part in parts for step in part), *last), frame)

@@ -52,6 +52,7 @@ class Evidence:
     """The source of a world's anatomical terms, and the findings about that source.
 
     ``layout`` has the warnings about its levels and label images, which copies do not inherit.
+    ``is_qform_for_itk`` means that ITK places the file by its qform, away from the sform in use.
     """
 
     source: str | None = None
@@ -60,6 +61,7 @@ class Evidence:
     violations: tuple[Finding, ...] = ()
     warnings: tuple[Finding, ...] = ()
     layout: tuple[Finding, ...] = ()
+    is_qform_for_itk: bool = False
 
     @property
     def doubts(self) -> tuple[Finding, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -64,7 +65,8 @@ def read_transform(
     ending = Path(location.name).suffix.lower()
     with _name_errors(f"Cannot read the transform {location}"):
         if (ending in _FIELD_ENDINGS or not _find_format(ending)) and detect_by_name(location):
-            return parse_field(open_image(path, storage_options=storage_options))
+            field = parse_field(open_image(path, storage_options=storage_options))
+            return replace(field, _is_itk=True)
         with location.open() as file:
             content = file.read(_MAX_BYTES + 1)
         if content.startswith(HDF5_MAGIC):
@@ -102,7 +104,8 @@ def write_transform(
         fields into ``.h5``.
     moving, fixed : VoxelData arrays or paths, optional
         The images that were registered. FSL and FreeSurfer need both. A bare matrix needs
-        ``fixed``, because it is in that array's unit and frame.
+        ``fixed``, because it is in that array's unit and frame. Without ``moving``, that image is
+        taken to have a known orientation.
     format : {"itk", "fsl", "lta"}, optional
         Overrides the ending. Pass ``"fsl"`` for a FLIRT matrix that ends in ``.mat``.
     overwrite : bool
@@ -121,7 +124,7 @@ def write_transform(
             raise ValueError(f"The formats and their endings are {_ENDINGS}. Choose one of them.")
         if not location.is_local:
             raise ValueError("It is not a local path. Write the file here, and copy it.")
-        joined = _join(transform, *images)
+        joined = _join(transform, *images, format)
         if format == "itk" and name.endswith(_FIELD_ENDINGS):
             save(itk.to_field_image(joined), path, None, overwrite)
             return
@@ -153,14 +156,21 @@ def _open(image: Image) -> xr.DataArray | None:
     return image if image is None or isinstance(image, xr.DataArray) else open_image(image)
 
 
-def _join(given: Any, moving: xr.DataArray | None, fixed: xr.DataArray | None) -> Transform:
+def _join(
+    given: Any, moving: xr.DataArray | None, fixed: xr.DataArray | None, format: str
+) -> Transform:
     from xvox.model.properties import get_index
-    from xvox.ops.transforms import Transform, join_chain, parse_transform
+    from xvox.ops import transforms
 
-    links = parse_transform(given)
-    if fixed is None and not all(isinstance(link, Transform) for link in links):
+    links = transforms.parse_transform(given)
+    if fixed is None and not all(isinstance(link, transforms.Transform) for link in links):
         raise ValueError("A bare matrix is in the unit and frame of the fixed image. Pass fixed=.")
-    return join_chain(links, [get_index(one).frame for one in (fixed, moving) if one is not None])
+    first, last = (None if image is None else get_index(image).frame for image in (fixed, moving))
+    if format != "itk":
+        return transforms.join_chain(links, first, last, transforms.RAS_MM)
+    for frame in filter(None, (first, last)):
+        transforms.require_placed_as_by_itk(frame)
+    return transforms.join_chain(links, first, last, transforms.LPS_MM)
 
 
 @contextmanager

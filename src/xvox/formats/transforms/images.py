@@ -23,10 +23,10 @@ def require_images(
 
 
 def get_ras_grids(moving: xr.DataArray, fixed: xr.DataArray) -> list[Grid]:
-    """Return both grids in RAS and mm. As in resampling, an unknown frame is the other's."""
+    """Return both grids in RAS and mm. As in resampling, an unknown unit is the other's."""
     grids = []
     for image, other in ((moving, fixed), (fixed, moving)):
-        frame = get_index(image).frame.fill_from(get_index(other).frame)
+        frame = get_index(image).frame.fill_from(WorldFrame(get_index(other).frame.units))
         grids.append(get_grid(image).transform(frame_to_frame(frame, RAS_MM)))
     return grids
 

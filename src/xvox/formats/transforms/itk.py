@@ -31,7 +31,9 @@ from xvox.ops.register_itk import set_geometry, to_matrix
 from xvox.ops.transforms import LPS_MM, Transform
 from xvox.storage.location import Location
 
-_FIELD_TYPE = re.compile(r"\w*DisplacementFieldTransform_\w+_3_3")
+_FIELD_TYPE = re.compile(
+    r"(|GaussianSmoothingOnUpdate|BSplineSmoothingOnUpdate)DisplacementFieldTransform_\w+_3_3"
+)
 
 
 class _Entry(NamedTuple):
@@ -81,7 +83,7 @@ def read_hdf5(location: Location) -> Transform:
             prefix = f"{group.name}/{'Tranform' if 'TranformParameters' in group else 'Transform'}"
             has_fixed = find_dataset(root, f"{prefix}FixedParameters") is not None
             fixed = read_numbers(root, f"{prefix}FixedParameters") if has_fixed else np.zeros(0)
-            if _FIELD_TYPE.fullmatch(kind):
+            if "DisplacementField" in kind and kind.endswith("_3_3"):
                 values = _open_field(location, root, f"{prefix}Parameters", fixed)
             else:
                 has_values = find_dataset(root, f"{prefix}Parameters") is not None
@@ -142,12 +144,17 @@ def _join(entries: list[_Entry]) -> Transform:
         )
     if not entries:
         raise ValueError("It holds no transform. Copy it again.")
-    return Transform(tuple(map(_make_step, entries)), LPS_MM)
+    return Transform(tuple(map(_make_step, entries)), LPS_MM, _is_itk=True)
 
 
 def _make_step(entry: _Entry) -> Step:
     if not entry.kind.endswith("_3_3"):
         raise ValueError(f"Its {entry.kind!r:.80} is not a 3-D transform. Register in 3-D.")
+    if entry.kind.startswith("Inverse"):
+        raise ValueError(
+            f"Its {entry.kind!r:.80} stores the opposite warp, which only 3D Slicer inverts. "
+            "Convert it to a displacement field there."
+        )
     if not _FIELD_TYPE.fullmatch(entry.kind):
         return as_affine(reverse_axes(_compute_matrix(entry)), f"Its {entry.kind}")
     shape = _find_field_shape(entry.fixed, entry.parameters.size)

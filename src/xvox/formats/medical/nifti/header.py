@@ -53,6 +53,7 @@ MAX_NUMBER = 1e38  # no valid number in a header is larger, and sums of larger o
 _ENDING = re.compile(r"\.(nii|hdr|img)(\.gz)?$", re.IGNORECASE)
 _MAX_HEADER_BYTES = 540
 _MAX_QUATERNION = 1.01  # rounding errors cannot explain a greater length
+_MAX_FORM_OFFSET = 0.25  # voxels; a rounded quaternion can move the far corner by less
 _LENGTH_BITS = 0b111
 _SPM_TYPES = {130: "int8", 132: "uint16", 136: "uint32"}
 _CIFTI_INTENTS = range(3000, 3100)
@@ -184,9 +185,27 @@ def read_geometry(header: Any, location: object, wanted: str = "auto") -> tuple[
         warn_of_voxel_sizes(header, location)
     affine = _read_form(header, used) if used else make_scaling(read_voxel_sizes(header)[::-1], 0)
     findings = tuple(_compare_forms(header, str(used))) if len(forms) == 2 else ()
-    evidence = Evidence(str(location), "nifti", warnings=findings if forms else (_NO_FORM,))
+    evidence = Evidence(
+        str(location),
+        "nifti",
+        warnings=findings if forms else (_NO_FORM,),
+        is_qform_for_itk=bool(findings) and wanted == "auto" and _is_moved_by_itk(header, affine),
+    )
     units = LENGTH_UNITS.get(int(header["xyzt_units"]) & _LENGTH_BITS)
     return affine, WorldFrame(units, RAS if forms else UNKNOWN, evidence)
+
+
+def _is_moved_by_itk(header: Any, sform: Floats) -> bool:
+    """Of two forms, ITK takes the sform only if it is the scanner's and has no shear."""
+    directions = unit_columns(sform)
+    if header["sform_code"] == 1 and np.allclose(directions.T @ directions, np.eye(3), atol=1e-4):
+        return False
+    try:
+        change = np.linalg.solve(sform, _read_form(header, "qform")) - np.eye(4)
+    except ValueError:
+        return False
+    far_corner = [*(*read_shape(header), 1, 1)[2::-1], 1]
+    return bool((np.abs(change) @ far_corner).max() > _MAX_FORM_OFFSET)
 
 
 def warn_of_voxel_sizes(header: Any, location: object) -> None:
