@@ -16,6 +16,7 @@ from support.volumes import (
     numbered,
     places,
     posed,
+    shifted,
     to_simpleitk,
     volume,
     write_nifti,
@@ -165,3 +166,14 @@ def test_a_real_oblique_series_agrees_with_simpleitk(shared):
     peer = to_simpleitk(image.values.astype(float), matrix)
     expected = [peer.EvaluateAtPhysicalPoint(point[::-1].tolist()) for point in points]
     assert_allclose(image.vox.sample(points), expected, rtol=1e-6)
+
+
+def test_named_components_and_stated_frames_are_followed_in_every_container():
+    ras = volume(np.array([[[1, 0, 2]]], "u1"), shifted(5, 0, -1), units="mm").vox.as_labels()
+    lps = ras.vox.affine.apply(np.diag([1, -1, -1, 1]), orientation="LPS")
+    lps, table = lps.vox.affine.convert_units("um"), ras.vox.measure(ras)
+    frame = table.to_dataframe().rename(columns=lambda name: name.removeprefix("centroid_"))
+    capitals = table["centroid"][:, ::-1].assign_coords(component=[*"XYZ"]).T
+    for points in (frame, capitals):
+        assert lps.vox.sample(points).values.tolist() == [1, 2]
+    assert ras.vox.sample(pd.Series({"x": 1, "y": 0, "z": 5})).item() == 2

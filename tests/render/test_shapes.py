@@ -70,6 +70,15 @@ def test_a_pick_names_the_point(mode):
     assert (pick.position, pick.value) == ((3, 20, -20), None)
 
 
+def test_centroids_are_drawn_where_they_were_measured():
+    voxel = volume(np.ones((1, 1, 1), bool), affine((1, 1, 1), (3, -14, 12)), "LPS")
+    centroids = voxel.vox.measure(voxel)["centroid"]
+    points = xvox.Points(centroids.sel(component=[*"xyz"]), 3)
+    view = fog().vox.render(overlays=[points], camera=CAMERAS[0], **PLAIN, **FOGGY)
+    pick = view.pick(*project((3, 14, -12), CAMERAS[0], SIZE))
+    assert (pick.point, pick.position) == (0, (3, 14, -12))
+
+
 @pytest.mark.slow
 def test_a_slice_cuts_a_sphere_as_a_disc_and_a_triangle_as_a_line():
     points = xvox.Points([(3, 6, -7), (9, 0, 0)], 5, "red", ["cut", "above"])

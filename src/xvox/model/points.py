@@ -3,7 +3,7 @@
 Points have no index, so their attributes say which unit and frame they are in.
 """
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -45,25 +45,42 @@ def _parse_frame(attrs: dict[Any, Any]) -> WorldFrame:
 
 def parse_positions(positions: Any, frame: WorldFrame) -> Floats:
     """Return (..., 3) points in ``frame``. Components that have names are taken by name."""
-    own_frame = frame
     try:
-        if isinstance(positions, pd.DataFrame):
-            positions = positions[list(WORLD_AXES)]
-        elif isinstance(positions, xr.DataArray):
-            own_frame = _parse_frame(positions.attrs)
-            for dim, index in positions.indexes.items():
-                if len(index) == 3 and set(index) == set(WORLD_AXES):
-                    positions = positions.sel({dim: list(WORLD_AXES)}).transpose(..., dim)
+        positions, own_frame = select_components(positions)
         points = np.asarray(positions, dtype=np.float64)
-    except (KeyError, TypeError, ValueError) as error:
+    except (TypeError, ValueError) as error:
         raise ValueError(
-            f"positions must be numbers, or a table with the columns z, y and x ({error})."
+            f"positions must be numbers, or a table with the columns z, y and x. {error}"
         ) from error
     points = points.reshape(0, 3) if points.shape == (0,) else points
     if points.shape[-1:] != (3,):
         raise ValueError(f"positions must be (z, y, x), of shape (n, 3), not {points.shape}.")
     with np.errstate(invalid="ignore"):
         return transform_points(frame_to_frame(own_frame, frame), points)
+
+
+def select_components(points: Any) -> tuple[Any, WorldFrame]:
+    """Return the points with z, y and x along the last axis, and the frame that they state.
+
+    Names may be in either case. A table's columns are usually x, y, z, which would swap two axes.
+    """
+    frame = _parse_frame(getattr(points, "attrs", {}))
+    if isinstance(points, xr.DataArray):
+        for dim, index in points.indexes.items():
+            if len(index) == 3 and (names := _find_components(index)):
+                return points.sel({dim: names}).transpose(..., dim), frame
+        return points, frame
+    labels = list(points.index if isinstance(points, pd.Series) else getattr(points, "columns", ()))
+    if names := _find_components(labels):
+        return points[names], frame
+    if not all(str(label).isdigit() for label in labels):
+        raise ValueError(f"Its columns are {labels[:12]}. Rename three of them to z, y and x.")
+    return points, frame
+
+
+def _find_components(labels: Iterable[Hashable]) -> list[Hashable]:
+    names = {str(label).lower(): label for label in labels}
+    return [names[axis] for axis in WORLD_AXES] if names.keys() >= set(WORLD_AXES) else []
 
 
 def get_other_coords(array: xr.DataArray) -> dict[Hashable, xr.Variable]:

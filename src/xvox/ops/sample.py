@@ -19,12 +19,19 @@ from dask.task_spec import Task, TaskRef
 from numpy.typing import NDArray
 
 from xvox._compat.dask import build_array
-from xvox.geometry.affines import WORLD_AXES, Floats, transform_points
+from xvox.geometry.affines import Floats, transform_points
 from xvox.geometry.grid import RectilinearGrid
 from xvox.geometry.window import Padding, find_padding
 from xvox.model.frame import ATTRIBUTE
 from xvox.model.meaning import LABEL_ATTRIBUTE, PADDING, get_padding
-from xvox.model.points import DOUBTS, describe_frame, free_names, get_other_coords, parse_positions
+from xvox.model.points import (
+    DOUBTS,
+    describe_frame,
+    free_names,
+    get_other_coords,
+    parse_positions,
+    select_components,
+)
 from xvox.model.properties import get_index
 from xvox.model.vectors import express_in_world
 from xvox.multiscale.chunks import get_chunk_box, to_edges
@@ -93,11 +100,11 @@ def _get_point_coords(positions: Any) -> dict[Hashable, xr.Variable]:
         return {"point": xr.Variable("point", positions.index.to_numpy())}
     if not isinstance(positions, xr.DataArray) or positions.ndim != 2:
         return {}
-    dims = [dim for dim in positions.dims if set(positions[dim].values.tolist()) != {*WORLD_AXES}]
+    along = select_components(positions)[0].dims[:1]
     return {
         name: xr.Variable("point", coordinate.values, coordinate.attrs)
         for name, coordinate in positions.coords.variables.items()
-        if coordinate.dims == (dims[0],) and name not in ("time", "component")
+        if coordinate.dims == along and name not in ("time", "component")
     }
 
 

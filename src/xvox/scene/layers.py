@@ -117,7 +117,9 @@ class Layers:
                     overlays.append(OverlayLayer(layer, name, len(overlays), volume))
                     self._warn_if_apart(volume.grid.corners, name)
                     continue
-            shape = spare_shapes.pop(id(layer), None) or ShapeLayer(layer, name, self.image.grid)
+            shape = spare_shapes.pop(id(layer), None) or ShapeLayer(
+                layer, name, self.image.grid, self.image.frame
+            )
             if shape.count:
                 shapes.append(shape.rename(name))
                 self._warn_if_apart(shape.corners, name)

@@ -13,7 +13,9 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 
-from xvox.geometry.affines import WORLD_AXES, Floats
+from xvox.geometry.affines import Floats, transform_points
+from xvox.model.frame import WorldFrame, frame_to_frame
+from xvox.model.points import select_components
 
 if TYPE_CHECKING:
     from xvox.scene.settings import ColorLike, ColormapLike, OpacityLike, WindowLike
@@ -87,7 +89,7 @@ class Points:
     ----------
     positions : (n, 3) array, or table
         Their centres as (z, y, x), in the image's world. A table needs columns named z, y and x,
-        in any order.
+        in any order. The centroids of ``measure`` are converted from their own unit and frame.
     radius : number, or one for each point, optional
         In the image's unit. By default a hundredth of the image's diagonal.
     color : colour, or one for each point
@@ -187,6 +189,14 @@ class Mesh:
 Layer = xr.DataArray | Overlay | Points | Mesh
 
 
+def place_positions(layer: Points | Mesh, frame: WorldFrame) -> Floats:
+    """Return the centres or vertices in ``frame``."""
+    positions = layer.positions if isinstance(layer, Points) else layer.vertices
+    if (own := vars(layer)["_frame"]) == WorldFrame():
+        return positions
+    return transform_points(frame_to_frame(own, frame), positions)
+
+
 def _name_layer(layer: Overlay | Points | Mesh) -> str:
     return type(layer).__name__ + ("" if layer.name is None else f" {layer.name!r}")
 
@@ -208,17 +218,14 @@ def _store_number(layer: Overlay | Mesh, option: str, low: float, high: float) -
 
 
 def _parse_positions(layer: Points | Mesh, option: str, given: Any) -> Floats:
-    # A table's columns are usually in the order x, y, z, which would swap two axes.
-    columns = {str(column).lower(): column for column in getattr(given, "columns", ())}
-    if set(WORLD_AXES) <= columns.keys():
-        given = given[[columns[axis] for axis in WORLD_AXES]]
+    """Return the positions, and store the frame that they state, as `measure`'s centroids do."""
+    try:
+        given, vars(layer)["_frame"] = select_components(given)
+    except ValueError as error:
+        raise ValueError(f"{_name_layer(layer)} cannot read its {option}. {error}") from None
+    if hasattr(given, "columns"):
         # BIDS writes "n/a" for a missing position, which is reported below with its row.
         given = pd.DataFrame(np.asarray(given)).apply(pd.to_numeric, errors="coerce")
-    elif not all(name.isdigit() for name in columns):
-        raise ValueError(
-            f"{_name_layer(layer)} cannot tell z, y and x among the columns {list(columns)[:12]}. "
-            "Rename three of them to z, y and x."
-        )
     positions = _to_array(given)
     positions = positions.reshape(-1, 3) if positions.shape in ((0,), (3,)) else positions
     if positions.ndim != 2 or positions.shape[1] != 3:

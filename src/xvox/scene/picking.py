@@ -74,7 +74,7 @@ def read_pick(layout: PanelLayout, panel: Panel, hit: Hit, direction: Floats, ex
         layer = layers.shapes[hit.shape]
         found["layer"] = layer.name
         if isinstance(points := layer.shape, Points):
-            point = position = points.positions[hit.primitive]
+            point = position = layer.positions[hit.primitive]
             found["point"] = hit.primitive
             found["point_name"] = points.names and points.names[hit.primitive]
     else:

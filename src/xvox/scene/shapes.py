@@ -16,9 +16,10 @@ from PIL import Image, ImageDraw
 
 from xvox.geometry.affines import Floats
 from xvox.geometry.grid import UNIT_CUBE_CORNERS, Grid
+from xvox.model.frame import WorldFrame
 from xvox.render.hierarchy import Hierarchy, build_spheres, build_triangles
 from xvox.render.scene import Picture, parse_color
-from xvox.scene.overlays import Mesh, Points
+from xvox.scene.overlays import Mesh, Points, place_positions
 
 _DEFAULT_RADIUS = 0.01  # of the image's diagonal
 _MIN_DISC_PIXELS = 0.75  # a smaller disc is drawn with this radius, so that it can be seen
@@ -51,8 +52,8 @@ class Cut(NamedTuple):
 
 
 class ShapeLayer:
-    def __init__(self, shape: Points | Mesh, name: str, image: Grid) -> None:
-        self.shape, self.name = shape, name
+    def __init__(self, shape: Points | Mesh, name: str, image: Grid, frame: WorldFrame) -> None:
+        self.shape, self.name, self.positions = shape, name, place_positions(shape, frame)
         self.color: tuple[int, ...] | None = None  # RGB from 0 to 255, in place of its own colours
         self.opacity = shape.opacity if isinstance(shape, Mesh) else 1.0
         # Copies of the layer share these.
@@ -61,12 +62,12 @@ class ShapeLayer:
         self.token = secrets.token_hex(6)
         if isinstance(shape, Points):
             default = _DEFAULT_RADIUS * np.linalg.norm(image.spacing * image.shape)
-            self.positions, self.count = shape.positions, len(shape.positions)
+            self.count = len(shape.positions)
             self.radii = np.broadcast_to(
                 default if shape.radius is None else shape.radius, self.count
             )
         else:
-            self.positions, self.count = shape.vertices, len(shape.faces) * (shape.opacity > 0)
+            self.count = len(shape.faces) * (shape.opacity > 0)
             self.radii = np.zeros(len(shape.vertices))
 
     def rename(self, name: str) -> Self:
@@ -101,9 +102,9 @@ class ShapeLayer:
         shape = self.shape
         if not self._built:
             self._built.append(
-                build_spheres(shape.positions, self.radii, shape.color)
+                build_spheres(self.positions, self.radii, shape.color)
                 if isinstance(shape, Points)
-                else build_triangles(shape.vertices, shape.faces, shape.color)
+                else build_triangles(self.positions, shape.faces, shape.color)
             )
         return replace(self._built[0], color=self.color, opacity=self.opacity)
 
