@@ -211,3 +211,16 @@ def test_bad_input():
     ]:
         with pytest.raises(ValueError, match=message):
             xvox.fuse(tiles, **options)
+
+
+def test_a_tile_without_a_unit_does_not_stop_the_others_from_being_converted():
+    tile = volume(VALUES[:2, :2, :2] * 1.0, units="mm")
+    bare = volume(tile.values, np.diag([1.0, -1, -1, 1]), "LPS", units=None)
+    fused = xvox.fuse([bare, tile, tile.vox.affine.convert_units("um")])
+    assert (fused.shape, fused.z.units) == ((2, 2, 2), "mm")
+
+
+def test_two_channels_are_not_blended():
+    dyes = WHOLE.expand_dims(channel=["red", "green"])
+    with pytest.raises(ValueError, match="different channel"):
+        xvox.fuse([dyes[0], dyes[1]])

@@ -156,3 +156,8 @@ def test_a_real_sagittal_series_agrees_with_simpleitk(shared):
     expected = SimpleITK.MaximumProjection(SimpleITK.DICOMOrient(peer, "LPS"), 2)
     result = image.vox.project("z").vox.reorient("RAS")
     assert_array_equal(result, SimpleITK.GetArrayFromImage(expected))
+
+
+def test_big_endian_values_have_a_maximum():
+    values = np.arange(24).reshape(2, 3, 4).astype(">f4")
+    assert_array_equal(volume(values).vox.project("z")[0], values[1])

@@ -6,6 +6,7 @@ This module chooses the grid and the metadata, and resamples each tile onto its 
 
 import functools
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -70,7 +71,10 @@ def fuse(
     if blend == "max" and any(array.dtype.kind == "c" for array in arrays):
         raise ValueError('Complex values have no maximum. Use abs(da), or blend="linear".')
     models = arrays if like is None else [_select_grid(like), *arrays]
-    frame = functools.reduce(WorldFrame.fill_from, (get_index(each).frame for each in models))
+    frames = [get_index(each).frame for each in models]
+    # Frames with other terms fill in nothing, but their units must still be related.
+    units = next((frame.units for frame in frames if frame.units), None)
+    frame = functools.reduce(WorldFrame.fill_from, frames, replace(frames[0], units=units))
     grids = [
         get_grid(each).transform(frame_to_frame(get_index(each).frame, frame)) for each in models
     ]
@@ -213,7 +217,10 @@ def _find_shared_attrs(tiles: list[xr.DataArray]) -> dict[Any, Any]:
 
 
 def _drop_differing_coords(parts: list[xr.DataArray]) -> xr.DataArray:
-    """Return the first part without the scalar coordinates that differ. Any others must agree."""
+    """Return the first part without the scalar coordinates that differ, such as times.
+
+    Channels, and coordinates along a dimension, must agree.
+    """
     first = parts[0]
     differing = [
         name
@@ -221,7 +228,7 @@ def _drop_differing_coords(parts: list[xr.DataArray]) -> xr.DataArray:
         if name not in GEOMETRY_NAMES and set(GEOMETRY_NAMES).isdisjoint(coordinate.dims)
         if not all(_has_coordinate(part, name, coordinate) for part in parts)
     ]
-    if unmatched := [name for name in differing if first[name].dims]:
+    if unmatched := [name for name in differing if first[name].dims or name == "channel"]:
         raise ValueError(
             f"The tiles have different {unmatched[0]} coordinates. If their volumes match all the "
             f"same, give each tile those of the first, with assign_coords."

@@ -162,8 +162,8 @@ def _reduce(data: Any, axis: int, method: str, weights: Floats, check: Any) -> A
     ``check`` may be a lazy scalar, which is computed before any sum and may raise an error.
     """
     if method in _EXTREMES:
-        extreme = _EXTREMES[method].reduce
-        return dask.array.reduction(data, extreme, extreme, axis, keepdims=True, dtype=data.dtype)
+        extreme, dtype = _EXTREMES[method].reduce, data.dtype.newbyteorder("=")
+        return dask.array.reduction(data, extreme, extreme, axis, keepdims=True, dtype=dtype)
     lengths = dask.array.from_array(weights, data.chunks[axis : axis + 1 or None])
     lengths = lengths.reshape(-1, *(1,) * (-1 - axis))
     chunks = list(data.chunks)
