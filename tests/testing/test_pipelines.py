@@ -181,6 +181,9 @@ def test_a_script_cannot_pass_on_nothing(tmp_path):
         (lambda path: str(path.with_name("absent.nii")), FileNotFoundError, "absent.nii"),
         (lambda path: 0, ValueError, "like an exit status"),
         (lambda path: 1, ValueError, "like an exit status"),
+        (lambda path: True, ValueError, "like an exit status"),
+        (lambda path: (0, b""), ValueError, "like an exit status"),
+        (lambda path: "mistyped.nii", FileNotFoundError, "mistyped.nii"),
         (lambda path: object(), TypeError, "cannot be compared"),
         (writes_a_table, ValueError, "not an image. Read it"),
         (lambda path: b"", ValueError, "no text"),
@@ -192,3 +195,14 @@ def test_a_script_cannot_pass_on_nothing(tmp_path):
         check_storage_invariance(lambda da: stale)
     with pytest.raises(ValueError, match="files takes a file ending"):
         check_storage_invariance(reorients, files=True)
+
+
+@pytest.mark.parametrize("result", [{}, [], np.zeros((0, 3))], ids=["dict", "list", "array"])
+def test_a_result_that_is_always_empty_cannot_pass(result):
+    with pytest.raises(ValueError, match="always empty"):
+        check_storage_invariance(lambda da: result, max_examples=2)
+
+
+def test_a_mistyped_option_is_named():
+    with pytest.raises(TypeError, match=r"no option 'flip'.*'flips'"):
+        check_storage_invariance(lambda da: da, flip="i")

@@ -40,7 +40,7 @@ def call_with_files(func: Callable[..., object], inputs: Inputs, ending: str) ->
         paths = {key: folder / f"input{n + 1}{ending}" for n, key in enumerate(inputs)}
         for key, path in paths.items():
             inputs[key].vox.save(path)
-        return load_result(_call(func, paths), partial(_open_output, folder))
+        return load_result(_call(func, paths), partial(_open_output, folder, ending))
 
 
 def _call(func: Callable[..., object], arguments: Mapping[int | str, object]) -> object:
@@ -55,8 +55,8 @@ def _place_on_grid(image: xr.DataArray, part: Any) -> Any:
     return part
 
 
-def _open_output(folder: Path, part: Any) -> Any:
-    if not _is_path(part, folder):
+def _open_output(folder: Path, ending: str, part: Any) -> Any:
+    if not _is_path(part, folder, ending):
         return part
     path = Path(part) if os.path.lexists(part) else folder / part
     if not path.resolve().is_relative_to(folder):
@@ -70,9 +70,11 @@ def _open_output(folder: Path, part: Any) -> Any:
         raise ValueError(f"{path.name} is not an image. Read it, and return its content.") from None
 
 
-def _is_path(part: object, folder: Path) -> bool:
+def _is_path(part: object, folder: Path, ending: str) -> bool:
     if not isinstance(part, str):
         return isinstance(part, os.PathLike)
     # Unlike Path.exists, this takes any text, however long.
     exists = os.path.lexists(part) or bool(part and os.path.lexists(folder / part))
-    return exists or part.startswith(str(folder))
+    # A mistyped name must not pass as text that never changes.
+    is_name = part.endswith(ending) and len(part.split()) == 1
+    return exists or is_name or part.startswith(str(folder))

@@ -4,7 +4,7 @@ import contextlib
 import random
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _Input: TypeAlias = "xr.DataArray | SearchStrategy[Any]"
 
+_STORAGE_PARTS = [field.name for field in fields(Storage)]
 # A file keeps no index labels or chunks, and most tools take its unit to be mm.
 _FIXED_IN_FILES = dict.fromkeys(["labels", "units", "chunks"])
 # Hypothesis starts with no change at all, which proves nothing. Inputs take these in turn instead.
@@ -89,6 +90,10 @@ def check_storage_invariance(
     from xvox.testing.strategies import SMALL_VOLUMES, blob_arrays, resolve
 
     check_compare(compare)
+    if unknown := storage.keys() - _STORAGE_PARTS:
+        raise TypeError(
+            f"There is no option {min(unknown)!r}. Those of the storage are {_STORAGE_PARTS}."
+        )
     if files is None:
         call = partial(call_with_arrays, func, compare=compare)
     elif isinstance(files, str) and files.startswith("."):
@@ -114,8 +119,13 @@ def check_storage_invariance(
         )
     if files and not search.has_seen_output:
         raise ValueError(
-            f"{search.name} always returned no text or a number like an exit status, so nothing "
+            f"{search.name} always returned no text or a value like an exit status, so nothing "
             "was compared. Return the path of its output, or a count as a float."
+        )
+    if not search.has_seen_values:
+        raise ValueError(
+            f"The result of {search.name} was always empty, so nothing was compared. Choose inputs "
+            "that suit it with arrays=."
         )
 
 
@@ -189,7 +199,7 @@ class _Search:
     def __init__(self, name: str, call: Callable[[Inputs], Any], pairing: Pairing) -> None:
         self.name, self._call, self._pairing = name, call, pairing
         self.failures: list[_Failure] = []  # the first one, and the smallest
-        self.has_seen_objects = self.has_seen_output = False
+        self.has_seen_objects = self.has_seen_output = self.has_seen_values = False
         self._seconds = 0.0
         self._real_errors: dict[str, float] = {}  # by path, those that were found not to be noise
         self._last_original: tuple[Inputs, Any] | None = None
@@ -248,7 +258,9 @@ class _Search:
             advice = "so nothing can be compared. Return its result, or the path of its output."
             return _Failure(case, TypeError(f"{self.name} returned None, {advice}"))
         self.has_seen_objects |= any(is_image(part) and _varies(part.values) for part in parts)
-        self.has_seen_output |= not _is_exit_status(expected)
+        values = [part for part in parts if part is not None and part.size]
+        self.has_seen_values |= bool(values)
+        self.has_seen_output |= not all(map(_is_exit_status, values))
         try:
             actual, cause = self._run(restored), None
         except Exception as error:
@@ -305,7 +317,7 @@ def _varies(values: np.ndarray[Any, Any]) -> bool:
 
 
 def _is_exit_status(result: Any) -> bool:
-    is_plain = isinstance(result, np.ndarray) and result.dtype.kind in "iSU"
+    is_plain = isinstance(result, np.ndarray) and result.dtype.kind in "biSU"
     return is_plain and not result.ndim and result.item() in _EXIT_STATUSES
 
 
