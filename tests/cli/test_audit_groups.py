@@ -93,7 +93,7 @@ def test_each_image_is_paired_with_the_nearest_anatomical_scan():
     expected = {
         "a/sub-1/ses-x/anat/sub-1_ses-x_T2w.nii": "a/sub-1/ses-x/anat/sub-1_ses-x_T1w.nii",
         "a/sub-1/ses-x/anat/sub-1_ses-x_T1w.nii": "a/sub-1/ses-x/anat/sub-1_ses-x_T1w.nii",
-        "a/sub-1/ses-y/anat/sub-1_ses-y_FLAIR.nii": "a/sub-1/ses-y/anat/sub-1_ses-y_FLAIR.nii",
+        "a/sub-1/ses-y/anat/sub-1_ses-y_FLAIR.nii": "a/sub-1/ses-x/anat/sub-1_ses-x_T1w.nii",
         "a/sub-1/ses-y/dwi/sub-1_ses-y_dwi.nii": "a/sub-1/ses-y/anat/sub-1_ses-y_FLAIR.nii",
         "a/sub-1/ses-z/pet/sub-1_ses-z_pet.nii": "a/sub-1/ses-x/anat/sub-1_ses-x_T1w.nii",
         "a/derivatives/p/sub-1/sub-1_desc-b_T1w.nii": "a/sub-1/ses-x/anat/sub-1_ses-x_T1w.nii",
@@ -117,6 +117,13 @@ def test_an_image_that_is_stored_unlike_its_kind_is_pointed_out(audit, pattern):
     code, items = audit(".")
     odd = {name: codes for name, codes in list_codes(items).items() if codes}
     assert (code, odd) == (0, {Path(pattern.format(3, "T1")).name: ["orientation-differs"]})
+
+
+def test_compression_makes_no_other_kind(audit):
+    for number in range(3):
+        save(xvox.phantom(8), f"rat{number}.nii")
+    save(xvox.phantom(8).vox.reorient("LPS"), "rat3.nii.gz")
+    assert list_codes(audit(".")[1])["rat3.nii.gz"] == ["orientation-differs"]
 
 
 def test_dicom_series_are_of_a_kind_by_their_acquisition(audit):

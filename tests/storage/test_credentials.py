@@ -179,6 +179,9 @@ def test_a_proxy_can_be_declined_or_chosen(proxy, monkeypatch):
     [
         ("a.nii", "https://b/a.nii", True),
         ("s3://one/a.nii", "s3://two/a.nii", True),
+        ("gcs://one/a.nii", "gs://two/a.nii", True),
+        ("http://me:pass[x]@a/a.nii", "http://A/b.nii", True),
+        ("http://me:pass[x]@a/a.nii", "b.nii", False),
         ("s3://one/a.nii", "gs://one/a.nii", False),
         ("https://a/a.nii", "http://a/a.nii", False),
         ("http://[::1]:1/a.nii", "http://[::1]:2/a.nii", False),

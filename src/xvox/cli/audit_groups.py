@@ -45,29 +45,32 @@ def _parse_name(entry: Entry) -> _Name | None:
 
 
 def pair_entries(entries: Sequence[Entry]) -> list[Entry | None]:
-    """Return the anatomical scan of each entry's BIDS subject, if possible of the same session."""
+    """Return the anatomical scan of each entry's BIDS subject, if possible of the same session.
+
+    A session's own scan gets the subject's best one, which links the sessions.
+    """
     names = list(map(_parse_name, entries))
     scans: dict[object, list[tuple[_Name, Entry]]] = defaultdict(list)
     for name, entry in zip(names, entries, strict=True):
         if name and name.suffix in _ANATOMICAL and "part-phase" not in name.others:
             scans[name.dataset, name.body].append((name, entry))
 
-    def choose(own: _Name) -> Entry | None:
-        def rank(scan: tuple[_Name, Entry]) -> tuple[object, ...]:
-            name = scan[0]
-            return name.session != own.session, _ANATOMICAL.index(name.suffix), len(name.others)
+    def rank(scan: tuple[_Name, Entry]) -> tuple[int, int]:
+        return _ANATOMICAL.index(scan[0].suffix), len(scan[0].others)
 
+    def choose(own: _Name, entry: Entry) -> Entry | None:
         raw = [own.dataset[:n] for n, folder in enumerate(own.dataset) if folder == "derivatives"]
         for dataset in (*raw, own.dataset):
             if found := scans.get((dataset, own.body)):
-                return min(found, key=rank)[1]
+                nearest = min(found, key=lambda scan: (scan[0].session != own.session, rank(scan)))
+                return (min(found, key=rank) if nearest[1] is entry else nearest)[1]
         return None
 
-    return [choose(name) if name else None for name in names]
+    return [name and choose(name, entry) for name, entry in zip(names, entries, strict=True)]
 
 
 def _drop_numbering(path: str) -> str:
-    name = PurePath(path).name
+    name = PurePath(path).name.removesuffix(".gz")
     return _BIDS_NUMBERING.sub("", name) if name.startswith("sub-") else _NUMBER.sub(r"\1", name)
 
 

@@ -5,11 +5,12 @@ import re
 import socket
 from collections.abc import Iterable
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 HTTP = ("http://", "https://")
 
-_OBJECT_STORES = ("s3", "s3a", "gs", "gcs")  # Their URLs name a bucket, and not a host.
+# Their URLs name a bucket, and not a host.
+_OBJECT_STORES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs"}
 _SCHEME = r"[A-Za-z][\w+.-]*"
 # The first alternative matches a password with an unescaped "/" or "?", which cannot be a port.
 _USER = re.compile(r"(?<=://)(?:[^/?#@:\[]*:(?!\d*(?:[/?#]|$))[^@]*@(?:[^/?#]*@)?|[^/?#]*@)")
@@ -49,8 +50,12 @@ def may_share_options(sources: Iterable[str], address: str) -> bool:
 
 def _find_host(url: str) -> tuple[str, str]:
     """Return the scheme and the host of a URL, or of the last link of a chained one."""
-    parts = urlsplit(re.split(rf"::(?={_SCHEME}://)", url)[-1])
-    return parts.scheme, "" if parts.scheme in _OBJECT_STORES else parts.netloc
+    # urlsplit refuses some passwords, and quotes them in its error.
+    link = re.split(rf"::(?={_SCHEME}://)", strip_secrets(url))[-1]
+    scheme, _, rest = link.lower().partition("://")
+    return (
+        (_OBJECT_STORES[scheme], "") if scheme in _OBJECT_STORES else (scheme, rest.split("/")[0])
+    )
 
 
 def to_local_path(source: str | os.PathLike[str]) -> Path | None:
