@@ -2,6 +2,7 @@
 
 import itertools
 
+import nibabel
 import numpy as np
 import pytest
 
@@ -34,6 +35,15 @@ def test_like_reports_another_grid_in_the_words_of_assert_same_grid():
 def test_like_compares_only_the_headers_of_a_run_and_its_mask():
     image = xvox.phantom(16384)
     assert image.expand_dims(time=3).vox.validate_orientation(like=image > 0).ok
+
+
+def test_a_mask_whose_sides_are_assumed_does_not_vouch_for_them(tmp_path):
+    nibabel.AnalyzeImage(np.ones((4, 4, 4), "u1"), None).to_filename(tmp_path / "mask.hdr")
+    mask = xvox.open(tmp_path / "mask.hdr")
+    image = mask.vox.set_orientation(**mask.vox.orientation)
+    assert image.vox.validate_orientation(strict=True).ok
+    report = image.vox.validate_orientation(like=mask, strict=True)
+    assert (report.ok, list_codes(report.warnings)) == (False, ["orientation-assumed"])
 
 
 def test_files_are_checked_like_arrays(tmp_path):

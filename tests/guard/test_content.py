@@ -182,6 +182,19 @@ def test_a_left_and_a_right_specimen_in_one_place_are_both_healthy(shared):
     assert left.copy(data=brain.values[:, :, 52:]).vox.validate_orientation(reference=left).ok
 
 
+def test_two_hemispheres_that_were_masked_on_one_grid_are_both_healthy(head):
+    body = head.copy(data=head.values / 2 + head.values[:, :, ::-1] / 2)
+    left, right = body.where(body.x < 0, 0), body.where(body.x > 0, 0)
+    assert left.vox.validate_orientation(reference=right).ok
+
+
+def test_the_flipped_top_of_a_real_head_is_found_by_the_whole(shared):
+    whole = xvox.open(shared / "corpus/nrrd/brain1_image.nrrd")[:, ::2, ::2].compute()
+    top = whole[12:]
+    report = top.copy(data=top.values[::-1]).vox.validate_orientation(reference=whole)
+    assert list_codes(report.violations) == [("content-mismatch", "k")]
+
+
 def test_an_uncertain_reference_does_not_vouch_for_the_sides(scan, head, tmp_path):
     nibabel.AnalyzeImage(
         head.values.T.astype("int16"), np.diag([-3.75, 3.75, 3.75, 1])

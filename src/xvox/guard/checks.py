@@ -10,7 +10,7 @@ import xarray as xr
 from xvox.formats.opening import open, report_source
 from xvox.geometry.affines import VOXEL_DIMS
 from xvox.model.comparison import describe_grid_mismatch
-from xvox.model.properties import report_orientation
+from xvox.model.properties import get_index, report_orientation
 from xvox.orientation.report import (
     NONE_EXPECTED,
     Expected,
@@ -82,10 +82,7 @@ def _extend(
         return report
     array = get_array()
     if like is not None:
-        names = "image", "array in like="
-        if message := describe_grid_mismatch(array, _as_array(like, "like"), names=names):
-            mismatch = Finding("grid-mismatch", None, message)
-            report = replace(report, violations=[*report.violations, mismatch])
+        report = _compare_grids(report, array, _as_array(like, "like"))
     if reference is not None:
         from xvox.guard.content import compare_content
 
@@ -99,6 +96,20 @@ def _extend(
             _draw=content.draw,
         )
     return report
+
+
+def _compare_grids(
+    report: OrientationReport, array: xr.DataArray, like: xr.DataArray
+) -> OrientationReport:
+    if message := describe_grid_mismatch(array, like, names=("image", "array in like=")):
+        mismatch = Finding("grid-mismatch", None, message)
+        return replace(report, violations=[*report.violations, mismatch])
+    # Equal headers prove little if the other one may be wrong.
+    doubts = [
+        replace(found, axis=None, message=f"The array in like= is uncertain. {found.message}")
+        for found in get_index(like).frame.evidence.doubts
+    ]
+    return replace(report, warnings=[*report.warnings, *doubts])
 
 
 def _as_array(source: Source, keyword: str) -> xr.DataArray:

@@ -45,7 +45,8 @@ _OVER_MIRROR = _Margin(1.2, 0.04, 4.0)
 _CLOSE_FIT = 0.5  # the two halves of a real body, mirrored, fit each other less well
 # Two parts of one body end in sections this large, as shares of each part's largest one.
 _SMALLER_CUT, _LARGER_CUT = 0.5, 0.85
-_OVER_OTHER_PART = 4  # as a ratio of scores; a head's front folded onto its back reaches 3.1
+# A head's front, folded onto its back, scores up to 0.24, and up to 3.1 times as much as any rival.
+_OTHER_PART_SCORE, _OTHER_PART_RATIO = 0.3, 4
 _MIN_OVERLAP = 0.6  # as a share of the best fit's
 _SIDES = ("left-to-right", "right-to-left")
 
@@ -184,14 +185,14 @@ class _Verdict:
         return _OVER_MIRROR.separates(best, match.fit) and not is_excused
 
     def _may_show_other_part(self) -> bool:
-        """The top of a head fits its bottom best upside down, with one cut laid on the other.
+        """The top of a head fits its bottom best upside down, so that both cuts face one way.
 
-        That is ruled out if the fit is close, or far better than all but its mirror image.
+        That is ruled out if the fit is good, or far better than all but its mirror image.
         """
         best, *others = self.matches
         rival = max((one.fit.score for one in others if not self._is_other_side(one)), default=0)
         is_folded = any(_point_alike(best.matrix, *normals) for normals in self.facing_cuts)
-        return is_folded and best.fit.score < min(_CLOSE_FIT, _OVER_OTHER_PART * rival)
+        return is_folded and best.fit.score < min(_OTHER_PART_SCORE, _OTHER_PART_RATIO * rival)
 
     def _may_show_opposite_sides(self) -> bool:
         """A healthy image of a left half fits a reference of the right half best when mirrored.
@@ -217,7 +218,9 @@ class _Verdict:
             change = polar(linear @ np.linalg.inv(best.matrix[:3, :3]))[0]
             # A swap of two axes is a reflection too, but it leaves 0 on the diagonal.
             is_across = (change.diagonal()[self.side_axes] < -least).any()
-            return bool(is_across and np.linalg.det(change) < 0 < np.trace(change))
+            # A reflection with a further turn has the trace 2 cos(angle) - 1.
+            is_level = (np.trace(change) + 1) / 2 > least
+            return bool(is_across and is_level and np.linalg.det(change) < 0)
 
         start = best.tilt @ match.candidate.matrix[:3, :3]
         return is_mirror(start, 0.5) or is_mirror(match.matrix[:3, :3], 0.9)

@@ -161,7 +161,6 @@ class _Field:
     """An image's tensors, which can be scored at any point. They fade to 0 outside it."""
 
     def __init__(self, tensors: NDArray[np.float32], directions: Floats, blur: float) -> None:
-        self._half_sizes = np.array(tensors.shape[:3]) / 2
         padded = np.pad(tensors, [(round(2 * blur),)] * 3 + [(0,)])
         padded = ndimage.gaussian_filter(padded, blur, mode="constant", axes=(0, 1, 2))
         padded = np.pad(padded, [(1,)] * 3 + [(0,)])
@@ -170,9 +169,6 @@ class _Field:
         self._corners = np.array(list(np.ndindex(2, 2, 2))) @ self._strides
         self._tensors = padded.reshape(-1, 6)
         self._to_grid = np.linalg.inv(directions)
-
-    def contains(self, points: Floats) -> NDArray[np.bool_]:
-        return np.asarray((np.abs(points @ self._to_grid.T) <= self._half_sizes).all(axis=1))
 
     def score(self, points: Floats, normals: Floats) -> tuple[Floats, Floats, Floats]:
         """Return each point's score, and its gradients by the position and by the normal."""
@@ -215,6 +211,10 @@ class Reference:
         gradients = _find_gradients(values, column_norms(linear)) @ np.linalg.inv(directions)
         tensors = _to_tensors(_to_unit(gradients)) * _weigh(gradients)[..., np.newaxis]
         self._blurred, self._sharp = (_Field(tensors, directions, blur) for blur in (1.2, 0))
+        # A mask may have blanked a part of the array, so the box is that of the edges.
+        margins = 0.5 / edges.spacing
+        self._box = edges.positions.min(axis=0) - margins, edges.positions.max(axis=0) + margins
+        self._to_voxels = np.linalg.inv(linear)
         self._blocks, self._edges = edges.blocks, edges.place(linear)
         points, normals = self._edges
         self.centre = points.mean(axis=0)
@@ -282,7 +282,8 @@ class Reference:
         points, normals = edges.place(pose.turn @ pose.linear)
         points = points * np.exp(pose.stretch) + pose.shift
         forward = np.bincount(edges.blocks, self._sharp.score(points, normals)[0], _BLOCKS**3)
-        overlap = float(self._sharp.contains(points).mean())
+        voxels, (low, high) = points @ self._to_voxels.T, self._box
+        overlap = float(((voxels >= low) & (voxels <= high)).all(axis=1).mean())
         (points, normals), from_grid = self._edges, pose.matrix[:3, :3] / edges.spacing
         field = _Field(edges.tensors, from_grid, 0)
         scores = field.score(points - pose.shift, _to_unit(normals @ from_grid))[0]

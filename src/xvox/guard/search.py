@@ -187,7 +187,8 @@ class Search:
         gaps = np.linalg.norm(self._headers[:, :3, 3] - pose.shift, axis=1)
         renames = np.array([not candidate.moves_voxels for candidate in self._candidates])
         costs = distances + 0.1 * np.minimum(gaps / _NEAR, 1) + 0.002 * renames
-        ranked = [self._candidates[1 + number] for number in np.argsort(costs[1:], kind="stable")]
+        order = np.argsort(costs[1:], kind="stable")
+        ranked = [self._candidates[1 + int(number)] for number in order]
         mirrored = self._find_mirrored_arrangement(pose)
         return next((one for one in ranked if one.arrangement == mirrored), ranked[0])
 
