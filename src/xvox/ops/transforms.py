@@ -201,10 +201,9 @@ def join_chain(
         """A tool takes an image without anatomy to be in the tool's frame, as ITK does with LPS."""
         if image is None or any(image.terms):
             return []
-        by_link, by_result = (
-            frame_to_frame(WorldFrame(terms=one.terms), frame)
-            for one in ([*get_frames(end), frame][0], assumed or frame)
-        )
+        of_link = next(iter(get_frames(end)), frame)
+        by_link = frame_to_frame(WorldFrame(terms=of_link.terms), frame)
+        by_result = frame_to_frame(WorldFrame(terms=(assumed or frame).terms), frame)
         return [] if np.array_equal(by_link, by_result) else [by_link @ np.linalg.inv(by_result)]
 
     parts = (link.express_in(frame) if isinstance(link, Transform) else [link] for link in links)

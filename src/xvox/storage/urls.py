@@ -53,9 +53,9 @@ def _find_host(url: str) -> tuple[str, str]:
     # urlsplit refuses some passwords, and quotes them in its error.
     link = re.split(rf"::(?={_SCHEME}://)", strip_secrets(url))[-1]
     scheme, _, rest = link.lower().partition("://")
-    return (
-        (_OBJECT_STORES[scheme], "") if scheme in _OBJECT_STORES else (scheme, rest.split("/")[0])
-    )
+    if scheme in _OBJECT_STORES:
+        return _OBJECT_STORES[scheme], ""
+    return scheme, rest.partition("/")[0]
 
 
 def to_local_path(source: str | os.PathLike[str]) -> Path | None:
