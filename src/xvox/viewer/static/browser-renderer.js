@@ -25,7 +25,6 @@ const PREVIEW_MS = 50;
 const MIN_SCALE = 0.1;
 const PATIENCE_MS = 300; // A full picture waits this long for bricks that are on their way.
 const PASSES = 8;
-const MAX_SMOOTHED_MS = 1000; // A slower picture is not smoothed.
 const MAX_ATLASES = 4;
 
 /** @type {Set<BrowserRenderer>} Those with an atlas, from the least to the most recently used. */
@@ -358,7 +357,7 @@ export class BrowserRenderer {
   /** @param {Job} job Averages jittered passes, which removes rings. */
   async #smooth(job) {
     const [tree, shown] = [job.trees.at(-1), job.traces.at(-1)];
-    if (tree && shown && ["dvr", "lod"].includes(tree.scene.mode) && shown.milliseconds < MAX_SMOOTHED_MS) {
+    if (tree && shown && ["dvr", "lod"].includes(tree.scene.mode)) {
       const sums = new Uint16Array(shown.pixels.length);
       const isStale = () => job !== this.#job || this.#isClosed || this.#viewer.isPlaying;
       for (let pass = 0; pass < PASSES; pass++) {
