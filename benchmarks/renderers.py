@@ -23,6 +23,7 @@ def xvox_view(scene, array=None, **options):
         camera=xvox_camera(scene, 0),
         size=scene.size,
         shading=scene.shaded,
+        background=scene.background,
         annotations=False,
         **options,
     )
@@ -111,7 +112,7 @@ def _with_vtk(scene, mapper, has_isosurfaces):
     if scene.mode == "iso" and has_isosurfaces:
         mapper.SetBlendModeToIsoSurface()
     width, height = scene.size
-    renderer, window = core.vtkRenderer(), core.vtkRenderWindow()
+    renderer, window = core.vtkRenderer(background=scene.background), core.vtkRenderWindow()
     renderer.AddVolume(
         core.vtkVolume(mapper=mapper, property=_vtk_property(scene, has_isosurfaces))
     )
@@ -172,7 +173,7 @@ def stretched(scene, degrees, picture):
     return affine_transform(picture, 1 - 1 / outline, (SIZE - 1) / 2 / outline, order=1)
 
 
-def difference(ours, theirs):
-    """Return the mean difference in grey levels, ignoring pixels that are black in both."""
-    lit = (ours > 0) | (theirs > 0)
+def difference(ours, theirs, background=0):
+    """Return the mean difference in grey levels, ignoring pixels that are background in both."""
+    lit = (ours != background) | (theirs != background)
     return np.abs(ours.astype(float) - theirs)[lit].mean() if lit.any() else np.inf

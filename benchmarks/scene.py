@@ -25,6 +25,7 @@ class Scene:
     threshold: float = 0.0
     height: float = 250.0
     size: tuple = (SIZE, SIZE)
+    background: tuple = (0.0, 0.0, 0.0)
 
     def aim(self, degrees):
         """Return the camera's position and target, each as (x, y, z)."""
