@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -58,15 +57,13 @@ def read_transform(
     from xvox.formats.opening import open as open_image
     from xvox.formats.registry import detect_by_name
     from xvox.formats.transforms import fsl, itk, lta
-    from xvox.ops.transforms import parse_field
 
     location = Location.parse(path, storage_options)
     images = _open(moving), _open(fixed)
     ending = Path(location.name).suffix.lower()
     with _name_errors(f"Cannot read the transform {location}"):
         if (ending in _FIELD_ENDINGS or not _find_format(ending)) and detect_by_name(location):
-            field = parse_field(open_image(path, storage_options=storage_options))
-            return replace(field, _is_itk=True)
+            return itk.read_field_image(open_image(path, storage_options=storage_options))
         with location.open() as file:
             content = file.read(_MAX_BYTES + 1)
         if content.startswith(HDF5_MAGIC):

@@ -9,7 +9,7 @@ import io
 import math
 import re
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,12 +23,13 @@ from xvox.errors import require_extra
 from xvox.geometry.affines import VOXEL_DIMS, Floats, as_affine, compose, reverse_axes
 from xvox.geometry.grid import Grid
 from xvox.model.assemble import assemble, make_regular_index
+from xvox.model.properties import get_index
 from xvox.model.vectors import make_component_coord, mix
 from xvox.multiscale.chunks import Box
 from xvox.multiscale.dask_array import SourceInfo, StoredLevel, StoredPyramid, make_stored_array
 from xvox.ops.displacement import Field, Step, join_matrices
 from xvox.ops.register_itk import set_geometry, to_matrix
-from xvox.ops.transforms import LPS_MM, Transform
+from xvox.ops.transforms import LPS_MM, RAS_MM, Transform, parse_field
 from xvox.storage.location import Location
 
 _FIELD_TYPE = re.compile(
@@ -90,6 +91,14 @@ def read_hdf5(location: Location) -> Transform:
                 values = read_numbers(root, f"{prefix}Parameters") if has_values else np.zeros(0)
             entries.append(_Entry(kind, values, fixed))
     return _join(entries)
+
+
+def read_field_image(image: xr.DataArray) -> Transform:
+    """ITK worked in LPS, even if it saved the field in NIfTI's RAS."""
+    field, frame = parse_field(image), get_index(image).frame
+    if frame.terms == RAS_MM.terms:
+        frame = replace(frame, terms=LPS_MM.terms)
+    return Transform(tuple(field.express_in(frame)), frame, _is_itk=True)
 
 
 def _open_field(location: Location, root: Any, path: str, fixed: Floats) -> Any:
