@@ -35,7 +35,7 @@ from xvox.formats.discovery import (
 )
 from xvox.orientation.report import NONE_EXPECTED, Finding, parse_expected_terms
 from xvox.storage.staging import replace_file
-from xvox.storage.urls import to_local_path
+from xvox.storage.urls import may_share_options, to_local_path
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -118,8 +118,10 @@ def validate(arguments: Namespace) -> int:
     if arguments.html is not None:
         require_output(arguments.html)
     with_pictures = arguments.html is not None
-    auditor = Auditor(arguments.paths, options, arguments.expect, with_pictures)
     reference = None if arguments.reference is None else Entry(arguments.reference)
+    is_foreign = reference is not None and not may_share_options(arguments.paths, reference.source)
+    foreign_reference = arguments.reference if is_foreign else None
+    auditor = Auditor(options, arguments.expect, with_pictures, foreign_reference)
     if reference is not None:
         auditor.open(reference)  # A reference that does not open is an error before any work.
     found = _walk(arguments.paths, options)

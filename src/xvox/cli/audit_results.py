@@ -4,7 +4,7 @@ import html
 import io
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -22,7 +22,6 @@ from xvox.orientation.report import (
     format_scores,
 )
 from xvox.orientation.vocabulary import abbreviate
-from xvox.storage.urls import may_share_options
 
 UNREADABLE, READER_WARNING, NO_PICTURE = "input-unreadable", "reader-warning", "no-picture"
 
@@ -109,13 +108,13 @@ class Job(NamedTuple):
 class Auditor:
     """Checks one image at a time. Errors are not raised, but returned as findings.
 
-    ``storage_options`` were given for ``paths``, and a reference may be on another host.
+    ``storage_options`` never go to ``foreign_reference``, which is on another host.
     """
 
-    paths: Sequence[str]
     storage_options: Mapping[str, Any]
     expect: str | None
     with_pictures: bool
+    foreign_reference: str | None
 
     def __call__(self, job: Job) -> AuditResult:
         entry = job.entry
@@ -145,7 +144,7 @@ class Auditor:
             return xvox.open(entry.source, **self._list_arguments(entry))
 
     def _list_arguments(self, entry: Entry) -> dict[str, Any]:
-        options = self.storage_options if may_share_options(self.paths, entry.source) else {}
+        options = {} if entry.source == self.foreign_reference else self.storage_options
         return {"format": entry.format, "image": entry.image, "storage_options": options}
 
     def _take_report(self, result: AuditResult, entry: Entry) -> None:
